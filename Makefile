@@ -1,0 +1,34 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+KERNELS := $(wildcard harness/llmbus/kernels/c/*)
+
+.PHONY: run test test-slow test-gpu lint redis
+
+run: $(INSTALLED) redis ## Chat with a small model behind a private Redis
+	@$(BIN)/llmbus demo $(ARGS)
+
+test: $(INSTALLED) redis
+	$(BIN)/pytest $(ARGS)
+
+test-slow: $(INSTALLED) redis ## Tests on a 1.7B model
+	$(BIN)/pytest -m slow $(ARGS)
+
+test-gpu: $(INSTALLED) redis ## The tests that involve a model, on CUDA
+	$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch sees no GPU")'
+	LLMBUS_TEST_DEVICE=cuda $(BIN)/pytest tests/models tests/decoding $(ARGS)
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+redis:
+	@scripts/ensure-redis
+
+$(INSTALLED): pyproject.toml constraints.txt setup.py $(KERNELS)
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("llmbus needs Python 3.11 or later: make PYTHON=python3.11")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install -c constraints.txt -e '.[worker,dev]' >&2
+	@touch $@

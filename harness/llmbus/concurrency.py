@@ -1,0 +1,40 @@
+"""Two ways to run work beside other work."""
+
+import asyncio
+import threading
+from collections.abc import Callable, Coroutine, Sequence
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+async def together(work: Sequence[Coroutine[Any, Any, T]]) -> list[T]:
+    """Like `asyncio.gather`, but the first failure also stops the rest."""
+    if len(work) == 1:
+        return [await work[0]]
+    try:
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(part) for part in work]
+    except ExceptionGroup as failures:
+        raise failures.exceptions[0] from None
+    return [task.result() for task in tasks]
+
+
+async def in_own_thread(work: Callable[[], T]) -> T:
+    """Unlike a pool's thread, this one ends with its work and never delays the process's exit.
+
+    Ending matters for work in torch: each thread that has used OpenMP keeps a team, and once the
+    teams outnumber the cores, the model's team sleeps at every barrier instead of spinning.
+    """
+    future: Future[T] = Future()
+
+    def run() -> None:
+        if future.set_running_or_notify_cancel():
+            try:
+                future.set_result(work())
+            except BaseException as error:
+                future.set_exception(error)
+
+    threading.Thread(target=run, name="slow work", daemon=True).start()
+    return await asyncio.wrap_future(future)

@@ -1,0 +1,67 @@
+"""Every Redis key of a queue. The braces are a Cluster hash tag: all of them share a slot."""
+
+import re
+from dataclasses import dataclass
+
+from llmbus.protocol import LlmbusError
+
+FORMAT = 1  # of everything that is stored
+GROUP = "workers"
+
+# Workers' own bookkeeping. A name that ends in a colon is followed by an entry or request id.
+_INTERNAL = {
+    "meta": "meta",  # hash: format, model, bytes waiting
+    "waiting": "waiting",  # sorted set: entries by priority, then age
+    "deadlines": "deadlines",  # sorted set: waiting entries by when they time out
+    "active": "active",  # hash: reply key -> entry, so that an id runs once
+    "job": "job:",  # hash: what is known about an entry, and who holds it
+    "journal": "journal:",  # string: its tokens and tool results so far
+    "named": "id:",  # set: the entries that a cancel of this id means
+    "cancel": "cancel:",  # string: a cancel that may have overtaken its request
+    "added": "added:",  # string: makes a worker's own XADD safe to repeat
+    "relayed": "channel-reply:",  # stream: events of a request that came by pub/sub
+    "channel": "channel:",  # hash: who holds this channel pattern, and until when
+}
+
+
+@dataclass(frozen=True)
+class Keys:
+    queue: str
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(r"[\w.:/-]{1,128}", self.queue):
+            raise LlmbusError("a queue's name is 1 to 128 letters, digits or any of . : / - _")
+
+    @property
+    def requests(self) -> str:
+        return self._key("requests")
+
+    @property
+    def dead(self) -> str:
+        return self._key("dead")
+
+    @property
+    def signals(self) -> str:
+        """A short stream that wakes workers: there is work, a cancel, or a vacant channel."""
+        return self._key("signals")
+
+    @property
+    def workers(self) -> str:
+        """A hash: each worker's description of itself."""
+        return self._key("workers")
+
+    @property
+    def leases(self) -> str:
+        """A sorted set: workers by when they count as dead, in the server's milliseconds."""
+        return self._key("leases")
+
+    def reply(self, request_id: str | int) -> str:
+        return self._key(f"reply:{request_id}")
+
+    def for_script(self) -> dict[str, str]:
+        public = ("requests", "dead", "signals", "workers", "leases")
+        names = _INTERNAL | {name: name for name in public} | {"reply": "reply:"}
+        return {role: self._key(name) for role, name in names.items()}
+
+    def _key(self, name: str) -> str:
+        return f"llmbus:{{{self.queue}}}:{name}"

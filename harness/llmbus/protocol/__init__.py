@@ -1,0 +1,19 @@
+"""The wire format: requests, replies and errors."""
+
+from llmbus.protocol.errors import ErrorCode, LlmbusError, RequestError, StartupError
+from llmbus.protocol.reading import Incoming, read_request
+from llmbus.protocol.replies import Chunk, Reply
+from llmbus.protocol.requests import Message, Request
+
+__all__ = [
+    "Chunk",
+    "ErrorCode",
+    "Incoming",
+    "LlmbusError",
+    "Message",
+    "Reply",
+    "Request",
+    "RequestError",
+    "StartupError",
+    "read_request",
+]

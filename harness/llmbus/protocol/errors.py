@@ -1,0 +1,33 @@
+"""The root of the exception tree."""
+
+from typing import Literal
+
+ErrorCode = Literal[
+    "bad_request",
+    "too_large",
+    "context_overflow",
+    "unsupported",
+    "overloaded",
+    "timeout",
+    "internal",
+]
+
+
+class LlmbusError(Exception):
+    """Its message is one line that names the cause and, where there is one, the cure."""
+
+
+class RequestError(LlmbusError):
+    """One request failed. Others are unharmed."""
+
+    def __init__(self, code: ErrorCode, message: str) -> None:
+        super().__init__(code, message)
+        self.code = code
+        self.message = message
+
+    def __str__(self) -> str:
+        return self.message
+
+
+class StartupError(LlmbusError):
+    """A process cannot start, or go on, as it is configured."""

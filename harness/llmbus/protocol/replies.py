@@ -1,0 +1,80 @@
+"""What a worker sends: any number of chunks, then exactly one reply."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from llmbus.protocol.errors import ErrorCode
+from llmbus.protocol.requests import ToolCall
+
+FinishReason = Literal["stop", "length", "tool_calls", "cancelled"]
+
+
+class Chunk(Struct, kw_only=True, omit_defaults=True):
+    id: str | int | None = None
+    delta: str
+    seq: int
+    index: int | None = None  # of the output, when `n` is more than 1
+
+
+class Usage(Struct):
+    prompt_tokens: int
+    completion_tokens: int
+    cached_tokens: int
+
+
+class Failure(Struct):
+    code: ErrorCode
+    message: str
+
+
+class Alternative(Struct):
+    token: str
+    id: int
+    logprob: float
+
+
+class TokenLogprob(Alternative):
+    top_logprobs: list[Alternative]
+
+
+class Score(Struct, omit_defaults=True):
+    text: str
+    logprob: float
+    token_logprobs: list[float]
+    logprobs: list[TokenLogprob] | None = None
+
+
+class ToolResult(Struct):
+    name: str
+    arguments: dict[str, Any]
+    result: str
+
+
+class Generated(Struct, kw_only=True, omit_defaults=True):
+    """One sample or beam."""
+
+    text: str
+    finish_reason: FinishReason | None = None
+    logprobs: list[TokenLogprob] | None = None
+    tool_calls: list[ToolCall] | None = None
+    tool_results: list[ToolResult] | None = None
+    beam_score: float | None = None
+
+
+class Reply(Generated, kw_only=True, omit_defaults=True):
+    """Has either `finish_reason` or `error`."""
+
+    id: str | int | None = None
+    history: str | None = None
+    turns: int | None = None
+    error: Failure | None = None
+    usage: Usage | None = None
+    outputs: list[Generated] | None = None
+    scores: list[Score] | None = None
+    tokens: list[int] | None = None
+    count: int | None = None
+    info: dict[str, Any] | None = None
+    truncated: int | None = None
+    warnings: list[str] | None = None
+    metadata: Any = None

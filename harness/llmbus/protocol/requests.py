@@ -1,0 +1,126 @@
+"""A request's fields, with the range of each."""
+
+import json
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+MAX_MESSAGE_BYTES = 4 << 20
+MAX_DEPTH = 64
+MAX_ID_LENGTH = 256
+
+Name = Annotated[str, Meta(min_length=1, max_length=MAX_ID_LENGTH)]
+Count = Annotated[int, Meta(ge=0, le=10**9)]
+Positive = Annotated[int, Meta(ge=1, le=10**9)]
+Seconds = Annotated[float, Meta(gt=0, le=10**7)]
+Temperature = Annotated[float, Meta(ge=0, le=1000)]
+TopK = Annotated[int, Meta(ge=-1, le=10**9)]  # 0 is off; so is -1, as other servers spell it
+Probability = Annotated[float, Meta(ge=0, le=1)]
+RepetitionPenalty = Annotated[float, Meta(ge=0.01, le=100)]
+Penalty = Annotated[float, Meta(ge=-2, le=2)]
+Seed = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
+StopWord = Annotated[str, Meta(min_length=1, max_length=256)]
+Bias = Annotated[float, Meta(ge=-100, le=100)]
+Width = Annotated[int, Meta(ge=1, le=32)]
+Texts = Annotated[list[Annotated[str, Meta(min_length=1)]], Meta(min_length=1, max_length=1024)]
+
+
+class ContentPart(Struct):
+    type: str = "text"
+    text: str = ""
+
+
+class FunctionCall(Struct):
+    name: str
+    arguments: str | dict[str, Any] | None = None  # replies hold a JSON string, as OpenAI's do
+
+
+class ToolCall(Struct, kw_only=True):
+    id: str | None = None
+    type: Literal["function"] = "function"
+    function: FunctionCall
+
+
+class Message(Struct, omit_defaults=True):
+    role: str
+    content: str | list[ContentPart | str] | None = None
+    tool_calls: list[ToolCall] | None = None
+    tool_call_id: str | None = None
+    name: str | None = None
+
+
+class Function(Struct, omit_defaults=True):
+    name: Annotated[str, Meta(pattern=r"^[\w.-]{1,64}\Z")]
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+
+
+class Tool(Struct, kw_only=True):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class ToolOutcome(Struct, omit_defaults=True):
+    """What came of a call: any JSON value, or an error."""
+
+    value: Any = None
+    error: str | None = None
+
+    @property
+    def text(self) -> str:
+        if self.error is not None:
+            return f"Error: {self.error}"
+        value = self.value
+        return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+class Request(Struct, kw_only=True, omit_defaults=True):
+    """One of `text`, `messages` or `prompt`; all else is optional."""
+
+    text: str | None = None
+    history: str = ""
+    turns: Count = 0
+    messages: Annotated[list[Message], Meta(min_length=1, max_length=10_000)] | None = None
+    prompt: str | None = None
+    system: str | None = None
+
+    id: Name | int | None = None
+    metadata: Any = None
+    reply_to: Annotated[str, Meta(max_length=1024)] | None = None
+    stream: bool = False
+    op: Literal["cancel", "tokenize", "info"] | None = None
+    priority: Annotated[int, Meta(ge=-(10**6), le=10**6)] = 0
+    timeout: Seconds | None = None
+    truncate: Literal["oldest", "middle", "error"] | None = None
+    adapter: Name | None = None
+
+    max_new_tokens: Positive | None = None
+    temperature: Temperature | None = None
+    top_k: TopK | None = None
+    top_p: Probability | None = None
+    min_p: Probability = 0.0
+    repetition_penalty: RepetitionPenalty | None = None
+    presence_penalty: Penalty = 0.0
+    frequency_penalty: Penalty = 0.0
+    seed: Seed | None = None
+    stop: StopWord | Annotated[list[StopWord], Meta(max_length=64)] | None = None
+    ignore_eos: bool = False
+    logit_bias: Annotated[dict[str, Bias], Meta(max_length=4096)] | None = None
+    logprobs: Annotated[int, Meta(ge=0, le=20)] | None = None
+    n: Width = 1
+    num_beams: Width = 1
+    length_penalty: Annotated[float, Meta(ge=-10, le=10)] = 1.0
+
+    json_schema: dict[str, Any] | None = None
+    regex: str | None = None
+    choices: Texts | None = None
+    grammar: str | None = None
+    score: Texts | None = None
+
+    tools: Annotated[list[Tool], Meta(max_length=128)] | None = None
+    tool_choice: Name | Tool | None = None
+
+    @property
+    def is_text(self) -> bool:
+        """Whether this is the kind of request whose reply carries `history` and `turns`."""
+        return self.messages is None and self.prompt is None and self.op is None

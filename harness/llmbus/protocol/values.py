@@ -1,0 +1,53 @@
+"""Checks one named value against its annotated type, and says in words what was expected."""
+
+import json
+from typing import Any
+
+import msgspec
+from msgspec import inspect
+
+
+def check(name: str, value: object, annotation: Any) -> Any:
+    """Converts `value`, taking "2" for 2 and "true" for true. Raises ValueError."""
+    try:
+        return msgspec.convert(value, annotation, strict=False)
+    except msgspec.ValidationError as error:
+        problem, _, path = str(error).partition(" - at `$")
+        if path:
+            raise ValueError(f"{name}{path.rstrip('`')}: {shorten(problem, 200)}") from None
+        expected = _describe(inspect.type_info(annotation))
+        got = shorten(json.dumps(value, ensure_ascii=False))
+        raise ValueError(f"{name} must be {expected}, got {got}") from None
+
+
+def shorten(text: str, limit: int = 60) -> str:
+    return text if len(text) <= limit else text[:limit] + "..."
+
+
+def _describe(kind: inspect.Type) -> str:
+    match kind:
+        case inspect.UnionType(types=options):
+            present = [option for option in options if not isinstance(option, inspect.NoneType)]
+            return " or ".join(map(_describe, present))
+        case inspect.IntType() | inspect.FloatType():
+            noun = "a whole number" if isinstance(kind, inspect.IntType) else "a number"
+            low = f" above {kind.gt:,g}" if kind.gt is not None else ""
+            low = f" from {kind.ge:,}" if kind.ge is not None else low
+            return noun + low + (f" up to {kind.le:,}" if kind.le is not None else "")
+        case inspect.StrType():
+            return "a string" + _length(kind.min_length, kind.max_length, "characters")
+        case inspect.ListType():
+            return "a list" + _length(kind.min_length, kind.max_length, "items")
+        case inspect.DictType():
+            return "an object" + _length(kind.min_length, kind.max_length, "entries")
+        case inspect.LiteralType(values=values):
+            return "one of " + ", ".join(map(json.dumps, values))
+        case inspect.BoolType():
+            return "true or false"
+        case inspect.StructType(fields=fields):
+            return "an object with " + " and ".join(f.name for f in fields if f.required)
+    return "of another type"
+
+
+def _length(least: int | None, most: int | None, unit: str) -> str:
+    return "" if most is None else f" of {least or 0} to {most:,} {unit}"

@@ -1,0 +1,154 @@
+"""Every setting of a worker. The command line and the flag reference are made from this class."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal, NewType
+
+from msgspec import Meta
+
+from llmbus.protocol.requests import (
+    Count,
+    Positive,
+    Probability,
+    RepetitionPenalty,
+    Seconds,
+    Seed,
+    StopWord,
+    Temperature,
+    TopK,
+)
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+DEFAULT_QUEUE = "default"
+
+Bytes = NewType("Bytes", int)  # on the command line: 512MB, 4GiB
+Port = Annotated[int, Meta(ge=1, le=65535)]
+KernelName = Literal["auto", "avx512bf16", "avx512", "avx2", "portable", "torch"]
+
+MODEL, PROMPTS, SAMPLING, TOOLS = "model", "prompts", "sampling defaults", "tools"
+ENGINE, REDIS, OPERATION = "engine", "Redis", "operation"
+
+
+def parse_size(text: str) -> int:
+    """Bytes in "512MB" (powers of 1000), or "4GiB" and "4G" (powers of 1024)."""
+    found = re.fullmatch(r"(\d+(?:\.\d+)?) ?([kmgt]?)(i?b?)", text.strip().lower())
+    if not found or not float(found[1]):
+        raise ValueError(f"{text} is not a size such as 512MB or 4GiB")
+    base: int = 1000 if found[3] == "b" else 1024
+    return int(float(found[1]) * base ** " kmgt".index(found[2] or " "))
+
+
+def _flag(group: str, default: Any, text: str, metavar: str | None = None) -> Any:
+    return field(default=default, metadata={"group": group, "help": text, "metavar": metavar})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    model: str = DEFAULT_MODEL
+
+    backend: Literal["auto", "transformers", "llamacpp", "vllm"] = _flag(
+        MODEL, "auto", "auto is llamacpp for a GGUF file, else transformers"
+    )
+    torch_dtype: Literal["fp16", "bf16", "fp32", "auto"] | None = _flag(
+        MODEL, None, "auto is the checkpoint's; unset is fp16 on CUDA and the best fit on a CPU"
+    )
+    bits: Literal[4, 8] | None = _flag(MODEL, None, "quantize on loading, with bitsandbytes")
+    device: str = _flag(MODEL, "auto", "cpu, cuda, cuda:N, or auto to use every GPU there is")
+    max_memory: tuple[str, ...] = _flag(
+        MODEL, (), "memory for weights: one size for each GPU, or 0=20GiB cpu=64GiB", "SIZE"
+    )
+    offload_folder: str | None = _flag(MODEL, None, "where weights that fit nowhere go", "DIR")
+    trust_remote_code: bool = _flag(MODEL, False, "let the model's own Python code run")
+    adapter: tuple[str, ...] = _flag(
+        MODEL, (), "a PEFT adapter: PATH is the default, NAME=PATH is chosen by request", "PATH"
+    )
+    adapter_dir: str | None = _flag(
+        MODEL, None, "a folder of adapters, each loaded when a request names it", "DIR"
+    )
+
+    prompt_template: str = _flag(
+        PROMPTS, "auto", "a named format, raw, or auto for the model's own", "NAME"
+    )
+    system: str | None = _flag(PROMPTS, None, "the system text", "TEXT")
+    system_template: str | None = _flag(PROMPTS, None, "a named system text", "NAME")
+    bot_name: str = _flag(PROMPTS, "BOT", "the name that templates give the model", "NAME")
+    templates_from: str | None = _flag(
+        PROMPTS, None, "more templates: a TOML file, or XTuner's templates.py", "FILE"
+    )
+    stop_words: tuple[StopWord, ...] = _flag(PROMPTS, (), "text that ends every reply", "WORD")
+    keep_stop_words: bool = _flag(PROMPTS, False, "leave the stop word or end marker in text")
+    no_history: bool = _flag(PROMPTS, False, "leave history and turns out of replies")
+
+    max_new_tokens: Positive = _flag(SAMPLING, 2048, "the longest reply", "N")
+    temperature: Temperature = _flag(SAMPLING, 0.1, "0 is greedy", "T")
+    top_k: TopK = _flag(SAMPLING, 40, "sample among this many tokens; 0 is all", "K")
+    top_p: Probability = _flag(SAMPLING, 0.75, "sample within this much probability", "P")
+    repetition_penalty: RepetitionPenalty = _flag(SAMPLING, 1.0, "1 is none", "X")
+    seed: Seed = _flag(SAMPLING, 0, "the source of seeds for requests that bring none", "N")
+    logits_processors: tuple[str, ...] = _flag(
+        SAMPLING, (), "functions that edit the logits of every step", "MODULE:FUNCTION"
+    )
+
+    with_plugins: tuple[str, ...] = _flag(
+        TOOLS, (), "calculate, solve, search, an installed plugin or module:function", "NAME"
+    )
+    tool_dialect: Literal["auto", "json", "llama3", "mistral", "moss"] = _flag(
+        TOOLS, "auto", "how the model writes calls; auto reads it from the template"
+    )
+    max_tool_rounds: Positive = _flag(TOOLS, 5, "rounds of calls in one reply", "N")
+    tool_timeout: Seconds = _flag(TOOLS, 10.0, "for one call", "SECONDS")
+    tool_memory: Bytes = _flag(TOOLS, 1 << 30, "for one tool process", "SIZE")
+
+    max_batch: Annotated[int, Meta(ge=1, le=1024)] = _flag(
+        ENGINE, 64, "sequences computed together", "N"
+    )
+    max_context: Annotated[int, Meta(ge=8, le=2**24)] | None = _flag(
+        ENGINE, None, "tokens of prompt and reply; unset is the model's", "N"
+    )
+    cache_memory: Bytes | None = _flag(
+        ENGINE, None, "the most memory for keys and values; unset fits the machine", "SIZE"
+    )
+    time_slice: Seconds | None = _flag(
+        ENGINE, None, "long requests take turns of this length while others wait", "SECONDS"
+    )
+    no_speculation: bool = _flag(ENGINE, False, "never verify guessed tokens")
+    threads: Annotated[int, Meta(ge=1, le=1024)] | None = _flag(
+        ENGINE, None, "unset is the cores that the container may use", "N"
+    )
+    kernels: KernelName = _flag(ENGINE, "auto", "the instruction set of the fused decoder")
+
+    # These seven are rdh's flags, declared by its parser.
+    redis_host: str = "localhost"
+    redis_port: Port = 6379
+    redis_db: Count = 0
+    redis_password: str | None = field(default=None, repr=False)
+    redis_in: str = "llmbus:in"
+    redis_out: str = "llmbus:out"
+    redis_timeout: float = 0.01
+    redis_url: str | None = _flag(
+        REDIS, None, "in place of host, port and db: TLS, a socket, Sentinel or Cluster", "URL"
+    )
+    queue: str | None = _flag(REDIS, DEFAULT_QUEUE, 'the durable queue; "" is none', "NAME")
+    lease: Annotated[float, Meta(ge=0.5, le=3600)] = _flag(
+        REDIS, 10.0, "how long a silent worker keeps its requests", "SECONDS"
+    )
+    reply_ttl: Positive = _flag(REDIS, 86_400, "how long the queue keeps a reply", "SECONDS")
+    max_deliveries: Annotated[int, Meta(ge=3, le=100)] = _flag(
+        REDIS, 5, "workers that may die on a request before it is failed", "N"
+    )
+
+    max_waiting: Positive = _flag(OPERATION, 100_000, "requests that may wait", "N")
+    max_waiting_bytes: Bytes = _flag(OPERATION, 256 << 20, "their total size", "SIZE")
+    drain_timeout: Annotated[float, Meta(ge=0, le=86_400)] = _flag(
+        OPERATION, 25.0, "how long pub/sub requests may take to finish on SIGTERM", "SECONDS"
+    )
+    step_timeout: Seconds = _flag(OPERATION, 300.0, "a longer step is a hung model", "SECONDS")
+    metrics_port: Port | None = _flag(OPERATION, None, "serves /metrics, /live and /ready", "PORT")
+    metrics_host: str = _flag(OPERATION, "127.0.0.1", "the address for --metrics-port", "HOST")
+    log_format: Literal["text", "json"] = _flag(OPERATION, "text", "one line an event either way")
+    verbose: bool = _flag(OPERATION, False, "also log prompts and replies")
+
+    @property
+    def redis_address(self) -> str:
+        host = f"[{self.redis_host}]" if ":" in self.redis_host else self.redis_host
+        return self.redis_url or f"redis://{host}:{self.redis_port}/{self.redis_db}"
