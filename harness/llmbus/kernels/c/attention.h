@@ -1,0 +1,142 @@
+/* Causal attention over paged keys and values, with the rotary embedding and the cache write.
+ *
+ * In a page, keys are one panel (a column a token) and values are head_dim / 16 panels, each one
+ * block deep (a row a token). Both products are therefore tiles.
+ */
+#pragma once
+
+#include "tile.h"
+
+INLINE size_t half_bytes(const Attention *op) { return blocks(op->head_dim) * block_bytes(op->bf16); }
+
+INLINE char *keys_of(const Attention *op, int page, int kv_head) {
+    return op->cache + page * page_bytes(op) + kv_head * 2 * half_bytes(op);
+}
+
+INLINE void set_element(char *block, int deep, int column, float value, bool bf16) {
+    if (bf16) ((uint16_t *)block)[(deep / 2 * BLOCK + column) * 2 + deep % 2] = to_bf16(value);
+    else ((float *)block)[deep * BLOCK + column] = value;
+}
+
+static void rotate(const Attention *op, const Batch *batch, int row, const float *norm, float *head) {
+    int half = op->head_dim / 2;
+    if (norm) {
+        float scale = inverse_rms(head, op->head_dim, op->epsilon);
+        for (int d = 0; d < op->head_dim; d++) head[d] = head[d] * scale * norm[d];
+    }
+    for (int d = 0; d < half; d += LANES) {
+        int left = half - d;
+        vec cos = load_some(batch->cos + (size_t)row * half + d, left);
+        vec sin = load_some(batch->sin + (size_t)row * half + d, left);
+        vec low = load_some(head + d, left), high = load_some(head + half + d, left);
+        store_some(head + d, low * cos - high * sin, left);
+        store_some(head + half + d, high * cos + low * sin, left);
+    }
+}
+
+static void cache_row(const Attention *op, const Batch *batch, int row, int kv_head, float *qkv) {
+    float *key = qkv + row * qkv_width(op) + (op->heads + kv_head) * op->head_dim;
+    const float *value = key + op->kv_heads * op->head_dim;
+    int position = batch->positions[row], slot = position % BLOCK;
+    char *keys = keys_of(op, batch->pages[batch->tables[row] + position / BLOCK], kv_head);
+    char *values = keys + half_bytes(op);
+    /* Unused slots get weight 0, but 0 times a NaN left by the page's last owner would be NaN. */
+    if (slot == 0) memset(keys, 0, 2 * half_bytes(op));
+    rotate(op, batch, row, op->key_norm, key);
+    for (int d = 0; d < op->head_dim; d++) {
+        set_element(keys, d, slot, key[d], op->bf16);
+        set_element(values + d / BLOCK * block_bytes(op->bf16), slot, d % BLOCK, value[d], op->bf16);
+    }
+}
+
+/* Turns one row of scores into unnormalised weights, in place, and returns their sum. */
+static float soften(float *scores, int visible, int tokens, bool bf16) {
+#define AT(token) (scores + (size_t)((token) / BLOCK) * OPERAND_BLOCK + (token) % BLOCK)
+    for (int t = visible; t < tokens; t++) *AT(t) = -INFINITY;
+    vec most = splat(-INFINITY), total = {0};
+    for (int t = 0; t < visible; t += LANES) most = larger(most, load(AT(t)));
+    float peak = max_lanes(most);
+    for (int t = 0; t < tokens; t += LANES) {
+        vec score = load(AT(t));
+        vec weight = choose((bits)(score == -INFINITY), splat(0), exp_clamped(score - peak));
+        total += weight;
+        store_operand(scores, t, weight, bf16);
+    }
+#undef AT
+    return sum_lanes(total);
+}
+
+/* Serves `count` queries of one sequence that share a KV head. Query q, counted from `first`, is
+ * head q % group of row q / group. */
+static void attend_tile(const Attention *op, const Batch *batch, int kv_head, int first, int count,
+                        float *qkv, float *out, float *own) {
+    int group = op->heads / op->kv_heads, dim = op->head_dim, dim_blocks = blocks(dim);
+    int last_row = (first + count - 1) / group, page_count = blocks(batch->positions[last_row] + 1);
+    const int32_t *pages = batch->pages + batch->tables[last_row];
+    float *queries = own, *scores = own + dim_blocks * OPERAND_BLOCK, totals[ROWS];
+
+    for (int r = 0; r < count; r++) {
+        int row = (first + r) / group, head = kv_head * group + (first + r) % group;
+        float *query = qkv + row * qkv_width(op) + head * dim;
+        rotate(op, batch, row, op->query_norm, query);
+        for (int d = 0; d < dim_blocks * BLOCK; d += LANES)
+            store_operand(queries + r * BLOCK, d, load_some(query + d, dim - d) * op->scale, op->bf16);
+    }
+
+    Panels keys = {.stride = block_bytes(op->bf16), .depth = dim_blocks, .bf16 = op->bf16};
+    for (int page = 0; page < page_count; page += PANELS) {
+        for (int p = 0; p < PANELS; p++)
+            keys.start[p] = keys_of(op, pages[min(page + p, page_count - 1)], kv_head);
+        tile(count, queries, &keys, scores + (size_t)page * OPERAND_BLOCK);
+    }
+
+    for (int r = 0; r < count; r++) {
+        int visible = batch->positions[(first + r) / group] + 1;
+        totals[r] = soften(scores + r * BLOCK, visible, page_count * BLOCK, op->bf16);
+    }
+
+    Panels values = {.stride = page_bytes(op), .order = pages, .depth = page_count, .bf16 = op->bf16};
+    for (int panel = 0; panel < dim_blocks; panel += PANELS) {
+        float sums[PANELS * OPERAND_BLOCK] __attribute__((aligned(64)));
+        for (int p = 0; p < PANELS; p++)
+            values.start[p] = keys_of(op, 0, kv_head) + half_bytes(op) +
+                              min(panel + p, dim_blocks - 1) * block_bytes(op->bf16);
+        tile(count, scores, &values, sums);
+        int columns = min(PANELS * BLOCK, dim - panel * BLOCK);
+        for (int r = 0; r < count; r++) {
+            int row = (first + r) / group, head = kv_head * group + (first + r) % group;
+            float *to = out + ((size_t)row * op->heads + head) * dim + panel * BLOCK;
+            for (int c = 0; c < columns; c += LANES)
+                store_some(to + c, tile_result(sums, r, c) / totals[r], columns - c);
+        }
+    }
+}
+
+/* How many rows from `row` on share its sequence and its stretch of `length` positions; 0 unless
+ * `row` is the first of them. It lets a plain loop over rows hand out whole stretches. */
+static int stretch(const Batch *batch, int row, int length) {
+    bool continues = row > 0 && batch->tables[row - 1] == batch->tables[row];
+    if (continues && batch->positions[row] % length) return 0;
+    int end = row + 1;
+    while (end < batch->rows && batch->tables[end] == batch->tables[row] && batch->positions[end] % length)
+        end++;
+    return end - row;
+}
+
+static void attend(const Attention *op, const Batch *batch, float *qkv, float *out, float *own) {
+    int group = op->heads / op->kv_heads, tasks = op->kv_heads * batch->rows;
+
+#pragma omp for schedule(static)
+    for (int task = 0; task < tasks; task++) { /* one writer a page */
+        int row = task % batch->rows, end = row + stretch(batch, row, BLOCK);
+        for (; row < end; row++) cache_row(op, batch, row, task / batch->rows, qkv);
+    }
+
+    /* Head by head, so that a prefix shared by several sequences is still cached for the next. */
+#pragma omp for schedule(dynamic)
+    for (int task = 0; task < tasks; task++) {
+        int row = task % batch->rows, end = (row + stretch(batch, row, max(1, ROWS / group))) * group;
+        for (int first = row * group; first < end; first += ROWS)
+            attend_tile(op, batch, task / batch->rows, first, min(ROWS, end - first), qkv, out, own);
+    }
+}

@@ -1,0 +1,13 @@
+/* AVX2: 12 of the 16 registers hold sums. */
+#ifdef __x86_64__
+#pragma GCC target("avx2,fma")
+
+#define LANES 8
+#define ROWS 6
+#define PANELS 1
+
+#include "attention.h"
+#include "linear.h"
+
+const Isa isa_avx2 = {"avx2", linear, attend};
+#endif

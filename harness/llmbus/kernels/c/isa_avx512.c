@@ -1,0 +1,13 @@
+/* AVX-512 without BF16 instructions: weights are widened as they are loaded. */
+#ifdef __x86_64__
+#pragma GCC target("avx512f,avx512bw,avx512dq,avx512vl,fma")
+
+#define LANES 16
+#define ROWS 12
+#define PANELS 2
+
+#include "attention.h"
+#include "linear.h"
+
+const Isa isa_avx512 = {"avx512", linear, attend};
+#endif

@@ -1,0 +1,13 @@
+/* 128-bit vectors, which every x86-64 (16 registers) and Arm (32 registers) CPU has. */
+#define LANES 4
+#ifdef __aarch64__
+#define ROWS 5
+#else
+#define ROWS 2
+#endif
+#define PANELS 1
+
+#include "attention.h"
+#include "linear.h"
+
+const Isa isa_portable = {"portable", linear, attend};

@@ -1,0 +1,112 @@
+/* The one inner loop: up to ROWS rows of activations times PANELS panels, summed in registers.
+ *
+ * Activations ("operands") are laid out [block][ROWS][16], so that every address in the loop is a
+ * constant offset and one page of attention weights is one block.
+ */
+#pragma once
+
+#include "vector.h"
+
+enum {
+    OPERAND_BLOCK = ROWS * BLOCK,
+    PER_PANEL = BLOCK / LANES,
+    VECTORS = PANELS * PER_PANEL,
+    PREFETCH_BYTES = 2048
+};
+_Static_assert(ROWS <= MAX_ROWS, "scratch memory is sized for MAX_ROWS");
+
+typedef struct {
+    const char *start[PANELS];
+    size_t stride;        /* from one block to the next */
+    const int32_t *order; /* which blocks to take, or NULL for 0, 1, 2, ... */
+    int depth;            /* in blocks */
+    bool bf16;
+} Panels;
+
+/* Writes the vector that begins at element `k` of a row of operands. */
+INLINE void store_operand(float *row, int k, vec value, bool bf16) {
+    float *slot = row + (size_t)(k / BLOCK) * OPERAND_BLOCK;
+#ifdef DOT_BF16
+    if (bf16) {
+        _mm256_storeu_si256((__m256i *)slot, (__m256i)_mm512_cvtneps_pbh((__m512)value));
+        return;
+    }
+#endif
+    (void)bf16;
+    store(slot + k % BLOCK, value);
+}
+
+/* Adds depth 2 * pair and 2 * pair + 1 of one block. */
+INLINE void add_pair(int rows, bool bf16, int pair, const float *x, const char *const *block,
+                     vec sums[ROWS][VECTORS]) {
+    vec w[VECTORS];
+#ifdef DOT_BF16
+    if (bf16) {
+        UNROLL for (int v = 0; v < VECTORS; v++) w[v] = load(block[v] + pair * BLOCK * 4);
+        UNROLL for (int r = 0; r < rows; r++) {
+            int32_t two;
+            memcpy(&two, x + r * BLOCK + pair, sizeof two);
+            __m512bh both = (__m512bh)_mm512_set1_epi32(two);
+            UNROLL for (int v = 0; v < VECTORS; v++)
+                sums[r][v] = (vec)_mm512_dpbf16_ps((__m512)sums[r][v], both, (__m512bh)w[v]);
+        }
+        return;
+    }
+#endif
+    UNROLL for (int half = 0; half < 2; half++) {
+        int k = 2 * pair + half;
+        UNROLL for (int v = 0; v < VECTORS; v++) {
+            const char *column = block[v / PER_PANEL] + v % PER_PANEL * sizeof(vec);
+            bits raw = (bits)load(column + (bf16 ? pair : k) * BLOCK * 4);
+            if (bf16 && half) raw &= 0xffff0000;
+            if (bf16 && !half) raw <<= 16;
+            w[v] = (vec)raw;
+        }
+        UNROLL for (int r = 0; r < rows; r++) {
+            vec value = splat(x[r * BLOCK + k]);
+            UNROLL for (int v = 0; v < VECTORS; v++) sums[r][v] += value * w[v];
+        }
+    }
+}
+
+INLINE void tile_of(int rows, bool bf16, const float *x, const Panels *panels, float *out) {
+    vec sums[ROWS][VECTORS];
+    UNROLL for (int r = 0; r < rows; r++)
+        UNROLL for (int v = 0; v < VECTORS; v++) sums[r][v] = (vec){0};
+
+    for (int b = 0; b < panels->depth; b++, x += OPERAND_BLOCK) {
+        size_t offset = (panels->order ? panels->order[b] : b) * panels->stride;
+        const char *block[PANELS];
+        UNROLL for (int p = 0; p < PANELS; p++) block[p] = panels->start[p] + offset;
+        _Pragma("GCC unroll 1") for (int pair = 0; pair < BLOCK / 2; pair++) {
+            UNROLL for (int p = 0; p < PANELS; p++)
+                UNROLL for (int line = 0; line < (bf16 ? 1 : 2); line++)
+                    __builtin_prefetch(block[p] + PREFETCH_BYTES + (bf16 ? pair : 2 * pair + line) * 64);
+            add_pair(rows, bf16, pair, x, block, sums);
+        }
+    }
+
+    UNROLL for (int r = 0; r < rows; r++)
+        UNROLL for (int v = 0; v < VECTORS; v++)
+            store(out + v / PER_PANEL * OPERAND_BLOCK + r * BLOCK + v % PER_PANEL * LANES, sums[r][v]);
+}
+
+/* out is [PANELS][ROWS][16]. Each row count gets its own copy of the loop, with no spare work. */
+static void tile(int rows, const float *x, const Panels *panels, float *out) {
+#define CASE(count)                                                \
+    case count:                                                    \
+        if (count > ROWS) break;                                   \
+        if (panels->bf16) tile_of(count, true, x, panels, out);    \
+        else tile_of(count, false, x, panels, out);                \
+        break;
+    switch (rows) {
+        CASE(1) CASE(2) CASE(3) CASE(4) CASE(5) CASE(6)
+        CASE(7) CASE(8) CASE(9) CASE(10) CASE(11) CASE(12)
+    }
+#undef CASE
+}
+
+/* Reads back the vector that begins at `column` of one row of a tile's output. */
+INLINE vec tile_result(const float *out, int row, int column) {
+    return load(out + column / BLOCK * OPERAND_BLOCK + row * BLOCK + column % BLOCK);
+}
