@@ -1,0 +1,117 @@
+"""Constrained decoding with llguidance: compiling a constraint, and following one."""
+
+import json
+import re
+from collections.abc import Callable, Collection, Sequence
+from functools import cached_property, lru_cache
+from typing import Any
+
+import numpy as np
+from llguidance import LLMatcher, LLTokenizer, grammar_from
+from numpy.typing import NDArray
+
+from llmbus.backends.interface import ConstraintKind
+from llmbus.protocol import RequestError
+from llmbus.protocol.values import shorten
+
+MAX_CONSTRAINT_BYTES = 256 << 10
+_CACHED = 64
+# One space after a comma or colon and none elsewhere, so a model cannot spend its reply on them.
+_JSON_OPTIONS: Any = {
+    "whitespace_flexible": False,
+    "whitespace_pattern": None,
+    "item_separator": ", ",
+    "key_separator": ": ",
+    "lenient": False,
+    "coerce_one_of": False,
+}
+
+
+def to_grammar(kind: ConstraintKind, value: Any) -> str:
+    if len(json.dumps(value, ensure_ascii=False).encode()) > MAX_CONSTRAINT_BYTES:
+        raise RequestError("too_large", f"{kind} is larger than {MAX_CONSTRAINT_BYTES:,} bytes")
+    try:
+        if kind == "json_schema":
+            return LLMatcher.grammar_from_json_schema(value, overrides=_JSON_OPTIONS)
+        if kind == "regex":
+            return LLMatcher.grammar_from_regex(value)
+        if kind == "choices":
+            options = " | ".join(json.dumps(choice, ensure_ascii=False) for choice in value)
+            return LLMatcher.grammar_from_lark(f"start: CHOICE\nCHOICE: {options}")
+        is_gbnf = re.search(r"(?m)^\s*root\s*::=", value)
+        return grammar_from("gbnf", value) if is_gbnf else LLMatcher.grammar_from_lark(value)
+    except Exception as error:  # the GBNF converter raises bare exceptions
+        raise _refusal(kind, str(error)) from None
+
+
+def _refusal(kind: ConstraintKind, problem: str) -> RequestError:
+    code: Any = (
+        "unsupported" if re.search("(?i)unimplemented|not supported", problem) else "bad_request"
+    )
+    return RequestError(
+        code, f"{kind} cannot be enforced: {shorten(' '.join(problem.split()), 400)}"
+    )
+
+
+class Compiler:
+    def __init__(self, make_tokenizer: Callable[[], LLTokenizer]) -> None:
+        self._make_tokenizer = make_tokenizer
+        self._matcher = lru_cache(_CACHED)(self._new_matcher)
+
+    def __call__(self, kind: ConstraintKind, value: Any) -> "Grammar":
+        return self._matcher(kind, to_grammar(kind, value))
+
+    @cached_property
+    def _tokenizer(self) -> LLTokenizer:
+        try:
+            return self._make_tokenizer()
+        except (ValueError, AttributeError) as error:
+            problem = f"constraints do not work with this model's tokenizer: {error}"
+            raise RequestError("unsupported", shorten(problem, 300)) from None
+
+    def _new_matcher(self, kind: ConstraintKind, source: str) -> "Grammar":
+        matcher = LLMatcher(self._tokenizer, source, log_level=0)
+        matcher.compute_bitmask()  # some faults show only now; it also warms the lexer
+        if problem := matcher.get_error() or "; ".join(matcher.get_grammar_warnings()):
+            raise _refusal(kind, problem)
+        return Grammar(source, matcher, self._tokenizer.eos_tokens)
+
+
+class Grammar:
+    """A compiled constraint, shared by all the requests that use it."""
+
+    def __init__(self, source: str, matcher: LLMatcher, eos_ids: Sequence[int]) -> None:
+        self.source = source
+        self._matcher = matcher
+        self._eos_ids = list(eos_ids)
+
+    def follow(self, generated: Sequence[int], stop_ids: Collection[int]) -> "Cursor":
+        matcher = self._matcher.deep_copy()
+        matcher.consume_tokens(list(generated))
+        return Cursor(matcher, self._eos_ids, list(stop_ids))
+
+
+class Cursor:
+    """One sequence's place in a grammar."""
+
+    def __init__(self, matcher: LLMatcher, eos_ids: list[int], stop_ids: list[int]) -> None:
+        self._matcher = matcher
+        self._eos_ids = eos_ids
+        self._stop_ids = stop_ids
+
+    @property
+    def complete(self) -> bool:
+        return self._matcher.is_stopped() and not self._matcher.is_error()
+
+    def forbidden(self, width: int) -> NDArray[np.bool_]:
+        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        if self._matcher.is_error():
+            raise _refusal("grammar", self._matcher.get_error().partition("\n")[0])
+        forbidden: NDArray[np.bool_] = np.unpackbits(bits, count=width, bitorder="little") == 0
+        # The job decides what ends it: a template's end marker counts, an ignored EOS does not.
+        forbidden[self._eos_ids] = True
+        forbidden[self._stop_ids] = not self._matcher.is_accepting()
+        return forbidden
+
+    def advance(self, token: int) -> None:
+        self._matcher.consume_token(token)

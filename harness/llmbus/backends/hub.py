@@ -1,0 +1,58 @@
+"""Finds files on disk or on the Hugging Face hub, and says in one line why a load failed."""
+
+import errno
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from huggingface_hub import errors, snapshot_download
+
+from llmbus.protocol import LlmbusError, StartupError
+from llmbus.protocol.values import shorten
+
+log = logging.getLogger(__name__)
+
+_LESS_MEMORY = "try --bits 4, --max-memory with --offload-folder, or a smaller model"
+
+
+def local_folder(source: str, patterns: list[str]) -> Path:
+    folder = Path(source).expanduser()
+    return folder if folder.is_dir() else Path(snapshot_download(source, allow_patterns=patterns))
+
+
+@contextmanager
+def explained(what: str) -> Iterator[None]:
+    """Loaders raise all sorts of exceptions; --verbose shows the traceback."""
+    try:
+        yield
+    except LlmbusError:
+        raise
+    except Exception as error:
+        log.debug("loading %s failed", what, exc_info=True)
+        raise StartupError(f"cannot load {what}: {_cause_and_cure(error)}") from None
+
+
+def _cause_and_cure(error: BaseException) -> str:
+    chain = [error]
+    while (cause := chain[-1].__cause__ or chain[-1].__context__) and cause not in chain:
+        chain.append(cause)
+
+    def caused_by(*kinds: type[BaseException]) -> bool:
+        return any(isinstance(link, kinds) for link in chain)
+
+    text = " ".join(str(error).split())
+    if caused_by(errors.GatedRepoError):
+        return "it is gated; accept its terms on huggingface.co, then set HF_TOKEN"
+    if caused_by(errors.RepositoryNotFoundError, errors.HFValidationError):
+        return "no such folder or hub repository; check the name, and set HF_TOKEN if it is private"
+    if "trust_remote_code" in text:
+        return "it brings its own Python code; if you trust that, pass --trust-remote-code"
+    out_of_memory = "out of memory" in text or "allocate memory" in text
+    if out_of_memory or caused_by(MemoryError) or getattr(error, "errno", 0) == errno.ENOMEM:
+        return f"there is too little memory; {_LESS_MEMORY}"
+    if "offload_folder" in text:
+        return "its weights do not fit in memory; pass --offload-folder, or try --bits 4"
+    if caused_by(errors.HfHubHTTPError, errors.LocalEntryNotFoundError):
+        return "no such folder, and the hub did not supply it; check the name, HF_TOKEN and network"
+    return shorten(text, 400) or type(error).__name__

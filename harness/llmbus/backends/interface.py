@@ -1,0 +1,22 @@
+"""A loaded model, as the worker sees it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from llmbus.backends.adapters import Adapters
+from llmbus.engine.jobs import Backend, Constraint
+from llmbus.text.codec import Tokenizer
+
+ConstraintKind = Literal["json_schema", "regex", "choices", "grammar"]
+
+
+@dataclass(frozen=True)
+class Model:
+    backend: Backend
+    tokenizer: Tokenizer
+    context: int
+    adapters: Adapters
+    compile: Callable[[ConstraintKind, Any], Constraint]  # slow; raises RequestError
+    facts: dict[str, Any]  # for the log and `op: "info"`: back end, path, dtype, device
+    encoder_decoder: bool = False  # its output does not go on from the prompt's text

@@ -1,0 +1,58 @@
+"""How many cores and how much memory this process may use, container limits included."""
+
+import math
+import os
+from pathlib import Path
+
+import psutil
+
+from llmbus.engine.scheduler import Budget
+from llmbus.settings import Settings
+
+_CGROUP = Path("/sys/fs/cgroup")
+_USUAL_CACHE_BYTES = 2 << 30
+_OPERATIONS_PER_CORE = 60e9  # a second, on a modest server
+
+
+def thread_count(settings: Settings, cgroup: Path = _CGROUP) -> int:
+    if settings.threads:
+        return settings.threads
+    if os.environ.get("OMP_NUM_THREADS", "").isdecimal():
+        return max(1, int(os.environ["OMP_NUM_THREADS"]))
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else math.inf
+    quota = _numbers(cgroup / "cpu.max") or _numbers(
+        cgroup / "cpu/cpu.cfs_quota_us", cgroup / "cpu/cpu.cfs_period_us"
+    )
+    share = quota[0] // quota[1] if quota else math.inf
+    return max(1, int(min(psutil.cpu_count(logical=False) or os.cpu_count() or 1, allowed, share)))
+
+
+def free_memory(cgroup: Path = _CGROUP) -> int:
+    limit = _numbers(cgroup / "memory.max") or _numbers(cgroup / "memory/memory.limit_in_bytes")
+    left = limit[0] - psutil.Process().memory_info().rss if limit else math.inf
+    return max(0, int(min(psutil.virtual_memory().available, left)))
+
+
+def cache_bytes(settings: Settings, one_context: int) -> int:
+    """On a CPU: 2 GiB, or one whole context if that is more, but at most half of what is free."""
+    return settings.cache_memory or min(max(_USUAL_CACHE_BYTES, one_context), free_memory() // 2)
+
+
+def step_budget(settings: Settings, weight_bytes: int, *, on_cpu: bool, rewinds: bool) -> Budget:
+    """`rewinds` says that the model can forget tokens again, which a wrong draft needs."""
+    tokens = beside_streams = 2048
+    if on_cpu:
+        # A prompt token costs about one operation a byte of weights. Streams wait 0.2 s for this.
+        operations = 0.2 * _OPERATIONS_PER_CORE * thread_count(settings)
+        tokens, beside_streams = 384, min(384, max(24, int(operations / weight_bytes)))
+    free_rows = 0 if settings.no_speculation or not rewinds else 8 if on_cpu else 64
+    return Budget(settings.max_batch, tokens, beside_streams, settings.time_slice, free_rows)
+
+
+def _numbers(*files: Path) -> list[int]:
+    """Empty where there is no limit, which these files spell as `max`, as -1 or by absence."""
+    try:
+        numbers = [int(word) for file in files for word in file.read_text().split()]
+    except (OSError, ValueError):
+        return []
+    return numbers if all(number > 0 for number in numbers) else []

@@ -1,0 +1,115 @@
+"""From logits to tokens. A draw depends only on the logits, the seed and the position."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from llmbus.engine.jobs import Sampling, TokenScore
+
+# An operator's function: (all tokens so far, one row of logits) -> logits, or None if in place.
+LogitsProcessor = Callable[[Sequence[int], Tensor], Tensor | None]
+
+_BITS = (1 << 64) - 1
+_GREEDY_BELOW = 1e-5
+
+
+def penalise(row: Tensor, sampling: Sampling, tokens: Sequence[int], prompt_length: int) -> None:
+    """Applies penalties and biases to one row of logits, in place."""
+    if sampling.repetition_penalty != 1:
+        seen = _on(row, list(set(tokens)))
+        values, penalty = row[seen], sampling.repetition_penalty
+        row[seen] = torch.where(values < 0, values * penalty, values / penalty)
+    if (sampling.presence_penalty or sampling.frequency_penalty) and len(tokens) > prompt_length:
+        ids, counts = np.unique(tokens[prompt_length:], return_counts=True)
+        penalties = sampling.presence_penalty + sampling.frequency_penalty * counts
+        row[_on(row, ids)] -= _on(row, penalties.astype(np.float32))
+    if bias := sampling.logit_bias:
+        row[_on(row, list(bias))] += _on(row, np.array(list(bias.values()), np.float32))
+
+
+def pick(
+    logits: Tensor, samplings: Sequence[Sampling], positions: Sequence[int]
+) -> list[int | None]:
+    """A token for each row; None for a row with a NaN, or with every token ruled out."""
+    width = logits.shape[1]
+    rows_by_k: dict[int, list[int]] = defaultdict(list)
+    for row, sampling in enumerate(samplings):
+        k = 1 if sampling.temperature < _GREEDY_BELOW else sampling.top_k
+        rows_by_k[k if 0 < k < width else width].append(row)
+
+    tokens: list[int | None] = [None] * len(samplings)
+    for k, rows in rows_by_k.items():
+        values, ids = _best(logits if len(rows) == len(logits) else logits[_on(logits, rows)], k)
+        for index, row in enumerate(rows):
+            if math.isfinite(values[index].max()):
+                uniform = _uniform(samplings[row].seed, positions[row])
+                choice = 0 if k == 1 else _draw(values[index], samplings[row], uniform)
+                tokens[row] = int(ids[index, choice])
+    return tokens
+
+
+def score(logprobs: Tensor, tokens: Sequence[int], alternatives: int) -> list[TokenScore]:
+    """The log-probability of `tokens[i]` in row i, with that row's best alternatives."""
+    chosen = logprobs.gather(1, _on(logprobs, tokens)[:, None])[:, 0].tolist()
+    if not alternatives:
+        return [TokenScore(logprob) for logprob in chosen]
+    values, ids = (part.tolist() for part in logprobs.topk(min(alternatives, logprobs.shape[1])))
+    return [
+        TokenScore(
+            logprob, [pair for pair in zip(best, of_best, strict=True) if pair[1] > -math.inf]
+        )
+        for logprob, best, of_best in zip(chosen, ids, values, strict=True)
+    ]
+
+
+def _on(like: Tensor, values: Any) -> Tensor:
+    return torch.as_tensor(values).to(like.device, non_blocking=True)
+
+
+def _best(logits: Tensor, k: int) -> tuple[NDArray[np.float32], NDArray[np.int64]]:
+    """The k largest logits of each row and their ids, on the host."""
+    rows, width = logits.shape
+    if k == width:
+        return logits.cpu().numpy(), np.broadcast_to(np.arange(width), (rows, width))
+    if logits.is_cpu and k == 1:
+        ids = logits.numpy().argmax(1)[:, None]
+        return np.take_along_axis(logits.numpy(), ids, 1), ids
+    block = math.gcd(width, 64)
+    if not logits.is_cpu or block < 16 or k * block * 4 > width:
+        values, found = logits.topk(k)
+        return values.cpu().numpy(), found.cpu().numpy()
+    # `topk` is scalar code and `amax` is vectorised. The k best lie in the k best blocks.
+    blocks = logits.view(rows, -1, block)
+    best_blocks = blocks.amax(2).topk(k).indices
+    values, within = blocks[torch.arange(rows)[:, None], best_blocks].flatten(1).topk(k)
+    found = best_blocks.gather(1, within // block) * block + within % block
+    return values.numpy(), found.numpy()
+
+
+def _draw(logits: NDArray[np.float32], sampling: Sampling, uniform: float) -> int:
+    weights = np.exp((logits - logits.max()).astype(np.float64) / sampling.temperature)
+    floor = sampling.min_p
+    if sampling.top_p < 1:
+        descending = np.sort(weights)[::-1]
+        mass = descending.cumsum()
+        floor = max(floor, descending[mass.searchsorted(sampling.top_p * mass[-1])])
+    running = (weights * (weights >= floor)).cumsum()
+    return int(running.searchsorted(uniform * running[-1], side="right"))
+
+
+def _uniform(seed: int, position: int) -> float:
+    return (_mix(_mix(seed) + position) >> 11) / (1 << 53)
+
+
+def _mix(value: int) -> int:
+    """The output function of SplitMix64."""
+    value = (value + 0x9E3779B97F4A7C15) & _BITS
+    value = ((value ^ value >> 30) * 0xBF58476D1CE4E5B9) & _BITS
+    value = ((value ^ value >> 27) * 0x94D049BB133111EB) & _BITS
+    return value ^ value >> 31

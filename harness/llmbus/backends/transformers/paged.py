@@ -1,0 +1,147 @@
+"""Any attention decoder, through its own forward, with our paged attention plugged in."""
+
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AttentionInterface
+
+from llmbus.backends.transformers.through_peft import PeftSwitch
+from llmbus.engine.jobs import Job
+from llmbus.engine.pages import PageTable
+from llmbus.engine.scheduler import Span
+from llmbus.kernels.interface import PAGE_TOKENS, Batch, Piece
+from llmbus.kernels.paged_attention import PagedCache, Plan
+
+_NAME = "llmbus"
+_STEP = "llmbus_step"  # the keyword that carries a step through the model to the attention
+# Keywords that reach an attention function and do not change its result.
+_HARMLESS = {"dropout", "position_ids", "use_cache", "cache_position", "return_dict", "is_causal"}
+
+
+class NotPageable(Exception):
+    """The model does something that paged attention would only approximate."""
+
+
+class _Step:
+    """Hands out the caches in the order that the layers ask for them."""
+
+    def __init__(self, pieces: list[Piece], caches: list[PagedCache], pages: int) -> None:
+        self.plan = Plan(Batch(pieces))
+        self.windows: list[int | None] = []
+        self.token_bytes = 0
+        self._caches = caches
+        self._pages = pages
+
+    def next_cache(self, window: int | None, token_bytes: int) -> PagedCache:
+        self.windows.append(window)
+        self.token_bytes += token_bytes
+        if len(self._caches) < len(self.windows):
+            self._caches.append(PagedCache(self._pages))
+        return self._caches[len(self.windows) - 1]
+
+
+def _attention(
+    module: Any,
+    query: Tensor,  # [1, heads, rows, dim]
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    scaling: float | None = None,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    step: _Step | None = others.pop(_STEP, None)
+    unknown = [name for name, given in others.items() if name not in _HARMLESS and _is_set(given)]
+    if step is None or unknown or attention_mask is not None:
+        raise NotPageable(f"its attention takes {', '.join(unknown) or 'a mask of its own'}")
+    query, key, value = (part[0].transpose(0, 1) for part in (query, key, value))
+    cache = step.next_cache(sliding_window, key[0].nbytes + value[0].nbytes)
+    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    query, key = query.to(value.dtype), key.to(value.dtype)
+    return cache.attend(step.plan, query, key, value, scale, sliding_window, softcap)[None], None
+
+
+def _is_set(value: object) -> bool:
+    return value is not None and value is not False
+
+
+AttentionInterface.register(_NAME, _attention)
+
+
+def plug_in(model: Any, context: int) -> int:
+    """Switches the model to paged attention and returns its bytes of cache a token."""
+    config = model.config.get_text_config()
+    kinds = getattr(config, "layer_types", None) or []
+    rope = getattr(config, "rope_parameters", None) or {}
+    if model.config.is_encoder_decoder:
+        raise NotPageable("it is an encoder-decoder")
+    if not type(model).__module__.startswith("transformers."):
+        raise NotPageable("it runs remote code")
+    if model._is_stateful or set(kinds) - {"full_attention", "sliding_attention"}:
+        raise NotPageable("it has layers other than attention")
+    if not model._supports_attention_backend or getattr(config, "num_kv_shared_layers", None):
+        raise NotPageable("its attention cannot be replaced")
+    if rope.get("rope_type") == "longrope" and context > rope["original_max_position_embeddings"]:
+        raise NotPageable("its rope changes with the length of the text")
+
+    before = model.config._attn_implementation
+    model.set_attn_implementation(_NAME)
+    try:
+        step = _Step([Piece(0, 2, [0])], [], 1)
+        with torch.inference_mode():
+            _forward(model, step, [0, 0], [1])
+        if len(step.windows) != config.num_hidden_layers:
+            raise NotPageable("not every layer goes through its attention function")
+        slides = "sliding_attention" in kinds or not kinds
+        window = (getattr(config, "sliding_window", None) or context) if slides else context
+        if window < context and not any(step.windows):
+            raise NotPageable("its sliding window is only in its mask")
+    except Exception as error:
+        model.set_attn_implementation(before)
+        raise NotPageable(str(error)) from None
+    return step.token_bytes
+
+
+def _forward(model: Any, step: _Step, tokens: list[int], wanted: list[int]) -> Tensor:
+    device = model.get_input_embeddings().weight.device
+    device = torch.device("cpu") if device.type == "meta" else device
+    ids, positions, rows = (
+        torch.as_tensor(values, dtype=torch.long).to(device, non_blocking=True)
+        for values in (tokens, step.plan.positions, wanted)
+    )
+    inputs = {"input_ids": ids[None], "position_ids": positions[None], "use_cache": False}
+    if "logits_to_keep" in inspect.signature(type(model).forward).parameters:
+        logits: Tensor = model(**inputs, logits_to_keep=rows, **{_STEP: step}).logits[0]
+        return logits.float()
+    logits = model(**inputs, **{_STEP: step}).logits[0]
+    return logits[rows.to(logits.device)].float()
+
+
+class PagedRunner:
+    def __init__(self, model: Any, switch: PeftSwitch, pages: int) -> None:
+        self.table = PageTable(pages, PAGE_TOKENS)
+        self._model = model
+        self._switch = switch
+        self._caches: list[PagedCache] = []
+
+    def admit(self, job: Job) -> None:
+        self._switch.install(job.adapter)
+
+    def forward(self, spans: Sequence[Span]) -> Tensor:
+        logits: dict[Span, Tensor] = {}
+        for group in self._switch.each(spans):
+            tokens: list[int] = []
+            wanted: list[int] = []
+            for span in group:
+                tokens += span.tokens
+                wanted += range(len(tokens) - span.logits, len(tokens))
+            pieces = [Piece(span.start, span.end, span.sequence.holding.pages) for span in group]
+            step = _Step(pieces, self._caches, self.table.capacity)
+            # A quantized head cannot take an empty input, so there is always one row.
+            rows = _forward(self._model, step, tokens, wanted or [0])[: len(wanted)]
+            logits.update(zip(group, rows.split([span.logits for span in group]), strict=True))
+        return torch.cat([logits[span] for span in spans])

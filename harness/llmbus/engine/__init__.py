@@ -1,0 +1,1 @@
+"""The model thread, the scheduler and the page table: integers only, no tensors and no text."""

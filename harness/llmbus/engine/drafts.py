@@ -1,0 +1,38 @@
+"""Guesses a sequence's next tokens from its earlier ones, for the model to verify in one step."""
+
+from collections.abc import Sequence
+
+_NGRAM = 3
+_LONGEST_DRAFT = 7
+_LONGEST_PAUSE = 16  # steps
+
+
+class Drafter:
+    """Proposes what followed the last time that the newest few tokens occurred.
+
+    Drafts grow while they are accepted whole. After misses it pauses for longer and longer, so
+    text that does not repeat costs almost nothing.
+    """
+
+    def __init__(self) -> None:
+        self._after: dict[tuple[int, ...], int] = {}
+        self._indexed = _NGRAM
+        self._length = 2
+        self._misses = 0
+        self._pause = 0
+
+    def propose(self, tokens: Sequence[int], most: int) -> tuple[int, ...]:
+        if self._pause:
+            self._pause -= 1
+            return ()
+        for end in range(self._indexed, len(tokens)):
+            self._after[tuple(tokens[end - _NGRAM : end])] = end
+        self._indexed = max(self._indexed, len(tokens))
+        start = self._after.get(tuple(tokens[-_NGRAM:]))
+        return () if start is None else tuple(tokens[start : start + min(most, self._length)])
+
+    def learn(self, proposed: int, accepted: int) -> None:
+        grown = 2 * self._length if accepted == proposed else self._length // 2
+        self._length = min(_LONGEST_DRAFT, max(2, grown))
+        self._misses = 0 if accepted else self._misses + 1
+        self._pause = min(_LONGEST_PAUSE, 2 ** min(self._misses, 8) // 2 - 1) if self._misses else 0

@@ -1,0 +1,116 @@
+"""The page table, which is also the prefix cache.
+
+A full page is cached under its tokens and the page before it, so the cached pages form a tree and
+a look-up walks down it. Invariants:
+
+- Every page is in exactly one state: free, in use, or idle (cached and unused).
+- Whoever uses a page uses its ancestors too, so a page goes idle no later than its parent, and
+  evicting the longest idle page never orphans another.
+"""
+
+from collections import OrderedDict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+# The page before (at the root, the adapter's digest), and this page's tokens.
+_Key = tuple[int | str | None, tuple[int, ...]]
+
+
+@dataclass
+class Holding:
+    """The pages of one sequence. The first `shared` of them are in the cache."""
+
+    root: str | None
+    pages: list[int] = field(default_factory=list)
+    shared: int = 0
+
+
+class PageTable:
+    def __init__(self, pages: int, page_tokens: int, *, caching: bool = True) -> None:
+        self.capacity = pages
+        self.page_tokens = page_tokens
+        self.caching = caching
+        self._touched = 0  # pages from here on have never been used, and so take no memory
+        self._free: list[int] = []
+        self._users: dict[int, int] = {}
+        self._idle: OrderedDict[int, None] = OrderedDict()
+        self._by_key: dict[_Key, int] = {}
+        self._key_of: dict[int, _Key] = {}
+
+    @property
+    def available(self) -> int:
+        return self.capacity - len(self._users)
+
+    def pages_for(self, tokens: int) -> int:
+        return -(-tokens // self.page_tokens)
+
+    def reuse(self, holding: Holding, tokens: Sequence[int], limit: int) -> None:
+        """Takes every cached page that continues `holding` within the first `limit` tokens."""
+        while holding.shared < limit // self.page_tokens:
+            page = self._by_key.get(self.next_key(holding, tokens))
+            if page is None:
+                return
+            self._share(holding, page)
+
+    def grow(self, holding: Holding, tokens: int) -> bool:
+        """Makes room for `tokens` tokens in all; or changes nothing and returns False."""
+        missing = self.pages_for(tokens) - len(holding.pages)
+        if missing > self.available:
+            return False
+        for _ in range(missing):
+            page = self._take()
+            self._use(page)
+            holding.pages.append(page)
+        return True
+
+    def publish(self, holding: Holding, tokens: Sequence[int], computed: int) -> None:
+        """Caches the full pages among the first `computed` tokens."""
+        while self.caching and holding.shared < computed // self.page_tokens:
+            key = self.next_key(holding, tokens)
+            # If another sequence got there first, its copy is the one to keep.
+            page = self._by_key.setdefault(key, holding.pages[holding.shared])
+            self._key_of[page] = key
+            self._share(holding, page)
+
+    def release(self, holding: Holding) -> None:
+        while holding.pages:
+            self._leave(holding.pages.pop())
+        holding.shared = 0
+
+    def next_key(self, holding: Holding, tokens: Sequence[int]) -> _Key:
+        start = holding.shared * self.page_tokens
+        before = holding.pages[holding.shared - 1] if holding.shared else holding.root
+        return before, tuple(tokens[start : start + self.page_tokens])
+
+    def _share(self, holding: Holding, page: int) -> None:
+        """Makes a cached page the next of `holding`, in place of its own if it has one."""
+        self._use(page)
+        place = slice(holding.shared, holding.shared + 1)
+        for own in holding.pages[place]:
+            self._leave(own)
+        holding.pages[place] = [page]
+        holding.shared += 1
+
+    def _take(self) -> int:
+        if self._free:
+            return self._free.pop()
+        if self._touched < self.capacity:
+            self._touched += 1
+            return self._touched - 1
+        page, _ = self._idle.popitem(last=False)
+        del self._by_key[self._key_of.pop(page)]
+        return page
+
+    def _use(self, page: int) -> None:
+        self._users[page] = self._users.get(page, 0) + 1
+        self._idle.pop(page, None)
+
+    def _leave(self, page: int) -> None:
+        self._users[page] -= 1
+        if self._users[page]:
+            return
+        del self._users[page]
+        if page in self._key_of:
+            self._idle[page] = None
+        else:
+            self._free.append(page)

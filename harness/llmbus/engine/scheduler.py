@@ -1,0 +1,194 @@
+"""Decides which tokens of which sequences the next step computes."""
+
+import time
+from bisect import insort
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from itertools import count
+
+from llmbus.engine.drafts import Drafter
+from llmbus.engine.jobs import Job
+from llmbus.engine.pages import Holding, PageTable
+
+
+class Sequence:
+    def __init__(self, job: Job, turn: int) -> None:
+        self.job = job
+        self.tokens = [*job.prompt, *job.generated]
+        self.limit = len(self.tokens) + job.max_new_tokens
+        self.holding = Holding(job.adapter.digest if job.adapter else None)
+        self.computed = 0  # tokens whose keys and values are in `holding`
+        self.cached = -1  # tokens of the prompt that never had to be computed; -1 until it starts
+        # The first position whose logits are still wanted. Cached pages hold no logits.
+        self.wanted = len(self.tokens) - 1 if job.score_from is None else job.score_from - 1
+        self.turn = turn
+        self.slice_began: float | None = None  # at its first output since it was admitted
+        self.drafter: Drafter | None = None
+
+    @property
+    def rank(self) -> tuple[int, int]:
+        return -self.job.priority, self.turn
+
+    @property
+    def inputs(self) -> int:
+        """How many tokens go through the model. The last token of all never does."""
+        return min(len(self.tokens), self.limit - 1)
+
+
+@dataclass(frozen=True, eq=False)
+class Span:
+    """Positions `start` to `end` of a sequence, the last `logits` of which yield logits."""
+
+    sequence: Sequence
+    start: int
+    end: int
+    logits: int
+    draft: tuple[int, ...] = ()  # guessed tokens after the known ones, counted in `end`
+
+    @property
+    def tokens(self) -> list[int]:
+        return [*self.sequence.tokens[self.start : self.end], *self.draft]
+
+
+@dataclass(frozen=True)
+class Budget:
+    sequences: int
+    tokens: int  # a step, when no stream is waiting for it
+    tokens_beside_streams: int  # of prompts in a step that running streams wait for
+    time_slice: float | None = None
+    free_rows: int = 0  # a step of this many rows costs little more than a step of one
+
+
+class Scheduler:
+    def __init__(
+        self, table: PageTable, budget: Budget, clock: Callable[[], float] = time.monotonic
+    ) -> None:
+        self.table = table
+        self.budget = budget
+        self.running: list[Sequence] = []  # best rank first
+        self.waiting: list[Sequence] = []  # likewise; these hold no pages
+        self._clock = clock
+        self._turns = count()
+
+    def add(self, job: Job) -> Sequence:
+        sequence = Sequence(job, next(self._turns))
+        insort(self.waiting, sequence, key=_rank)
+        return sequence
+
+    def remove(self, sequence: Sequence) -> None:
+        (self.running if sequence in self.running else self.waiting).remove(sequence)
+        self.table.release(sequence.holding)
+
+    def schedule(self) -> list[Span]:
+        """Running streams get their token first; prompts fill the rest of the step in chunks."""
+        self._admit()
+        self._make_room()
+        streams = [s for s in self.running if s.inputs - s.computed == 1]
+        spans = [self._span(sequence, 1) for sequence in streams]
+        room = self.budget.tokens_beside_streams if streams else self.budget.tokens
+        filling: set[tuple[object, ...]] = set()
+        for sequence in self.running:
+            if not room or sequence.inputs - sequence.computed == 1:
+                continue
+            self._catch_up(sequence)
+            # Of prompts that go on alike, one computes the page and the rest find it cached.
+            next_page = self._next_page(sequence)
+            if next_page in filling:
+                continue
+            if next_page is not None:
+                filling.add(next_page)
+            spans.append(self._span(sequence, min(room, sequence.inputs - sequence.computed)))
+            room -= spans[-1].end - spans[-1].start
+        if streams and len(spans) == len(streams) and not self.waiting:
+            most = self.budget.free_rows // len(streams) - 1
+            return [self._with_draft(span, most) for span in spans]
+        return spans
+
+    def record(self, span: Span, tokens: list[int]) -> None:
+        """Notes that `span` was computed and yielded `tokens`."""
+        sequence = span.sequence
+        sequence.tokens += tokens
+        sequence.computed = len(sequence.tokens) - 1 if tokens else span.end
+        sequence.wanted = max(sequence.wanted, sequence.computed)
+        if span.draft and sequence.drafter:
+            sequence.drafter.learn(len(span.draft), len(tokens) - 1)
+        if span.logits and sequence.slice_began is None:
+            sequence.slice_began = self._clock()
+        self.table.publish(sequence.holding, sequence.tokens, sequence.computed)
+
+    def _span(self, sequence: Sequence, length: int) -> Span:
+        start, end = sequence.computed, sequence.computed + length
+        if sequence.cached < 0:
+            sequence.cached = start
+        return Span(sequence, start, end, logits=max(0, end - max(start, sequence.wanted)))
+
+    def _with_draft(self, span: Span, most: int) -> Span:
+        sequence = span.sequence
+        most = min(most, sequence.limit - len(sequence.tokens) - 1)
+        draft = (
+            sequence.drafter.propose(sequence.tokens, most) if sequence.drafter and most > 0 else ()
+        )
+        if not draft or not self.table.grow(sequence.holding, span.end + len(draft)):
+            return span
+        return replace(span, end=span.end + len(draft), logits=1 + len(draft), draft=draft)
+
+    def _admit(self) -> None:
+        while self.waiting:
+            first = self.waiting[0]
+            if len(self.running) < self.budget.sequences and self._place(first):
+                insort(self.running, self.waiting.pop(0), key=_rank)
+            elif not self._give_way_to(first):
+                return
+
+    def _place(self, sequence: Sequence) -> bool:
+        """Reserves pages for all known tokens, unless running sequences are about to need them."""
+        self.table.reuse(sequence.holding, sequence.tokens, sequence.wanted)
+        missing = self.table.pages_for(sequence.inputs) - len(sequence.holding.pages)
+        if missing + len(self.running) > self.table.available:
+            self.table.release(sequence.holding)
+            return False
+        sequence.computed = sequence.holding.shared * self.table.page_tokens
+        return self.table.grow(sequence.holding, sequence.inputs)
+
+    def _give_way_to(self, first: Sequence) -> bool:
+        """Suspends work of lower priority, or equal work whose time slice is over."""
+        if self.running[-1].job.priority < first.job.priority:
+            self._suspend(self.running[-1])
+            return True
+        if self.budget.time_slice is None:
+            return False
+        over = self._clock() - self.budget.time_slice
+        for sequence in self.running:
+            began = sequence.slice_began
+            if sequence.job.priority == first.job.priority and began is not None and began <= over:
+                sequence.turn = next(self._turns)
+                self._suspend(sequence)
+                return True
+        return False
+
+    def _make_room(self) -> None:
+        for sequence in list(self.running):
+            while sequence.holding.pages and not self.table.grow(sequence.holding, sequence.inputs):
+                self._suspend(self.running[-1])
+
+    def _suspend(self, sequence: Sequence) -> None:
+        self.remove(sequence)
+        sequence.computed = 0
+        sequence.slice_began = None
+        insort(self.waiting, sequence, key=_rank)
+
+    def _catch_up(self, sequence: Sequence) -> None:
+        """Swaps reserved pages for any that others have cached since."""
+        self.table.reuse(sequence.holding, sequence.tokens, sequence.wanted)
+        sequence.computed = max(sequence.computed, sequence.holding.shared * self.table.page_tokens)
+
+    def _next_page(self, sequence: Sequence) -> tuple[object, ...] | None:
+        """What identifies the page that `sequence` fills next, if the cache could supply it."""
+        end = (sequence.holding.shared + 1) * self.table.page_tokens
+        if not self.table.caching or end > sequence.wanted:
+            return None
+        return self.table.next_key(sequence.holding, sequence.tokens)
+
+
+def _rank(sequence: Sequence) -> tuple[int, int]:
+    return sequence.rank
