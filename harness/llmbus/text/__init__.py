@@ -1,0 +1,1 @@
+"""Between text and tokens: templates, fitting the context, decoding, stop words, tool calls."""

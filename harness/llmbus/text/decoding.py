@@ -1,0 +1,68 @@
+"""Turns tokens into text as they come, holding back only what might yet change."""
+
+import re
+from collections.abc import Callable, Collection, Sequence
+from functools import lru_cache
+
+from llmbus.text.codec import any_of
+
+_REPLACEMENT = "\ufffd"
+_CONTEXT_TOKENS = 4
+_LONGEST_WINDOW = 64
+
+
+class IncrementalDecoder:
+    """A token's text depends on its neighbours, so each is decoded behind the ones before it."""
+
+    def __init__(self, decode: Callable[[Sequence[int]], str], context: Sequence[int]) -> None:
+        self._decode = decode
+        self._window = list(context[-_CONTEXT_TOKENS:])
+        self._given = len(decode(self._window))
+
+    def push(self, token: int) -> str:
+        """The new text. An unfinished character comes with the token that completes it."""
+        self._window.append(token)
+        text = self._decode(self._window)
+        whole = text.rstrip(_REPLACEMENT)
+        new = whole[self._given :]
+        self._given = max(self._given, len(whole))
+        if len(self._window) > (2 * _CONTEXT_TOKENS if whole == text else _LONGEST_WINDOW):
+            self._restart(finished=whole == text)
+        return new.replace(_REPLACEMENT, "")
+
+    def _restart(self, *, finished: bool) -> None:
+        # Begin at a character's first byte: a broken run of bytes spoils the ones that follow it.
+        for keep in range(1, 2 * _CONTEXT_TOKENS):
+            text = self._decode(self._window[-keep:])
+            if text and not text.startswith(_REPLACEMENT):
+                break
+        self._window = self._window[-keep:]
+        self._given = len(text if finished else text.rstrip(_REPLACEMENT))
+
+
+class Scanner:
+    """Finds the first of some markers in text that arrives in pieces."""
+
+    def __init__(self, markers: Collection[str]) -> None:
+        self._pattern, self._beginnings = _compile(frozenset(markers))
+        self._held = ""
+
+    def push(self, text: str) -> tuple[str, str | None, str]:
+        """Text that is surely before any marker; and the marker, if found, with what follows."""
+        text = self._held + text
+        if found := self._pattern.search(text):
+            self._held = ""
+            return text[: found.start()], found[0], text[found.end() :]
+        safe = next((i for i in range(len(text)) if text[i:] in self._beginnings), len(text))
+        self._held = text[safe:]
+        return text[:safe], None, ""
+
+    def flush(self) -> str:
+        held, self._held = self._held, ""
+        return held
+
+
+@lru_cache(maxsize=32)
+def _compile(markers: frozenset[str]) -> tuple[re.Pattern[str], frozenset[str]]:
+    beginnings = frozenset(marker[:end] for marker in markers for end in range(1, len(marker)))
+    return re.compile(any_of(markers)), beginnings

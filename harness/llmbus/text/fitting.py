@@ -1,0 +1,54 @@
+"""Makes a prompt fit the context."""
+
+import re
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+
+from llmbus.text.codec import Codec, any_of
+
+
+@dataclass(frozen=True)
+class Prompt:
+    text: str  # escaped; the beginning of the next `history`
+    ids: list[int]
+    truncated: int = 0
+
+
+def drop_oldest(whole: Prompt, turns: int, without: Callable[[int], Prompt], room: int) -> Prompt:
+    """Drops the fewest of `turns` that bring the prompt within `room`, or all of them."""
+    if not turns:
+        return whole
+    without = cache(without)
+    dropped = bisect_left(range(turns), True, lo=1, key=lambda n: len(without(n).ids) <= room)
+    return replace(without(dropped), truncated=len(whole.ids) - len(without(dropped).ids))
+
+
+def drop_middle(whole: Prompt, codec: Codec, markers: Sequence[str], room: int) -> Prompt:
+    """Drops tokens from the middle, sparing control tokens and the `markers` patterns."""
+    spared = [pattern for pattern in markers if pattern.replace("\\", "").strip()]
+    texts = re.split(f"({'|'.join([*spared, any_of(codec.controls)])})", whole.text)
+    pieces = [codec.encode(text, continues=bool(i)) if text else [] for i, text in enumerate(texts)]
+    # Whatever framed the whole prompt frames the shorter one.
+    bare = codec.encode(whole.text)
+    suffix = list(codec.tokenizer.suffix) if len(whole.ids) > len(bare) else []
+    prefix = whole.ids[: max(0, len(whole.ids) - len(bare) - len(suffix))]
+
+    content = sum(map(len, pieces[::2]))
+    excess = len(prefix) + sum(map(len, pieces)) + len(suffix) - room
+    if excess >= content:
+        return whole
+    start = (content - excess + 1) // 2
+    end = start + max(excess, 0)
+    seen = 0
+    for index in range(0, len(pieces), 2):
+        piece = pieces[index]
+        head, tail = piece[: max(0, start - seen)], piece[max(0, end - seen) :]
+        seen += len(piece)
+        if len(head) + len(tail) < len(piece):
+            pieces[index] = head + tail
+            halves = (codec.tokenizer.decode(half).strip("\ufffd") for half in (head, tail))
+            texts[index] = codec.escape("".join(halves))
+    ids = [*prefix, *(token for piece in pieces for token in piece), *suffix]
+    return Prompt("".join(texts), ids, len(whole.ids) - len(ids))

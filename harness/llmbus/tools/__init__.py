@@ -1,0 +1,1 @@
+"""Finding plugins, and running them in child processes that can be killed."""

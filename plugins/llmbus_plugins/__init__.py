@@ -1,0 +1,1 @@
+"""The built-in tools: plain typed functions that import nothing of llmbus."""

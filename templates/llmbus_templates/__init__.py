@@ -1,0 +1,1 @@
+"""Named prompt formats and system texts, as TOML data."""
