@@ -1,0 +1,46 @@
+"""`llmbus serve`: runs a worker until it is told to stop."""
+
+import asyncio
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable, Sequence
+
+import uvloop
+
+from llmbus.backends import load_model
+from llmbus.backends.interface import Model
+from llmbus.cli.flags import parse_settings
+from llmbus.protocol import LlmbusError
+from llmbus.settings import Settings
+from llmbus.worker.logs import configure_logging
+from llmbus.worker.service import Worker
+
+
+def main(
+    arguments: Sequence[str],
+    *,
+    as_original: bool = False,
+    load: Callable[[Settings], Model] = load_model,
+) -> int:
+    settings = parse_settings(arguments, as_original=as_original)
+    configure_logging(settings)
+    status = 0
+    try:
+        uvloop.run(_serve(settings, load))
+    except LlmbusError as error:
+        print(f"llmbus: {error}", file=sys.stderr)
+        status = 1
+    # A thread that is still loading, or hung, inside torch would block or crash a tidy exit.
+    if any(thread.name in ("model", "slow work") for thread in threading.enumerate()):
+        sys.stderr.flush()
+        os._exit(status)
+    return status
+
+
+async def _serve(settings: Settings, load: Callable[[Settings], Model]) -> None:
+    worker = Worker(settings, load)
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, worker.stop)
+    await worker.run()

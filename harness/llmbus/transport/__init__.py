@@ -1,0 +1,1 @@
+"""Pub/sub and the durable queue. Both hand the worker the same kind of delivery."""

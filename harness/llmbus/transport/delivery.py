@@ -1,0 +1,95 @@
+"""One request on its way through a worker, and the room that a transport has for them."""
+
+import asyncio
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Coroutine, Sequence
+from typing import Any
+
+from llmbus.protocol import Chunk, Incoming, Reply, RequestError
+from llmbus.settings import Settings
+
+_TAKING_TURNS = 4  # batches' worth of requests that share a worker under --time-slice
+
+
+class Delivery(ABC):
+    """Nothing here waits: a transport sends in the background, and keeps what is unsent."""
+
+    sent: Sequence[Chunk] = ()  # by an earlier worker
+    journal: bytes = b""  # what an earlier worker recorded
+
+    def __init__(self, incoming: Incoming, serial: str, age: float = 0.0) -> None:
+        self.incoming = incoming
+        self.serial = serial  # tells it from every other request, and is the same on any worker
+        self.submitted = time.monotonic() - age
+        self.interrupted = False
+        self.failure: RequestError | None = None  # why; an interruption without one is a cancel
+        self.on_interrupt: Callable[[], None] | None = None
+
+    @property
+    def needs_model(self) -> bool:
+        return not (self.interrupted or self.incoming.error or self.incoming.request.op)
+
+    def is_named(self, request_id: str) -> bool:
+        own = self.incoming.request.id
+        return own is not None and str(own) == request_id
+
+    def interrupt(self, failure: RequestError | None = None) -> None:
+        if not self.interrupted:
+            self.interrupted, self.failure = True, failure
+            if self.on_interrupt:
+                self.on_interrupt()
+
+    def record(self, entry: bytes) -> None:  # noqa: B027
+        """Adds to the journal, which is stored no later than the next chunk. Pub/sub keeps none."""
+
+    @abstractmethod
+    def send(self, chunk: Chunk) -> None: ...
+
+    @abstractmethod
+    def finish(self, reply: Reply) -> None: ...
+
+
+Serve = Callable[[Delivery], Coroutine[Any, Any, None]]
+
+
+class Room:
+    """The deliveries being served. Urgent ones may crowd in; the scheduler then makes way."""
+
+    def __init__(self, serve: Serve, settings: Settings, on_vacancy: Callable[[], None]) -> None:
+        self._serve = serve
+        self._on_vacancy = on_vacancy
+        self._capacity = settings.max_batch * (_TAKING_TURNS if settings.time_slice else 1)
+        self.tasks: dict[Delivery, asyncio.Task[None]] = {}
+
+    def bar(self) -> int | None:
+        """The priority that a newcomer must exceed; None while there is room for anyone."""
+        return None if self.free else self.bars()[0]
+
+    @property
+    def free(self) -> int:
+        return max(0, self._capacity - len(self.tasks))
+
+    def bars(self) -> list[int]:
+        """For each further newcomer beyond `free`, the priority of the one it would displace."""
+        priorities = sorted(delivery.incoming.request.priority for delivery in self.tasks)
+        return priorities[-self._capacity :]
+
+    def start(self, delivery: Delivery) -> None:
+        self.tasks[delivery] = asyncio.create_task(self._host(delivery))
+
+    def evict(self, delivery: Delivery) -> None:
+        """Stops serving it, without a reply: it is some other worker's now."""
+        if task := self.tasks.pop(delivery, None):
+            task.cancel()
+
+    async def _host(self, delivery: Delivery) -> None:
+        try:
+            await self._serve(delivery)
+        finally:
+            self.tasks.pop(delivery, None)
+            self._on_vacancy()
+
+
+def overloaded() -> RequestError:
+    return RequestError("overloaded", "too many requests are waiting; try again later")

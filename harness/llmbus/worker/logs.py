@@ -1,0 +1,35 @@
+"""One line an event, as text or as JSON."""
+
+import json
+import logging
+from typing import Any
+
+from llmbus.settings import Settings
+
+
+class _Text(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        # Values are quoted as JSON, so that an id cannot forge a line.
+        facts = "".join(f" {k}={json.dumps(v)}" for k, v in getattr(record, "facts", {}).items())
+        return f"{self.formatTime(record)} {record.levelname:<7} {record.message}{facts}"
+
+
+class _Json(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        event: dict[str, Any] = {
+            "time": round(record.created, 3),
+            "level": record.levelname.lower(),
+            "message": record.getMessage(),
+            **getattr(record, "facts", {}),
+        }
+        if record.exc_info:
+            event["traceback"] = self.formatException(record.exc_info)
+        return json.dumps(event)
+
+
+def configure_logging(settings: Settings) -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Json() if settings.log_format == "json" else _Text())
+    logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
+    logging.getLogger("llmbus").setLevel(logging.DEBUG if settings.verbose else logging.INFO)
+    logging.captureWarnings(True)

@@ -1,0 +1,117 @@
+"""What an operator sees: a log line a request, Prometheus metrics, liveness and readiness."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Callable, Iterator
+
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Gauge,
+    Histogram,
+    ProcessCollector,
+    generate_latest,
+)
+
+from llmbus.protocol import Reply, StartupError
+from llmbus.transport.delivery import Delivery
+
+log = logging.getLogger("llmbus.requests")
+
+_SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
+_PROBE_SECONDS = 5
+
+
+class Monitor:
+    def __init__(self) -> None:
+        self.is_ready: Callable[[], bool] = lambda: False
+        self.running_now = 0
+        self.served = 0
+        self._registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+
+        def counter(name: str, text: str, *labels: str) -> Counter:
+            return Counter(f"llmbus_{name}", text, labels, registry=registry)
+
+        def histogram(name: str, text: str) -> Histogram:
+            return Histogram(f"llmbus_{name}_seconds", text, buckets=_SECONDS, registry=registry)
+
+        self._replies = counter("requests", "Requests answered", "finish_reason")
+        self._errors = counter("errors", "Requests failed", "code")
+        self._prompt = counter("prompt_tokens", "Tokens in prompts")
+        self._cached = counter("cached_tokens", "Prompt tokens that the prefix cache supplied")
+        self._completion = counter("completion_tokens", "Tokens generated")
+        self._first_token = histogram("time_to_first_token", "From submission to the first token")
+        self._duration = histogram("request_duration", "From submission to the final message")
+        self.gauge("running", "Requests being served", lambda: self.running_now)
+
+    def gauge(self, name: str, text: str, read: Callable[[], float]) -> None:
+        Gauge(f"llmbus_{name}", text, registry=self._registry).set_function(read)
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        self.running_now += 1
+        try:
+            yield
+        finally:
+            self.running_now -= 1
+
+    def finished(self, delivery: Delivery, reply: Reply, first_token_at: float | None) -> None:
+        self.served += 1
+        seconds = time.monotonic() - delivery.submitted
+        self._duration.observe(seconds)
+        outcome = reply.error.code if reply.error else reply.finish_reason
+        (self._errors if reply.error else self._replies).labels(outcome).inc()
+        facts: dict[str, object] = {
+            "id": reply.id,
+            "outcome": outcome,
+            "seconds": round(seconds, 3),
+        }
+        if first_token_at is not None:
+            self._first_token.observe(first_token_at - delivery.submitted)
+            facts["first_token"] = round(first_token_at - delivery.submitted, 3)
+        if usage := reply.usage:
+            self._prompt.inc(usage.prompt_tokens)
+            self._cached.inc(usage.cached_tokens)
+            self._completion.inc(usage.completion_tokens)
+            facts["prompt_tokens"] = usage.prompt_tokens
+            facts["cached_tokens"] = usage.cached_tokens
+            facts["completion_tokens"] = usage.completion_tokens
+        if log.isEnabledFor(logging.DEBUG):  # an error's message may quote the prompt too
+            facts |= {
+                "request": repr(delivery.incoming.request),
+                "reply": repr(reply.error or reply.text),
+            }
+        log.info("request", extra={"facts": facts})
+
+    async def listen(self, host: str, port: int) -> asyncio.Server:
+        """Answers from the event loop itself, so that `/live` shows that the loop turns."""
+        try:
+            return await asyncio.start_server(self._probe, host, port)
+        except OSError as error:
+            problem = f"cannot listen on {host}:{port} ({error.strerror})"
+            raise StartupError(f"{problem}; choose another --metrics-port") from None
+
+    async def _probe(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        with (
+            contextlib.closing(writer),
+            contextlib.suppress(OSError, EOFError, asyncio.LimitOverrunError),
+        ):
+            async with asyncio.timeout(_PROBE_SECONDS):
+                target = (await reader.readuntil(b"\r\n\r\n")).partition(b" ")[2].partition(b" ")[0]
+                status, body = self._page(target.partition(b"?")[0])
+                head = f"HTTP/1.0 {status}\r\nContent-Length: {len(body)}\r\n"
+                head += "Content-Type: text/plain; version=0.0.4; charset=utf-8\r\n\r\n"
+                writer.write(head.encode() + body)
+                await writer.drain()
+
+    def _page(self, path: bytes) -> tuple[str, bytes]:
+        if path == b"/metrics":
+            return "200 OK", generate_latest(self._registry)
+        if path == b"/live" or (path == b"/ready" and self.is_ready()):
+            return "200 OK", b"ok\n"
+        if path == b"/ready":
+            return "503 Service Unavailable", b"not ready\n"
+        return "404 Not Found", b"there are /metrics, /live and /ready\n"

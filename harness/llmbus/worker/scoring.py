@@ -1,0 +1,64 @@
+"""The log-probability of each continuation of one prompt."""
+
+from dataclasses import replace
+
+from llmbus.engine.jobs import Job
+from llmbus.engine.thread import Engine
+from llmbus.protocol import Reply, RequestError
+from llmbus.protocol.replies import Score, Usage
+from llmbus.worker.completion import describe_scores
+from llmbus.worker.plan import Plan
+
+MAX_SCORED_TOKENS = 4 << 20  # prompt and continuation, over all continuations
+_SEAM_CHARACTERS = 1024
+
+
+def scoring_jobs(plan: Plan) -> list[Job]:
+    jobs, total = [], 0
+    for number, text in enumerate(plan.request.score or ()):
+        kept, ids = _join(plan, plan.prompter.escape(text))
+        if len(ids) > plan.context:
+            counts = f"{len(ids)} tokens with the prompt, and the context holds {plan.context}"
+            raise RequestError("context_overflow", f"score[{number}] has {counts}. Shorten it")
+        if len(ids) == kept:
+            raise RequestError("bad_request", f"score[{number}] has no tokens")
+        if (total := total + len(ids)) > MAX_SCORED_TOKENS:
+            limit = f"over {MAX_SCORED_TOKENS:,} tokens; send fewer at once"
+            raise RequestError("too_large", f"the continuations, each with the prompt, are {limit}")
+        jobs.append(replace(plan.job, prompt=ids, max_new_tokens=0, score_from=kept))
+    return jobs
+
+
+async def score(plan: Plan, jobs: list[Job], engine: Engine) -> Reply:
+    results = await engine.run_all(jobs)
+    scores = []
+    for text, outputs in zip(plan.request.score or (), results, strict=True):
+        tokens = [token for output in outputs for token in output.tokens]
+        found = [score for output in outputs for score in output.scores]
+        logprobs = [score.logprob for score in found]
+        scores.append(Score(text, sum(logprobs), logprobs))
+        if plan.request.logprobs is not None:
+            scores[-1].logprobs = describe_scores(plan.prompter.codec.tokenizer, tokens, found)
+    cached = min(outputs[0].cached_tokens for outputs in results)
+    usage = Usage(len(plan.prompt.ids), 0, cached)
+    return Reply(text="", finish_reason="stop", scores=scores, usage=usage)
+
+
+def _join(plan: Plan, text: str) -> tuple[int, list[int]]:
+    """How many tokens of the prompt remain, and all the tokens.
+
+    The two are tokenized as one text, as the model saw text in training. A token that spans the
+    boundary belongs to the continuation.
+    """
+    codec, prompt = plan.prompter.codec, plan.prompt
+    if not plan.continues_prompt or not prompt.text:
+        return len(prompt.ids), [*prompt.ids, *codec.encode(text)]
+    # Only the end of the prompt can merge with what follows.
+    seam = prompt.text[-_SEAM_CHARACTERS:]
+    alone, joined = codec.encode(seam), codec.encode(seam + text)
+    pairs = zip(alone, joined, strict=False)
+    same = next((i for i, (a, b) in enumerate(pairs) if a != b), min(len(alone), len(joined)))
+    kept = (
+        prompt.ids[: len(prompt.ids) - (len(alone) - same)] or sorted(codec.tokenizer.eos_ids)[:1]
+    )
+    return len(kept), [*kept, *joined[same:]]

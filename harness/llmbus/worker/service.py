@@ -1,0 +1,214 @@
+"""A worker's life: start, serve, and stop without losing a request."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass
+from pathlib import PurePath
+from typing import Any
+
+from llmbus.backends import load_model
+from llmbus.backends.adapters import named_sources
+from llmbus.backends.interface import Model
+from llmbus.concurrency import in_own_thread
+from llmbus.connections import REDIS_ERRORS, connect, refusal, without_secrets
+from llmbus.engine.thread import Engine
+from llmbus.keys import Keys
+from llmbus.protocol import LlmbusError, RequestError, StartupError
+from llmbus.settings import Settings
+from llmbus.text.catalog import load_catalog
+from llmbus.text.prompter import Prompters
+from llmbus.tools.plugins import find_plugins
+from llmbus.tools.pool import ToolPool
+from llmbus.transport.pubsub import PubSubTransport
+from llmbus.transport.queue import QueueTransport
+from llmbus.worker.handler import Handler
+from llmbus.worker.monitoring import Monitor
+
+log = logging.getLogger(__name__)
+
+_FAREWELL_SECONDS = 4  # for each last word to Redis, which may be down
+
+
+@dataclass(frozen=True)
+class _Transports:
+    pubsub: PubSubTransport
+    subscribing: asyncio.Task[None]
+    queue: QueueTransport | None
+    exchanging: asyncio.Task[None] | None
+
+
+class Worker:
+    """`run` serves until `stop` is called, and raises if the worker cannot go on."""
+
+    def __init__(self, settings: Settings, load: Callable[[Settings], Model] = load_model) -> None:
+        self._settings = settings
+        self._load = load
+        self._stopping = asyncio.Event()
+        self._hurry = asyncio.Event()
+        self._tasks: list[asyncio.Task[Any]] = []
+        self._failure: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._transports: _Transports | None = None
+        self.monitor = Monitor()
+
+    def stop(self) -> None:
+        """A second call gives up on the requests that are still running."""
+        (self._hurry if self._stopping.is_set() else self._stopping).set()
+
+    async def run(self) -> None:
+        async with contextlib.AsyncExitStack() as cleanup:
+            self._spawn(self._start(cleanup))
+            failure = RequestError("internal", "the worker failed; try again")
+            try:
+                await self._wait(self._stopping.wait())
+                if self._transports:
+                    await self._drain(self._transports)
+                failure = RequestError("overloaded", "the worker is stopping; try again")
+            finally:
+                if self._transports:  # the queue's requests outlive a worker; these do not
+                    await _last_replies(self._transports.pubsub, failure)
+                for task in self._tasks:
+                    task.cancel()
+                await asyncio.wait(self._tasks, timeout=_FAREWELL_SECONDS)
+
+    async def _start(self, cleanup: contextlib.AsyncExitStack) -> None:
+        settings, began = self._settings, time.monotonic()
+        # Whatever can be found wrong quickly is, before the model loads.
+        keys = Keys(settings.queue) if settings.queue else None
+        catalog = load_catalog(settings.templates_from)
+        if settings.prompt_template not in ("auto", "raw"):
+            catalog.prompt_template(settings.prompt_template)
+        tools = ToolPool(find_plugins(settings.with_plugins), settings)
+        cleanup.push_async_callback(tools.close)
+        channels, commands = (
+            connect(settings.redis_address, settings.redis_password, one_node=one_node)
+            for one_node in (True, False)
+        )
+        for client in (channels, commands):
+            cleanup.push_async_callback(client.aclose)
+        await _check_login(channels)
+        if settings.metrics_port:
+            server = await self.monitor.listen(settings.metrics_host, settings.metrics_port)
+            cleanup.callback(server.close)
+
+        log.info("loading %s", settings.model)
+        model = await in_own_thread(lambda: self._load(settings))
+        prompters = Prompters(settings, catalog, model.tokenizer)
+        engine = Engine(model.backend)
+        cleanup.callback(engine.stop)
+        self._spawn(self._watch(engine))
+        handler = Handler(settings, model, prompters, engine, tools, self.monitor)
+
+        queue = exchanging = None
+        if keys:
+            queue = QueueTransport(
+                commands, keys, settings, handler.serve, lambda: self._describe(handler)
+            )
+            exchanging = self._spawn(queue.run())
+            self._spawn(queue.read_entries())
+            self._spawn(queue.read_signals())
+        pubsub = PubSubTransport(channels, settings, handler.serve, queue)
+        self._spawn(pubsub.outbox.run())
+        subscribing = self._spawn(pubsub.subscriber.run())
+        self._observe(pubsub, queue)
+        self._spawn(self._announce(began))
+        self._transports = _Transports(pubsub, subscribing, queue, exchanging)
+
+    def _observe(self, pubsub: PubSubTransport, queue: QueueTransport | None) -> None:
+        def is_ready() -> bool:
+            stands_by = queue is not None and not queue.channel_lock.held
+            connected = queue is None or queue.connected
+            listens = pubsub.subscriber.listening or stands_by
+            return connected and listens and not self._stopping.is_set()
+
+        self.monitor.is_ready = is_ready
+        self.monitor.gauge(
+            "queue_depth",
+            "Requests waiting in the whole queue",
+            lambda: queue.waiting if queue else 0,
+        )
+        self.monitor.gauge(
+            "channel_depth", "Pub/sub requests waiting in this worker", lambda: pubsub.waiting
+        )
+
+    async def _announce(self, began: float) -> None:
+        while not self.monitor.is_ready():
+            await asyncio.sleep(0.02)
+        settings = self._settings
+        log.info(
+            "ready after %.1f s at %s: %s -> %s%s",
+            time.monotonic() - began,
+            without_secrets(settings.redis_address),
+            settings.redis_in,
+            settings.redis_out,
+            f", queue {settings.queue}" if settings.queue else "",
+        )
+
+    def _describe(self, handler: Handler) -> dict[str, Any]:
+        settings = self._settings
+        # By last name alone, since the same model may lie at different paths on two machines.
+        parts = [settings.model, named_sources(settings).get(None)]
+        return handler.info() | {
+            "identity": " + ".join(PurePath(part).name for part in parts if part),
+            "running": self.monitor.running_now,
+            "served": self.monitor.served,
+        }
+
+    async def _watch(self, engine: Engine) -> None:
+        try:
+            await engine.watch(self._settings.step_timeout)
+        except Exception as error:
+            log.error("the model failed", exc_info=not isinstance(error, TimeoutError))
+            raise LlmbusError(f"the model failed: {error}") from None
+
+    async def _drain(self, transports: _Transports) -> None:
+        log.info("stopping; a second signal gives up on running requests")
+        pubsub, queue = transports.pubsub, transports.queue
+        if queue:
+            queue.hand_back()
+        if await pubsub.subscriber.stop():
+            await self._wait(asyncio.wait([transports.subscribing]), seconds=_FAREWELL_SECONDS)
+        transports.subscribing.cancel()
+        if queue and transports.exchanging:
+            queue.leave()
+            await self._wait(asyncio.wait([transports.exchanging]), seconds=_FAREWELL_SECONDS)
+        seconds = self._settings.drain_timeout
+        await self._wait(pubsub.finished(), self._hurry.wait(), seconds=seconds)
+
+    def _spawn(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
+        """Runs `work` in the background. If it fails, so does the worker."""
+
+        def report(task: asyncio.Task[Any]) -> None:
+            if not task.cancelled() and (error := task.exception()) and not self._failure.done():
+                self._failure.set_exception(error)
+
+        task = asyncio.create_task(work)
+        task.add_done_callback(report)
+        self._tasks.append(task)
+        return task
+
+    async def _wait(self, *work: Coroutine[Any, Any, Any], seconds: float | None = None) -> None:
+        """Waits for the first of `work` to end, or for the worker to fail."""
+        waiting = [self._failure, *map(self._spawn, work)]
+        await asyncio.wait(waiting, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
+        if self._failure.done():
+            self._failure.result()
+
+
+async def _last_replies(pubsub: PubSubTransport, failure: RequestError) -> None:
+    pubsub.give_up(failure)
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(_FAREWELL_SECONDS):
+            await pubsub.finished()
+            await pubsub.outbox.emptied()
+
+
+async def _check_login(redis: Any) -> None:
+    """A server that is not up yet is no fault: the transports wait for it."""
+    try:
+        await redis.ping()
+    except REDIS_ERRORS as error:
+        if problem := refusal(error):
+            raise StartupError(problem) from None

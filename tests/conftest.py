@@ -1,0 +1,53 @@
+from contextlib import ExitStack
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.support.scripted import scripted
+from tests.support.servers import RedisServer
+from tests.support.workers import thread_worker
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def server(tmp_path_factory):
+    with RedisServer(tmp_path_factory.mktemp("redis")) as running:
+        yield running
+
+
+@pytest.fixture
+def start(server):
+    """Starts a worker in this process, by default on the scripted model, and returns its bus."""
+    with ExitStack() as workers:
+
+        def start(*flags, load=None, **options):
+            worker = thread_worker(server.url, *flags, load=load or scripted(), **options)
+            return workers.enter_context(worker)
+
+        yield start
+
+
+@pytest.fixture(scope="session")
+def smol(server):
+    """The bus of a worker on the real model: fp32 and greedy, so that outputs can be compared."""
+    from tests.support.models import DEVICE, SMOL
+
+    flags = [SMOL, "--torch-dtype", "fp32", "--device", DEVICE, "--temperature", 0]
+    with thread_worker(server.url, *flags, "--max-new-tokens", 64) as bus:
+        yield bus
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The folder of a tiny random Llama."""
+    from tests.support.models import save_tiny
+
+    return save_tiny(tmp_path_factory.mktemp("tiny"))
