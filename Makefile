@@ -30,5 +30,5 @@ redis:
 $(INSTALLED): pyproject.toml constraints.txt setup.py $(KERNELS)
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("llmbus needs Python 3.11 or later: make PYTHON=python3.11")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install -c constraints.txt -e '.[worker,dev]' >&2
+	$(BIN)/pip install -c constraints.txt -e '.[worker,gateway,dev]' >&2
 	@touch $@
