@@ -40,19 +40,19 @@ class SteppedBackend:
         processors: Many[LogitsProcessor] = (),
     ) -> None:
         self.scheduler = Scheduler(runner.table, budget)
-        self._runner = runner
+        self.runner = runner
         self._vocabulary = vocabulary
         self._processors = processors
         self._sequences: dict[Job, Sequence] = {}
         self._cursors: dict[Job, Cursor] = {}
 
     def add(self, job: Job) -> None:
-        table = self._runner.table
+        table = self.runner.table
         tokens = len(job.prompt) + len(job.generated) + job.max_new_tokens
         if table.pages_for(tokens - 1) > table.capacity:
             raise RequestError("context_overflow", f"{tokens} tokens do not fit --cache-memory")
         try:
-            self._runner.admit(job)
+            self.runner.admit(job)
         except StartupError as error:
             raise RequestError("unsupported", str(error)) from None
         sequence = self._sequences[job] = self.scheduler.add(job)
@@ -68,7 +68,7 @@ class SteppedBackend:
     @torch.inference_mode()
     def step(self) -> list[Output]:
         spans = self.scheduler.schedule()
-        logits = self._runner.forward(spans)
+        logits = self.runner.forward(spans)
         rows = dict(zip(spans, logits.split([span.logits for span in spans]), strict=True))
         raw = {span: rows[span].log_softmax(1) for span in spans if _needs_logprobs(span)}
         logits[:, self._vocabulary :] = -torch.inf  # ids that no text stands for

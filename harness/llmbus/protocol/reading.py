@@ -139,8 +139,13 @@ def _conflict(request: Request) -> str | None:
         return "history goes with text, not with messages or prompt"
     if request.prompt is not None and (extra := given("system", "tools")):
         return f"a raw prompt has no place for {extra[0]}; use text or messages"
-    if request.score and (constraints or request.n > 1 or request.num_beams > 1 or request.tools):
-        return "score generates nothing, so it takes no constraint, tools, n or num_beams"
+    if isinstance(request.prompt, list) and (request.score or request.truncate):
+        return "a prompt of token ids takes neither score nor truncate"
+    if request.score and request.echo:
+        return "give only one of score and echo"
+    several = request.n > 1 or request.num_beams > 1
+    if request.is_scoring and (constraints or several or request.tools):
+        return "scoring generates nothing, so it takes no constraint, tools, n or num_beams"
     if request.num_beams > 1 and (request.n > request.num_beams or request.tools):
         return "beam search takes no tools, and an n of at most num_beams"
     return None

@@ -81,7 +81,7 @@ class Request(Struct, kw_only=True, omit_defaults=True):
     history: str = ""
     turns: Count = 0
     messages: Annotated[list[Message], Meta(min_length=1, max_length=10_000)] | None = None
-    prompt: str | None = None
+    prompt: str | list[Count] | None = None  # text, or token ids
     system: str | None = None
 
     id: Name | int | None = None
@@ -116,9 +116,14 @@ class Request(Struct, kw_only=True, omit_defaults=True):
     choices: Texts | None = None
     grammar: str | None = None
     score: Texts | None = None
+    echo: bool = False  # score the prompt itself
 
     tools: Annotated[list[Tool], Meta(max_length=128)] | None = None
     tool_choice: Name | Tool | None = None
+
+    @property
+    def is_scoring(self) -> bool:
+        return self.score is not None or self.echo
 
     @property
     def is_text(self) -> bool:

@@ -42,8 +42,22 @@ class Prompter:
         self, request: Request, functions: Sequence[Function], context: int, reply_tokens: int
     ) -> Prompt:
         """Fits `context`, leaving room for a reply if there is anything that may be dropped."""
+        mode = request.truncate or ("error" if request.prompt is not None else "oldest")
+        if isinstance(request.prompt, list):
+            prompt = self._from_ids(request.prompt)
+        else:
+            prompt = self._fitted(request, functions, mode, context - max(1, reply_tokens))
+        if len(prompt.ids) >= context:
+            cure = "Shorten it" + ("" if mode == "middle" else ', or set "truncate": "middle"')
+            counts = f"{len(prompt.ids)} tokens, and the context holds {context} with the reply"
+            raise RequestError("context_overflow", f"the prompt has {counts}. {cure}")
+        return prompt
+
+    def _fitted(
+        self, request: Request, functions: Sequence[Function], mode: str, room: int
+    ) -> Prompt:
         tools = self.codec.escape_all(msgspec.to_builtins([Tool(function=f) for f in functions]))
-        if request.prompt is not None:
+        if isinstance(request.prompt, str):
             turns, without = self._from_history(request.prompt, "", None)
         elif request.messages is not None:
             turns, without = self._from_messages(request, request.messages, tools)
@@ -51,17 +65,17 @@ class Prompter:
             turns, without = self._from_text(request, tools)
 
         prompt = self._encode(without(0))
-        room = context - max(1, reply_tokens)
-        mode = request.truncate or ("error" if request.prompt is not None else "oldest")
-        if len(prompt.ids) > room and mode == "middle":
-            prompt = drop_middle(prompt, self.codec, self.format.marker_patterns, room)
-        elif len(prompt.ids) > room and mode == "oldest":
-            prompt = drop_oldest(prompt, turns, lambda n: self._encode(without(n)), room)
-        if len(prompt.ids) >= context:
-            cure = "Shorten it" + ("" if mode == "middle" else ', or set "truncate": "middle"')
-            counts = f"{len(prompt.ids)} tokens, and the context holds {context} with the reply"
-            raise RequestError("context_overflow", f"the prompt has {counts}. {cure}")
-        return prompt
+        if len(prompt.ids) <= room or mode == "error":
+            return prompt
+        if mode == "middle":
+            return drop_middle(prompt, self.codec, self.format.marker_patterns, room)
+        return drop_oldest(prompt, turns, lambda n: self._encode(without(n)), room)
+
+    def _from_ids(self, ids: list[int]) -> Prompt:
+        tokenizer = self.codec.tokenizer
+        if max(ids, default=0) >= tokenizer.size:
+            raise RequestError("bad_request", f"token ids go from 0 to {tokenizer.size - 1}")
+        return Prompt(tokenizer.decode(ids), ids)
 
     def _encode(self, text: str) -> Prompt:
         ids = self.codec.frame(self.codec.encode(text), add_prefix=self.format.adds_bos)

@@ -99,15 +99,17 @@ class Handler:
         if request.op == "info":
             return Reply(text="", finish_reason="stop", info=self.info())
         if request.op == "tokenize":
-            ids = await self._planner.count(request, size)
-            return Reply(text="", finish_reason="stop", tokens=ids, count=len(ids))
+            prompt = await self._planner.whole_prompt(request, size)
+            work.progress.emit(0, prompt.text)
+            ids = prompt.ids
+            return Reply(text=prompt.text, finish_reason="stop", tokens=ids, count=len(ids))
         if reply := self._without_model(request):
             work.progress.emit(0, reply.text)
             return reply
 
         plan = work.plan = await self._planner.plan(request, size, work.delivery.serial)
-        if request.score:
-            size += 1024 * len(request.score)
+        if request.is_scoring:
+            size += 1024 * len(request.score or ())
             jobs = await self._planner.off_loop(size, lambda: scoring.scoring_jobs(plan))
             reply = await scoring.score(plan, jobs, self._engine)
             reply.truncated = plan.prompt.truncated or None
@@ -130,7 +132,7 @@ class Handler:
 
     def _without_model(self, request: Request) -> Reply | None:
         """The original's two replies that involve no model."""
-        if not request.is_text or request.score:
+        if not request.is_text or request.is_scoring:
             return None
         if not request.text:
             return Reply(text="", finish_reason="stop")

@@ -57,12 +57,11 @@ class Planner:
         lane = self._usual if size <= _LARGE_BYTES else self._large
         return await asyncio.get_running_loop().run_in_executor(lane, work)
 
-    async def count(self, request: Request, size: int) -> list[int]:
-        """The whole prompt's tokens, however many."""
+    async def whole_prompt(self, request: Request, size: int) -> Prompt:
+        """However long it is."""
         prompter = self._prompters.choose(request)
         functions = list(self._functions(request, prompter).values())
-        prompt = await self.off_loop(size, lambda: prompter.prompt(request, functions, 2**62, 0))
-        return prompt.ids
+        return await self.off_loop(size, lambda: prompter.prompt(request, functions, 2**62, 0))
 
     async def plan(self, request: Request, size: int, serial: str) -> Plan:
         model, prompter = self._model, self._prompters.choose(request)
@@ -144,7 +143,7 @@ class Planner:
             raise RequestError("unsupported", problem)
         if callers and prompter.dialect.name == "moss":
             raise RequestError("unsupported", "the MOSS format knows only its three built-in tools")
-        if constrained or request.score or request.num_beams > 1:
+        if constrained or request.is_scoring or request.num_beams > 1:
             return {}
         return {name: plugin.function for name, plugin in self._plugins.items()} | callers
 

@@ -1,4 +1,4 @@
-"""The log-probability of each continuation of one prompt."""
+"""The log-probability of each continuation of one prompt, or of the prompt itself."""
 
 from dataclasses import replace
 
@@ -14,6 +14,10 @@ _SEAM_CHARACTERS = 1024
 
 
 def scoring_jobs(plan: Plan) -> list[Job]:
+    if plan.request.echo:
+        if not plan.continues_prompt:
+            raise RequestError("unsupported", "an encoder-decoder gives its input no probability")
+        return [replace(plan.job, max_new_tokens=0, score_from=1)] if plan.prompt.ids[1:] else []
     jobs, total = [], 0
     for number, text in enumerate(plan.request.score or ()):
         kept, ids = _join(plan, plan.prompter.escape(text))
@@ -30,16 +34,16 @@ def scoring_jobs(plan: Plan) -> list[Job]:
 
 
 async def score(plan: Plan, jobs: list[Job], engine: Engine) -> Reply:
-    results = await engine.run_all(jobs)
+    results = await engine.run_all(jobs) or [[]]  # a lone token has nothing to follow
     scores = []
-    for text, outputs in zip(plan.request.score or (), results, strict=True):
+    for text, outputs in zip(plan.request.score or [plan.prompt.text], results, strict=True):
         tokens = [token for output in outputs for token in output.tokens]
         found = [score for output in outputs for score in output.scores]
         logprobs = [score.logprob for score in found]
         scores.append(Score(text, sum(logprobs), logprobs))
         if plan.request.logprobs is not None:
             scores[-1].logprobs = describe_scores(plan.prompter.codec.tokenizer, tokens, found)
-    cached = min(outputs[0].cached_tokens for outputs in results)
+    cached = min((outputs[0].cached_tokens for outputs in results if outputs), default=0)
     usage = Usage(len(plan.prompt.ids), 0, cached)
     return Reply(text="", finish_reason="stop", scores=scores, usage=usage)
 
