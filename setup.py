@@ -1,4 +1,7 @@
-"""Builds the CPU kernels. Without a C compiler the package still installs and uses torch."""
+"""Builds the CPU kernels, which need GCC and OpenMP.
+
+Where they do not compile, the package still installs, and the worker says that it uses torch.
+"""
 
 from pathlib import Path
 

@@ -1,0 +1,146 @@
+"""The Docker files against the real command line and a real Redis. No Docker engine is needed."""
+
+import json
+import re
+import shlex
+import tomllib
+from http.client import HTTPConnection
+from urllib.parse import urlsplit
+
+import pytest
+import redis
+import yaml
+
+from llmbus.cli.flags import build_parser, parse_settings
+from tests.support.servers import RedisServer, free_port
+from tests.support.workers import ROOT, ProcessWorker
+
+COMPOSE = (ROOT / "docker-compose.yml").read_text()
+DOCKERFILE = (ROOT / "Dockerfile").read_text().replace("\\\n", "")
+WORKERS = ["worker", "worker-gpu", "worker-vllm"]
+HANDING_BACK_SECONDS = 20  # beside --drain-timeout: a stopping worker's last words to Redis
+
+
+def assignments(text):
+    return dict(word.split("=", 1) for word in shlex.split(text))
+
+
+EXAMPLE = assignments(
+    " ".join(re.findall(r"^#(\w+=.*)", (ROOT / ".env.example").read_text(), re.M))
+)
+either_env = pytest.mark.parametrize("env", [{}, EXAMPLE], ids=["no .env", ".env.example"])
+
+
+def services(env):
+    def filled(value):
+        if isinstance(value, dict):
+            return {key: filled(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return list(map(filled, value))
+        if isinstance(value, str):
+            return re.sub(r"\$\{(\w+):-(.*?)\}", lambda found: env.get(found[1], found[2]), value)
+        return value
+
+    return filled(yaml.safe_load(COMPOSE)["services"])
+
+
+def image(target):
+    """The last of each instruction in a stage and its parents, with ENV gathered."""
+    stage = re.search(rf"^FROM (\S+) AS {target}$(.*?)(?=^FROM|\Z)", DOCKERFILE, re.M | re.S)
+    found = {"ENV": {}} if ":" in stage[1] else image(stage[1])
+    for name, value in re.findall(r"^([A-Z]+) (.*)", stage[2], re.M):
+        found[name] = found["ENV"] | assignments(value) if name == "ENV" else value
+    return found
+
+
+def container(name, env):
+    """A service's command and environment, put together in Docker's order."""
+    service = services(env)[name]
+    built = image(service["build"]["target"])
+    command = json.loads(built["ENTRYPOINT"]) + service.get("command", json.loads(built["CMD"]))
+    return command, built["ENV"] | (env if "env_file" in service else {}) | service["environment"]
+
+
+def health_url(target, environment):
+    url = shlex.split(image(target)["HEALTHCHECK"])[-1]
+    return urlsplit(re.sub(r"\$(\w+)", lambda found: environment[found[1]], url))
+
+
+@either_env
+@pytest.mark.parametrize("name", WORKERS)
+def test_a_worker_accepts_its_command_and_variables(name, env):
+    command, environment = container(name, env)
+    assert command[:2] == ["llmbus", "serve"]
+    settings = parse_settings(command[2:], environment)
+    assert settings.redis_address == "redis://redis:6379/0"
+    assert settings.redis_password == env.get("LLMBUS_REDIS_PASSWORD")
+    assert settings.backend == ("vllm" if name == "worker-vllm" else "auto")
+    grace = int(services(env)[name]["stop_grace_period"].removesuffix("s"))
+    assert grace >= settings.drain_timeout + HANDING_BACK_SECONDS
+
+
+def test_every_variable_has_a_reader():
+    flags = {f"LLMBUS_{name.upper()}" for name in vars(build_parser().parse_args([]))}
+    texts = [COMPOSE, DOCKERFILE, *EXAMPLE, (ROOT / "docs/docker.md").read_text()]
+    assert set(re.findall(r"LLMBUS_[A-Z_]+", " ".join(texts))) - flags == {"LLMBUS_API_KEY"}
+    unread = {name for name in EXAMPLE.keys() - flags if name not in COMPOSE}
+    assert unread == {"COMPOSE_PROFILES", "SERPER_API_KEY"}  # Compose's own, and a plugin's
+
+
+def test_the_images_install_extras_that_exist():
+    declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    named = {*re.findall(r'"\.\[(\w+)\]"', DOCKERFILE), *EXAMPLE["EXTRAS"].split(",")}
+    assert named == {"worker", "gateway", "vllm", "llamacpp"}
+    assert named <= declared["optional-dependencies"].keys()
+
+
+@pytest.mark.parametrize(
+    ("profile", "worker"),
+    [("", "worker"), ("cpu", "worker"), ("gpu", "worker-gpu"), ("vllm", "worker-vllm")],
+)
+def test_a_profile_starts_one_kind_of_worker_which_can_be_scaled(profile, worker):
+    stack = services({})
+    started = {name for name in stack if profile in stack[name].get("profiles", [profile])}
+    assert started == {"redis", "gateway", worker}
+    assert not stack[worker].keys() & {"ports", "container_name", "hostname"}
+
+
+@either_env
+def test_services_restart_stay_on_loopback_and_are_not_root(env):
+    for service in services(env).values():
+        assert service["restart"] == "unless-stopped"
+        assert all(port.startswith("127.0.0.1:") for port in service.get("ports", ()))
+        if "build" in service:  # Redis's own image drops root
+            assert int(image(service["build"]["target"])["USER"]) > 0
+
+
+@either_env
+def test_redis_keeps_the_queue_through_a_kill(env, tmp_path):
+    _, *options = services(env)["redis"]["command"]
+    password = env.get("LLMBUS_REDIS_PASSWORD")
+    with RedisServer(tmp_path, *options) as server:
+        entry = server.client(password=password).xadd("requests", {"json": "{}"})
+        server.stop()
+        [(kept, _)] = server.start().client(password=password).xrange("requests")
+        assert kept == entry
+        if password:
+            with pytest.raises(redis.AuthenticationError):
+                server.client(retry=None).ping()
+
+
+def status_of(url):
+    connection = HTTPConnection(url.hostname, url.port)
+    connection.request("GET", url.path)
+    with connection.getresponse() as response:
+        return response.status
+
+
+def test_a_worker_passes_its_health_check_and_stops_cleanly(server):
+    _, environment = container("worker", {})
+    environment |= {"LLMBUS_REDIS_URL": server.url, "LLMBUS_METRICS_HOST": "127.0.0.1"}
+    environment |= {"LLMBUS_METRICS_PORT": str(free_port())}
+    with ProcessWorker(env=environment) as worker:
+        worker.ready()
+        assert status_of(health_url("cpu", environment)) == 200
+        worker.process.terminate()
+        assert worker.process.wait() == 0
