@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import re
 from typing import Any
 from urllib.parse import parse_qsl, urlencode, urlsplit
 
@@ -9,6 +10,7 @@ from redis import exceptions
 from redis.asyncio import Redis, RedisCluster, Sentinel
 from redis.asyncio.connection import parse_url
 from redis.asyncio.retry import Retry
+from redis.asyncio.sentinel import MasterNotFoundError
 from redis.backoff import NoBackoff
 
 from llmbus.protocol import StartupError
@@ -19,7 +21,9 @@ SOCKET_TIMEOUT = 5.0  # a link that is silent for this long is dead
 BLOCK_MS = 2000  # of a blocking read: well under the timeout, which it does not extend
 REDIS_ERRORS = (exceptions.RedisError, exceptions.RedisClusterException, OSError)
 _SCHEMES = "redis://, rediss://, unix://, redis+sentinel:// or redis+cluster://"
-_PASSING_REPLIES = ("NOGROUP", "UNBLOCKED", "BUSY", "MISCONF", "OOM", "LOADING", "READONLY")
+_PASSING_REPLIES = re.compile(
+    r"\b(NOGROUP|UNBLOCKED|BUSY|MISCONF|OOM|LOADING|READONLY|NOREPLICAS|REDIRECT)\b"
+)
 
 
 def connect(url: str, password: str | None = None, *, one_node: bool = False) -> Any:
@@ -31,11 +35,16 @@ def connect(url: str, password: str | None = None, *, one_node: bool = False) ->
         return _connect(url, password, one_node=one_node)
     except (ValueError, TypeError, exceptions.RedisClusterException):
         # The cause is not shown, since it may quote the password.
-        raise StartupError(f"the Redis URL is not valid; it begins with {_SCHEMES}") from None
+        cure = f"it begins with {_SCHEMES}, its password is percent-encoded, and its options exist"
+        raise StartupError(f"the Redis URL is not valid; check that {cure}") from None
 
 
 def _connect(url: str, password: str | None, *, one_node: bool) -> Any:
     parts = urlsplit(url)
+    if "@" in parts.fragment + parts.query.partition("=")[0] or (
+        "@" in parts.path and parts.netloc.rpartition("@")[2]
+    ):
+        raise ValueError("the password has ended the address early, and would be logged as one")
     scheme, _, mode = parts.scheme.partition("+")
     credentials, at, hosts = parts.netloc.rpartition("@")
     query = dict(parse_qsl(parts.query))
@@ -52,8 +61,10 @@ def _connect(url: str, password: str | None, *, one_node: bool) -> Any:
         "retry": Retry(NoBackoff(), 0),
         "max_connections": 10_000,  # each waiting reader holds one
     }
+    single = Redis.from_url(plain, **options)
+    single.connection_pool.make_connection()  # connects to nothing, but refuses an unknown option
     if not mode or (mode == "cluster" and one_node):
-        return Redis.from_url(plain, **options)
+        return single
     if mode == "cluster":
         return RedisCluster.from_url(plain, **options)
     if mode != "sentinel" or not service:
@@ -82,6 +93,12 @@ def refusal(error: BaseException) -> str | None:
     """The cause and the cure, if `error` is one that no retry will mend."""
     if isinstance(error, exceptions.RedisClusterException) and error.__cause__:
         return refusal(error.__cause__)
+    if isinstance(error, exceptions.MovedError):
+        return "this Redis is part of a Cluster; begin --redis-url with redis+cluster://"
+    if "Cluster mode is not enabled" in str(error) or "cluster support disabled" in str(error):
+        return "this Redis is no Cluster; begin --redis-url with redis://"
+    if isinstance(error, MasterNotFoundError) and "AuthenticationError" in str(error):
+        return "Sentinel refused the login; add ?sentinel_password=PASSWORD to the URL"
     if isinstance(error, exceptions.AuthenticationError):
         return (
             "Redis refused the login; check the user and password (--redis_password, --redis-url)"
@@ -91,7 +108,7 @@ def refusal(error: BaseException) -> str | None:
     if "CERTIFICATE_VERIFY_FAILED" in str(error):
         return "Redis's certificate is not trusted; add ?ssl_ca_certs=FILE to the URL"
     plain = type(error) is exceptions.ResponseError
-    if plain and not any(word in str(error) for word in _PASSING_REPLIES):
+    if plain and not _PASSING_REPLIES.search(str(error)):
         return f"Redis refused: {error}"
     return None
 
@@ -107,13 +124,22 @@ class Patience:
     def in_outage(self) -> bool:
         return self._delay > 0
 
-    async def wait(self, error: BaseException) -> None:
+    async def wait(self, error: BaseException, redis: Any = None) -> None:
+        if not (self._delay or refusal(error)):
+            # After the colon, Sentinel's error lists its connections with their settings.
+            cause = str(error).partition(" : ")[0] or "no answer"
+            log.warning("waiting for Redis, %s: %s", self._activity, cause)
+        if isinstance(error, exceptions.ReadOnlyError) and isinstance(redis, Redis):
+            # After a failover behind one host name, only a new connection finds the new primary.
+            await redis.connection_pool.disconnect(inuse_connections=False)
+        self._delay = min(0.5, 2 * self._delay or 0.02)
+        await self.pause(error, self._delay)
+
+    @staticmethod
+    async def pause(error: BaseException, seconds: float) -> None:
         if problem := refusal(error):
             raise StartupError(problem) from None
-        if not self._delay:
-            log.warning("waiting for Redis, %s: %s", self._activity, str(error) or "no answer")
-        self._delay = min(0.5, 2 * self._delay or 0.02)
-        await asyncio.sleep(self._delay)
+        await asyncio.sleep(seconds)
 
     def recovered(self) -> None:
         if self._delay:

@@ -7,8 +7,9 @@ from llmbus.protocol import LlmbusError
 
 FORMAT = 1  # of everything that is stored
 GROUP = "workers"
+PREFIX = "llmbus:{"  # of every key, and of the channels that workers keep to themselves
 
-# Workers' own bookkeeping. A name that ends in a colon is followed by an entry or request id.
+# Workers' own bookkeeping. A name that ends in a colon is followed by an id or a name.
 _INTERNAL = {
     "meta": "meta",  # hash: format, model, bytes waiting
     "waiting": "waiting",  # sorted set: entries by priority, then age
@@ -18,9 +19,9 @@ _INTERNAL = {
     "journal": "journal:",  # string: its tokens and tool results so far
     "named": "id:",  # set: the entries that a cancel of this id means
     "cancel": "cancel:",  # string: a cancel that may have overtaken its request
-    "added": "added:",  # string: makes a worker's own XADD safe to repeat
+    "worker": "worker:",  # hash: the numbers of a worker's last call and last added request
     "relayed": "channel-reply:",  # stream: events of a request that came by pub/sub
-    "channel": "channel:",  # hash: who holds this channel pattern, and until when
+    "channel": "channel:",  # string: the worker elected to serve this channel pattern
 }
 
 
@@ -58,10 +59,14 @@ class Keys:
     def reply(self, request_id: str | int) -> str:
         return self._key(f"reply:{request_id}")
 
+    def channels(self, worker: str, pattern: str) -> tuple[str, str]:
+        """A worker's own channel, and the one on which `pattern` changes hands."""
+        return self._key(_INTERNAL["worker"] + worker), self._key(_INTERNAL["channel"] + pattern)
+
     def for_script(self) -> dict[str, str]:
         public = ("requests", "dead", "signals", "workers", "leases")
         names = _INTERNAL | {name: name for name in public} | {"reply": "reply:"}
         return {role: self._key(name) for role, name in names.items()}
 
     def _key(self, name: str) -> str:
-        return f"llmbus:{{{self.queue}}}:{name}"
+        return f"{PREFIX}{self.queue}}}:{name}"

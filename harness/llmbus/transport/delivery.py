@@ -3,13 +3,18 @@
 import asyncio
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Coroutine, Sequence
-from typing import Any
+from collections.abc import Callable, Coroutine, Iterable, Sequence
+from typing import Any, TypeVar
 
 from llmbus.protocol import Chunk, Incoming, Reply, RequestError
 from llmbus.settings import Settings
+from llmbus.transport.exchange import BATCH, BATCH_BYTES
+
+T = TypeVar("T")
 
 _TAKING_TURNS = 4  # batches' worth of requests that share a worker under --time-slice
+_CROWDING = 4  # times its capacity, and a room admits nobody more, however urgent
+_SHORT_BYTES = 4096
 
 
 class Delivery(ABC):
@@ -27,12 +32,10 @@ class Delivery(ABC):
         self.on_interrupt: Callable[[], None] | None = None
 
     @property
-    def needs_model(self) -> bool:
-        return not (self.interrupted or self.incoming.error or self.incoming.request.op)
-
-    def is_named(self, request_id: str) -> bool:
+    def name(self) -> str | None:
+        """The id, as a cancel spells it."""
         own = self.incoming.request.id
-        return own is not None and str(own) == request_id
+        return None if own is None else str(own)
 
     def interrupt(self, failure: RequestError | None = None) -> None:
         if not self.interrupted:
@@ -62,9 +65,8 @@ class Room:
         self._capacity = settings.max_batch * (_TAKING_TURNS if settings.time_slice else 1)
         self.tasks: dict[Delivery, asyncio.Task[None]] = {}
 
-    def bar(self) -> int | None:
-        """The priority that a newcomer must exceed; None while there is room for anyone."""
-        return None if self.free else self.bars()[0]
+    def admits(self, priority: int) -> bool:
+        return self.free > 0 or any(priority > bar for bar in self.bars()[:1])
 
     @property
     def free(self) -> int:
@@ -73,7 +75,7 @@ class Room:
     def bars(self) -> list[int]:
         """For each further newcomer beyond `free`, the priority of the one it would displace."""
         priorities = sorted(delivery.incoming.request.priority for delivery in self.tasks)
-        return priorities[-self._capacity :]
+        return priorities[-self._capacity :][: max(0, _CROWDING * self._capacity - len(priorities))]
 
     def start(self, delivery: Delivery) -> None:
         self.tasks[delivery] = asyncio.create_task(self._host(delivery))
@@ -89,6 +91,23 @@ class Room:
         finally:
             self.tasks.pop(delivery, None)
             self._on_vacancy()
+
+
+def is_quick(incoming: Incoming) -> bool:
+    """Whether it is answered so fast that it needs no room."""
+    op = incoming.request.op
+    return bool(incoming.error or (op and (op != "tokenize" or incoming.size <= _SHORT_BYTES)))
+
+
+def first_batch(items: Iterable[T], size_of: Callable[[T], int]) -> list[T]:
+    """As many as one round trip to Redis should carry."""
+    batch, size = [], 0
+    for item in items:
+        batch.append(item)
+        size += size_of(item)
+        if len(batch) == BATCH or size >= BATCH_BYTES:
+            break
+    return batch
 
 
 def overloaded() -> RequestError:

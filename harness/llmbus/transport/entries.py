@@ -1,24 +1,30 @@
 """An entry of the requests stream: reading it, and serving it as a delivery."""
 
-import time
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Literal
 
 import msgspec
 
 from llmbus.keys import FORMAT
 from llmbus.protocol import Chunk, Incoming, Reply, Request, RequestError, read_request
-from llmbus.transport.delivery import Delivery, overloaded
-from llmbus.transport.exchange import Arrival, Fields, Taken, Write
+from llmbus.protocol.requests import MAX_MESSAGE_BYTES
+from llmbus.transport.delivery import Delivery, is_quick, overloaded
+from llmbus.transport.exchange import Arrival, Entry, Outcome, Taken, Write
+
+_FORMAT = str(FORMAT).encode()
 
 
-def _read(fields: Fields) -> Incoming:
-    if b"json" not in fields:
+def _read(entry: Entry) -> Incoming:
+    if entry.json is None:
         problem = 'the entry has no field json; write XADD <key> * json \'{"text": "Hello"}\''
         return Incoming(Request(), error=RequestError("bad_request", problem))
-    incoming = read_request(fields[b"json"])
-    if fields.get(b"v", b"1") != str(FORMAT).encode():
+    if entry.size > MAX_MESSAGE_BYTES:  # its ends may hold the id
+        found = read_request(entry.json[:4096] + entry.json[-4096:]).request.id
+        limit = f"the limit is {MAX_MESSAGE_BYTES:,}. Send less text"
+        error = RequestError("too_large", f"the message has {entry.size:,} bytes; {limit}")
+        return Incoming(Request(id=found), error=error)
+    incoming = read_request(entry.json)
+    if entry.format != _FORMAT:
         problem = f"this worker reads entries of format {FORMAT} only; upgrade it"
         return replace(incoming, error=RequestError("unsupported", problem))
     if incoming.request.op == "cancel" and incoming.request.id is None and not incoming.error:
@@ -26,17 +32,17 @@ def _read(fields: Fields) -> Incoming:
     return incoming
 
 
-def describe(entry: bytes, fields: Fields) -> Arrival:
+def describe(entry: Entry) -> Arrival:
     """What the queue must know of a new entry to put it in its place."""
-    incoming = _read(fields)
+    incoming = _read(entry)
     request = incoming.request
     return Arrival(
-        entry.decode(),
+        entry.id.decode(),
         request.priority,
         incoming.size,
         id=None if request.id is None else str(request.id),
         timeout=None if request.timeout is None else int(request.timeout * 1000) + 1,
-        quick=bool(incoming.error or request.op),
+        quick=is_quick(incoming),
         cancels=request.op == "cancel" and request.id is not None,
     )
 
@@ -46,17 +52,18 @@ class QueueDelivery(Delivery):
 
     def __init__(self, taken: Taken, on_event: Callable[["QueueDelivery"], None]) -> None:
         self.stored = taken.record
-        self.data = taken.fields.get(b"json", b"")
-        incoming = _read(taken.fields)
+        self.entry = taken.entry
+        incoming = _read(taken.entry)
         if incoming.request.id is None:
             incoming.request.id = self.stored.origin
         super().__init__(incoming, self.stored.origin, max(0, self.stored.age) / 1000)
         self.sent = [msgspec.json.decode(chunk, type=Chunk) for chunk in taken.chunks]
         self.journal = taken.journal
-        self.outcome: Literal["finished", "returned"] | None = None
-        self.confirmed = time.monotonic()
+        self.outcome: Outcome | None = None
+        self.in_doubt = False  # the server has lost data since it last confirmed this request
+        self.events_stored = len(taken.chunks)
         self._on_event = on_event
-        self._events_before, self._journal_before = len(taken.chunks), len(taken.journal)
+        self._journal_stored = len(taken.journal)
         self._events: list[str] = []
         self._journal = bytearray()
 
@@ -87,12 +94,12 @@ class QueueDelivery(Delivery):
 
     def unstored(self) -> Write:
         return Write(
-            self.stored.entry,
+            self.entry.id.decode(),
             self.stored.holder,
             self.stored.reply,
-            self._events_before,
+            self.events_stored,
             list(self._events),
-            self._journal_before,
+            self._journal_stored,
             self._journal.decode(),
             self.outcome,
         )
@@ -100,6 +107,6 @@ class QueueDelivery(Delivery):
     def confirm(self, write: Write) -> None:
         journal_bytes = len(write.journal.encode())
         del self._events[: len(write.events)], self._journal[:journal_bytes]
-        self._events_before += len(write.events)
-        self._journal_before += journal_bytes
-        self.confirmed = time.monotonic()
+        self.events_stored += len(write.events)
+        self._journal_stored += journal_bytes
+        self.in_doubt = False

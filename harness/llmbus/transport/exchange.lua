@@ -4,7 +4,7 @@
 -- then waits in a sorted set, outside the group's pending list. Taking it makes it pending again,
 -- so the pending list holds only work in hand, and an entry's idle time there is its lease.
 --
--- Running the same call twice does no harm, since a worker repeats one whose answer it missed.
+-- A worker that missed an answer says everything again in its next call, which does no harm.
 -- ARGV[1] is the call (exchange.py has its fields), ARGV[2] the keys, the rest requests to add.
 
 local call, K = cjson.decode(ARGV[1]), cjson.decode(ARGV[2])
@@ -12,21 +12,21 @@ local me, group, limits = call.worker, call.group, call.limits
 local clock = redis.call('TIME')
 local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
 local AT_ONCE = '-inf' -- the rank of an entry that needs no room, only a reply
-local lost, gone, cancelled, orphans, taken = {}, {}, {}, {}, {}
-local work_added = false
-
--- A first write that needs no memory lets the rest run on a full server, which it then relieves.
-redis.call('HDEL', K.meta, '')
+local SUSPECT = 2 -- strikes from which a request runs alone
+local lost, missing, cancelled, unfiled, taken = {}, {}, {}, {}, {}
+local answer_bytes, work_added = 0, false
 
 local function signal(kind)
   redis.call('XADD', K.signals, 'MAXLEN', '~', 100, '*', 'kind', kind)
 end
 
-local function job_of(entry)
-  local flat, job = redis.call('HGETALL', K.job .. entry), {}
-  for i = 1, #flat, 2 do job[flat[i]] = flat[i + 1] end
-  return job
+local function as_table(flat)
+  local fields = {}
+  for i = 1, #flat, 2 do fields[flat[i]] = flat[i + 1] end
+  return fields
 end
+
+local function job_of(entry) return as_table(redis.call('HGETALL', K.job .. entry)) end
 
 -- Padded, so that entries of equal rank sort by age.
 local function sortable(entry)
@@ -40,18 +40,43 @@ end
 
 local function milliseconds(entry) return tonumber(entry:match('%d+')) end
 
+-- Gives { id, size, format, json }. Of an entry that is too large, only the ends leave the server.
+local function body(entry, flat)
+  flat = flat or (redis.call('XRANGE', K.requests, entry, entry)[1] or {})[2] or {}
+  local fields = as_table(flat)
+  local json, size = fields.json or false, #(fields.json or '')
+  if size > limits.message_bytes then json = json:sub(1, 4096) .. json:sub(-4096) end
+  answer_bytes = answer_bytes + #(json or '')
+  return { entry, size, (fields.v or '1'):sub(1, 8), json }
+end
+
 local function enqueue(entry, job)
   local urgent = job.quick or job.cancelled or job.refusal
-  redis.call('XACK', K.requests, group, entry)
-  redis.call('HDEL', K.job .. entry, 'holder')
-  redis.call('ZADD', K.waiting, urgent and AT_ONCE or -job.priority, sortable(entry))
+  redis.call('ZADD', K.waiting, urgent and AT_ONCE or 0 - job.priority, sortable(entry))
   redis.call('HINCRBY', K.meta, 'waiting_bytes', job.bytes)
   if job.deadline then redis.call('ZADD', K.deadlines, job.deadline, entry) end
   work_added = true
 end
 
-local function remove(entry, job)
+local function release(entry, job)
   redis.call('XACK', K.requests, group, entry)
+  redis.call('HDEL', K.job .. entry, 'holder', 'progressed')
+  enqueue(entry, job)
+end
+
+-- Its worker died. One that got further before that is less likely to be the cause.
+local function strike(entry, job)
+  local strikes = redis.call('HINCRBYFLOAT', K.job .. entry, 'strikes', job.progressed and 0.25 or 1)
+  if tonumber(strikes) >= limits.deliveries and not job.refusal then
+    job.refusal = 'dead'
+    redis.call('HSET', K.job .. entry, 'refusal', job.refusal)
+    redis.call('XADD', K.dead, 'MAXLEN', 1000, '*',
+      'id', job.id, 'json', body(entry)[4] or '', 'v', call.format)
+  end
+  release(entry, job)
+end
+
+local function remove(entry, job)
   redis.call('XDEL', K.requests, entry)
   redis.call('DEL', K.job .. entry, K.journal .. entry)
   if job.reply then
@@ -63,13 +88,12 @@ end
 -- Returns the model that the queue serves, or its format, if this worker does not fit it.
 local function join(beat)
   local meta = redis.call('HMGET', K.meta, 'model', 'format')
-  if meta[2] and tonumber(meta[2]) > call.format then return 'format ' .. meta[2] end
+  if meta[2] and tonumber(meta[2]) > call.format then return 'data of format ' .. meta[2] end
   if meta[1] and meta[1] ~= beat.model then
     local staffed = redis.call('ZCOUNT', K.leases, now, '+inf') > 0
     if staffed or redis.call('XLEN', K.requests) > 0 then return meta[1] end
   end
   redis.call('HSET', K.meta, 'model', beat.model, 'format', call.format)
-  redis.pcall('XGROUP', 'CREATE', K.requests, group, 0, 'MKSTREAM') -- fails if it is there
   redis.call('ZADD', K.leases, now + limits.lease, me)
   redis.call('HSET', K.workers, me, beat.description)
 end
@@ -85,70 +109,86 @@ local function forget(worker)
   redis.call('HDEL', K.workers, worker)
 end
 
--- Returns the name of this worker's term as holder, or false.
-local function hold_channel(pattern, wanted)
-  local key = K.channel .. pattern
-  local holder, expiry, term = unpack(redis.call('HMGET', key, 'holder', 'expiry', 'term'))
-  if not wanted then
+local function is_subscribed(worker)
+  return redis.call('PUBSUB', 'NUMSUB', K.worker .. worker)[2] > 0
+end
+
+-- Chooses who should serve the channel, and returns whether that is another worker. The change
+-- itself is made on the channel (subscriber.py), so a wrong choice doubles no reply.
+local function elect(beat)
+  local key = K.channel .. beat.channel
+  local holder = redis.call('GET', key)
+  if not beat.candidate then
     if holder == me then
       redis.call('DEL', key)
       signal('channel')
     end
     return false
   end
-  if holder ~= me then
-    if holder and tonumber(expiry) > now then return false end
-    term = tostring(now)
-  end
-  redis.call('HSET', key, 'holder', me, 'expiry', now + limits.lease, 'term', term)
-  return term
+  -- A killed process loses its subscription long before its lease. In a Cluster, this node may
+  -- see nobody's subscription, and then only the lease tells.
+  if holder and holder ~= me and (is_subscribed(holder) or not is_subscribed(me)) then return true end
+  redis.call('SET', key, me, 'PX', limits.lease)
+  if not beat.serving then redis.call('PUBLISH', K.worker .. me, 'elected') end
+  return false
 end
 
 local function write(w)
-  local job = job_of(w.entry)
+  local job, key = job_of(w.entry), K.job .. w.entry
   if job.holder ~= w.holder then
-    -- With no trace of the request or of its reply, the server has lost its data.
-    local vanished = not job.reply and redis.call('EXISTS', w.reply) == 0
-    table.insert(vanished and gone or lost, w.holder)
-    return
+    local traceless = not job.reply and redis.call('EXISTS', w.reply) == 0
+    return table.insert(traceless and missing or lost, w.holder)
   end
-  local stored = redis.call('XLEN', job.reply)
-  if stored < w.events_before or redis.call('STRLEN', K.journal .. w.entry) < w.journal_before then
-    enqueue(w.entry, job) -- the server lost its last writes: go on from what it does have
-    table.insert(lost, w.holder)
-    return
+  local stored = tonumber(job.events)
+  local journaled = w.journal_before == 0
+    or redis.call('STRLEN', K.journal .. w.entry) >= w.journal_before
+  if stored < w.events_before or not journaled then
+    -- The server lost its last writes: go on from what it does have.
+    redis.call('HSET', key, 'published', w.events_before)
+    release(w.entry, job)
+    return table.insert(lost, w.holder)
   end
 
-  if #w.journal > 0 then redis.call('SETRANGE', K.journal .. w.entry, w.journal_before, w.journal) end
-  for i = stored - w.events_before + 1, #w.events do
+  local final, events = w.outcome == 'finished', w.events_before + #w.events
+  for number = stored, events - 1 do
     -- An event's id follows from its number, so a reader's place outlives even a loss of data.
-    local id = '1-' .. (w.events_before + i - 1)
-    redis.call('XADD', job.reply, id, 'json', w.events[i], 'v', call.format)
-    if job.channel then redis.pcall('PUBLISH', job.channel, w.events[i]) end
+    local event = w.events[number - w.events_before + 1]
+    if not (final and job.channel) then
+      redis.call('XADD', job.reply, '1-' .. number, 'json', event, 'v', call.format)
+    end
+    local unheard = number >= tonumber(job.published or 0) or (final and number == events - 1)
+    -- One client's forbidden `reply_to` must not stop the replies to others.
+    if job.channel and unheard then redis.pcall('PUBLISH', job.channel, event) end
   end
-  local final = w.outcome == 'finished'
-  redis.call('EXPIRE', job.reply, (final and job.channel and limits.memory) or limits.reply_ttl)
-
+  redis.call('EXPIRE', job.reply, (final and job.channel) and 0 or limits.reply_ttl)
   if final then
-    remove(w.entry, job)
-  elseif w.outcome == 'returned' then
-    enqueue(w.entry, job)
-  else
-    redis.call('XCLAIM', K.requests, group, me, 0, w.entry, 'JUSTID')
-    if job.cancelled then table.insert(cancelled, w.holder) end
+    redis.call('XACK', K.requests, group, w.entry)
+    return remove(w.entry, job)
   end
+
+  if #w.journal > 0 then
+    job.progressed = 1
+    redis.call('SETRANGE', K.journal .. w.entry, w.journal_before, w.journal)
+    redis.call('HSET', key, 'events', events, 'progressed', 1)
+  elseif events > stored then
+    redis.call('HSET', key, 'events', events)
+  end
+  if w.outcome == 'returned' then return release(w.entry, job) end
+  if w.outcome == 'crashed' then return strike(w.entry, job) end
+  redis.call('XCLAIM', K.requests, group, me, 0, w.entry, 'JUSTID')
+  if job.cancelled then table.insert(cancelled, w.holder) end
 end
 
 local function add(addition, data)
-  if not redis.call('SET', K.added .. addition.token, 1, 'NX', 'EX', limits.memory) then return end
   local entry = redis.call('XADD', K.requests, '*', 'json', data, 'v', call.format)
-  for _, field in ipairs({ 'channel', 'origin' }) do
+  for _, field in ipairs({ 'channel', 'origin', 'published' }) do
     if addition[field] then redis.call('HSET', K.job .. entry, field, addition[field]) end
   end
 end
 
 local function cancel(id, entry)
-  redis.call('SET', K.cancel .. id, sortable(entry), 'PX', 3 * limits.lease)
+  -- The request may be with a worker that has read it but not filed it yet.
+  redis.call('SET', K.cancel .. id, sortable(entry), 'PX', 600000 + 2 * limits.lease)
   for _, target in ipairs(redis.call('SMEMBERS', K.named .. id)) do
     if sortable(target) < sortable(entry) then
       redis.call('HSET', K.job .. target, 'cancelled', 1)
@@ -161,8 +201,9 @@ end
 
 local function is_full(bytes)
   local waiting = redis.call('ZCOUNT', K.waiting, '(-inf', '+inf') - call.room
+  if waiting < 0 then return false end
   local waiting_bytes = tonumber(redis.call('HGET', K.meta, 'waiting_bytes') or 0)
-  return waiting >= limits.waiting or (waiting >= 0 and waiting_bytes + bytes > limits.waiting_bytes)
+  return waiting >= limits.waiting or waiting_bytes + bytes > limits.waiting_bytes
 end
 
 local function file(arrival)
@@ -184,7 +225,7 @@ local function file(arrival)
   job.deadline = arrival.timeout and milliseconds(job.origin) + arrival.timeout
   job.quick = arrival.quick and 1
   job.refusal = not job.quick and is_full(job.bytes) and 'overloaded' or nil
-  job.cancelled = (redis.call('GET', K.cancel .. job.id) or '') > sortable(entry) and 1 or nil
+  job.cancelled = (redis.call('GET', K.cancel .. job.id) or '') > sortable(job.origin) and 1 or nil
 
   local fields = {}
   for field, value in pairs(job) do
@@ -196,26 +237,31 @@ local function file(arrival)
   enqueue(entry, job)
 end
 
-local function body(entry)
-  local found = redis.call('XRANGE', K.requests, entry, entry)[1]
-  return found and found[2] or {}
+local function read_again(entry)
+  if answer_bytes < limits.batch_bytes then table.insert(unfiled, body(entry)) end
 end
 
+-- What was handed to this worker in an answer that never reached it.
+local function recover()
+  for _, pending in ipairs(redis.call('XPENDING', K.requests, group, '-', '+', 20000, me)) do
+    local entry, job = pending[1], job_of(pending[1])
+    if not job.reply then
+      read_again(entry)
+    elseif tonumber(job.call) > call.last_answered then
+      release(entry, job)
+    end
+  end
+end
+
+-- What workers have held in silence for longer than their lease.
 local function reclaim()
   local idle = redis.call('XPENDING', K.requests, group, 'IDLE', limits.lease, '-', '+', 1000)
   for _, pending in ipairs(idle) do
     local entry, job = pending[1], job_of(pending[1])
-    if not job.reply then -- its reader died before filing it
-      redis.call('XCLAIM', K.requests, group, me, 0, entry, 'JUSTID')
-      table.insert(orphans, { entry, body(entry) })
+    if not job.reply then
+      read_again(entry)
     elseif pending[3] >= tonumber(job.lease) then
-      if redis.call('HINCRBY', K.job .. entry, 'deaths', 1) == limits.deliveries then
-        job.refusal = 'dead'
-        redis.call('HSET', K.job .. entry, 'refusal', job.refusal)
-        redis.call('XADD', K.dead, 'MAXLEN', '~', 1000, '*', 'entry', entry, 'v', call.format,
-          unpack(body(entry), 1, math.min(#body(entry), 16)))
-      end
-      enqueue(entry, job)
+      strike(entry, job)
     end
   end
   for _, worker in ipairs(redis.call('ZRANGEBYSCORE', K.leases, '-inf', '(' .. now)) do
@@ -225,63 +271,110 @@ end
 
 local function take(member, job, alone)
   local entry = entry_of(member)
-  local holder = call.token .. '/' .. entry
   redis.call('ZREM', K.waiting, member)
   if job.deadline then redis.call('ZREM', K.deadlines, entry) end
   redis.call('HINCRBY', K.meta, 'waiting_bytes', 0 - job.bytes)
-  redis.call('HSET', K.job .. entry, 'holder', holder, 'lease', limits.lease)
   redis.call('XCLAIM', K.requests, group, me, 0, entry, 'FORCE', 'JUSTID')
-  local chunks = {}
-  for i, event in ipairs(redis.call('XRANGE', job.reply, '-', '+')) do chunks[i] = event[2][2] end
-  job.entry, job.holder, job.alone = entry, holder, alone
-  job.age = now - milliseconds(job.origin)
-  local journal = redis.call('GET', K.journal .. entry) or ''
+
+  local chunks, journal = {}, ''
+  if job.call then -- it has been taken before
+    journal = redis.call('GET', K.journal .. entry) or ''
+    for i, event in ipairs(redis.call('XRANGE', job.reply, '-', '+')) do chunks[i] = event[2][2] end
+    if #chunks ~= tonumber(job.events) then -- trimmed or expired: the journal writes it again
+      redis.call('HSET', K.job .. entry, 'published', job.events)
+      redis.call('DEL', job.reply)
+      chunks = {}
+    end
+  end
+  job.holder = me .. '/' .. call.number .. '/' .. entry
+  redis.call('HSET', K.job .. entry,
+    'holder', job.holder, 'call', call.number, 'lease', limits.lease, 'events', #chunks)
+  job.alone, job.age = alone, now - milliseconds(job.origin)
+  answer_bytes = answer_bytes + #journal
   table.insert(taken, { cjson.encode(job), body(entry), journal, chunks })
 end
 
+-- Returns true if it stopped only to keep the answer short.
 local function take_all()
   for _, entry in ipairs(redis.call('ZRANGEBYSCORE', K.deadlines, '-inf', now, 'LIMIT', 0, 256)) do
     redis.call('ZADD', K.waiting, 'XX', AT_ONCE, sortable(entry))
     redis.call('ZREM', K.deadlines, entry)
   end
-  local count, bytes = 0, 0
-  local first = redis.call('ZRANGE', K.waiting, 0, call.room + 255, 'WITHSCORES')
-  for i = 1, #first, 2 do
-    local job = job_of(entry_of(first[i]))
-    local alone = false
+  local seated = 0
+  while #taken < limits.batch and answer_bytes < limits.batch_bytes do
+    local member, rank = unpack(redis.call('ZRANGE', K.waiting, 0, 0, 'WITHSCORES'))
+    if not member then return false end
+    local job = job_of(entry_of(member))
     if not job.reply then -- someone deleted its record
-      redis.call('ZREM', K.waiting, first[i])
+      redis.call('ZREM', K.waiting, member)
+    elseif rank == AT_ONCE then
+      take(member, job, false)
     else
-      if first[i + 1] ~= AT_ONCE then
-        count = count + 1
-        local bar = call.bars[count - call.room]
-        if count > call.room and not (bar and tonumber(job.priority) > bar) then return end
-        -- Workers died under it twice. Alone, it cannot take others along if it is the cause.
-        alone = tonumber(job.deaths or 0) >= 2
-        if alone and not (call.idle and count == 1) then return end
-      end
-      take(first[i], job, alone)
-      bytes = bytes + job.bytes
-      if alone or bytes > limits.batch_bytes then return end
+      seated = seated + 1
+      local bar = call.bars[seated - call.room]
+      if seated > call.room and not (bar and tonumber(job.priority) > bar) then return false end
+      -- Alone, it cannot take others along if it is what kills workers.
+      local alone = tonumber(job.strikes or 0) >= SUSPECT
+      if alone and not (call.idle and seated == 1) then return false end
+      take(member, job, alone)
+      if alone then return false end
     end
+  end
+  return true
+end
+
+-- One at a time, since nothing tells an entry's size before it is read.
+local function read_new()
+  while #unfiled < limits.batch and answer_bytes < limits.batch_bytes do
+    local found = redis.call('XREADGROUP', 'GROUP', group, me, 'COUNT', 1, 'STREAMS', K.requests, '>')
+    if not found then return end
+    table.insert(unfiled, body(unpack(found[1][2][1])))
   end
 end
 
-local beat, term = call.beat, false
+-- A first write that needs no memory lets the rest run on a full server, which it then relieves.
+redis.call('HDEL', K.meta, '')
+
+-- Calls are numbered. That exposes one that arrives late, and a server that has lost data.
+local log = as_table(redis.call('HGETALL', K.worker .. me))
+local latest, forgot_at = tonumber(log.call or 0), tonumber(log.forgot_at or 0)
+if latest >= call.number then return redis.error_reply('TRYAGAIN a later call came first') end
+if latest < call.last_answered then forgot_at = call.number end
+
+if redis.pcall('XPENDING', K.requests, group, '-', '+', 1).err then
+  redis.call('XGROUP', 'CREATE', K.requests, group, 0, 'MKSTREAM')
+end
+local beat, standing_by, more = call.beat, false, false
 if beat then
   local other = join(beat)
   if other then return { other } end
-  term = hold_channel(beat.channel, not beat.leaving)
+  standing_by = elect(beat)
 end
+
 for _, w in ipairs(call.writes) do write(w) end
-for i, addition in ipairs(call.additions) do add(addition, ARGV[2 + i]) end
+local added = tonumber(log.added or 0)
+for i, addition in ipairs(call.additions) do
+  if addition.number > added then
+    add(addition, ARGV[2 + i])
+    added = addition.number
+  end
+end
+redis.call('HSET', K.worker .. me, 'call', call.number, 'added', added, 'forgot_at', forgot_at)
+redis.call('EXPIRE', K.worker .. me, 86400)
 for _, arrival in ipairs(call.arrivals) do file(arrival) end
+if beat then recover() end
 if beat and beat.reclaim then reclaim() end
-if call.taking then take_all() elseif beat and beat.leaving then forget(me) end
+if call.taking then
+  more = take_all()
+  read_new()
+elseif beat and beat.leaving then
+  forget(me)
+end
 
 local waiting = redis.call('ZCARD', K.waiting)
 if work_added and waiting > 0 then signal('work') end
+if beat and waiting == 0 then redis.call('HSET', K.meta, 'waiting_bytes', 0) end
 local due = redis.call('ZRANGE', K.deadlines, 0, 0, 'WITHSCORES')[2]
-local hurried = waiting > 0 and redis.call('ZCOUNT', K.waiting, AT_ONCE, AT_ONCE) > 0
-local call_again = (hurried and 0) or (due and math.max(0, due - now)) or -1
-return { false, term, lost, gone, cancelled, orphans, taken, waiting, call_again }
+local call_again = (more and 0) or (due and math.max(0, due - now)) or -1
+local forgot = forgot_at > call.last_answered
+return { false, forgot, standing_by, lost, missing, cancelled, unfiled, taken, waiting, call_again }

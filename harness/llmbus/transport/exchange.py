@@ -1,35 +1,45 @@
 """The typed side of `exchange.lua`: what a worker sends in one call, and what it gets back."""
 
+import hashlib
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
 from importlib import resources
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 from msgspec import Struct
+from redis.exceptions import NoScriptError
 
 from llmbus.keys import FORMAT, GROUP, Keys
+from llmbus.protocol import StartupError
+from llmbus.protocol.requests import MAX_MESSAGE_BYTES
 
-Fields = dict[bytes, bytes]
+# Of each kind of item in one call, so that no call holds Redis up or outlasts the socket timeout.
+BATCH = 256
+BATCH_BYTES = 8 << 20
+
+Outcome = Literal["finished", "returned", "crashed"]
 
 
 class Limits(Struct):
     lease: int  # milliseconds
     reply_ttl: int  # seconds
-    memory: int  # seconds for which the queue remembers what it has only passed on
     deliveries: int
     waiting: int
     waiting_bytes: int
-    batch_bytes: int
+    message_bytes: int = MAX_MESSAGE_BYTES
+    batch: int = BATCH
+    batch_bytes: int = BATCH_BYTES
 
 
 class Beat(Struct):
-    """Joins the queue or stays in it, and holds or lets go of the channel."""
+    """Joins the queue or stays in it, and stands for the channel or lets go of it."""
 
     model: str
     description: str
     channel: str
+    candidate: bool
+    serving: bool
     reclaim: bool
     leaving: bool
 
@@ -44,13 +54,14 @@ class Write(Struct, omit_defaults=True):
     events: list[str]
     journal_before: int
     journal: str
-    outcome: Literal["finished", "returned"] | None = None
+    outcome: Outcome | None = None
 
 
 class Addition(Struct, omit_defaults=True):
-    token: str
+    number: int  # rises, so that a repeat shows
     channel: str | None = None  # it came by pub/sub, and is answered there
     origin: str | None = None  # the entry that it was before the server lost its data
+    published: int | None = None  # chunks that its channel had carried by then
 
 
 class Arrival(Struct, omit_defaults=True):
@@ -65,9 +76,10 @@ class Arrival(Struct, omit_defaults=True):
 
 class Call(Struct, kw_only=True):
     worker: str
-    token: str  # new for every call; a holder's name is made of it
+    number: int
+    last_answered: int
     limits: Limits
-    beat: Beat | bool  # False for none, since JSON null is true in Lua
+    beat: Beat | Literal[False]  # not None, since JSON null is true in Lua
     writes: list[Write]
     additions: list[Addition]
     arrivals: list[Arrival]
@@ -79,10 +91,18 @@ class Call(Struct, kw_only=True):
     format: int = FORMAT
 
 
+class Entry(NamedTuple):
+    """Of the requests stream."""
+
+    id: bytes
+    size: int
+    format: bytes
+    json: bytes | None  # only its two ends, if it is too large
+
+
 class Record(Struct):
     """What the queue knows about a request that it hands out."""
 
-    entry: str
     holder: str
     origin: str
     reply: str
@@ -93,53 +113,59 @@ class Record(Struct):
     refusal: Literal["overloaded", "dead"] | None = None
 
 
-@dataclass(frozen=True)
-class Taken:
+class Taken(NamedTuple):
     record: Record
-    fields: Fields
+    entry: Entry
     journal: bytes
     chunks: list[bytes]
 
 
-@dataclass(frozen=True)
-class Answer:
-    other_model: str | None = None  # the queue's, when it refuses this worker
-    term: str | None = None
-    lost: Sequence[str] = ()  # holders, as the next two are
-    gone: Sequence[str] = ()
-    cancelled: Sequence[str] = ()
-    orphans: Sequence[tuple[bytes, Fields]] = ()
-    taken: Sequence[Taken] = ()
-    waiting: int = 0
-    call_again: float | None = None  # in this many seconds, a waiting request needs an answer
+class Answer(NamedTuple):
+    forgot: bool  # the server has lost something that it had confirmed
+    standing_by: bool  # another worker holds the channel
+    lost: list[str]  # holders whose request is another worker's now, or has ended
+    missing: list[str]  # the same, but of the request and its reply there is no trace
+    cancelled: list[str]
+    unfiled: list[Entry]
+    taken: list[Taken]
+    waiting: int
+    call_again: float | None  # in this many seconds, a waiting request needs an answer
+
+
+_RECORD = msgspec.json.Decoder(Record)
 
 
 class Exchange:
     def __init__(self, redis: Any, keys: Keys) -> None:
-        source = (resources.files(__package__) / "exchange.lua").read_text("utf-8")
-        self._script = redis.register_script(source)
-        self._slot = [keys.requests]
-        self._keys = json.dumps(keys.for_script())
+        self._redis = redis
+        self._keys = keys
+        self._key_names = json.dumps(keys.for_script())
+        self._source = (resources.files(__package__) / "exchange.lua").read_bytes()
+        self._digest = hashlib.sha1(self._source, usedforsecurity=False).hexdigest()
 
     async def __call__(self, call: Call, added: Sequence[bytes]) -> Answer:
-        reply = await self._script(self._slot, [msgspec.json.encode(call), self._keys, *added])
+        arguments = (1, self._keys.requests, msgspec.json.encode(call), self._key_names, *added)
+        try:
+            reply = await self._redis.evalsha(self._digest, *arguments)
+        except NoScriptError:  # SCRIPT LOAD would need every node of a Cluster to be up
+            reply = await self._redis.eval(self._source, *arguments)
         if reply[0]:
-            return Answer(other_model=reply[0].decode())
-        _, term, lost, gone, cancelled, orphans, taken, waiting, again = reply
+            raise StartupError(
+                f"queue {self._keys.queue} serves {reply[0].decode()}; choose another --queue, "
+                "or let its requests finish and stop its workers first"
+            )
+        _, forgot, standing_by, lost, missing, cancelled, unfiled, taken, waiting, again = reply
         return Answer(
-            term=term.decode() if term else None,
+            forgot=bool(forgot),
+            standing_by=bool(standing_by),
             lost=[holder.decode() for holder in lost],
-            gone=[holder.decode() for holder in gone],
+            missing=[holder.decode() for holder in missing],
             cancelled=[holder.decode() for holder in cancelled],
-            orphans=[(entry, _fields(flat)) for entry, flat in orphans],
+            unfiled=[Entry(*entry) for entry in unfiled],
             taken=[
-                Taken(msgspec.json.decode(record, type=Record), _fields(flat), journal, chunks)
-                for record, flat, journal, chunks in taken
+                Taken(_RECORD.decode(record), Entry(*entry), journal, chunks)
+                for record, entry, journal, chunks in taken
             ],
             waiting=waiting,
             call_again=None if again < 0 else again / 1000,
         )
-
-
-def _fields(flat: list[bytes]) -> Fields:
-    return dict(zip(flat[::2], flat[1::2], strict=True))

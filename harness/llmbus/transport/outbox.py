@@ -9,10 +9,11 @@ from typing import Any
 from redis.exceptions import NoPermissionError
 
 from llmbus.connections import REDIS_ERRORS, Patience
+from llmbus.transport.delivery import first_batch
 
 log = logging.getLogger(__name__)
 
-_BATCH = 512
+_RESUBSCRIBE_SECONDS = 2  # that clients get after an outage; redis-py retries once a second
 _OVERHEAD = 200  # bytes of memory for a message, besides its own
 
 
@@ -69,8 +70,11 @@ class Outbox:
             await self._wake.wait()
             self._wake.clear()
             while self._ready:
-                batch = [self._ready[i] for i in range(min(_BATCH, len(self._ready)))]
+                batch = first_batch(self._ready, lambda message: len(message[1]))
                 try:
+                    if patience.in_outage:
+                        await self._redis.ping()
+                        await asyncio.sleep(_RESUBSCRIBE_SECONDS)
                     await self._publish(batch)
                 except REDIS_ERRORS as error:
                     await patience.wait(error)

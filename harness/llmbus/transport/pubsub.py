@@ -8,9 +8,10 @@ from typing import Any
 
 import msgspec
 
+from llmbus.keys import PREFIX
 from llmbus.protocol import Chunk, Incoming, Reply, RequestError, read_request
 from llmbus.settings import Settings
-from llmbus.transport.delivery import Delivery, Room, Serve, overloaded
+from llmbus.transport.delivery import Delivery, Room, Serve, is_quick, overloaded
 from llmbus.transport.outbox import Outbox
 from llmbus.transport.queue import QueueTransport
 from llmbus.transport.subscriber import Subscriber
@@ -42,11 +43,12 @@ class PubSubTransport:
         self._settings = settings
         self._queue = queue
         self.outbox = Outbox(redis, max(settings.max_waiting_bytes, 16 << 20))
-        lock = queue.channel_lock if queue else None
-        self.subscriber = Subscriber(redis, settings.redis_in, self._receive, lock)
+        seat = queue.seat if queue else None
+        self.subscriber = Subscriber(redis, settings.redis_in, self._receive, seat)
         self._room = Room(serve, settings, self._start_waiting)
         self._arrivals = count()
         self._waiting: dict[int, _ChannelDelivery] = {}  # by arrival
+        self._named: dict[str | None, set[int]] = {}  # the arrivals that wait, by id
         self._waiting_bytes = 0
         self._order: list[tuple[int, int]] = []  # a heap; it may hold some that left early
 
@@ -68,20 +70,19 @@ class PubSubTransport:
 
     async def _receive(self, source: bytes, data: bytes) -> None:
         out = self._settings.redis_out
-        if source == out.encode() or source.startswith(f"{out}:".encode()):
+        if source == out.encode() or source.startswith((f"{out}:".encode(), PREFIX.encode())):
             return  # the pattern also matches replies, which are valid requests
         await self.outbox.has_room()
         incoming, channel = self._address(read_request(data))
         request = incoming.request
         if request.id is not None and not incoming.error:
-            if self._queue and self._queue.unsent_bytes <= self._settings.max_waiting_bytes:
-                self._queue.forward(data, channel)
+            if self._queue and self._queue.forward(data, channel):
+                return
+            if request.op == "cancel":  # it has no reply of its own, even when it is dropped
+                self._cancel(str(request.id))
                 return
             if self._queue:
                 incoming = replace(incoming, error=overloaded())
-            elif request.op == "cancel":
-                self._cancel(str(request.id))
-                return
         self._admit(incoming, channel)
 
     def _address(self, incoming: Incoming) -> tuple[Incoming, str]:
@@ -96,41 +97,49 @@ class PubSubTransport:
         return incoming, channel
 
     def _admit(self, incoming: Incoming, channel: str) -> None:
-        arrival, size = next(self._arrivals), incoming.size
+        arrival = next(self._arrivals)
         delivery = _ChannelDelivery(incoming, arrival, channel, self.outbox)
-        if delivery.needs_model and not self._fits(incoming.request.priority):
-            full = len(self._waiting) >= self._settings.max_waiting
-            if not full and self._waiting_bytes + size <= self._settings.max_waiting_bytes:
-                self._waiting[arrival] = delivery
-                self._waiting_bytes += size
-                heapq.heappush(self._order, (-incoming.request.priority, arrival))
-                if timeout := incoming.request.timeout:  # then it starts, only to end at once
-                    loop = asyncio.get_running_loop()
-                    delivery.timer = loop.call_later(timeout, self._start, arrival)
+        if not (is_quick(incoming) or self._room.admits(incoming.request.priority)):
+            size = self._waiting_bytes + incoming.size
+            if (
+                self.waiting < self._settings.max_waiting
+                and size <= self._settings.max_waiting_bytes
+            ):
+                self._hold(arrival, delivery)
                 return
             delivery.interrupt(overloaded())
         self._room.start(delivery)
 
-    def _fits(self, priority: int) -> bool:
-        bar = self._room.bar()
-        return bar is None or priority > bar
+    def _hold(self, arrival: int, delivery: _ChannelDelivery) -> None:
+        request = delivery.incoming.request
+        if len(self._order) > 2 * self.waiting:
+            self._order = sorted(place for place in self._order if place[1] in self._waiting)
+        heapq.heappush(self._order, (-request.priority, arrival))
+        self._waiting[arrival] = delivery
+        self._waiting_bytes += delivery.incoming.size
+        self._named.setdefault(delivery.name, set()).add(arrival)
+        if request.timeout:  # then it starts, only to end at once
+            loop = asyncio.get_running_loop()
+            delivery.timer = loop.call_later(request.timeout + 0.002, self._start, arrival)
 
     def _start_waiting(self) -> None:
-        while self._order and self._fits(-self._order[0][0]):
+        while self._order and self._room.admits(-self._order[0][0]):
             self._start(heapq.heappop(self._order)[1])
 
     def _start(self, arrival: int) -> None:
         if arrival in self._waiting:
             delivery = self._waiting.pop(arrival)
             self._waiting_bytes -= delivery.incoming.size
+            self._named[delivery.name].remove(arrival)
+            if not self._named[delivery.name]:
+                del self._named[delivery.name]
             if delivery.timer:
                 delivery.timer.cancel()
             self._room.start(delivery)
 
     def _cancel(self, request_id: str) -> None:
-        for arrival, waiting in list(self._waiting.items()):
-            if waiting.is_named(request_id):
-                self._start(arrival)
+        for arrival in list(self._named.get(request_id, ())):
+            self._start(arrival)
         for delivery in self._room.tasks:
-            if delivery.is_named(request_id):
+            if delivery.name == request_id:
                 delivery.interrupt()

@@ -1,7 +1,7 @@
 """The durable queue: takes what there is room for, and stores progress as it is made.
 
 One task makes every call to `exchange.lua`, so calls never overlap and each carries all that has
-come up since the last. Two more tasks only listen: for new entries, and for other workers' signals.
+come up since the last. Two more tasks only listen: for a new entry, and for other workers' signals.
 """
 
 import asyncio
@@ -10,27 +10,34 @@ import os
 import secrets
 import socket
 import time
+from collections import deque
 from collections.abc import Callable
 from itertools import count
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
 from llmbus.connections import BLOCK_MS, REDIS_ERRORS, Patience
 from llmbus.keys import GROUP, Keys
-from llmbus.protocol import StartupError
 from llmbus.settings import Settings
-from llmbus.transport.channel_lock import ChannelLock
-from llmbus.transport.delivery import Room, Serve
+from llmbus.transport.delivery import Room, Serve, first_batch
 from llmbus.transport.entries import QueueDelivery, describe
-from llmbus.transport.exchange import Addition, Answer, Arrival, Beat, Call, Exchange, Limits
+from llmbus.transport.exchange import (
+    BATCH,
+    BATCH_BYTES,
+    Addition,
+    Answer,
+    Arrival,
+    Beat,
+    Call,
+    Entry,
+    Exchange,
+    Limits,
+    Write,
+)
+from llmbus.transport.subscriber import Seat
 
 log = logging.getLogger(__name__)
-
-_READ_COUNT = 64
-_ADDITIONS = 64  # in one call
-_BEATS_PER_LEASE = 4
-_MEMORY_SECONDS = 600
 
 
 class QueueTransport:
@@ -43,10 +50,9 @@ class QueueTransport:
         describe_worker: Callable[[], dict[str, Any]],
     ) -> None:
         self.name = f"{socket.gethostname()}-{os.getpid()}-{secrets.token_hex(3)}"
-        self.channel_lock = ChannelLock()
+        self.seat = Seat(*keys.channels(self.name, settings.redis_in), on_change=self._beat_now)
         self.connected = False
         self.waiting = 0  # in the whole queue
-        self.unsent_bytes = 0
         self._redis = redis
         self._keys = keys
         self._settings = settings
@@ -55,41 +61,48 @@ class QueueTransport:
         self._limits = Limits(
             lease=int(settings.lease * 1000),
             reply_ttl=settings.reply_ttl,
-            memory=min(_MEMORY_SECONDS, settings.reply_ttl),
             deliveries=settings.max_deliveries,
             waiting=settings.max_waiting,
             waiting_bytes=settings.max_waiting_bytes,
-            batch_bytes=32 << 20,
         )
         self._room = Room(serve, settings, self._on_vacancy)
-        self._tokens = (f"{self.name}/{number}" for number in count())
+        self._numbers = count(1)  # of calls and of additions
+        self._last_answered = 0
         self._held: dict[str, QueueDelivery] = {}  # by holder name
-        self._eventful: set[QueueDelivery] = set()
+        self._to_write: dict[QueueDelivery, None] = {}  # oldest first
         self._arrivals: list[Arrival] = []
-        self._additions: list[tuple[Addition, bytes]] = []
+        self._additions: deque[tuple[Addition, bytes]] = deque()
+        self._addition_bytes = 0
         self._wake = asyncio.Event()
-        self._filed = asyncio.Event()
+        self._caught_up = asyncio.Event()  # with the requests stream
         self._next_beat = 0.0
         self._reclaim_after = 0.0
         self._taking = True
         self._leaving = False
 
-    def forward(self, data: bytes, channel: str | None, origin: str | None = None) -> None:
-        """Adds a request to the queue, to be answered on `channel`."""
-        self._additions.append((Addition(next(self._tokens), channel, origin), data))
-        self.unsent_bytes += len(data)
-        self._wake.set()
+    @property
+    def is_forwarding(self) -> bool:
+        """Whether there are requests that only this process knows of."""
+        return bool(self._additions)
 
-    def hand_back(self) -> None:
+    def forward(self, data: bytes, channel: str) -> bool:
+        """Adds a request to be answered on `channel`, unless too many are on their way already."""
+        full = len(self._additions) >= max(self._limits.waiting, BATCH)
+        if full or self._addition_bytes > max(self._limits.waiting_bytes, BATCH_BYTES):
+            return False
+        self._add(Addition(next(self._numbers), channel), data)
+        return True
+
+    def hand_back(self, outcome: Literal["returned", "crashed"]) -> None:
         """Takes no more, and returns what it holds for other workers to continue."""
         self._taking = False
         for delivery in self._held.values():
             self._room.evict(delivery)
-            delivery.outcome = delivery.outcome or "returned"
+            delivery.outcome = delivery.outcome or outcome
         self._beat_now()
 
     def leave(self) -> None:
-        """Lets go of the channel, and makes `run` return once everything is stored."""
+        """Makes `run` return once everything is stored."""
         self._leaving = True
         self._beat_now()
 
@@ -101,60 +114,63 @@ class QueueTransport:
                 pause = await self._call()
             except REDIS_ERRORS as error:
                 self.connected, self._next_beat = False, 0.0
+                self._caught_up.clear()
                 # Every lease has lapsed in an outage. Let their holders come back first.
                 self._reclaim_after = time.monotonic() + self._settings.lease / 2 + 1
-                await patience.wait(error)
+                await patience.wait(error, self._redis)
                 continue
             patience.recovered()
-            if self._leaving and not (self._held or self._additions or self._wake.is_set()):
+            if self._wake.is_set() or self._arrivals or self._additions or self._to_write:
+                continue
+            if self._leaving:
                 return
-            if not self._wake.is_set():
-                timer = asyncio.get_running_loop().call_later(pause, self._wake.set)
-                await self._wake.wait()
-                timer.cancel()
+            timer = asyncio.get_running_loop().call_later(pause, self._wake.set)
+            await self._wake.wait()
+            timer.cancel()
 
-    async def read_entries(self) -> None:
-        patience = Patience("to read the queue")
-        while self._taking:
-            if self._arrivals or not self.connected:
-                await self._filed.wait()
-                self._filed.clear()
-                continue
-            try:
-                streams = await self._redis.xreadgroup(
-                    GROUP, self.name, {self._keys.requests: ">"}, _READ_COUNT, BLOCK_MS
-                )
-            except REDIS_ERRORS as error:
-                self._beat_now()  # which makes the group again, if it is gone
-                await patience.wait(error)
-                continue
-            patience.recovered()
-            for _, entries in streams:
-                self._arrivals += [describe(entry, fields) for entry, fields in entries]
+    async def await_entries(self) -> None:
+        """Reads only the first entry after a quiet spell. The script reads those behind it."""
+        while True:
+            await self._caught_up.wait()
+            for _, [(entry, fields)] in await self._listen(
+                "xreadgroup", GROUP, self.name, {self._keys.requests: ">"}, count=1
+            ):
+                data = fields.get(b"json")
+                found = Entry(entry, len(data or b""), fields.get(b"v", b"1"), data)
+                self._arrivals.append(describe(found))
+                self._caught_up.clear()
                 self._wake.set()
 
-    async def read_signals(self) -> None:
-        last = b"$"
+    async def await_signals(self) -> None:
+        last = b"0"
         while True:
-            try:
-                streams = await self._redis.xread({self._keys.signals: last}, block=BLOCK_MS)
-            except REDIS_ERRORS:  # the other tasks report it; a missed signal only costs a beat
-                last = b"$"
-                await asyncio.sleep(0.5)
-                continue
-            for _, signals in streams:
+            for _, signals in await self._listen("xread", {self._keys.signals: last}):
                 last = signals[-1][0]
                 if any(fields.get(b"kind") != b"work" for _, fields in signals):
                     self._beat_now()
                 self._wake.set()
+
+    async def _listen(self, command: str, *arguments: Any, **options: Any) -> Any:
+        try:
+            return await getattr(self._redis, command)(*arguments, block=BLOCK_MS, **options)
+        except REDIS_ERRORS as error:
+            self._beat_now()  # which finds whatever this read has missed, or reports the outage
+            await Patience.pause(error, 0.25)
+            return []
+
+    def _add(self, addition: Addition, data: bytes) -> None:
+        self._additions.append((addition, data))
+        self._addition_bytes += len(data)
+        self._wake.set()
 
     def _beat_now(self) -> None:
         self._next_beat = 0.0
         self._wake.set()
 
     def _on_event(self, delivery: QueueDelivery) -> None:
-        self._eventful.add(delivery)
-        self._wake.set()
+        if delivery.stored.holder in self._held:
+            self._to_write[delivery] = None
+            self._wake.set()
 
     def _on_vacancy(self) -> None:
         if self.waiting:
@@ -162,20 +178,23 @@ class QueueTransport:
 
     async def _call(self) -> float:
         """Returns how long the next call can wait, if nothing comes up."""
-        began = time.monotonic()
-        beating = began >= self._next_beat or self._leaving
-        if beating:
-            self._next_beat = began + self._settings.lease / _BEATS_PER_LEASE
-        writers = list(self._held.values() if beating else self._eventful)
-        self._eventful.clear()  # after a failure comes a beat, which writes for all
-        additions = self._additions[:_ADDITIONS]
+        began, beat = time.monotonic(), None
+        if began >= self._next_beat or self._leaving:
+            self._next_beat = began + min(1, self._settings.lease / 4)
+            self._to_write |= dict.fromkeys(self._held.values())  # a write renews the lease
+            beat = self._beat(reclaim=self._taking and began >= self._reclaim_after)
+        writes = first_batch((each.unstored() for each in self._to_write), _size_of)
+        for write in writes:  # after a failure comes a beat, which lists them again
+            del self._to_write[self._held[write.holder]]
+        additions = first_batch(self._additions, lambda addition: len(addition[1]))
         alone = any(delivery.stored.alone for delivery in self._held.values())
         call = Call(
             worker=self.name,
-            token=next(self._tokens),
+            number=next(self._numbers),
+            last_answered=self._last_answered,
             limits=self._limits,
-            beat=beating and self._beat(reclaim=self._taking and began >= self._reclaim_after),
-            writes=[delivery.unstored() for delivery in writers],
+            beat=beat or False,
+            writes=writes,
             additions=[addition for addition, _ in additions],
             arrivals=list(self._arrivals),
             taking=self._taking,
@@ -184,30 +203,17 @@ class QueueTransport:
             idle=not self._room.tasks,
         )
         answer = await self._exchange(call, [data for _, data in additions])
-        if answer.other_model:
-            raise StartupError(
-                f"queue {self._keys.queue} serves {answer.other_model}; choose another --queue, "
-                "or let its requests finish and stop its workers first"
-            )
 
-        self.connected, self.waiting = True, answer.waiting
-        if beating:
-            self.channel_lock.update(answer.term, began + self._settings.lease)
-        del self._arrivals[: len(call.arrivals)], self._additions[: len(additions)]
-        self.unsent_bytes -= sum(len(data) for _, data in additions)
-        self._arrivals += [describe(entry, fields) for entry, fields in answer.orphans]
-        self._filed.set()
-        self._apply(answer)
-        for delivery, write in zip(writers, call.writes, strict=True):
-            delivery.confirm(write)
-            if write.outcome:
-                self._drop(write.holder)
-        if (
-            self._arrivals
-            or self._additions
-            or (answer.taken and answer.waiting and self._room.free)
-        ):
-            self._wake.set()
+        self._last_answered, self.connected, self.waiting = call.number, True, answer.waiting
+        if beat:
+            self.seat.standing_by = answer.standing_by
+        for _ in additions:
+            self._addition_bytes -= len(self._additions.popleft()[1])
+        self._arrivals[: len(call.arrivals)] = []
+        self._arrivals += map(describe, answer.unfiled)
+        (self._caught_up.clear if self._arrivals else self._caught_up.set)()
+        self._settle(writes, answer)
+        self._start(answer)
         pause = self._next_beat - time.monotonic()
         due = answer.call_again if self._taking else None
         return pause if due is None else min(pause, due)
@@ -215,36 +221,50 @@ class QueueTransport:
     def _beat(self, *, reclaim: bool) -> Beat:
         description: dict[str, Any] = self._describe_worker() | {
             "name": self.name,
-            "holds_channel": self.channel_lock.held,
+            "holds_channel": self.seat.serving,
         }
         return Beat(
             model=description["identity"],
             description=msgspec.json.encode(description).decode(),
             channel=self._settings.redis_in,
+            candidate=self.seat.candidate,
+            serving=self.seat.serving,
             reclaim=reclaim,
             leaving=self._leaving,
         )
 
-    def _apply(self, answer: Answer) -> None:
+    def _settle(self, writes: list[Write], answer: Answer) -> None:
+        if answer.forgot:
+            log.warning("Redis has lost data; adding this worker's requests again where needed")
+            for delivery in self._held.values():
+                delivery.in_doubt = True
+            self._beat_now()
         for holder in answer.cancelled:
             self._held[holder].interrupt()
-        for holder in answer.gone:
-            delivery = self._held[holder]
-            # Any older, and it may have been answered elsewhere and its reply have expired.
-            if time.monotonic() - delivery.confirmed < self._limits.memory:
-                log.warning("Redis lost entry %s; adding it again", delivery.stored.entry)
-                self.forward(delivery.data, delivery.stored.channel, delivery.stored.origin)
-        for holder in (*answer.lost, *answer.gone):
-            self._drop(holder)
+        for holder in answer.missing:
+            # Otherwise it was answered, and the reply has expired or been deleted.
+            if (delivery := self._held[holder]).in_doubt:
+                channel, origin = delivery.stored.channel, delivery.stored.origin
+                again = Addition(next(self._numbers), channel, origin, delivery.events_stored)
+                self._add(again, delivery.entry.json or b"")
+        ended = {*answer.lost, *answer.missing}
+        for write in writes:
+            delivery = self._held[write.holder]
+            delivery.confirm(write)
+            if write.outcome or write.holder in ended:
+                del self._held[write.holder]
+                self._to_write.pop(delivery, None)
+                self._room.evict(delivery)
+
+    def _start(self, answer: Answer) -> None:
         for taken in answer.taken:
             delivery = self._held[taken.record.holder] = QueueDelivery(taken, self._on_event)
             if self._taking:
                 self._room.start(delivery)
             else:
                 delivery.outcome = "returned"
-                self._beat_now()
+                self._on_event(delivery)
 
-    def _drop(self, holder: str) -> None:
-        if delivery := self._held.pop(holder, None):
-            self._eventful.discard(delivery)
-            self._room.evict(delivery)
+
+def _size_of(write: Write) -> int:
+    return len(write.journal) + sum(map(len, write.events))

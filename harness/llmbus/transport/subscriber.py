@@ -1,16 +1,36 @@
-"""A pattern subscription that notices a dead link and comes back after an outage."""
+"""A pattern subscription that notices a dead link, and that workers pass on without a gap.
+
+Of the workers that share a queue, one serves the channel. The queue elects it; it then subscribes
+to the pattern and publishes a marker that all of them hear. Redis shows every subscriber the same
+order, so the old holder serves what came before the marker, and the new one what comes after.
+"""
 
 import asyncio
-import time
+import contextlib
+import secrets
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 from typing import Any
 
 from redis.exceptions import TimeoutError as RedisTimeoutError
 
-from llmbus.connections import REDIS_ERRORS, SOCKET_TIMEOUT, Patience
-from llmbus.transport.channel_lock import ChannelLock
+from llmbus.connections import REDIS_ERRORS, Patience
 
 _QUIET_SECONDS = 2.0  # then a PING asks whether anyone is still there
+_QUIET_SPELLS = 3  # in a row, and the link is dead. Counted, since a stall is no proof of that
+_HANDOVER_SECONDS = 2.0
+
+
+@dataclass
+class Seat:
+    """A worker's part in the election. The queue's heartbeat carries it."""
+
+    own_channel: str  # tells it that it is elected, and others that it is alive
+    marker_channel: str
+    on_change: Callable[[], None]
+    candidate: bool = False
+    serving: bool = False
+    standing_by: bool = False  # the queue has said that another worker is elected
 
 
 class Subscriber:
@@ -19,62 +39,100 @@ class Subscriber:
         redis: Any,
         pattern: str,
         receive: Callable[[bytes, bytes], Awaitable[None]],
-        lock: ChannelLock | None,
+        seat: Seat | None,
     ) -> None:
         self._redis = redis
         self._pattern = pattern
         self._receive = receive
-        self._lock = lock
+        self._seat = seat
         self._pubsub: Any = None
+        self._linked = False
+        self._serving = False
+        self._marker: bytes | None = None  # this worker's, from its election until it is heard
         self._stopping = False
-        self.listening = False
+        self._ended = asyncio.Event()
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether a message published now reaches a worker, as far as this one can tell."""
+        return self._serving or bool(self._seat and self._linked and self._seat.standing_by)
 
     async def run(self) -> None:
-        """Returns after `stop`, once every message that Redis had sent has been received."""
         patience = Patience("to subscribe")
         while not self._stopping:
-            term = await self._lock.acquired() if self._lock else None
             self._pubsub = self._redis.pubsub()
             try:
-                await self._listen(term, patience)
+                await self._listen(patience)
             except REDIS_ERRORS as error:
-                self.listening = False
+                self._marker = None
+                self._update(linked=False, serving=False)
                 await patience.wait(error)
             finally:
-                self.listening = False
                 await self._pubsub.aclose()
+        self._ended.set()
 
-    async def stop(self) -> bool:
-        """Whether `run` will now return by itself."""
+    async def stop(self) -> None:
+        """Returns once every message that is this worker's to answer has been received."""
         self._stopping = True
-        if not self.listening:
-            return False
-        try:
-            await self._pubsub.punsubscribe()
-        except REDIS_ERRORS:
-            return False
-        return True
+        self._update(linked=self._linked, serving=self._serving)
+        if not (self._serving or self._marker):
+            return
+        with contextlib.suppress(*REDIS_ERRORS):
+            if self._seat:
+                [(_, workers)] = await self._redis.pubsub_numsub(self._seat.marker_channel)
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(_HANDOVER_SECONDS if workers > 1 else 0):
+                        await self._ended.wait()
+            if not self._ended.is_set():
+                await self._pubsub.punsubscribe()
+                await self._ended.wait()
 
-    async def _listen(self, term: str | None, patience: Patience) -> None:
-        await self._pubsub.psubscribe(self._pattern)
-        pinged: float | None = None
+    def _update(self, *, linked: bool, serving: bool) -> None:
+        self._linked, self._serving = linked, serving
+        if seat := self._seat:
+            seat.candidate, seat.serving = linked and not self._stopping, serving
+            seat.standing_by &= linked
+            seat.on_change()
+
+    async def _listen(self, patience: Patience) -> None:
+        if self._seat:
+            await self._pubsub.subscribe(self._seat.marker_channel, self._seat.own_channel)
+        else:
+            await self._pubsub.psubscribe(self._pattern)
+        quiet_spells = 0
         while True:
             message = await self._pubsub.get_message(timeout=_QUIET_SECONDS)
-            if self._lock and await self._lock.term() != term:
-                return  # what is still unread here has gone to the new holder too
+            quiet_spells = 0 if message else quiet_spells + 1
+            if quiet_spells == _QUIET_SPELLS:
+                raise RedisTimeoutError("no answer to a PING")
             if message is None:
-                if pinged is None:
-                    pinged = time.monotonic()
-                    await self._pubsub.ping()
-                elif time.monotonic() - pinged > SOCKET_TIMEOUT:
-                    raise RedisTimeoutError("no answer to a PING")
-                continue
-            pinged = None
-            if message["type"] == "pmessage":
-                await self._receive(message["channel"], message["data"])
+                await self._pubsub.ping()
+            elif message["type"] == "pmessage":
+                if self._serving:
+                    await self._receive(message["channel"], message["data"])
                 await asyncio.sleep(0)  # a flood is read from a buffer, and must not starve replies
-            elif message["type"] == "psubscribe":
-                self.listening = True
-                patience.recovered()
-            elif message["type"] == "punsubscribe":
+            elif message["type"] == "punsubscribe" and self._stopping:
                 return
+            else:
+                patience.recovered()
+                if self._seat:
+                    await self._take_part(self._seat, message)
+                elif message["type"] == "psubscribe":
+                    self._update(linked=True, serving=True)
+
+    async def _take_part(self, seat: Seat, message: dict[str, Any]) -> None:
+        kind, is_own = message["type"], message["channel"] == seat.own_channel.encode()
+        if kind == "subscribe" and is_own:
+            self._update(linked=True, serving=False)
+        elif kind == "message" and is_own:
+            if not (self._serving or self._marker or self._stopping):
+                self._marker = secrets.token_hex(8).encode()
+                await self._pubsub.psubscribe(self._pattern)
+        elif kind == "psubscribe" and self._marker:
+            await self._redis.publish(seat.marker_channel, self._marker)
+        elif kind == "message" and message["data"] == self._marker:
+            self._marker = None
+            self._update(linked=True, serving=True)
+        elif kind == "message" and self._serving:
+            self._update(linked=True, serving=False)
+            await self._pubsub.punsubscribe()

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
 from pathlib import PurePath
-from typing import Any
+from typing import Any, Literal
 
 from llmbus.backends import load_model
 from llmbus.backends.adapters import named_sources
@@ -29,15 +29,41 @@ from llmbus.worker.monitoring import Monitor
 
 log = logging.getLogger(__name__)
 
-_FAREWELL_SECONDS = 4  # for each last word to Redis, which may be down
+_FAREWELL_SECONDS = 3  # for each last word to Redis, which may be down
 
 
 @dataclass(frozen=True)
 class _Transports:
     pubsub: PubSubTransport
-    subscribing: asyncio.Task[None]
     queue: QueueTransport | None
+    subscribing: asyncio.Task[None]
+    awaiting_entries: asyncio.Task[None] | None
     exchanging: asyncio.Task[None] | None
+
+    def stop_taking(self, outcome: Literal["returned", "crashed"]) -> None:
+        if self.queue and self.awaiting_entries:
+            self.awaiting_entries.cancel()
+            self.queue.hand_back(outcome)
+
+    async def leave(self) -> None:
+        """Returns once the queue has everything back, and every other request has its reply."""
+        self.subscribing.cancel()
+        if self.queue and self.exchanging:
+            self.queue.leave()
+            # What the queue has already stored outlives this worker, even if Redis is down.
+            await asyncio.wait([self.exchanging], timeout=_FAREWELL_SECONDS)
+            if self.queue.is_forwarding:
+                await asyncio.wait([self.exchanging])
+            self.exchanging.cancel()
+        await self.pubsub.finished()
+        await self.pubsub.outbox.emptied()
+
+    async def abandon(self, failure: RequestError) -> None:
+        self.stop_taking("crashed")
+        self.pubsub.give_up(failure)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_FAREWELL_SECONDS):
+                await self.leave()
 
 
 class Worker:
@@ -67,11 +93,11 @@ class Worker:
                     await self._drain(self._transports)
                 failure = RequestError("overloaded", "the worker is stopping; try again")
             finally:
-                if self._transports:  # the queue's requests outlive a worker; these do not
-                    await _last_replies(self._transports.pubsub, failure)
+                if self._transports:
+                    await self._transports.abandon(failure)
                 for task in self._tasks:
                     task.cancel()
-                await asyncio.wait(self._tasks, timeout=_FAREWELL_SECONDS)
+                await asyncio.wait(self._tasks, timeout=1)
 
     async def _start(self, cleanup: contextlib.AsyncExitStack) -> None:
         settings, began = self._settings, time.monotonic()
@@ -101,27 +127,25 @@ class Worker:
         self._spawn(self._watch(engine))
         handler = Handler(settings, model, prompters, engine, tools, self.monitor)
 
-        queue = exchanging = None
+        queue = awaiting_entries = exchanging = None
         if keys:
             queue = QueueTransport(
                 commands, keys, settings, handler.serve, lambda: self._describe(handler)
             )
             exchanging = self._spawn(queue.run())
-            self._spawn(queue.read_entries())
-            self._spawn(queue.read_signals())
+            awaiting_entries = self._spawn(queue.await_entries())
+            self._spawn(queue.await_signals())
         pubsub = PubSubTransport(channels, settings, handler.serve, queue)
         self._spawn(pubsub.outbox.run())
         subscribing = self._spawn(pubsub.subscriber.run())
         self._observe(pubsub, queue)
         self._spawn(self._announce(began))
-        self._transports = _Transports(pubsub, subscribing, queue, exchanging)
+        self._transports = _Transports(pubsub, queue, subscribing, awaiting_entries, exchanging)
 
     def _observe(self, pubsub: PubSubTransport, queue: QueueTransport | None) -> None:
         def is_ready() -> bool:
-            stands_by = queue is not None and not queue.channel_lock.held
             connected = queue is None or queue.connected
-            listens = pubsub.subscriber.listening or stands_by
-            return connected and listens and not self._stopping.is_set()
+            return connected and pubsub.subscriber.is_ready and not self._stopping.is_set()
 
         self.monitor.is_ready = is_ready
         self.monitor.gauge(
@@ -165,17 +189,11 @@ class Worker:
 
     async def _drain(self, transports: _Transports) -> None:
         log.info("stopping; a second signal gives up on running requests")
-        pubsub, queue = transports.pubsub, transports.queue
-        if queue:
-            queue.hand_back()
-        if await pubsub.subscriber.stop():
-            await self._wait(asyncio.wait([transports.subscribing]), seconds=_FAREWELL_SECONDS)
-        transports.subscribing.cancel()
-        if queue and transports.exchanging:
-            queue.leave()
-            await self._wait(asyncio.wait([transports.exchanging]), seconds=_FAREWELL_SECONDS)
-        seconds = self._settings.drain_timeout
-        await self._wait(pubsub.finished(), self._hurry.wait(), seconds=seconds)
+        deadline = time.monotonic() + self._settings.drain_timeout
+        transports.stop_taking("returned")
+        await self._wait(transports.pubsub.subscriber.stop(), seconds=_FAREWELL_SECONDS)
+        seconds = max(0, deadline - time.monotonic())
+        await self._wait(transports.leave(), self._hurry.wait(), seconds=seconds)
 
     def _spawn(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
         """Runs `work` in the background. If it fails, so does the worker."""
@@ -195,14 +213,6 @@ class Worker:
         await asyncio.wait(waiting, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
         if self._failure.done():
             self._failure.result()
-
-
-async def _last_replies(pubsub: PubSubTransport, failure: RequestError) -> None:
-    pubsub.give_up(failure)
-    with contextlib.suppress(TimeoutError):
-        async with asyncio.timeout(_FAREWELL_SECONDS):
-            await pubsub.finished()
-            await pubsub.outbox.emptied()
 
 
 async def _check_login(redis: Any) -> None:
