@@ -60,7 +60,7 @@ class Settings:
     offload_folder: str | None = _flag(MODEL, None, "where weights that fit nowhere go", "DIR")
     trust_remote_code: bool = _flag(MODEL, False, "let the model's own Python code run")
     adapter: tuple[str, ...] = _flag(
-        MODEL, (), "a PEFT adapter: PATH is the default, NAME=PATH is chosen by request", "PATH"
+        MODEL, (), "PEFT or GGUF LoRA: PATH is the default, NAME=PATH is chosen by request", "PATH"
     )
     adapter_dir: str | None = _flag(
         MODEL, None, "a folder of adapters, each loaded when a request names it", "DIR"
@@ -116,6 +116,12 @@ class Settings:
         ENGINE, None, "unset is the cores that the container may use", "N"
     )
     kernels: KernelName = _flag(ENGINE, "auto", "the instruction set of the fused decoder")
+    gpu_layers: Annotated[int, Meta(ge=0, le=10_000)] | None = _flag(
+        ENGINE, None, "layers that llama.cpp keeps on the GPU; unset is all", "N"
+    )
+    engine_args: str | None = _flag(
+        ENGINE, None, "vLLM's own flags, as in --engine-args='--tensor-parallel-size 2'", "FLAGS"
+    )
 
     # These seven are rdh's flags, declared by its parser.
     redis_host: str = "localhost"

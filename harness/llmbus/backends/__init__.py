@@ -2,25 +2,57 @@
 
 import importlib
 import os
+from pathlib import Path
 
 from llmbus.backends.interface import Model
 from llmbus.protocol import StartupError
 from llmbus.settings import Settings
 
 _EXTRAS = {"transformers": "worker", "llamacpp": "llamacpp", "vllm": "vllm"}
+# The settings that only some back ends honour. The others refuse them rather than ignore them.
+_HONOURED_BY = {
+    "adapter_dir": ("transformers", "vllm"),
+    "bits": ("transformers",),
+    "device": ("transformers", "llamacpp"),
+    "engine_args": ("vllm",),
+    "gpu_layers": ("llamacpp",),
+    "kernels": ("transformers",),
+    "logits_processors": ("transformers", "llamacpp"),
+    "max_memory": ("transformers",),
+    "offload_folder": ("transformers",),
+    "time_slice": ("transformers", "llamacpp"),
+    "torch_dtype": ("transformers", "vllm"),
+}
 
 
 def load_model(settings: Settings) -> Model:
     # Before the libraries read them: no code fetched from the hub, and no thread pool of theirs.
     os.environ.setdefault("USE_HUB_KERNELS", "NO")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-    name = settings.backend
-    if name == "auto":
-        name = "llamacpp" if "gguf" in settings.model.lower().rpartition("/")[2] else "transformers"
+    name = choose_backend(settings)
     try:
         module = importlib.import_module(f"llmbus.backends.{name}.loading")
     except ModuleNotFoundError as error:
-        cure = f"pip install 'llmbus[{_EXTRAS[name]}]'"
+        cure = f"pip install '.[{_EXTRAS[name]}]' in the llmbus checkout"
         raise StartupError(f"the {name} back end needs {error.name}: {cure}") from None
     model: Model = module.load(settings)
     return model
+
+
+def choose_backend(settings: Settings) -> str:
+    name = settings.backend
+    if name == "auto":
+        name = "llamacpp" if _is_gguf(settings.model) else "transformers"
+    for setting, backends in _HONOURED_BY.items():
+        if name not in backends and getattr(settings, setting) != getattr(Settings, setting):
+            flag, others = "--" + setting.replace("_", "-"), " or ".join(backends)
+            raise StartupError(f"the {name} back end has no {flag}; leave it out, or use {others}")
+    return name
+
+
+def _is_gguf(model: str) -> bool:
+    """A file, a folder of such files, OWNER/NAME-GGUF, OWNER/NAME:Q4_K_M or OWNER/NAME/X.gguf."""
+    path = Path(model).expanduser()
+    if path.is_dir():
+        return any(path.glob("*.gguf")) and not (path / "config.json").exists()
+    return path.is_file() or "gguf" in path.name.lower() or ":" in path.name

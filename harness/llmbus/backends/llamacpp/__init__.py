@@ -1,0 +1,1 @@
+"""GGUF files on llama.cpp, under our own scheduler and sampler."""

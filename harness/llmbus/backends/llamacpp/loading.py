@@ -1,0 +1,106 @@
+"""Loads a GGUF file with its adapters, and sizes its cache."""
+
+import logging
+import re
+from dataclasses import replace
+
+import llama_cpp as llama
+import torch
+
+from llmbus.backends.adapters import BASE, Adapters, named_sources
+from llmbus.backends.constraints import Compiler
+from llmbus.backends.hub import explained
+from llmbus.backends.interface import Model
+from llmbus.backends.llamacpp.files import find_gguf
+from llmbus.backends.llamacpp.native import Context, Lora, Weights
+from llmbus.backends.llamacpp.runner import PAGE_TOKENS, LlamaRunner
+from llmbus.backends.llamacpp.tokenizer import GgufTokenizer
+from llmbus.backends.resources import cache_bytes, step_budget, thread_count
+from llmbus.backends.stepping import SteppedBackend, import_processors
+from llmbus.engine.pages import PageTable
+from llmbus.protocol import StartupError
+from llmbus.settings import Settings
+
+log = logging.getLogger(__name__)
+
+_ALL_LAYERS = -1
+_FEWEST_SLOTS = 16
+_GPU_BUILD = "CMAKE_ARGS=-DGGML_CUDA=on pip install --force-reinstall --no-cache-dir --no-deps"
+
+
+def load(settings: Settings) -> Model:
+    torch.set_num_threads(1)  # it only samples, and a second OpenMP team would stall llama.cpp's
+    processors = import_processors(settings)
+    gpu_layers, only_gpu = _placement(settings)
+    with explained(settings.model):
+        weights = Weights(find_gguf(settings.model), gpu_layers, only_gpu)
+        tokenizer = GgufTokenizer(weights)
+    loras: dict[str | None, Lora | None] = {None: None, BASE: None}
+    for name, source in named_sources(settings).items():
+        with explained(f"adapter {source}"):
+            loras[name] = weights.load_lora(find_gguf(source))
+
+    most = llama.llama_max_parallel_sequences()
+    running = min(settings.max_batch, most)
+    if running < settings.max_batch:
+        log.warning("--max-batch is cut to llama.cpp's limit of %d", most)
+    # Spare slots keep finished conversations. A recurrent model's would each cost a whole state.
+    slots = min(most, max(_FEWEST_SLOTS, 2 * running)) if weights.rewinds else running
+    context, pages = _sizes(settings, weights, slots)
+    budget = step_budget(settings, weights.size, on_cpu=not gpu_layers, rewinds=weights.rewinds)
+    native = Context(
+        weights,
+        cells=pages * PAGE_TOKENS,
+        sequences=slots,
+        batch_tokens=budget.tokens + running,
+        threads=thread_count(settings),
+    )
+    runner = LlamaRunner(native, PageTable(pages, PAGE_TOKENS, caching=weights.rewinds))
+    budget = replace(budget, sequences=running)
+    return Model(
+        backend=SteppedBackend(runner, budget, tokenizer.size, processors),
+        tokenizer=tokenizer,
+        context=context,
+        adapters=Adapters(loras),
+        compile=Compiler(tokenizer.for_constraints),
+        facts={
+            "backend": "llamacpp",
+            "dtype": weights.description,
+            "device": "gpu" if gpu_layers else "cpu",
+            "weight_bytes": weights.size,
+        },
+    )
+
+
+def _placement(settings: Settings) -> tuple[int, int | None]:
+    """How many layers go to GPUs, and the one GPU to use if not all."""
+    device = re.fullmatch(r"auto|cpu|cuda(?::(\d+))?", settings.device)
+    if not device:
+        raise StartupError(f"--device {settings.device}: give auto, cpu, cuda or cuda:N")
+    if settings.device == "cpu" and settings.gpu_layers:
+        raise StartupError("--gpu-layers needs a GPU; leave --device cpu out")
+    if settings.device == "cpu" or settings.gpu_layers == 0:
+        return 0, None
+    if llama.llama_supports_gpu_offload():
+        return settings.gpu_layers or _ALL_LAYERS, int(device[1]) if device[1] else None
+    if settings.gpu_layers or settings.device != "auto":
+        cure = f"{_GPU_BUILD} llama-cpp-python=={llama.__version__}"
+        raise StartupError(f"llama.cpp sees no GPU; if there is one, build for it: {cure}")
+    return 0, None
+
+
+def _sizes(settings: Settings, weights: Weights, slots: int) -> tuple[int, int]:
+    """The context and the pages. llama.cpp takes all of their memory at once, so be modest."""
+    if settings.max_context and settings.max_context > weights.trained_context:
+        most = weights.trained_context
+        raise StartupError(f"--max-context can be at most {most}, the model's own context")
+    context = settings.max_context or weights.trained_context
+    page_bytes = PAGE_TOKENS * weights.token_bytes
+    asked_for = -(-(settings.max_context or 0) // PAGE_TOKENS) * page_bytes
+    pages = cache_bytes(settings, asked_for) // page_bytes
+    if not pages:
+        raise StartupError(f"--cache-memory must be at least {page_bytes:,} bytes for this model")
+    if pages * PAGE_TOKENS < context:
+        context = pages * PAGE_TOKENS
+        log.warning("the context is cut to the %d tokens that fit; see --cache-memory", context)
+    return context, min(pages, slots * -(-context // PAGE_TOKENS))

@@ -1,0 +1,91 @@
+"""Which tokens each of llama.cpp's sequences holds.
+
+A slot keeps its tokens after its request has ended, for later prompts to start from. Slots are
+only a cache: any of them may be emptied between steps, and what it held is then computed again.
+"""
+
+from collections import OrderedDict
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from itertools import compress, count
+from operator import ne
+
+from llmbus.backends.llamacpp.native import Context
+from llmbus.engine.scheduler import Sequence, Span
+
+
+@dataclass(eq=False)
+class Slot:
+    number: int
+    tokens: list[int] = field(default_factory=list)
+    adapter: str | None = None  # the digest of the one that they were computed with
+    owner: Sequence | None = None
+
+    @property
+    def idle(self) -> bool:
+        """The scheduler takes its pages from a sequence that ends or is suspended."""
+        return self.owner is None or not self.owner.holding.pages
+
+
+class Slots:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._by_age = OrderedDict.fromkeys(Slot(number) for number in range(context.sequences))
+        self._by_owner: dict[Sequence, Slot] = {}
+
+    def claim(self, span: Span) -> Slot:
+        """A slot that holds as many as can be had of the tokens before the span's logits."""
+        sequence = span.sequence
+        slot = self._by_owner.get(sequence)
+        if slot and self._keeps(slot, sequence.tokens, span.start):
+            self._cut(slot, span.start)  # wrong guesses end here
+        else:
+            slot = self._replace(sequence, sequence.tokens[: span.end - max(1, span.logits)])
+        self._by_age.move_to_end(slot)
+        return slot
+
+    def evict(self, spare: Collection[Slot]) -> bool:
+        """Empties the slot unused longest, an idle one if there is any; False if none is left."""
+        filled = [slot for slot in self._by_age if slot.tokens and slot not in spare]
+        if filled:
+            self._cut(next((slot for slot in filled if slot.idle), filled[0]), 0)
+        return bool(filled)
+
+    def _keeps(self, slot: Slot, tokens: list[int], length: int) -> bool:
+        return slot.tokens[:length] == tokens[:length] and self._reaches(slot, length)
+
+    def _reaches(self, slot: Slot, length: int) -> bool:
+        return length == len(slot.tokens) or self._context.can_cut(slot.number, length)
+
+    def _replace(self, sequence: Sequence, wanted: list[int]) -> Slot:
+        if old := self._by_owner.pop(sequence, None):
+            old.owner = None
+        donor, length = self._best_donor(wanted, sequence.holding.root)
+        if donor and donor.idle and length == len(donor.tokens):
+            slot = donor  # as on the next turn of a conversation
+        else:
+            slot = next(slot for slot in self._by_age if slot.idle)
+            self._cut(slot, length if slot is donor else 0)
+            if donor and slot is not donor:
+                self._context.copy(donor.number, slot.number, length)
+                slot.tokens = wanted[:length]
+        if slot.owner:
+            del self._by_owner[slot.owner]
+        slot.owner, slot.adapter = sequence, sequence.holding.root
+        self._by_owner[sequence] = slot
+        return slot
+
+    def _best_donor(self, wanted: list[int], adapter: str | None) -> tuple[Slot | None, int]:
+        best, most = None, 0
+        for slot in reversed(self._by_age):
+            if slot.adapter == adapter and len(slot.tokens) > most:
+                differences = compress(count(), map(ne, slot.tokens, wanted))
+                length = next(differences, min(len(slot.tokens), len(wanted)))
+                if length > most and self._reaches(slot, length):
+                    best, most = slot, length
+        return best, most
+
+    def _cut(self, slot: Slot, length: int) -> None:
+        if length < len(slot.tokens):
+            self._context.cut(slot.number, length)
+            del slot.tokens[length:]

@@ -1,0 +1,84 @@
+"""The tokenizer and chat template that a GGUF file holds."""
+
+import ctypes
+from collections.abc import Mapping, Sequence
+from functools import cache
+from typing import Any
+
+import llama_cpp as llama
+from llama_cpp.llama_chat_format import Jinja2ChatFormatter
+from llguidance import LLTokenizer
+from llguidance.llamacpp import lltokenizer_from_vocab
+
+from llmbus.backends.llamacpp.native import Weights
+
+_SPECIAL = llama.LLAMA_TOKEN_ATTR_CONTROL | llama.LLAMA_TOKEN_ATTR_UNKNOWN
+
+
+class GgufTokenizer:
+    def __init__(self, weights: Weights) -> None:
+        self._vocab = vocab = weights.vocab
+        self._piece = cache(self._read_piece)
+        self._formatter = cache(self._new_formatter)
+        self.size: int = llama.llama_vocab_n_tokens(vocab)
+        kinds = [llama.llama_vocab_get_attr(vocab, token) for token in range(self.size)]
+
+        def of_kind(mask: int) -> dict[str, int]:
+            return {self._spell(token): token for token, kind in enumerate(kinds) if kind & mask}
+
+        self.special_tokens: Mapping[str, int] = of_kind(_SPECIAL)
+        self.added_tokens: Mapping[str, int] = of_kind(llama.LLAMA_TOKEN_ATTR_USER_DEFINED)
+        self.eos_ids = frozenset(t for t in range(self.size) if llama.llama_vocab_is_eog(vocab, t))
+        self._bos, self._eos = llama.llama_vocab_bos(vocab), llama.llama_vocab_eos(vocab)
+        adds_bos = llama.llama_vocab_get_add_bos(vocab) and self._bos >= 0
+        self.prefix: Sequence[int] = [self._bos] if adds_bos else []
+        self.suffix: Sequence[int] = []
+        self._adds_space = b"".join(map(self._piece, self.encode("a"))) == b" a"
+
+        usual, with_tools = (
+            (llama.llama_model_chat_template(weights.handle, name) or b"").decode(errors="replace")
+            for name in (None, b"tool_use")
+        )
+        self._templates = {False: usual, True: with_tools or usual}
+        self.chat_template: str | None = usual + with_tools or None
+
+    def encode(self, text: str) -> list[int]:
+        data = text.encode(errors="replace")
+        room = len(data) + 1
+        while True:
+            ids = (llama.llama_token * room)()
+            length = llama.llama_tokenize(self._vocab, data, len(data), ids, room, False, True)
+            if length >= 0:
+                return list(ids[:length])
+            room = -length
+
+    def decode(self, ids: Sequence[int]) -> str:
+        # Not `llama_detokenize`: for some models it drops the space before punctuation.
+        text = b"".join(map(self._piece, ids)).decode(errors="replace")
+        return text.removeprefix(" ") if self._adds_space else text
+
+    def render_chat(
+        self, messages: list[dict[str, Any]], tools: list[dict[str, Any]] | None, *, prompt: bool
+    ) -> str:
+        formatter = self._formatter(self._templates[bool(tools)], prompt)
+        return str(formatter(messages=messages, tools=tools).prompt)
+
+    def for_constraints(self) -> LLTokenizer:
+        return lltokenizer_from_vocab(self._vocab, eos_token=sorted(self.eos_ids) or None)
+
+    def _new_formatter(self, template: str, prompt: bool) -> Any:
+        return Jinja2ChatFormatter(template, self._spell(self._eos), self._spell(self._bos), prompt)
+
+    def _spell(self, token: int) -> str:
+        return self._piece(token).decode(errors="replace")
+
+    def _read_piece(self, token: int) -> bytes:
+        if not 0 <= token < self.size:  # llama.cpp would abort the process
+            return b""
+        room = 64
+        while True:
+            buffer = ctypes.create_string_buffer(room)
+            length = llama.llama_token_to_piece(self._vocab, token, buffer, room, 0, True)
+            if length >= 0:
+                return buffer.raw[:length]
+            room = -length

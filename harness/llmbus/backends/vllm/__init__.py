@@ -1,0 +1,12 @@
+"""vLLM schedules, samples and caches by itself; this package translates jobs for it."""
+
+import os
+
+# Before vLLM is imported. Its engine stays in this process, so neither can outlive the other.
+os.environ["VLLM_NO_USAGE_STATS"] = "1"
+os.environ.setdefault("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
+os.environ.setdefault(
+    "VLLM_WORKER_MULTIPROC_METHOD", "spawn"
+)  # a fork would copy our threads' locks
+os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
+os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")

@@ -1,0 +1,106 @@
+"""Starts vLLM's engine from our settings and `--engine-args`."""
+
+import shlex
+from collections.abc import Mapping
+from typing import Any, NoReturn
+
+import torch
+import transformers
+from vllm import EngineArgs, LLMEngine
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+from llmbus.backends.adapters import BASE, Adapters, named_sources
+from llmbus.backends.constraints import Compiler
+from llmbus.backends.hf_tokenizer import HfTokenizer
+from llmbus.backends.hub import explained
+from llmbus.backends.interface import Model
+from llmbus.backends.resources import thread_count
+from llmbus.backends.vllm.backend import VllmBackend
+from llmbus.backends.vllm.lora import Lora
+from llmbus.protocol import StartupError
+from llmbus.settings import Settings
+
+_DTYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32"}
+_MOST_LOGPROBS = 256  # beam search asks for twice its width
+_LORA_RANKS = (16, 32, 64, 128, 256, 320, 512)
+_LORA_RANK_FOR_FOLDER = 64
+_LORAS_IN_A_BATCH = 4
+
+
+def load(settings: Settings) -> Model:
+    torch.set_num_threads(thread_count(settings))
+    loras = {name: Lora(source) for name, source in named_sources(settings).items()}
+    with explained(settings.model):
+        engine = LLMEngine.from_engine_args(engine_arguments(settings, loras))
+        config = engine.model_config
+        tokenizer = _load_tokenizer(config)
+    backend = VllmBackend(engine, tokenizer)
+    for lora in loras.values():
+        backend.install(lora)
+    return Model(
+        backend=backend,
+        tokenizer=tokenizer,
+        context=config.max_model_len,
+        adapters=Adapters({None: None, BASE: None, **loras}, settings.adapter_dir, Lora),
+        compile=Compiler(tokenizer.for_constraints),
+        facts={
+            "backend": "vllm",
+            "dtype": str(config.dtype).removeprefix("torch."),
+            "device": engine.vllm_config.device_config.device_type,
+        },
+    )
+
+
+def engine_arguments(settings: Settings, loras: Mapping[str | None, Lora]) -> Any:
+    """What `--engine-args` says wins over what our own flags imply."""
+    ours = {
+        "model": settings.model,
+        "dtype": _DTYPES.get(settings.torch_dtype or "auto"),
+        "trust_remote_code": settings.trust_remote_code,
+        "max_model_len": settings.max_context,
+        "max_num_seqs": settings.max_batch,
+        "kv_cache_memory_bytes": settings.cache_memory,
+        "max_logprobs": _MOST_LOGPROBS,
+        "scheduling_policy": "priority",
+        "disable_log_stats": True,
+        "use_tqdm_on_load": False,
+    }
+    if loras or settings.adapter_dir:
+        ranks = [lora.rank for lora in loras.values()]
+        rank = max([*ranks, _LORA_RANK_FOR_FOLDER if settings.adapter_dir else 0])
+        ours |= {
+            "enable_lora": True,
+            "max_loras": _LORAS_IN_A_BATCH if settings.adapter_dir else len(loras),
+            "max_lora_rank": next((r for r in _LORA_RANKS if r >= rank), _LORA_RANKS[-1]),
+        }
+
+    parser = EngineArgs.add_cli_args(FlexibleArgumentParser(add_help=False))
+    parser.set_defaults(**{name: value for name, value in ours.items() if value is not None})
+    parser.error = _refuse
+    try:
+        words = shlex.split(settings.engine_args or "")
+    except ValueError as error:
+        _refuse(str(error))
+    arguments = EngineArgs.from_cli_args(parser.parse_args(words))
+    # Constraints are written for llguidance, and scores are the model's own on every back end.
+    arguments.structured_outputs_config.backend = "guidance"
+    if arguments.logprobs_mode != "raw_logprobs":
+        _refuse("replies promise the model's own log-probabilities; leave --logprobs-mode out")
+    return arguments
+
+
+def _refuse(problem: str) -> NoReturn:
+    raise StartupError(f"--engine-args: {problem}")
+
+
+def _load_tokenizer(config: Any) -> HfTokenizer:
+    """One of our own, since other threads use it while vLLM uses its."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(
+        config.tokenizer,
+        revision=config.tokenizer_revision,
+        trust_remote_code=config.trust_remote_code,
+    )
+    eos_ids = config.try_get_generation_config().get("eos_token_id")
+    text = HfTokenizer(tokenizer, [eos_ids] if isinstance(eos_ids, int) else eos_ids or [])
+    text.size = min(text.size, config.get_vocab_size())
+    return text

@@ -1,0 +1,41 @@
+"""A PEFT LoRA, as vLLM is told of it."""
+
+import json
+import shutil
+import tempfile
+from itertools import count
+from pathlib import Path
+
+from vllm.lora.request import LoRARequest
+
+from llmbus.backends.adapters import digest_of
+from llmbus.backends.hub import explained, local_folder
+from llmbus.protocol import StartupError
+
+_numbers = count(1)
+
+
+class Lora:
+    """Copies the files: vLLM may read them again in any step, and dies if they are gone."""
+
+    def __init__(self, source: str | Path) -> None:
+        self.source = source
+        self.installed = False
+        self._copy = tempfile.TemporaryDirectory(prefix="llmbus-lora-")
+        folder = Path(self._copy.name)
+        with explained(f"adapter {source}"):
+            for path in local_folder(str(source), ["adapter_*"]).glob("adapter_*"):
+                shutil.copyfile(path, folder / path.name)
+            if not (folder / "adapter_config.json").is_file():
+                raise StartupError(f"adapter {source} has no adapter_config.json")
+            config = json.loads((folder / "adapter_config.json").read_bytes())
+            if config.get("peft_type") != "LORA" or any(
+                config.get(option) for option in ("rank_pattern", "alpha_pattern")
+            ):
+                # vLLM would load the patterns' weights and scale them wrongly.
+                cure = "use the transformers back end"
+                raise StartupError(f"adapter {source} is not a LoRA of one rank and scale; {cure}")
+            self.rank = int(config["r"])
+        self.digest = digest_of(folder.iterdir())
+        # The name is the key of vLLM's prefix cache, and the number that of its weight cache.
+        self.request = LoRARequest(self.digest, next(_numbers), str(folder))
