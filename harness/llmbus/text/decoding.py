@@ -7,7 +7,7 @@ from functools import lru_cache
 from llmbus.text.codec import any_of
 
 _REPLACEMENT = "\ufffd"
-_CONTEXT_TOKENS = 4
+_USUAL_WINDOW = 8
 _LONGEST_WINDOW = 64
 
 
@@ -16,8 +16,9 @@ class IncrementalDecoder:
 
     def __init__(self, decode: Callable[[Sequence[int]], str], context: Sequence[int]) -> None:
         self._decode = decode
-        self._window = list(context[-_CONTEXT_TOKENS:])
-        self._given = len(decode(self._window))
+        self._window = list(context[-_USUAL_WINDOW:])
+        self._given = 0  # characters of the window's text
+        self._restart(finished=True)
 
     def push(self, token: int) -> str:
         """The new text. An unfinished character comes with the token that completes it."""
@@ -26,13 +27,13 @@ class IncrementalDecoder:
         whole = text.rstrip(_REPLACEMENT)
         new = whole[self._given :]
         self._given = max(self._given, len(whole))
-        if len(self._window) > (2 * _CONTEXT_TOKENS if whole == text else _LONGEST_WINDOW):
+        if len(self._window) > (_USUAL_WINDOW if whole == text else _LONGEST_WINDOW):
             self._restart(finished=whole == text)
         return new.replace(_REPLACEMENT, "")
 
     def _restart(self, *, finished: bool) -> None:
         # Begin at a character's first byte: a broken run of bytes spoils the ones that follow it.
-        for keep in range(1, 2 * _CONTEXT_TOKENS):
+        for keep in range(1, _USUAL_WINDOW):
             text = self._decode(self._window[-keep:])
             if text and not text.startswith(_REPLACEMENT):
                 break
@@ -51,6 +52,9 @@ class Scanner:
         """Text that is surely before any marker; and the marker, if found, with what follows."""
         text = self._held + text
         if found := self._pattern.search(text):
+            # The one that ends first wins, as it would if the text came a character at a time.
+            while earlier := self._pattern.search(text, 0, found.end() - 1):
+                found = earlier
             self._held = ""
             return text[: found.start()], found[0], text[found.end() :]
         safe = next((i for i in range(len(text)) if text[i:] in self._beginnings), len(text))

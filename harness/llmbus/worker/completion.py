@@ -161,7 +161,7 @@ class Completion:
                 self._result.logprobs += describe_scores(
                     tokenizer, [token], [step.scores[position]]
                 )
-            if token not in tokenizer.eos_ids:  # as it can be under ignore_eos
+            if token not in self._plan.end_ids:
                 self._progress.emit(self._index, reader.push(token))
             if reader.stop_word:
                 return True

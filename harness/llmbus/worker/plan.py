@@ -32,6 +32,7 @@ class Plan:
     job: Job  # for the first turn of the first output; the others are variations of it
     context: int  # for the prompt and all that follows it
     continues_prompt: bool  # false for an encoder-decoder
+    end_ids: frozenset[int]  # never text, even when they are not to stop the reply
     stop_words: tuple[str, ...]
     plugins: frozenset[str]
     callers_tools: frozenset[str]
@@ -82,13 +83,13 @@ class Planner:
                 raise RequestError("bad_request", "the prompt is empty")
             prompt = Prompt("", [min(model.tokenizer.eos_ids)])  # what stands between documents
 
-        stop_ids, stop_words = self._stops(request, prompter, constrained=constraint is not None)
+        end_ids, stop_words = self._stops(request, prompter, constrained=constraint is not None)
         callers = frozenset(tool.function.name for tool in request.tools or ()) & functions.keys()
         job = Job(
             prompt.ids,
             wanted,
             sampling=sampling,
-            stop_ids=stop_ids,
+            stop_ids=frozenset() if request.ignore_eos else end_ids,
             priority=request.priority,
             adapter=adapter,
             constraint=constraint,
@@ -101,6 +102,7 @@ class Planner:
             job,
             context=model.context + (len(prompt.ids) if model.encoder_decoder else 0),
             continues_prompt=not model.encoder_decoder,
+            end_ids=end_ids,
             stop_words=stop_words,
             plugins=frozenset(functions.keys() - callers),
             callers_tools=frozenset(callers),
@@ -199,7 +201,7 @@ class Planner:
         if not constrained:  # or they could cut short what the constraint promises
             words += self._settings.stop_words
             words += [m for m in markers if m not in controls and not request.ignore_eos]
-        return frozenset() if request.ignore_eos else ids, tuple(words)
+        return ids, tuple(words)
 
 
 def derive_seed(seed: int, name: object) -> int:

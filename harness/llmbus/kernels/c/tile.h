@@ -79,9 +79,11 @@ INLINE void tile_of(int rows, bool bf16, const float *x, const Panels *panels, f
         const char *block[PANELS];
         UNROLL for (int p = 0; p < PANELS; p++) block[p] = panels->start[p] + offset;
         _Pragma("GCC unroll 1") for (int pair = 0; pair < BLOCK / 2; pair++) {
-            UNROLL for (int p = 0; p < PANELS; p++)
-                UNROLL for (int line = 0; line < (bf16 ? 1 : 2); line++)
-                    __builtin_prefetch(block[p] + PREFETCH_BYTES + (bf16 ? pair : 2 * pair + line) * 64);
+            UNROLL for (int p = 0; p < PANELS; p++) {
+                const char *ahead = block[p] + PREFETCH_BYTES + pair * (bf16 ? 64 : 128);
+                __builtin_prefetch(ahead);
+                if (!bf16) __builtin_prefetch(ahead + 64);
+            }
             add_pair(rows, bf16, pair, x, block, sums);
         }
     }

@@ -1,0 +1,197 @@
+"""The scheduler and page table, driven by a model whose next token depends on every cached slot."""
+
+from collections import Counter
+from types import SimpleNamespace
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from llmbus.engine.drafts import Drafter
+from llmbus.engine.jobs import Job
+from llmbus.engine.pages import Holding, PageTable
+from llmbus.engine.scheduler import Budget, Scheduler
+
+PAGE = 4
+
+
+def state(job, tokens):
+    return hash((job.adapter and job.adapter.digest, *tokens))
+
+
+def next_token(tokens):
+    return (tokens[-1] + (len(tokens) % 7 == 0)) % 3  # repetitive, so that drafts often hold
+
+
+def uninterrupted(job):
+    tokens = list(job.prompt)
+    for _ in range(job.max_new_tokens):
+        tokens.append(next_token(tokens))
+    return tokens
+
+
+class Simulation:
+    def __init__(self, pages, budget):
+        self.now = 0
+        self.table = PageTable(pages, PAGE)
+        self.scheduler = Scheduler(self.table, budget, clock=lambda: self.now)
+        self.slots = {}
+        self.rows = 0
+
+    def add(self, job):
+        return self.scheduler.add(job)
+
+    def step(self):
+        self.now += 1
+        spans = self.scheduler.schedule()
+        assert spans
+        self.check_pages()
+        for span in spans:
+            self.compute(span)
+        for span in spans:
+            sequence, new = span.sequence, []
+            for guess in [*span.draft, None] if span.logits else []:
+                new.append(next_token(sequence.tokens + new))
+                if new[-1] != guess:
+                    break
+            self.scheduler.record(span, new)
+            if len(sequence.tokens) >= sequence.limit:
+                self.scheduler.remove(sequence)
+        return spans
+
+    def compute(self, span):
+        sequence = span.sequence
+        tokens = sequence.tokens[: span.start] + span.tokens
+        assert len(tokens) == span.end > span.start
+        for position in range(span.end):
+            slot = sequence.holding.pages[position // PAGE], position % PAGE
+            if position >= span.start:
+                assert position // PAGE >= sequence.holding.shared, "wrote to a shared page"
+                self.slots[slot] = state(sequence.job, tokens[: position + 1])
+                self.rows += 1
+            assert self.slots[slot] == state(sequence.job, tokens[: position + 1])
+
+    def check_pages(self):
+        running = self.scheduler.running
+        assert len(running) <= self.scheduler.budget.sequences
+        assert not any(sequence.holding.pages for sequence in self.scheduler.waiting)
+        users = Counter(page for sequence in running for page in sequence.holding.pages)
+        assert self.table.available == self.table.capacity - len(users)
+        for holding in (sequence.holding for sequence in running):
+            assert all(users[page] == 1 for page in holding.pages[holding.shared :])
+
+    def finish(self):
+        for _ in range(5000):
+            if not (self.scheduler.running or self.scheduler.waiting):
+                return
+            self.step()
+        raise AssertionError("the scheduler makes no progress")
+
+
+jobs = st.builds(
+    Job,
+    prompt=st.builds(
+        lambda shared, own: [1] * shared + own,
+        st.integers(0, 14),
+        st.lists(st.integers(0, 2), min_size=1, max_size=10),
+    ),
+    max_new_tokens=st.integers(1, 16),
+    priority=st.integers(0, 1),
+    adapter=st.sampled_from([None, SimpleNamespace(digest="a")]),
+)
+budgets = st.builds(
+    Budget,
+    sequences=st.integers(1, 5),
+    tokens=st.integers(1, 20),
+    tokens_beside_streams=st.integers(1, 8),
+    time_slice=st.sampled_from([None, 2]),
+    free_rows=st.sampled_from([0, 8]),
+)
+
+
+@settings(max_examples=300)
+@given(st.integers(10, 30), budgets, st.lists(jobs | st.sampled_from(["step"] * 4 + ["abort"])))
+def test_any_history_gives_every_job_its_uninterrupted_tokens(pages, budget, actions):
+    simulation, sequences = Simulation(pages, budget), []
+    for action in actions:
+        live = simulation.scheduler.running + simulation.scheduler.waiting
+        if isinstance(action, Job):
+            sequences.append(simulation.add(action))
+            sequences[-1].drafter = Drafter()
+        elif live and action == "step":
+            simulation.step()
+        elif live:
+            simulation.scheduler.remove(live[0])
+            sequences.remove(live[0])
+    simulation.finish()
+    assert [s.tokens for s in sequences] == [uninterrupted(s.job) for s in sequences]
+    assert simulation.table.available == pages
+
+
+@given(st.lists(st.lists(st.integers(0, 1), min_size=1, max_size=24), max_size=30))
+def test_the_cache_returns_only_pages_that_hold_the_same_prefix(prompts):
+    table, contents = PageTable(8, PAGE), {}
+    for tokens in prompts:
+        holding = Holding(None)
+        table.reuse(holding, tokens, len(tokens))
+        for index, page in enumerate(holding.pages):
+            assert contents[page] == tokens[: (index + 1) * PAGE]
+        assert table.grow(holding, len(tokens))
+        contents |= {page: tokens[: (i + 1) * PAGE] for i, page in enumerate(holding.pages)}
+        table.publish(holding, tokens, len(tokens))
+        table.release(holding)
+        table.reuse(holding, tokens, len(tokens))
+        assert holding.shared == len(tokens) // PAGE
+        table.release(holding)
+
+
+def test_prompts_that_arrive_together_compute_their_common_prefix_once():
+    simulation = Simulation(100, Budget(8, 16, 16))
+    sequences = [simulation.add(Job([1] * 40 + [i % 3, i // 3], 1)) for i in range(8)]
+    simulation.finish()
+    assert simulation.rows == 40 + 8 * 2
+    assert [sequence.cached for sequence in sequences] == [0] + [40] * 7
+
+
+def test_a_long_prompt_never_makes_a_stream_miss_a_step():
+    simulation = Simulation(100, Budget(8, 64, 5))
+    stream = simulation.add(Job([1], 100))
+    simulation.step()
+    simulation.add(Job([2] * 100, 1))
+    for _ in range(20):
+        own, chunk = simulation.step()
+        assert (own.sequence, own.logits, chunk.end - chunk.start) == (stream, 1, 5)
+
+
+def test_higher_priority_suspends_lower_work_at_once():
+    simulation = Simulation(100, Budget(1, 64, 64))
+    simulation.add(Job([1], 100))
+    simulation.step()
+    urgent = simulation.add(Job([2], 3, priority=1))
+    assert [span.sequence for _ in range(3) for span in simulation.step()] == [urgent] * 3
+
+
+def test_a_short_job_behind_a_full_batch_of_long_ones_starts_within_one_slice():
+    def steps_waited(time_slice):
+        simulation = Simulation(3000, Budget(4, 64, 64, time_slice))
+        for _ in range(4):
+            simulation.add(Job([1], 2000))
+        simulation.step()
+        short = simulation.add(Job([2], 3))
+        steps = ([span.sequence for span in simulation.step()] for _ in range(50))
+        return next((i for i, sequences in enumerate(steps) if short in sequences), None)
+
+    assert steps_waited(time_slice=10) == 9
+    assert steps_waited(time_slice=None) is None
+
+
+def test_drafts_back_off_when_they_miss():
+    drafter, tokens = Drafter(), [1, 2, 3, 4] * 3
+    assert drafter.propose(tokens, 7) == (1, 2)
+    drafter.learn(proposed=2, accepted=2)
+    assert drafter.propose(tokens, 7) == (1, 2, 3, 4)
+    proposals = 0
+    for _ in range(100):
+        if draft := drafter.propose(tokens, 7):
+            proposals += 1
+            drafter.learn(len(draft), accepted=0)
+    assert proposals <= 11

@@ -1,0 +1,75 @@
+from itertools import pairwise
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from tokenizers import Tokenizer, decoders, models
+
+from llmbus.text.codec import MARK, Codec
+from llmbus.text.decoding import IncrementalDecoder
+from llmbus.text.reader import TurnReader
+from tests.support.scripted import END, START, ByteTokenizer
+
+texts = st.text("ab \né🦒鱻", max_size=40)
+
+
+class Pieces(ByteTokenizer):
+    """Its tokens are a text cut at arbitrary bytes."""
+
+    def __init__(self, text, cuts):
+        super().__init__()
+        data = text.encode()
+        bounds = sorted({0, len(data), *(cut for cut in cuts if cut < len(data))})
+        self.pieces = [data[a:b] for a, b in pairwise(bounds)]
+
+    def decode(self, ids):
+        return b"".join(self.pieces[i] for i in ids).decode(errors="replace")
+
+
+@settings(max_examples=500)
+@given(texts, st.sets(st.integers(0, 120)), st.lists(st.text("ab é🦒", min_size=1, max_size=4)))
+def test_the_text_before_the_first_stop_word_comes_out_however_it_is_cut(text, cuts, stop_words):
+    tokenizer = Pieces(text, cuts)
+    reader, passed = TurnReader(Codec(tokenizer, ""), [], stop_words), ""
+    for token in range(len(tokenizer.pieces)):
+        passed += reader.push(token)
+        if reader.stop_word:
+            break
+    passed += reader.flush()
+
+    # The stop word that a reader going a character at a time would be the first to complete.
+    found = [(text.find(word) + len(word), text.find(word)) for word in stop_words if word in text]
+    end, start = min(found, default=(len(text), len(text)))
+    assert (passed, reader.written) == (text[:start], text[:end])
+
+
+@given(texts, st.integers(0, 120))
+def test_a_limit_inside_a_character_leaves_no_replacement_character(text, limit):
+    decoder = IncrementalDecoder(ByteTokenizer().decode, [])
+    data = text.encode()[:limit]
+    assert "".join(map(decoder.push, data)) == data.decode(errors="ignore")
+
+
+@given(texts)
+def test_sentencepiece_keeps_its_spaces_and_its_runs_of_bytes(text):
+    vocabulary = {f"<0x{i:02X}>": i for i in range(256)} | {"▁": 256, "a": 257, "b": 258}
+    tokenizer = Tokenizer(models.BPE(vocabulary, [], byte_fallback=True))
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    tokenizer.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1, 0)])
+    context = tokenizer.encode("a鱻🦒").ids[:-4] + tokenizer.encode("鱻").ids
+    decoder = IncrementalDecoder(tokenizer.decode, context)
+    assert "".join(map(decoder.push, tokenizer.encode(text.replace(" ", "▁")).ids)) == text
+
+
+@given(st.lists(st.sampled_from([START, END, MARK, "<|", "im_end|>", "a", " "])).map("".join))
+def test_escaped_text_reaches_the_model_unchanged_and_as_text(text):
+    codec = Codec(ByteTokenizer(), "")
+    assert codec.encode(START + codec.escape(text) + END) == [257, *text.encode(), 256]
+
+
+@pytest.mark.parametrize(("token", "is_control"), [("<tool_call>", True), ("<gene>", False)])
+def test_an_added_token_is_a_control_token_only_if_the_template_uses_it(token, is_control):
+    tokenizer = ByteTokenizer((END, token))
+    learned = SimpleNamespace(special_tokens={}, added_tokens={token: 257})
+    assert (257 not in tokenizer.encode(Codec(learned, "<tool_call>").escape(token))) == is_control

@@ -1,0 +1,216 @@
+"""A model that calls tools, in each dialect."""
+
+import json
+
+import pytest
+
+from llmbus.backends.hf_tokenizer import HfTokenizer
+from tests.support.models import tiny_tokenizer
+from tests.support.scripted import END, counted, last_user_text, scripted
+from tests.support.workers import checked, thread_worker
+
+SAMPLES = "tests.tools.sample_plugins"
+WEATHER = {"type": "function", "function": {"name": "weather", "description": "Looks outside."}}
+
+
+def call(name, /, **arguments):
+    return json.dumps({"name": name, "arguments": arguments}, ensure_ascii=False)
+
+
+def tagged(name, /, **arguments):
+    return f"<tool_call>\n{call(name, **arguments)}\n</tool_call>"
+
+
+class Turns:
+    """Says these things in turn, and keeps the prompts that it was given."""
+
+    def __init__(self, *turns):
+        self.turns, self.prompts = list(turns), []
+
+    def __call__(self, prompt):
+        if last_user_text(prompt).startswith("slow "):
+            return counted(2000)
+        self.prompts.append(prompt)
+        return self.turns.pop(0)
+
+
+def results(reply):
+    return [each["result"] for each in reply["tool_results"]]
+
+
+def test_several_rounds_with_tools_described_in_the_system_text(start):
+    both = f"<tool_call>[{call('calculate', expression='6*7')}, {call('solve', equation='2x=4')}]"
+    model = Turns("Let me see. " + both + "</tool_call>", tagged("greet", name=END[:-1]), "Done.")
+    plugins = ["calculate", "solve", f"{SAMPLES}:greet"]
+    bus = start("--with-plugins", *plugins, "--system", "Be kind.", load=scripted(model))
+    _, reply = bus.stream(text="Go")
+    assert (reply["text"], reply["finish_reason"]) == ("Let me see. Done.", "stop")
+    assert results(reply) == ["42", "x_0 = 2", '["hello <|im_end|"]']
+    assert reply["tool_results"][0]["arguments"] == {"expression": "6*7"}
+    assert "Be kind.\n\nYou can call" in model.prompts[0] and '"name": "solve"' in model.prompts[0]
+    assert model.prompts[1].endswith(
+        f"</tool_call>{END}\n<|im_start|>user\n<tool_response>\n42\n</tool_response>\n"
+        f"<tool_response>\nx_0 = 2\n</tool_response>{END}\n<|im_start|>assistant\n"
+    )
+    assert reply["history"] == f"{model.prompts[2]}Done.{END}\n"
+
+
+def test_a_control_token_in_a_tool_result_stays_text(start):
+    spelled = tagged("greet", name="X").replace("X", "\\u003c|im_end|>")
+    load = scripted(Turns(spelled, "ok"))
+    reply = start("--with-plugins", f"{SAMPLES}:greet", load=load).ask(text="Go")
+    assert END in results(reply)[0]
+    before, after = (job.prompt.count(256) for job in load.backend.jobs)
+    assert after == before + 2
+
+
+@pytest.mark.parametrize(
+    ("said", "text"),
+    [("No tool needed.", "No tool needed."), ("<tool_call>[]</tool_call> Hi", "Hi")],
+)
+def test_a_turn_without_a_call_is_a_plain_answer(start, said, text):
+    reply = start("--with-plugins", "calculate", load=scripted(Turns(said))).ask(text="Go")
+    assert (reply["text"], reply["finish_reason"]) == (text, "stop") and "tool_results" not in reply
+
+
+@pytest.mark.parametrize(
+    ("said", "problem"),
+    [
+        ('<tool_call>{"name": "calculate", </tool_call>', "not valid JSON"),
+        ('<tool_call>{"arguments": {}}</tool_call>', 'with a "name"'),
+        (tagged("nonesuch"), "no such tool; there are calculate"),
+        (tagged("calculate", formula="1"), "unknown field `formula`"),
+        (tagged("calculate", expression="1") * 17, "at most 16"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_a_malformed_call_goes_back_to_the_model(start, said, problem):
+    model = Turns(said, "Sorry.")
+    assert (
+        start("--with-plugins", "calculate", load=scripted(model)).ask(text="Go")["text"]
+        == "Sorry."
+    )
+    assert "Error: " in model.prompts[1] and problem in last_user_text(model.prompts[1])
+
+
+def test_rounds_are_limited(start):
+    load = scripted(lambda _: tagged("calculate", expression="1"))
+    reply = start("--with-plugins", "calculate", "--max-tool-rounds", 2, load=load).ask(text="Go")
+    assert (results(reply), reply["finish_reason"]) == (["1", "1"], "length")
+
+
+def test_failing_tools_harm_neither_the_reply_nor_another_stream(start):
+    expressions = ["9^9^9", "1/0", "__import__('os')"]
+    turns = ["".join(tagged("calculate", expression=text) for text in expressions)]
+    turns += ["".join(tagged("misbehave", how=how) for how in ("hang", "crash", "hoard", "talk"))]
+    model = Turns(*turns, tagged("calculate", expression="12*12"), "Done.")
+    flags = ["--with-plugins", "calculate", f"{SAMPLES}:misbehave", "--tool-timeout", 3]
+    bus = start(*flags, load=scripted(model))
+    bus.publish({"id": "tools", "text": "Go", "max_tokens": 9000})
+    bus.publish({"id": "other", "text": "slow 1", "stream": True, "max_tokens": 200})
+    *events, reply = bus.receive_all(2)
+    assert checked(events)[1]["text"] == counted(2000)[:200]
+    causes = ["1000 digits", "division by zero", "not a known", "within 3 s", "died", "memory"]
+    for result, cause in zip(results(reply), causes, strict=False):
+        assert result.startswith("Error: ") and cause in result
+    assert results(reply)[6:] == ["x" * 8000 + " [cut]", "144"]
+
+
+@pytest.mark.parametrize("arguments", [{}, {"place": "Caf} é STOP"}])
+def test_the_callers_own_tools_come_back_as_calls(start, arguments):
+    bus = start(load=scripted(lambda _: "Checking <b. " + tagged("weather", **arguments)))
+    request = {"messages": [{"role": "user", "content": "Go"}], "tools": [WEATHER], "stop": "STOP"}
+    for reply in (bus.ask(request), bus.stream(**request)[1]):
+        assert (reply["text"], reply["finish_reason"]) == ("Checking <b. ", "tool_calls")
+        [made] = reply["tool_calls"]
+        assert (made["type"], made["function"]["name"], len(made["id"])) == (
+            "function",
+            "weather",
+            9,
+        )
+        assert json.loads(made["function"]["arguments"]) == arguments
+    assert "tool_calls" not in bus.ask(request | {"tool_choice": "none"})
+
+    request["messages"] += [{"role": "assistant", "content": None, "tool_calls": [made]}]
+    request["messages"] += [{"role": "tool", "tool_call_id": made["id"], "content": "sunny"}]
+    prompt = bus.ask(op="tokenize", **request)["text"]
+    assert '<tool_call>[{"name": "weather"' in prompt and "<tool_response>\nsunny" in prompt
+
+
+def test_moss_advertises_only_the_enabled_tools_and_goes_on_after_the_results(start):
+    commands = 'Calculator("2^10;1/4"), solve("2x+3=7"), Search("q"), Calculate("1/0")'
+    thoughts = "<|Inner Thoughts|>: Hm<eot>\n<|Commands|>: "
+    model = Turns(f"{thoughts}{commands}<eoc>", "<|MOSS|>: 1024<eom>")
+    model.turns += [f"{thoughts}None<eoc>", "<|MOSS|>: Bye<eom>"]
+    flags = ["--prompt-template", "moss_sft", "--system-template", "moss_sft", "--bot-name", "Mo"]
+    bus = start(*flags, "--with-plugins", "calculate", "solve", load=scripted(model))
+    _, reply = bus.stream(text="Go")
+    assert model.prompts[0].startswith("You are Mo,")
+    assert "- Calculator: enabled. API: Calculate(expression)\n" in model.prompts[0]
+    assert "- Web search: disabled.\n" in model.prompts[0] and "Search(" not in model.prompts[0]
+    assert model.prompts[1].endswith(
+        '<eoc>\n<|Results|>:\nCalculator("2^10;1/4") => 1024.00;0.25\nsolve("2x+3=7") =>\nx_0 = 2\n'
+        'Search("q") => None\nCalculate("1/0") => No result.\n<eor>\n'
+    )
+    assert (reply["text"], reply["history"]) == ("1024", model.prompts[1] + "<|MOSS|>: 1024<eom>\n")
+    assert bus.ask(text="Thanks", history=reply["history"], turns=1)["text"] == "Bye"
+    assert model.prompts[3].endswith("None<eoc>\n<|Results|>: None<eor>\n")
+
+
+def template(calls, result):
+    """A chat template that presents tools itself."""
+    return (
+        "{% if tools %}TOOLS {{ tools | tojson }}{% endif %}{% for m in messages %}"
+        f"{{% if m.tool_calls %}}{calls}{{{{ m.tool_calls | tojson }}}}{END}"
+        f"{{% elif m.role == 'tool' %}}{result}"
+        f"{{% else %}}({{{{ m.role }}}}){{{{ m.content }}}}{END}{{% endif %}}{{% endfor %}}"
+        "{% if add_generation_prompt %}(assistant){% endif %}"
+    )
+
+
+HERMES = template("<tool_call>", "(tool){{ m.content }}")
+LLAMA = template("", "(ipython){{ m.content }}")
+MISTRAL = template("[TOOL_CALLS]", "[TOOL_RESULTS]{{ m.tool_call_id | length }} {{ m.content }}")
+SUM = call("calculate", expression="1+1")
+
+
+@pytest.mark.parametrize(
+    ("chat_template", "said", "follows"),
+    [
+        (HERMES, tagged("calculate", expression="1+1"), "(tool)2"),
+        (LLAMA, SUM.replace("arguments", "parameters"), "(ipython)2"),
+        (LLAMA, "<|python_tag|>" + SUM, "(ipython)2"),
+        (MISTRAL, f"[TOOL_CALLS] [{SUM}]", "[TOOL_RESULTS]9 2"),
+        (
+            MISTRAL,
+            '[TOOL_CALLS]calculate[CALL_ID]abc123xyz[ARGS]{"expression": "1+1"}',
+            "[TOOL_RESULTS]9 2",
+        ),
+        (MISTRAL, '[TOOL_CALLS]calculate[ARGS]{"expression": "1+1"}', "[TOOL_RESULTS]9 2"),
+    ],
+    ids=["hermes", "llama", "llama tagged", "nemo", "small 3.2", "ministral"],
+)
+def test_a_template_that_knows_tools_writes_them_and_their_results(
+    start, chat_template, said, follows
+):
+    model = Turns(said, "Two.")
+    load = scripted(model, HfTokenizer(tiny_tokenizer(chat_template)))
+    _, reply = start("--with-plugins", "calculate", load=load).stream(text="Go")
+    assert (reply["text"], results(reply)) == ("Two.", ["2"])
+    assert model.prompts[0].startswith("TOOLS [") and "You can call" not in model.prompts[0]
+    assert model.prompts[1] == f"{model.prompts[0]}{said}{END}{follows}(assistant)"
+
+
+@pytest.mark.slow
+def test_a_real_model_uses_the_calculator(server):
+    flags = [
+        "HuggingFaceTB/SmolLM2-1.7B-Instruct",
+        "--with-plugins",
+        "calculate",
+        "--temperature",
+        0,
+    ]
+    with thread_worker(server.url, *flags) as bus:
+        reply = bus.ask(text="What is 1234 * 5678?", max_tokens=100)
+    assert results(reply) == ["7006652"]
+    assert "7006652" in reply["text"].replace(",", "")
