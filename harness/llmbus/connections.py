@@ -1,6 +1,7 @@
 """Connects to Redis by URL, and tells passing trouble from trouble that retrying cannot mend."""
 
 import asyncio
+import contextlib
 import logging
 import re
 from typing import Any
@@ -8,6 +9,7 @@ from urllib.parse import parse_qsl, urlencode, urlsplit
 
 from redis import exceptions
 from redis.asyncio import Redis, RedisCluster, Sentinel
+from redis.asyncio.cluster import ClusterNode
 from redis.asyncio.connection import parse_url
 from redis.asyncio.retry import Retry
 from redis.asyncio.sentinel import MasterNotFoundError
@@ -50,7 +52,9 @@ def _connect(url: str, password: str | None, *, one_node: bool) -> Any:
     query = dict(parse_qsl(parts.query))
     for shape_changer in ("protocol", "legacy_responses", "decode_responses"):
         query.pop(shape_changer, None)
-    of_sentinels = {name: query.pop(f"sentinel_{name}", None) for name in ("username", "password")}
+    of_sentinels: dict[str, Any] = {
+        name: query.pop(f"sentinel_{name}", None) for name in ("username", "password")
+    }
     service, _, db = parts.path[1:].partition("/")
     path = f"/{db}" if mode == "sentinel" else parts.path
     plain = f"{scheme}://{credentials}{at}{hosts.partition(',')[0]}{path}?{urlencode(query)}"
@@ -63,10 +67,18 @@ def _connect(url: str, password: str | None, *, one_node: bool) -> Any:
     }
     single = Redis.from_url(plain, **options)
     single.connection_pool.make_connection()  # connects to nothing, but refuses an unknown option
-    if not mode or (mode == "cluster" and one_node):
+    if not mode:
+        return single
+    default_port = 26379 if mode == "sentinel" else 6379
+    places = [urlsplit(f"//{host}") for host in hosts.split(",")]
+    addresses = [(place.hostname or "localhost", place.port or default_port) for place in places]
+    if mode == "cluster" and one_node:
+        pool = single.connection_pool
+        pool.connection_class = _to_first_that_answers(pool.connection_class, addresses)
         return single
     if mode == "cluster":
-        return RedisCluster.from_url(plain, **options)
+        others = [ClusterNode(*address) for address in addresses[1:]]
+        return RedisCluster.from_url(plain, startup_nodes=others, **options)
     if mode != "sentinel" or not service:
         raise ValueError(mode)
 
@@ -76,12 +88,20 @@ def _connect(url: str, password: str | None, *, one_node: bool) -> Any:
     tls: dict[str, Any] = {"ssl": scheme == "rediss"} | {
         k: v for k, v in options.items() if k.startswith("ssl_")
     }
-    places = [urlsplit(f"//{host}") for host in hosts.split(",")]
-    sentinels = Sentinel(
-        [(place.hostname or "localhost", place.port or 26379) for place in places],
-        sentinel_kwargs={"socket_timeout": 1, "retry": options["retry"], **tls, **of_sentinels},
-    )
-    return sentinels.master_for(service, **options | tls)
+    of_sentinels |= tls | {"socket_timeout": 1, "retry": options["retry"]}
+    return Sentinel(addresses, sentinel_kwargs=of_sentinels).master_for(service, **options | tls)
+
+
+def _to_first_that_answers(kind: Any, addresses: list[tuple[str, int]]) -> Any:
+    class ToAnyNode(kind):  # type: ignore[misc]
+        async def _connect(self) -> None:
+            for self.host, self.port in addresses[:-1]:
+                with contextlib.suppress(OSError):
+                    return await super()._connect()  # type: ignore[no-any-return]
+            self.host, self.port = addresses[-1]
+            return await super()._connect()  # type: ignore[no-any-return]
+
+    return ToAnyNode
 
 
 def without_secrets(url: str) -> str:
@@ -116,7 +136,8 @@ def refusal(error: BaseException) -> str | None:
 class Patience:
     """Waits out an outage, with one log line at each end of it."""
 
-    def __init__(self, activity: str) -> None:
+    def __init__(self, redis: Any, activity: str) -> None:
+        self._redis = redis
         self._activity = activity
         self._delay = 0.0
 
@@ -124,14 +145,15 @@ class Patience:
     def in_outage(self) -> bool:
         return self._delay > 0
 
-    async def wait(self, error: BaseException, redis: Any = None) -> None:
+    async def wait(self, error: BaseException) -> None:
         if not (self._delay or refusal(error)):
             # After the colon, Sentinel's error lists its connections with their settings.
             cause = str(error).partition(" : ")[0] or "no answer"
             log.warning("waiting for Redis, %s: %s", self._activity, cause)
-        if isinstance(error, exceptions.ReadOnlyError) and isinstance(redis, Redis):
-            # After a failover behind one host name, only a new connection finds the new primary.
-            await redis.connection_pool.disconnect(inuse_connections=False)
+        if isinstance(self._redis, Redis):
+            # Idle connections are likely as dead, or lead to a primary that has been demoted.
+            with contextlib.suppress(*REDIS_ERRORS):
+                await self._redis.connection_pool.disconnect(inuse_connections=False)
         self._delay = min(0.5, 2 * self._delay or 0.02)
         await self.pause(error, self._delay)
 

@@ -32,11 +32,12 @@ def is_listening(port):
 
 
 class RedisServer:
-    def __init__(self, folder, *options, port=None):
+    def __init__(self, folder, *options, port=None, config=None):
         self.port = port or free_port()
         self.url = f"redis://127.0.0.1:{self.port}/0"
-        self._command = [PROGRAM, "--bind", "127.0.0.1", "--port", str(self.port), "--save", ""]
-        self._command += ["--dir", str(folder), *map(str, options)]
+        self._command = [PROGRAM, *([str(config)] if config else []), "--bind", "127.0.0.1"]
+        self._command += ["--port", str(self.port), "--save", "", "--dir", str(folder)]
+        self._command += map(str, options)
         self.process = None
 
     def start(self):

@@ -46,6 +46,15 @@ class Bus:
     def key(self, name):
         return f"llmbus:{{{self.queue}}}:{name}"
 
+    def pending(self):
+        return self.redis.xpending(self.key("requests"), "workers")["pending"]
+
+    def leftovers(self):
+        """What the queue still holds of any request, besides its reply."""
+        kinds = ("job:*", "journal:*", "id:*", "channel-reply:*", "active", "waiting", "deadlines")
+        keys = [key for kind in kinds for key in self.redis.keys(self.key(kind))]
+        return keys + self.redis.xrange(self.key("requests")) + ["pending"] * self.pending()
+
     # Pub/sub
 
     def listen(self):
@@ -94,6 +103,11 @@ class Bus:
                 if is_final(event):
                     return
 
+    def stored(self, request_id):
+        """The events that there are now, also any behind a final one."""
+        entries = self.redis.xrange(self.key(f"reply:{request_id}"))
+        return [json.loads(fields[b"json"]) for _, fields in entries]
+
     def result(self, request_id):
         return list(self.follow(request_id))[-1]
 
@@ -140,8 +154,7 @@ def thread_worker(url, *flags, load=load_model, as_original=False):
             yield bus
     finally:
         if not ended.done():
-            for _ in range(2):
-                loop.call_soon_threadsafe(worker.stop)
+            loop.call_soon_threadsafe(lambda: (worker.stop(), worker.stop()))
         ended.result(PATIENCE)
 
 
@@ -162,10 +175,13 @@ class ProcessWorker:
         assert self.process.poll() is None, self.log
         return self
 
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
     def __enter__(self):
         return self
 
     def __exit__(self, *_):
-        self.process.kill()
-        self.process.wait()
+        self.kill()
         print(self.log[-4000:])  # shown when the test fails

@@ -1,6 +1,7 @@
 """`llmbus serve`: runs a worker until it is told to stop."""
 
 import asyncio
+import logging
 import os
 import signal
 import sys
@@ -30,7 +31,7 @@ def main(
     try:
         uvloop.run(_serve(settings, load))
     except LlmbusError as error:
-        print(f"llmbus: {error}", file=sys.stderr)
+        logging.getLogger("llmbus").error("%s", error)
         status = 1
     # A thread that is still loading, or hung, inside torch would block or crash a tidy exit.
     if any(thread.name in ("model", "slow work") for thread in threading.enumerate()):

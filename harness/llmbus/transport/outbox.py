@@ -65,7 +65,7 @@ class Outbox:
             await self._next_batch()
 
     async def run(self) -> None:
-        patience = Patience("to publish replies")
+        patience = Patience(self._redis, "to publish replies")
         while True:
             await self._wake.wait()
             self._wake.clear()

@@ -107,7 +107,7 @@ class QueueTransport:
         self._beat_now()
 
     async def run(self) -> None:
-        patience = Patience("to reach the queue")
+        patience = Patience(self._redis, "to reach the queue")
         while True:
             self._wake.clear()
             try:
@@ -117,7 +117,7 @@ class QueueTransport:
                 self._caught_up.clear()
                 # Every lease has lapsed in an outage. Let their holders come back first.
                 self._reclaim_after = time.monotonic() + self._settings.lease / 2 + 1
-                await patience.wait(error, self._redis)
+                await patience.wait(error)
                 continue
             patience.recovered()
             if self._wake.is_set() or self._arrivals or self._additions or self._to_write:

@@ -58,7 +58,7 @@ class Subscriber:
         return self._serving or bool(self._seat and self._linked and self._seat.standing_by)
 
     async def run(self) -> None:
-        patience = Patience("to subscribe")
+        patience = Patience(self._redis, "to subscribe")
         while not self._stopping:
             self._pubsub = self._redis.pubsub()
             try:

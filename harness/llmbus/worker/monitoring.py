@@ -5,6 +5,7 @@ import contextlib
 import logging
 import time
 from collections.abc import Callable, Iterator
+from typing import get_args
 
 from prometheus_client import (
     CollectorRegistry,
@@ -12,10 +13,12 @@ from prometheus_client import (
     Gauge,
     Histogram,
     ProcessCollector,
+    disable_created_metrics,
     generate_latest,
 )
 
-from llmbus.protocol import Reply, StartupError
+from llmbus.protocol import ErrorCode, Reply, StartupError
+from llmbus.protocol.replies import FinishReason
 from llmbus.transport.delivery import Delivery
 
 log = logging.getLogger("llmbus.requests")
@@ -29,6 +32,7 @@ class Monitor:
         self.is_ready: Callable[[], bool] = lambda: False
         self.running_now = 0
         self.served = 0
+        disable_created_metrics()  # type: ignore[no-untyped-call]
         self._registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
 
@@ -38,8 +42,11 @@ class Monitor:
         def histogram(name: str, text: str) -> Histogram:
             return Histogram(f"llmbus_{name}_seconds", text, buckets=_SECONDS, registry=registry)
 
-        self._replies = counter("requests", "Requests answered", "finish_reason")
-        self._errors = counter("errors", "Requests failed", "code")
+        replies = counter("requests", "Requests answered", "finish_reason")
+        errors = counter("errors", "Requests failed", "code")
+        # Each starts at zero, or Prometheus would not see its first rise.
+        self._outcomes = {reason: replies.labels(reason) for reason in get_args(FinishReason)}
+        self._outcomes |= {code: errors.labels(code) for code in get_args(ErrorCode)}
         self._prompt = counter("prompt_tokens", "Tokens in prompts")
         self._cached = counter("cached_tokens", "Prompt tokens that the prefix cache supplied")
         self._completion = counter("completion_tokens", "Tokens generated")
@@ -63,7 +70,7 @@ class Monitor:
         seconds = time.monotonic() - delivery.submitted
         self._duration.observe(seconds)
         outcome = reply.error.code if reply.error else reply.finish_reason
-        (self._errors if reply.error else self._replies).labels(outcome).inc()
+        self._outcomes[outcome].inc()
         facts: dict[str, object] = {
             "id": reply.id,
             "outcome": outcome,

@@ -1,0 +1,19 @@
+import pytest
+
+from benchmarks import chaos
+
+
+def test_a_short_chaos_run():
+    assert chaos.main(["--requests", "200", "--faults", "8"]) == 0
+
+
+CHUNKS = [{"delta": "a", "seq": 0}, {"delta": "b", "seq": 1}]
+FINAL = {"text": "ab", "finish_reason": "stop"}
+
+
+@pytest.mark.parametrize(
+    "events",
+    [[], CHUNKS, [*CHUNKS, FINAL, FINAL], [CHUNKS[1], FINAL], [CHUNKS[0], *CHUNKS, FINAL], [FINAL]],
+)
+def test_the_check_notices_a_lost_or_repeated_event(events):
+    assert chaos.verdict([*CHUNKS, FINAL], "ab") == "right" != chaos.verdict(events, "ab")

@@ -1,0 +1,151 @@
+"""Workers die, stall and leave; every request still ends once, with the same text."""
+
+import json
+import signal
+import sys
+import time
+
+from tests.support.scripted import counted, scripted
+from tests.support.servers import wait_until
+from tests.support.workers import checked, is_final, thread_worker
+
+SHORT_LEASE = ("--lease", 0.5)
+LONG_LEASE = ("--lease", 3600)
+
+
+def has_chunks(bus, name, count):
+    return lambda: bus.redis.xlen(bus.key(f"reply:{name}")) >= count
+
+
+def text_of(bus, name):
+    """Checks all that is stored, so that a second final message would show."""
+    bus.result(name)
+    return checked(bus.stored(name))[1]["text"]
+
+
+def test_twenty_requests_survive_a_sigkill_mid_batch(bus, spawn):
+    first = spawn(bus, *SHORT_LEASE, "--max-batch", 8)
+    names = [bus.submit(text=f"slow {60 + n}", stream=n % 4 != 3) for n in range(20)]
+    wait_until(has_chunks(bus, names[0], 5))
+    first.kill()
+    assert not all(is_final((bus.stored(name) or [{}])[-1]) for name in names)
+    spawn(bus, *SHORT_LEASE)
+    for n, name in enumerate(names):
+        assert bus.result(name)["text"] == counted(60 + n)
+        assert len(bus.stored(name)) == 1 if n % 4 == 3 else text_of(bus, name)
+    assert bus.leftovers() == []
+
+
+def test_a_worker_that_stalled_past_its_lease_writes_nothing_more(bus, spawn):
+    stalled = spawn(bus, *SHORT_LEASE)
+    for name, count in (("ends", 150), ("deleted", 150), ("runs", 400)):
+        bus.submit(id=name, text=f"slow {count}", stream=True)
+    wait_until(has_chunks(bus, "runs", 5))
+    stalled.process.send_signal(signal.SIGSTOP)
+    other = spawn(bus, "--lease", 2)
+    bus.result("ends"), bus.result("deleted")
+    bus.redis.delete(bus.key("reply:deleted"))
+    stalled.process.send_signal(signal.SIGCONT)
+
+    assert (text_of(bus, "ends"), text_of(bus, "runs")) == (counted(150), counted(400))
+    other.kill()
+    assert bus.result(bus.submit(text="hi"))["text"] == "hi"
+    assert (bus.stored("deleted"), bus.leftovers()) == ([], [])
+
+
+def test_sigterm_hands_work_back_without_waiting_for_the_lease(bus, spawn):
+    first = spawn(bus, *LONG_LEASE)
+    name = bus.submit(text="slow 150", stream=True, n=2)
+    wait_until(has_chunks(bus, name, 6))
+    first.process.terminate()
+    assert first.process.wait() == 0
+    assert (bus.pending(), is_final(bus.stored(name)[-1])) == (0, False)
+
+    spawn(bus, *LONG_LEASE)
+    assert text_of(bus, name) == counted(150)
+    *chunks, reply = bus.stored(name)
+    assert "".join(chunk["delta"] for chunk in chunks if chunk["index"] == 1) == counted(150)
+    assert reply["usage"]["completion_tokens"] == 2 * (len(counted(150)) + 1)
+
+
+def test_a_tool_that_has_answered_is_not_called_again(bus):
+    def script(prompt):
+        if "</tool_call>" not in prompt.rpartition("roll it")[2]:
+            return 'I roll. <tool_call>{"name": "roll", "arguments": {}}</tool_call>'
+        return prompt.rpartition("<tool_response>")[2].split()[0] + counted(500)
+
+    slow = scripted(script)
+    step = slow.backend.step
+    slow.backend.step = lambda: time.sleep(0.01) or step()
+    flags = [*bus.flags, "--with-plugins", "tests.transport.dice:roll"]
+    with thread_worker(bus.url, *flags, load=slow):
+        name = bus.submit(text="roll it", stream=True)
+        wait_until(has_chunks(bus, name, 30))
+    assert not is_final(bus.stored(name)[-1])
+    with thread_worker(bus.url, *flags, load=scripted(script)):
+        [call] = bus.result(name)["tool_results"]
+    assert text_of(bus, name) == f"I roll. {call['result']}{counted(500)}"
+
+
+def test_a_reply_that_its_reader_trimmed_is_written_again(bus, spawn):
+    first = spawn(bus, *LONG_LEASE)
+    name = bus.submit(text="slow 150", stream=True)
+    wait_until(has_chunks(bus, name, 6))
+    bus.redis.xtrim(bus.key(f"reply:{name}"), 1, approximate=False)
+    first.process.terminate()
+    first.process.wait()
+    spawn(bus)
+    wait_until(lambda: not bus.leftovers())
+    assert text_of(bus, name) == counted(150)
+
+
+def test_a_request_that_kills_workers_is_failed_and_its_neighbours_are_not(bus, spawn):
+    names = [bus.submit(text="count 20", stream=True) for _ in range(2)]
+    bus.submit(id="poison", text="die")
+    names += [bus.submit(text="count 20", stream=True) for _ in range(2)]
+    deaths = 0
+    while not bus.stored("poison"):
+        worker = spawn(bus, *SHORT_LEASE, "--max-deliveries", 3, wait=False)
+        wait_until(lambda: worker.process.poll() or bus.stored("poison"))  # noqa: B023
+        deaths += worker.process.poll() == 9
+
+    assert deaths == 3
+    assert "dead-letter" in bus.result("poison")["error"]["message"]
+    [(_, dead)] = bus.redis.xrange(bus.key("dead"))
+    assert (dead[b"id"], json.loads(dead[b"json"])["text"]) == (b"poison", "die")
+    assert [text_of(bus, name) for name in names] == [counted(20)] * 4
+    assert bus.leftovers() == []
+
+
+def test_a_request_that_gets_further_outlives_more_workers_than_the_limit(bus, spawn):
+    name = bus.submit(text="slow 250", stream=True)
+    for _ in range(4):
+        stored = len(bus.stored(name))
+        worker = spawn(bus, *SHORT_LEASE, "--max-deliveries", 3, wait=False)
+        wait_until(has_chunks(bus, name, stored + 3))
+        worker.kill()
+    spawn(bus, *SHORT_LEASE, "--max-deliveries", 3)
+    assert text_of(bus, name) == counted(250)
+
+
+def test_the_real_model_goes_on_mid_sentence_with_the_same_text(bus, spawn, start):
+    from llmbus.backends import load_model
+    from tests.support.models import DEVICE, SMOL
+
+    flags = [SMOL, "--torch-dtype", "fp32", "--device", DEVICE, "--lease", 2]
+    request = {"text": "Tell a story about a fox.", "temperature": 0.9, "top_p": 1, "seed": 7}
+    request |= {"n": 2, "max_new_tokens": 48, "ignore_eos": True, "stream": True}
+    name = bus.submit(**request)
+    first = spawn(
+        bus, *flags, command=(sys.executable, "predict_redis.py", "--prompt-template=auto")
+    )
+    wait_until(has_chunks(bus, name, 10))
+    first.kill()
+    assert not is_final(bus.stored(name)[-1])
+
+    start(*bus.flags, *flags, load=load_model)
+    assert text_of(bus, name)
+    resumed, whole = bus.result(name), bus.result(bus.submit(**request))
+    assert resumed["outputs"] == whole["outputs"]
+    assert resumed["outputs"][0] != resumed["outputs"][1]
+    assert resumed["history"] == whole["history"]
