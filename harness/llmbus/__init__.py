@@ -1,0 +1,34 @@
+"""A language model behind Redis. This top level is the client."""
+
+import importlib
+
+TYPE_CHECKING = False  # as typing's, without the time that importing typing takes
+if TYPE_CHECKING:
+    from llmbus.client import (
+        AsyncClient,
+        BusError,
+        Client,
+        LlmbusError,
+        NoWorkerError,
+        ParseError,
+        Reply,
+        RequestError,
+    )
+
+__all__ = [
+    "AsyncClient",
+    "BusError",
+    "Client",
+    "LlmbusError",
+    "NoWorkerError",
+    "ParseError",
+    "Reply",
+    "RequestError",
+]
+
+
+def __getattr__(name: str) -> object:
+    """Imports the client on first use, since tool processes and `--help` have no need of it."""
+    if name not in __all__:
+        raise AttributeError(f"module 'llmbus' has no attribute {name!r}")
+    return getattr(importlib.import_module("llmbus.client"), name)

@@ -8,12 +8,32 @@ from collections.abc import Callable, Sequence
 
 from llmbus.protocol import LlmbusError
 
-_COMMANDS = {
-    "demo": "start a private Redis and a worker, and chat",
-    "serve": "run a worker",
-    "status": "show a queue's workers and backlog",
+_GROUPS = {
+    "start here": {
+        "demo": "start a private Redis and a worker, and chat",
+    },
+    "use a model": {
+        "chat": "hold a conversation",
+        "ask": "ask once, with pipes in and out",
+        "batch": "answer every row of a file",
+    },
+    "run a service": {
+        "serve": "run a worker",
+        "gateway": "serve OpenAI's HTTP API and a chat page in front of a queue",
+        "status": "show a queue's workers and backlog",
+        "templates": "list the prompt formats, or show a conversation's exact prompt",
+    },
 }
-_EXTRAS = {"rdh": "worker", "psutil": "worker", "prometheus_client": "worker", "uvloop": "worker"}
+_COMMANDS = [name for group in _GROUPS.values() for name in group]
+_EPILOG = """\
+examples:
+  llmbus demo
+  llmbus serve HuggingFaceTB/SmolLM2-360M-Instruct
+  git diff | llmbus ask "Write a commit message for this"
+
+`llmbus COMMAND --help` describes a command."""
+_EXTRAS = dict.fromkeys(["rdh", "psutil", "prometheus_client", "uvloop"], "worker")
+_EXTRAS |= dict.fromkeys(["starlette", "uvicorn"], "gateway")
 _INTERRUPTED = 130
 
 
@@ -22,12 +42,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="llmbus",
         usage="llmbus COMMAND [options]",
-        description="A language model behind Redis.\n\ncommands:\n"
-        + "\n".join(f"  {name:<11}{text}" for name, text in _COMMANDS.items()),
-        epilog="`llmbus COMMAND --help` describes a command.",
+        description="A language model behind Redis."
+        + "".join(
+            f"\n\n{title}:" + "".join(f"\n  {name:<11}{text}" for name, text in group.items())
+            for title, group in _GROUPS.items()
+        ),
+        epilog=_EPILOG,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("command", choices=_COMMANDS, nargs="?", help=argparse.SUPPRESS)
+    parser.add_argument(
+        "command", choices=_COMMANDS, nargs="?", metavar="COMMAND", help=argparse.SUPPRESS
+    )
     parser.add_argument("--version", action="store_true", help="show the version and exit")
     chosen = parser.parse_args(arguments[:1])
     if chosen.version:
@@ -56,7 +81,8 @@ def _run(command: Callable[[], int]) -> int:
     except ModuleNotFoundError as error:
         if error.name not in _EXTRAS:
             raise
-        problem = f"this command needs {error.name}: pip install 'llmbus[{_EXTRAS[error.name]}]'"
+        cure = f"pip install '.[{_EXTRAS[error.name]}]' in the llmbus checkout"
+        problem = f"this command needs {error.name}: {cure}"
     except KeyboardInterrupt:
         return _INTERRUPTED
     except BrokenPipeError:  # the reader, such as `head`, has all it wants

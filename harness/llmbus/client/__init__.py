@@ -1,0 +1,29 @@
+"""The Python client. `AsyncClient` does the work; `Client` runs one in a thread."""
+
+from llmbus.client.asynchronous import AsyncClient
+from llmbus.client.blocking import Client
+from llmbus.client.conversations import AsyncConversation, Conversation
+from llmbus.client.errors import BusError, NoWorkerError, ParseError
+from llmbus.client.options import Input, Options
+from llmbus.client.status import Status, WorkerStatus
+from llmbus.client.streams import AsyncStream, Stream
+from llmbus.protocol import LlmbusError, Reply, RequestError
+
+__all__ = [
+    "AsyncClient",
+    "AsyncConversation",
+    "AsyncStream",
+    "BusError",
+    "Client",
+    "Conversation",
+    "Input",
+    "LlmbusError",
+    "NoWorkerError",
+    "Options",
+    "ParseError",
+    "Reply",
+    "RequestError",
+    "Status",
+    "Stream",
+    "WorkerStatus",
+]

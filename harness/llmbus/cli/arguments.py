@@ -1,0 +1,116 @@
+"""Flags that the client commands share."""
+
+import argparse
+import json
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from llmbus.client import Client, Options
+from llmbus.client.asynchronous import DEFAULT_TIMEOUT, DEFAULT_URL
+from llmbus.client.options import prepare
+from llmbus.protocol import RequestError
+from llmbus.protocol.requests import MAX_MESSAGE_BYTES
+from llmbus.settings import DEFAULT_QUEUE
+
+_REQUEST_FLAGS: dict[str, dict[str, Any]] = {
+    "system": {"metavar": "TEXT", "help": "the system text"},
+    "adapter": {"metavar": "NAME", "help": "one of the worker's adapters"},
+    "max_new_tokens": {"metavar": "N", "type": int, "help": "the longest reply"},
+    "temperature": {"metavar": "T", "type": float, "help": "0 is greedy"},
+    "top_k": {"metavar": "K", "type": int, "help": "sample among this many tokens"},
+    "top_p": {"metavar": "P", "type": float, "help": "sample within this much probability"},
+    "seed": {"metavar": "N", "type": int, "help": "makes sampling repeatable"},
+    "stop": {"metavar": "TEXT", "action": "append", "help": "ends the reply; repeatable"},
+    "json_schema": {"metavar": "JSON|FILE", "help": "the reply must fit this schema"},
+    "regex": {"metavar": "PATTERN", "help": "the reply must match this"},
+    "choices": {"metavar": "TEXT", "nargs": "+", "help": "the reply must be one of these"},
+    "priority": {"metavar": "N", "type": int, "help": "higher runs first"},
+}
+
+
+def new_parser(command: str, description: str, *examples: str) -> argparse.ArgumentParser:
+    return argparse.ArgumentParser(
+        prog=f"llmbus {command}",
+        description=description,
+        epilog="examples:\n" + "\n".join(f"  {example}" for example in examples),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+
+
+def add_flag(group: Any, name: str, **options: Any) -> None:
+    """Takes - or _ alike, as the worker's flags do."""
+    shown = group.add_argument("--" + name.replace("_", "-"), **options)
+    if "_" in name:
+        hidden = {"dest": shown.dest, "help": argparse.SUPPRESS, "default": argparse.SUPPRESS}
+        group.add_argument(f"--{name}", **options | hidden)
+
+
+def add_url_flag(group: Any) -> None:
+    text = f"default: LLMBUS_REDIS_URL, or {DEFAULT_URL}"
+    add_flag(group, "redis_url", metavar="URL", help=text)
+
+
+def add_bus_flags(parser: argparse.ArgumentParser, *, channels: bool = True) -> None:
+    group = parser.add_argument_group("Redis")
+    add_url_flag(group)
+    route = group.add_mutually_exclusive_group()
+    add_flag(route, "queue", metavar="NAME", help=f"default: LLMBUS_QUEUE, or {DEFAULT_QUEUE}")
+    if channels:
+        text = "use pub/sub: the worker's --redis_in and --redis_out"
+        add_flag(route, "channels", nargs=2, metavar=("IN", "OUT"), help=text)
+
+
+def add_request_flags(
+    parser: argparse.ArgumentParser, *, timeout: float | None = DEFAULT_TIMEOUT
+) -> None:
+    group = parser.add_argument_group("the request (unset is the worker's default)")
+    for name, options in _REQUEST_FLAGS.items():
+        add_flag(group, name, **options)
+    text = f"for each reply (default: {f'{timeout:g}' if timeout else 'none'})"
+    add_flag(group, "timeout", metavar="SECONDS", type=float, default=timeout, help=text)
+
+
+def request_options(parser: argparse.ArgumentParser, flags: argparse.Namespace) -> Options:
+    options: Any = {
+        name: value for name in _REQUEST_FLAGS if (value := getattr(flags, name)) is not None
+    }
+    options["timeout"] = flags.timeout
+    try:
+        if flags.json_schema is not None:
+            options["json_schema"] = read_json(flags.json_schema)
+        prepare("", options)
+    except (RequestError, ValueError) as error:
+        parser.error(str(error))
+    return Options(**options)
+
+
+def read_json(source: str) -> Any:
+    """JSON itself, or the name of a file of it. Raises ValueError."""
+    try:
+        if source.lstrip().startswith(("{", "[")):
+            return json.loads(source)
+        with Path(source).expanduser().open("rb") as file:
+            return json.loads(file.read(MAX_MESSAGE_BYTES))
+    except (OSError, ValueError, RecursionError) as error:
+        raise ValueError(f"cannot read {source[:60]} as JSON: {error}") from None
+
+
+def open_client(flags: argparse.Namespace) -> Client:
+    channels: Sequence[str] | None = getattr(flags, "channels", None)
+    pair = (channels[0], channels[1]) if channels else None
+    return Client(flags.redis_url, queue=flags.queue, channels=pair)
+
+
+def whole_number(least: int, most: int) -> Callable[[str], int]:
+    def convert(text: str) -> int:
+        if not (text.isdecimal() and least <= int(text) <= most):
+            raise argparse.ArgumentTypeError(f"must be from {least} to {most}, got {text}")
+        return int(text)
+
+    return convert
+
+
+def from_environment(name: str) -> str | None:
+    return os.environ.get(f"LLMBUS_{name}") or None  # compose passes unset on as empty

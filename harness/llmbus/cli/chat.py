@@ -1,0 +1,98 @@
+"""`llmbus chat`: a conversation at the terminal."""
+
+import contextlib
+import importlib
+import sys
+import time
+from collections.abc import Sequence
+
+from llmbus.cli import arguments as shared
+from llmbus.cli.terminal import remark, show
+from llmbus.client import Client, Conversation, LlmbusError, Options
+
+_HELP = '''\
+/reset   forget the conversation
+/exit    leave, as Ctrl-D does
+"""      begin and end a message of several lines
+Ctrl-C   cancel the reply'''
+_FENCE = '"""'
+
+
+def main(arguments: Sequence[str]) -> int:
+    parser = shared.new_parser(
+        "chat",
+        f"Holds a conversation. From a pipe, each line is a turn.\n\n{_HELP}",
+        "llmbus chat",
+        'llmbus chat --redis-url redis://host --system "Answer in French"',
+    )
+    shared.add_bus_flags(parser)
+    shared.add_request_flags(parser)
+    flags = parser.parse_args(arguments)
+    options = shared.request_options(parser, flags)
+    with shared.open_client(flags) as client:
+        converse(client, options)
+    return 0
+
+
+def converse(client: Client, options: Options) -> None:
+    interactive = sys.stdin.isatty()
+    model = client.info()["model"]
+    if interactive:
+        with contextlib.suppress(ImportError):
+            importlib.import_module("readline")  # gives `input` line editing and a history
+        remark(f"Chatting with {model}. /help lists the commands; Ctrl-D leaves.")
+    conversation = client.conversation(**options)
+    while (text := _read(interactive=interactive)) is not None:
+        match text.strip():
+            case "":
+                pass
+            case "/exit" | "/quit":
+                return
+            case "/help" | "/?":
+                remark(_HELP)
+            case "/reset":
+                conversation.reset()
+                remark("[the conversation is forgotten]")
+            case _ if interactive:
+                _answer(conversation, text)
+            case _:
+                show(conversation.stream(text))
+
+
+def _read(*, interactive: bool) -> str | None:
+    """The next message, or None at the end."""
+    try:
+        line = input("\n> " if interactive else "").removeprefix("\ufeff").removesuffix("\r")
+        if line.strip() != _FENCE:
+            return line
+        lines = []
+        while (line := input(". " if interactive else "")).strip() != _FENCE:
+            lines.append(line)
+        return "\n".join(lines)
+    except UnicodeDecodeError:
+        raise LlmbusError(f"the input is not {sys.stdin.encoding}; save it as that") from None
+    except EOFError:
+        if interactive:
+            print()
+        return None
+    except KeyboardInterrupt:
+        if not interactive:
+            raise
+        remark("\n[Ctrl-D or /exit leaves]")
+        return ""
+
+
+def _answer(conversation: Conversation, text: str) -> None:
+    """Neither a failure nor Ctrl-C ends the conversation."""
+    began = time.monotonic()
+    try:
+        reply = show(conversation.stream(text))
+    except KeyboardInterrupt:
+        remark("[cancelled]")
+    except LlmbusError as error:
+        remark(f"[{error}]")
+    else:
+        for call in reply.tool_results or ():
+            remark(f"[{call.name}: {call.result[:200]}]")
+        if reply.usage:
+            remark(f"[{reply.usage.completion_tokens} tokens in {time.monotonic() - began:.1f} s]")

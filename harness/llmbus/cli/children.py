@@ -1,0 +1,33 @@
+"""Child processes that cannot outlive this one, even if it is killed."""
+
+import contextlib
+import os
+import signal
+import subprocess
+from collections.abc import Sequence
+from typing import Any, Self
+
+# The read ends when this process does. The keeper then kills its group: itself and the children.
+_KEEPER = ["/bin/sh", "-c", "trap '' HUP INT TERM; read line; kill -s KILL 0"]
+
+
+class Children:
+    """They have a process group of their own, so Ctrl-C at the terminal does not reach them."""
+
+    def __init__(self) -> None:
+        self._keeper = subprocess.Popen(_KEEPER, stdin=subprocess.PIPE, process_group=0)
+        self._started: list[subprocess.Popen[bytes]] = []
+
+    def start(self, command: Sequence[str], **options: Any) -> subprocess.Popen[bytes]:
+        self._started.append(subprocess.Popen(command, process_group=self._keeper.pid, **options))
+        return self._started[-1]
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self._keeper.pid, signal.SIGKILL)
+        for process in self._started:
+            process.wait()
+        self._keeper.communicate()

@@ -1,0 +1,80 @@
+"""`llmbus gateway`: OpenAI's HTTP API in front of one or more queues."""
+
+import contextlib
+import ipaddress
+import signal
+import socket
+import sys
+from collections.abc import Sequence
+
+import uvicorn
+
+from llmbus.cli import arguments as shared
+from llmbus.cli.terminal import remark
+from llmbus.client import AsyncClient, LlmbusError
+from llmbus.client.asynchronous import DEFAULT_TIMEOUT
+from llmbus.gateway.app import create_app
+from llmbus.gateway.guard import Rules
+from llmbus.settings import DEFAULT_QUEUE
+
+_DRAIN_SECONDS = 25
+
+
+def main(arguments: Sequence[str]) -> int:
+    parser = shared.new_parser(
+        "gateway",
+        "Serves OpenAI's HTTP API under /v1, and a chat page at /. It keeps no state.",
+        "llmbus gateway",
+        "LLMBUS_API_KEY=secret llmbus gateway --host 0.0.0.0 --queue chat --queue code",
+    )
+    parser.add_argument("--host", default="127.0.0.1", help="default: 127.0.0.1")
+    parser.add_argument(
+        "--port", metavar="N", type=shared.whole_number(0, 65535), default=8000,
+        help="0 is any free port (default: 8000)",
+    )  # fmt: skip
+    text = "that callers must send (default: LLMBUS_API_KEY, which other users cannot see)"
+    shared.add_flag(parser, "api_key", metavar="KEY", help=text)
+    shared.add_flag(
+        parser, "max_requests", metavar="N", type=shared.whole_number(1, 10**6), default=1000,
+        help="open at once; more get status 429 (default: 1000)",
+    )  # fmt: skip
+    parser.add_argument(
+        "--timeout", metavar="SECONDS", type=shared.whole_number(1, 10**7),
+        default=DEFAULT_TIMEOUT, help=f"for each request (default: {DEFAULT_TIMEOUT:g})",
+    )  # fmt: skip
+    group = parser.add_argument_group("Redis")
+    shared.add_url_flag(group)
+    text = f"repeatable; the first is the default (default: LLMBUS_QUEUE, or {DEFAULT_QUEUE})"
+    group.add_argument("--queue", metavar="NAME", action="append", help=text)
+    flags = parser.parse_args(arguments)
+
+    queues = flags.queue or [shared.from_environment("QUEUE") or DEFAULT_QUEUE]
+    clients = {q: AsyncClient(flags.redis_url, queue=q, timeout=flags.timeout) for q in queues}
+    key = (flags.api_key or shared.from_environment("API_KEY") or "").strip() or None
+    with _listen(flags.host, flags.port) as listener:
+        host, port = listener.getsockname()[:2]
+        local = ipaddress.ip_address(host).is_loopback
+        if not (local or key):
+            remark("llmbus: there is no LLMBUS_API_KEY, so whoever reaches this port is served")
+        app = create_app(clients, Rules(key, flags.max_requests, local_only=local and not key))
+        config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=_DRAIN_SECONDS)
+        place = f"[{host}]" if ":" in host else host
+        remark(f"serving {', '.join(queues)} at http://{place}:{port}/v1, with a chat page at /")
+        # Once it has drained, uvicorn raises the signal again.
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+        with contextlib.suppress(KeyboardInterrupt):
+            uvicorn.Server(config).run([listener])
+    return 0
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, port), family=family, backlog=2048)
+    except OSError as error:
+        problem = (error.strerror or str(error)).partition(" (")[0]
+        raise LlmbusError(
+            f"cannot listen on {host}:{port}: {problem}; see --host, --port"
+        ) from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
+    return listener

@@ -1,0 +1,136 @@
+"""Writes a batch's results, and remembers how far it got."""
+
+import csv
+import fcntl
+import io
+import json
+import os
+import re
+import secrets
+import sys
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import msgspec
+
+from llmbus.cli.rows import Row
+from llmbus.cli.terminal import harmless
+from llmbus.protocol import LlmbusError, Reply
+
+_FORMULA = re.compile(r"[\t\r\n]|[\s\x00-\x1f\ufeff\u200b]*[=+\-@＝＋－＠]")
+_NUMBER = re.compile(r"[+-]?[0-9]+([.,][0-9]+)?")
+_OWN_COLUMNS = ("line", "reply", "finish_reason", "error")
+_PLACE_BYTES = 256
+
+
+class JsonLines:
+    header = b""
+
+    def encode(self, row: Row, reply: Reply) -> bytes:
+        answer = msgspec.to_builtins(msgspec.structs.replace(reply, id=None))
+        record = json.dumps({"line": row.line, "input": row.fields, **answer}, ensure_ascii=False)
+        return record.encode(errors="replace") + b"\n"
+
+
+class Table:
+    def __init__(self, columns: Sequence[str], delimiter: str) -> None:
+        self._columns = columns
+        self._delimiter = delimiter
+        names = [f"input_{name}" if name in _OWN_COLUMNS else name for name in columns]
+        # The mark is what makes Excel read UTF-8.
+        self.header = "\ufeff".encode() + self._record(["line", *names, *_OWN_COLUMNS[1:]])
+
+    def encode(self, row: Row, reply: Reply) -> bytes:
+        given = [row.fields.get(name) for name in self._columns]
+        error = reply.error and reply.error.message
+        return self._record([row.line, *given, reply.text, reply.finish_reason, error])
+
+    def _record(self, values: Sequence[Any]) -> bytes:
+        # Always quoted, or a spreadsheet that splits at semicolons would find new cells inside.
+        text = io.StringIO()
+        writer = csv.writer(text, delimiter=self._delimiter, quoting=csv.QUOTE_ALL)
+        writer.writerow(map(_cell, values))
+        return text.getvalue().encode(errors="replace")
+
+
+def _cell(value: Any) -> str:
+    if value is None:
+        return ""
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
+
+
+class Place(msgspec.Struct):
+    job: str  # a digest of the input and the options
+    run: str  # requests are named after it, so that a later start finds their replies
+    rows: int = 0
+    failed: int = 0
+    bytes: int = 0
+
+
+class Results:
+    """Beside an unfinished file lies OUT.resume, which says how much of the file is whole."""
+
+    def __init__(
+        self, path: Path | None, job: str, cleanup: ExitStack, *, overwrite: bool = False
+    ) -> None:
+        self.place = Place(job, secrets.token_hex(8))
+        self._file: BinaryIO = sys.stdout.buffer
+        self._note: BinaryIO | None = None
+        if path is None:
+            return
+        if path.exists() and not path.is_file():  # a pipe or a device
+            self._file = cleanup.enter_context(path.open("wb"))
+            return
+
+        note = path.with_name(path.name + ".resume")
+        self._file = cleanup.enter_context(path.open("ab"))
+        try:
+            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise LlmbusError(f"another batch is writing {path}") from None
+        size = path.stat().st_size
+        if not overwrite and note.exists() and note.stat().st_size:
+            self.place = _resumed(note, job, size)
+        elif not overwrite and size:
+            raise LlmbusError(f"{path} exists, and no batch is unfinished; pass --overwrite")
+        self._file.truncate(self.place.bytes)
+        note.touch()
+        self._note = cleanup.enter_context(note.open("r+b"))
+        self._save()
+
+    @property
+    def resumable(self) -> bool:
+        return self._note is not None
+
+    def write(self, data: bytes, *, rows: int = 1, failed: bool = False) -> None:
+        self._file.write(harmless(data.decode()).encode() if self._file.isatty() else data)
+        self._file.flush()
+        self.place.rows += rows
+        self.place.failed += failed
+        self.place.bytes += len(data)
+        self._save()
+
+    def finish(self) -> None:
+        if self._note:
+            os.fsync(self._file.fileno())
+            Path(self._note.name).unlink()
+
+    def _save(self) -> None:
+        if self._note:  # one small write in place, which a kill cannot tear
+            os.pwrite(self._note.fileno(), msgspec.json.encode(self.place).ljust(_PLACE_BYTES), 0)
+
+
+def _resumed(note: Path, job: str, size: int) -> Place:
+    cure = "pass --overwrite to start again"
+    try:
+        place = msgspec.json.decode(note.read_bytes(), type=Place)
+    except msgspec.DecodeError:
+        raise LlmbusError(f"{note} is damaged; {cure}") from None
+    if place.job != job:
+        raise LlmbusError(f"{note} is from a batch with other input or options; {cure}")
+    if size < place.bytes:
+        raise LlmbusError(f"{note} counts more rows than the output still has; {cure}")
+    return place

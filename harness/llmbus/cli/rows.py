@@ -1,0 +1,219 @@
+"""Reads rows from JSON Lines, CSV or plain lines, as people and their programs save them."""
+
+import csv
+import io
+import json
+import re
+from collections import deque
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any, BinaryIO, Literal, TextIO
+
+from llmbus.cli.encodings import UNDECODED, find_encoding
+from llmbus.protocol import LlmbusError
+from llmbus.protocol.requests import MAX_MESSAGE_BYTES as MAX_ROW
+
+Format = Literal["jsonl", "csv", "lines"]
+
+_SUFFIXES: dict[str, Format] = {
+    **dict.fromkeys(["jsonl", "ndjson", "json"], "jsonl"),
+    **dict.fromkeys(["csv", "tsv", "tab", "psv"], "csv"),
+}
+_DELIMITERS = ",;\t|"
+_HEADER_LINES = 50  # how far down a header may stand
+_TOO_LONG = f"the row is over {MAX_ROW:,} characters"
+_JSON = json.JSONDecoder(strict=False, parse_constant=lambda _: None)  # NaN is pandas' "missing"
+_BETWEEN_VALUES = re.compile(r"[\s,]*")
+
+
+@dataclass(frozen=True)
+class Row:
+    line: int  # where it begins
+    fields: dict[str, Any] = field(default_factory=dict)
+    problem: str | None = None
+
+
+def plain_name(name: str) -> str:
+    """Names that differ only in case, spaces, - and _ are the same."""
+    return re.sub(r"[\s_\-\ufeff\u200b]", "", name).casefold()
+
+
+class Rows:
+    """Can be read several times, and holds one row in memory."""
+
+    def __init__(
+        self,
+        file: BinaryIO,
+        name: str,
+        columns: Collection[str],
+        kind: Format | None = None,
+        encoding: str | None = None,
+    ) -> None:
+        """A table's header is the first row with all of `columns`."""
+        self._name = name
+        self._columns = columns
+        encoding = encoding or find_encoding(file, name)
+        errors = "replace" if re.search("16|32", encoding) else "surrogateescape"
+        self._text: TextIO = io.TextIOWrapper(file, encoding, errors)
+        self.kind = kind or _SUFFIXES.get(name.lower().rpartition(".")[2]) or self._guess()
+
+    def __iter__(self) -> Iterator[Row]:
+        read = {"jsonl": self._json, "csv": self._table, "lines": self._plain}[self.kind]
+        for row in read():
+            if UNDECODED.search(json.dumps(row.fields, ensure_ascii=False)):
+                row = Row(row.line, problem="the row has bytes that are not text; see --encoding")  # noqa: PLW2901
+            yield row
+
+    def _guess(self) -> Format:
+        first = next((text for _, text in self._lines() if text.strip()), "")
+        if re.match(r'\s*(\[\s*)?\{\s*("|$)|\s*\[\s*$', first):
+            return "jsonl"
+        return "csv" if set(map(plain_name, self._columns)) - {"text"} else "lines"
+
+    def _lines(self) -> Iterator[tuple[int, str]]:
+        """Numbered from 1. A line over the limit is cut just past it."""
+        self._text.seek(0)
+        number = 0
+        while line := self._text.readline(MAX_ROW + 1):
+            rest = line
+            while rest and not rest.endswith("\n"):
+                rest = self._text.readline(MAX_ROW)
+            number += 1
+            # Joined files have byte order marks inside; old programs pad the end.
+            yield number, line.lstrip("\ufeff").rstrip("\x00\x1a")
+
+    def _plain(self) -> Iterator[Row]:
+        for number, line in self._lines():
+            if len(line) > MAX_ROW:
+                yield Row(number, problem=_TOO_LONG)
+            elif line.strip():
+                yield Row(number, {"text": line.strip()})
+
+    def _json(self) -> Iterator[Row]:
+        """One value a line; or, if the first line opens more than it closes, any layout."""
+        first, second = [*islice((t.strip() for _, t in self._lines() if t.strip()), 2), "", ""][:2]
+        if first.startswith("[") or (
+            (first == "{" or first.startswith('{"')) and second[:1] == '"'
+        ):
+            yield from self._json_document()
+            return
+        for number, line in self._lines():
+            if len(line) > MAX_ROW:
+                yield Row(number, problem=_TOO_LONG)
+            elif (text := line.strip().removesuffix(",")) and not text.startswith(("#", "//")):
+                try:
+                    yield _json_row(number, _JSON.decode(text))
+                except (ValueError, RecursionError) as error:
+                    yield Row(number, problem=_not_json(error))
+
+    def _json_document(self) -> Iterator[Row]:
+        """A list, or indented objects one after another. After a fault nothing can be trusted."""
+        self._text.seek(0)
+        text, place, number, in_list = "", 0, 1, False
+        while True:
+            if len(text) - place < MAX_ROW and (more := self._text.read(2 * MAX_ROW)):
+                text, place = text[place:] + more, 0
+            gap = _BETWEEN_VALUES.match(text, place)
+            assert gap is not None
+            number, place = number + gap[0].count("\n"), gap.end()
+            if text[place : place + 1] in ("", "\x00", "\x1a"):
+                return
+            if text[place] == ("]" if in_list else "["):
+                in_list, place = not in_list, place + 1
+                continue
+            try:
+                value, end = _JSON.raw_decode(text, place)
+            except (ValueError, RecursionError) as error:
+                where = number + text.count("\n", place, getattr(error, "pos", place))
+                raise LlmbusError(f"{self._name}, line {where}: {_not_json(error)}") from None
+            yield _json_row(number, value)
+            number, place = number + text.count("\n", place, end), end
+
+    def _table(self) -> Iterator[Row]:
+        csv.field_size_limit(MAX_ROW)
+        start, header, delimiter = self._header()
+        for number, cells in _records(self._lines(), delimiter):
+            if number <= start or (isinstance(cells, list) and not "".join(cells).strip()):
+                continue
+            if isinstance(cells, str):
+                yield Row(number, problem=cells)
+                continue
+            values = [cell.strip() for cell in cells]
+            if len(header) == 1 and "".join(values[1:]):  # a lone column needs no quotes
+                values = [delimiter.join(cells).strip()]
+            if values[: len(header)] == header:  # repeated, where files were joined
+                continue
+            fields = {name: value for name, value in zip(header, values, strict=False) if name}
+            counts = f"the row has {len(values)} cells and the header {len(header)}"
+            problem = f"{counts}; quote a cell that holds {delimiter!r}"
+            yield Row(number, fields, problem if "".join(values[len(header) :]) else None)
+
+    def _header(self) -> tuple[int, list[str], str]:
+        """Its line, its names and the delimiter. Titles and notes may stand above it."""
+        head = list(islice(self._lines(), _HEADER_LINES))
+        wanted = set(map(plain_name, self._columns))
+        candidates = [
+            (number, [cell.strip() for cell in cells], delimiter)
+            for delimiter in _DELIMITERS
+            for number, cells in _records(iter(head), delimiter)
+            if isinstance(cells, list) and "".join(cells).strip()
+        ]
+        if not candidates:
+            return _HEADER_LINES, [], ","
+        candidates.sort(key=lambda each: (each[0], -len(each[1])))
+        for number, cells, delimiter in candidates:
+            names = [plain_name(cell) for cell in cells]
+            if wanted <= set(names):
+                if twice := [name for name in wanted if names.count(name) > 1]:
+                    problem = f"two columns are named {twice[0]}; rename one"
+                    raise LlmbusError(f"{self._name}, line {number}: {problem}")
+                while not cells[-1]:
+                    cells.pop()
+                return number, cells, delimiter
+        widest = max(candidates[: 5 * len(_DELIMITERS)], key=lambda each: len(each[1]))[1]
+        raise LlmbusError(
+            f"{self._name} has no header with {', '.join(self._columns)}; its columns seem to be "
+            f"{', '.join(widest)[:200]}. Name them in --prompt '... {{column}} ...', or pass "
+            "--format lines"
+        )
+
+
+def _records(
+    lines: Iterator[tuple[int, str]], delimiter: str
+) -> Iterator[tuple[int, list[str] | str]]:
+    """Cells, or what is wrong. A quote that is never closed costs its own line and no other."""
+    again: deque[tuple[int, str]] = deque()
+    taken: list[tuple[int, str]] = []
+
+    def feed() -> Iterator[str]:
+        while line := (again.popleft() if again else next(lines, None)):
+            taken.append(line)
+            if len(line[1]) > MAX_ROW:
+                raise csv.Error(_TOO_LONG)
+            yield re.sub(r'(?<=") +$', "", line[1])
+
+    while True:
+        try:
+            for cells in csv.reader(
+                feed(), delimiter=delimiter, strict=True, skipinitialspace=True
+            ):
+                yield taken[0][0], cells
+                taken.clear()
+            return
+        except csv.Error as error:
+            yield taken[0][0], f'the row is not CSV ({error}); write a " inside quotes as ""'
+            again.extendleft(reversed(taken[1:]))
+            taken.clear()
+
+
+def _json_row(number: int, value: object) -> Row:
+    if isinstance(value, str):
+        return Row(number, {"text": value})
+    if isinstance(value, dict):
+        return Row(number, value)
+    return Row(number, problem='the row is neither an object, as {"text": "Hi"} is, nor a string')
+
+
+def _not_json(error: Exception) -> str:
+    return f"the row is not JSON ({getattr(error, 'msg', 'it is nested too deeply')})"

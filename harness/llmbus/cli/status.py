@@ -1,0 +1,84 @@
+"""`llmbus status`: a queue's workers and backlog."""
+
+import sys
+import time
+from collections.abc import Sequence
+
+import msgspec
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.table import Table
+from rich.text import Text
+
+from llmbus.cli import arguments as shared
+from llmbus.cli.terminal import harmless, remark, write
+from llmbus.client import BusError, Client, Status
+
+_WATCH_SECONDS = 1
+_NO_WORKER = 3
+
+
+def main(arguments: Sequence[str]) -> int:
+    parser = shared.new_parser(
+        "status",
+        f"Shows a queue's workers and backlog. Exits with {_NO_WORKER} if it has no worker.",
+        "llmbus status --watch",
+        "llmbus status --queue summaries --json",
+    )
+    parser.add_argument("--watch", action="store_true", help="refresh every second, until Ctrl-C")
+    parser.add_argument("--json", action="store_true", help="write one line of JSON each time")
+    shared.add_bus_flags(parser, channels=False)
+    flags = parser.parse_args(arguments)
+    console = Console(width=None if sys.stdout.isatty() else 200)
+
+    def print_once(status: Status) -> None:
+        if flags.json:
+            write(msgspec.json.encode(status).decode() + "\n")
+        else:
+            console.print(_render(status))
+
+    with shared.open_client(flags) as client:
+        status = client.status()
+        if flags.watch and console.is_terminal and not flags.json:
+            with Live(_render(status), console=console, auto_refresh=False) as live:
+                while True:
+                    later = _next(client)
+                    live.update(_plain(later) if isinstance(later, str) else _render(later))
+                    live.refresh()
+        print_once(status)
+        while flags.watch:
+            later = _next(client)
+            remark(later) if isinstance(later, str) else print_once(later)
+    return 0 if status.workers else _NO_WORKER
+
+
+def _next(client: Client) -> Status | str:
+    """An outage is something to watch too."""
+    time.sleep(_WATCH_SECONDS)
+    try:
+        return client.status()
+    except BusError as error:
+        return str(error)
+
+
+def _plain(value: object) -> Text:
+    return Text(harmless(str(value)))
+
+
+def _render(status: Status) -> RenderableType:
+    count = len(status.workers)
+    summary = (
+        f"queue {status.queue}: {count or 'no'} worker{'' if count == 1 else 's'}, "
+        f"{status.running:,} running, {status.waiting:,} waiting, {status.dead:,} dead letters"
+    )
+    if not count:
+        return _plain(f"{summary}\nStart one with `llmbus serve --queue {status.queue}`.")
+    table = Table(box=None, pad_edge=False)
+    for title in ("worker", "model", "back end", "adapters", "load", "served", "channel"):
+        table.add_column(title, overflow="fold")
+    for worker in status.workers:
+        load = f"{worker.running}/{worker.limits.get('max_batch', '?')}"
+        cells = [worker.name, worker.model, worker.backend, ", ".join(worker.adapters), load]
+        cells += [f"{worker.served:,}", "holds" if worker.holds_channel else ""]
+        table.add_row(*map(_plain, cells))
+    return Group(_plain(summary), table)

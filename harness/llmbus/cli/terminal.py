@@ -1,0 +1,46 @@
+"""Shows a model's text without letting it command the terminal."""
+
+import re
+import sys
+
+from llmbus.client import Reply, Stream
+
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def harmless(text: str) -> str:
+    return _CONTROLS.sub("\ufffd", text.replace("\r", ""))
+
+
+def write(text: str) -> None:
+    """To a pipe or a file, the text goes exactly as it is, in UTF-8."""
+    if sys.stdout.isatty():
+        data = harmless(text).encode(sys.stdout.encoding, "replace")
+    else:
+        data = text.encode(errors="replace")
+    sys.stdout.flush()
+    sys.stdout.buffer.write(data)
+    sys.stdout.buffer.flush()
+
+
+def remark(text: str) -> None:
+    print(harmless(text), file=sys.stderr, flush=True)
+
+
+def show(stream: Stream) -> Reply:
+    """Writes a reply as it comes, and ends its last line whatever happens."""
+    last = "\n"
+    try:
+        with stream:
+            for piece in stream:
+                write(piece)
+                last = piece or last
+    finally:
+        if not last.endswith("\n"):
+            write("\n")
+    reply = stream.reply
+    if reply.finish_reason == "length":
+        remark("[cut short: raise --max-new-tokens for more]")
+    if reply.truncated:
+        remark(f"[{reply.truncated} tokens of the input did not fit, and were left out]")
+    return reply

@@ -1,0 +1,226 @@
+"""The client's core."""
+
+import asyncio
+import contextlib
+import os
+from collections import deque
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Mapping, Sequence
+from typing import Any, Self, TypeVar, Unpack, overload
+
+from llmbus.client.conversations import AsyncConversation
+from llmbus.client.links import ChannelLink, Event, Link, QueueLink
+from llmbus.client.options import Input, Options, Outgoing, prepare
+from llmbus.client.shapes import parse_reply, schema_of
+from llmbus.client.status import Status
+from llmbus.client.streams import AsyncStream, succeeded
+from llmbus.protocol import LlmbusError, Reply, RequestError
+from llmbus.protocol.replies import Failure, Score
+from llmbus.settings import DEFAULT_QUEUE
+
+DEFAULT_URL = "redis://localhost:6379/0"
+DEFAULT_TIMEOUT = 600.0
+LOOK_AHEAD = 4  # times `concurrency`: how far `map` runs ahead of a slow input
+_FAREWELL_SECONDS = 2.0  # for the last cancels to reach Redis
+
+Item = Input | Mapping[str, Any]  # for `map`: an input, or a request's own fields
+T = TypeVar("T")
+
+
+class AsyncClient:
+    """Connects on first use, and belongs to the event loop that it is then in.
+
+    `url`, `password` and `queue` default to LLMBUS_REDIS_URL, LLMBUS_REDIS_PASSWORD and
+    LLMBUS_QUEUE. `channels`, a worker's `(redis_in, redis_out)`, chooses pub/sub in place of the
+    queue. With `wait_for_worker`, a request waits in a queue that no worker serves yet, instead
+    of raising `NoWorkerError`.
+    """
+
+    def __init__(
+        self,
+        url: str | None = None,
+        *,
+        password: str | None = None,
+        queue: str | None = None,
+        channels: tuple[str, str] | None = None,
+        timeout: float | None = DEFAULT_TIMEOUT,
+        wait_for_worker: bool = False,
+    ) -> None:
+        if channels and (queue or wait_for_worker):
+            raise LlmbusError("channels go with neither queue nor wait_for_worker")
+        url = url or os.environ.get("LLMBUS_REDIS_URL") or DEFAULT_URL
+        queue = queue or os.environ.get("LLMBUS_QUEUE") or DEFAULT_QUEUE
+        password = password or os.environ.get("LLMBUS_REDIS_PASSWORD") or None
+        self._link: Link = (
+            ChannelLink(url, password, *channels) if channels else QueueLink(url, password, queue)
+        )
+        self._timeout = timeout
+        self._needs_worker = not wait_for_worker
+        self._open: set[str] = set()  # requests that only this client could collect
+        self._cancels: set[asyncio.Task[None]] = set()
+
+    async def ask(self, given: Input | None = None, /, **options: Unpack[Options]) -> Reply:
+        """Sends the user's text or a list of messages, and returns the reply."""
+        return await self._ask(given, options)
+
+    def stream(self, given: Input | None = None, /, **options: Unpack[Options]) -> AsyncStream:
+        request = self._prepare(given, {**options, "stream": True})
+        return AsyncStream(request.id, self._exchange(request))
+
+    def conversation(self, **options: Unpack[Options]) -> AsyncConversation:
+        """The options hold for every turn."""
+        return AsyncConversation(self, options)
+
+    @overload
+    async def parse(self, given: Input, shape: type[T], /, **options: Unpack[Options]) -> T: ...
+    @overload
+    async def parse(self, given: Input, shape: object, /, **options: Unpack[Options]) -> Any: ...
+    async def parse(self, given: Input, shape: object, /, **options: Unpack[Options]) -> Any:
+        """The reply as a `shape`: a pydantic model, a dataclass, another type or a JSON Schema."""
+        reply = await self._ask(given, {**options, "json_schema": schema_of(shape)})
+        return parse_reply(reply, shape)
+
+    async def score(
+        self, given: Input | None, continuations: Sequence[str], /, **options: Unpack[Options]
+    ) -> list[Score]:
+        """How likely each continuation is as the reply."""
+        return (await self._ask(given, {**options, "score": continuations})).scores or []
+
+    async def tokenize(self, given: Input | None = None, /, **options: Unpack[Options]) -> Reply:
+        """The prompt as the model would get it, in `text`, `tokens` and `count`."""
+        return await self._ask(given, {**options, "op": "tokenize"})
+
+    async def submit(self, given: Input | None = None, /, **options: Unpack[Options]) -> str:
+        """Returns an id for `result`. A queue takes the request even while it has no worker."""
+        request = self._prepare(given, {"timeout": None, **options})
+        await self._link.check(needs_worker=False)
+        async with _within(self._timeout, "Redis did not take the request"):
+            await self._link.send(request)
+        return request.id
+
+    async def result(self, request_id: str, /, *, timeout: float | None = None) -> Reply:
+        """Waits for a submitted request. Giving up on it here does not cancel it."""
+        await self._link.check(needs_worker=False)
+        async with _within(self._timeout if timeout is None else timeout, "no reply"):
+            return succeeded(await _last(self._link.follow(request_id, None)))
+
+    async def cancel(self, request_id: str, /) -> None:
+        """The request ends with the finish reason "cancelled", unless it has ended already."""
+        await self._link.cancel(request_id)
+
+    async def map(
+        self, items: Iterable[Item], /, *, concurrency: int = 64, **options: Unpack[Options]
+    ) -> AsyncGenerator[Reply]:
+        """Yields a reply for each item, in order. One that failed has `error`, and ends nothing."""
+        room = await self._open_room(concurrency)
+        window: deque[asyncio.Task[Reply]] = deque()
+        try:
+            for item in items:
+                window.append(asyncio.create_task(self._answer_item(item, options, room)))
+                while window and (len(window) >= LOOK_AHEAD * concurrency or window[0].done()):
+                    yield await window.popleft()
+            while window:
+                yield await window.popleft()
+        finally:
+            for task in window:
+                task.cancel()
+            await asyncio.gather(*window, return_exceptions=True)
+
+    async def info(self) -> dict[str, Any]:
+        """The model, back end, adapters and limits, from whichever worker answers."""
+        return (await self._ask(None, {"op": "info"})).info or {}
+
+    async def status(self) -> Status:
+        """The queue's live workers and backlog. It needs no worker."""
+        return await self._link.status()
+
+    async def aclose(self) -> None:
+        for request_id in list(self._open):
+            self._abandon(request_id)
+        if self._cancels:
+            await asyncio.wait(self._cancels)
+        await self._link.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()
+
+    def _prepare(self, given: Input | None, fields: Mapping[str, Any]) -> Outgoing:
+        return prepare(given, {"timeout": self._timeout, **fields, **self._link.address})
+
+    async def _ask(self, given: Input | None, fields: Mapping[str, Any]) -> Reply:
+        return succeeded(await _last(self._exchange(self._prepare(given, fields))))
+
+    async def _open_room(self, concurrency: int) -> asyncio.Semaphore:
+        if concurrency < 1:
+            raise RequestError("bad_request", f"concurrency must be 1 or more, got {concurrency}")
+        await self._link.check(needs_worker=self._needs_worker)
+        return asyncio.Semaphore(concurrency)
+
+    async def _answer_item(self, item: Item, options: Options, room: asyncio.Semaphore) -> Reply:
+        given, fields = (
+            (None, {**options, **item}) if isinstance(item, Mapping) else (item, options)
+        )
+        try:
+            async with room:
+                # Checked once for all items, so that a long run outlasts a restart of its workers.
+                return await _last(self._exchange(self._prepare(given, fields), checked=True))
+        except RequestError as error:
+            failure = Failure(error.code, error.message)
+            return Reply(text="", error=failure, metadata=fields.get("metadata"))
+
+    async def _exchange(self, request: Outgoing, *, checked: bool = False) -> AsyncGenerator[Event]:
+        """Sends a request and yields its events. If nobody is left to read them, cancels it."""
+        if not checked:
+            await self._link.check(needs_worker=self._needs_worker)
+        began = asyncio.get_running_loop().time()
+        event: Event | None = None
+        if not request.named:
+            self._open.add(request.id)
+        try:
+            async with _within(request.timeout, "Redis did not take the request", began):
+                await self._link.send(request)
+            async with contextlib.aclosing(self._link.follow(request.id, request)) as events:
+                while not isinstance(event, Reply):
+                    async with _within(request.timeout, "no reply", began):
+                        event = await anext(events)
+                    if isinstance(event, Reply):
+                        self._open.discard(request.id)
+                    yield event
+        except LlmbusError:  # it was never sent, or its own timeout is about to end it
+            self._open.discard(request.id)
+            raise
+        finally:
+            self._abandon(request.id)
+
+    def _abandon(self, request_id: str) -> None:
+        if request_id in self._open:
+            self._open.remove(request_id)
+            task = asyncio.create_task(self._cancel_quietly(request_id))
+            self._cancels.add(task)
+            task.add_done_callback(self._cancels.discard)
+
+    async def _cancel_quietly(self, request_id: str) -> None:
+        with contextlib.suppress(LlmbusError, TimeoutError):
+            await asyncio.wait_for(self.cancel(request_id), _FAREWELL_SECONDS)
+
+
+@contextlib.asynccontextmanager
+async def _within(
+    seconds: float | None, problem: str, began: float | None = None
+) -> AsyncIterator[None]:
+    now = asyncio.get_running_loop().time()
+    try:
+        async with asyncio.timeout_at(None if seconds is None else (began or now) + seconds):
+            yield
+    except TimeoutError:
+        raise RequestError("timeout", f"{problem} within {seconds:g} s") from None
+
+
+async def _last(events: AsyncGenerator[Event]) -> Reply:
+    async with contextlib.aclosing(events):
+        async for event in events:
+            if isinstance(event, Reply):
+                return event
+    raise AssertionError("every request ends in a reply")

@@ -1,0 +1,129 @@
+"""Lets any number of requests share a few connections and round trips."""
+
+import asyncio
+from dataclasses import dataclass
+from typing import Any
+
+from llmbus.connections import BLOCK_MS
+
+Entries = list[tuple[bytes, dict[bytes, bytes]]]
+
+_MOST_READS = 64  # each holds a connection while it blocks
+_STREAMS_PER_READ = 256  # every return of a read costs in proportion to its streams
+_ENTRIES_PER_STREAM = 1024
+_ADDITIONS_PER_TRIP = 256
+
+
+class Writer:
+    """Entries that come up while a round trip is under way share the next one."""
+
+    def __init__(self, redis: Any, key: str) -> None:
+        self._redis = redis
+        self._key = key
+        self._unsent: list[tuple[bytes, asyncio.Future[None]]] = []
+        self._task: asyncio.Task[None] | None = None
+
+    async def add(self, data: bytes) -> None:
+        done = asyncio.get_running_loop().create_future()
+        self._unsent.append((data, done))
+        if self._task is None or self._task.done():
+            self._task = asyncio.create_task(self._send())
+        await done
+
+    async def close(self) -> None:
+        if self._task:
+            self._task.cancel()
+            await asyncio.wait([self._task])
+
+    async def _send(self) -> None:
+        while self._unsent:
+            batch = [each for each in self._unsent[:_ADDITIONS_PER_TRIP] if not each[1].done()]
+            del self._unsent[:_ADDITIONS_PER_TRIP]
+            pipeline = self._redis.pipeline(transaction=False)
+            for data, _ in batch:
+                pipeline.xadd(self._key, {"json": data})
+            try:
+                results = await pipeline.execute(raise_on_error=False)
+            except Exception as error:
+                results = [error] * len(batch)
+            for (_, done), result in zip(batch, results, strict=True):
+                _settle(done, result if isinstance(result, Exception) else None)
+
+
+@dataclass
+class _Wish:
+    key: bytes
+    after: bytes
+    entries: asyncio.Future[Entries]
+
+
+class Reader:
+    """Waits on many streams with few blocking reads. No stream waits for a read to end."""
+
+    def __init__(self, redis: Any) -> None:
+        self._redis = redis
+        self._unwatched: list[_Wish] = []
+        self._reads: dict[asyncio.Task[None], list[_Wish]] = {}
+        self._tasks: set[asyncio.Task[None]] = set()  # also those that are being cancelled
+
+    async def read(self, key: str, after: bytes) -> Entries:
+        """Returns once there is at least one entry."""
+        wish = _Wish(key.encode(), after, asyncio.get_running_loop().create_future())
+        self._watch([wish])
+        return await wish.entries
+
+    async def close(self) -> None:
+        self._unwatched.clear()
+        for task in self._tasks:
+            task.cancel()
+        if self._tasks:
+            await asyncio.wait(self._tasks)
+
+    def _watch(self, wishes: list[_Wish]) -> None:
+        if wishes and not self._unwatched:
+            asyncio.get_running_loop().call_soon(self._start_reads)
+        self._unwatched += wishes
+
+    def _start_reads(self) -> None:
+        wishes, self._unwatched = self._unwatched, []
+        if len(self._reads) >= _MOST_READS:
+            # A blocked read cannot be added to, so the smallest makes way for a larger one.
+            smallest = min(self._reads, key=lambda task: len(self._reads[task]))
+            wishes += self._reads.pop(smallest)
+            smallest.cancel()
+        group: dict[bytes, _Wish] = {}
+        for wish in wishes:
+            if wish.key in group or len(group) == _STREAMS_PER_READ:
+                self._start_read(group)
+                group = {}
+            if not wish.entries.done():
+                group[wish.key] = wish
+        if group:
+            self._start_read(group)
+
+    def _start_read(self, group: dict[bytes, _Wish]) -> None:
+        task = asyncio.create_task(self._read(group))
+        self._reads[task] = list(group.values())
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    async def _read(self, group: dict[bytes, _Wish]) -> None:
+        places = {key: wish.after for key, wish in group.items()}
+        try:
+            found = await self._redis.xread(places, _ENTRIES_PER_STREAM, BLOCK_MS)
+        except Exception as error:
+            found = [(key, error) for key in group]
+        for key, outcome in found:
+            _settle(group[key].entries, outcome)
+        task = asyncio.current_task()
+        assert task is not None
+        self._watch([wish for wish in self._reads.pop(task, []) if not wish.entries.done()])
+
+
+def _settle(future: asyncio.Future[Any], outcome: object) -> None:
+    if future.done():  # its caller has stopped waiting
+        return
+    if isinstance(outcome, Exception):
+        future.set_exception(outcome)
+    else:
+        future.set_result(outcome)

@@ -1,0 +1,199 @@
+"""`AsyncClient` on an event loop of its own, for code that blocks."""
+
+import asyncio
+import os
+import threading
+import weakref
+from collections import deque
+from collections.abc import Coroutine, Generator, Iterable, Sequence
+from concurrent.futures import CancelledError, Future
+from functools import partial
+from typing import Any, Self, TypeVar, Unpack, overload
+
+from llmbus.client.asynchronous import DEFAULT_TIMEOUT, LOOK_AHEAD, AsyncClient, Item
+from llmbus.client.conversations import Conversation
+from llmbus.client.options import Input, Options
+from llmbus.client.status import Status
+from llmbus.client.streams import Stream
+from llmbus.protocol import LlmbusError, Reply
+from llmbus.protocol.replies import Score
+
+T = TypeVar("T")
+_CLOSED = "the client is closed"
+
+
+class _Background:
+    """A client and the thread that runs it."""
+
+    def __init__(self, client: AsyncClient) -> None:
+        self.client = client
+        self.pid = os.getpid()
+        self._loop = asyncio.new_event_loop()
+        self._calls: set[asyncio.Task[Any]] = set()
+        self._closed = False
+        self._closing = threading.RLock()
+        self._thread = threading.Thread(target=self._serve, name="llmbus client", daemon=True)
+        self._thread.start()
+
+    def start(self, work: Coroutine[Any, Any, T]) -> Future[T]:
+        with self._closing:
+            if self._closed:
+                work.close()
+                raise LlmbusError(_CLOSED)
+            return asyncio.run_coroutine_threadsafe(self._call(work), self._loop)
+
+    def run(self, work: Coroutine[Any, Any, T]) -> T:
+        return _wait(self.start(work))
+
+    def close(self) -> None:
+        if self.pid != os.getpid():
+            return
+        with self._closing:
+            if not self._closed:
+                self._closed = True
+                self._loop.call_soon_threadsafe(self._loop.stop)
+        if self._thread is not threading.current_thread():  # as it is in a garbage collection
+            self._thread.join()
+
+    async def _call(self, work: Coroutine[Any, Any, T]) -> T:
+        task = asyncio.current_task()
+        assert task is not None
+        self._calls.add(task)
+        task.add_done_callback(self._calls.discard)
+        return await work
+
+    def _serve(self) -> None:
+        self._loop.run_forever()
+        self._loop.run_until_complete(self._wind_up())
+        self._loop.close()
+
+    async def _wind_up(self) -> None:
+        """Cancels the requests that are still open, as leaving each of them would."""
+        for task in self._calls:
+            task.cancel()
+        await asyncio.gather(*self._calls, return_exceptions=True)
+        await self.client.aclose()
+
+
+def _wait(future: Future[T]) -> T:
+    try:
+        return future.result()
+    except CancelledError:
+        raise LlmbusError(_CLOSED) from None
+    finally:
+        future.cancel()  # after Ctrl-C
+
+
+class Client:
+    """Has the arguments and methods of `AsyncClient`. Threads may share it; it survives a fork."""
+
+    def __init__(
+        self,
+        url: str | None = None,
+        *,
+        password: str | None = None,
+        queue: str | None = None,
+        channels: tuple[str, str] | None = None,
+        timeout: float | None = DEFAULT_TIMEOUT,
+        wait_for_worker: bool = False,
+    ) -> None:
+        self._make = partial(
+            AsyncClient,
+            url,
+            password=password,
+            queue=queue,
+            channels=channels,
+            timeout=timeout,
+            wait_for_worker=wait_for_worker,
+        )
+        self._open()
+
+    def ask(self, given: Input | None = None, /, **options: Unpack[Options]) -> Reply:
+        """Sends the user's text or a list of messages, and returns the reply."""
+        return self._run(self._core.ask(given, **options))
+
+    def stream(self, given: Input | None = None, /, **options: Unpack[Options]) -> Stream:
+        return Stream(self._core.stream(given, **options), self._run)
+
+    def conversation(self, **options: Unpack[Options]) -> Conversation:
+        """The options hold for every turn."""
+        return Conversation(self, options)
+
+    @overload
+    def parse(self, given: Input, shape: type[T], /, **options: Unpack[Options]) -> T: ...
+    @overload
+    def parse(self, given: Input, shape: object, /, **options: Unpack[Options]) -> Any: ...
+    def parse(self, given: Input, shape: object, /, **options: Unpack[Options]) -> Any:
+        """The reply as a `shape`: a pydantic model, a dataclass, another type or a JSON Schema."""
+        return self._run(self._core.parse(given, shape, **options))
+
+    def score(
+        self, given: Input | None, continuations: Sequence[str], /, **options: Unpack[Options]
+    ) -> list[Score]:
+        """How likely each continuation is as the reply."""
+        return self._run(self._core.score(given, continuations, **options))
+
+    def tokenize(self, given: Input | None = None, /, **options: Unpack[Options]) -> Reply:
+        """The prompt as the model would get it, in `text`, `tokens` and `count`."""
+        return self._run(self._core.tokenize(given, **options))
+
+    def submit(self, given: Input | None = None, /, **options: Unpack[Options]) -> str:
+        """Returns an id for `result`. A queue takes the request even while it has no worker."""
+        return self._run(self._core.submit(given, **options))
+
+    def result(self, request_id: str, /, *, timeout: float | None = None) -> Reply:
+        """Waits for a submitted request. Giving up on it here does not cancel it."""
+        return self._run(self._core.result(request_id, timeout=timeout))
+
+    def cancel(self, request_id: str, /) -> None:
+        """The request ends with the finish reason "cancelled", unless it has ended already."""
+        self._run(self._core.cancel(request_id))
+
+    def map(
+        self, items: Iterable[Item], /, *, concurrency: int = 64, **options: Unpack[Options]
+    ) -> Generator[Reply]:
+        """Yields a reply for each item, in order. One that failed has `error`, and ends nothing."""
+        # `items` is read in the caller's thread: it may block, or be a cursor tied to that thread.
+        core = self._core
+        room = self._run(core._open_room(concurrency))
+        window: deque[Future[Reply]] = deque()
+        try:
+            for item in items:
+                window.append(self._background.start(core._answer_item(item, options, room)))
+                while window and (len(window) >= LOOK_AHEAD * concurrency or window[0].done()):
+                    yield _wait(window.popleft())
+            while window:
+                yield _wait(window.popleft())
+        finally:
+            for future in window:
+                future.cancel()
+
+    def info(self) -> dict[str, Any]:
+        """The model, back end, adapters and limits, from whichever worker answers."""
+        return self._run(self._core.info())
+
+    def status(self) -> Status:
+        """The queue's live workers and backlog. It needs no worker."""
+        return self._run(self._core.status())
+
+    def close(self) -> None:
+        self._background.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _open(self) -> None:
+        self._background = _Background(self._make())
+        weakref.finalize(self, self._background.close)
+
+    @property
+    def _core(self) -> AsyncClient:
+        if self._background.pid != os.getpid():  # a fork copies no thread
+            self._open()
+        return self._background.client
+
+    def _run(self, work: Coroutine[Any, Any, T]) -> T:
+        return self._background.run(work)

@@ -1,0 +1,69 @@
+"""A conversation that keeps its history. A turn that fails or is cancelled leaves no trace."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, Unpack
+
+import msgspec
+
+from llmbus.client.options import Input, Options, as_messages
+from llmbus.client.streams import AsyncStream, Stream
+from llmbus.protocol import Reply
+
+if TYPE_CHECKING:
+    from llmbus.client.asynchronous import AsyncClient
+    from llmbus.client.blocking import Client
+
+
+class _History:
+    def __init__(self, options: Options) -> None:
+        self.messages: list[dict[str, Any]] = []  # plain JSON: save it, edit it, or put it back
+        self._options = options
+
+    def reset(self) -> None:
+        self.messages = []
+
+    def _with(self, given: Input, options: Options) -> tuple[list[Any], Options]:
+        return [*self.messages, *as_messages(given)], self._options | options
+
+    def _record(self, given: Input, reply: Reply) -> Reply:
+        if reply.finish_reason != "cancelled":
+            answer: dict[str, Any] = {"role": "assistant", "content": reply.text}
+            answer |= {"tool_calls": reply.tool_calls} if reply.tool_calls else {}
+            self.messages += msgspec.to_builtins([*as_messages(given), answer])
+        return reply
+
+    def _record_at_end(self, given: Input, stream: AsyncStream) -> None:
+        stream._on_reply = lambda reply: self._record(given, reply)
+
+
+class AsyncConversation(_History):
+    def __init__(self, client: AsyncClient, options: Options) -> None:
+        super().__init__(options)
+        self._client = client
+
+    async def ask(self, given: Input, /, **options: Unpack[Options]) -> Reply:
+        messages, options = self._with(given, options)
+        return self._record(given, await self._client.ask(messages, **options))
+
+    def stream(self, given: Input, /, **options: Unpack[Options]) -> AsyncStream:
+        messages, options = self._with(given, options)
+        stream = self._client.stream(messages, **options)
+        self._record_at_end(given, stream)
+        return stream
+
+
+class Conversation(_History):
+    def __init__(self, client: Client, options: Options) -> None:
+        super().__init__(options)
+        self._client = client
+
+    def ask(self, given: Input, /, **options: Unpack[Options]) -> Reply:
+        messages, options = self._with(given, options)
+        return self._record(given, self._client.ask(messages, **options))
+
+    def stream(self, given: Input, /, **options: Unpack[Options]) -> Stream:
+        messages, options = self._with(given, options)
+        stream = self._client.stream(messages, **options)
+        self._record_at_end(given, stream._inner)
+        return stream

@@ -1,0 +1,28 @@
+"""The client's branches of the exception tree."""
+
+from llmbus.connections import refusal, without_secrets
+from llmbus.protocol import LlmbusError, Reply
+
+
+class BusError(LlmbusError):
+    """Redis cannot be reached, or it refuses this client."""
+
+
+class NoWorkerError(LlmbusError):
+    """Nobody would answer, so the request was not sent."""
+
+
+class ParseError(LlmbusError):
+    """The model's text is not the object that was asked for. `reply` has the text."""
+
+    def __init__(self, message: str, reply: Reply) -> None:
+        super().__init__(message, reply)
+        self.reply = reply
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
+def bus_error(url: str, error: BaseException) -> BusError:
+    unreachable = f"Redis does not answer at {without_secrets(url)}; start it, or check the URL"
+    return BusError(refusal(error) or unreachable)

@@ -1,0 +1,244 @@
+"""The two ways to reach a worker: the durable queue, and a pair of channels."""
+
+import asyncio
+import logging
+import secrets
+import time
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from typing import Any, Protocol, TypeVar
+
+import msgspec
+
+from llmbus.client.batching import Reader, Writer
+from llmbus.client.errors import BusError, NoWorkerError, bus_error
+from llmbus.client.options import Outgoing
+from llmbus.client.status import Status, read_status
+from llmbus.connections import REDIS_ERRORS, SOCKET_TIMEOUT, connect, refusal, without_secrets
+from llmbus.keys import Keys
+from llmbus.protocol import Chunk, LlmbusError, Reply
+
+log = logging.getLogger(__name__)
+
+Event = Chunk | Reply
+T = TypeVar("T")
+
+_TRUSTED_SECONDS = 1.0  # for which a sighting of a worker spares further looks
+_RETRY_SECONDS = 0.2
+_START = b"0"
+
+
+class Link(Protocol):
+    address: dict[str, str]  # fields that every request needs
+
+    async def check(self, *, needs_worker: bool) -> None:
+        """Raises at once if a request would be sent in vain."""
+
+    async def send(self, request: Outgoing) -> None: ...
+
+    def follow(self, request_id: str, request: Outgoing | None) -> AsyncGenerator[Event]:
+        """A request's events, up to and including its reply."""
+
+    async def cancel(self, request_id: str) -> None: ...
+
+    async def status(self) -> Status: ...
+
+    async def close(self) -> None: ...
+
+
+class _Kind(msgspec.Struct):
+    seq: int | None = None
+
+
+def _decode(data: bytes) -> Event:
+    try:
+        if msgspec.json.decode(data, type=_Kind).seq is None:
+            return msgspec.json.decode(data, type=Reply)
+        return msgspec.json.decode(data, type=Chunk)
+    except msgspec.DecodeError as error:
+        raise BusError(f"a reply cannot be read ({error}); upgrade llmbus here") from None
+
+
+def _cancellation(request_id: str) -> bytes:
+    return msgspec.json.encode({"op": "cancel", "id": request_id})
+
+
+async def _promptly(url: str, command: Callable[[], Awaitable[T]]) -> T:
+    """Tries twice, since a pooled connection may have died while it lay idle."""
+    try:
+        try:
+            return await command()
+        except REDIS_ERRORS:
+            return await command()
+    except REDIS_ERRORS as error:
+        raise bus_error(url, error) from None
+
+
+class QueueLink:
+    """Outlasts an outage: an id runs only once, so sending twice is safe, and replies are kept."""
+
+    def __init__(self, url: str, password: str | None, queue: str) -> None:
+        self.address: dict[str, str] = {}
+        self._url = url
+        self._keys = Keys(queue)
+        self._redis = connect(url, password)
+        self._writer = Writer(self._redis, self._keys.requests)
+        self._reader = Reader(self._redis)
+        self._look: asyncio.Task[Status] | None = None
+        self._trusted_until = 0.0
+
+    async def check(self, *, needs_worker: bool) -> None:
+        if time.monotonic() < self._trusted_until:
+            return
+        if self._look is None or self._look.done():  # a burst of requests shares one look
+            self._look = asyncio.create_task(self.status())
+        if (await asyncio.shield(self._look)).workers:
+            self._trusted_until = time.monotonic() + _TRUSTED_SECONDS
+        elif needs_worker:
+            queue = self._keys.queue
+            raise NoWorkerError(
+                f"no worker serves the queue {queue} at {without_secrets(self._url)}; "
+                f"start one with `llmbus serve --queue {queue}`"
+            )
+
+    async def status(self) -> Status:
+        return await _promptly(self._url, lambda: read_status(self._redis, self._keys))
+
+    async def send(self, request: Outgoing) -> None:
+        while True:
+            try:
+                return await self._writer.add(request.data)
+            except REDIS_ERRORS as error:
+                await self._wait_out(error)
+
+    async def follow(self, request_id: str, request: Outgoing | None) -> AsyncGenerator[Event]:
+        key, place = self._keys.reply(request_id), _START
+        while True:
+            try:
+                entries = await self._reader.read(key, place)
+            except REDIS_ERRORS as error:
+                await self._wait_out(error)
+                if request and place == _START:  # the server may have come back empty
+                    await self.send(request)
+                continue
+            place = entries[-1][0]
+            for _, fields in entries:
+                yield (event := _decode(fields.get(b"json", b"")))
+                if isinstance(event, Reply):
+                    return
+
+    async def cancel(self, request_id: str) -> None:
+        await _promptly(self._url, lambda: self._writer.add(_cancellation(request_id)))
+
+    async def close(self) -> None:
+        await self._reader.close()
+        await self._writer.close()
+        await self._redis.aclose()
+
+    async def _wait_out(self, error: BaseException) -> None:
+        if refusal(error):
+            raise bus_error(self._url, error) from None
+        self._trusted_until = 0.0
+        log.debug("waiting for Redis: %s", error)
+        await asyncio.sleep(_RETRY_SECONDS)
+
+
+class ChannelLink:
+    """Replies come on a channel of this client's own. Nothing is stored, so nothing is retried."""
+
+    def __init__(self, url: str, password: str | None, channel_in: str, channel_out: str) -> None:
+        self.address = {"reply_to": f"{channel_out}:{secrets.token_hex(12)}"}
+        self._url = url
+        self._channel = channel_in
+        self._redis = connect(url, password, one_node=True)
+        self._mailboxes: dict[str, asyncio.Queue[Event | BusError]] = {}
+        self._listener: asyncio.Task[None] | None = None
+        self._turn = asyncio.Lock()  # so that a burst shares one connection
+
+    async def check(self, *, needs_worker: bool) -> None:
+        """Only publishing tells whether anybody listens."""
+
+    async def status(self) -> Status:
+        raise LlmbusError("workers announce themselves in a queue only; connect without channels")
+
+    async def send(self, request: Outgoing) -> None:
+        if request.id in self._mailboxes:
+            raise LlmbusError(f"the id {request.id} is in use; collect its reply first")
+        self._mailboxes[request.id] = asyncio.Queue()
+        try:
+            # In a cluster, the count leaves out subscribers on other nodes.
+            if not await self._publish(request.data) and "+cluster:" not in self._url:
+                raise NoWorkerError(
+                    f"no worker listens on {self._channel} at {without_secrets(self._url)}; "
+                    f"start one with `llmbus serve --redis_in {self._channel}`"
+                )
+        except BaseException:
+            del self._mailboxes[request.id]
+            raise
+
+    async def follow(self, request_id: str, request: Outgoing | None) -> AsyncGenerator[Event]:
+        mailbox = self._mailboxes.get(request_id)
+        if mailbox is None:
+            raise LlmbusError("over channels, only the client that submitted can collect, and once")
+        event = None
+        try:
+            while isinstance(event := await mailbox.get(), Chunk):
+                yield event
+            if isinstance(event, BusError):
+                raise event
+            yield event
+        finally:
+            if request or isinstance(event, Reply | BusError):
+                self._mailboxes.pop(request_id, None)
+
+    async def cancel(self, request_id: str) -> None:
+        await self._publish(_cancellation(request_id))
+
+    async def close(self) -> None:
+        if self._listener:
+            self._listener.cancel()
+            await asyncio.wait([self._listener])
+        await self._redis.aclose()
+
+    async def _publish(self, data: bytes) -> int:
+        async with self._turn:
+            if self._listener is None or self._listener.done():
+                subscription = await _promptly(self._url, self._subscribe)
+                self._listener = asyncio.create_task(self._listen(subscription))
+            try:
+                return int(await self._redis.publish(self._channel, data))
+            except REDIS_ERRORS as error:
+                raise bus_error(self._url, error) from None
+
+    async def _subscribe(self) -> Any:
+        subscription = self._redis.pubsub()
+        try:
+            await subscription.subscribe(self.address["reply_to"])
+            if await subscription.get_message(timeout=SOCKET_TIMEOUT) is None:
+                raise TimeoutError
+        except BaseException:
+            await subscription.aclose()
+            raise
+        return subscription
+
+    async def _listen(self, subscription: Any) -> None:
+        problem = BusError("the link to Redis broke, and channels keep no replies; ask again")
+        try:
+            while True:
+                message = await subscription.get_message(timeout=SOCKET_TIMEOUT)
+                if message is None:
+                    await subscription.ping()
+                    message = await subscription.get_message(timeout=SOCKET_TIMEOUT)
+                if message is None or message["type"] == "subscribe":  # dead, or made anew
+                    break
+                if message["type"] == "message":
+                    event = _decode(message["data"])
+                    if mailbox := self._mailboxes.get(str(event.id)):
+                        mailbox.put_nowait(event)
+        except BusError as error:
+            problem = error
+        except REDIS_ERRORS as error:
+            log.debug("the subscription broke: %s", error)
+        finally:
+            for mailbox in self._mailboxes.values():
+                mailbox.put_nowait(problem)
+            await subscription.aclose()

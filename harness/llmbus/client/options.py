@@ -1,0 +1,98 @@
+"""From a call's arguments to the bytes of a request."""
+
+import json
+import secrets
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, TypedDict
+
+import msgspec
+
+from llmbus.protocol import Message, RequestError, read_request
+
+Messages = Sequence[Mapping[str, Any] | Message]
+Input = str | Messages  # what the user says, or a whole conversation
+
+
+class Options(TypedDict, total=False):
+    """The fields of a request that a caller may set. None means unset."""
+
+    system: str | None
+    prompt: str | Sequence[int] | None
+    text: str | None
+    history: str | None
+    turns: int | None
+
+    id: str | None
+    metadata: Any
+    priority: int | None
+    timeout: float | None
+    truncate: Literal["oldest", "middle", "error"] | None
+    adapter: str | None
+
+    max_new_tokens: int | None
+    max_tokens: int | None
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    repetition_penalty: float | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    seed: int | None
+    stop: str | Sequence[str] | None
+    ignore_eos: bool | None
+    logit_bias: Mapping[int, float] | Mapping[str, float] | None
+    logprobs: int | None
+    echo: bool | None
+    n: int | None
+    num_beams: int | None
+    length_penalty: float | None
+
+    json_schema: Mapping[str, Any] | None
+    regex: str | None
+    choices: Sequence[str] | None
+    grammar: str | None
+
+    tools: Sequence[Mapping[str, Any]] | None
+    tool_choice: str | Mapping[str, Any] | None
+
+
+@dataclass(frozen=True)
+class Outgoing:
+    id: str
+    data: bytes
+    timeout: float | None
+    named: bool  # by the caller, who can therefore come back for the reply
+
+
+def as_messages(given: Input) -> list[Any]:
+    # Not as `text`, where "RESET" would be a command.
+    return [{"role": "user", "content": given}] if isinstance(given, str) else list(given)
+
+
+def prepare(given: Input | None, fields: Mapping[str, Any]) -> Outgoing:
+    """Checks the request as a worker would, so that a mistake costs no round trip."""
+    message = {name: value for name, value in fields.items() if value is not None}
+    if isinstance(given, str | list | tuple):
+        message["messages"] = as_messages(given)
+    elif given is not None:
+        problem = f"the input must be a string or a list of messages, not {type(given).__name__}"
+        raise RequestError("bad_request", problem)
+    if not message.keys() & {"messages", "prompt", "text", "op"}:
+        raise RequestError("bad_request", "give the user's text, messages, or a raw prompt")
+    named = message.get("id", "") != ""
+    if not named:
+        message["id"] = secrets.token_hex(12)
+    try:
+        text = json.dumps(message, ensure_ascii=False, default=msgspec.to_builtins)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise RequestError("bad_request", f"the request is not JSON: {error}") from None
+
+    data = text.encode(errors="backslashreplace")  # half a surrogate pair, as JSON spells it
+    incoming = read_request(data)
+    if incoming.error:  # without its example of the wire format, which the caller is not writing
+        raise RequestError(incoming.error.code, incoming.error.message.split(". A valid mes")[0])
+    if incoming.warnings:
+        raise RequestError("bad_request", incoming.warnings[0].replace(" was ignored", ""))
+    return Outgoing(str(incoming.request.id), data, incoming.request.timeout, named)

@@ -1,0 +1,33 @@
+"""A Python type as a JSON Schema, and the model's text as that type."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from llmbus.client.errors import ParseError
+from llmbus.protocol import Reply, RequestError
+
+
+def schema_of(shape: Any) -> Mapping[str, Any]:
+    if isinstance(shape, Mapping):
+        return shape
+    if hasattr(shape, "model_json_schema"):  # pydantic's, which is no dependency of ours
+        return dict(shape.model_json_schema())
+    try:
+        return msgspec.json.schema(shape)
+    except TypeError as error:
+        problem = f"{shape!r} has no JSON Schema ({error}); wrap it in a pydantic model"
+        raise RequestError("bad_request", problem) from None
+
+
+def parse_reply(reply: Reply, shape: Any) -> Any:
+    if reply.finish_reason == "length":  # even if it parses: 12 may be the start of 125
+        raise ParseError("the reply was cut short; raise max_new_tokens", reply)
+    try:
+        if hasattr(shape, "model_validate_json"):
+            return shape.model_validate_json(reply.text)
+        return msgspec.json.decode(reply.text, type=Any if isinstance(shape, Mapping) else shape)
+    except (ValueError, msgspec.DecodeError) as error:
+        problem = f"the reply does not fit: {' '.join(str(error).split())}"
+        raise ParseError(problem, reply) from error

@@ -1,0 +1,102 @@
+"""A reply as it is being written."""
+
+import asyncio
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, Iterator
+from contextlib import aclosing, suppress
+from typing import Any, Protocol, Self, TypeVar
+
+from llmbus.protocol import Chunk, LlmbusError, Reply, RequestError
+
+T = TypeVar("T")
+
+
+class Runner(Protocol):
+    def __call__(self, work: Coroutine[Any, Any, T], /) -> T: ...
+
+
+def succeeded(reply: Reply) -> Reply:
+    if reply.error:
+        raise RequestError(reply.error.code, reply.error.message)
+    return reply
+
+
+class AsyncStream:
+    """Yields pieces of text. The request is sent on first use, and cancelled if left early."""
+
+    def __init__(self, request_id: str, events: AsyncGenerator[Chunk | Reply]) -> None:
+        self.id = request_id
+        self._events = events
+        self._reading = asyncio.Lock()  # after Ctrl-C, a close can overtake the read it stopped
+        self._reply: Reply | None = None
+        self._on_reply: Callable[[Reply], object] | None = None
+
+    @property
+    def reply(self) -> Reply:
+        """The final message, once the stream has ended."""
+        if self._reply is None:
+            raise LlmbusError("the stream has no reply until it has been read to its end")
+        return self._reply
+
+    async def __aiter__(self) -> AsyncIterator[str]:
+        async with aclosing(self.chunks()) as chunks:
+            async for chunk in chunks:
+                if not chunk.index:
+                    yield chunk.delta
+
+    async def chunks(self) -> AsyncGenerator[Chunk]:
+        """The pieces of all `n` outputs, each with its `index`."""
+        async with self:
+            while chunk := await self._next():
+                yield chunk
+
+    async def aclose(self) -> None:
+        async with self._reading:
+            await self._events.aclose()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()
+
+    async def _next(self) -> Chunk | None:
+        async with self._reading:
+            event = await anext(self._events, None)
+        if not isinstance(event, Reply):
+            return event
+        await self.aclose()
+        self._reply = succeeded(event)
+        if self._on_reply:
+            self._on_reply(event)
+        return None
+
+
+class Stream:
+    """`AsyncStream`, for code that blocks."""
+
+    def __init__(self, inner: AsyncStream, run: Runner) -> None:
+        self.id = inner.id
+        self._inner = inner
+        self._run = run
+
+    @property
+    def reply(self) -> Reply:
+        return self._inner.reply
+
+    def __iter__(self) -> Iterator[str]:
+        return (chunk.delta for chunk in self.chunks() if not chunk.index)
+
+    def chunks(self) -> Iterator[Chunk]:
+        with self:
+            while chunk := self._run(self._inner._next()):
+                yield chunk
+
+    def close(self) -> None:
+        with suppress(LlmbusError):  # a closed client has cancelled it already
+            self._run(self._inner.aclose())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

@@ -1,0 +1,65 @@
+"""Failures in OpenAI's shape."""
+
+from typing import Any
+
+import msgspec
+from starlette.responses import Response
+
+from llmbus.client import LlmbusError, NoWorkerError, RequestError
+from llmbus.protocol import ErrorCode
+
+_OF_CODES: dict[ErrorCode, tuple[int, str]] = {
+    "bad_request": (400, "bad_request"),
+    "too_large": (413, "too_large"),
+    "context_overflow": (400, "context_length_exceeded"),
+    "unsupported": (400, "unsupported"),
+    "overloaded": (429, "overloaded"),
+    "timeout": (504, "timeout"),
+    "internal": (500, "internal"),
+}
+_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+
+
+class ApiError(LlmbusError):
+    def __init__(self, status: int, code: str, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+        self.code = code
+        self.param = param
+
+    @property
+    def body(self) -> dict[str, Any]:
+        usual = "server_error" if self.status >= 500 else "invalid_request_error"
+        kind = _TYPES.get(self.status, usual)
+        return {
+            "error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}
+        }
+
+    def response(self) -> Response:
+        response = json_response(self.body, self.status)
+        if self.status in (429, 503):
+            response.headers["retry-after"] = "1"
+        elif self.status == 401:
+            response.headers["www-authenticate"] = "Bearer"
+        elif self.status >= 500:  # or OpenAI's clients would have it generated twice more
+            response.headers["x-should-retry"] = "false"
+        return response
+
+
+def as_api_error(error: LlmbusError) -> ApiError:
+    if isinstance(error, ApiError):
+        return error
+    if isinstance(error, RequestError):
+        return ApiError(*_OF_CODES[error.code], error.message)
+    # Where Redis is, is not the caller's business.
+    if isinstance(error, NoWorkerError):
+        return ApiError(503, "no_worker", "no worker serves this model at the moment")
+    return ApiError(503, "bus_unavailable", "the gateway cannot use Redis; its log says why")
+
+
+def bad_request(message: str, param: str | None = None) -> ApiError:
+    return ApiError(400, "bad_request", message, param)
+
+
+def json_response(value: object, status: int = 200) -> Response:
+    return Response(msgspec.json.encode(value), status, media_type="application/json")

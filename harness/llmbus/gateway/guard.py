@@ -1,0 +1,101 @@
+"""Decides who is served, and ends a request whose caller has gone."""
+
+import asyncio
+import hmac
+import ipaddress
+from dataclasses import dataclass
+
+from starlette.datastructures import Headers
+from starlette.requests import ClientDisconnect, Request
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from llmbus.gateway.errors import ApiError
+from llmbus.protocol.requests import MAX_MESSAGE_BYTES
+
+_OPEN_PATHS = ("/", "/health")  # they hold nothing private
+_UPLOAD_SECONDS = 60
+
+
+@dataclass(frozen=True)
+class Rules:
+    api_key: str | None = None
+    max_requests: int = 1000
+    local_only: bool = True  # refuses other host names, which a web page can point at loopback
+
+
+class Guard:
+    def __init__(self, app: ASGIApp, rules: Rules) -> None:
+        self._app = app
+        self._rules = rules
+        self._open = 0
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http" or scope["path"] in _OPEN_PATHS:
+            return await self._app(scope, receive, send)
+        self._open += 1
+        try:
+            self._admit(Headers(scope=scope))
+            await self._serve(scope, await _read_body(Request(scope, receive)), receive, send)
+        except ApiError as error:
+            await error.response()(scope, receive, send)
+        except ClientDisconnect:
+            pass
+        finally:
+            self._open -= 1
+        return None
+
+    def _admit(self, headers: Headers) -> None:
+        rules, host = self._rules, headers.get("host", "localhost")
+        if rules.api_key:
+            scheme, _, key = headers.get("authorization", "").partition(" ")
+            right = hmac.compare_digest(key.strip().encode("latin-1"), rules.api_key.encode())
+            if not right or scheme.lower() != "bearer":
+                problem = "the API key is missing or wrong; send Authorization: Bearer KEY"
+                raise ApiError(401, "invalid_api_key", problem)
+        elif headers.get("origin", f"://{host}").partition("://")[2] != host:
+            raise ApiError(403, "forbidden", "pages of other sites may not use this gateway")
+        elif rules.local_only and not _is_local(host):
+            problem = "without LLMBUS_API_KEY, this gateway answers only as localhost"
+            raise ApiError(403, "forbidden", problem)
+        if self._open > rules.max_requests:
+            raise ApiError(429, "overloaded", "too many requests are open; try again later")
+
+    async def _serve(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
+        """Cancels the handler when the connection closes, and with it the model's work."""
+        unread: list[Message] = [{"type": "http.request", "body": body}]
+
+        async def replay() -> Message:
+            return unread.pop() if unread else await asyncio.Future()
+
+        handler = asyncio.ensure_future(self._app(scope, replay, send))
+        closed = asyncio.ensure_future(receive())
+        try:
+            await asyncio.wait([handler, closed], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            closed.cancel()
+            handler.cancel()
+        await asyncio.wait([handler])
+        if not handler.cancelled():
+            handler.result()
+
+
+async def _read_body(request: Request) -> bytes:
+    body = bytearray()
+    try:
+        async with asyncio.timeout(_UPLOAD_SECONDS):
+            async for part in request.stream():
+                if len(body) + len(part) > MAX_MESSAGE_BYTES:
+                    problem = f"the body is over {MAX_MESSAGE_BYTES:,} bytes; send less text"
+                    raise ApiError(413, "too_large", problem)
+                body += part
+    except TimeoutError:
+        raise ApiError(408, "timeout", f"the body took over {_UPLOAD_SECONDS} s to come") from None
+    return bytes(body)
+
+
+def _is_local(host: str) -> bool:
+    name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
+    try:
+        return ipaddress.ip_address(name).is_loopback
+    except ValueError:
+        return name.lower().rpartition(".")[2] == "localhost"

@@ -1,0 +1,64 @@
+"""Model names: each queue's model, the queue itself, and its adapters."""
+
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from llmbus.client import AsyncClient, NoWorkerError, Status
+from llmbus.gateway.errors import ApiError
+from llmbus.protocol.values import shorten
+
+_FRESH_SECONDS = 1.0
+
+
+@dataclass(frozen=True)
+class Route:
+    name: str
+    client: AsyncClient
+    adapter: str | None = None
+
+
+class Models:
+    def __init__(self, clients: Mapping[str, AsyncClient]) -> None:
+        self._clients = clients
+        self._listed: dict[str, Route] = {}
+        self._aliases: dict[str, Route] = {}
+        self._unserved = False
+        self._fresh_until = 0.0
+
+    async def statuses(self) -> list[Status]:
+        return [await client.status() for client in self._clients.values()]
+
+    async def names(self) -> list[str]:
+        await self._refresh()
+        return list(self._listed)
+
+    async def find(self, name: str | None) -> Route:
+        """No name is the first queue's model."""
+        name = name or next(iter(self._clients))
+        if name not in self._listed | self._aliases or time.monotonic() > self._fresh_until:
+            await self._refresh()
+        if route := self._aliases.get(name) or self._listed.get(name):
+            return route
+        if self._unserved:  # it may well be the model of a worker that is not up yet
+            raise NoWorkerError
+        problem = f'there is no model "{shorten(name)}"; choose from {", ".join(self._listed)}'
+        raise ApiError(404, "model_not_found", problem, "model")
+
+    async def _refresh(self) -> None:
+        self._fresh_until = time.monotonic() + _FRESH_SECONDS
+        statuses = await self.statuses()
+        self._listed, self._aliases = {}, {}
+        self._unserved = not all(status.workers for status in statuses)
+        for status in statuses:
+            if not status.workers:
+                continue
+            self._add(status.workers[0].model, status.queue, status.queue, None)
+            # Any worker may get the request, so all must have the adapter.
+            for adapter in sorted(set.intersection(*(set(w.adapters) for w in status.workers))):
+                self._add(adapter, f"{status.queue}:{adapter}", status.queue, adapter)
+
+    def _add(self, name: str, alias: str, queue: str, adapter: str | None) -> None:
+        """Under its own name if that is free; `alias` is for good."""
+        name = alias if name in self._listed or name in self._clients else name
+        self._listed[name] = self._aliases[alias] = Route(name, self._clients[queue], adapter)
