@@ -91,11 +91,9 @@ class Rows:
                 yield Row(number, {"text": line.strip()})
 
     def _json(self) -> Iterator[Row]:
-        """One value a line; or, if the first line opens more than it closes, any layout."""
-        first, second = [*islice((t.strip() for _, t in self._lines() if t.strip()), 2), "", ""][:2]
-        if first.startswith("[") or (
-            (first == "{" or first.startswith('{"')) and second[:1] == '"'
-        ):
+        """One value a line; unless the file begins as a list or an indented object does."""
+        opening = "\n".join(islice(filter(None, (text.strip() for _, text in self._lines())), 2))
+        if re.match(r'\[|\{(.*,)?\n"', opening):
             yield from self._json_document()
             return
         for number, line in self._lines():

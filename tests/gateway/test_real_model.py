@@ -1,0 +1,85 @@
+import json
+from typing import Literal
+
+import openai
+import pydantic
+import pytest
+
+from tests.support.commands import examples, gateway
+from tests.support.models import SMOL
+
+SKY = [{"role": "user", "content": "What colour is the sky?"}]
+
+
+@pytest.fixture(scope="module")
+def address(smol):
+    with gateway(bus=smol) as address:
+        yield address
+
+
+@pytest.fixture
+def client(address):
+    with openai.OpenAI(base_url=f"{address}/v1", api_key="unused", max_retries=0) as client:
+        yield client
+
+
+def test_the_parse_helper(client):
+    class Answer(pydantic.BaseModel):
+        colour: Literal["red", "blue"]
+
+    answer = client.chat.completions.parse(model=SMOL, messages=SKY, response_format=Answer)
+    assert isinstance(answer.choices[0].message.parsed, Answer)
+
+
+def test_a_forced_tool_call(client):
+    schema = {"type": "object", "properties": {"day": {"enum": ["today"]}}, "required": ["day"]}
+    tool = {"type": "function", "function": {"name": "sky", "parameters": schema}}
+    choice = {"type": "function", "function": {"name": "sky"}}
+    answer = client.chat.completions.create(
+        model=SMOL, messages=SKY, tools=[tool], tool_choice=choice
+    )
+    call = answer.choices[0].message.tool_calls[0].function
+    assert (call.name, json.loads(call.arguments)["day"]) == ("sky", "today")
+
+
+def test_chat_logprobs_streamed_or_not(client):
+    options = {"model": SMOL, "messages": SKY, "max_tokens": 4, "logprobs": True, "top_logprobs": 2}
+    with client.chat.completions.stream(**options) as stream:
+        streamed = list(stream)[-1].chunk.choices[0].logprobs.content
+    choice = client.chat.completions.create(**options).choices[0]
+    for tokens in (streamed, choice.logprobs.content):
+        assert b"".join(bytes(token.bytes) for token in tokens).decode() == choice.message.content
+        assert all([t.token for t in token.top_logprobs][:1] == [token.token] for token in tokens)
+
+
+def test_echo_scores_a_prompt_as_transformers_does(client):
+    import torch
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(SMOL)
+    model = AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
+    text = "The capital of France is Paris."
+    ids = tokenizer.encode(text)
+    with torch.no_grad():
+        logprobs = model(torch.tensor([ids])).logits[0].log_softmax(-1)
+    expected = [logprobs[place, token].item() for place, token in enumerate(ids[1:])]
+
+    # As lm-eval asks and reads, also when the one generated token is the end token.
+    for prompt, bias in [(text, {}), ([ids], {tokenizer.eos_token_id: 100})]:
+        options = {"max_tokens": 1, "logprobs": 1, "echo": True, "logit_bias": bias}
+        found = client.completions.create(model=SMOL, prompt=prompt, **options).choices[0].logprobs
+        assert found.token_logprobs[0] is None
+        assert found.token_logprobs[1:-1] == pytest.approx(expected, abs=2e-3)
+        assert "".join(found.tokens[:-1]) == text
+        assert found.text_offset[-1] == len(text)
+
+
+def test_the_manual(smol, address, capsys):
+    names = {"__name__": __name__}
+    for example in examples("gateway.md"):
+        code = example.replace("http://127.0.0.1:8000", address).replace(
+            '"default"', repr(smol.queue)
+        )
+        exec(code, names)  # noqa: S102
+    names["client"].close()
+    assert "Paris" in capsys.readouterr().out

@@ -1,0 +1,106 @@
+"""The `llmbus` command as a process, through pipes or at a terminal, and the docs' examples."""
+
+import os
+import re
+import select
+import subprocess
+import sys
+from contextlib import contextmanager
+
+from tests.support.servers import wait_until
+from tests.support.workers import PATIENCE, ROOT
+
+LLMBUS = (sys.executable, "-m", "llmbus.cli")
+
+
+def environment(bus=None, **more):
+    clean = {name: value for name, value in os.environ.items() if not name.startswith("LLMBUS_")}
+    return clean | ({"LLMBUS_REDIS_URL": bus.url, "LLMBUS_QUEUE": bus.queue} if bus else {}) | more
+
+
+def llmbus(*arguments, bus=None, stdin=b"", **variables):
+    """Runs to its end. The output is decoded with its line ends left alone."""
+    done = subprocess.run(
+        [*LLMBUS, *map(str, arguments)],
+        input=stdin.encode() if isinstance(stdin, str) else stdin,
+        capture_output=True,
+        env=environment(bus, **variables),
+        timeout=PATIENCE,
+        check=False,
+    )
+    done.stdout, done.stderr = done.stdout.decode(), done.stderr.decode()
+    assert "Traceback" not in done.stderr
+    return done
+
+
+@contextmanager
+def running(*arguments, bus=None, command=LLMBUS, variables=None, **options):
+    environ = environment(bus, **variables or {})
+    with subprocess.Popen([*command, *map(str, arguments)], env=environ, cwd=ROOT, **options) as p:
+        try:
+            yield p
+        finally:
+            p.kill()
+
+
+class Terminal:
+    def __init__(self, process, descriptor):
+        self.process, self._descriptor = process, descriptor
+        self.screen, self._seen = "", 0
+
+    def type(self, keys):
+        os.write(self._descriptor, keys.encode())
+
+    def expect(self, text):
+        """Waits for `text`, and returns what came between the last expected text and it."""
+
+        def found():
+            while select.select([self._descriptor], [], [], 0)[0] and text not in self._unseen:
+                try:
+                    self.screen += os.read(self._descriptor, 65536).decode(errors="replace")
+                except OSError:
+                    raise AssertionError(f"it ended before {text!r}: {self.screen}") from None
+            return text in self._unseen
+
+        wait_until(found, PATIENCE)
+        before = self._unseen.partition(text)[0]
+        self._seen += len(before + text)
+        return before
+
+    @property
+    def _unseen(self):
+        return self.screen[self._seen :]
+
+
+@contextmanager
+def at_terminal(*arguments, command=LLMBUS, **options):
+    ours, theirs = os.openpty()
+    login = "import os, sys; os.login_tty(0); os.execv(sys.argv[1], sys.argv[1:])"
+    command = (sys.executable, "-c", login, *command)
+    try:
+        with running(*arguments, command=command, stdin=theirs, **options) as process:
+            os.close(theirs)
+            yield Terminal(process, ours)
+    finally:
+        os.close(ours)
+
+
+@contextmanager
+def gateway(*flags, bus=None, **variables):
+    """Yields its address."""
+    options = {"bus": bus, "variables": variables, "stderr": subprocess.PIPE, "text": True}
+    with running("gateway", "--port", 0, *flags, **options) as process:
+        line = process.stderr.readline()
+        found = re.search(r"http://[\d.:]+", line)
+        assert found, line + process.stderr.read()
+        yield found[0]
+        process.terminate()
+        assert "Traceback" not in process.stderr.read()
+        assert process.wait() == 0
+
+
+def examples(page, language="python"):
+    text = (ROOT / "docs" / page).read_text()
+    blocks = re.findall(rf"^```{language}\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
+    assert blocks
+    return blocks
