@@ -93,9 +93,9 @@ class Adapters:
         """Also drops the adapters that have left it. Running requests keep theirs."""
         if self._folder is None:
             return {}
-        found = {
-            path.parent.name: path.parent for path in self._folder.glob("*/adapter_config.json")
-        }
+        # A hidden folder is one that is still being copied.
+        configs = self._folder.glob("[!.]*/adapter_config.json")
+        found = {config.parent.name: config.parent for config in configs}
         for name in self._loaded.keys() - found.keys():
             del self._loaded[name]
         return found

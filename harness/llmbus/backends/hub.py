@@ -13,7 +13,7 @@ from llmbus.protocol.values import shorten
 
 log = logging.getLogger(__name__)
 
-_LESS_MEMORY = "try --bits 4, --max-memory with --offload-folder, or a smaller model"
+LESS_MEMORY = "try --bits 4, --max-memory with --offload-folder, or a smaller model"
 
 
 def local_folder(source: str, patterns: list[str]) -> Path:
@@ -50,9 +50,15 @@ def _cause_and_cure(error: BaseException) -> str:
         return "it brings its own Python code; if you trust that, pass --trust-remote-code"
     out_of_memory = "out of memory" in text or "allocate memory" in text
     if out_of_memory or caused_by(MemoryError) or getattr(error, "errno", 0) == errno.ENOMEM:
-        return f"there is too little memory; {_LESS_MEMORY}"
+        return f"there is too little memory; {LESS_MEMORY}"
     if "offload_folder" in text:
         return "its weights do not fit in memory; pass --offload-folder, or try --bits 4"
+    if "dispatched on the CPU or the disk" in text:
+        return "quantized weights cannot be offloaded; raise --max-memory, or leave out --bits"
+    if "Unrecognized configuration class" in text:
+        return "it is not a model that generates text from text"
+    if "does not recognize this architecture" in text:
+        return "transformers does not know its architecture; upgrade transformers"
     if caused_by(errors.HfHubHTTPError, errors.LocalEntryNotFoundError):
         return "no such folder, and the hub did not supply it; check the name, HF_TOKEN and network"
     return shorten(text, 400) or type(error).__name__

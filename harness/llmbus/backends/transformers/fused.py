@@ -36,14 +36,13 @@ _FIXED_ROPES = ("default", "linear", "llama3", "yarn")
 
 def why_not_fused(model: Any, context: int) -> str | None:
     config = model.config
-    if config.model_type not in MODEL_TYPES or not type(model).__module__.startswith(
-        "transformers."
-    ):
+    if config.model_type not in MODEL_TYPES or model.is_remote_code():
         return f"{type(model).__name__} is not of the Llama family"
     if getattr(model, "hf_quantizer", None):
         return "its weights are quantized"
-    if len({parameter.device for parameter in model.parameters()}) > 1:
-        return "its weights are spread over devices"
+    devices = {parameter.device for parameter in model.parameters()}
+    if len(devices) > 1 or torch.device("meta") in devices:
+        return "its weights are offloaded or spread over devices"
     if config.hidden_act != "silu":
         return f"its activation is {config.hidden_act}"
     if (rope := config.rope_parameters["rope_type"]) not in _FIXED_ROPES:

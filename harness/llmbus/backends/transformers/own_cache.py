@@ -5,6 +5,7 @@ that is all that recurrent models and remote code can be trusted with.
 """
 
 import inspect
+import logging
 from collections.abc import Sequence as Many
 from dataclasses import dataclass
 from typing import Any
@@ -12,11 +13,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from llmbus.backends.transformers import probe
+from llmbus.backends.transformers.adapter_files import SavedAdapter
+from llmbus.backends.transformers.placement import input_device
 from llmbus.backends.transformers.through_peft import PeftSwitch
 from llmbus.engine.jobs import Job
 from llmbus.engine.pages import PageTable
 from llmbus.engine.scheduler import Sequence, Span
 from llmbus.kernels.interface import PAGE_TOKENS
+
+log = logging.getLogger(__name__)
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 
@@ -28,60 +34,106 @@ class _State:
     encoded: Any = None
 
 
+def token_bytes(model: Any) -> int:
+    """As if every layer kept full keys and values, which few of these models exceed."""
+    config = model.config.get_text_config()
+    width = model.get_input_embeddings().weight.shape[1]
+    return int(2 * getattr(config, "num_hidden_layers", 32) * width * model.dtype.itemsize)
+
+
+def short_rope_limit(model: Any) -> int | None:
+    """Past this length, LongRoPE (Phi-3.5, Phi-4-mini) rotates every position differently."""
+    rope = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
+    return rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else None
+
+
 class OwnCacheRunner:
-    def __init__(self, model: Any, switch: PeftSwitch, pages: int, *, keep_cache: bool) -> None:
+    def __init__(self, model: Any, switch: PeftSwitch, pages: int) -> None:
         self.table = PageTable(pages, PAGE_TOKENS, caching=False)  # only to bound the memory
         self._model = model
         self._switch = switch
-        self._accepts = inspect.signature(model.forward).parameters
-        names = [name for name in _CACHE_NAMES if name in self._accepts and keep_cache]
-        self._cache_name = names[0] if names else None
+        self._device = input_device(model)
+        self._accepts = inspect.signature(type(model).forward).parameters
+        self._cache_name = next((name for name in _CACHE_NAMES if name in self._accepts), None)
+        self._stale_at = short_rope_limit(model)
         self._states: dict[Sequence, _State] = {}
+        self._decoder_start = _decoder_start(model) if model.config.is_encoder_decoder else []
+        if not self._cache_works():
+            log.warning("the model has no usable cache, so each token recomputes the whole text")
+            self._cache_name = None
 
     def admit(self, job: Job) -> None:
         self._switch.install(job.adapter)
 
     def forward(self, spans: Many[Span]) -> Tensor:
         self._states = {s: state for s, state in self._states.items() if s.holding.pages}
-        rows: dict[Span, list[Tensor]] = {}
+        spans = [span for span in spans if span.logits]
+        rows: dict[Span, Tensor] = {}
         for group in self._switch.each(spans):
             for span in group:
-                ends = range(span.end - span.logits + 1, span.end + 1)
-                rows[span] = [self._next_logits(span.sequence, end) for end in ends]
-        found = [row for span in spans for row in rows[span]]
-        return torch.stack(found).float() if found else torch.empty(0, 0)
+                sequence = span.sequence
+                state = self._states.setdefault(sequence, _State())
+                rows[span] = self._run(
+                    sequence.job, sequence.tokens[: span.end], span.logits, state
+                )
+        return torch.cat([rows[span] for span in spans]) if spans else torch.empty(0, 0)
 
-    def _next_logits(self, sequence: Sequence, end: int) -> Tensor:
-        state = self._states.setdefault(sequence, _State())
-        tokens, model = sequence.tokens[:end], self._model
-        inputs: dict[str, Any] = {"use_cache": bool(self._cache_name)}
+    def _run(self, job: Job, tokens: list[int], rows: int, state: _State) -> Tensor:
+        """The logits after each of the last `rows` tokens."""
+        whole = isinstance(job.adapter, SavedAdapter) and job.adapter.reads_whole_input
+        cache_name = None if whole else self._cache_name
+        inputs: dict[str, Any] = {"use_cache": bool(cache_name), "return_dict": True}
         ids_name = "input_ids"
-        if model.config.is_encoder_decoder:
-            source = sequence.job.score_from or len(sequence.job.prompt)
-            if self._cache_name is None:
-                inputs["input_ids"] = self._tensor(tokens[:source])
+        if self._decoder_start:
+            source = tokens[: job.score_from or len(job.prompt)]
+            if whole:
+                inputs["input_ids"] = self._tensor(source)
             else:
-                state.encoded = state.encoded or model.get_encoder()(self._tensor(tokens[:source]))
+                state.encoded = state.encoded or self._model.get_encoder()(self._tensor(source))
                 inputs["encoder_outputs"] = state.encoded
-            tokens = [model.generation_config.decoder_start_token_id, *tokens[source:]]
-            ids_name = "decoder_input_ids"
+            tokens, ids_name = [*self._decoder_start, *tokens[len(source) :]], "decoder_input_ids"
 
-        if state.cache is None or state.seen != len(tokens) - 1:
+        follows_on = rows == 1 and state.seen == len(tokens) - 1
+        if state.cache is None or not follows_on or state.seen == self._stale_at:
             state.cache, state.seen = None, 0
         inputs[ids_name] = self._tensor(tokens[state.seen :])
-        if self._cache_name:
-            inputs[self._cache_name] = state.cache
-            if "position_ids" in self._accepts:
+        if cache_name:
+            inputs[cache_name] = state.cache
+            if "position_ids" in self._accepts and self._model.is_remote_code():
                 inputs["position_ids"] = self._tensor(range(state.seen, len(tokens)))
         if "logits_to_keep" in self._accepts:
-            inputs["logits_to_keep"] = 1
-        output = self._switch.model(**inputs, return_dict=True)
-        if self._cache_name:
+            inputs["logits_to_keep"] = rows
+        output = (self._switch.wrapped if whole else self._model)(**inputs)
+        if cache_name:
             state.cache = next((output[name] for name in _CACHE_NAMES if name in output), None)
             state.seen = len(tokens)
-        logits: Tensor = output.logits[0, -1]
-        return logits
+        logits: Tensor = output.logits[0, -rows:]
+        return logits.float()
+
+    @torch.inference_mode()
+    def _cache_works(self) -> bool:
+        """A model that cannot run at all raises here, at start-up."""
+        job, state = Job(probe.TOKENS[:2], 1), _State()
+        ends = range(len(job.prompt), len(probe.TOKENS) + 1)
+        name, self._cache_name = self._cache_name, None
+        expected = self._run(job, probe.TOKENS, len(ends), _State())
+        self._cache_name = name
+        try:
+            found = torch.cat([self._run(job, probe.TOKENS[:end], 1, state) for end in ends])
+        except Exception:
+            log.debug("the model's cache failed", exc_info=True)
+            return False
+        return state.cache is not None and probe.agree(self._model, found, expected)
 
     def _tensor(self, values: Many[int]) -> Tensor:
-        device = self._model.device
-        return torch.tensor([list(values)]).to("cpu" if device.type == "meta" else device)
+        return torch.tensor([list(values)]).to(self._device, non_blocking=True)
+
+
+def _decoder_start(model: Any) -> list[int]:
+    """What `generate` puts before the reply. BART has a second token, and mBART its language."""
+    config = model.generation_config
+    start = config.decoder_start_token_id
+    tokens = [config.bos_token_id if start is None else start, config.forced_bos_token_id]
+    if tokens[0] is None:
+        raise ValueError("its config names no decoder_start_token_id")
+    return [token for token in tokens if token is not None]

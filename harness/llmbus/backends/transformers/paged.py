@@ -8,6 +8,9 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface
 
+from llmbus.backends.transformers import probe
+from llmbus.backends.transformers.own_cache import short_rope_limit
+from llmbus.backends.transformers.placement import input_device
 from llmbus.backends.transformers.through_peft import PeftSwitch
 from llmbus.engine.jobs import Job
 from llmbus.engine.pages import PageTable
@@ -54,15 +57,21 @@ def _attention(
     softcap: float | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
-    step: _Step | None = others.pop(_STEP, None)
+    step = others.pop(_STEP, None) or _alone(query.shape[2])
     unknown = [name for name, given in others.items() if name not in _HARMLESS and _is_set(given)]
-    if step is None or unknown or attention_mask is not None:
+    if unknown or attention_mask is not None:
         raise NotPageable(f"its attention takes {', '.join(unknown) or 'a mask of its own'}")
     query, key, value = (part[0].transpose(0, 1) for part in (query, key, value))
     cache = step.next_cache(sliding_window, key[0].nbytes + value[0].nbytes)
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     query, key = query.to(value.dtype), key.to(value.dtype)
     return cache.attend(step.plan, query, key, value, scale, sliding_window, softcap)[None], None
+
+
+def _alone(rows: int) -> _Step:
+    """For a plain call of the model, which keeps nothing."""
+    pages = -(-rows // PAGE_TOKENS)
+    return _Step([Piece(0, rows, range(pages))], [], pages)
 
 
 def _is_set(value: object) -> bool:
@@ -76,49 +85,61 @@ def plug_in(model: Any, context: int) -> int:
     """Switches the model to paged attention and returns its bytes of cache a token."""
     config = model.config.get_text_config()
     kinds = getattr(config, "layer_types", None) or []
-    rope = getattr(config, "rope_parameters", None) or {}
     if model.config.is_encoder_decoder:
         raise NotPageable("it is an encoder-decoder")
-    if not type(model).__module__.startswith("transformers."):
+    if model.is_remote_code():
         raise NotPageable("it runs remote code")
-    if model._is_stateful or set(kinds) - {"full_attention", "sliding_attention"}:
+    if set(kinds) - {"full_attention", "sliding_attention"}:
         raise NotPageable("it has layers other than attention")
     if not model._supports_attention_backend or getattr(config, "num_kv_shared_layers", None):
         raise NotPageable("its attention cannot be replaced")
-    if rope.get("rope_type") == "longrope" and context > rope["original_max_position_embeddings"]:
+    if (short_rope_limit(model) or context) < context:
         raise NotPageable("its rope changes with the length of the text")
 
+    expected = probe.plain_logits(model, probe.TOKENS)
     before = model.config._attn_implementation
-    model.set_attn_implementation(_NAME)
     try:
-        step = _Step([Piece(0, 2, [0])], [], 1)
-        with torch.inference_mode():
-            _forward(model, step, [0, 0], [1])
-        if len(step.windows) != config.num_hidden_layers:
+        model.set_attn_implementation(_NAME)
+        found, step = _probe(model)
+        if len(step.windows) < config.num_hidden_layers:
             raise NotPageable("not every layer goes through its attention function")
         slides = "sliding_attention" in kinds or not kinds
         window = (getattr(config, "sliding_window", None) or context) if slides else context
         if window < context and not any(step.windows):
             raise NotPageable("its sliding window is only in its mask")
+        if not probe.agree(model, found, expected):
+            raise NotPageable("paged attention changes its results")
     except Exception as error:
         model.set_attn_implementation(before)
-        raise NotPageable(str(error)) from None
+        raise NotPageable(" ".join(str(error).split())) from None
     return step.token_bytes
 
 
+@torch.inference_mode()
+def _probe(model: Any) -> tuple[Tensor, _Step]:
+    """The probe's logits, computed in two steps and each time behind another sequence."""
+    caches: list[PagedCache] = []
+    logits = []
+    for start, end in (0, 2), (2, len(probe.TOKENS)):
+        step = _Step([Piece(0, 3, [0]), Piece(start, end, [1])], caches, 2)
+        tokens = [3, 4, 6, *probe.TOKENS[start:end]]
+        logits.append(_forward(model, step, tokens, list(range(3, len(tokens)))))
+    return torch.cat(logits), step
+
+
 def _forward(model: Any, step: _Step, tokens: list[int], wanted: list[int]) -> Tensor:
-    device = model.get_input_embeddings().weight.device
-    device = torch.device("cpu") if device.type == "meta" else device
-    ids, positions, rows = (
+    device = input_device(model)
+    ids, positions = (
         torch.as_tensor(values, dtype=torch.long).to(device, non_blocking=True)
-        for values in (tokens, step.plan.positions, wanted)
+        for values in (tokens, step.plan.positions)
     )
     inputs = {"input_ids": ids[None], "position_ids": positions[None], "use_cache": False}
     if "logits_to_keep" in inspect.signature(type(model).forward).parameters:
-        logits: Tensor = model(**inputs, logits_to_keep=rows, **{_STEP: step}).logits[0]
+        # A list, because hooks would move a tensor to the first GPU, away from the last layer.
+        logits: Tensor = model(**inputs, logits_to_keep=wanted, **{_STEP: step}).logits[0]
         return logits.float()
     logits = model(**inputs, **{_STEP: step}).logits[0]
-    return logits[rows.to(logits.device)].float()
+    return logits[wanted].float()
 
 
 class PagedRunner:

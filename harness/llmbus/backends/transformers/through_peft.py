@@ -1,5 +1,6 @@
 """Adapters that PEFT itself applies, inside the model's own forward."""
 
+import copy
 import warnings
 import weakref
 from collections.abc import Iterator, Sequence
@@ -7,53 +8,61 @@ from typing import Any
 
 import torch
 
-from llmbus.backends.hub import explained
-from llmbus.backends.transformers.lora import SavedAdapter
+from llmbus.backends.transformers.adapter_files import SavedAdapter, name_in_model
+from llmbus.backends.transformers.lora import unusual_option
+from llmbus.backends.transformers.placement import input_device
 from llmbus.engine.jobs import Adapter
 from llmbus.engine.scheduler import Span
 from llmbus.protocol import StartupError
-
-
-def reads_whole_input(adapter: SavedAdapter) -> bool:
-    """Prompt tuning and activated LoRA act on the input as a whole, so no cache can be kept."""
-    config = adapter.config
-    return bool(config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None))
+from llmbus.protocol.values import shorten
 
 
 class PeftSwitch:
-    """Puts adapters into the model and turns one on at a time. Used by the model thread alone."""
+    """Puts adapters into the model and turns one on at a time, on the model thread."""
 
     def __init__(self, model: Any) -> None:
-        self._base = model
-        self.model = model  # the PeftModel around it, once there is an adapter
-        self._own_weights = dict(model.named_parameters())
+        self._model = model
+        self.wrapped: Any = None  # the PeftModel around it, while there is an adapter
+        self._own_weights = dict(model.named_parameters(remove_duplicate=False))
+        self._own_children = {module: dict(module._modules) for module in model.modules()}
+        # By digest, which is also an adapter's name in PEFT. It stays while anyone holds it.
         self._holders: dict[str, weakref.WeakSet[SavedAdapter]] = {}
+        self._refused = weakref.WeakKeyDictionary[SavedAdapter, str]()
         self._active: str | None = None
 
     def changes_base(self, adapter: SavedAdapter) -> bool:
         """Whether loading it overwrites the model's own weights, for every other adapter too."""
-        kept_apart = tuple(getattr(adapter.config, "modules_to_save", None) or ())
+        config = adapter.config
+        if adapter.rewrites_base_at_load or getattr(config, "layer_replication", None):
+            return True
+        kept_apart = getattr(config, "modules_to_save", None) or ()
         for key, weight in adapter.weights.items():
-            name = key.removeprefix("base_model.model.").replace(".base_layer.", ".")
-            own = self._own_weights.get(name)
-            shared = own is not None and not any(part in name for part in kept_apart)
-            if shared and not torch.equal(own.data.cpu(), weight.to(own.dtype)):  # type: ignore[union-attr]
+            own = self._own_weights.get(name_in_model(key))
+            is_copy = ".original_module." not in key and any(f"{m}." in key for m in kept_apart)
+            if own is None or is_copy:
+                continue
+            if own.is_meta or not torch.equal(own.data.cpu(), weight.to(own.dtype)):
                 return True
-        return adapter.rewrites_base_at_load or bool(
-            getattr(adapter.config, "layer_replication", 0)
-        )
+        return False
 
     def install(self, adapter: Adapter | None) -> None:
+        """Raises StartupError, and leaves the model as it was, if the adapter cannot run."""
+        for digest in [digest for digest, holders in self._holders.items() if not holders]:
+            self._remove(digest)
         if not isinstance(adapter, SavedAdapter):
             return
-        if adapter.digest not in self._holders:
-            with explained(f"adapter {adapter.folder.name}"), torch.inference_mode(False):
-                self._load(adapter)
+        if adapter.digest not in self._holders and adapter not in self._refused:
+            try:
+                with warnings.catch_warnings(action="ignore"):
+                    self._add(adapter)
+            except Exception as error:
+                self._remove(adapter.digest)
+                detail = shorten(" ".join(str(error).split()), 300)
+                refusal = error if isinstance(error, StartupError) else adapter.misfit(detail)
+                self._refused[adapter] = str(refusal)  # trying again would stall the others
+        if adapter in self._refused:
+            raise StartupError(self._refused[adapter])
         self._holders.setdefault(adapter.digest, weakref.WeakSet()).add(adapter)
-        self._active = ""  # loading may have switched
-        for digest in [digest for digest, holders in self._holders.items() if not holders]:
-            self.model.delete_adapter(digest)
-            del self._holders[digest]
 
     def each(self, spans: Sequence[Span]) -> Iterator[list[Span]]:
         """The spans by adapter, with that adapter on while its spans are out."""
@@ -61,30 +70,95 @@ class PeftSwitch:
         for span in spans:
             groups.setdefault(span.sequence.holding.root, []).append(span)
         for digest in sorted(groups, key=lambda digest: digest != self._active):
-            if digest is None and self._holders:
-                with self.model.disable_adapter():
-                    yield groups[digest]
-                continue
-            if digest is not None and digest != self._active:
-                self.model.set_adapter(digest, inference_mode=True)
-                self._active = digest
+            if digest != self._active:
+                self._turn_on(digest)
             yield groups[digest]
 
-    def _load(self, adapter: SavedAdapter) -> None:
-        from peft import PeftModel
+    def _turn_on(self, digest: str | None) -> None:
+        # Prompt learning lives in the wrapper alone, and has no layers to switch.
+        has_layers = self.wrapped is not None and self.wrapped.base_model is not self._model
+        if digest is not None:
+            self.wrapped.set_adapter(digest, inference_mode=True)
+        if has_layers and digest is None:
+            self.wrapped.base_model.disable_adapter_layers()
+        elif has_layers and self._active is None:
+            self.wrapped.base_model.enable_adapter_layers()
+        self._active = digest
 
-        folder, name = str(adapter.folder), adapter.digest
-        options = {"adapter_name": name, "strict_adapter_check": "error"}
-        try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")
-                if self.model is self._base:
-                    self.model = PeftModel(self._base, adapter.config, name)
-                self.model.load_adapter(folder, **options)
-        except (ValueError, RuntimeError) as error:
-            if name in getattr(self.model, "peft_config", {}):
-                self.model.delete_adapter(name)
-            reason = " ".join(str(error).split())[:300]
-            problem = f"the weights of adapter {adapter.folder.name} do not match this model"
-            raise StartupError(f"{problem}: {reason}") from None
-        self.model.eval()
+    def _add(self, adapter: SavedAdapter) -> None:
+        import peft
+
+        offloaded = any(weight.is_meta for weight in self._own_weights.values())
+        if offloaded and not adapter.virtual_tokens and (why := unusual_option(adapter)):
+            problem = f"adapter {adapter.source} cannot run on offloaded weights, since {why}"
+            raise StartupError(f"{problem}; raise --max-memory, or try --bits 4")
+        name, config = adapter.digest, copy.deepcopy(adapter.config)
+        if self.wrapped is None:
+            seq2seq = self._model.config.is_encoder_decoder
+            kind = peft.PeftModelForSeq2SeqLM if seq2seq else peft.PeftModelForCausalLM
+            self.wrapped = kind(self._model, config, name)
+        elif config.peft_type != self.wrapped.peft_type:
+            kinds = f"{config.peft_type.value} beside {self.wrapped.peft_type.value}"
+            raise StartupError(
+                f"adapter {adapter.source}: PEFT cannot run {kinds}; use two workers"
+            )
+        else:
+            self.wrapped.add_adapter(name, config)
+        self._keep_in_memory(name)
+        result = peft.set_peft_model_state_dict(self.wrapped, dict(adapter.weights), name)
+        untied = dict(self.wrapped.named_parameters())  # lists a tied weight once
+        _check_keys(
+            adapter, result.unexpected_keys, [k for k in result.missing_keys if k in untied]
+        )
+        self.wrapped.eval()
+        self._active = None
+        self._turn_on(name)
+        self._try_out()
+
+    def _keep_in_memory(self, name: str) -> None:
+        """PEFT puts new weights beside the layer's own; for an offloaded layer that is nowhere."""
+        for path, module in self._model.named_modules():
+            if path.endswith(f".{name}") and any(p.is_meta for p in module.parameters()):
+                layer = self._model.get_submodule(path.rsplit(".", 2)[0]).get_base_layer()
+                module.to_empty(device=layer._hf_hook.execution_device)
+
+    @torch.inference_mode()
+    def _try_out(self) -> None:
+        """So that an adapter that raises fails its own requests, and not a whole step."""
+        ids = torch.tensor([[1, 2]], device=input_device(self._model))
+        seq2seq = {"decoder_input_ids": ids} if self._model.config.is_encoder_decoder else {}
+        # Only these need the wrapper, which passes keywords that remote code may not take.
+        model = self.wrapped if self.wrapped.base_model is self._model else self._model
+        model(input_ids=ids, use_cache=False, **seq2seq)
+
+    def _remove(self, digest: str) -> None:
+        self._holders.pop(digest, None)
+        self._active = None
+        if self._holders:
+            self._turn_on(next(iter(self._holders)))
+            if digest in self.wrapped.peft_config:
+                self.wrapped.delete_adapter(digest)
+            return
+        # Unlike PEFT's `unload`, this also undoes an injection that failed halfway.
+        for module, children in self._own_children.items():
+            module._modules = dict(children)
+        vars(self._model).pop("peft_config", None)
+        self.wrapped = None
+
+
+def _check_keys(adapter: SavedAdapter, unexpected: list[str], missing: list[str]) -> None:
+    """PEFT's own strict check refuses files that it wrote, which hold some tensors twice."""
+    from peft.peft_model import _filter_expected_adapter_keys
+
+    def as_saved(keys: list[str]) -> list[str]:
+        keys = _filter_expected_adapter_keys(keys, adapter.config)
+        return [key.replace(f".{adapter.digest}", "") for key in keys]
+
+    unused = as_saved(unexpected)
+    used = [weight for key, weight in adapter.weights.items() if key not in unused]
+    for key in unused:
+        spare = adapter.weights.get(key)
+        if spare is None or not any(torch.equal(spare, weight) for weight in used):
+            raise adapter.misfit(f"{key} matches nothing")
+    if absent := as_saved([key for key in missing if adapter.digest in key]):
+        raise adapter.misfit(f"{absent[0]} is absent")

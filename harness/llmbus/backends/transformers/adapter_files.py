@@ -1,0 +1,117 @@
+"""Reads what PEFT saved. The files are read once, so they may change while the adapter runs."""
+
+import hashlib
+import inspect
+import io
+import json
+import re
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from llmbus.backends.hub import explained, local_folder
+from llmbus.backends.resources import free_memory
+from llmbus.protocol import StartupError
+
+_WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+_FROM_THE_HUB = [
+    "adapter_*",
+    "tokenizer*",
+    "*tokens*.json",
+    "*.model",
+    "*.jinja",
+    "vocab.*",
+    "merges*",
+]
+_OBSOLETE_OPTIONS = {"merge_weights"}  # written by PEFT 0.2, and of no effect on the result
+_HARMLESS_INITS = (True, False, "gaussian", "eva", "orthogonal")
+_WRAPPERS = re.compile(r"^base_model\.model\.|(?<=\.)(base_layer|original_module|token_adapter)\.")
+
+
+@dataclass(frozen=True, eq=False)
+class SavedAdapter:
+    source: str  # as the operator wrote it, for messages
+    folder: Path
+    digest: str
+    config: Any
+    weights: Mapping[str, Tensor]
+
+    @property
+    def rewrites_base_at_load(self) -> bool:
+        """PiSSA, OLoRA and the like move part of the base weights into the adapter."""
+        return getattr(self.config, "init_lora_weights", True) not in _HARMLESS_INITS
+
+    @property
+    def virtual_tokens(self) -> int:
+        return int(self.config.num_virtual_tokens) if self.config.is_prompt_learning else 0
+
+    @property
+    def reads_whole_input(self) -> bool:
+        """Prompt tuning and activated LoRA act on the input as a whole, so they get no cache."""
+        return bool(self.virtual_tokens or getattr(self.config, "alora_invocation_tokens", None))
+
+    def misfit(self, detail: str) -> StartupError:
+        base = self.config.base_model_name_or_path or "another model"
+        cure = f"serve it on the model it was trained on ({base})"
+        return StartupError(f"adapter {self.source} does not fit this model: {detail}; {cure}")
+
+
+def name_in_model(key: str) -> str:
+    """What a saved weight is called without the modules that PEFT wraps around it."""
+    return _WRAPPERS.sub("", key)
+
+
+def read_adapter(source: str | Path) -> SavedAdapter:
+    with explained(f"adapter {source}"):
+        folder = local_folder(str(source), _FROM_THE_HUB)
+        file = next((folder / name for name in _WEIGHT_FILES if (folder / name).is_file()), None)
+        if file is None or not (folder / "adapter_config.json").is_file():
+            raise ValueError(
+                "it lacks adapter_config.json or adapter_model.safetensors; "
+                "name the folder that PEFT's save_pretrained wrote"
+            )
+        if 3 * file.stat().st_size > free_memory():  # the bytes, the tensors and the model's copy
+            raise ValueError(f"{file.name} is over a third of the free memory")
+        options, content = (folder / "adapter_config.json").read_bytes(), file.read_bytes()
+        digest = hashlib.sha256(options)
+        digest.update(content)
+        config, weights = _parse_config(options), _parse_weights(file.name, content)
+        return SavedAdapter(str(source), folder, digest.hexdigest()[:32], config, weights)
+
+
+def _parse_config(content: bytes) -> Any:
+    from peft import PEFT_TYPE_TO_CONFIG_MAPPING
+
+    try:
+        options = json.loads(content)
+        kind = PEFT_TYPE_TO_CONFIG_MAPPING[options["peft_type"]]
+    except (ValueError, KeyError, TypeError):
+        raise ValueError("adapter_config.json is not JSON with a known peft_type") from None
+    known = inspect.signature(kind).parameters
+    # PEFT would drop these with a warning, and compute something else than was trained.
+    if newer := [k for k in options.keys() - known - _OBSOLETE_OPTIONS if options[k]]:
+        raise ValueError(f"the installed peft lacks its option {min(newer)}; upgrade peft")
+    with warnings.catch_warnings(action="ignore"):  # advice about training
+        return kind(**{k: v for k, v in options.items() if k in known} | {"inference_mode": True})
+
+
+def _parse_weights(name: str, content: bytes) -> dict[str, Tensor]:
+    try:
+        if name.endswith(".safetensors"):
+            weights = safetensors.torch.load(content)
+        else:
+            weights = torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
+        broken = [key for key, weight in weights.items() if not weight.isfinite().all()]
+    except Exception as error:
+        raise ValueError(f"{name} is cut short or holds no tensors; copy it again") from error
+    if not weights:
+        raise ValueError(f"{name} holds no weights")
+    if broken:
+        raise ValueError(f"{broken[0]} holds NaN or infinity, so its training diverged")
+    return weights
