@@ -5,6 +5,7 @@ import json
 import pytest
 
 from llmbus.backends.hf_tokenizer import HfTokenizer
+from llmbus.text.tool_prompts import GO_ON
 from tests.support.models import tiny_tokenizer
 from tests.support.scripted import END, counted, last_user_text, scripted
 from tests.support.workers import checked, thread_worker
@@ -50,7 +51,7 @@ def test_several_rounds_with_tools_described_in_the_system_text(start):
     assert "Be kind.\n\nYou can call" in model.prompts[0] and '"name": "solve"' in model.prompts[0]
     assert model.prompts[1].endswith(
         f"</tool_call>{END}\n<|im_start|>user\n<tool_response>\n42\n</tool_response>\n"
-        f"<tool_response>\nx_0 = 2\n</tool_response>{END}\n<|im_start|>assistant\n"
+        f"<tool_response>\nx_0 = 2\n</tool_response>{GO_ON}{END}\n<|im_start|>assistant\n"
     )
     assert reply["history"] == f"{model.prompts[2]}Done.{END}\n"
 
@@ -78,6 +79,8 @@ def test_a_turn_without_a_call_is_a_plain_answer(start, said, text):
     [
         ('<tool_call>{"name": "calculate", </tool_call>', "not valid JSON"),
         ('<tool_call>{"arguments": {}}</tool_call>', 'with a "name"'),
+        (tagged("calculate", expression=float("nan")), "not JSON compliant"),
+        (tagged("calculate", expression=json.loads("[" * 99 + "]" * 99)), "nested at most"),
         (tagged("nonesuch"), "no such tool; there are calculate"),
         (tagged("calculate", formula="1"), "unknown field `formula`"),
         (tagged("calculate", expression="1") * 17, "at most 16"),

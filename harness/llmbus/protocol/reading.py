@@ -11,7 +11,7 @@ import msgspec
 
 from llmbus.protocol.errors import RequestError
 from llmbus.protocol.requests import MAX_DEPTH, MAX_ID_LENGTH, MAX_MESSAGE_BYTES, Request
-from llmbus.protocol.values import check, shorten
+from llmbus.protocol.values import check, deeper_than, shorten
 
 _EXAMPLE = 'A valid message is {"text": "Hello"}'
 _MOST_WARNINGS = 10
@@ -84,7 +84,7 @@ def _read_object(data: bytes) -> dict[str, Any]:
     if not isinstance(value, dict):
         kind = "a list" if isinstance(value, list) else "a bare value"
         raise _bad(f"the message must be one JSON object, not {kind}")
-    if text.count("{") + text.count("[") > MAX_DEPTH and _deeper_than(value, MAX_DEPTH):
+    if text.count("{") + text.count("[") > MAX_DEPTH and deeper_than(value, MAX_DEPTH):
         raise too_deep
     if _SURROGATE.search(text):  # half an emoji, left by a client that cut a string, is U+FFFD
         halves = json.dumps(value, ensure_ascii=False).encode("utf-16", "surrogatepass")
@@ -97,18 +97,6 @@ def _refuse_constant(name: str) -> NoReturn:
 
 
 _DECODER = json.JSONDecoder(strict=False, parse_constant=_refuse_constant)
-
-
-def _deeper_than(value: object, limit: int) -> bool:
-    level = [value]
-    for _ in range(limit):
-        level = [
-            child
-            for parent in level
-            for child in (parent.values() if isinstance(parent, dict) else parent)  # type: ignore[attr-defined]
-            if isinstance(child, dict | list)
-        ]
-    return bool(level)
 
 
 def _find_id(data: bytes) -> str | None:

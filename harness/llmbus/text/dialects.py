@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from llmbus.protocol.requests import Function
+from llmbus.protocol.requests import MAX_DEPTH, Function
+from llmbus.protocol.values import deeper_than
 
 MAX_CALLS = 16  # in one round
 
@@ -98,7 +99,10 @@ def _call(value: Any) -> Call:
         arguments = _JSON.decode(arguments)
     if not isinstance(arguments, dict):
         raise ValueError("a call's arguments must be an object")
-    json.dumps([value["name"], arguments], ensure_ascii=False).encode()  # refuses half an emoji
+    if deeper_than(arguments, MAX_DEPTH):
+        raise ValueError(f"a call's arguments may be nested at most {MAX_DEPTH} levels deep")
+    # Refuses what no reply could carry: a NaN, or half an emoji.
+    json.dumps([value["name"], arguments], ensure_ascii=False, allow_nan=False).encode()
     return Call(value["name"], arguments)
 
 

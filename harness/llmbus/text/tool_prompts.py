@@ -22,6 +22,8 @@ When a function helps to answer, reply with the calls alone, in exactly this for
 {{"name": "function_name", "arguments": {{"argument_name": "value"}}}}
 ]</tool_call>
 You will then be given the results. When no function is needed, just answer."""
+# Without this, a model that was not trained on results repeats its call.
+GO_ON = "\nNow answer in plain words, using the result. Call a function only if more is needed."
 _NEVER_ENABLED = ("Text-to-image", "Image edition", "Text-to-speech")
 _NUMBER = re.compile(r"\d+(\.\d+)?(e[-+]?\d{1,3})?")
 _STAND_IN = "\ue000call\ue001"
@@ -53,9 +55,9 @@ class ToolPrompts:
                 written = json.dumps([call["function"] for call in calls], ensure_ascii=False)
                 content += f"<tool_call>{written}</tool_call>"
             if role == "tool":
-                role, content = "user", _response(content)
+                role, content = "user", _response(content) + GO_ON
                 if previous and previous["role"] == "tool":
-                    content = plain.pop()["content"] + "\n" + content
+                    content = plain.pop()["content"].removesuffix(GO_ON) + "\n" + content
             plain.append({"role": role, "content": content})
         return plain
 
@@ -71,7 +73,7 @@ class ToolPrompts:
         answered = {"role": "assistant", "content": _STAND_IN}
         closed = self._format.render([asked, answered, asked]).partition(_STAND_IN)[2]
         closing = closed.removesuffix(self._format.user_turn("", 2))
-        return closing + self._format.user_turn("\n".join(map(_response, results)), round_)
+        return closing + self._format.user_turn("\n".join(map(_response, results)) + GO_ON, round_)
 
     def _moss_result(self, call: Call, outcome: ToolOutcome) -> str:
         if not call.spelling:  # it could not be read
