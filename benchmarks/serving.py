@@ -1,0 +1,99 @@
+"""Compares llmbus with its peers, one system at a time: `python -m benchmarks.serving --help`."""
+
+import argparse
+import asyncio
+import json
+import statistics
+import time
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import psutil
+import uvloop
+
+from benchmarks import machine, report
+from benchmarks.systems import SYSTEMS, Running
+from benchmarks.workloads import GREEDY, WORKLOADS, Words
+
+
+def peak_megabytes(process: psutil.Process) -> int:
+    """The high-water mark of resident memory since start-up, over the process and its children."""
+    total = 0
+    for member in [process, *process.children(recursive=True)]:
+        status = Path(f"/proc/{member.pid}/status").read_text()
+        total += int((status.partition("VmHWM:")[2].split() or [0])[0]) * 1024
+    return round(total / 1e6)
+
+
+def spread(seconds: list[float]) -> dict[str, float]:
+    ordered = sorted(seconds) or [0.0]
+    points = {"median": 0.5, "p99": 0.99, "max": 1}
+    return {k: round(1000 * ordered[round(p * (len(ordered) - 1))], 1) for k, p in points.items()}
+
+
+async def measure(system: Running, workload: str, options: argparse.Namespace) -> dict[str, Any]:
+    rates, answers = [], []
+    for repeat in range(options.repeats):
+        words = Words(options.model, seed=f"{workload}/{repeat}")
+        began = time.perf_counter()
+        batch = await WORKLOADS[workload](system.ask, words)
+        rates.append(sum(answer.tokens for answer in batch) / (time.perf_counter() - began))
+        answers += batch
+    return {
+        "tokens_per_second": round(statistics.median(rates), 1),
+        "repeats": [round(rate, 1) for rate in rates],
+        "tokens": sum(answer.tokens for answer in answers),
+        "first_token_ms": spread([a.arrivals[0] - a.asked for a in answers if a.arrivals]),
+        "between_tokens_ms": spread(
+            [b - a for each in answers for a, b in pairwise(each.arrivals)]
+        ),
+        "peak_megabytes": peak_megabytes(system.process),
+    }
+
+
+async def run(options: argparse.Namespace, results: dict[str, Any]) -> None:
+    for name in options.systems:
+        began = time.perf_counter()
+        async with SYSTEMS[name](options) as system:
+            found = results["models"].setdefault(options.model, {}).setdefault(name, {})
+            found["ready_seconds"] = round(time.perf_counter() - began, 1)
+            warm_up = [{"role": "user", "content": "Count to ten."}]
+            await asyncio.gather(*(system.ask(warm_up, 8, GREEDY) for _ in range(4)))
+            for workload in options.workloads:
+                found[workload] = await measure(system, workload, options)
+                print(name, workload, json.dumps(found[workload]), flush=True)
+                options.results.write_text(json.dumps(results, indent=1) + "\n")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--systems", nargs="*", choices=SYSTEMS, help="default: all that can run")
+    parser.add_argument(
+        "--workloads", nargs="+", choices=WORKLOADS, default=["solo", "burst", "chat"]
+    )
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--llama-server", help="the program, built for this machine")
+    parser.add_argument("--gguf", help="the model as a bf16 GGUF file")
+    parser.add_argument("--gguf-q8", help="the model as a Q8_0 GGUF file")
+    parser.add_argument("--vllm-python", help="the Python of an environment that has vLLM")
+    parser.add_argument("--results", type=Path, default=Path("benchmarks/results.json"))
+    options = parser.parse_args()
+    if options.systems is None:
+        options.systems = ["llmbus"]
+        options.systems += ["llama-server", "llama-server-kvu"] if options.llama_server else []
+        options.systems += ["vllm", "vllm-fp32"] if options.vllm_python else []
+        options.systems += ["generate"]
+
+    results = json.loads(options.results.read_text()) if options.results.exists() else {}
+    if results.get("machine", {}).get("name") != machine.name(options.device):
+        results = {"machine": machine.measure(options.device), "models": {}}
+    uvloop.run(run(options, results))
+    print(report.tables(results))
+    options.results.with_suffix(".svg").write_text(report.chart(results))
+
+
+if __name__ == "__main__":
+    main()

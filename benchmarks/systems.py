@@ -1,0 +1,195 @@
+"""Starts each system that is compared, and asks it things the way its users would."""
+
+import asyncio
+import json
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from argparse import Namespace
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from benchmarks.workloads import Answer, Ask, Messages
+from llmbus import AsyncClient, LlmbusError
+
+START_SECONDS = 1200
+
+
+@dataclass
+class Running:
+    ask: Ask
+    process: psutil.Process
+
+
+def _free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
+
+
+@contextmanager
+def _process(*command: object, **environment: str) -> Iterator[psutil.Process]:
+    with tempfile.NamedTemporaryFile(prefix="llmbus-benchmark-") as log:
+        options: Any = {"stdout": log, "stderr": subprocess.STDOUT, "env": os.environ | environment}
+        process = psutil.Popen(list(map(str, command)), **options)
+        try:
+            yield process
+        except Exception:
+            print(Path(log.name).read_text()[-3000:], file=sys.stderr)
+            raise
+        finally:
+            with suppress(psutil.NoSuchProcess):
+                for member in [*process.children(recursive=True), process]:
+                    member.kill()
+            process.wait()
+
+
+async def _once_ready(ask: Ask, process: psutil.Process) -> Running:
+    """Ready means that a first request has been answered."""
+    async with asyncio.timeout(START_SECONDS):
+        while process.status() != psutil.STATUS_ZOMBIE:
+            with suppress(OSError, LlmbusError):
+                await ask([{"role": "user", "content": "Hi"}], 1, {})
+                return Running(ask, process)
+            await asyncio.sleep(0.1)
+    raise RuntimeError("the server ended before it was ready")
+
+
+@asynccontextmanager
+async def _llmbus(
+    options: Namespace, *flags: str, model: str = "", python: str = sys.executable, **variables: str
+) -> AsyncIterator[Running]:
+    port = _free_port()
+    serve = [
+        Path(python).with_name("llmbus"),
+        "serve",
+        model or options.model,
+        "--redis-port",
+        port,
+    ]
+    serve += ["--redis-host", "127.0.0.1", "--device", options.device, *flags]
+
+    async def ask(messages: Messages, tokens: int, fields: dict[str, Any]) -> Answer:
+        asked, stream = (
+            time.perf_counter(),
+            client.stream(messages, max_new_tokens=tokens, **fields),
+        )
+        arrivals = [time.perf_counter() async for _ in stream]
+        reply = stream.reply
+        return Answer(reply.text, reply.usage.completion_tokens, asked, arrivals)
+
+    with (
+        _process("redis-server", "--bind", "127.0.0.1", "--port", port, "--save", ""),
+        _process(*serve, **variables) as worker,
+    ):
+        async with AsyncClient(f"redis://127.0.0.1:{port}", queue="default") as client:
+            yield await _once_ready(ask, worker)
+
+
+async def _ask_openai(
+    port: int, model: str, messages: Messages, tokens: int, fields: dict[str, Any]
+) -> Answer:
+    """Bare sockets: the client shares the cores, and must not handicap a peer."""
+    request = {"model": model, "messages": messages, "max_tokens": tokens, **fields}
+    body = json.dumps(request | {"stream": True, "stream_options": {"include_usage": True}})
+    answer = Answer("", 0, time.perf_counter(), [])
+    reader, writer = await asyncio.open_connection("127.0.0.1", port)
+    writer.write(
+        f"POST /v1/chat/completions HTTP/1.1\r\nHost: 127.0.0.1\r\nConnection: close\r\n"
+        f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
+    )
+    try:
+        if b" 200 " not in (status := await reader.readline()):
+            raise ConnectionError(status)
+        while (line := await reader.readline()) and not line.startswith(b"data: [DONE]"):
+            event = json.loads(line[6:]) if line.startswith(b"data: {") else {}
+            if "error" in event:
+                raise RuntimeError(event["error"])
+            if event.get("choices") and (delta := event["choices"][0]["delta"].get("content")):
+                answer.text += delta
+                answer.arrivals.append(time.perf_counter())
+            answer.tokens = (event.get("usage") or {}).get("completion_tokens", answer.tokens)
+    finally:
+        writer.close()
+    return answer
+
+
+@asynccontextmanager
+async def _openai(options: Namespace, *command: object, **variables: str) -> AsyncIterator[Running]:
+    port = _free_port()
+    with _process(*command, "--host", "127.0.0.1", "--port", port, **variables) as server:
+        yield await _once_ready(partial(_ask_openai, port, options.model), server)
+
+
+def _llama_server(options: Namespace, gguf: str, *flags: str) -> Any:
+    layers = 0 if options.device == "cpu" else 999
+    threads = psutil.cpu_count(logical=False)
+    sizes = ["-np", 32, "-c", 32 * 1280, "-t", threads, "-tb", threads, "-ngl", layers]
+    return _openai(options, options.llama_server, "-m", gguf, *sizes, *flags)
+
+
+def _vllm_variables(options: Namespace) -> dict[str, str]:
+    variables = {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1"}
+    if options.device == "cpu":
+        openmp = Path(options.vllm_python).parents[1] / "lib/libiomp5.so"
+        cores = ",".join(map(str, sorted(os.sched_getaffinity(0))))
+        variables |= {"LD_PRELOAD": str(openmp), "VLLM_CPU_KVCACHE_SPACE": "2"}
+        variables |= {"VLLM_CPU_OMP_THREADS_BIND": cores}  # or it keeps a core for its server
+    return variables
+
+
+def _vllm(options: Namespace, dtype: str) -> Any:
+    server = [options.vllm_python, "-m", "vllm.entrypoints.openai.api_server"]
+    flags = ["--model", options.model, "--dtype", dtype]
+    return _openai(options, *server, *flags, **_vllm_variables(options))
+
+
+@asynccontextmanager
+async def _generate_loop(options: Namespace, dtype: str) -> AsyncIterator[Running]:
+    """How the original works: `generate`, for one request after another."""
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
+    model = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=dtype)
+    model.to(options.device)
+
+    async def ask(messages: Messages, tokens: int, fields: dict[str, Any]) -> Answer:
+        asked = time.perf_counter()
+        inputs = tokenizer.apply_chat_template(
+            messages, add_generation_prompt=True, return_tensors="pt"
+        ).to(options.device)
+        output = model.generate(**inputs, max_new_tokens=tokens, min_new_tokens=tokens)
+        new = output[0, inputs.input_ids.shape[1] :]
+        return Answer(tokenizer.decode(new), len(new), asked, [time.perf_counter()])
+
+    yield Running(ask, psutil.Process())
+
+
+_PLAIN = ("--torch-dtype", "bf16", "--no-speculation")
+SYSTEMS: dict[str, Callable[[Namespace], AbstractAsyncContextManager[Running]]] = {
+    "llmbus": lambda o: _llmbus(o, *_PLAIN),
+    "llama-server": lambda o: _llama_server(o, o.gguf, "--no-kv-unified"),
+    "llama-server-kvu": lambda o: _llama_server(o, o.gguf, "--kv-unified"),
+    "vllm": lambda o: _vllm(o, "bfloat16"),
+    "vllm-fp32": lambda o: _vllm(o, "float32"),  # its better setting on a CPU without BF16
+    "generate": lambda o: _generate_loop(o, "bfloat16"),
+    # For information, and never counted as the best peer:
+    "llama-server-q8_0": lambda o: _llama_server(o, o.gguf_q8, "--no-kv-unified"),
+    "llmbus-speculation": lambda o: _llmbus(o, "--torch-dtype", "bf16"),
+    "llmbus-avx2": lambda o: _llmbus(o, *_PLAIN, "--kernels", "avx2"),
+    "llmbus-torch": lambda o: _llmbus(o, "--no-speculation", "--kernels", "torch"),
+    "llmbus-llamacpp": lambda o: _llmbus(o, "--no-speculation", model=o.gguf),
+    "llmbus-vllm-fp32": lambda o: _llmbus(
+        o, "--backend", "vllm", "--torch-dtype", "fp32", python=o.vllm_python, **_vllm_variables(o)
+    ),
+}
+PEERS = ("llama-server", "llama-server-kvu", "vllm", "vllm-fp32", "generate")

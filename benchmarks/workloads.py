@@ -1,0 +1,130 @@
+"""What is asked of each system. Every repeat gets fresh prompts, the same for all systems."""
+
+import asyncio
+import random
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Tokenizer
+
+GREEDY = {"temperature": 0, "ignore_eos": True}
+RECORDS = {
+    "type": "array",
+    "minItems": 50,  # more than any reply has room for, so that the lengths stay as they are
+    "items": {
+        "type": "object",
+        "properties": {
+            "name": {"type": "string", "maxLength": 30},
+            "age": {"type": "integer", "minimum": 0, "maximum": 120},
+            "role": {"enum": ["admin", "editor", "guest"]},
+        },
+        "required": ["name", "age", "role"],
+        "additionalProperties": False,
+    },
+}
+PASSAGES = Path(__file__).with_name("passages.txt").read_text().strip().split("\n\n")
+EDITS = [
+    "Correct any spelling mistakes in this text and write it out again in full:",
+    "Copy out the sentences of this text that contain a number:",
+    "Rewrite this text, changing nothing but the names of people:",
+]
+
+
+@dataclass
+class Answer:
+    text: str
+    tokens: int
+    asked: float
+    arrivals: list[float]  # of its chunks
+
+
+Messages = list[dict[str, str]]
+Ask = Callable[[Messages, int, dict[str, Any]], Awaitable[Answer]]
+
+
+class Words:
+    """Texts of an exact length, made of words that are one token each."""
+
+    def __init__(self, model: str, seed: str) -> None:
+        vocabulary = Tokenizer.from_pretrained(model).get_vocab()
+        words = (t[1:] for t, i in vocabulary.items() if t[0] == "Ġ" and i < 8000 and len(t) > 3)
+        self._words = sorted(word for word in words if word.isascii() and word.islower())
+        self.random = random.Random(seed)
+
+    def __call__(self, tokens: int) -> str:
+        return " ".join(self.random.choices(self._words, k=tokens))
+
+
+def _user(text: str) -> Messages:
+    return [{"role": "user", "content": text}]
+
+
+async def solo(ask: Ask, words: Words, options: dict[str, Any] = GREEDY) -> list[Answer]:
+    return [await ask(_user(words(40)), 128, options) for _ in range(3)]
+
+
+async def burst(
+    ask: Ask, words: Words, count: int = 32, options: dict[str, Any] = GREEDY
+) -> list[Answer]:
+    asks = [ask(_user(words(40)), 32 + 4 * (i % 32), options) for i in range(count)]
+    return await asyncio.gather(*asks)
+
+
+async def chat(ask: Ask, words: Words) -> list[Answer]:
+    system = {"role": "system", "content": words(660)}
+
+    async def converse(texts: list[str]) -> list[Answer]:
+        messages, answers = [system], []
+        for text in texts:
+            messages += _user(text)
+            answers.append(await ask(messages, 32, GREEDY))
+            messages.append({"role": "assistant", "content": answers[-1].text})
+        return answers
+
+    conversations = [converse([words(24) for _ in range(4)]) for _ in range(8)]
+    return [answer for answers in await asyncio.gather(*conversations) for answer in answers]
+
+
+async def stall(ask: Ask, words: Words) -> list[Answer]:
+    """Four streams, which a 4,000-token prompt joins. What counts is their longest gap."""
+    streams = asyncio.gather(*(ask(_user(words(10)), 100, GREEDY) for _ in range(4)))
+    await asyncio.sleep(1)
+    await ask(_user(words(4000)), 1, GREEDY)
+    return await streams
+
+
+async def prefill(ask: Ask, words: Words) -> list[Answer]:
+    """Counts the prompt's tokens in place of the generated one."""
+    answer = await ask(_user(words(768)), 1, GREEDY)
+    return [Answer(answer.text, 768, answer.asked, answer.arrivals)]
+
+
+async def rewrite(ask: Ask, words: Words) -> list[Answer]:
+    """Editing and extracting, with natural endings: under `ignore_eos` small models loop."""
+    texts = words.random.sample(PASSAGES, len(EDITS))
+    prompts = [f"{edit}\n\n{text}" for edit, text in zip(EDITS, texts, strict=True)]
+    return [await ask(_user(prompt), 200, {"temperature": 0}) for prompt in prompts]
+
+
+async def prose(ask: Ask, words: Words) -> list[Answer]:
+    """Free writing, which drafts cannot help: it shows what they cost."""
+    prompts = [f"Write a story about these things: {words(3)}." for _ in range(3)]
+    return [await ask(_user(p), 128, {"temperature": 0.8, "seed": 1}) for p in prompts]
+
+
+WORKLOADS: dict[str, Callable[[Ask, Words], Awaitable[list[Answer]]]] = {
+    "solo": solo,
+    "burst": burst,
+    "chat": chat,
+    "solo-sampled": partial(solo, options={"ignore_eos": True}),
+    "burst-sampled": partial(burst, options={"ignore_eos": True}),
+    "burst-schema": partial(burst, options=GREEDY | {"json_schema": RECORDS}),
+    "burst-x10": partial(burst, count=320),
+    "stall": stall,
+    "prefill": prefill,
+    "rewrite": rewrite,
+    "prose": prose,
+}
