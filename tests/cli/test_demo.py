@@ -42,7 +42,7 @@ def test_without_a_terminal_it_asks_one_question():
 @pytest.mark.parametrize("ending", ["Ctrl-D", "worker dies", "SIGTERM", "SIGHUP", "SIGKILL"])
 def test_it_leaves_no_process(ending):
     with at_terminal(command=SCRIPTED_DEMO) as terminal:
-        terminal.expect("ready after")
+        terminal.expect("loading")
         terminal.expect("\n> ")
         children = psutil.Process(terminal.process.pid).children(recursive=True)
         [redis] = [child for child in children if "server" in child.cmdline()[0]]

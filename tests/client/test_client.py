@@ -324,3 +324,16 @@ def test_imports_stay_light():
     )
     subprocess.run([sys.executable, "-c", code], check=True)
     assert not hasattr(llmbus, "nothing")
+
+
+def test_the_queue_on_a_cluster(tmp_path):
+    options = "--cluster-enabled", "yes", "--cluster-port", free_port()
+    with RedisServer(tmp_path, *options, "--cluster-announce-ip", "127.0.0.1") as server:
+        node = server.client()
+        node.execute_command("CLUSTER", "ADDSLOTSRANGE", 0, 16383)
+        wait_until(lambda: b"cluster_state:ok" in node.execute_command("CLUSTER", "INFO"))
+        url = f"redis+cluster://127.0.0.1:{server.port}"
+        with Client(url, queue="q") as client:
+            assert client.status().workers == []
+            with thread_worker(server.url, "--redis-url", url, "--queue", "q", load=scripted()):
+                assert [reply.text for reply in client.map("abc")] == ["a", "b", "c"]

@@ -10,6 +10,8 @@ from tests.support.scripted import counted, scripted
 from tests.support.servers import free_port, wait_until
 from tests.support.workers import thread_worker
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # as openai calls completions
+
 CHAT = "/v1/chat/completions"
 WEATHER = {"type": "function", "function": {"name": "weather", "parameters": {"type": "object"}}}
 
@@ -234,6 +236,7 @@ def test_a_full_queue_is_429_and_a_late_reply_504(start):
     with gateway("--timeout", 2, bus=bus) as address:
         late = fetch(address, CHAT, {"messages": user("hi")})
         assert (late.status, late.headers["x-should-retry"]) == (504, "false")
+        wait_until(lambda: bus.redis.xlen(bus.key("requests")) == 1)
         bus.submit(text="slow 3000")
         assert fetch(address, CHAT, {"messages": user("hi")}).status == 429
 

@@ -8,6 +8,8 @@ import pytest
 from tests.support.commands import examples, gateway
 from tests.support.models import SMOL
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # as openai calls completions
+
 SKY = [{"role": "user", "content": "What colour is the sky?"}]
 
 
@@ -45,7 +47,7 @@ def test_a_forced_tool_call(client):
 def test_chat_logprobs_streamed_or_not(client):
     options = {"model": SMOL, "messages": SKY, "max_tokens": 4, "logprobs": True, "top_logprobs": 2}
     with client.chat.completions.stream(**options) as stream:
-        streamed = list(stream)[-1].chunk.choices[0].logprobs.content
+        [streamed] = [event.content for event in stream if event.type == "logprobs.content.done"]
     choice = client.chat.completions.create(**options).choices[0]
     for tokens in (streamed, choice.logprobs.content):
         assert b"".join(bytes(token.bytes) for token in tokens).decode() == choice.message.content

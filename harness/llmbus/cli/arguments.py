@@ -5,7 +5,7 @@ import json
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from llmbus.client import Client, Options
 from llmbus.client.asynchronous import DEFAULT_TIMEOUT, DEFAULT_URL
@@ -83,7 +83,7 @@ def request_options(parser: argparse.ArgumentParser, flags: argparse.Namespace) 
         prepare("", options)
     except (RequestError, ValueError) as error:
         parser.error(str(error))
-    return Options(**options)
+    return cast(Options, options)
 
 
 def read_json(source: str) -> Any:

@@ -99,7 +99,7 @@ def _run(
     if output and output.is_file() and flags.input != "-" and output.samefile(flags.input):
         raise LlmbusError("the output would replace the input; give it another name")
     source = _open_input(flags.input, cleanup)
-    digest = hashlib.file_digest(source, "sha256")  # type: ignore[arg-type]
+    digest = hashlib.file_digest(source, "sha256")  # type: ignore[call-overload]
     digest.update(repr([flags.prompt, flags.format, flags.encoding, options]).encode())
     source.seek(0)
     name = "the input" if flags.input == "-" else flags.input
@@ -230,8 +230,9 @@ def _despite_overload(client: Client, reply: Reply, fields: dict[str, Any]) -> R
         if not (reply.error and reply.error.code == "overloaded"):
             break
         time.sleep(min(2, 0.1 * (attempt - 1)))
+        fields["id"] = name and f"{name}-{attempt}"  # the old id would only find the refusal again
         try:
-            reply = client.ask(**fields | {"id": name and f"{name}-{attempt}"})
+            reply = client.ask(**fields)
         except RequestError as error:
             reply = Reply(text="", error=Failure(error.code, error.message))
     return reply

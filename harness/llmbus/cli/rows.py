@@ -21,9 +21,11 @@ _SUFFIXES: dict[str, Format] = {
     **dict.fromkeys(["csv", "tsv", "tab", "psv"], "csv"),
 }
 _DELIMITERS = ",;\t|"
+_NO_DELIMITER = "\x1f"
 _HEADER_LINES = 50  # how far down a header may stand
 _TOO_LONG = f"the row is over {MAX_ROW:,} characters"
-_JSON = json.JSONDecoder(strict=False, parse_constant=lambda _: None)  # NaN is pandas' "missing"
+# NaN is pandas' "missing". Infinity is no JSON either, and stays a word.
+_JSON = json.JSONDecoder(strict=False, parse_constant=lambda word: None if word == "NaN" else word)
 _BETWEEN_VALUES = re.compile(r"[\s,]*")
 
 
@@ -99,7 +101,9 @@ class Rows:
         for number, line in self._lines():
             if len(line) > MAX_ROW:
                 yield Row(number, problem=_TOO_LONG)
-            elif (text := line.strip().removesuffix(",")) and not text.startswith(("#", "//")):
+            elif (text := line.strip().removesuffix(",")) and not text.startswith(
+                ("#", "//", "```")
+            ):
                 try:
                     yield _json_row(number, _JSON.decode(text))
                 except (ValueError, RecursionError) as error:
@@ -138,9 +142,7 @@ class Rows:
                 yield Row(number, problem=cells)
                 continue
             values = [cell.strip() for cell in cells]
-            if len(header) == 1 and "".join(values[1:]):  # a lone column needs no quotes
-                values = [delimiter.join(cells).strip()]
-            if values[: len(header)] == header:  # repeated, where files were joined
+            if values[: len(header)] == header or values == ["```"]:  # from joining or pasting
                 continue
             fields = {name: value for name, value in zip(header, values, strict=False) if name}
             counts = f"the row has {len(values)} cells and the header {len(header)}"
@@ -166,6 +168,8 @@ class Rows:
                 if twice := [name for name in wanted if names.count(name) > 1]:
                     problem = f"two columns are named {twice[0]}; rename one"
                     raise LlmbusError(f"{self._name}, line {number}: {problem}")
+                if len(cells) == 1:  # a lone column needs no quotes around its commas
+                    return number, cells, _NO_DELIMITER
                 while not cells[-1]:
                     cells.pop()
                 return number, cells, delimiter

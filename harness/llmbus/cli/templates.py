@@ -1,7 +1,7 @@
 """`llmbus templates`: the named formats, and the exact prompt of a conversation."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from llmbus.cli import arguments as shared
@@ -20,12 +20,13 @@ _SAMPLE = ["Hello!", "Hi. How can I help?", "Name a colour."]
 class _NoModel:
     """In place of a tokenizer, for a named format: a token is a character."""
 
-    special_tokens: dict[str, int] = {}  # noqa: RUF012
-    added_tokens = special_tokens
+    special_tokens: Mapping[str, int] = {}
+    added_tokens: Mapping[str, int] = {}
     size = 0x110000
     eos_ids = frozenset({size})
-    prefix = suffix = ()
-    chat_template = None
+    prefix: Sequence[int] = ()
+    suffix: Sequence[int] = ()
+    chat_template: str | None = None
 
     def encode(self, text: str) -> list[int]:
         return list(map(ord, text))

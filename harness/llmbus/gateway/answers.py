@@ -24,7 +24,7 @@ def outputs_of(reply: Reply, options: Json) -> Sequence[Generated]:
 
 
 def choice_count(options: Json) -> int:
-    return int(options.get("n", 1))
+    return int(options["n"])
 
 
 def usage_of(replies: Sequence[Reply]) -> Json:

@@ -13,7 +13,7 @@ _LEGACY_MAX_TOKENS = 16
 # The same name and meaning here: OpenAI's, then our own, which its clients send as `extra_body`.
 _PASSED = {
     *("max_tokens", "temperature", "top_p", "presence_penalty", "frequency_penalty"),
-    *("seed", "stop", "logit_bias", "n"),
+    *("seed", "stop", "logit_bias"),
     *("top_k", "min_p", "repetition_penalty", "ignore_eos", "num_beams", "length_penalty"),
     *("regex", "choices", "grammar", "priority", "truncate"),
 }
@@ -78,6 +78,7 @@ def read_chat(data: bytes) -> Asked:
     if body.take("modalities", list[str], ["text"]) != ["text"]:
         raise ApiError(400, "unsupported", "the only modality is text", "modalities")
     options = {
+        "n": body.take("n", int, 1),
         "max_tokens": body.take("max_completion_tokens", int),
         "logprobs": alternatives if logprobs else None,
         "tools": body.take("tools", list[Any]) or None,
