@@ -33,7 +33,7 @@ x-worker: &worker
     HF_TOKEN: ${HF_TOKEN:-}
   volumes:
     - models:/cache
-  stop_grace_period: ${STOP_GRACE_PERIOD:-60s} # --drain-timeout, and time to hand work back
+  stop_grace_period: ${STOP_GRACE_PERIOD:-40s} # --drain-timeout, and time to hand work back
 
 x-gpu-worker: &gpu-worker
   <<: *worker
@@ -79,6 +79,7 @@ services:
       LLMBUS_API_KEY: ${LLMBUS_API_KEY:-}
     ports:
       - 127.0.0.1:${GATEWAY_PORT:-8000}:8000
+    stop_grace_period: 30s # open requests get 25 s to finish
 
   worker:
     <<: *worker

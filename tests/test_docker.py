@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+import sys
 import tomllib
 from http.client import HTTPConnection
 from urllib.parse import urlsplit
@@ -12,13 +13,13 @@ import redis
 import yaml
 
 from llmbus.cli.flags import build_parser, parse_settings
-from tests.support.servers import RedisServer, free_port
+from tests.support.servers import RedisServer, free_port, is_listening, wait_until
 from tests.support.workers import ROOT, ProcessWorker
 
 COMPOSE = (ROOT / "docker-compose.yml").read_text()
 DOCKERFILE = (ROOT / "Dockerfile").read_text().replace("\\\n", "")
 WORKERS = ["worker", "worker-gpu", "worker-vllm"]
-HANDING_BACK_SECONDS = 20  # beside --drain-timeout: a stopping worker's last words to Redis
+HANDING_BACK_SECONDS = 10  # beside --drain-timeout: a stopping worker's last words to Redis
 
 
 def assignments(text):
@@ -128,9 +129,9 @@ def test_redis_keeps_the_queue_through_a_kill(env, tmp_path):
                 server.client(retry=None).ping()
 
 
-def status_of(url):
-    connection = HTTPConnection(url.hostname, url.port)
-    connection.request("GET", url.path)
+def status_of(port, path, **headers):
+    connection = HTTPConnection("127.0.0.1", port)
+    connection.request("GET", path, headers=headers)
     with connection.getresponse() as response:
         return response.status
 
@@ -141,6 +142,33 @@ def test_a_worker_passes_its_health_check_and_stops_cleanly(server):
     environment |= {"LLMBUS_METRICS_PORT": str(free_port())}
     with ProcessWorker(env=environment) as worker:
         worker.ready()
-        assert status_of(health_url("cpu", environment)) == 200
+        health = health_url("cpu", environment)
+        assert status_of(health.port, health.path) == 200
         worker.process.terminate()
         assert worker.process.wait() == 0
+
+
+@either_env
+def test_the_gateway_runs_its_command_and_finds_the_worker(env, tmp_path):
+    command, environment = container("gateway", env)
+    health = health_url("gateway", environment)
+    assert command[command.index("--port") + 1] == str(health.port)
+    assert services(env)["gateway"]["ports"] == [f"127.0.0.1:8000:{health.port}"]
+
+    _, *options = services(env)["redis"]["command"]
+    port = free_port()
+    with RedisServer(tmp_path, *options) as server:
+        here = {"LLMBUS_REDIS_URL": server.url}
+        worker_environment = container("worker", env)[1] | here | {"LLMBUS_METRICS_PORT": ""}
+        flags = ["--host", "127.0.0.1", "--port", port]  # later flags win
+        module = [sys.executable, "-m", "llmbus.cli", *command[1:]]
+        with (
+            ProcessWorker(env=worker_environment) as worker,
+            ProcessWorker(*flags, command=module, env=environment | here) as gateway,
+        ):
+            worker.ready()
+            wait_until(lambda: is_listening(port) or gateway.process.poll() is not None)
+            assert status_of(port, health.path) == 200
+            key = env.get("LLMBUS_API_KEY")
+            assert status_of(port, "/v1/models") == (401 if key else 200)
+            assert status_of(port, "/v1/models", Authorization=f"Bearer {key}") == 200
