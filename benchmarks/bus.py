@@ -1,4 +1,4 @@
-"""What the bus itself carries: one worker process on a scripted model that ends every reply at once.
+"""What the bus itself carries: one worker process, on a model that ends every reply at once.
 
     python -m benchmarks.bus
 

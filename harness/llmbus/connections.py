@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 
 SOCKET_TIMEOUT = 5.0  # a link that is silent for this long is dead
 BLOCK_MS = 2000  # of a blocking read: well under the timeout, which it does not extend
+RESUBSCRIBE_SECONDS = 2  # that clients get after an outage; redis-py retries once a second
 REDIS_ERRORS = (exceptions.RedisError, exceptions.RedisClusterException, OSError)
 _SCHEMES = "redis://, rediss://, unix://, redis+sentinel:// or redis+cluster://"
 _PASSING_REPLIES = re.compile(
@@ -63,6 +64,7 @@ def _connect(url: str, password: str | None, *, one_node: bool) -> Any:
         "socket_timeout": SOCKET_TIMEOUT,
         "socket_connect_timeout": SOCKET_TIMEOUT,
         "retry": Retry(NoBackoff(), 0),
+        "socket_read_size": 1 << 20,  # a subscriber must keep up with bursts
         "max_connections": 10_000,  # each waiting reader holds one
     }
     single = Redis.from_url(plain, **options)

@@ -46,19 +46,21 @@ def test_replies_finished_in_an_outage_are_sent_afterwards(own_server, spawn):
     bus = Bus(server.url)
     worker = spawn(bus)
     bus.publish({"text": "slow 150"})
+    bus.publish({"text": "slow 150", "id": "on the channel"})
     next(bus.follow(bus.submit(id="a", text="slow 150", stream=True)))
+    wait_until(lambda: bus.pending() == 2)
     server.stop()
     assert " request id=" not in worker.log
-    wait_until(lambda: worker.log.count(" request id=") == 2)
+    wait_until(lambda: worker.log.count(" request id=") == 3)
 
     worker.process.send_signal(signal.SIGSTOP)  # so that the client is surely back first
     server.start()
     wait_until(lambda: has_loaded(server))
     bus.listen()
     worker.process.send_signal(signal.SIGCONT)
-    assert bus.receive()["text"] == counted(150)
+    assert [reply["text"] for reply in bus.receive_all(2)] == [counted(150)] * 2
     assert checked(list(bus.follow("a")))[1]["text"] == counted(150)
-    assert worker.log.count(" request id=") == 2  # neither was computed again
+    assert worker.log.count(" request id=") == 3  # none was computed again
 
 
 @pytest.mark.parametrize("loss", ["everything", "the last writes"])

@@ -60,7 +60,7 @@ def test_several_workers_answer_each_message_once_and_share_those_with_an_id(bus
     workers = [spawn(bus, "--max-batch", 2, wait=False) for _ in range(3)]
     for worker in workers:
         worker.ready()
-    wait_until(lambda: bus.redis.pubsub_numpat())
+    wait_until(lambda: any(b'"holds_channel":true' in each for each in descriptions(bus)))
     for n in range(12):
         bus.publish({"text": f"say {n}"})
         bus.publish({"text": "slow 40", "id": "reused"})

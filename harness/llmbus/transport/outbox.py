@@ -8,12 +8,11 @@ from typing import Any
 
 from redis.exceptions import NoPermissionError
 
-from llmbus.connections import REDIS_ERRORS, Patience
+from llmbus.connections import REDIS_ERRORS, RESUBSCRIBE_SECONDS, Patience
 from llmbus.transport.delivery import first_batch
 
 log = logging.getLogger(__name__)
 
-_RESUBSCRIBE_SECONDS = 2  # that clients get after an outage; redis-py retries once a second
 _OVERHEAD = 200  # bytes of memory for a message, besides its own
 
 
@@ -74,7 +73,7 @@ class Outbox:
                 try:
                     if patience.in_outage:
                         await self._redis.ping()
-                        await asyncio.sleep(_RESUBSCRIBE_SECONDS)
+                        await asyncio.sleep(RESUBSCRIBE_SECONDS)
                     await self._publish(batch)
                 except REDIS_ERRORS as error:
                     await patience.wait(error)

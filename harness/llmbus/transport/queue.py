@@ -17,7 +17,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from llmbus.connections import BLOCK_MS, REDIS_ERRORS, Patience
+from llmbus.connections import BLOCK_MS, REDIS_ERRORS, RESUBSCRIBE_SECONDS, Patience
 from llmbus.keys import GROUP, Keys
 from llmbus.settings import Settings
 from llmbus.transport.delivery import Room, Serve, first_batch
@@ -76,7 +76,7 @@ class QueueTransport:
         self._wake = asyncio.Event()
         self._caught_up = asyncio.Event()  # with the requests stream
         self._next_beat = 0.0
-        self._reclaim_after = 0.0
+        self._publish_after = self._reclaim_after = 0.0
         self._taking = True
         self._leaving = False
 
@@ -115,8 +115,9 @@ class QueueTransport:
             except REDIS_ERRORS as error:
                 self.connected, self._next_beat = False, 0.0
                 self._caught_up.clear()
-                # Every lease has lapsed in an outage. Let their holders come back first.
-                self._reclaim_after = time.monotonic() + self._settings.lease / 2 + 1
+                # Let subscribers come back first, and then the workers whose leases have lapsed.
+                self._publish_after = time.monotonic() + RESUBSCRIBE_SECONDS
+                self._reclaim_after = self._publish_after + 1 + self._settings.lease / 4
                 await patience.wait(error)
                 continue
             patience.recovered()
@@ -183,6 +184,8 @@ class QueueTransport:
             self._next_beat = began + min(1, self._settings.lease / 4)
             self._to_write |= dict.fromkeys(self._held.values())  # a write renews the lease
             beat = self._beat(reclaim=self._taking and began >= self._reclaim_after)
+        if began < self._publish_after and self._taking:  # a later beat lists the others again
+            self._to_write = {each: None for each in self._to_write if not each.stored.channel}
         writes = first_batch((each.unstored() for each in self._to_write), _size_of)
         for write in writes:  # after a failure comes a beat, which lists them again
             del self._to_write[self._held[write.holder]]
@@ -211,9 +214,9 @@ class QueueTransport:
             self._addition_bytes -= len(self._additions.popleft()[1])
         self._arrivals[: len(call.arrivals)] = []
         self._arrivals += map(describe, answer.unfiled)
-        (self._caught_up.clear if self._arrivals else self._caught_up.set)()
         self._settle(writes, answer)
         self._start(answer)
+        (self._caught_up.clear if self._arrivals else self._caught_up.set)()
         pause = self._next_beat - time.monotonic()
         due = answer.call_again if self._taking else None
         return pause if due is None else min(pause, due)

@@ -8,6 +8,7 @@ order, so the old holder serves what came before the marker, and the new one wha
 import asyncio
 import contextlib
 import secrets
+from collections import deque
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
@@ -19,6 +20,12 @@ from llmbus.connections import REDIS_ERRORS, Patience
 _QUIET_SECONDS = 2.0  # then a PING asks whether anyone is still there
 _QUIET_SPELLS = 3  # in a row, and the link is dead. Counted, since a stall is no proof of that
 _HANDOVER_SECONDS = 2.0
+
+# Redis drops a subscriber that falls 32 MB behind, and large messages come faster than they can
+# be parsed. So a run of them is only collected, until it pauses or reaches a limit.
+_LARGE_BYTES = 128 << 10
+_BURST_BYTES = 128 << 20
+_BURST_PAUSE_SECONDS = 0.1
 
 
 @dataclass
@@ -107,18 +114,32 @@ class Subscriber:
                 raise RedisTimeoutError("no answer to a PING")
             if message is None:
                 await self._pubsub.ping()
-            elif message["type"] == "pmessage":
-                if self._serving:
-                    await self._receive(message["channel"], message["data"])
-                await asyncio.sleep(0)  # a flood is read from a buffer, and must not starve replies
-            elif message["type"] == "punsubscribe" and self._stopping:
-                return
-            else:
+            elif message := await self._receive_requests(message):
                 patience.recovered()
+                if message["type"] == "punsubscribe" and self._stopping:
+                    return
                 if self._seat:
                     await self._take_part(self._seat, message)
                 elif message["type"] == "psubscribe":
                     self._update(linked=True, serving=True)
+
+    async def _receive_requests(self, message: Any) -> Any:
+        """Receives `message` and the rest of its burst. Returns any that is no request."""
+        burst: deque[Any] = deque()
+        size = 0
+        try:
+            while message and message["type"] == "pmessage":
+                burst.append(message)
+                size += len(message["data"])
+                if len(message["data"]) < _LARGE_BYTES or size > _BURST_BYTES:
+                    return None
+                message = await self._pubsub.get_message(timeout=_BURST_PAUSE_SECONDS)
+            return message
+        finally:  # also when the link has broken
+            while burst and self._serving:
+                request = burst.popleft()
+                await self._receive(request["channel"], request["data"])
+                await asyncio.sleep(0)  # a flood is read from a buffer, and must not starve replies
 
     async def _take_part(self, seat: Seat, message: dict[str, Any]) -> None:
         kind, is_own = message["type"], message["channel"] == seat.own_channel.encode()

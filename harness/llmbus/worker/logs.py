@@ -7,10 +7,14 @@ from typing import Any
 from llmbus.settings import Settings
 
 
+def _quoted(value: object) -> object:
+    """As JSON, so that an id cannot forge a line."""
+    return value if isinstance(value, int | float) else json.dumps(value)
+
+
 class _Text(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:
-        # Values are quoted as JSON, so that an id cannot forge a line.
-        facts = "".join(f" {k}={json.dumps(v)}" for k, v in getattr(record, "facts", {}).items())
+        facts = "".join([f" {k}={_quoted(v)}" for k, v in getattr(record, "facts", {}).items()])
         return f"{self.formatTime(record)} {record.levelname:<7} {record.message}{facts}"
 
 
@@ -33,3 +37,4 @@ def configure_logging(settings: Settings) -> None:
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
     logging.getLogger("llmbus").setLevel(logging.DEBUG if settings.verbose else logging.INFO)
     logging.captureWarnings(True)
+    logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False  # never shown
