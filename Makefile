@@ -3,13 +3,17 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 KERNELS := $(wildcard harness/llmbus/kernels/c/*)
 
-.PHONY: run test test-slow test-gpu lint redis
+.PHONY: run test test-backends test-slow test-gpu lint redis
 
 run: $(INSTALLED) redis ## Chat with a small model behind a private Redis
 	@$(BIN)/llmbus demo $(ARGS)
 
 test: $(INSTALLED) redis
 	$(BIN)/pytest $(ARGS)
+
+test-backends: $(INSTALLED) redis ## One contract on transformers, llama.cpp and vLLM
+	$(BIN)/python -m tests.backends.prepare
+	$(BIN)/pytest tests/backends $(ARGS)
 
 test-slow: $(INSTALLED) redis ## Tests on a 1.7B model
 	$(BIN)/pytest -m slow $(ARGS)
@@ -30,5 +34,6 @@ redis:
 $(INSTALLED): pyproject.toml constraints.txt setup.py $(KERNELS)
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("llmbus needs Python 3.11 or later: make PYTHON=python3.11")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	@scripts/prefer-cpu-torch $(BIN)/pip
 	$(BIN)/pip install -c constraints.txt -e '.[worker,gateway,dev]' >&2
 	@touch $@

@@ -45,6 +45,9 @@ class VllmBackend:
             lora.installed = True
 
     def add(self, job: Job) -> None:
+        if job.score_from is not None and _dies_of_scoring(self._engine.vllm_config):
+            cure = "give vLLM --lora-target-modules, without lm_head"
+            raise RequestError("unsupported", f"vLLM cannot score on a CPU with adapters; {cure}")
         to_repeat = list(job.generated) if counts_own_output(job) else []
         prompt = [*job.prompt] if to_repeat else [*job.prompt, *job.generated]
         if len(prompt) >= (context := self._engine.model_config.max_model_len):
@@ -120,6 +123,13 @@ class VllmBackend:
             if cursor.complete:
                 return number
         return None
+
+
+def _dies_of_scoring(config: Any) -> bool:
+    """Its CPU kernel for a LoRA on the output layer expects one row of logits a request."""
+    if config.lora_config is None or config.device_config.device_type != "cpu":
+        return False
+    return "lm_head" in (config.lora_config.target_modules or ["lm_head"])
 
 
 def _skip_repeated(to_repeat: list[int], tokens: list[int]) -> int:
