@@ -67,7 +67,7 @@ def _connect(url: str, password: str | None, *, one_node: bool) -> Any:
         "socket_read_size": 1 << 20,  # a subscriber must keep up with bursts
         "max_connections": 10_000,  # each waiting reader holds one
     }
-    single = Redis.from_url(plain, **options)
+    single: Any = Redis.from_url(plain, **options)
     single.connection_pool.make_connection()  # connects to nothing, but refuses an unknown option
     if not mode:
         return single

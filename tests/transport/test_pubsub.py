@@ -18,10 +18,12 @@ def texts(bus, count):
 def test_without_a_queue_only_pubsub_commands_are_used(own_server, start):
     server = own_server()
     bus = Bus(server.url)
+    before = bus.redis.info("commandstats")
     start(*bus.flags, *NO_QUEUE)
     assert bus.ask(text="hi", id="a", stream=True)["text"] == "hi"
-    used = {name[8:].partition("|")[0] for name in bus.redis.info("commandstats")}
-    assert used <= {"hello", "client", "ping", "psubscribe", "publish"}
+    after = bus.redis.info("commandstats")
+    used = {name[8:].partition("|")[0] for name in after if after[name] != before.get(name)}
+    assert used - {"hello", "client", "info"} == {"ping", "psubscribe", "publish"}
     assert bus.redis.dbsize() == 0
 
 
