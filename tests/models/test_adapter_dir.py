@@ -118,6 +118,19 @@ def test_an_adapter_that_needs_another_path_must_be_named_at_start_up(tmp_path, 
         adapter_named(model, "a")
 
 
+@pytest.mark.parametrize(
+    "config",
+    [lora(use_dora=True), peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)],
+)
+def test_one_named_at_start_up_lets_others_of_its_kind_follow(tiny, tmp_path, config):
+    save_adapter(tmp_path / "first", tiny, config)
+    (tmp_path / "served").mkdir()
+    model = load(tiny, adapter=(f"first={tmp_path}/first",), adapter_dir=f"{tmp_path}/served")
+    expected = save_adapter(tmp_path / "served/next", tiny, config, seed=2, noise=0.3)
+    job = Job(TEXT, 8, adapter=adapter_named(model, "next"))
+    assert generate(model.backend, [job]) == [reference_greedy(expected, TEXT, 8)]
+
+
 def test_the_folder_must_exist(tiny, tmp_path):
     with pytest.raises(StartupError, match="is not a folder"):
         load(tiny, adapter_dir=str(tmp_path / "absent"))

@@ -216,6 +216,7 @@ DAMAGE = {
     "not JSON": lambda a: (a / "adapter_config.json").write_text("{"),
     "known peft_type": lambda a: edit_config(a, peft_type="NEW"),
     "lacks its option use_magic": lambda a: edit_config(a, use_magic=True),
+    "lora_alpha .* must be a number": lambda a: edit_config(a, lora_alpha="8"),
     "cut short": lambda a: (a / "adapter_model.safetensors").write_bytes(b"\x40"),
     "holds no weights": lambda a: edit_weights(a, lambda w: {}),
     "NaN": lambda a: edit_weights(a, lambda w: {k: w[k] * torch.nan for k in w}),

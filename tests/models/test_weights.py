@@ -72,12 +72,15 @@ def test_the_real_model_quantized_with_an_adapter_on_top(tmp_path, bits):
 
 
 @pytest.mark.parametrize("bits", [4, 8])
-def test_a_checkpoint_that_is_quantized_already(tiny, tmp_path, bits):
-    expected = quantized(tiny, bits)
+def test_a_checkpoint_that_is_quantized_already(tmp_path, bits):
+    # Sizes that the reference can run on every CPU: one 4-bit kernel needs multiples of 64.
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 2}
+    dense = save_tiny(tmp_path / "dense", **sizes)
+    expected = quantized(dense, bits)
     expected.save_pretrained(tmp_path)
     tiny_tokenizer().save_pretrained(tmp_path)
     found = logprobs(load(tmp_path).backend, TEXT)
-    torch.testing.assert_close(found, logprobs(load(tiny, bits=bits).backend, TEXT))
+    torch.testing.assert_close(found, logprobs(load(dense, bits=bits).backend, TEXT))
     assert (found - scores(expected, TEXT)).abs().mean() < 0.05
     with pytest.raises(StartupError, match="quantized already; leave out --bits"):
         load(tmp_path, bits=4)

@@ -4,6 +4,7 @@ import hashlib
 import inspect
 import io
 import json
+import math
 import re
 import warnings
 from collections.abc import Mapping
@@ -93,6 +94,9 @@ def _parse_config(content: bytes) -> Any:
         kind = PEFT_TYPE_TO_CONFIG_MAPPING[options["peft_type"]]
     except (ValueError, KeyError, TypeError):
         raise ValueError("adapter_config.json is not JSON with a known peft_type") from None
+    for name in options.keys() & {"r", "lora_alpha"}:
+        if not (isinstance(options[name], int | float) and math.isfinite(options[name])):
+            raise ValueError(f"{name} in adapter_config.json must be a number")
     known = inspect.signature(kind).parameters
     # PEFT would drop these with a warning, and compute something else than was trained.
     if newer := [k for k in options.keys() - known - _OBSOLETE_OPTIONS if options[k]]:

@@ -62,7 +62,8 @@ def load(settings: Settings) -> Model:
     def load_adapter(folder: Path) -> Adapter:
         adapter = read_adapter(folder)
         vocabulary.check_tokens(settings, adapter, tokenizer)
-        return path.prepare(adapter)
+        with explained(f"adapter {folder}"):
+            return path.prepare(adapter)
 
     context -= path.reserved_tokens
     table = path.runner.table

@@ -137,9 +137,9 @@ def _forward(model: Any, step: _Step, tokens: list[int], wanted: list[int]) -> T
     if "logits_to_keep" in inspect.signature(type(model).forward).parameters:
         # A list, because hooks would move a tensor to the first GPU, away from the last layer.
         logits: Tensor = model(**inputs, logits_to_keep=wanted, **{_STEP: step}).logits[0]
-        return logits.float()
-    logits = model(**inputs, **{_STEP: step}).logits[0]
-    return logits[wanted].float()
+    else:
+        logits = model(**inputs, **{_STEP: step}).logits[0, wanted]
+    return logits.float()
 
 
 class PagedRunner:
