@@ -127,7 +127,7 @@ def save_lora(folder, config):
             weights[f"{name}.lora_B.weight"] = 0.05 * torch.randn(width, rank)
     folder.mkdir()
     save_file(weights, folder / "adapter_model.safetensors")
-    about = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "r": rank, "lora_alpha": 2 * rank}
+    about = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "r": rank, "lora_alpha": 12 * rank}
     about["target_modules"] = ["q_proj", "o_proj"]
     (folder / "adapter_config.json").write_text(json.dumps(about))
 

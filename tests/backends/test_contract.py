@@ -256,12 +256,14 @@ def test_a_cancel_ends_a_running_request(bus):
 def test_a_higher_priority_passes_waiting_work(bus):
     """Three batches of samples wait in the back end. In order of arrival, all would start first."""
     bus.publish(LONG | {"id": "many", "n": 3 * BATCH, "max_new_tokens": 24, "temperature": 1})
-    started = {bus.receive().get("index")}
+    events = [bus.receive()]
     bus.publish({"id": "urgent", "prompt": FRANCE, "max_new_tokens": 1, "priority": 5})
-    while (event := bus.receive())["id"] != "urgent":
-        started.add(event.get("index"))
+    events += bus.receive_all()
     bus.publish({"op": "cancel", "id": "many"})
-    assert event["text"] == " Paris" and len(started) < 3 * BATCH
+    bus.receive_all()
+    *chunks, first_reply = events
+    assert (first_reply["id"], first_reply["text"]) == ("urgent", " Paris")
+    assert len({chunk.get("index") for chunk in chunks}) < 3 * BATCH
 
 
 def test_the_context_is_a_limit(bus):
