@@ -41,6 +41,12 @@ def test_presence_and_frequency_count_the_output_and_not_the_prompt():
     assert row.tolist() == [0, -0.75, -1, 2]
 
 
+def test_an_encoders_input_is_not_penalised_as_repetition():
+    row = torch.ones(3)
+    penalise(row, Sampling(repetition_penalty=2, repetition_in_prompt=False), [0, 1], 1)
+    assert row.tolist() == [1, 0.5, 1]
+
+
 def test_a_row_of_nans_fails_alone():
     logits = torch.tensor([[0.0, torch.nan], [0.0, 1.0], [-torch.inf, -torch.inf]])
     assert pick(logits, [Sampling()] * 3, [0] * 3) == [None, 1, None]

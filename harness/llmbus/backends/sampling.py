@@ -21,8 +21,9 @@ _GREEDY_BELOW = 1e-5
 
 def penalise(row: Tensor, sampling: Sampling, tokens: Sequence[int], prompt_length: int) -> None:
     """Applies penalties and biases to one row of logits, in place."""
-    if sampling.repetition_penalty != 1:
-        seen = _on(row, list(set(tokens)))
+    first = 0 if sampling.repetition_in_prompt else prompt_length
+    if sampling.repetition_penalty != 1 and len(tokens) > first:
+        seen = _on(row, list(set(tokens[first:])))
         values, penalty = row[seen], sampling.repetition_penalty
         row[seen] = torch.where(values < 0, values * penalty, values / penalty)
     if (sampling.presence_penalty or sampling.frequency_penalty) and len(tokens) > prompt_length:

@@ -14,6 +14,7 @@ class Sampling:
     top_p: float = 1.0
     min_p: float = 0.0
     repetition_penalty: float = 1.0
+    repetition_in_prompt: bool = True  # an encoder's input is not text that the output repeats
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     seed: int = 0

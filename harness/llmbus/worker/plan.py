@@ -128,6 +128,7 @@ class Planner:
             top_p=setting("top_p"),
             min_p=request.min_p,
             repetition_penalty=setting("repetition_penalty"),
+            repetition_in_prompt=not self._model.encoder_decoder,
             presence_penalty=request.presence_penalty,
             frequency_penalty=request.frequency_penalty,
             seed=derive_seed(self._settings.seed, serial) if request.seed is None else request.seed,
