@@ -69,13 +69,9 @@ async def _llmbus(
     options: Namespace, *flags: str, model: str = "", python: str = sys.executable, **variables: str
 ) -> AsyncIterator[Running]:
     port = _free_port()
-    serve = [
-        Path(python).with_name("llmbus"),
-        "serve",
-        model or options.model,
-        "--redis-port",
-        port,
-    ]
+    serve = [python, "-m", "llmbus.cli", "serve", model or options.model, "--redis-port", port]
+    # The vLLM environment runs llmbus from this checkout.
+    variables["PYTHONPATH"] = os.pathsep.join(["harness", "templates", "plugins"])
     serve += ["--redis-host", "127.0.0.1", "--device", options.device, *flags]
 
     async def ask(messages: Messages, tokens: int, fields: dict[str, Any]) -> Answer:
@@ -138,7 +134,11 @@ def _llama_server(options: Namespace, gguf: str, *flags: str) -> Any:
 
 
 def _vllm_variables(options: Namespace) -> dict[str, str]:
-    variables = {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1"}
+    variables = {
+        "VLLM_HOST_IP": "127.0.0.1",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "VLLM_NO_USAGE_STATS": "1",
+    }
     if options.device == "cpu":
         openmp = Path(options.vllm_python).parents[1] / "lib/libiomp5.so"
         cores = ",".join(map(str, sorted(os.sched_getaffinity(0))))

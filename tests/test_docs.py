@@ -7,13 +7,15 @@ import pytest
 from llmbus.protocol import Reply, Request
 from llmbus.text.catalog import load_catalog
 from scripts.write_references import REFERENCES
+from tests.support.commands import examples
 from tests.support.workers import ROOT
 
 PAGES = [*ROOT.glob("*.md"), *sorted(ROOT.glob("docs/*.md"))]
-
-
-def blocks(page, language):
-    return re.findall(rf"(?ms)^```{language}\n(.*?)^```", page.read_text())
+REQUESTS = [
+    text
+    for page in ("protocol.md", "tools.md", "structured-output.md")
+    for text in examples(page, "json request")
+]
 
 
 @pytest.mark.parametrize("name", REFERENCES)
@@ -30,7 +32,7 @@ def test_the_protocol_page_names_every_field():
 
 @pytest.mark.parametrize(
     "text",
-    [b for page in PAGES for b in blocks(page, "json request")],
+    REQUESTS,
     ids=lambda text: str(len(text)),
 )
 def test_example_requests_are_answered_and_fit_the_schema(smol, text):
@@ -49,7 +51,7 @@ def test_example_requests_are_answered_and_fit_the_schema(smol, text):
 
 
 def test_the_example_template_loads(tmp_path):
-    [text] = blocks(ROOT / "docs/templates.md", "toml")
+    [text] = examples("templates.md", "toml")
     (tmp_path / "mine.toml").write_text(text)
     assert load_catalog(str(tmp_path / "mine.toml")).prompt_template("interview").separator == "\n"
 

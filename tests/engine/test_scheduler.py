@@ -3,6 +3,7 @@
 from collections import Counter
 from types import SimpleNamespace
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -160,6 +161,23 @@ def test_a_long_prompt_never_makes_a_stream_miss_a_step():
     for _ in range(20):
         own, chunk = simulation.step()
         assert (own.sequence, own.logits, chunk.end - chunk.start) == (stream, 1, 5)
+
+
+@pytest.mark.parametrize(("tokens_a_second", "expected"), [(10, 5), (100, 25), (10_000, 64)])
+def test_chunks_beside_streams_follow_the_measured_pace(tokens_a_second, expected):
+    simulation = Simulation(300, Budget(8, 64, 5, pause=0.255))
+    compute = simulation.compute
+
+    def timed(span):
+        simulation.now += (span.end - span.start) * (not span.logits) / tokens_a_second
+        compute(span)
+
+    simulation.compute = timed
+    simulation.add(Job([1], 100))
+    simulation.step()
+    simulation.add(Job([2] * 500, 1))
+    chunks = [simulation.step()[1] for _ in range(3)]
+    assert [chunk.end - chunk.start for chunk in chunks] == [5, expected, expected]
 
 
 def test_higher_priority_suspends_lower_work_at_once():

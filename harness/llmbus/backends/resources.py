@@ -11,7 +11,7 @@ from llmbus.settings import Settings
 
 _CGROUP = Path("/sys/fs/cgroup")
 _USUAL_CACHE_BYTES = 2 << 30
-_OPERATIONS_PER_CORE = 60e9  # a second, on a modest server
+_PAUSE_SECONDS = 0.22  # between a stream's tokens while prompts are being read
 
 
 def thread_count(settings: Settings, cgroup: Path = _CGROUP) -> int:
@@ -38,15 +38,13 @@ def cache_bytes(settings: Settings, one_context: int) -> int:
     return settings.cache_memory or min(max(_USUAL_CACHE_BYTES, one_context), free_memory() // 2)
 
 
-def step_budget(settings: Settings, weight_bytes: int, *, on_cpu: bool, rewinds: bool) -> Budget:
+def step_budget(settings: Settings, *, on_cpu: bool, rewinds: bool) -> Budget:
     """`rewinds` says that the model can forget tokens again, which a wrong draft needs."""
-    tokens = beside_streams = 2048
-    if on_cpu:
-        # A prompt token costs about one operation a byte of weights. Streams wait 0.2 s for this.
-        operations = 0.2 * _OPERATIONS_PER_CORE * thread_count(settings)
-        tokens, beside_streams = 384, min(384, max(24, int(operations / weight_bytes)))
-    free_rows = 0 if settings.no_speculation or not rewinds else 8 if on_cpu else 64
-    return Budget(settings.max_batch, tokens, beside_streams, settings.time_slice, free_rows)
+    tokens, beside_streams, free_rows = (384, 24, 8) if on_cpu else (2048, 256, 64)
+    free_rows = 0 if settings.no_speculation or not rewinds else free_rows
+    return Budget(
+        settings.max_batch, tokens, beside_streams, settings.time_slice, free_rows, _PAUSE_SECONDS
+    )
 
 
 def _numbers(*files: Path) -> list[int]:

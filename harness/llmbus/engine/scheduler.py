@@ -54,9 +54,10 @@ class Span:
 class Budget:
     sequences: int
     tokens: int  # a step, when no stream is waiting for it
-    tokens_beside_streams: int  # of prompts in a step that running streams wait for
+    tokens_beside_streams: int  # of prompts, at least, in a step that streams wait for
     time_slice: float | None = None
     free_rows: int = 0  # a step of this many rows costs little more than a step of one
+    pause: float = 0.0  # seconds that streams may wait for further tokens of prompts
 
 
 class Scheduler:
@@ -69,6 +70,8 @@ class Scheduler:
         self.waiting: list[Sequence] = []  # likewise; these hold no pages
         self._clock = clock
         self._turns = count()
+        self._pace = 0.0  # tokens of prompts a second, in the last step that was full of them
+        self._filled = 0, 0.0  # of this step, if it is full: those tokens, and when it began
 
     def add(self, job: Job) -> Sequence:
         sequence = Sequence(job, next(self._turns))
@@ -85,7 +88,7 @@ class Scheduler:
         self._make_room()
         streams = [s for s in self.running if s.inputs - s.computed == 1]
         spans = [self._span(sequence, 1) for sequence in streams]
-        room = self.budget.tokens_beside_streams if streams else self.budget.tokens
+        room = allowed = self._prompt_tokens(beside_streams=bool(streams))
         filling: set[tuple[object, ...]] = set()
         for sequence in self.running:
             if not room or sequence.inputs - sequence.computed == 1:
@@ -99,6 +102,7 @@ class Scheduler:
                 filling.add(next_page)
             spans.append(self._span(sequence, min(room, sequence.inputs - sequence.computed)))
             room -= spans[-1].end - spans[-1].start
+        self._filled = 0 if room else allowed, self._clock()
         if streams and len(spans) == len(streams) and not self.waiting:
             most = self.budget.free_rows // len(streams) - 1
             return [self._with_draft(span, most) for span in spans]
@@ -107,6 +111,9 @@ class Scheduler:
     def record(self, span: Span, tokens: list[int]) -> None:
         """Notes that `span` was computed and yielded `tokens`."""
         sequence = span.sequence
+        filled, began = self._filled
+        if filled:
+            self._pace = filled / max(self._clock() - began, 1e-6)
         sequence.tokens += tokens
         sequence.computed = len(sequence.tokens) - 1 if tokens else span.end
         sequence.wanted = max(sequence.wanted, sequence.computed)
@@ -115,6 +122,14 @@ class Scheduler:
         if span.logits and sequence.slice_began is None:
             sequence.slice_began = self._clock()
         self.table.publish(sequence.holding, sequence.tokens, sequence.computed)
+
+    def _prompt_tokens(self, *, beside_streams: bool) -> int:
+        """Measured, since a token's cost depends on the model, the machine and its position."""
+        budget = self.budget
+        if not beside_streams:
+            return budget.tokens
+        affordable = min(budget.tokens, int(self._pace * budget.pause))
+        return max(budget.tokens_beside_streams, affordable)
 
     def _span(self, sequence: Sequence, length: int) -> Span:
         start, end = sequence.computed, sequence.computed + length

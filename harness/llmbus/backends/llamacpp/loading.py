@@ -47,7 +47,7 @@ def load(settings: Settings) -> Model:
     # Spare slots keep finished conversations. A recurrent model's would each cost a whole state.
     slots = min(most, max(_FEWEST_SLOTS, 2 * running)) if weights.rewinds else running
     context, pages = _sizes(settings, weights, slots)
-    budget = step_budget(settings, weights.size, on_cpu=not gpu_layers, rewinds=weights.rewinds)
+    budget = step_budget(settings, on_cpu=not gpu_layers, rewinds=weights.rewinds)
     native = Context(
         weights,
         cells=pages * PAGE_TOKENS,

@@ -70,7 +70,7 @@ def load(settings: Settings) -> Model:
     if table.capacity * PAGE_TOKENS < context:
         context = table.capacity * PAGE_TOKENS
         log.warning("the context is cut to the %d tokens that fit; see --cache-memory", context)
-    budget = step_budget(settings, size, on_cpu=device.type == "cpu", rewinds=table.caching)
+    budget = step_budget(settings, on_cpu=device.type == "cpu", rewinds=table.caching)
     return Model(
         backend=SteppedBackend(path.runner, budget, text.size, processors),
         tokenizer=text,
