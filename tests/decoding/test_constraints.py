@@ -4,7 +4,8 @@ import re
 import jsonschema
 import pytest
 
-from tests.support.models import tiny_tokenizer
+from llmbus.backends import load_model
+from tests.support.models import DEVICE, save_tiny, tiny_tokenizer
 
 
 def record(**properties):
@@ -143,3 +144,29 @@ def test_tool_choice_constrains_the_call(babbler):
         "one of the tools: move, wait"
         in babbler.ask(tool_choice="x", **request)["error"]["message"]
     )
+
+
+def test_a_long_chain_of_rules_does_not_overflow_the_stack(babbler):
+    rules = "".join(f'r{i}: "a" r{i + 1}\n' for i in range(10_000))
+    reply = babbler.ask(text="x", grammar=f'start: r0\n{rules}r10000: "b"', max_tokens=5)
+    assert reply["text"] == "aaaaa"
+    gbnf = 'root ::= "a"\n' + "".join(f'r{i} ::= "a"\n' for i in range(500))
+    assert babbler.ask(text="x", grammar=gbnf)["error"]["code"] == "too_large"
+
+
+def test_a_tokenizer_larger_than_the_embedding(start, tmp_path):
+    folder, tokenizer = save_tiny(tmp_path), tiny_tokenizer()
+    tokenizer.add_tokens(["<image>"])
+    tokenizer.save_pretrained(folder)
+    bus = start(folder, "--device", DEVICE, load=load_model)
+    assert bus.ask(prompt="<image>")["error"]["code"] == "bad_request"
+    assert bus.ask(text="x", regex="ab")["text"] == "ab"
+
+
+@pytest.mark.parametrize("dialect", ["mistral", "llama3"])
+def test_a_forced_call_in_the_other_dialects(start, tiny_flags, dialect):
+    bus = start(*tiny_flags, "--tool-dialect", dialect, load=load_model)
+    reply = bus.ask(text="x", tools=[{"function": {"name": "wait"}}], tool_choice="required")
+    assert [call["function"] for call in reply["tool_calls"]] == [
+        {"name": "wait", "arguments": "{}"}
+    ]

@@ -97,3 +97,8 @@ def test_no_beam_holds_the_stop_word(smol):
 def test_beams_under_a_constraint_rank_the_choices(babbler):
     reply = babbler.ask(text="x", num_beams=3, choices=["ab", "ac", "d"])
     assert sorted(output["text"] for output in reply["outputs"]) == ["ab", "ac", "d"]
+
+
+def test_the_size_of_a_reply_with_scores_is_limited(babbler):
+    reply = babbler.ask(prompt="a", score=["b" * 1000] * 13, logprobs=20)
+    assert reply["error"]["code"] == "too_large"

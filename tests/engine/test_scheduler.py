@@ -202,6 +202,17 @@ def test_a_short_job_behind_a_full_batch_of_long_ones_starts_within_one_slice():
     assert steps_waited(time_slice=None) is None
 
 
+def test_one_waiting_job_suspends_one_running_job_a_slice():
+    simulation = Simulation(3000, Budget(8, 64, 64, time_slice=10))
+    for _ in range(9):
+        simulation.add(Job([1], 2000))
+    waiting = []
+    for _ in range(35):
+        simulation.step()
+        waiting += simulation.scheduler.waiting
+    assert len(set(waiting)) == 4
+
+
 def test_drafts_back_off_when_they_miss():
     drafter, tokens = Drafter(), [1, 2, 3, 4] * 3
     assert drafter.propose(tokens, 7) == (1, 2)

@@ -190,3 +190,31 @@ def test_a_toml_file_adds_formats(tmp_path, encoding):
 def test_an_unknown_name_gets_the_nearest_one():
     with pytest.raises(StartupError, match="did you mean qwen_chat"):
         render({"text": "U"}, prompt_template="qwen")
+
+
+def test_a_template_without_a_system_role_gets_the_text_in_its_first_turn():
+    refusing = "{{ raise_exception('no') if messages[0].role == 'system' }}" + CHATML
+    text = render({"text": "U"}, HfTokenizer(tiny_tokenizer(refusing)), system="S").text
+    assert text == f"{START}user\nS\n\nU{END}\n{START}assistant\n"
+
+
+def test_system_text_inside_the_first_turn_outlasts_that_turn():
+    template = (
+        "{% set system = messages[0].content if messages[0].role == 'system' %}"
+        "{% for m in messages if m.role != 'system' %}{% if m.role == 'user' %}[INST] "
+        "{% if loop.first and system %}<<SYS>>{{ system }}<</SYS>>{% endif %}"
+        "{{ m.content }} [/INST]{% else %}{{ m.content }}<|im_end|>{% endif %}{% endfor %}"
+    )
+    tokenizer = HfTokenizer(tiny_tokenizer(template))
+    history = render({"text": "x" * 200, "system": "S"}, tokenizer).text + f"A{END}"
+    prompt = render({"text": "V", "history": history, "turns": 1}, tokenizer, context=100)
+    assert prompt.text == "[INST] <<SYS>>S<</SYS>>V [/INST]"
+
+
+def test_a_template_can_read_the_models_own_markup_but_not_a_users():
+    source = tiny_tokenizer(CHATML.replace("m.content", "m.content.split('</think>')[-1]"))
+    source.add_tokens(["</think>"])
+    messages = chat("kept</think>U", f"dropped</think>A{END}", "V")
+    prompt = render({"messages": messages}, HfTokenizer(source))
+    assert "kept" in prompt.text and "dropped" not in prompt.text
+    assert prompt.ids.count(2) == 3

@@ -204,6 +204,22 @@ def test_a_template_that_knows_tools_writes_them_and_their_results(
     assert model.prompts[1] == f"{model.prompts[0]}{said}{END}{follows}(assistant)"
 
 
+def test_a_json_answer_is_no_call_even_where_calls_have_no_marker(start):
+    said = 'Here: {"name": "Alice", "age": 3} done'
+    bus = start(
+        "--with-plugins", "calculate", "--tool-dialect", "llama3", load=scripted(Turns(said))
+    )
+    assert bus.stream(text="Go")[1]["text"] == said
+
+
+def test_tools_that_join_a_conversation_late_are_described_once(start):
+    bus = start(load=scripted(lambda _: "ok"))
+    reply = bus.ask(text="One")
+    for text in ("Two", "Three"):
+        reply = bus.ask(text=text, history=reply["history"], turns=reply["turns"], tools=[WEATHER])
+    assert reply["history"].count("Looks outside.") == 1
+
+
 @pytest.mark.slow
 def test_a_real_model_uses_the_calculator(server):
     flags = [

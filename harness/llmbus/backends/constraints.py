@@ -2,6 +2,7 @@
 
 import json
 import re
+import threading
 from collections.abc import Callable, Collection, Sequence
 from functools import cached_property, lru_cache
 from typing import Any
@@ -15,7 +16,9 @@ from llmbus.protocol import RequestError
 from llmbus.protocol.values import shorten
 
 MAX_CONSTRAINT_BYTES = 256 << 10
+MAX_GBNF_RULES = 500  # its converter is quadratic, and holds the GIL
 _CACHED = 64
+_STACK_BYTES = 256 << 20
 # One space after a comma or colon and none elsewhere, so a model cannot spend its reply on them.
 _JSON_OPTIONS: Any = {
     "whitespace_flexible": False,
@@ -27,9 +30,12 @@ _JSON_OPTIONS: Any = {
 }
 
 
-def to_grammar(kind: ConstraintKind, value: Any) -> str:
-    if len(json.dumps(value, ensure_ascii=False).encode()) > MAX_CONSTRAINT_BYTES:
-        raise RequestError("too_large", f"{kind} is larger than {MAX_CONSTRAINT_BYTES:,} bytes")
+def _to_grammar(kind: ConstraintKind, value: Any) -> str:
+    is_gbnf = kind == "grammar" and re.search(r"(?m)^[ \t]*root\s*::=", value)
+    if is_gbnf and value.count("::=") > MAX_GBNF_RULES:
+        raise RequestError(
+            "too_large", f"a GBNF grammar has at most {MAX_GBNF_RULES} rules; use Lark"
+        )
     try:
         if kind == "json_schema":
             return LLMatcher.grammar_from_json_schema(value, overrides=_JSON_OPTIONS)
@@ -38,7 +44,6 @@ def to_grammar(kind: ConstraintKind, value: Any) -> str:
         if kind == "choices":
             options = " | ".join(json.dumps(choice, ensure_ascii=False) for choice in value)
             return LLMatcher.grammar_from_lark(f"start: CHOICE\nCHOICE: {options}")
-        is_gbnf = re.search(r"(?m)^\s*root\s*::=", value)
         return grammar_from("gbnf", value) if is_gbnf else LLMatcher.grammar_from_lark(value)
     except Exception as error:  # the GBNF converter raises bare exceptions
         raise _refusal(kind, str(error)) from None
@@ -57,9 +62,15 @@ class Compiler:
     def __init__(self, make_tokenizer: Callable[[], LLTokenizer]) -> None:
         self._make_tokenizer = make_tokenizer
         self._matcher = lru_cache(_CACHED)(self._new_matcher)
+        # llguidance recurses once for each rule in a chain, and a full stack kills the process.
+        # This holds for the threads started from here on; unused stack takes no memory.
+        threading.stack_size(_STACK_BYTES)
 
     def __call__(self, kind: ConstraintKind, value: Any) -> "Grammar":
-        return self._matcher(kind, to_grammar(kind, value))
+        written = json.dumps(value, ensure_ascii=False).encode()
+        if len(written) > MAX_CONSTRAINT_BYTES:
+            raise RequestError("too_large", f"{kind} is larger than {MAX_CONSTRAINT_BYTES:,} bytes")
+        return self._matcher(kind, written)
 
     @cached_property
     def _tokenizer(self) -> LLTokenizer:
@@ -69,7 +80,8 @@ class Compiler:
             problem = f"constraints do not work with this model's tokenizer: {error}"
             raise RequestError("unsupported", shorten(problem, 300)) from None
 
-    def _new_matcher(self, kind: ConstraintKind, source: str) -> "Grammar":
+    def _new_matcher(self, kind: ConstraintKind, written: bytes) -> "Grammar":
+        source = _to_grammar(kind, json.loads(written))
         matcher = LLMatcher(self._tokenizer, source, log_level=0)
         matcher.compute_bitmask()  # some faults show only now; it also warms the lexer
         if problem := matcher.get_error() or "; ".join(matcher.get_grammar_warnings()):

@@ -56,4 +56,6 @@ class HfTokenizer:
     def for_constraints(self) -> LLTokenizer:
         if not self._fast:
             raise ValueError("it is not a fast tokenizer")
-        return LLTokenizer(self._fast.to_str(), self.size, sorted(self.eos_ids) or None)
+        # `size` may have been cut to a model's smaller embedding, and llguidance wants all ids.
+        size = max(self._tokenizer.get_vocab().values()) + 1
+        return LLTokenizer(self._fast.to_str(), size, sorted(self.eos_ids) or None)

@@ -51,6 +51,8 @@ class SteppedBackend:
         tokens = len(job.prompt) + len(job.generated) + job.max_new_tokens
         if table.pages_for(tokens - 1) > table.capacity:
             raise RequestError("context_overflow", f"{tokens} tokens do not fit --cache-memory")
+        if (highest := max(job.prompt)) >= self._vocabulary:
+            raise RequestError("bad_request", f"the model lacks its tokenizer's token {highest}")
         try:
             self.runner.admit(job)
         except StartupError as error:

@@ -1,5 +1,6 @@
 """Decides which tokens of which sequences the next step computes."""
 
+import math
 import time
 from bisect import insort
 from collections.abc import Callable
@@ -23,6 +24,7 @@ class Sequence:
         self.wanted = len(self.tokens) - 1 if job.score_from is None else job.score_from - 1
         self.turn = turn
         self.slice_began: float | None = None  # at its first output since it was admitted
+        self.yielded = -math.inf  # when its last time slice ended
         self.drafter: Drafter | None = None
 
     @property
@@ -173,10 +175,12 @@ class Scheduler:
         if self.budget.time_slice is None:
             return False
         over = self._clock() - self.budget.time_slice
+        if first.yielded > over:  # or one newcomer would rotate the whole batch, every slice
+            return False
         for sequence in self.running:
             began = sequence.slice_began
             if sequence.job.priority == first.job.priority and began is not None and began <= over:
-                sequence.turn = next(self._turns)
+                sequence.turn, sequence.yielded = next(self._turns), self._clock()
                 self._suspend(sequence)
                 return True
         return False

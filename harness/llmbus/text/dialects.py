@@ -67,6 +67,13 @@ def _parse_json(text: str) -> tuple[list[Call], str]:
     return calls, "".join(after).strip()
 
 
+def _parse_bare_json(text: str) -> tuple[list[Call], str]:
+    """Without a marker, only its arguments tell a call from an answer that happens to be JSON."""
+    if text.startswith("{") and not re.search(r'"(parameters|arguments)"\s*:', text):
+        return [], text
+    return _parse_json(text)
+
+
 def _json_parts(text: str) -> Iterator[str | list[Any] | dict[str, Any]]:
     position = 0
     expected = True
@@ -134,11 +141,13 @@ DIALECTS = {
         Dialect("json", ("<tool_call>",), _parse_json, forced=("<tool_call>\n", "\n</tool_call>")),
         Dialect(
             "llama3",
-            ("<|python_tag|>", '{"name":', '{"type": "function"'),
-            _parse_json,
+            ("<|python_tag|>", '{"name":', '{"type": "function"', "<tool_call>"),
+            _parse_bare_json,
             arguments_key="parameters",
         ),
-        Dialect("mistral", ("[TOOL_CALLS]",), _parse_json, forced=("[TOOL_CALLS][", "]")),
+        Dialect(
+            "mistral", ("[TOOL_CALLS]", "<tool_call>"), _parse_json, forced=("[TOOL_CALLS][", "]")
+        ),
         Dialect(
             "moss",
             ("<|Inner Thoughts|>", "<|Commands|>"),

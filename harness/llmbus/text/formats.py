@@ -44,12 +44,12 @@ class ChatFormat(ABC):
         opening = [{"role": "system", "content": system}] if system else []
         return self.render([*opening, {"role": "user", "content": text}], tools)
 
-    def turn_starts(self, history: str, system: str | None) -> list[int]:
+    def turn_starts(self, history: str, system: str | None, tools: Tools = None) -> list[int]:
         """Where the user's text begins in each turn. Cutting from one to another drops turns."""
         before = self.marker_patterns[0]
         if not before:
             return []
-        head = self._head(history, system)
+        head = self._head(history, system, tools)
         later = [found.end() for found in re.compile(before).finditer(history, head or 0)]
         return later if head is None else [head, *later]
 
@@ -58,10 +58,10 @@ class ChatFormat(ABC):
         """Regular expressions for what stands before and after the user's text."""
         return [_pattern(part) for part in self.user_turn(_USER, _ROUND).split(_USER, 1)]
 
-    def _head(self, history: str, system: str | None) -> int | None:
+    def _head(self, history: str, system: str | None, tools: Tools) -> int | None:
         """The end of the system part and first marker, which some formats run together."""
-        head = self.first_turn(system, _USER).partition(_USER)[0]
-        return len(head) if system and history.startswith(head) else None
+        head = self.first_turn(system, _USER, tools).partition(_USER)[0]
+        return len(head) if (system or tools) and history.startswith(head) else None
 
 
 class RawFormat(ChatFormat):
@@ -76,9 +76,9 @@ class RawFormat(ChatFormat):
     def closing(self, end_marker: str) -> str:
         return end_marker
 
-    def turn_starts(self, history: str, system: str | None) -> list[int]:
+    def turn_starts(self, history: str, system: str | None, tools: Tools = None) -> list[int]:
         """Turns leave no trace, so lines and sentences stand in for them."""
-        head = self._head(history, system) or 0
+        head = self._head(history, system, tools) or 0
         return [head, *(m.end() for m in re.compile(r"\n|[.!?。] ?").finditer(history, head))]
 
 
@@ -116,8 +116,8 @@ class NamedFormat(ChatFormat):
             raise RequestError("unsupported", "this prompt template has no place for system text")
         return fill(self.template.system, system=system, round=1, bot_name=self._bot_name)
 
-    def _head(self, history: str, system: str | None) -> int | None:
-        known = super()._head(history, system)
+    def _head(self, history: str, system: str | None, tools: Tools) -> int | None:
+        known = super()._head(history, system, tools)
         if known is not None or not self.template.system:
             return known
         # Only turn 0 carries `system`, and some system parts begin just as a user's turn does.
@@ -139,6 +139,11 @@ class OwnFormat(ChatFormat):
         self._tokenizer = tokenizer
         self.markup = tokenizer.chat_template or ""
         self.knows_tools = bool(re.search(r"\{[{%][^}]*\btools\b", self.markup))
+        self._takes_system = True
+        try:
+            self._takes_system = _OTHER in self.first_turn(_OTHER, _USER)
+        except RequestError:
+            self._takes_system = False
         exchange = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": _OTHER}]
         closed = self._render(exchange, None, prompt=False).rpartition(_OTHER)[2]
         go_on = self.render([*exchange, {"role": "user", "content": _USER}]).rpartition(_OTHER)[2]
@@ -149,6 +154,9 @@ class OwnFormat(ChatFormat):
         self.stop_words = ends
 
     def render(self, messages: Messages, tools: Tools = None) -> str:
+        if not self._takes_system and messages[0]["role"] == "system":
+            system, first, *rest = messages
+            messages = [first | {"content": f"{system['content']}\n\n{first['content']}"}, *rest]
         # A last message from the assistant is a beginning for the model to go on from.
         if messages[-1]["role"] == "assistant" and not messages[-1].get("tool_calls"):
             return self._render(messages[:-1], tools, prompt=True) + str(messages[-1]["content"])
@@ -159,6 +167,16 @@ class OwnFormat(ChatFormat):
 
     def closing(self, end_marker: str) -> str:
         return self._closing or end_marker
+
+    def _head(self, history: str, system: str | None, tools: Tools) -> int | None:
+        known = super()._head(history, system, tools)
+        if known is not None:
+            return known
+        # System text that only turn 0 carried can be found if the template opens it with a marker.
+        before, _, after = self.first_turn(_OTHER, _USER).partition(_USER)[0].partition(_OTHER)
+        marked = history.startswith(before) and not self.first_turn(None, _USER).startswith(before)
+        ending = history.find(after, len(before)) if marked else -1
+        return ending + len(after) if ending >= 0 else None
 
     def _render(self, messages: Messages, tools: Tools, *, prompt: bool) -> str:
         try:

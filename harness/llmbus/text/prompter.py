@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import msgspec
@@ -81,26 +81,29 @@ class Prompter:
         ids = self.codec.frame(self.codec.encode(text), add_prefix=self.format.adds_bos)
         return Prompt(text, ids)
 
-    def escape(self, text: str) -> str:
+    def escape(self, text: str, keep: Collection[int] = ()) -> str:
         """Without a template the caller writes the markers, so there they stay markers."""
-        return text if isinstance(self.format, RawFormat) else self.codec.escape(text)
+        return text if isinstance(self.format, RawFormat) else self.codec.escape(text, keep=keep)
 
     def _system_text(self, request: Request) -> str | None:
         return self._system if request.system is None else self.escape(request.system)
 
     def _from_text(self, request: Request, tools: Tools) -> _Rendering:
-        system, tools = self.tool_prompts.advertise(self._system_text(request), tools)
         text = self.escape(request.text or "")
+        introduction = self.tool_prompts.introduce(request.history, tools)
+        system, tools = self.tool_prompts.advertise(self._system_text(request), tools)
         if request.history:
-            turn = self.format.user_turn(text, request.turns + 1)
-            return self._from_history(request.history, turn, system)
+            turn = self.format.user_turn(introduction + text, request.turns + 1)
+            return self._from_history(request.history, turn, system, tools)
         if request.turns and not tools and self.format.adds_bos:
             return self._from_history("", self.format.user_turn(text, request.turns + 1), None)
         return 0, lambda _: self.format.first_turn(system, text, tools)
 
-    def _from_history(self, history: str, turn: str, system: str | None) -> _Rendering:
+    def _from_history(
+        self, history: str, turn: str, system: str | None, tools: Tools = None
+    ) -> _Rendering:
         whole = history + turn
-        starts = [s for s in self.format.turn_starts(whole, system) if s <= len(history)]
+        starts = [s for s in self.format.turn_starts(whole, system, tools) if s <= len(history)]
         if own := self.format.turn_starts(turn, None)[:1] if turn else []:
             starts = sorted({*starts, len(history) + own[0]})
         starts = [start for start in starts if start < len(whole)]
@@ -139,7 +142,9 @@ class Prompter:
             "tool_calls": [_tool_call(call) for call in message.tool_calls or []],
         }
         given = self.codec.escape_all({key: value for key, value in optional.items() if value})
-        return {"role": role, "content": self.escape(content), **given}
+        # The model's own markup, such as <think>, is for the template to read. It opens no turn.
+        own = self.codec.tokenizer.added_tokens.values() if role == "assistant" else ()
+        return {"role": role, "content": self.escape(content, set(own)), **given}
 
 
 class Prompters:

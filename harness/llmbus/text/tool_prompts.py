@@ -41,8 +41,14 @@ class ToolPrompts:
             return _moss_system(system, tools or []), None
         if not tools or self._format.knows_tools:
             return system, tools or None
-        listed = json.dumps(tools, ensure_ascii=False)
-        return "\n\n".join(filter(None, [system, _INSTRUCTIONS.format(tools=listed)])), None
+        return "\n\n".join(filter(None, [system, _describe(tools)])), None
+
+    def introduce(self, history: str, tools: Tools) -> str:
+        """What to put before the user's text, if the conversation has yet to name these tools."""
+        names = [f'"{tool["function"]["name"]}"' for tool in tools or ()]
+        if not tools or self._dialect.name == "moss" or all(name in history for name in names):
+            return ""
+        return _describe(tools) + "\n\n"
 
     def spell_out(self, messages: Messages) -> Messages:
         """For a template that ignores tools, writes earlier calls and results as plain turns."""
@@ -109,6 +115,10 @@ class ToolPrompts:
         if not (end := re.search(any_of(ends), after_call)):
             raise RequestError("unsupported", "the chat template has no place for tool results")
         return after_call[end.start() :]
+
+
+def _describe(tools: list[dict[str, Any]]) -> str:
+    return _INSTRUCTIONS.format(tools=json.dumps(tools, ensure_ascii=False))
 
 
 def _response(result: str) -> str:

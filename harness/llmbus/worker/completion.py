@@ -66,13 +66,13 @@ class Completion:
             if reader.calls is None or finish == "length":
                 return self._end(finish)
 
-            calls, unreadable = self._parse(reader.calls)
+            ending = self._plan.prompter.dialect.forced[1] if forced else ""
+            calls, unreadable = self._parse(reader.calls + ending)
             closer = self._plan.prompter.dialect.closer
             awaits_results = closer is not None and closer in (reader.stop_word, self._end_marker)
             if not (calls or unreadable or awaits_results):
                 return self._end("stop")
-            if forced:
-                self._append(self._plan.prompter.dialect.forced[1])
+            self._append(ending)
             theirs = [call for call in calls if call.name in self._plan.callers_tools]
             ours = [call for call in calls if call.name not in self._plan.callers_tools]
             if round_ == self._settings.max_tool_rounds and not theirs:
@@ -235,9 +235,10 @@ def describe_scores(
 ) -> list[TokenLogprob]:
     def spell(token: int) -> str:
         # Behind another token, or some tokenizers would drop its leading space.
-        return tokenizer.decode([anchor, token]).removeprefix(tokenizer.decode([anchor]))
+        return tokenizer.decode([anchor, token]).removeprefix(before)
 
     anchor = min(tokenizer.eos_ids, default=0)
+    before = tokenizer.decode([anchor])
     return [
         TokenLogprob(spell(token), token, logprob, [Alternative(spell(i), i, p) for i, p in others])
         for token, (logprob, others) in zip(tokens, scores, strict=True)

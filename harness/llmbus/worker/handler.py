@@ -111,7 +111,9 @@ class Handler:
         if request.is_scoring:
             size += 1024 * len(request.score or ())
             jobs = await self._planner.off_loop(size, lambda: scoring.scoring_jobs(plan))
-            reply = await scoring.score(plan, jobs, self._engine)
+            results = await self._engine.run_all(jobs)
+            size *= 1 + (request.logprobs or 0)
+            reply = await self._planner.off_loop(size, lambda: scoring.scores_reply(plan, results))
             reply.truncated = plan.prompt.truncated or None
             return reply
 

@@ -2,18 +2,27 @@
 
 from dataclasses import replace
 
-from llmbus.engine.jobs import Job
-from llmbus.engine.thread import Engine
+from llmbus.engine.jobs import Job, Output
 from llmbus.protocol import Reply, RequestError
 from llmbus.protocol.replies import Score, Usage
 from llmbus.worker.completion import describe_scores
 from llmbus.worker.plan import Plan
 
 MAX_SCORED_TOKENS = 4 << 20  # prompt and continuation, over all continuations
+MAX_LOGPROBS = 1 << 18  # in one reply, alternatives included
 _SEAM_CHARACTERS = 1024
 
 
 def scoring_jobs(plan: Plan) -> list[Job]:
+    jobs = _jobs(plan)
+    tokens = sum(len(job.prompt) - (job.score_from or 0) for job in jobs)
+    if tokens * (1 + (plan.request.logprobs or 0)) > MAX_LOGPROBS:
+        problem = f"the reply would hold over {MAX_LOGPROBS:,} log-probabilities"
+        raise RequestError("too_large", f"{problem}; score less at once, or lower logprobs")
+    return jobs
+
+
+def _jobs(plan: Plan) -> list[Job]:
     if plan.request.echo:
         if not plan.continues_prompt:
             raise RequestError("unsupported", "an encoder-decoder gives its input no probability")
@@ -33,8 +42,8 @@ def scoring_jobs(plan: Plan) -> list[Job]:
     return jobs
 
 
-async def score(plan: Plan, jobs: list[Job], engine: Engine) -> Reply:
-    results = await engine.run_all(jobs) or [[]]  # a lone token has nothing to follow
+def scores_reply(plan: Plan, results: list[list[Output]]) -> Reply:
+    results = results or [[]]  # a lone token has nothing to follow
     scores = []
     for text, outputs in zip(plan.request.score or [plan.prompt.text], results, strict=True):
         tokens = [token for output in outputs for token in output.tokens]
