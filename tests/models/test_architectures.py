@@ -135,13 +135,15 @@ class TestFlanT5ThroughRedis:
     QUESTION = "translate English to German: The house is wonderful and the garden is large."
 
     @pytest.fixture(scope="class")
-    def bus(self, server):
+    @classmethod
+    def bus(cls, server):
         flags = [T5, "--torch-dtype", "fp32", "--device", DEVICE, "--max-new-tokens", 24]
         with thread_worker(server.url, *flags, "--temperature", 0) as bus:
             yield bus
 
     @pytest.fixture(scope="class")
-    def t5(self):
+    @classmethod
+    def t5(cls):
         model = transformers.AutoModelForSeq2SeqLM.from_pretrained(T5, dtype=torch.float32)
         return model, transformers.AutoTokenizer.from_pretrained(T5)
 
