@@ -72,7 +72,8 @@ async def _llmbus(
     serve = [python, "-m", "llmbus.cli", "serve", model or options.model, "--redis-port", port]
     # The vLLM environment runs llmbus from this checkout.
     variables["PYTHONPATH"] = os.pathsep.join(["harness", "templates", "plugins"])
-    serve += ["--redis-host", "127.0.0.1", "--device", options.device, *flags]
+    serve += ["--redis-host", "127.0.0.1", *flags]
+    serve += [] if "vllm" in flags else ["--device", options.device]  # vLLM finds its own
 
     async def ask(messages: Messages, tokens: int, fields: dict[str, Any]) -> Answer:
         asked, stream = (
