@@ -16,8 +16,21 @@ TICKETS = [
 ]
 
 
-def question(ticket: str) -> str:
-    return f"Ticket: {ticket}\n\nWhich topic is this ticket about: {', '.join(LABELS)}?"
+# A small model needs to be shown the task: the constraint only keeps it to the labels.
+EXAMPLES = {
+    "The courier left my package at the wrong house.": "shipping",
+    "Why is my invoice higher than last time?": "billing",
+    "I cannot log in since I changed my e-mail address.": "account",
+    "The export button shows an error and the screen freezes.": "bug",
+}
+
+
+def question(ticket: str) -> list[dict[str, str]]:
+    task = f"Label each support ticket as one of: {', '.join(LABELS)}."
+    messages = [{"role": "system", "content": task}]
+    for example, label in EXAMPLES.items():
+        messages += [{"role": "user", "content": example}, {"role": "assistant", "content": label}]
+    return [*messages, {"role": "user", "content": ticket}]
 
 
 with Client() as client:
