@@ -7,7 +7,10 @@ from llguidance import LLTokenizer
 
 
 class HfTokenizer:
-    def __init__(self, tokenizer: Any, eos_ids: Collection[int] = ()) -> None:
+    def __init__(
+        self, tokenizer: Any, eos_ids: int | Collection[int] | None = None, rows: int | None = None
+    ) -> None:
+        """`eos_ids` come from a generation config, and `rows` are those of the embedding."""
         self._tokenizer = tokenizer
         # Straight to Rust where it can: the wrapper costs more than decoding a few tokens does.
         self._fast = getattr(tokenizer, "backend_tokenizer", None)
@@ -22,8 +25,10 @@ class HfTokenizer:
         self.added_tokens: Mapping[str, int] = {
             t.content: i for i, t in added if t.content not in self.special_tokens
         }
-        self.eos_ids = frozenset({*eos_ids, tokenizer.eos_token_id} - {None})
-        self.size = max(tokenizer.get_vocab().values()) + 1
+        ends = [eos_ids] if isinstance(eos_ids, int) else eos_ids or []
+        self.eos_ids = frozenset({*ends, tokenizer.eos_token_id} - {None})
+        self._all_ids: int = max(tokenizer.get_vocab().values()) + 1
+        self.size = min(self._all_ids, rows or self._all_ids)
         templates = tokenizer.chat_template
         self.chat_template = (
             "".join(templates.values()) if isinstance(templates, dict) else templates
@@ -56,6 +61,4 @@ class HfTokenizer:
     def for_constraints(self) -> LLTokenizer:
         if not self._fast:
             raise ValueError("it is not a fast tokenizer")
-        # `size` may have been cut to a model's smaller embedding, and llguidance wants all ids.
-        size = max(self._tokenizer.get_vocab().values()) + 1
-        return LLTokenizer(self._fast.to_str(), size, sorted(self.eos_ids) or None)
+        return LLTokenizer(self._fast.to_str(), self._all_ids, sorted(self.eos_ids) or None)

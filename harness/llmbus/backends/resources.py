@@ -1,5 +1,6 @@
 """How many cores and how much memory this process may use, container limits included."""
 
+import logging
 import math
 import os
 from pathlib import Path
@@ -7,7 +8,10 @@ from pathlib import Path
 import psutil
 
 from llmbus.engine.scheduler import Budget
+from llmbus.protocol import StartupError
 from llmbus.settings import Settings
+
+log = logging.getLogger(__name__)
 
 _CGROUP = Path("/sys/fs/cgroup")
 _USUAL_CACHE_BYTES = 2 << 30
@@ -36,6 +40,27 @@ def free_memory(cgroup: Path = _CGROUP) -> int:
 def cache_bytes(settings: Settings, one_context: int) -> int:
     """On a CPU: 2 GiB, or one whole context if that is more, but at most half of what is free."""
     return settings.cache_memory or min(max(_USUAL_CACHE_BYTES, one_context), free_memory() // 2)
+
+
+def whole_pages(memory: int, page_bytes: int) -> int:
+    if memory < page_bytes:
+        raise StartupError(f"--cache-memory must be at least {page_bytes:,} bytes for this model")
+    return memory // page_bytes
+
+
+def wanted_context(settings: Settings, own: int) -> int:
+    """`own` is the model's limit, or 0 if it has none."""
+    if settings.max_context and 0 < own < settings.max_context:
+        raise StartupError(f"--max-context can be at most {own}, the model's own context")
+    return settings.max_context or own
+
+
+def fitting_context(context: int, cached_tokens: int) -> int:
+    if cached_tokens < context:
+        log.warning(
+            "the context is cut to the %d tokens that fit; see --cache-memory", cached_tokens
+        )
+    return min(context, cached_tokens)
 
 
 def step_budget(settings: Settings, *, on_cpu: bool, rewinds: bool) -> Budget:

@@ -13,11 +13,19 @@ from llmbus.backends.hub import explained
 from llmbus.backends.interface import Model
 from llmbus.backends.llamacpp.files import find_gguf
 from llmbus.backends.llamacpp.native import Context, Lora, Weights
-from llmbus.backends.llamacpp.runner import PAGE_TOKENS, LlamaRunner
+from llmbus.backends.llamacpp.runner import LlamaRunner
 from llmbus.backends.llamacpp.tokenizer import GgufTokenizer
-from llmbus.backends.resources import cache_bytes, step_budget, thread_count
+from llmbus.backends.resources import (
+    cache_bytes,
+    fitting_context,
+    step_budget,
+    thread_count,
+    wanted_context,
+    whole_pages,
+)
 from llmbus.backends.stepping import SteppedBackend, import_processors
 from llmbus.engine.pages import PageTable
+from llmbus.kernels.interface import PAGE_TOKENS
 from llmbus.protocol import StartupError
 from llmbus.settings import Settings
 
@@ -91,16 +99,9 @@ def _placement(settings: Settings) -> tuple[int, int | None]:
 
 def _sizes(settings: Settings, weights: Weights, slots: int) -> tuple[int, int]:
     """The context and the pages. llama.cpp takes all of their memory at once, so be modest."""
-    if settings.max_context and settings.max_context > weights.trained_context:
-        most = weights.trained_context
-        raise StartupError(f"--max-context can be at most {most}, the model's own context")
-    context = settings.max_context or weights.trained_context
+    context = wanted_context(settings, weights.trained_context)
     page_bytes = PAGE_TOKENS * weights.token_bytes
     asked_for = -(-(settings.max_context or 0) // PAGE_TOKENS) * page_bytes
-    pages = cache_bytes(settings, asked_for) // page_bytes
-    if not pages:
-        raise StartupError(f"--cache-memory must be at least {page_bytes:,} bytes for this model")
-    if pages * PAGE_TOKENS < context:
-        context = pages * PAGE_TOKENS
-        log.warning("the context is cut to the %d tokens that fit; see --cache-memory", context)
+    pages = whole_pages(cache_bytes(settings, asked_for), page_bytes)
+    context = fitting_context(context, pages * PAGE_TOKENS)
     return context, min(pages, slots * -(-context // PAGE_TOKENS))

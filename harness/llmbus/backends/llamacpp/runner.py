@@ -14,8 +14,6 @@ from llmbus.engine.jobs import Job
 from llmbus.engine.pages import PageTable
 from llmbus.engine.scheduler import Span
 
-PAGE_TOKENS = 16
-
 
 class LlamaRunner:
     """The page table only decides what is admitted and waits for what; `Slots` knows the truth."""

@@ -1,6 +1,5 @@
 """Loads a model, its tokenizer and its adapters."""
 
-import logging
 import sys
 from pathlib import Path
 from typing import Any
@@ -13,16 +12,12 @@ from llmbus.backends.constraints import Compiler
 from llmbus.backends.hf_tokenizer import HfTokenizer
 from llmbus.backends.hub import explained
 from llmbus.backends.interface import Model
-from llmbus.backends.resources import step_budget, thread_count
+from llmbus.backends.resources import fitting_context, step_budget, thread_count, wanted_context
 from llmbus.backends.stepping import SteppedBackend, import_processors
 from llmbus.backends.transformers import paths, placement, vocabulary, weights
 from llmbus.backends.transformers.adapter_files import read_adapter
 from llmbus.engine.jobs import Adapter
-from llmbus.kernels.interface import PAGE_TOKENS
-from llmbus.protocol import StartupError
 from llmbus.settings import Settings
-
-log = logging.getLogger(__name__)
 
 _UNSTATED_CONTEXT = 8192  # for a model that has no limit of its own, such as Mamba
 
@@ -54,9 +49,8 @@ def load(settings: Settings) -> Model:
             "device": ",".join(placement.places(model)),
             "weight_bytes": size,
         }
-        eos_ids = model.generation_config.eos_token_id
-        text = HfTokenizer(tokenizer, [eos_ids] if isinstance(eos_ids, int) else eos_ids or [])
-        text.size = min(text.size, len(model.get_input_embeddings().weight))
+        rows = len(model.get_input_embeddings().weight)
+        text = HfTokenizer(tokenizer, model.generation_config.eos_token_id, rows)
         path = paths.choose_path(settings, model, context, saved)
 
     def load_adapter(folder: Path) -> Adapter:
@@ -65,11 +59,8 @@ def load(settings: Settings) -> Model:
         with explained(f"adapter {folder}"):
             return path.prepare(adapter)
 
-    context -= path.reserved_tokens
     table = path.runner.table
-    if table.capacity * PAGE_TOKENS < context:
-        context = table.capacity * PAGE_TOKENS
-        log.warning("the context is cut to the %d tokens that fit; see --cache-memory", context)
+    context = fitting_context(context - path.reserved_tokens, table.capacity * table.page_tokens)
     budget = step_budget(settings, on_cpu=device.type == "cpu", rewinds=table.caching)
     return Model(
         backend=SteppedBackend(path.runner, budget, text.size, processors),
@@ -97,7 +88,5 @@ def _context(settings: Settings, config: Any, tokenizer: Any) -> int:
     text = config.get_text_config()
     positions = getattr(text, "max_position_embeddings", None) or getattr(text, "max_seq_len", 0)
     positions = max(positions or 0, 0)  # some write -1 for no limit
-    if settings.max_context and 0 < positions < settings.max_context:
-        raise StartupError(f"--max-context can be at most {positions}, the model's own context")
     stated = tokenizer.model_max_length if tokenizer.model_max_length < 2**24 else None
-    return int(settings.max_context or positions or stated or _UNSTATED_CONTEXT)
+    return int(wanted_context(settings, positions) or stated or _UNSTATED_CONTEXT)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from llmbus.backends.adapters import BASE
-from llmbus.backends.resources import cache_bytes
+from llmbus.backends.resources import cache_bytes, whole_pages
 from llmbus.backends.stepping import Runner
 from llmbus.backends.transformers import fused, lora, own_cache, paged
 from llmbus.backends.transformers.adapter_files import SavedAdapter
@@ -128,6 +128,4 @@ def _pages(settings: Settings, model: Any, context: int, page_bytes: int) -> int
         limit = int(0.7 * len(gpus) * min(torch.cuda.mem_get_info(gpu)[0] for gpu in gpus))
     else:
         limit = cache_bytes(settings, one_context * page_bytes)
-    if limit < page_bytes:
-        raise StartupError(f"--cache-memory must be at least {page_bytes:,} bytes for this model")
-    return min(limit // page_bytes, _MOST_PAGES)
+    return min(whole_pages(limit, page_bytes), _MOST_PAGES)

@@ -101,6 +101,4 @@ def _load_tokenizer(config: Any) -> HfTokenizer:
         trust_remote_code=config.trust_remote_code,
     )
     eos_ids = config.try_get_generation_config().get("eos_token_id")
-    text = HfTokenizer(tokenizer, [eos_ids] if isinstance(eos_ids, int) else eos_ids or [])
-    text.size = min(text.size, config.get_vocab_size())
-    return text
+    return HfTokenizer(tokenizer, eos_ids, config.get_vocab_size())
