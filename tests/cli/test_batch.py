@@ -6,7 +6,7 @@ from collections import Counter
 
 import pytest
 
-from llmbus.cli.rows import Rows
+from llmbus.cli.batch.rows import Rows
 from llmbus.protocol import LlmbusError
 from tests.support.commands import at_terminal, llmbus, running
 from tests.support.scripted import last_user_text, obey, scripted

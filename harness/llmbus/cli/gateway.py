@@ -35,8 +35,9 @@ def main(arguments: Sequence[str]) -> int:
     text = "that callers must send (default: LLMBUS_API_KEY, which other users cannot see)"
     shared.add_flag(parser, "api_key", metavar="KEY", help=text)
     shared.add_flag(
-        parser, "max_requests", metavar="N", type=shared.whole_number(1, 10**6), default=1000,
-        help="open at once; more get status 429 (default: 1000)",
+        parser, "max_requests", metavar="N", type=shared.whole_number(1, 10**6),
+        default=Rules.max_requests,
+        help=f"open at once; more get status 429 (default: {Rules.max_requests})",
     )  # fmt: skip
     parser.add_argument(
         "--timeout", metavar="SECONDS", type=shared.whole_number(1, 10**7),

@@ -3,46 +3,35 @@
 import argparse
 import codecs
 import hashlib
-import json
-import re
 import shutil
 import signal
 import sys
 import tempfile
-import time
-from collections import deque
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack, closing
-from itertools import count, islice
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
 from llmbus.cli import arguments as shared
-from llmbus.cli.results import JsonLines, Results, Table
-from llmbus.cli.rows import Row, Rows, plain_name
+from llmbus.cli.batch.answers import answer_rows, columns_of, request_of
+from llmbus.cli.batch.results import JsonLines, Results, Table
+from llmbus.cli.batch.rows import Rows
 from llmbus.cli.terminal import remark
-from llmbus.client import Client, LlmbusError, Options, Reply, RequestError
-from llmbus.protocol.replies import Failure
+from llmbus.client import LlmbusError, Options, RequestError
 
 _SOME_FAILED = 3
 _MOST_COLUMNS = 1000
 _MOST_SHOWN = 20  # failures; the output has them all
-_COLUMN = re.compile(r"\{\{|\}\}|\{\s*(\w[^{}\"':\n]*?)\s*\}")
-# Not `id`, `metadata` or `timeout`: in people's data those mean other things.
-_ROW_FIELDS = {
-    plain_name(name): name
-    for name in {*Options.__annotations__, "messages", "score"} - {"id", "metadata", "timeout"}
-}
 
 
 def main(arguments: Sequence[str]) -> int:
     parser = _parser()
     flags = parser.parse_args(arguments)
     options = shared.request_options(parser, flags)
-    columns = list(dict.fromkeys(filter(None, _COLUMN.findall(flags.prompt or "{text}"))))
+    columns = columns_of(flags.prompt)
     if not columns:
         parser.error("--prompt names no column; write one as {text}")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -119,7 +108,15 @@ def _run(
 
     # A named request outlives this process, and its reply waits in the queue for the next one.
     run = place.run if results.resumable and not flags.channels else None
-    answers = _answers(client, rows, place.rows, run, flags, options)
+    answers = answer_rows(
+        client,
+        rows,
+        options,
+        pattern=flags.prompt,
+        done=place.rows,
+        run=run,
+        concurrency=flags.concurrency,
+    )
     try:
         with _progress_bar(shown=output is not None) as bar, closing(answers):
             task = bar.add_task("", total=total, completed=place.rows)
@@ -157,85 +154,12 @@ def _survey(rows: Rows, pattern: str | None, name: str) -> tuple[int, list[str]]
             names |= dict.fromkeys(row.fields)
         if not usable:
             try:
-                usable = bool(_request(row, pattern, rows))
+                usable = bool(request_of(row, pattern, rows))
             except RequestError as error:
                 first_problem = first_problem or f"line {row.line}: {error}"
     if not usable:
         raise LlmbusError(f"{name} has no usable row" + (f"; {first_problem}" if total else ""))
     return total, list(names)
-
-
-def _request(row: Row, pattern: str | None, rows: Rows) -> dict[str, Any]:
-    if row.problem:
-        raise RequestError("bad_request", row.problem)
-    values = {plain_name(name): value for name, value in row.fields.items() if value is not None}
-    if pattern is None and rows.kind == "jsonl":  # the row is a request
-        fields = {_ROW_FIELDS[name]: values[name] for name in values.keys() & _ROW_FIELDS.keys()}
-        if fields.keys() & {"messages", "prompt", "history"}:
-            return fields
-        fields.pop("text", None)
-    else:
-        fields = {}
-
-    def look_up(found: re.Match[str]) -> str:
-        if found[1] is None:
-            return found[0][0]
-        value = row.fields.get(found[1], values.get(plain_name(found[1])))
-        if value is None:
-            has = ", ".join(name for name in row.fields if plain_name(name) in values)[:200]
-            problem = f"the row has no {found[1]}, only {has or 'empty values'}"
-            raise RequestError("bad_request", f"{problem}; name its columns in --prompt")
-        return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-
-    text = _COLUMN.sub(look_up, pattern or "{text}")
-    if not text.strip():
-        raise RequestError("bad_request", "the row's text is empty")
-    return fields | {"messages": [{"role": "user", "content": text}]}
-
-
-def _answers(
-    client: Client,
-    rows: Rows,
-    done: int,
-    run: str | None,
-    flags: argparse.Namespace,
-    options: Options,
-) -> Generator[tuple[Row, Reply]]:
-    sent: deque[tuple[Row, dict[str, Any] | RequestError]] = deque()
-
-    def requests() -> Iterator[dict[str, Any]]:
-        for number, row in islice(enumerate(rows), done, None):
-            try:
-                fields = _request(row, flags.prompt, rows) | {"id": run and f"{run}-{number}"}
-            except RequestError as error:
-                sent.append((row, error))
-                yield {}  # which `map` fails without sending, and so keeps the row's place
-            else:
-                sent.append((row, fields))
-                yield fields
-
-    with closing(client.map(requests(), concurrency=flags.concurrency, **options)) as replies:
-        for reply in replies:
-            row, fields = sent.popleft()
-            if isinstance(fields, RequestError):
-                yield row, Reply(text="", error=Failure(fields.code, fields.message))
-            else:
-                yield row, _despite_overload(client, reply, {**options, **fields})
-
-
-def _despite_overload(client: Client, reply: Reply, fields: dict[str, Any]) -> Reply:
-    """A full queue is no fault of the row's."""
-    name = fields["id"]
-    for attempt in count(1):
-        if not (reply.error and reply.error.code == "overloaded"):
-            break
-        time.sleep(min(2, 0.1 * (attempt - 1)))
-        fields["id"] = name and f"{name}-{attempt}"  # the old id would only find the refusal again
-        try:
-            reply = client.ask(**fields)
-        except RequestError as error:
-            reply = Reply(text="", error=Failure(error.code, error.message))
-    return reply
 
 
 def _progress_bar(*, shown: bool) -> Progress:

@@ -15,7 +15,7 @@ from typing import Any, BinaryIO
 
 import msgspec
 
-from llmbus.cli.rows import Row
+from llmbus.cli.batch.rows import Row
 from llmbus.cli.terminal import harmless
 from llmbus.protocol import LlmbusError, Reply
 
