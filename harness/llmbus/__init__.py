@@ -6,24 +6,36 @@ TYPE_CHECKING = False  # as typing's, without the time that importing typing tak
 if TYPE_CHECKING:
     from llmbus.client import (
         AsyncClient,
+        AsyncConversation,
+        AsyncStream,
         BusError,
         Client,
+        Conversation,
         LlmbusError,
         NoWorkerError,
+        Options,
         ParseError,
         Reply,
         RequestError,
+        Status,
+        Stream,
     )
 
 __all__ = [
     "AsyncClient",
+    "AsyncConversation",
+    "AsyncStream",
     "BusError",
     "Client",
+    "Conversation",
     "LlmbusError",
     "NoWorkerError",
+    "Options",
     "ParseError",
     "Reply",
     "RequestError",
+    "Status",
+    "Stream",
 ]
 
 

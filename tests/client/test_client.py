@@ -17,10 +17,10 @@ from llmbus import (
     Client,
     LlmbusError,
     NoWorkerError,
+    Options,
     ParseError,
     RequestError,
 )
-from llmbus.client import Options
 from llmbus.client.shapes import parse_reply
 from llmbus.protocol import Reply, Request
 from tests.support.scripted import counted, scripted

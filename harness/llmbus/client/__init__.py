@@ -4,8 +4,8 @@ from llmbus.client.asynchronous import AsyncClient
 from llmbus.client.blocking import Client
 from llmbus.client.conversations import AsyncConversation, Conversation
 from llmbus.client.errors import BusError, NoWorkerError, ParseError
-from llmbus.client.options import Input, Options
-from llmbus.client.status import Status, WorkerStatus
+from llmbus.client.options import Options
+from llmbus.client.status import Status
 from llmbus.client.streams import AsyncStream, Stream
 from llmbus.protocol import LlmbusError, Reply, RequestError
 
@@ -16,7 +16,6 @@ __all__ = [
     "BusError",
     "Client",
     "Conversation",
-    "Input",
     "LlmbusError",
     "NoWorkerError",
     "Options",
@@ -25,5 +24,4 @@ __all__ = [
     "RequestError",
     "Status",
     "Stream",
-    "WorkerStatus",
 ]

@@ -9,6 +9,7 @@ from typing import Any, Literal, TypedDict
 import msgspec
 
 from llmbus.protocol import Message, RequestError, read_request
+from llmbus.protocol.reading import EXAMPLE
 
 Messages = Sequence[Mapping[str, Any] | Message]
 Input = str | Messages  # what the user says, or a whole conversation
@@ -92,7 +93,7 @@ def prepare(given: Input | None, fields: Mapping[str, Any]) -> Outgoing:
     data = text.encode(errors="backslashreplace")  # half a surrogate pair, as JSON spells it
     incoming = read_request(data)
     if incoming.error:  # without its example of the wire format, which the caller is not writing
-        raise RequestError(incoming.error.code, incoming.error.message.split(". A valid mes")[0])
+        raise RequestError(incoming.error.code, incoming.error.message.removesuffix(EXAMPLE))
     if incoming.warnings:
         raise RequestError("bad_request", incoming.warnings[0].replace(" was ignored", ""))
     return Outgoing(str(incoming.request.id), data, incoming.request.timeout, named)

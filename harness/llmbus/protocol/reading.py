@@ -13,7 +13,7 @@ from llmbus.protocol.errors import RequestError
 from llmbus.protocol.requests import MAX_DEPTH, MAX_ID_LENGTH, MAX_MESSAGE_BYTES, Request
 from llmbus.protocol.values import check, deeper_than, shorten
 
-_EXAMPLE = 'A valid message is {"text": "Hello"}'
+EXAMPLE = '. A valid message is {"text": "Hello"}'
 _MOST_WARNINGS = 10
 _TYPES = {field.name: field.type for field in msgspec.structs.fields(Request)}
 _ALIASES = {"max_tokens": "max_new_tokens"}
@@ -64,7 +64,7 @@ def read_request(data: bytes) -> Incoming:
 
 
 def _bad(problem: str) -> RequestError:
-    return RequestError("bad_request", f"{problem}. {_EXAMPLE}")
+    return RequestError("bad_request", f"{problem}{EXAMPLE}")
 
 
 def _read_object(data: bytes) -> dict[str, Any]:
