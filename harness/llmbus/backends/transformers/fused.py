@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from llmbus.backends.transformers.leftovers import Leftovers
 from llmbus.backends.transformers.lora import PARTS, Lora, LowRank
 from llmbus.engine.jobs import Job
 from llmbus.engine.pages import PageTable
@@ -112,11 +113,15 @@ class FusedRunner:
         tied = embedding.data_ptr() == head.data_ptr()
         self._embedding = self._head if tied else kernels.prepare_linear(Linear(embedding))
         self._layers: list[Layer[Any, Any]] = []
+        leftovers = Leftovers()
         for index, layer in enumerate(body.layers):
             attention = kernels.prepare_attention(attention_of(layer, model.config), pages)
             qkv, out, gate_up, down = (self._fuse(layer, index, p) for p in Projection)
             self._layers.append((qkv, attention, out, gate_up, down))
-            layer.to("meta")  # so that two copies of the weights never exist
+            # So that two copies of the weights never exist.
+            leftovers.release(weight for weight in layer.parameters() if weight.ndim == 2)
+            layer.to("meta")
+            leftovers.trim_heap()
 
     def prepare_lora(self, lora: Lora | None) -> PreparedLora:
         """None is the bare model. Whatever was merged into the weights is taken out again."""
