@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import timeit
@@ -10,8 +11,12 @@ from typing import Any
 
 
 def name(device: str) -> str:
-    cpu = Path("/proc/cpuinfo").read_text().partition("model name")[2].partition("\n")[0]
-    return f"{cpu.partition(':')[2].strip()}, {len(os.sched_getaffinity(0))} cores, on {device}"
+    """With the vector instructions, since a virtual machine may give only the CPU's brand."""
+    facts = dict(re.findall(r"(?m)^(\w[\w ]*?)\s*: (.*)", Path("/proc/cpuinfo").read_text()))
+    flags = facts.get("flags", "").split()
+    vectors = next((f for f in ("amx_bf16", "avx512_bf16", "avx512f", "avx2") if f in flags), "")
+    cores = f"{len(os.sched_getaffinity(0))} cores"
+    return ", ".join(filter(None, [facts.get("model name"), vectors, cores, f"on {device}"]))
 
 
 def measure(device: str) -> dict[str, Any]:
@@ -28,7 +33,8 @@ def _ceilings(device: str) -> dict[str, float]:
         return min(timeit.repeat(lambda: float(work()), number=1, repeat=5))
 
     memory = torch.ones(1 << 28, device=device)
-    types = [torch.float32, torch.bfloat16]
+    in_halves = device != "cpu" or torch.cpu._is_avx512_bf16_supported()
+    types = [torch.float32, torch.bfloat16] if in_halves else [torch.float32]
     matrices = [torch.ones(1536, 1536, dtype=dtype, device=device) for dtype in types]
     seconds = min(best(lambda m=matrix: (m @ m)[0, 0]) for matrix in matrices)
     return {

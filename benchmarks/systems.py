@@ -10,7 +10,13 @@ import tempfile
 import time
 from argparse import Namespace
 from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, suppress
+from contextlib import (
+    AbstractAsyncContextManager,
+    asynccontextmanager,
+    closing,
+    contextmanager,
+    suppress,
+)
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -155,24 +161,20 @@ def _vllm(options: Namespace, dtype: str) -> Any:
 
 
 @asynccontextmanager
-async def _generate_loop(options: Namespace, dtype: str) -> AsyncIterator[Running]:
-    """How the original works: `generate`, for one request after another."""
-    import transformers
-
-    tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
-    model = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=dtype)
-    model.to(options.device)
+async def _generate_loop(options: Namespace) -> AsyncIterator[Running]:
+    port = _free_port()
 
     async def ask(messages: Messages, tokens: int, fields: dict[str, Any]) -> Answer:
         asked = time.perf_counter()
-        inputs = tokenizer.apply_chat_template(
-            messages, add_generation_prompt=True, return_tensors="pt"
-        ).to(options.device)
-        output = model.generate(**inputs, max_new_tokens=tokens, min_new_tokens=tokens)
-        new = output[0, inputs.input_ids.shape[1] :]
-        return Answer(tokenizer.decode(new), len(new), asked, [time.perf_counter()])
+        reader, writer = await asyncio.open_connection("127.0.0.1", port)
+        with closing(writer):
+            writer.write(json.dumps([messages, tokens]).encode() + b"\n")
+            text, count = json.loads(await reader.readline())
+        return Answer(text, count, asked, [time.perf_counter()])
 
-    yield Running(ask, psutil.Process())
+    program = sys.executable, "-m", "benchmarks.generate_loop"
+    with _process(*program, options.model, options.device, port) as server:
+        yield await _once_ready(ask, server)
 
 
 _PLAIN = ("--torch-dtype", "bf16", "--no-speculation")
@@ -182,7 +184,7 @@ SYSTEMS: dict[str, Callable[[Namespace], AbstractAsyncContextManager[Running]]] 
     "llama-server-kvu": lambda o: _llama_server(o, o.gguf, "--kv-unified"),
     "vllm": lambda o: _vllm(o, "bfloat16"),
     "vllm-fp32": lambda o: _vllm(o, "float32"),  # its better setting on a CPU without BF16
-    "generate": lambda o: _generate_loop(o, "bfloat16"),
+    "generate": _generate_loop,
     # For information, and never counted as the best peer:
     "llama-server-q8_0": lambda o: _llama_server(o, o.gguf_q8, "--no-kv-unified"),
     "llmbus-speculation": lambda o: _llmbus(o, "--torch-dtype", "bf16"),

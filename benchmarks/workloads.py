@@ -90,8 +90,8 @@ async def chat(ask: Ask, words: Words) -> list[Answer]:
 
 async def stall(ask: Ask, words: Words) -> list[Answer]:
     """Four streams, which a 4,000-token prompt joins. What counts is their longest gap."""
-    streams = asyncio.gather(*(ask(_user(words(10)), 100, GREEDY) for _ in range(4)))
-    await asyncio.sleep(1)
+    streams = asyncio.gather(*(ask(_user(words(10)), 200, GREEDY) for _ in range(4)))
+    await asyncio.sleep(0.5)
     await ask(_user(words(4000)), 1, GREEDY)
     return await streams
 
