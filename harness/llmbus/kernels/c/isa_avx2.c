@@ -2,6 +2,8 @@
 #ifdef __x86_64__
 #pragma GCC target("avx2,fma")
 
+/* None is to spare. Left to choose the instruction, GCC spills a sum and loses a third of the rate. */
+#define SUMS_IN_PLACE
 #define LANES 8
 #define ROWS 6
 #define PANELS 1

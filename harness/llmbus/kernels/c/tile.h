@@ -64,7 +64,7 @@ INLINE void add_pair(int rows, bool bf16, int pair, const float *x, const char *
         }
         UNROLL for (int r = 0; r < rows; r++) {
             vec value = splat(x[r * BLOCK + k]);
-            UNROLL for (int v = 0; v < VECTORS; v++) sums[r][v] += value * w[v];
+            UNROLL for (int v = 0; v < VECTORS; v++) sums[r][v] = add_product(sums[r][v], value, w[v]);
         }
     }
 }

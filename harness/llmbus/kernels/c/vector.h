@@ -18,6 +18,15 @@ INLINE vec splat(float value) { return value - (vec){0}; }
 INLINE vec choose(bits mask, vec yes, vec no) { return (vec)((mask & (bits)yes) | (~mask & (bits)no)); }
 INLINE vec larger(vec a, vec b) { return choose((bits)(a > b), a, b); }
 
+INLINE vec add_product(vec sum, vec a, vec b) {
+#ifdef SUMS_IN_PLACE
+    __asm__("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+    return sum;
+#else
+    return sum + a * b;
+#endif
+}
+
 /* The first `count` floats at `from`, then zeros: for the ragged end of a row. */
 INLINE vec load_some(const float *from, int count) {
     if (count >= LANES) return load(from);
