@@ -7,6 +7,7 @@
 #define LANES 8
 #define ROWS 6
 #define PANELS 1
+#define LONE_PANELS 4
 
 #include "attention.h"
 #include "linear.h"

@@ -17,9 +17,9 @@ static void activate(const Linear *op, const float *x, float *operands) {
     }
 }
 
-static void write_tile(const Linear *op, const float *sums, int rows, int first_column, bool add,
-                       float *out) {
-    int columns = min(PANELS * BLOCK, op->outputs - first_column);
+static void write_tile(const Linear *op, const float *sums, int rows, int first_column, int width,
+                       bool add, float *out) {
+    int columns = min(width * BLOCK, op->outputs - first_column);
     for (int r = 0; r < rows; r++)
         for (int c = 0; c < columns; c += LANES) {
             float *to = out + (size_t)r * op->outputs + first_column + c;
@@ -38,20 +38,21 @@ static void linear(const Linear *op, const float *x, float *out, int rows, bool 
     for (int r = 0; r < rows; r++)
         activate(op, x + r * input_width(op), shared + r / ROWS * tile_floats + r % ROWS * BLOCK);
 
-    int tiles = ceil_div(rows, ROWS);
+    int tiles = ceil_div(rows, ROWS), width = rows == 1 ? LONE_PANELS : PANELS;
     int most_tiles = max(FEWEST_GROUP_ROWS / ROWS, GROUP_BYTES / (tile_floats * sizeof(float)));
     int group = ceil_div(tiles, ceil_div(tiles, most_tiles));
     for (int first = 0; first < tiles; first += group) {
 #pragma omp for schedule(static) nowait
-        for (int panel = 0; panel < panel_count; panel += PANELS) {
+        for (int panel = 0; panel < panel_count; panel += width) {
             Panels panels = {.stride = stride, .depth = depth, .bf16 = op->bf16};
-            for (int p = 0; p < PANELS; p++) /* an odd last panel is taken twice */
+            for (int p = 0; p < width; p++) /* the last panel fills up a short tile */
                 panels.start[p] = op->weight + min(panel + p, panel_count - 1) * stride * depth;
             for (int t = first; t < min(first + group, tiles); t++) {
-                float sums[PANELS * OPERAND_BLOCK] __attribute__((aligned(64)));
+                float sums[LONE_PANELS * OPERAND_BLOCK] __attribute__((aligned(64)));
                 int count = min(ROWS, rows - t * ROWS);
-                tile(count, shared + t * tile_floats, &panels, sums);
-                write_tile(op, sums, count, panel * BLOCK, add, out + (size_t)t * ROWS * op->outputs);
+                if (rows == 1) lone_tile(shared, &panels, sums);
+                else tile(count, shared + t * tile_floats, &panels, sums);
+                write_tile(op, sums, count, panel * BLOCK, width, add, out + (size_t)t * ROWS * op->outputs);
             }
         }
     }

@@ -7,16 +7,22 @@
 
 #include "vector.h"
 
+/* A lone row waits for memory, and some cores read faster from several panels at once. */
+#ifndef LONE_PANELS
+#define LONE_PANELS PANELS
+#endif
+
 enum {
     OPERAND_BLOCK = ROWS * BLOCK,
     PER_PANEL = BLOCK / LANES,
-    VECTORS = PANELS * PER_PANEL,
+    MOST_VECTORS = LONE_PANELS * PER_PANEL,
     PREFETCH_BYTES = 2048
 };
 _Static_assert(ROWS <= MAX_ROWS, "scratch memory is sized for MAX_ROWS");
+_Static_assert(PANELS <= LONE_PANELS, "arrays are sized for LONE_PANELS");
 
 typedef struct {
-    const char *start[PANELS];
+    const char *start[LONE_PANELS];
     size_t stride;        /* from one block to the next */
     const int32_t *order; /* which blocks to take, or NULL for 0, 1, 2, ... */
     int depth;            /* in blocks */
@@ -37,17 +43,17 @@ INLINE void store_operand(float *row, int k, vec value, bool bf16) {
 }
 
 /* Adds depth 2 * pair and 2 * pair + 1 of one block. */
-INLINE void add_pair(int rows, bool bf16, int pair, const float *x, const char *const *block,
-                     vec sums[ROWS][VECTORS]) {
-    vec w[VECTORS];
+INLINE void add_pair(int rows, int vectors, bool bf16, int pair, const float *x,
+                     const char *const *block, vec sums[ROWS][MOST_VECTORS]) {
+    vec w[MOST_VECTORS];
 #ifdef DOT_BF16
     if (bf16) {
-        UNROLL for (int v = 0; v < VECTORS; v++) w[v] = load(block[v] + pair * BLOCK * 4);
+        UNROLL for (int v = 0; v < vectors; v++) w[v] = load(block[v] + pair * BLOCK * 4);
         UNROLL for (int r = 0; r < rows; r++) {
             int32_t two;
             memcpy(&two, x + r * BLOCK + pair, sizeof two);
             __m512bh both = (__m512bh)_mm512_set1_epi32(two);
-            UNROLL for (int v = 0; v < VECTORS; v++)
+            UNROLL for (int v = 0; v < vectors; v++)
                 sums[r][v] = (vec)_mm512_dpbf16_ps((__m512)sums[r][v], both, (__m512bh)w[v]);
         }
         return;
@@ -55,7 +61,7 @@ INLINE void add_pair(int rows, bool bf16, int pair, const float *x, const char *
 #endif
     UNROLL for (int half = 0; half < 2; half++) {
         int k = 2 * pair + half;
-        UNROLL for (int v = 0; v < VECTORS; v++) {
+        UNROLL for (int v = 0; v < vectors; v++) {
             const char *column = block[v / PER_PANEL] + v % PER_PANEL * sizeof(vec);
             bits raw = (bits)load(column + (bf16 ? pair : k) * BLOCK * 4);
             if (bf16 && half) raw &= 0xffff0000;
@@ -64,48 +70,56 @@ INLINE void add_pair(int rows, bool bf16, int pair, const float *x, const char *
         }
         UNROLL for (int r = 0; r < rows; r++) {
             vec value = splat(x[r * BLOCK + k]);
-            UNROLL for (int v = 0; v < VECTORS; v++) sums[r][v] = add_product(sums[r][v], value, w[v]);
+            UNROLL for (int v = 0; v < vectors; v++) sums[r][v] = add_product(sums[r][v], value, w[v]);
         }
     }
 }
 
-INLINE void tile_of(int rows, bool bf16, const float *x, const Panels *panels, float *out) {
-    vec sums[ROWS][VECTORS];
+INLINE void tile_of(int rows, int width, bool bf16, const float *x, const Panels *panels, float *out) {
+    int vectors = width * PER_PANEL;
+    vec sums[ROWS][MOST_VECTORS];
     UNROLL for (int r = 0; r < rows; r++)
-        UNROLL for (int v = 0; v < VECTORS; v++) sums[r][v] = (vec){0};
+        UNROLL for (int v = 0; v < vectors; v++) sums[r][v] = (vec){0};
 
     for (int b = 0; b < panels->depth; b++, x += OPERAND_BLOCK) {
         size_t offset = (panels->order ? panels->order[b] : b) * panels->stride;
-        const char *block[PANELS];
-        UNROLL for (int p = 0; p < PANELS; p++) block[p] = panels->start[p] + offset;
+        const char *block[LONE_PANELS];
+        UNROLL for (int p = 0; p < width; p++) block[p] = panels->start[p] + offset;
         _Pragma("GCC unroll 1") for (int pair = 0; pair < BLOCK / 2; pair++) {
             UNROLL for (int p = 0; p < PANELS; p++) {
+                if (width > PANELS) break; /* there, the hardware prefetches better left alone */
                 const char *ahead = block[p] + PREFETCH_BYTES + pair * (bf16 ? 64 : 128);
                 __builtin_prefetch(ahead);
                 if (!bf16) __builtin_prefetch(ahead + 64);
             }
-            add_pair(rows, bf16, pair, x, block, sums);
+            add_pair(rows, vectors, bf16, pair, x, block, sums);
         }
     }
 
     UNROLL for (int r = 0; r < rows; r++)
-        UNROLL for (int v = 0; v < VECTORS; v++)
+        UNROLL for (int v = 0; v < vectors; v++)
             store(out + v / PER_PANEL * OPERAND_BLOCK + r * BLOCK + v % PER_PANEL * LANES, sums[r][v]);
 }
 
 /* out is [PANELS][ROWS][16]. Each row count gets its own copy of the loop, with no spare work. */
 static void tile(int rows, const float *x, const Panels *panels, float *out) {
-#define CASE(count)                                                \
-    case count:                                                    \
-        if (count > ROWS) break;                                   \
-        if (panels->bf16) tile_of(count, true, x, panels, out);    \
-        else tile_of(count, false, x, panels, out);                \
+#define CASE(count)                                                      \
+    case count:                                                          \
+        if (count > ROWS) break;                                         \
+        if (panels->bf16) tile_of(count, PANELS, true, x, panels, out);  \
+        else tile_of(count, PANELS, false, x, panels, out);              \
         break;
     switch (rows) {
         CASE(1) CASE(2) CASE(3) CASE(4) CASE(5) CASE(6)
         CASE(7) CASE(8) CASE(9) CASE(10) CASE(11) CASE(12)
     }
 #undef CASE
+}
+
+/* The same for one row and LONE_PANELS panels. */
+static void lone_tile(const float *x, const Panels *panels, float *out) {
+    if (panels->bf16) tile_of(1, LONE_PANELS, true, x, panels, out);
+    else tile_of(1, LONE_PANELS, false, x, panels, out);
 }
 
 /* Reads back the vector that begins at `column` of one row of a tile's output. */
