@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 
 _CGROUP = Path("/sys/fs/cgroup")
 _USUAL_CACHE_BYTES = 2 << 30
-_PAUSE_SECONDS = 0.22  # between a stream's tokens while prompts are being read
+_PAUSE_SECONDS = 0.18  # between a stream's tokens while prompts are being read
 
 
 def thread_count(settings: Settings, cgroup: Path = _CGROUP) -> int:
