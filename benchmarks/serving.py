@@ -5,16 +5,22 @@ import asyncio
 import json
 import statistics
 import time
-from itertools import pairwise
+from contextlib import AsyncExitStack
+from itertools import pairwise, product
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 import uvloop
 
 from benchmarks import machine, report
 from benchmarks.systems import SYSTEMS, Running
-from benchmarks.workloads import GREEDY, WORKLOADS, Words
+from benchmarks.workloads import GREEDY, WORKLOADS, Answer, Words
+
+
+class Repeat(NamedTuple):
+    answers: list[Answer]
+    seconds: float
 
 
 def peak_megabytes(process: psutil.Process) -> int:
@@ -32,14 +38,18 @@ def spread(seconds: list[float]) -> dict[str, float]:
     return {k: round(1000 * ordered[round(p * (len(ordered) - 1))], 1) for k, p in points.items()}
 
 
-async def measure(system: Running, workload: str, options: argparse.Namespace) -> dict[str, Any]:
-    rates, answers = [], []
-    for repeat in range(options.repeats):
-        words = Words(options.model, seed=f"{workload}/{repeat}")
+async def one_repeat(system: Running, workload: str, words: Words) -> Repeat:
+    with system.turn():
+        warm_up = [{"role": "user", "content": "Count to ten."}]
+        await asyncio.gather(*(system.ask(warm_up, 4, GREEDY) for _ in range(2)))
         began = time.perf_counter()
-        batch = await WORKLOADS[workload](system.ask, words)
-        rates.append(sum(answer.tokens for answer in batch) / (time.perf_counter() - began))
-        answers += batch
+        answers = await WORKLOADS[workload](system.ask, words)
+        return Repeat(answers, time.perf_counter() - began)
+
+
+def summary(repeats: list[Repeat]) -> dict[str, Any]:
+    rates = [sum(answer.tokens for answer in each.answers) / each.seconds for each in repeats]
+    answers = [answer for each in repeats for answer in each.answers]
     return {
         "tokens_per_second": round(statistics.median(rates), 1),
         "repeats": [round(rate, 1) for rate in rates],
@@ -48,22 +58,29 @@ async def measure(system: Running, workload: str, options: argparse.Namespace) -
         "between_tokens_ms": spread(
             [b - a for each in answers for a, b in pairwise(each.arrivals)]
         ),
-        "peak_megabytes": peak_megabytes(system.process),
     }
 
 
 async def run(options: argparse.Namespace, results: dict[str, Any]) -> None:
-    for name in options.systems:
-        began = time.perf_counter()
-        async with SYSTEMS[name](options) as system:
-            found = results["models"].setdefault(options.model, {}).setdefault(name, {})
-            found["ready_seconds"] = round(time.perf_counter() - began, 1)
-            warm_up = [{"role": "user", "content": "Count to ten."}]
-            await asyncio.gather(*(system.ask(warm_up, 8, GREEDY) for _ in range(4)))
-            for workload in options.workloads:
-                found[workload] = await measure(system, workload, options)
-                print(name, workload, json.dumps(found[workload]), flush=True)
-                options.results.write_text(json.dumps(results, indent=1) + "\n")
+    """Systems take turns at each repeat, so that a slow minute on the host slows them all."""
+    found = results["models"].setdefault(options.model, {})
+    async with AsyncExitStack() as stack:
+        systems: dict[str, Running] = {}
+        for name in options.systems:
+            began = time.perf_counter()
+            systems[name] = await stack.enter_async_context(SYSTEMS[name](options))
+            found.setdefault(name, {})["ready_seconds"] = round(time.perf_counter() - began, 1)
+            systems[name].rest()
+        for workload in options.workloads:
+            repeats: dict[str, list[Repeat]] = {name: [] for name in systems}
+            for number, (name, system) in product(range(options.repeats), systems.items()):
+                words = Words(options.model, seed=f"{workload}/{number}")
+                repeats[name].append(await one_repeat(system, workload, words))
+            for name, system in systems.items():
+                peak = {"peak_megabytes": peak_megabytes(system.process)}
+                found[name][workload] = summary(repeats[name]) | peak
+                print(name, workload, json.dumps(found[name][workload]), flush=True)
+            options.results.write_text(json.dumps(results, indent=1) + "\n")
 
 
 def main() -> None:

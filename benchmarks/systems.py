@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -17,7 +18,7 @@ from contextlib import (
     contextmanager,
     suppress,
 )
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -34,6 +35,22 @@ START_SECONDS = 1200
 class Running:
     ask: Ask
     process: psutil.Process
+    stoppable: bool = True
+
+    def rest(self) -> None:
+        """Stops its processes, in case they spin while idle."""
+        self._signal(signal.SIGSTOP)
+
+    @contextmanager
+    def turn(self) -> Iterator[None]:
+        self._signal(signal.SIGCONT)
+        yield
+        self.rest()
+
+    def _signal(self, number: int) -> None:
+        if self.stoppable:
+            for member in [self.process, *self.process.children(recursive=True)]:
+                member.send_signal(number)
 
 
 def _free_port() -> int:
@@ -95,7 +112,8 @@ async def _llmbus(
         _process(*serve, **variables) as worker,
     ):
         async with AsyncClient(f"redis://127.0.0.1:{port}", queue="default") as client:
-            yield await _once_ready(ask, worker)
+            # Stopped, it would lose its lease. Idle, it takes a thousandth of a core.
+            yield replace(await _once_ready(ask, worker), stoppable=False)
 
 
 async def _ask_openai(
