@@ -72,21 +72,37 @@ async def run(options: argparse.Namespace, results: dict[str, Any]) -> None:
             found.setdefault(name, {})["ready_seconds"] = round(time.perf_counter() - began, 1)
             systems[name].rest()
         for workload in options.workloads:
-            repeats: dict[str, list[Repeat]] = {name: [] for name in systems}
-            for number, (name, system) in product(range(options.repeats), systems.items()):
+            repeats: dict[str, list[Repeat]] = {
+                name: [] for name in systems if workload in options.systems[name]
+            }
+            for number, name in product(range(options.repeats), repeats):
                 words = Words(options.model, seed=f"{workload}/{number}")
-                repeats[name].append(await one_repeat(system, workload, words))
-            for name, system in systems.items():
-                peak = {"peak_megabytes": peak_megabytes(system.process)}
+                repeats[name].append(await one_repeat(systems[name], workload, words))
+            for name in repeats:
+                peak = {"peak_megabytes": peak_megabytes(systems[name].process)}
                 found[name][workload] = summary(repeats[name]) | peak
                 print(name, workload, json.dumps(found[name][workload]), flush=True)
             options.results.write_text(json.dumps(results, indent=1) + "\n")
 
 
+def system_with_workloads(text: str) -> tuple[str, list[str]]:
+    name, _, listed = text.partition(":")
+    workloads = listed.split(",") if listed else list(WORKLOADS)
+    if name not in SYSTEMS or not WORKLOADS.keys() >= set(workloads):
+        raise argparse.ArgumentTypeError(f"{text} is unknown; see --help")
+    return name, workloads
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--systems", nargs="*", choices=SYSTEMS, help="default: all that can run")
+    parser.add_argument(
+        "--systems",
+        nargs="*",
+        type=system_with_workloads,
+        metavar="NAME[:WORKLOAD,...]",
+        help=f"of {', '.join(SYSTEMS)} (default: llmbus and the peers that can run)",
+    )
     parser.add_argument(
         "--workloads", nargs="+", choices=WORKLOADS, default=["solo", "burst", "chat"]
     )
@@ -96,13 +112,15 @@ def main() -> None:
     parser.add_argument("--gguf", help="the model as a bf16 GGUF file")
     parser.add_argument("--gguf-q8", help="the model as a Q8_0 GGUF file")
     parser.add_argument("--vllm-python", help="the Python of an environment that has vLLM")
+    parser.add_argument("--vllm-cache", default="2", metavar="GIB", help="on a CPU (default: 2)")
     parser.add_argument("--results", type=Path, default=Path("benchmarks/results.json"))
     options = parser.parse_args()
     if options.systems is None:
-        options.systems = ["llmbus"]
-        options.systems += ["llama-server", "llama-server-kvu"] if options.llama_server else []
-        options.systems += ["vllm", "vllm-fp32"] if options.vllm_python else []
-        options.systems += ["generate"]
+        names = ["llmbus", "generate"]
+        names += ["llama-server", "llama-server-kvu"] if options.llama_server else []
+        names += ["vllm", "vllm-fp32"] if options.vllm_python else []
+        options.systems = map(system_with_workloads, names)
+    options.systems = dict(options.systems)
 
     results = json.loads(options.results.read_text()) if options.results.exists() else {}
     if results.get("machine", {}).get("name") != machine.name(options.device):

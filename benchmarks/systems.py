@@ -25,7 +25,7 @@ from typing import Any
 
 import psutil
 
-from benchmarks.workloads import Answer, Ask, Messages
+from benchmarks.workloads import RECORDS, Answer, Ask, Messages
 from llmbus import AsyncClient, LlmbusError
 
 START_SECONDS = 1200
@@ -89,7 +89,12 @@ async def _once_ready(ask: Ask, process: psutil.Process) -> Running:
 
 @asynccontextmanager
 async def _llmbus(
-    options: Namespace, *flags: str, model: str = "", python: str = sys.executable, **variables: str
+    options: Namespace,
+    *flags: str,
+    model: str = "",
+    python: str = sys.executable,
+    overrides: dict[str, Any] | None = None,
+    **variables: str,
 ) -> AsyncIterator[Running]:
     port = _free_port()
     serve = [python, "-m", "llmbus.cli", "serve", model or options.model, "--redis-port", port]
@@ -99,10 +104,8 @@ async def _llmbus(
     serve += [] if "vllm" in flags else ["--device", options.device]  # vLLM finds its own
 
     async def ask(messages: Messages, tokens: int, fields: dict[str, Any]) -> Answer:
-        asked, stream = (
-            time.perf_counter(),
-            client.stream(messages, max_new_tokens=tokens, **fields),
-        )
+        asked = time.perf_counter()
+        stream = client.stream(messages, max_new_tokens=tokens, **fields | (overrides or {}))
         arrivals = [time.perf_counter() async for _ in stream]
         reply = stream.reply
         return Answer(reply.text, reply.usage.completion_tokens, asked, arrivals)
@@ -167,7 +170,7 @@ def _vllm_variables(options: Namespace) -> dict[str, str]:
     if options.device == "cpu":
         openmp = Path(options.vllm_python).parents[1] / "lib/libiomp5.so"
         cores = ",".join(map(str, sorted(os.sched_getaffinity(0))))
-        variables |= {"LD_PRELOAD": str(openmp), "VLLM_CPU_KVCACHE_SPACE": "2"}
+        variables |= {"LD_PRELOAD": str(openmp), "VLLM_CPU_KVCACHE_SPACE": options.vllm_cache}
         variables |= {"VLLM_CPU_OMP_THREADS_BIND": cores}  # or it keeps a core for its server
     return variables
 
@@ -206,6 +209,8 @@ SYSTEMS: dict[str, Callable[[Namespace], AbstractAsyncContextManager[Running]]] 
     # For information, and never counted as the best peer:
     "llama-server-q8_0": lambda o: _llama_server(o, o.gguf_q8, "--no-kv-unified"),
     "llmbus-speculation": lambda o: _llmbus(o, "--torch-dtype", "bf16"),
+    "llmbus-sampling": lambda o: _llmbus(o, *_PLAIN, overrides={"temperature": None}),
+    "llmbus-schema": lambda o: _llmbus(o, *_PLAIN, overrides={"json_schema": RECORDS}),
     "llmbus-avx2": lambda o: _llmbus(o, *_PLAIN, "--kernels", "avx2"),
     "llmbus-torch": lambda o: _llmbus(o, "--no-speculation", "--kernels", "torch"),
     "llmbus-llamacpp": lambda o: _llmbus(o, "--no-speculation", model=o.gguf),

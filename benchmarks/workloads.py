@@ -62,14 +62,12 @@ def _user(text: str) -> Messages:
     return [{"role": "user", "content": text}]
 
 
-async def solo(ask: Ask, words: Words, options: dict[str, Any] = GREEDY) -> list[Answer]:
-    return [await ask(_user(words(40)), 128, options) for _ in range(3)]
+async def solo(ask: Ask, words: Words) -> list[Answer]:
+    return [await ask(_user(words(40)), 128, GREEDY) for _ in range(3)]
 
 
-async def burst(
-    ask: Ask, words: Words, count: int = 32, options: dict[str, Any] = GREEDY
-) -> list[Answer]:
-    asks = [ask(_user(words(40)), 32 + 4 * (i % 32), options) for i in range(count)]
+async def burst(ask: Ask, words: Words, count: int = 32) -> list[Answer]:
+    asks = [ask(_user(words(40)), 32 + 4 * (i % 32), GREEDY) for i in range(count)]
     return await asyncio.gather(*asks)
 
 
@@ -119,9 +117,6 @@ WORKLOADS: dict[str, Callable[[Ask, Words], Awaitable[list[Answer]]]] = {
     "solo": solo,
     "burst": burst,
     "chat": chat,
-    "solo-sampled": partial(solo, options={"ignore_eos": True}),
-    "burst-sampled": partial(burst, options={"ignore_eos": True}),
-    "burst-schema": partial(burst, options=GREEDY | {"json_schema": RECORDS}),
     "burst-x10": partial(burst, count=320),
     "stall": stall,
     "prefill": prefill,
