@@ -1,8 +1,11 @@
 """Back ends run jobs on token ids. Each is imported only when it is chosen."""
 
+import gc
 import importlib
 import os
+import sys
 from pathlib import Path
+from types import ModuleType
 
 from llmbus.backends.interface import Model
 from llmbus.protocol import StartupError
@@ -29,14 +32,25 @@ def load_model(settings: Settings) -> Model:
     # Before the libraries read them: no code fetched from the hub, and no thread pool of theirs.
     os.environ.setdefault("USE_HUB_KERNELS", "NO")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-    name = choose_backend(settings)
+    model: Model = _import(choose_backend(settings)).load(settings)
+    return model
+
+
+def _import(name: str) -> ModuleType:
+    module = f"llmbus.backends.{name}.loading"
+    if module in sys.modules:
+        return sys.modules[module]
+    # The libraries make 300,000 objects that never die. Kept from the garbage collector, they cost
+    # neither a tenth of the start-up nor a pause in every stream at each full collection.
+    gc.disable()
     try:
-        module = importlib.import_module(f"llmbus.backends.{name}.loading")
+        return importlib.import_module(module)
     except ModuleNotFoundError as error:
         cure = f"pip install '.[{_EXTRAS[name]}]' in the llmbus checkout"
         raise StartupError(f"the {name} back end needs {error.name}: {cure}") from None
-    model: Model = module.load(settings)
-    return model
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def choose_backend(settings: Settings) -> str:
