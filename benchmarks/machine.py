@@ -19,10 +19,12 @@ def name(device: str) -> str:
     return ", ".join(filter(None, [facts.get("model name"), vectors, cores, f"on {device}"]))
 
 
-def measure(device: str) -> dict[str, Any]:
-    """In a process of its own, so that no thread of torch's lingers beside the systems."""
+def measure(device: str, earlier: dict[str, Any]) -> dict[str, Any]:
+    """The highest rates yet seen: a ceiling taken in a slow minute would flatter every system."""
+    # In a process of its own, so that no thread of torch's lingers beside the systems.
     found = subprocess.check_output([sys.executable, "-m", "benchmarks.machine", device])
-    return {"name": name(device), **json.loads(found)}
+    highest = {key: max(rate, earlier.get(key, 0)) for key, rate in json.loads(found).items()}
+    return {"name": name(device), **highest}
 
 
 def _ceilings(device: str) -> dict[str, float]:

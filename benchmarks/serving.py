@@ -124,7 +124,8 @@ def main() -> None:
 
     results = json.loads(options.results.read_text()) if options.results.exists() else {}
     if results.get("machine", {}).get("name") != machine.name(options.device):
-        results = {"machine": machine.measure(options.device), "models": {}}
+        results = {"machine": {}, "models": {}}
+    results["machine"] = machine.measure(options.device, results["machine"])
     uvloop.run(run(options, results))
     print(report.tables(results))
     options.results.with_suffix(".svg").write_text(report.chart(results))
