@@ -34,6 +34,15 @@ def test_a_flood_is_refused_while_those_that_fit_wait(start, limit, way):
     assert outcomes([*names[:10], "endless"]) == {"stop": 10, "cancelled": 1}
 
 
+def test_only_requests_that_will_wait_count_against_the_waiting_bytes(bus, start):
+    # Sent before there is a worker, they are all filed in one call.
+    sizes = {"seated": 900, "refused": 2000, "fits": 1000, "one too many": 100}
+    for name, size in sizes.items():
+        bus.submit(encode({"id": name, "text": "hi"}).ljust(size))
+    start(*bus.flags, "--max-batch", 1, "--max-waiting-bytes", "1KB")
+    assert [outcome(bus.result(name)) for name in sizes] == ["stop", "overloaded"] * 2
+
+
 def test_a_flood_is_refused_while_redis_is_too_slow_to_queue_it(bus, relay, start):
     start(*bus.flags, "--redis-url", relay.url, "--max-waiting", 300)
     relay.held_back = b"EVALSHA"

@@ -202,8 +202,15 @@ end
 local function is_full(bytes)
   local waiting = redis.call('ZCOUNT', K.waiting, '(-inf', '+inf') - call.room
   if waiting < 0 then return false end
-  local waiting_bytes = tonumber(redis.call('HGET', K.meta, 'waiting_bytes') or 0)
-  return waiting >= limits.waiting or waiting_bytes + bytes > limits.waiting_bytes
+  if waiting >= limits.waiting then return true end
+  local excess = (redis.call('HGET', K.meta, 'waiting_bytes') or 0) + bytes - limits.waiting_bytes
+  if excess <= 0 then return false end
+  -- Those that this call has room for will not wait.
+  local seated = redis.call('ZRANGEBYSCORE', K.waiting, '(-inf', '+inf', 'LIMIT', 0, call.room)
+  for _, member in ipairs(seated) do
+    excess = excess - (redis.call('HGET', K.job .. entry_of(member), 'bytes') or 0)
+  end
+  return excess > 0
 end
 
 local function file(arrival)
@@ -225,6 +232,7 @@ local function file(arrival)
   job.deadline = arrival.timeout and milliseconds(job.origin) + arrival.timeout
   job.quick = arrival.quick and 1
   job.refusal = not job.quick and is_full(job.bytes) and 'overloaded' or nil
+  if job.quick or job.refusal then job.bytes = 0 end -- answered at once, it crowds nobody out
   job.cancelled = (redis.call('GET', K.cancel .. job.id) or '') > sortable(job.origin) and 1 or nil
 
   local fields = {}
