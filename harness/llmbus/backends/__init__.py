@@ -38,7 +38,7 @@ def load_model(settings: Settings) -> Model:
 
 def _import(name: str) -> ModuleType:
     module = f"llmbus.backends.{name}.loading"
-    if module in sys.modules:
+    if module in sys.modules:  # freezing again would keep an earlier model's garbage for good
         return sys.modules[module]
     # The libraries make 300,000 objects that never die. Kept from the garbage collector, they cost
     # neither a tenth of the start-up nor a pause in every stream at each full collection.
