@@ -5,7 +5,7 @@ import torch
 import transformers
 
 from llmbus.backends import load_model
-from llmbus.backends.sampling import penalise, pick
+from llmbus.backends.common.sampling import penalise, pick
 from llmbus.engine.jobs import Sampling
 from tests.support.models import reference, tiny_tokenizer
 from tests.support.workers import checked

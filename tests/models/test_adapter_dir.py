@@ -7,7 +7,7 @@ import weakref
 import peft
 import pytest
 
-from llmbus.backends import adapters
+from llmbus.backends.common import adapters
 from llmbus.engine.jobs import Job
 from llmbus.protocol import RequestError, StartupError
 from tests.support.adapters import (

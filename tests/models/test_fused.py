@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from llmbus.backends.resources import free_memory, thread_count
+from llmbus.backends.common.resources import free_memory, thread_count
 from llmbus.engine.jobs import Job, Sampling
 from llmbus.kernels.in_c import instruction_sets
 from llmbus.settings import Settings

@@ -10,7 +10,7 @@ import re
 import sys
 import time
 
-from llmbus.backends.adapters import BASE, Adapters
+from llmbus.backends.common.adapters import BASE, Adapters
 from llmbus.backends.interface import Model
 from llmbus.engine.jobs import Output
 from llmbus.protocol import RequestError

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from llmbus.backends.hf_tokenizer import HfTokenizer
+from llmbus.backends.common.hf_tokenizer import HfTokenizer
 from llmbus.text.tool_prompts import GO_ON
 from tests.support.models import tiny_tokenizer
 from tests.support.scripted import END, counted, last_user_text, scripted

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from llmbus.backends.adapters import Adapters
+from llmbus.backends.common.adapters import Adapters
 from llmbus.engine.jobs import Backend, Constraint
 from llmbus.text.codec import Tokenizer
 

@@ -10,7 +10,7 @@ from pathlib import PurePath
 from typing import Any, Literal
 
 from llmbus.backends import load_model
-from llmbus.backends.adapters import named_sources
+from llmbus.backends.common.adapters import named_sources
 from llmbus.backends.interface import Model
 from llmbus.concurrency import in_own_thread
 from llmbus.connections import REDIS_ERRORS, connect, refusal, without_secrets

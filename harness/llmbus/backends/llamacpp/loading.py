@@ -7,15 +7,11 @@ from dataclasses import replace
 import llama_cpp as llama
 import torch
 
-from llmbus.backends.adapters import BASE, Adapters, named_sources
-from llmbus.backends.constraints import Compiler
-from llmbus.backends.hub import explained
-from llmbus.backends.interface import Model
-from llmbus.backends.llamacpp.files import find_gguf
-from llmbus.backends.llamacpp.native import Context, Lora, Weights
-from llmbus.backends.llamacpp.runner import LlamaRunner
-from llmbus.backends.llamacpp.tokenizer import GgufTokenizer
-from llmbus.backends.resources import (
+from llmbus.backends.common.adapters import BASE, Adapters, named_sources
+from llmbus.backends.common.constraints import Compiler
+from llmbus.backends.common.gguf_paths import find_gguf
+from llmbus.backends.common.hub import explained
+from llmbus.backends.common.resources import (
     cache_bytes,
     fitting_context,
     step_budget,
@@ -23,7 +19,11 @@ from llmbus.backends.resources import (
     wanted_context,
     whole_pages,
 )
-from llmbus.backends.stepping import SteppedBackend, import_processors
+from llmbus.backends.common.stepping import SteppedBackend, import_processors
+from llmbus.backends.interface import Model
+from llmbus.backends.llamacpp.native import Context, Lora, Weights
+from llmbus.backends.llamacpp.runner import LlamaRunner
+from llmbus.backends.llamacpp.tokenizer import GgufTokenizer
 from llmbus.engine.pages import PageTable
 from llmbus.kernels.interface import PAGE_TOKENS
 from llmbus.protocol import StartupError

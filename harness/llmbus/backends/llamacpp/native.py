@@ -12,7 +12,7 @@ import llama_cpp as llama
 import numpy as np
 from numpy.typing import NDArray
 
-from llmbus.backends.adapters import digest_of
+from llmbus.backends.common.adapters import digest_of
 from llmbus.protocol import StartupError
 from llmbus.protocol.values import shorten
 

@@ -7,15 +7,20 @@ from typing import Any
 import torch
 import transformers
 
-from llmbus.backends.adapters import Adapters, named_sources
-from llmbus.backends.constraints import Compiler
-from llmbus.backends.hf_tokenizer import HfTokenizer
-from llmbus.backends.hub import explained
+from llmbus.backends.common.adapter_files import read_adapter
+from llmbus.backends.common.adapters import Adapters, named_sources
+from llmbus.backends.common.constraints import Compiler
+from llmbus.backends.common.hf_tokenizer import HfTokenizer
+from llmbus.backends.common.hub import explained
+from llmbus.backends.common.resources import (
+    fitting_context,
+    step_budget,
+    thread_count,
+    wanted_context,
+)
+from llmbus.backends.common.stepping import SteppedBackend, import_processors
 from llmbus.backends.interface import Model
-from llmbus.backends.resources import fitting_context, step_budget, thread_count, wanted_context
-from llmbus.backends.stepping import SteppedBackend, import_processors
 from llmbus.backends.transformers import paths, placement, vocabulary, weights
-from llmbus.backends.transformers.adapter_files import read_adapter
 from llmbus.engine.jobs import Adapter
 from llmbus.settings import Settings
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from llmbus.backends.transformers.adapter_files import SavedAdapter
+from llmbus.backends.common.adapter_files import SavedAdapter
 from llmbus.kernels.interface import Projection
 
 # The modules of a layer whose weights are stacked into each projection.

@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from llmbus.backends.common.adapter_files import SavedAdapter
 from llmbus.backends.transformers import probe
-from llmbus.backends.transformers.adapter_files import SavedAdapter
 from llmbus.backends.transformers.placement import input_device
 from llmbus.backends.transformers.through_peft import PeftSwitch
 from llmbus.engine.jobs import Job

@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from llmbus.backends.adapters import BASE
-from llmbus.backends.resources import cache_bytes, whole_pages
-from llmbus.backends.stepping import Runner
+from llmbus.backends.common.adapter_files import SavedAdapter
+from llmbus.backends.common.adapters import BASE
+from llmbus.backends.common.resources import cache_bytes, whole_pages
+from llmbus.backends.common.stepping import Runner
 from llmbus.backends.transformers import fused, lora, own_cache, paged
-from llmbus.backends.transformers.adapter_files import SavedAdapter
 from llmbus.backends.transformers.through_peft import PeftSwitch
 from llmbus.engine.jobs import Adapter
 from llmbus.kernels.interface import PAGE_TOKENS

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from llmbus.backends.resources import free_memory
+from llmbus.backends.common.resources import free_memory
 from llmbus.protocol import StartupError
 from llmbus.settings import Settings, parse_size
 

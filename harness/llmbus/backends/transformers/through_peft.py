@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from llmbus.backends.transformers.adapter_files import SavedAdapter, name_in_model
+from llmbus.backends.common.adapter_files import SavedAdapter, name_in_model
 from llmbus.backends.transformers.lora import unusual_option
 from llmbus.backends.transformers.placement import input_device
 from llmbus.engine.jobs import Adapter

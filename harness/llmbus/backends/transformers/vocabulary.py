@@ -5,8 +5,8 @@ from typing import Any
 import torch
 import transformers
 
-from llmbus.backends.hub import explained
-from llmbus.backends.transformers.adapter_files import SavedAdapter, name_in_model
+from llmbus.backends.common.adapter_files import SavedAdapter, name_in_model
+from llmbus.backends.common.hub import explained
 from llmbus.protocol import StartupError
 from llmbus.settings import Settings
 

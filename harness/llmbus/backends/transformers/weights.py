@@ -8,8 +8,8 @@ from typing import Any
 import torch
 import transformers
 
-from llmbus.backends.hub import LESS_MEMORY
-from llmbus.backends.resources import free_memory
+from llmbus.backends.common.hub import LESS_MEMORY
+from llmbus.backends.common.resources import free_memory
 from llmbus.backends.transformers.placement import placement, places
 from llmbus.protocol import StartupError
 from llmbus.settings import Settings

@@ -8,8 +8,8 @@ from typing import Any, Literal
 
 from vllm.exceptions import VLLMClientError
 
-from llmbus.backends.constraints import Cursor, Grammar
-from llmbus.backends.hub import explained
+from llmbus.backends.common.constraints import Cursor, Grammar
+from llmbus.backends.common.hub import explained
 from llmbus.backends.vllm.lora import Lora
 from llmbus.backends.vllm.sampling import counts_own_output, to_params
 from llmbus.engine.jobs import Job, Output, TokenScore

@@ -9,12 +9,12 @@ import transformers
 from vllm import EngineArgs, LLMEngine
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-from llmbus.backends.adapters import BASE, Adapters, named_sources
-from llmbus.backends.constraints import Compiler
-from llmbus.backends.hf_tokenizer import HfTokenizer
-from llmbus.backends.hub import explained
+from llmbus.backends.common.adapters import BASE, Adapters, named_sources
+from llmbus.backends.common.constraints import Compiler
+from llmbus.backends.common.hf_tokenizer import HfTokenizer
+from llmbus.backends.common.hub import explained
+from llmbus.backends.common.resources import thread_count
 from llmbus.backends.interface import Model
-from llmbus.backends.resources import thread_count
 from llmbus.backends.vllm.backend import VllmBackend
 from llmbus.backends.vllm.lora import Lora
 from llmbus.protocol import StartupError

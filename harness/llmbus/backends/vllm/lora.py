@@ -8,8 +8,8 @@ from pathlib import Path
 
 from vllm.lora.request import LoRARequest
 
-from llmbus.backends.adapters import digest_of
-from llmbus.backends.hub import explained, local_folder
+from llmbus.backends.common.adapters import digest_of
+from llmbus.backends.common.hub import explained, local_folder
 from llmbus.protocol import StartupError
 
 _numbers = count(1)

@@ -6,7 +6,7 @@ from typing import Any
 
 from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
 
-from llmbus.backends.constraints import Grammar
+from llmbus.backends.common.constraints import Grammar
 from llmbus.engine.jobs import Job
 from llmbus.protocol import RequestError
 

@@ -16,8 +16,8 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from llmbus.backends.hub import explained, local_folder
-from llmbus.backends.resources import free_memory
+from llmbus.backends.common.hub import explained, local_folder
+from llmbus.backends.common.resources import free_memory
 from llmbus.protocol import StartupError
 
 _WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")

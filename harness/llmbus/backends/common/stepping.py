@@ -9,8 +9,8 @@ from typing import Literal, Protocol
 import torch
 from torch import Tensor
 
-from llmbus.backends.constraints import Cursor, Grammar
-from llmbus.backends.sampling import LogitsProcessor, penalise, pick, score
+from llmbus.backends.common.constraints import Cursor, Grammar
+from llmbus.backends.common.sampling import LogitsProcessor, penalise, pick, score
 from llmbus.engine.drafts import Drafter
 from llmbus.engine.jobs import Job, Output, TokenScore
 from llmbus.engine.pages import PageTable

@@ -1,0 +1,1 @@
+"""The fused decoder, which reads a config and tensors itself."""
