@@ -23,7 +23,9 @@ DEFAULT_QUEUE = "default"
 
 Bytes = NewType("Bytes", int)  # on the command line: 512MB, 4GiB
 Port = Annotated[int, Meta(ge=1, le=65535)]
-KernelName = Literal["auto", "avx512bf16", "avx512", "avx2", "portable", "torch"]
+KernelName = Literal[
+    "auto", "avx512bf16", "avx512vnni", "avx512", "avxvnni", "avx2", "dotprod", "portable", "torch"
+]
 
 MODEL, PROMPTS, SAMPLING, TOOLS = "model", "prompts", "sampling defaults", "tools"
 ENGINE, REDIS, OPERATION = "engine", "Redis", "operation"
@@ -46,18 +48,26 @@ def _flag(group: str, default: Any, text: str, metavar: str | None = None) -> An
 class Settings:
     model: str = DEFAULT_MODEL
 
-    backend: Literal["auto", "transformers", "llamacpp", "vllm"] = _flag(
-        MODEL, "auto", "auto is llamacpp for a GGUF file, else transformers"
+    backend: Literal["auto", "native", "transformers", "llamacpp", "vllm"] = _flag(
+        MODEL, "auto", "auto is native where it can be, else llamacpp for GGUF, else transformers"
     )
     torch_dtype: Literal["fp16", "bf16", "fp32", "auto"] | None = _flag(
         MODEL, None, "auto is the checkpoint's; unset is fp16 on CUDA and the best fit on a CPU"
     )
-    bits: Literal[4, 8] | None = _flag(MODEL, None, "quantize on loading, with bitsandbytes")
+    bits: Literal[4, 8] | None = _flag(MODEL, None, "quantize on loading")
+    quantizer: Literal["auto", "native", "bitsandbytes"] = _flag(
+        MODEL, "auto", "for --bits; auto is native where the fused decoder runs on a CPU"
+    )
     device: str = _flag(MODEL, "auto", "cpu, cuda, cuda:N, or auto to use every GPU there is")
     max_memory: tuple[str, ...] = _flag(
         MODEL, (), "memory for weights: one size for each GPU, or 0=20GiB cpu=64GiB", "SIZE"
     )
     offload_folder: str | None = _flag(MODEL, None, "where weights that fit nowhere go", "DIR")
+    weight_cache: str | None = _flag(
+        MODEL, None, "keeps packed weights; unset is ~/.cache/llmbus/weights", "DIR"
+    )
+    weight_cache_size: Bytes = _flag(MODEL, 32 << 30, "the most that it holds", "SIZE")
+    no_weight_cache: bool = _flag(MODEL, False, "pack the weights in memory, at every start")
     trust_remote_code: bool = _flag(MODEL, False, "let the model's own Python code run")
     adapter: tuple[str, ...] = _flag(
         MODEL, (), "PEFT or GGUF LoRA: PATH is the default, NAME=PATH is chosen by request", "PATH"
@@ -153,6 +163,12 @@ class Settings:
     metrics_host: str = _flag(OPERATION, "127.0.0.1", "the address for --metrics-port", "HOST")
     log_format: Literal["text", "json"] = _flag(OPERATION, "text", "one line an event either way")
     verbose: bool = _flag(OPERATION, False, "also log prompts and replies")
+
+    @property
+    def insists_on_fused(self) -> bool:
+        """Whether a flag asks for the fused decoder, so that no other way of running will do."""
+        named_kernels = self.kernels not in ("auto", "torch")
+        return named_kernels or "native" in (self.backend, self.quantizer)
 
     @property
     def redis_address(self) -> str:

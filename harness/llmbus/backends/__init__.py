@@ -2,29 +2,33 @@
 
 import gc
 import importlib
+import logging
 import os
 import sys
-from pathlib import Path
 from types import ModuleType
 
-from llmbus.backends.interface import Model
+from llmbus.backends.common.gguf_paths import is_gguf
+from llmbus.backends.interface import Model, NotFused
 from llmbus.protocol import StartupError
 from llmbus.settings import Settings
 
-_EXTRAS = {"transformers": "worker", "llamacpp": "llamacpp", "vllm": "vllm"}
+log = logging.getLogger(__name__)
+
+_EXTRAS = {"native": "worker", "transformers": "worker", "llamacpp": "llamacpp", "vllm": "vllm"}
 # The settings that only some back ends honour. The others refuse them rather than ignore them.
 _HONOURED_BY = {
-    "adapter_dir": ("transformers", "vllm"),
-    "bits": ("transformers",),
-    "device": ("transformers", "llamacpp"),
+    "adapter_dir": ("native", "transformers", "vllm"),
+    "bits": ("native", "transformers"),
+    "device": ("native", "transformers", "llamacpp"),
     "engine_args": ("vllm",),
     "gpu_layers": ("llamacpp",),
-    "kernels": ("transformers",),
-    "logits_processors": ("transformers", "llamacpp"),
-    "max_memory": ("transformers",),
-    "offload_folder": ("transformers",),
-    "time_slice": ("transformers", "llamacpp"),
-    "torch_dtype": ("transformers", "vllm"),
+    "kernels": ("native", "transformers"),
+    "logits_processors": ("native", "transformers", "llamacpp"),
+    "max_memory": ("native", "transformers"),
+    "offload_folder": ("native", "transformers"),
+    "quantizer": ("native", "transformers"),
+    "time_slice": ("native", "transformers", "llamacpp"),
+    "torch_dtype": ("native", "transformers", "vllm"),
 }
 
 
@@ -32,7 +36,37 @@ def load_model(settings: Settings) -> Model:
     # Before the libraries read them: no code fetched from the hub, and no thread pool of theirs.
     os.environ.setdefault("USE_HUB_KERNELS", "NO")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-    model: Model = _import(choose_backend(settings)).load(settings)
+    if settings.quantizer != "auto" and not settings.bits:
+        raise StartupError("--quantizer needs --bits 4 or --bits 8")
+    name = choose_backend(settings)
+    if settings.backend in ("native", "auto", "transformers") and settings.gpu_layers is None:
+        try:
+            return _load("native", settings)
+        except NotFused as reason:
+            why = f"the fused decoder cannot run {settings.model}: {reason}"
+            if settings.insists_on_fused:
+                cure = "leave out --backend, --quantizer and --kernels, which ask for it"
+                raise StartupError(f"{why}; {cure}") from None
+        if name == "llamacpp":
+            try:
+                _check_flags(name, settings)
+                _import(name)
+            except StartupError as error:
+                raise StartupError(f"{why}; and {error}") from None
+        log.info("%s", why)
+    return _load(name, settings)
+
+
+def choose_backend(settings: Settings) -> str:
+    """The one that runs the model if the fused decoder does not."""
+    if settings.backend != "auto":
+        return settings.backend
+    return "llamacpp" if is_gguf(settings.model) else "transformers"
+
+
+def _load(name: str, settings: Settings) -> Model:
+    _check_flags(name, settings)
+    model: Model = _import(name).load(settings)
     return model
 
 
@@ -53,20 +87,8 @@ def _import(name: str) -> ModuleType:
         gc.enable()
 
 
-def choose_backend(settings: Settings) -> str:
-    name = settings.backend
-    if name == "auto":
-        name = "llamacpp" if _is_gguf(settings.model) else "transformers"
+def _check_flags(name: str, settings: Settings) -> None:
     for setting, backends in _HONOURED_BY.items():
         if name not in backends and getattr(settings, setting) != getattr(Settings, setting):
             flag, others = "--" + setting.replace("_", "-"), " or ".join(backends)
             raise StartupError(f"the {name} back end has no {flag}; leave it out, or use {others}")
-    return name
-
-
-def _is_gguf(model: str) -> bool:
-    """A file, a folder of such files, OWNER/NAME-GGUF, OWNER/NAME:Q4_K_M or OWNER/NAME/X.gguf."""
-    path = Path(model).expanduser()
-    if path.is_dir():
-        return any(path.glob("*.gguf")) and not (path / "config.json").exists()
-    return path.is_file() or "gguf" in path.name.lower() or ":" in path.name

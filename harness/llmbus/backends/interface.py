@@ -6,9 +6,14 @@ from typing import Any, Literal
 
 from llmbus.backends.common.adapters import Adapters
 from llmbus.engine.jobs import Backend, Constraint
+from llmbus.protocol import StartupError
 from llmbus.text.codec import Tokenizer
 
 ConstraintKind = Literal["json_schema", "regex", "choices", "grammar"]
+
+
+class NotFused(StartupError):
+    """Why the fused decoder cannot run a model exactly, though another back end may."""
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,5 @@
-"""The kernels in C: packs weights as `c/kernels.h` describes and hands tensors across."""
+"""The kernels in C: hands tensors across."""
 
-import contextlib
-import mmap
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,23 +8,19 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn import functional
 
 # After torch, so that the extension binds to the OpenMP runtime that torch has loaded.
 from llmbus.kernels import _cpu
+from llmbus.kernels.formats import BLOCK, round_up
+from llmbus.kernels.memory import reserve
 from llmbus.kernels.interface import PAGE_TOKENS, Attention, Batch, Layer, Linear, Rotation, Update
 
 instruction_sets = _cpu.instruction_sets
-
-_BLOCK = 16
-_HUGE_PAGE = 2 << 20
-_ARENA_BYTES = 128 << 20
 
 
 @dataclass(frozen=True)
 class PackedLinear:
     handle: "_cpu.Linear"
-    panels: NDArray[Any]  # [panel, depth, 16 columns] of 32-bit words
     inputs: int
     outputs: int
 
@@ -38,30 +32,20 @@ class PackedAttention:
 
 
 class CKernels:
-    def __init__(self, instruction_set: str, dtype: torch.dtype) -> None:
+    def __init__(self, instruction_set: str) -> None:
         self.name = instruction_set
-        self._dtype = dtype
-        self._bf16 = dtype == torch.bfloat16
-        self._arena = np.empty(0, np.uint8)
 
     def prepare_linear(self, linear: Linear) -> PackedLinear:
-        outputs, inputs = linear.weight.shape
-        weight = linear.weight.to(self._dtype)
-        if inputs % _BLOCK or outputs % _BLOCK:
-            weight = functional.pad(weight, (0, -inputs % _BLOCK, 0, -outputs % _BLOCK))
-        # As 32-bit words, a pair of bf16 moves like one fp32: both layouts are one transpose.
-        words = weight.contiguous().view(torch.int32).unflatten(0, (-1, _BLOCK)).transpose(1, 2)
-        packed = self._allocate(weight.nbytes).view(np.int32).reshape(words.shape)
-        torch.from_numpy(packed).copy_(words)
+        """The weights stay where they are, which may be a mapped file."""
+        parts = tuple((m.format.name, m.outputs, m.panels.numpy()) for m in linear.weight)
+        inputs, outputs = linear.weight[0].inputs, sum(m.outputs for m in linear.weight)
         bias, norm = _floats(linear.bias), _floats(linear.norm)
-        handle = _cpu.make_linear(
-            packed, bias, norm, linear.epsilon, inputs, outputs, linear.gated, self._bf16
-        )
-        return PackedLinear(handle, packed, inputs, outputs)
+        handle = _cpu.make_linear(parts, bias, norm, linear.epsilon, inputs, linear.gated)
+        return PackedLinear(handle, inputs, outputs)
 
     def prepare_attention(self, attention: Attention, pages: int) -> PackedAttention:
         handle = _cpu.make_attention(
-            _reserve(pages * self.page_bytes(attention)),
+            reserve(pages * self.page_bytes(attention)),
             _floats(attention.query_norm),
             _floats(attention.key_norm),
             attention.epsilon,
@@ -70,18 +54,18 @@ class CKernels:
             attention.kv_heads,
             attention.head_dim,
             pages,
-            self._bf16,
+            attention.format.name,
         )
         return PackedAttention(handle, attention.heads * attention.head_dim)
 
     def page_bytes(self, attention: Attention) -> int:
-        padded = attention.head_dim + -attention.head_dim % _BLOCK
-        return 2 * PAGE_TOKENS * attention.kv_heads * padded * self._dtype.itemsize
+        padded = round_up(attention.head_dim, BLOCK)
+        return 2 * PAGE_TOKENS * attention.kv_heads * padded * attention.format.dtype.itemsize
 
     def weight_rows(self, linear: PackedLinear, ids: Sequence[int]) -> Tensor:
-        panel, column = np.divmod(ids, _BLOCK)
-        words = torch.from_numpy(np.ascontiguousarray(linear.panels[panel, :, column]))
-        return words.view(self._dtype)[:, : linear.inputs].float().contiguous()
+        out = np.empty((len(ids), linear.inputs), np.float32)
+        _cpu.look_up(linear.handle, np.array(ids, np.int32), out, len(ids))
+        return torch.from_numpy(out)
 
     def linear(self, linear: PackedLinear, x: Tensor) -> Tensor:
         out = np.empty((len(x), linear.outputs), np.float32)
@@ -115,24 +99,6 @@ class CKernels:
 
     def _cpu(self) -> tuple[str, int]:
         return self.name, torch.get_num_threads()
-
-    def _allocate(self, size: int) -> NDArray[np.uint8]:
-        """Weights go on huge pages: every step streams them all, and TLB misses slow that."""
-        if size < _HUGE_PAGE // 8:  # adapters come and go, and should not pin an arena
-            return _reserve(size)
-        if size > len(self._arena):
-            self._arena = _reserve(max(size, _ARENA_BYTES), huge=True)
-        taken, self._arena = self._arena[:size], self._arena[size:]
-        return taken
-
-
-def _reserve(size: int, *, huge: bool = False) -> NDArray[np.uint8]:
-    """Page-aligned memory that the system provides only when it is first written."""
-    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    if huge:
-        with contextlib.suppress(AttributeError, OSError):  # not every system has huge pages
-            memory.madvise(mmap.MADV_HUGEPAGE)
-    return np.frombuffer(memory, np.uint8)
 
 
 def _floats(vector: Tensor | None) -> NDArray[np.float32] | None:

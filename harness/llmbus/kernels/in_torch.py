@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from llmbus.kernels.formats import GROUP, Floats, Matrix
 from llmbus.kernels.interface import (
     PAGE_TOKENS,
     Attention,
@@ -20,6 +21,8 @@ from llmbus.kernels.interface import (
 )
 from llmbus.kernels.paged_attention import PagedCache, Plan
 
+_OUTPUTS_AT_ONCE = 1024  # of a matrix of integers, widened to floats
+
 
 @dataclass(frozen=True)
 class CachedAttention:
@@ -27,31 +30,48 @@ class CachedAttention:
     cache: PagedCache
 
 
+@dataclass(frozen=True)
+class PlacedLinear:
+    op: Linear  # without its weight
+    parts: Sequence[Tensor | Matrix]  # integers stay packed, or they would save no memory
+
+
 class TorchKernels:
     name = "torch"
 
-    def __init__(self, dtype: torch.dtype) -> None:
-        self._dtype = dtype
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
 
-    def prepare_linear(self, linear: Linear) -> Linear:
-        bias = None if linear.bias is None else linear.bias.to(self._dtype)
-        return replace(linear, weight=linear.weight.to(self._dtype), bias=bias)
+    def prepare_linear(self, linear: Linear) -> PlacedLinear:
+        placed = (replace(m, panels=m.panels.to(self._device)) for m in linear.weight)
+        parts = [m.values().contiguous() if isinstance(m.format, Floats) else m for m in placed]
+        bias, norm = self._place(linear.bias), self._place(linear.norm)
+        return PlacedLinear(replace(linear, weight=(), bias=bias, norm=norm), parts)
 
     def prepare_attention(self, attention: Attention, pages: int) -> CachedAttention:
-        return CachedAttention(attention, PagedCache(pages))
+        query_norm, key_norm = self._place(attention.query_norm), self._place(attention.key_norm)
+        placed = replace(attention, query_norm=query_norm, key_norm=key_norm)
+        return CachedAttention(placed, PagedCache(pages))
 
     def page_bytes(self, attention: Attention) -> int:
-        return 2 * PAGE_TOKENS * attention.kv_heads * attention.head_dim * self._dtype.itemsize
+        width = attention.kv_heads * attention.head_dim
+        return 2 * PAGE_TOKENS * width * attention.format.dtype.itemsize
 
-    def weight_rows(self, linear: Linear, ids: Sequence[int]) -> Tensor:
-        return linear.weight[torch.tensor(ids).to(linear.weight.device, non_blocking=True)].float()
+    def weight_rows(self, linear: PlacedLinear, ids: Sequence[int]) -> Tensor:
+        [weight] = linear.parts
+        if isinstance(weight, Matrix):
+            return torch.stack([weight.values(slice(i - i % GROUP, i + 1))[-1] for i in ids])
+        return weight[torch.tensor(ids).to(self._device, non_blocking=True)].float()
 
-    def linear(self, linear: Linear, x: Tensor) -> Tensor:
-        x = _normalise(x, linear.norm, linear.epsilon)
-        if linear.gated:
+    def linear(self, linear: PlacedLinear, x: Tensor) -> Tensor:
+        op = linear.op
+        x = _normalise(x, op.norm, op.epsilon)
+        if op.gated:
             gate, up = x.chunk(2, dim=-1)
             x = functional.silu(gate) * up
-        return functional.linear(x.to(self._dtype), linear.weight, linear.bias).float()
+        products = [_multiply(x, part) for part in linear.parts]
+        out = products[0] if len(products) == 1 else torch.cat(products, dim=1)
+        return out if op.bias is None else out + op.bias
 
     def attend(
         self, attention: CachedAttention, batch: Batch, rotation: Rotation, qkv: Tensor
@@ -60,8 +80,8 @@ class TorchKernels:
 
     def decode(
         self,
-        layers: Sequence[Layer[Linear, CachedAttention]],
-        updates: Sequence[Update[Linear]],
+        layers: Sequence[Layer[PlacedLinear, CachedAttention]],
+        updates: Sequence[Update[PlacedLinear]],
         batch: Batch,
         rotation: Rotation,
         hidden: Tensor,
@@ -71,7 +91,7 @@ class TorchKernels:
         for layer, projection, first_row, rows, reduce, expand in updates:
             updates_at[layer, projection].append((first_row, first_row + rows, reduce, expand))
 
-        def project(layer: int, projection: Projection, linear: Linear, x: Tensor) -> Tensor:
+        def project(layer: int, projection: Projection, linear: PlacedLinear, x: Tensor) -> Tensor:
             out = self.linear(linear, x)
             for first, end, reduce, expand in updates_at.get((layer, projection), ()):
                 out[first:end] += self.linear(expand, self.linear(reduce, x[first:end]))
@@ -91,8 +111,27 @@ class TorchKernels:
         query, key, value = heads.split([shape.heads, shape.kv_heads, shape.kv_heads], dim=1)
         query = _rotate(_normalise(query, shape.query_norm, shape.epsilon), rotation)
         key = _rotate(_normalise(key, shape.key_norm, shape.epsilon), rotation)
-        query, key, value = (part.to(self._dtype) for part in (query, key, value))
+        query, key, value = (part.to(shape.format.dtype) for part in (query, key, value))
         return op.cache.attend(plan, query, key, value, shape.scale).flatten(1).float()
+
+    def _place(self, vector: Tensor | None) -> Tensor | None:
+        return None if vector is None else vector.to(self._device, torch.float32)
+
+
+def _multiply(x: Tensor, weight: Tensor | Matrix) -> Tensor:
+    if isinstance(weight, Tensor):
+        return functional.linear(x.to(weight.dtype), weight).float()
+    x = _round_activations(x)
+    firsts = range(0, weight.outputs, _OUTPUTS_AT_ONCE)
+    return torch.cat([x @ weight.values(slice(i, i + _OUTPUTS_AT_ONCE)).T for i in firsts], dim=1)
+
+
+def _round_activations(x: Tensor) -> Tensor:
+    """To 8 bits. A group's scale comes from that group alone, so no row depends on another."""
+    groups = functional.pad(x, (0, -x.shape[1] % GROUP)).unflatten(1, (-1, GROUP))
+    peaks = groups.abs().amax(-1, keepdim=True).clamp(min=1e-30)
+    codes = (groups * (127 / peaks)).round()
+    return (codes * (peaks / 127)).flatten(1)[:, : x.shape[1]]
 
 
 def _normalise(x: Tensor, weight: Tensor | None, epsilon: float) -> Tensor:

@@ -9,6 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from llmbus.kernels.formats import Floats, Matrix
+
 PAGE_TOKENS = 16
 
 L = TypeVar("L")
@@ -17,9 +19,12 @@ A = TypeVar("A")
 
 @dataclass(frozen=True)
 class Linear:
-    """`activate(x) @ weight.T + bias`, where the activation is an RMS norm, gating or nothing."""
+    """`activate(x) @ weight.T + bias`, where the activation is an RMS norm, gating or nothing.
 
-    weight: Tensor  # [outputs, inputs]
+    Where weights are integers, the activated `x` is rounded to 8 bits, in groups of 32 of one row.
+    """
+
+    weight: Sequence[Matrix]  # stacked: the outputs of the first, then those of the next
     bias: Tensor | None = None
     norm: Tensor | None = None
     epsilon: float = 0.0
@@ -34,6 +39,7 @@ class Attention:
     kv_heads: int
     head_dim: int
     scale: float
+    format: Floats  # of the cache
     query_norm: Tensor | None = None
     key_norm: Tensor | None = None
     epsilon: float = 0.0

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from llmbus.backends.common.hub import explained, local_folder
+from llmbus.backends.common.offline_import import import_bitsandbytes
 from llmbus.backends.common.resources import free_memory
 from llmbus.protocol import StartupError
 
@@ -32,6 +33,14 @@ _FROM_THE_HUB = [
 ]
 _OBSOLETE_OPTIONS = {"merge_weights"}  # written by PEFT 0.2, and of no effect on the result
 _HARMLESS_INITS = (True, False, "gaussian", "eva", "orthogonal")
+# Options that are applied by the fused decoder, or that only decide which weights exist or how they train.
+_UNDERSTOOD = {
+    *("r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern"),
+    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
+    *("lora_dropout", "inference_mode", "task_type", "auto_mapping", "peft_version", "revision"),
+    *("base_model_name_or_path", "init_lora_weights", "eva_config", "fan_in_fan_out"),
+}
+LAYER_LORA = re.compile(r"base_model\.model\.(model\.layers\.\d+\.\w+\.\w+)\.lora_[AB]\.weight")
 _WRAPPERS = re.compile(r"^base_model\.model\.|(?<=\.)(base_layer|original_module|token_adapter)\.")
 
 
@@ -68,6 +77,25 @@ def name_in_model(key: str) -> str:
     return _WRAPPERS.sub("", key)
 
 
+def why_not_plain(adapter: SavedAdapter) -> str | None:
+    """None for a LoRA that the fused decoder reproduces exactly."""
+    odd = next((key for key in adapter.weights if not LAYER_LORA.fullmatch(key)), None)
+    return unusual_option(adapter) or (odd and f"it holds {odd}")
+
+
+def unusual_option(adapter: SavedAdapter) -> str | None:
+    """What makes it more than a low-rank term added to a layer's output."""
+    from peft import LoraConfig
+
+    if type(adapter.config) is not LoraConfig:
+        return f"it is of type {adapter.config.peft_type.value}"
+    defaults = LoraConfig().to_dict()
+    for option, value in adapter.config.to_dict().items():
+        if option not in _UNDERSTOOD and value and value != defaults.get(option):
+            return f"it sets {option}"
+    return "its initialisation changes the base weights" if adapter.rewrites_base_at_load else None
+
+
 def read_adapter(source: str | Path) -> SavedAdapter:
     with explained(f"adapter {source}"):
         folder = local_folder(str(source), _FROM_THE_HUB)
@@ -87,6 +115,7 @@ def read_adapter(source: str | Path) -> SavedAdapter:
 
 
 def _parse_config(content: bytes) -> Any:
+    import_bitsandbytes()  # which PEFT would import
     from peft import PEFT_TYPE_TO_CONFIG_MAPPING
 
     try:

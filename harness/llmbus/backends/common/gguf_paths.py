@@ -14,6 +14,14 @@ _PART = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
 _USUAL = "Q4_K_M"
 
 
+def is_gguf(model: str) -> bool:
+    """A file, a folder of such files, OWNER/NAME-GGUF, OWNER/NAME:Q4_K_M or OWNER/NAME/X.gguf."""
+    path = Path(model).expanduser()
+    if path.is_dir():
+        return any(path.glob("*.gguf")) and not (path / "config.json").exists()
+    return path.is_file() or "gguf" in path.name.lower() or ":" in path.name
+
+
 def find_gguf(source: str) -> Path:
     """A file, a folder, OWNER/NAME, either of those with :QUANTIZATION, or OWNER/NAME/FILE."""
     path = Path(source).expanduser()

@@ -1,8 +1,6 @@
 """Loads a model's weights in the type and the width that the flags ask for."""
 
-import importlib
 import logging
-import sys
 from typing import Any
 
 import torch
@@ -15,22 +13,6 @@ from llmbus.protocol import StartupError
 from llmbus.settings import Settings
 
 log = logging.getLogger(__name__)
-
-_DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
-
-
-def choose_dtype(
-    settings: Settings, device: torch.device, config: Any, *, fused_in_c: bool
-) -> torch.dtype | None:
-    """None is the checkpoint's own."""
-    if settings.torch_dtype:
-        return _DTYPES.get(settings.torch_dtype)
-    if device.type != "cpu":
-        return torch.float16
-    # The C kernels widen bf16 for free. Torch needs the CPU's help, or bf16 is slower than fp32.
-    halves_are_fast = fused_in_c or torch.cpu._is_avx512_bf16_supported()
-    saved_in_halves = config.dtype in (torch.float16, torch.bfloat16)
-    return torch.bfloat16 if halves_are_fast and saved_in_halves else torch.float32
 
 
 def load_weights(
@@ -70,19 +52,6 @@ def load_weights(
         log.warning("some weights are offloaded, which is slow: they are on %s", ", ".join(found))
     _avoid_cpu_repacking_faults(model)
     return model.eval().requires_grad_(False)
-
-
-def import_bitsandbytes() -> None:
-    """Ahead of transformers and PEFT: on some CPUs, the import fetches code from the hub."""
-    logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # else a warning at every product
-    others = sys.modules.pop("kernels", None)
-    sys.modules["kernels"] = None  # type: ignore[assignment]  # makes its import fail
-    try:
-        importlib.import_module("bitsandbytes")
-    finally:
-        del sys.modules["kernels"]
-        if others:
-            sys.modules["kernels"] = others
 
 
 def _check_memory(settings: Settings, loader: Any, config: Any, dtype: torch.dtype) -> None:

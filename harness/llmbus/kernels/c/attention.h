@@ -7,15 +7,22 @@
 
 #include "tile.h"
 
-INLINE size_t half_bytes(const Attention *op) { return blocks(op->head_dim) * block_bytes(op->bf16); }
+INLINE size_t half_bytes(const Attention *op) { return blocks(op->head_dim) * block_bytes(op->format); }
 
 INLINE char *keys_of(const Attention *op, int page, int kv_head) {
     return op->cache + page * page_bytes(op) + kv_head * 2 * half_bytes(op);
 }
 
-INLINE void set_element(char *block, int deep, int column, float value, bool bf16) {
-    if (bf16) ((uint16_t *)block)[(deep / 2 * BLOCK + column) * 2 + deep % 2] = to_bf16(value);
-    else ((float *)block)[deep * BLOCK + column] = value;
+/* Writes the first `count` lanes into a block: lane i goes `down` deeper and `across` further on
+ * than lane i - 1. */
+INLINE void scatter(Format format, char *block, int deep, int column, int down, int across, vec value,
+                    int count) {
+    narrow_shorts halves = to_halves(value, format);
+    for (int lane = 0; lane < min(count, LANES); lane++, deep += down, column += across) {
+        if (format == F32) ((float *)block)[deep * BLOCK + column] = value[lane];
+        else if (format == F16) ((uint16_t *)block)[deep * BLOCK + column] = halves[lane];
+        else ((uint16_t *)block)[(deep / 2 * BLOCK + column) * 2 + deep % 2] = halves[lane];
+    }
 }
 
 static void rotate(const Attention *op, const Batch *batch, int row, const float *norm, float *head) {
@@ -43,14 +50,16 @@ static void cache_row(const Attention *op, const Batch *batch, int row, int kv_h
     /* Unused slots get weight 0, but 0 times a NaN left by the page's last owner would be NaN. */
     if (slot == 0) memset(keys, 0, 2 * half_bytes(op));
     rotate(op, batch, row, op->key_norm, key);
-    for (int d = 0; d < op->head_dim; d++) {
-        set_element(keys, d, slot, key[d], op->bf16);
-        set_element(values + d / BLOCK * block_bytes(op->bf16), slot, d % BLOCK, value[d], op->bf16);
+    for (int d = 0; d < op->head_dim; d += LANES) {
+        int left = op->head_dim - d;
+        char *block = values + d / BLOCK * block_bytes(op->format);
+        scatter(op->format, keys, d, slot, 1, 0, load_some(key + d, left), left);
+        scatter(op->format, block, slot, d % BLOCK, 0, 1, load_some(value + d, left), left);
     }
 }
 
 /* Turns one row of scores into unnormalised weights, in place, and returns their sum. */
-static float soften(float *scores, int visible, int tokens, bool bf16) {
+static float softmax(float *scores, int visible, int tokens, Format format) {
 #define AT(token) (scores + (size_t)((token) / BLOCK) * OPERAND_BLOCK + (token) % BLOCK)
     for (int t = visible; t < tokens; t++) *AT(t) = -INFINITY;
     vec most = splat(-INFINITY), total = {0};
@@ -60,7 +69,7 @@ static float soften(float *scores, int visible, int tokens, bool bf16) {
         vec score = load(AT(t));
         vec weight = choose((bits)(score == -INFINITY), splat(0), exp_clamped(score - peak));
         total += weight;
-        store_operand(scores, t, weight, bf16);
+        store_operand(scores, t, weight, format);
     }
 #undef AT
     return sum_lanes(total);
@@ -80,10 +89,10 @@ static void attend_tile(const Attention *op, const Batch *batch, int kv_head, in
         float *query = qkv + row * qkv_width(op) + head * dim;
         rotate(op, batch, row, op->query_norm, query);
         for (int d = 0; d < dim_blocks * BLOCK; d += LANES)
-            store_operand(queries + r * BLOCK, d, load_some(query + d, dim - d) * op->scale, op->bf16);
+            store_operand(queries + r * BLOCK, d, load_some(query + d, dim - d) * op->scale, op->format);
     }
 
-    Panels keys = {.stride = block_bytes(op->bf16), .depth = dim_blocks, .bf16 = op->bf16};
+    Panels keys = {.stride = block_bytes(op->format), .depth = dim_blocks, .format = op->format};
     for (int page = 0; page < page_count; page += PANELS) {
         for (int p = 0; p < PANELS; p++)
             keys.start[p] = keys_of(op, pages[min(page + p, page_count - 1)], kv_head);
@@ -92,15 +101,15 @@ static void attend_tile(const Attention *op, const Batch *batch, int kv_head, in
 
     for (int r = 0; r < count; r++) {
         int visible = batch->positions[(first + r) / group] + 1;
-        totals[r] = soften(scores + r * BLOCK, visible, page_count * BLOCK, op->bf16);
+        totals[r] = softmax(scores + r * BLOCK, visible, page_count * BLOCK, op->format);
     }
 
-    Panels values = {.stride = page_bytes(op), .order = pages, .depth = page_count, .bf16 = op->bf16};
+    Panels values = {.stride = page_bytes(op), .order = pages, .depth = page_count, .format = op->format};
     for (int panel = 0; panel < dim_blocks; panel += PANELS) {
         float sums[PANELS * OPERAND_BLOCK] __attribute__((aligned(64)));
         for (int p = 0; p < PANELS; p++)
             values.start[p] = keys_of(op, 0, kv_head) + half_bytes(op) +
-                              min(panel + p, dim_blocks - 1) * block_bytes(op->bf16);
+                              min(panel + p, dim_blocks - 1) * block_bytes(op->format);
         tile(count, scores, &values, sums);
         int columns = min(PANELS * BLOCK, dim - panel * BLOCK);
         for (int r = 0; r < count; r++) {
@@ -123,18 +132,17 @@ static int stretch(const Batch *batch, int row, int length) {
     return end - row;
 }
 
-static void attend(const Attention *op, const Batch *batch, float *qkv, float *out, float *own) {
+static void attend(Team *team, const Attention *op, const Batch *batch, float *qkv, float *out,
+                   float *own) {
     int group = op->heads / op->kv_heads, tasks = op->kv_heads * batch->rows;
 
-#pragma omp for schedule(static)
-    for (int task = 0; task < tasks; task++) { /* one writer a page */
+    EACH_TASK(task, team, tasks) { /* one writer a page */
         int row = task % batch->rows, end = row + stretch(batch, row, BLOCK);
         for (; row < end; row++) cache_row(op, batch, row, task / batch->rows, qkv);
     }
 
     /* Head by head, so that a prefix shared by several sequences is still cached for the next. */
-#pragma omp for schedule(dynamic)
-    for (int task = 0; task < tasks; task++) {
+    EACH_TASK(task, team, tasks) {
         int row = task % batch->rows, end = (row + stretch(batch, row, max(1, ROWS / group))) * group;
         for (int first = row * group; first < end; first += ROWS)
             attend_tile(op, batch, task / batch->rows, first, min(ROWS, end - first), qkv, out, own);

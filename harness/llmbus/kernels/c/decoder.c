@@ -1,6 +1,7 @@
 /* Runs the operations on a team of threads. A whole decoder is one parallel region. */
 #include <omp.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "kernels.h"
 
@@ -13,11 +14,29 @@ static size_t scratch_per_thread(const Attention *op, const Batch *batch) {
     return attention_scratch(op->head_dim, longest);
 }
 
+/* Runs `work` on every thread of a new team, which it knows as `team`. */
+#define ON_A_TEAM(threads, work)                                                    \
+    do {                                                                            \
+        Counter done = {0}, taken[threads];                                         \
+        memset(taken, 0, sizeof taken);                                             \
+        _Pragma("omp parallel num_threads(threads)") {                              \
+            Team team = {&done, taken, threads, .self = omp_get_thread_num()};      \
+            work;                                                                   \
+        }                                                                           \
+    } while (0)
+
+static void linear(const Isa *isa, Team *team, Product product) {
+    for (int p = 0; p < product.op->part_count; p++) {
+        const Part *part = &product.op->parts[p];
+        (is_float(part->format) ? isa->floats->multiply : isa->integers)(team, &product, part);
+    }
+}
+
 bool run_linear(const Isa *isa, int threads, const Linear *op, const float *x, float *out, int rows) {
     float *shared = allocate(linear_scratch(op->inputs, rows));
     if (!shared) return false;
-#pragma omp parallel num_threads(threads)
-    isa->linear(op, x, out, rows, false, shared);
+    Product product = {op, x, out, rows, false, shared};
+    ON_A_TEAM(threads, linear(isa, &team, product));
     free(shared);
     return true;
 }
@@ -27,8 +46,7 @@ bool run_attention(const Isa *isa, int threads, const Attention *op, const Batch
     size_t each = scratch_per_thread(op, batch);
     float *scratch = allocate(threads * each);
     if (!scratch) return false;
-#pragma omp parallel num_threads(threads)
-    isa->attend(op, batch, qkv, out, scratch + omp_get_thread_num() * each);
+    ON_A_TEAM(threads, isa->floats->attend(&team, op, batch, qkv, out, scratch + team.self * each));
     free(scratch);
     return true;
 }
@@ -36,22 +54,32 @@ bool run_attention(const Isa *isa, int threads, const Attention *op, const Batch
 /* One thread's way through the layers. */
 typedef struct {
     const Isa *isa;
-    const Layer *layers;
+    const Layer *layer, *layers, *layers_end;
     const Update *update, *updates_end;
-    int layer, rows;
-    float *reduced, *shared;
+    const Batch *batch;
+    float *hidden, *wide, *mixed, *reduced, *shared;
 } Pass;
 
-static void project(Pass *pass, int projection, const float *x, float *out, bool add) {
-    const Linear *op = pass->layers[pass->layer].linear[projection];
-    pass->isa->linear(op, x, out, pass->rows, add, pass->shared);
+static void project(Team *team, Pass *pass, int projection, const float *x, float *out, bool add) {
+    const Linear *op = pass->layer->linear[projection];
+    linear(pass->isa, team, (Product){op, x, out, pass->batch->rows, add, pass->shared});
     for (; pass->update < pass->updates_end; pass->update++) {
         const Update *u = pass->update;
-        if (u->layer != pass->layer || u->projection != projection) break;
+        if (&pass->layers[u->layer] != pass->layer || u->projection != projection) break;
         const float *own_x = x + u->first_row * input_width(op);
         float *own_out = out + (size_t)u->first_row * op->outputs;
-        pass->isa->linear(u->reduce, own_x, pass->reduced, u->rows, false, pass->shared);
-        pass->isa->linear(u->expand, pass->reduced, own_out, u->rows, true, pass->shared);
+        linear(pass->isa, team, (Product){u->reduce, own_x, pass->reduced, u->rows, false, pass->shared});
+        linear(pass->isa, team, (Product){u->expand, pass->reduced, own_out, u->rows, true, pass->shared});
+    }
+}
+
+static void run_layers(Team *team, Pass pass, float *own) {
+    for (; pass.layer < pass.layers_end; pass.layer++) {
+        project(team, &pass, QKV, pass.hidden, pass.wide, false);
+        pass.isa->floats->attend(team, pass.layer->attention, pass.batch, pass.wide, pass.mixed, own);
+        project(team, &pass, OUT, pass.mixed, pass.hidden, true);
+        project(team, &pass, GATE_UP, pass.hidden, pass.wide, false);
+        project(team, &pass, DOWN, pass.wide, pass.hidden, true);
     }
 }
 
@@ -78,18 +106,9 @@ bool run_decoder(const Isa *isa, int threads, const Layer *layers, int layer_cou
     float *mixed = wide + wide_floats, *reduced = mixed + mixed_floats;
     float *shared = reduced + reduced_floats;
 
-#pragma omp parallel num_threads(threads)
-    {
-        float *own = shared + shared_floats + omp_get_thread_num() * each;
-        Pass pass = {isa, layers, updates, updates + update_count, 0, rows, reduced, shared};
-        for (; pass.layer < layer_count; pass.layer++) {
-            project(&pass, QKV, hidden, wide, false);
-            isa->attend(layers[pass.layer].attention, batch, wide, mixed, own);
-            project(&pass, OUT, mixed, hidden, true);
-            project(&pass, GATE_UP, hidden, wide, false);
-            project(&pass, DOWN, wide, hidden, true);
-        }
-    }
+    Pass pass = {isa, layers, layers, layers + layer_count, updates, updates + update_count,
+                 batch, hidden, wide, mixed, reduced, shared};
+    ON_A_TEAM(threads, run_layers(&team, pass, shared + shared_floats + team.self * each));
     free(wide);
     return true;
 }

@@ -1,40 +1,53 @@
 /* What the Python boundary, the decoder and each instruction set share.
  *
- * Everything is built on one product: a few rows of activations times panels of 16 columns, in
- * blocks 16 deep. Weights, a page of keys and a page of values are all stored as such blocks:
- *
- *     fp32 block   [16 deep][16 columns]
- *     bf16 block   [8 deep][16 columns][2 deep]     pairs, as vdpbf16ps wants them
- *
+ * Everything is built on one product: a few rows of activations times panels (see formats.h).
  * A row's sums are taken in the same order whatever its neighbours, so batching changes no bit.
  */
 #pragma once
 
-#include <stdbool.h>
-#include <stddef.h>
 #include <stdint.h>
 
+#include "formats.h"
+#include "team.h"
+
 enum {
-    BLOCK = 16,   /* columns of a panel, depth of a block, tokens of a page */
-    MAX_ROWS = 12 /* of a tile, on any instruction set */
+    MAX_ROWS = 12, /* of a tile of floats, on any instruction set */
+    MAX_PARTS = 3
 };
 
+/* Some adjacent outputs of a linear operation. A file may keep Q, K and V in different formats. */
 typedef struct {
-    const char *weight; /* [panel][block] */
-    const float *bias;  /* [outputs], or NULL */
-    const float *norm;  /* [inputs]: RMS-normalise the input first; or NULL */
+    const char *panels;
+    Format format;
+    int first_output, outputs;
+} Part;
+
+typedef struct {
+    Part parts[MAX_PARTS];
+    int part_count;
+    const float *bias; /* [outputs], or NULL */
+    const float *norm; /* [inputs]: RMS-normalise the input first; or NULL */
     float epsilon;
     int inputs, outputs;
     bool gated; /* the input is [gate | up], twice as wide, and stands for silu(gate) * up */
-    bool bf16;
 } Linear;
+
+/* out = (or +=) activate(x) @ weight.T + bias, where activate is RMS norm, SiLU gating or nothing. */
+typedef struct {
+    const Linear *op;
+    const float *x;
+    float *out;
+    int rows;
+    bool add;
+    void *shared; /* linear_scratch() floats, the same ones for all threads */
+} Product;
 
 typedef struct {
     char *cache;                        /* [page][KV head][keys, values][block] */
     const float *query_norm, *key_norm; /* [head_dim], or NULL */
     float epsilon, scale;
     int heads, kv_heads, head_dim, pages;
-    bool bf16;
+    Format format;
 } Attention;
 
 /* The rows of one step. A sequence's rows are adjacent and in order. */
@@ -46,16 +59,26 @@ typedef struct {
     const float *cos, *sin; /* [row][head_dim / 2] */
 } Batch;
 
-/* Every thread of a parallel region calls these together; they end with a barrier. */
+/* Every thread of a team calls these, and they return when all of the work is done. */
+typedef void Multiply(Team *, const Product *, const Part *);
+/* `own` holds attention_scratch() floats for this thread alone. Rotates `qkv` in place. */
+typedef void Attend(Team *, const Attention *, const Batch *, float *qkv, float *out, float *own);
+
+typedef struct {
+    Multiply *multiply;
+    Attend *attend;
+} Floats;
+
 typedef struct {
     const char *name;
-    /* `shared` holds linear_scratch() floats, the same ones for all threads. */
-    void (*linear)(const Linear *, const float *x, float *out, int rows, bool add, float *shared);
-    /* `own` holds attention_scratch() floats for this thread alone. Rotates `qkv` in place. */
-    void (*attend)(const Attention *, const Batch *, float *qkv, float *out, float *own);
+    const Floats *floats;
+    Multiply *integers;
 } Isa;
 
-extern const Isa isa_portable, isa_avx2, isa_avx512, isa_avx512bf16;
+enum { MAX_ISAS = 6 };
+
+/* Those that this CPU has, fastest first. Returns how many. */
+int find_instruction_sets(Isa usable[MAX_ISAS]);
 
 enum { QKV, OUT, GATE_UP, DOWN, PROJECTIONS };
 
@@ -78,25 +101,24 @@ bool run_attention(const Isa *, int threads, const Attention *, const Batch *, f
 bool run_decoder(const Isa *, int threads, const Layer *layers, int layer_count,
                  const Update *updates, int update_count, const Batch *, float *hidden);
 
-static inline int min(int a, int b) { return a < b ? a : b; }
-static inline int max(int a, int b) { return a > b ? a : b; }
-static inline int ceil_div(int a, int b) { return (a + b - 1) / b; }
-static inline int blocks(int count) { return ceil_div(count, BLOCK); }
-static inline size_t block_bytes(bool bf16) { return BLOCK * BLOCK * (bf16 ? 2 : 4); }
-static inline size_t input_width(const Linear *op) { return (size_t)op->inputs * (op->gated + 1); }
+/* The weights of one output, as floats: an embedding look-up. */
+void read_weights(const Linear *, int output, float *weights);
 
-static inline size_t qkv_width(const Attention *op) {
+INLINE size_t input_width(const Linear *op) { return (size_t)op->inputs * (op->gated + 1); }
+
+INLINE size_t qkv_width(const Attention *op) {
     return (size_t)(op->heads + 2 * op->kv_heads) * op->head_dim;
 }
 
-static inline size_t page_bytes(const Attention *op) {
-    return (size_t)op->kv_heads * 2 * blocks(op->head_dim) * block_bytes(op->bf16);
+INLINE size_t page_bytes(const Attention *op) {
+    return (size_t)op->kv_heads * 2 * blocks(op->head_dim) * block_bytes(op->format);
 }
 
-static inline size_t linear_scratch(int inputs, int rows) {
+/* For operands in floats. Those in integers take less. */
+INLINE size_t linear_scratch(int inputs, int rows) {
     return (size_t)(rows + MAX_ROWS) * blocks(inputs) * BLOCK;
 }
 
-static inline size_t attention_scratch(int head_dim, int tokens) {
+INLINE size_t attention_scratch(int head_dim, int tokens) {
     return (size_t)(blocks(head_dim) + blocks(tokens) + 1) * MAX_ROWS * BLOCK;
 }

@@ -74,19 +74,38 @@ static int as_attention(PyObject *capsule, const Attention **op) {
     return (*op = PyCapsule_GetPointer(capsule, "attention")) != NULL;
 }
 
+static int as_format(PyObject *name, Format *format) {
+    for (*format = 0; PyUnicode_Check(name) && *format < FORMATS; ++*format)
+        if (PyUnicode_CompareWithASCIIString(name, LAYOUTS[*format].name) == 0) return true;
+    return require(false, "unknown format");
+}
+
+static bool add_part(Borrowed *held, PyObject *tuple, Linear *op) {
+    Part *part = &op->parts[op->part_count++];
+    PyObject *panels;
+    if (!PyArg_Parse(tuple, "(O&iO)", as_format, &part->format, &part->outputs, &panels) ||
+        !require(within(part->outputs, MAX_SIZE - op->outputs), "output count out of range"))
+        return false;
+    part->first_output = op->outputs;
+    op->outputs += part->outputs;
+    size_t bytes = ceil_div(part->outputs, panel_columns(part->format)) * panel_bytes(part->format, op->inputs);
+    return (part->panels = borrow(held, panels, bytes, PyBUF_SIMPLE, "panels")) != NULL;
+}
+
 static PyObject *make_linear(PyObject *Py_UNUSED(module), PyObject *args) {
-    PyObject *weight, *bias, *norm;
-    int inputs, outputs, gated, bf16;
+    PyObject *parts, *bias, *norm;
+    int inputs, gated;
     float epsilon;
-    if (!PyArg_ParseTuple(args, "OOOfiipp", &weight, &bias, &norm, &epsilon, &inputs, &outputs, &gated, &bf16) ||
-        !require(within(inputs, MAX_SIZE) && within(outputs, MAX_SIZE), "matrix size out of range"))
+    if (!PyArg_ParseTuple(args, "O!OOfip", &PyTuple_Type, &parts, &bias, &norm, &epsilon, &inputs, &gated) ||
+        !require(within(inputs, MAX_SIZE), "input count out of range") ||
+        !require(within(PyTuple_GET_SIZE(parts), MAX_PARTS), "part count out of range"))
         return NULL;
     Operation *op = calloc(1, sizeof *op);
     if (!op) return PyErr_NoMemory();
-    op->linear = (Linear){.epsilon = epsilon, .inputs = inputs, .outputs = outputs, .gated = gated, .bf16 = bf16};
-    size_t bytes = block_bytes(bf16) * blocks(inputs) * blocks(outputs);
-    op->linear.weight = borrow(&op->held, weight, bytes, PyBUF_SIMPLE, "weight");
-    op->linear.bias = borrow_optional(&op->held, bias, outputs, "bias");
+    op->linear = (Linear){.epsilon = epsilon, .inputs = inputs, .gated = gated};
+    for (int p = 0; p < PyTuple_GET_SIZE(parts); p++)
+        if (!add_part(&op->held, PyTuple_GET_ITEM(parts, p), &op->linear)) break;
+    op->linear.bias = borrow_optional(&op->held, bias, op->linear.outputs, "bias");
     op->linear.norm = borrow_optional(&op->held, norm, inputs, "norm");
     return to_capsule(op, "linear");
 }
@@ -94,9 +113,9 @@ static PyObject *make_linear(PyObject *Py_UNUSED(module), PyObject *args) {
 static PyObject *make_attention(PyObject *Py_UNUSED(module), PyObject *args) {
     PyObject *cache, *query_norm, *key_norm;
     Attention a;
-    int bf16;
-    if (!PyArg_ParseTuple(args, "OOOffiiiip", &cache, &query_norm, &key_norm, &a.epsilon, &a.scale,
-                          &a.heads, &a.kv_heads, &a.head_dim, &a.pages, &bf16) ||
+    if (!PyArg_ParseTuple(args, "OOOffiiiiO&", &cache, &query_norm, &key_norm, &a.epsilon, &a.scale,
+                          &a.heads, &a.kv_heads, &a.head_dim, &a.pages, as_format, &a.format) ||
+        !require(is_float(a.format), "a cache holds floats") ||
         !require(within(a.heads, MAX_HEAD) && within(a.kv_heads, a.heads) && a.heads % a.kv_heads == 0,
                  "heads must be a multiple of KV heads") ||
         !require(within(a.head_dim, MAX_HEAD) && a.head_dim % 2 == 0, "head_dim must be even") ||
@@ -104,7 +123,6 @@ static PyObject *make_attention(PyObject *Py_UNUSED(module), PyObject *args) {
         return NULL;
     Operation *op = calloc(1, sizeof *op);
     if (!op) return PyErr_NoMemory();
-    a.bf16 = bf16;
     a.cache = borrow(&op->held, cache, a.pages * page_bytes(&a), PyBUF_WRITABLE, "cache");
     a.query_norm = borrow_optional(&op->held, query_norm, a.head_dim, "query_norm");
     a.key_norm = borrow_optional(&op->held, key_norm, a.head_dim, "key_norm");
@@ -114,26 +132,13 @@ static PyObject *make_attention(PyObject *Py_UNUSED(module), PyObject *args) {
 
 /* ---- Instruction sets ---- */
 
-static const Isa *usable[4]; /* fastest first */
+static Isa usable[MAX_ISAS];
 static int usable_count;
-
-static void find_instruction_sets(void) {
-    usable_count = 0;
-#ifdef __x86_64__
-    bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-    bool avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-                  __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-    if (avx512 && __builtin_cpu_supports("avx512bf16")) usable[usable_count++] = &isa_avx512bf16;
-    if (avx512) usable[usable_count++] = &isa_avx512;
-    if (avx2) usable[usable_count++] = &isa_avx2;
-#endif
-    usable[usable_count++] = &isa_portable;
-}
 
 static PyObject *instruction_sets(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
     PyObject *names = PyTuple_New(usable_count);
     for (int i = 0; names && i < usable_count; i++)
-        PyTuple_SET_ITEM(names, i, PyUnicode_FromString(usable[i]->name));
+        PyTuple_SET_ITEM(names, i, PyUnicode_FromString(usable[i].name));
     return names;
 }
 
@@ -148,7 +153,7 @@ static int as_cpu(PyObject *pair, Cpu *cpu) {
         !require(within(cpu->threads, MAX_THREADS), "thread count out of range"))
         return false;
     for (int i = 0; i < usable_count; i++)
-        if (strcmp((cpu->isa = usable[i])->name, name) == 0) return true;
+        if (strcmp((cpu->isa = &usable[i])->name, name) == 0) return true;
     return require(false, "this CPU lacks that instruction set");
 }
 
@@ -207,6 +212,22 @@ static PyObject *linear(PyObject *Py_UNUSED(module), PyObject *args) {
     const float *x = borrow_floats(&held, input, rows * input_width(op), PyBUF_SIMPLE, "x");
     float *out = borrow_floats(&held, output, (size_t)rows * op->outputs, PyBUF_WRITABLE, "out");
     RUN(run_linear(cpu.isa, cpu.threads, op, x, out, rows));
+    return finish(&held);
+}
+
+static PyObject *look_up(PyObject *Py_UNUSED(module), PyObject *args) {
+    const Linear *op;
+    PyObject *id_buffer, *output;
+    int rows;
+    if (!PyArg_ParseTuple(args, "O&OOi", as_linear, &op, &id_buffer, &output, &rows) ||
+        !require(within(rows, MAX_SIZE), "row count out of range"))
+        return NULL;
+    Borrowed held = {0};
+    const int32_t *ids = borrow(&held, id_buffer, rows * sizeof(int32_t), PyBUF_SIMPLE, "ids");
+    float *out = borrow_floats(&held, output, (size_t)rows * op->inputs, PyBUF_WRITABLE, "out");
+    for (int row = 0; row < rows && !PyErr_Occurred(); row++)
+        if (require(ids[row] >= 0 && ids[row] < op->outputs, "id out of range"))
+            read_weights(op, ids[row], out + (size_t)row * op->inputs);
     return finish(&held);
 }
 
@@ -288,6 +309,7 @@ static PyMethodDef methods[] = {
     {"make_linear", make_linear, METH_VARARGS, NULL},
     {"make_attention", make_attention, METH_VARARGS, NULL},
     {"linear", linear, METH_VARARGS, NULL},
+    {"look_up", look_up, METH_VARARGS, NULL},
     {"attend", attend, METH_VARARGS, NULL},
     {"decode", decode, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
@@ -295,6 +317,6 @@ static PyMethodDef methods[] = {
 
 PyMODINIT_FUNC PyInit__cpu(void) {
     static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_cpu", .m_methods = methods};
-    find_instruction_sets();
+    usable_count = find_instruction_sets(usable);
     return PyModule_Create(&definition);
 }

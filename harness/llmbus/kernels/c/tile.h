@@ -1,11 +1,11 @@
-/* The one inner loop: up to ROWS rows of activations times PANELS panels, summed in registers.
+/* The inner loop for floats: up to ROWS rows of activations times PANELS panels, summed in registers.
  *
  * Activations ("operands") are laid out [block][ROWS][16], so that every address in the loop is a
  * constant offset and one page of attention weights is one block.
  */
 #pragma once
 
-#include "vector.h"
+#include "panels.h"
 
 /* A lone row waits for memory, and some cores read faster from several panels at once. */
 #ifndef LONE_PANELS
@@ -26,28 +26,28 @@ typedef struct {
     size_t stride;        /* from one block to the next */
     const int32_t *order; /* which blocks to take, or NULL for 0, 1, 2, ... */
     int depth;            /* in blocks */
-    bool bf16;
+    Format format;
 } Panels;
 
 /* Writes the vector that begins at element `k` of a row of operands. */
-INLINE void store_operand(float *row, int k, vec value, bool bf16) {
+INLINE void store_operand(float *row, int k, vec value, Format format) {
     float *slot = row + (size_t)(k / BLOCK) * OPERAND_BLOCK;
 #ifdef DOT_BF16
-    if (bf16) {
+    if (format == BF16) {
         _mm256_storeu_si256((__m256i *)slot, (__m256i)_mm512_cvtneps_pbh((__m512)value));
         return;
     }
 #endif
-    (void)bf16;
+    (void)format;
     store(slot + k % BLOCK, value);
 }
 
 /* Adds depth 2 * pair and 2 * pair + 1 of one block. */
-INLINE void add_pair(int rows, int vectors, bool bf16, int pair, const float *x,
+INLINE void add_pair(int rows, int vectors, Format format, size_t pair, const float *x,
                      const char *const *block, vec sums[ROWS][MOST_VECTORS]) {
     vec w[MOST_VECTORS];
 #ifdef DOT_BF16
-    if (bf16) {
+    if (format == BF16) {
         UNROLL for (int v = 0; v < vectors; v++) w[v] = load(block[v] + pair * BLOCK * 4);
         UNROLL for (int r = 0; r < rows; r++) {
             int32_t two;
@@ -60,14 +60,9 @@ INLINE void add_pair(int rows, int vectors, bool bf16, int pair, const float *x,
     }
 #endif
     UNROLL for (int half = 0; half < 2; half++) {
-        int k = 2 * pair + half;
-        UNROLL for (int v = 0; v < vectors; v++) {
-            const char *column = block[v / PER_PANEL] + v % PER_PANEL * sizeof(vec);
-            bits raw = (bits)load(column + (bf16 ? pair : k) * BLOCK * 4);
-            if (bf16 && half) raw &= 0xffff0000;
-            if (bf16 && !half) raw <<= 16;
-            w[v] = (vec)raw;
-        }
+        size_t k = 2 * pair + half;
+        UNROLL for (int v = 0; v < vectors; v++)
+            w[v] = load_deep(format, block[v / PER_PANEL], k, v % PER_PANEL * LANES);
         UNROLL for (int r = 0; r < rows; r++) {
             vec value = splat(x[r * BLOCK + k]);
             UNROLL for (int v = 0; v < vectors; v++) sums[r][v] = add_product(sums[r][v], value, w[v]);
@@ -75,7 +70,7 @@ INLINE void add_pair(int rows, int vectors, bool bf16, int pair, const float *x,
     }
 }
 
-INLINE void tile_of(int rows, int width, bool bf16, const float *x, const Panels *panels, float *out) {
+INLINE void tile_of(int rows, int width, Format format, const float *x, const Panels *panels, float *out) {
     int vectors = width * PER_PANEL;
     vec sums[ROWS][MOST_VECTORS];
     UNROLL for (int r = 0; r < rows; r++)
@@ -85,14 +80,14 @@ INLINE void tile_of(int rows, int width, bool bf16, const float *x, const Panels
         size_t offset = (panels->order ? panels->order[b] : b) * panels->stride;
         const char *block[LONE_PANELS];
         UNROLL for (int p = 0; p < width; p++) block[p] = panels->start[p] + offset;
-        _Pragma("GCC unroll 1") for (int pair = 0; pair < BLOCK / 2; pair++) {
+        _Pragma("GCC unroll 1") for (size_t pair = 0; pair < BLOCK / 2; pair++) {
             UNROLL for (int p = 0; p < PANELS; p++) {
                 if (width > PANELS) break; /* there, the hardware prefetches better left alone */
-                const char *ahead = block[p] + PREFETCH_BYTES + pair * (bf16 ? 64 : 128);
+                const char *ahead = block[p] + PREFETCH_BYTES + pair * (format == F32 ? 128 : 64);
                 __builtin_prefetch(ahead);
-                if (!bf16) __builtin_prefetch(ahead + 64);
+                if (format == F32) __builtin_prefetch(ahead + 64);
             }
-            add_pair(rows, vectors, bf16, pair, x, block, sums);
+            add_pair(rows, vectors, format, pair, x, block, sums);
         }
     }
 
@@ -101,13 +96,17 @@ INLINE void tile_of(int rows, int width, bool bf16, const float *x, const Panels
             store(out + v / PER_PANEL * OPERAND_BLOCK + r * BLOCK + v % PER_PANEL * LANES, sums[r][v]);
 }
 
+INLINE void tile_in_format(int rows, int width, const float *x, const Panels *panels, float *out) {
+    if (panels->format == BF16) tile_of(rows, width, BF16, x, panels, out);
+    else if (panels->format == F16) tile_of(rows, width, F16, x, panels, out);
+    else tile_of(rows, width, F32, x, panels, out);
+}
+
 /* out is [PANELS][ROWS][16]. Each row count gets its own copy of the loop, with no spare work. */
 static void tile(int rows, const float *x, const Panels *panels, float *out) {
-#define CASE(count)                                                      \
-    case count:                                                          \
-        if (count > ROWS) break;                                         \
-        if (panels->bf16) tile_of(count, PANELS, true, x, panels, out);  \
-        else tile_of(count, PANELS, false, x, panels, out);              \
+#define CASE(count)                                                       \
+    case count:                                                           \
+        if (count <= ROWS) tile_in_format(count, PANELS, x, panels, out); \
         break;
     switch (rows) {
         CASE(1) CASE(2) CASE(3) CASE(4) CASE(5) CASE(6)
@@ -118,8 +117,7 @@ static void tile(int rows, const float *x, const Panels *panels, float *out) {
 
 /* The same for one row and LONE_PANELS panels. */
 static void lone_tile(const float *x, const Panels *panels, float *out) {
-    if (panels->bf16) tile_of(1, LONE_PANELS, true, x, panels, out);
-    else tile_of(1, LONE_PANELS, false, x, panels, out);
+    tile_in_format(1, LONE_PANELS, x, panels, out);
 }
 
 /* Reads back the vector that begins at `column` of one row of a tile's output. */

@@ -6,17 +6,39 @@
 
 #include "kernels.h"
 
-#define INLINE static inline __attribute__((always_inline))
+#if defined __aarch64__
+#include <arm_neon.h>
+#elif LANES > 4
+#include <immintrin.h>
+#endif
+
 #define UNROLL _Pragma("GCC unroll 16")
 
 typedef float vec __attribute__((vector_size(LANES * 4), aligned(4), may_alias));
 typedef uint32_t bits __attribute__((vector_size(LANES * 4), aligned(4), may_alias));
+typedef int32_t ints __attribute__((vector_size(LANES * 4), aligned(4), may_alias));
+typedef uint16_t narrow_shorts __attribute__((vector_size(LANES * 2), aligned(2), may_alias));
+typedef int8_t narrow_bytes __attribute__((vector_size(LANES), aligned(1), may_alias));
+
+/* Adding it leaves the nearest integer in the low bits. */
+#define ROUNDER 0x1.8p23f
 
 INLINE vec load(const void *from) { return *(const vec *)from; }
 INLINE void store(void *to, vec value) { *(vec *)to = value; }
 INLINE vec splat(float value) { return value - (vec){0}; }
 INLINE vec choose(bits mask, vec yes, vec no) { return (vec)((mask & (bits)yes) | (~mask & (bits)no)); }
-INLINE vec larger(vec a, vec b) { return choose((bits)(a > b), a, b); }
+INLINE vec magnitude(vec value) { return (vec)((bits)value & 0x7fffffff); }
+INLINE vec to_floats(ints value) { return __builtin_convertvector(value, vec); }
+
+INLINE vec larger(vec a, vec b) {
+#if LANES == 16
+    return _mm512_max_ps(a, b);
+#elif LANES == 8
+    return _mm256_max_ps(a, b);
+#else
+    return choose((bits)(a > b), a, b);
+#endif
+}
 
 INLINE vec add_product(vec sum, vec a, vec b) {
 #ifdef SUMS_IN_PLACE
@@ -40,23 +62,28 @@ INLINE void store_some(float *to, vec value, int count) {
     else for (int lane = 0; lane < count; lane++) to[lane] = value[lane];
 }
 
+/* Exchanges the lanes that are `distance` apart. */
+INLINE vec swapped(vec value, int distance) {
+    bits partner;
+    UNROLL for (int lane = 0; lane < LANES; lane++) partner[lane] = lane ^ distance;
+    return __builtin_shuffle(value, partner);
+}
+
 INLINE float sum_lanes(vec value) {
-    float sum = 0;
-    for (int lane = 0; lane < LANES; lane++) sum += value[lane];
-    return sum;
+    UNROLL for (int distance = LANES / 2; distance; distance /= 2) value += swapped(value, distance);
+    return value[0];
 }
 
 INLINE float max_lanes(vec value) {
-    float most = value[0];
-    for (int lane = 1; lane < LANES; lane++) most = value[lane] > most ? value[lane] : most;
-    return most;
+    UNROLL for (int distance = LANES / 2; distance; distance /= 2)
+        value = larger(value, swapped(value, distance));
+    return value[0];
 }
 
 /* e^x = 2^n e^r. Clamping at 60 keeps later products clear of denormals, which are slow. */
 INLINE vec exp_clamped(vec x) {
-    const float rounder = 0x1.8p23f; /* adding it leaves the nearest integer in the low bits */
     x = larger(splat(-60), -larger(splat(-60), -x));
-    vec shifted = x * 1.44269504f + rounder, n = shifted - rounder;
+    vec shifted = x * 1.44269504f + ROUNDER, n = shifted - ROUNDER;
     vec r = x - n * 0.693359375f + n * 2.12194440e-4f;
     vec series = r * (1.f / 720) + 1.f / 120;
     series = ((((series * r + 1.f / 24) * r + 1.f / 6) * r + 0.5f) * r + 1) * r + 1;
@@ -72,9 +99,38 @@ INLINE float inverse_rms(const float *x, int count, float epsilon) {
     return 1 / sqrtf(sum_lanes(squares) / count + epsilon);
 }
 
-/* Rounds to nearest, ties to even. */
-INLINE uint16_t to_bf16(float value) {
-    uint32_t raw;
-    memcpy(&raw, &value, sizeof raw);
-    return (raw + 0x7fff + (raw >> 16 & 1)) >> 16;
+INLINE vec load_f16(const void *from) {
+#if LANES == 16
+    return _mm512_cvtph_ps(_mm256_loadu_si256(from));
+#elif LANES == 8
+    return _mm256_cvtph_ps(_mm_loadu_si128(from));
+#elif defined __aarch64__
+    return vcvt_f32_f16(vld1_f16(from));
+#else
+    bits raw = __builtin_convertvector(*(const narrow_shorts *)from, bits);
+    return (vec)((raw & 0x8000) << 16 | (raw & 0x7fff) << 13) * 0x1p112f;
+#endif
+}
+
+INLINE vec load_int8(const void *from) {
+#if LANES == 16
+    return to_floats((ints)_mm512_cvtepi8_epi32(_mm_loadu_si128(from)));
+#elif LANES == 8
+    return to_floats((ints)_mm256_cvtepi8_epi32(_mm_loadl_epi64(from)));
+#else
+    return __builtin_convertvector(*(const narrow_bytes *)from, vec);
+#endif
+}
+
+/* Drops the low `count` bits, rounding to nearest with ties to even. */
+INLINE bits shortened(bits raw, int count) {
+    return (raw + ((1 << (count - 1)) - 1) + (raw >> count & 1)) >> count;
+}
+
+/* To BF16 or F16. F16 stops at its largest number, where infinity would spoil a whole row. */
+INLINE narrow_shorts to_halves(vec value, Format format) {
+    if (format == BF16) return __builtin_convertvector(shortened((bits)value, 16), narrow_shorts);
+    vec size = -larger(-magnitude(value), splat(-65504));
+    bits raw = shortened((bits)(size * 0x1p-112f), 13) | ((bits)value >> 16 & 0x8000);
+    return __builtin_convertvector(raw, narrow_shorts);
 }

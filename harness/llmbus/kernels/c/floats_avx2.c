@@ -1,6 +1,6 @@
 /* AVX2: 12 of the 16 registers hold sums. */
 #ifdef __x86_64__
-#pragma GCC target("avx2,fma")
+#pragma GCC target("avx2,fma,f16c")
 
 /* None is to spare. Left to choose the instruction, GCC spills a sum and loses a third of the rate. */
 #define SUMS_IN_PLACE
@@ -10,7 +10,7 @@
 #define LONE_PANELS 4
 
 #include "attention.h"
-#include "linear.h"
+#include "floats.h"
 
-const Isa isa_avx2 = {"avx2", linear, attend};
+const Floats floats_avx2 = {multiply, attend};
 #endif

@@ -8,6 +8,6 @@
 #define PANELS 1
 
 #include "attention.h"
-#include "linear.h"
+#include "floats.h"
 
-const Isa isa_portable = {"portable", linear, attend};
+const Floats floats_portable = {multiply, attend};

@@ -7,7 +7,7 @@
 #define PANELS 2
 
 #include "attention.h"
-#include "linear.h"
+#include "floats.h"
 
-const Isa isa_avx512 = {"avx512", linear, attend};
+const Floats floats_avx512 = {multiply, attend};
 #endif

@@ -1,7 +1,6 @@
 /* AVX-512 BF16: activations are rounded to bf16, and one instruction does two products. */
 #ifdef __x86_64__
 #pragma GCC target("avx512f,avx512bw,avx512dq,avx512vl,avx512bf16,fma")
-#include <immintrin.h>
 
 #define DOT_BF16
 #define LANES 16
@@ -9,7 +8,7 @@
 #define PANELS 2
 
 #include "attention.h"
-#include "linear.h"
+#include "floats.h"
 
-const Isa isa_avx512bf16 = {"avx512bf16", linear, attend};
+const Floats floats_avx512bf16 = {multiply, attend};
 #endif

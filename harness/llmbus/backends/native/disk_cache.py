@@ -1,0 +1,111 @@
+"""Keeps what is slow to make on disk, and maps it, so that the workers of a host share one copy.
+
+A file is its content, then a hash of that content and of all that it was made from. One that is
+stale, cut off or damaged therefore fails the same check, and is made again. Files appear by
+renaming and are never changed, so reading needs no lock.
+"""
+
+import contextlib
+import logging
+import mmap
+import os
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+
+import xxhash
+from filelock import FileLock
+
+from llmbus.kernels.memory import prefer_huge_pages
+
+log = logging.getLogger(__name__)
+
+_WHOLE, _PARTIAL = ".packed", ".packing"
+_HASH_BYTES = 16
+_HUGE_PAGE = 2 << 20
+_SPARE_DISK = 1 << 30  # left free, for everything else on the disk
+
+
+def default_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "llmbus/weights"
+
+
+class DiskCache:
+    def __init__(self, folder: Path, limit: int) -> None:
+        self._folder = folder
+        self._limit = limit
+
+    def get(self, name: str, version: str) -> memoryview | None:
+        return _map(self._path(name), version)
+
+    def put(
+        self, name: str, version: str, size: int, pieces: Iterable[memoryview]
+    ) -> memoryview | None:
+        """Replaces any other version. None if it cannot be kept here."""
+        path = self._path(name)
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            with FileLock(self._folder / "lock"):
+                if found := _map(path, version):  # another worker made it while this one waited
+                    return found
+                self._make_room(path, size + _HASH_BYTES)
+                _write(path, version, pieces)
+                return _map(path, version)
+        except OSError as error:
+            cure = "see --weight-cache and --weight-cache-size"
+            log.warning("nothing is kept in %s, so starts stay slow: %s; %s", self._folder, error, cure)
+            return None
+
+    def _path(self, name: str) -> Path:
+        return self._folder / (xxhash.xxh3_128_hexdigest(os.fsencode(name)) + _WHOLE)
+
+    def _make_room(self, path: Path, size: int) -> None:
+        """Removes the files unused longest. Workers that have mapped one keep it until they end."""
+        if size > self._limit:
+            raise OSError(f"{size:,} bytes are over its limit")
+        for dead in path, *self._folder.glob(f"*{_PARTIAL}"):
+            dead.unlink(missing_ok=True)
+        files = sorted(self._folder.glob(f"*{_WHOLE}"), key=lambda file: file.stat().st_mtime_ns)
+        used = sum(file.stat().st_size for file in files)
+        room = min(self._limit, used + shutil.disk_usage(self._folder).free - _SPARE_DISK)
+        if size > room:
+            raise OSError("its disk is too full")
+        while used + size > room:
+            used -= files[0].stat().st_size
+            files.pop(0).unlink()
+
+
+def _map(path: Path, version: str) -> memoryview | None:
+    try:
+        with path.open("rb") as file:
+            mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    except (OSError, ValueError):  # absent, or empty
+        return None
+    prefer_huge_pages(mapped)
+    content = memoryview(mapped)[:-_HASH_BYTES]
+    digest = xxhash.xxh3_128(version.encode())
+    digest.update(content)  # which also brings it into memory, ahead of the first request
+    if digest.digest() != mapped[-_HASH_BYTES:]:
+        log.debug("%s is stale or damaged", path)
+        return None
+    with contextlib.suppress(OSError):  # a read-only cache is still of use
+        os.utime(path)
+    return content
+
+
+def _write(path: Path, version: str, pieces: Iterable[memoryview]) -> None:
+    partial, digest = path.with_suffix(_PARTIAL), xxhash.xxh3_128(version.encode())
+    try:
+        # Whole huge pages at a time, so that the system can keep and map the file in those.
+        with partial.open("wb") as file:
+            pending = bytearray()
+            for piece in pieces:
+                digest.update(piece)
+                pending += piece
+                whole = len(pending) // _HUGE_PAGE * _HUGE_PAGE
+                file.write(pending[:whole])
+                del pending[:whole]
+            file.write(pending + digest.digest())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

@@ -1,0 +1,18 @@
+"""Llama 1 to 3, and the many models that are saved as one, such as SmolLM2."""
+
+from typing import ClassVar
+
+from llmbus.backends.native.families.dense import Dense
+from llmbus.backends.native.spec import LayerSpec
+
+
+class Llama(Dense, kw_only=True):
+    attention_bias: bool = False
+    mlp_bias: bool = False
+
+    GGUF_INTERLEAVES: ClassVar[bool] = True
+
+    def layer(self, index: int) -> LayerSpec:
+        bias = self.attention_bias
+        attention = self.attention(index, qkv_bias=bias, out_bias=bias)
+        return LayerSpec(attention, self.mlp(index, bias=self.mlp_bias))

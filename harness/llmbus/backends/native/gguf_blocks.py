@@ -1,0 +1,54 @@
+"""Takes the blocks of GGUF's integer types apart, into the very same codes and scales."""
+
+import torch
+from torch import Tensor
+
+from llmbus.kernels.formats import GROUP, Q4_K, Q5_K, Q6_K, Q8_0, Integers, Quantized
+
+
+def read_blocks(format: Integers, raw: Tensor, inputs: int) -> Quantized:
+    """`raw` is the bytes of some rows."""
+    blocks = raw.unflatten(1, (inputs // (256 if format.nested else GROUP), -1))
+    if format == Q6_K:
+        return _q6_k(blocks)
+    return _q4_k_or_q5_k(format, blocks) if format in (Q4_K, Q5_K) else _plain(format, blocks)
+
+
+def _plain(format: Integers, blocks: Tensor) -> Quantized:
+    """A scale, any offset, any fifth bits, and 32 codes."""
+    start = 4 if format.offset else 2
+    factors = blocks[..., :start].contiguous().view(torch.float16)
+    if format == Q8_0:
+        return Quantized(format, blocks[..., start:] ^ 0x80, factors)
+    codes = _fields(blocks[..., -16:], 4).flatten(-2)
+    if format.bits == 5:
+        codes |= _fields(blocks[..., start:-16], 1).transpose(-1, -2).flatten(-2) << 4
+    return Quantized(format, codes, factors)
+
+
+def _q4_k_or_q5_k(format: Integers, blocks: Tensor) -> Quantized:
+    """Two multipliers, 8 scales and 8 minimums of 6 bits each, any fifth bits, and 256 codes."""
+    multipliers = blocks[..., :4].contiguous().view(torch.float16)
+    multipliers[..., 1] *= -1  # the file subtracts its minimums
+    early = blocks[..., 4:12].unflatten(-1, (2, 4))
+    late = _fields(blocks[..., 12:16], 4) | early >> 6 << 4
+    factors = torch.cat([early & 63, late], dim=-1).transpose(-1, -2).flatten(1, 2)
+    codes = _fields(blocks[..., -128:].unflatten(-1, (4, GROUP)), 4).flatten(2, 3)
+    if format == Q5_K:
+        codes |= _fields(blocks[..., 16:48], 1) << 4
+    return Quantized(format, codes.flatten(1, 2), factors.view(torch.int8), multipliers)
+
+
+def _q6_k(blocks: Tensor) -> Quantized:
+    """The low four bits and the high two of 256 codes, 16 scales, and a multiplier."""
+    low, high, scales, multiplier = blocks.split([128, 64, 16, 2], dim=-1)
+    codes = _fields(low.unflatten(-1, (2, 64)), 4).flatten(1)
+    codes |= _fields(high.unflatten(-1, (2, 32)), 2).flatten(1) << 4
+    factors = scales.reshape(len(blocks), -1, 2).view(torch.int8)
+    multipliers = multiplier.contiguous().view(torch.float16)
+    return Quantized(Q6_K, codes.unflatten(1, (-1, GROUP)), factors, multipliers)
+
+
+def _fields(packed: Tensor, bits: int) -> Tensor:
+    """[..., n] bytes become [..., 8 / bits, n] fields, the lowest first."""
+    return torch.stack([packed >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)], dim=-2)

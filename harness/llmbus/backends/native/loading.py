@@ -1,0 +1,153 @@
+"""Config > spec > packed file > mmap. All that can rule a model out comes before any packing."""
+
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+from msgspec.structs import asdict
+
+from llmbus.backends.common.adapter_files import SavedAdapter, read_adapter, why_not_plain
+from llmbus.backends.common.adapters import BASE, Adapters, named_sources
+from llmbus.backends.common.constraints import Compiler
+from llmbus.backends.common.devices import cache_pages
+from llmbus.backends.common.gguf_paths import find_gguf, is_gguf
+from llmbus.backends.common.hub import explained
+from llmbus.backends.common.resources import (
+    fitting_context,
+    step_budget,
+    thread_count,
+    wanted_context,
+)
+from llmbus.backends.common.stepping import SteppedBackend, import_processors
+from llmbus.backends.common.tokenizer_spec import SpecTokenizer
+from llmbus.backends.common.vocabulary import check_tokens, has_tokenizer
+from llmbus.backends.interface import Model, NotFused
+from llmbus.backends.native import hardware, store
+from llmbus.backends.native.checkpoint import Checkpoint
+from llmbus.backends.native.decoder import FusedDecoder
+from llmbus.backends.native.disk_cache import DiskCache, default_folder
+from llmbus.backends.native.gguf_source import GgufSource
+from llmbus.backends.native.lora import to_lora
+from llmbus.backends.native.packing import Packer
+from llmbus.backends.native.precision import choose_precision
+from llmbus.backends.native.runner import FusedRunner
+from llmbus.backends.native.source import Source
+from llmbus.backends.native.spec import ModelSpec
+from llmbus.engine.jobs import Adapter
+from llmbus.kernels.formats import Floats
+from llmbus.protocol import StartupError
+from llmbus.settings import Settings
+
+log = logging.getLogger(__name__)
+
+
+def load(settings: Settings) -> Model:
+    """Raises NotFused for a model that another back end should try."""
+    if settings.quantizer == "bitsandbytes":
+        raise NotFused("bitsandbytes runs only in a model's own forward")
+    torch.set_num_threads(thread_count(settings))
+    processors = import_processors(settings)
+    gguf = is_gguf(settings.model)
+    device = hardware.device_for(settings, gguf=gguf)
+    disk = _disk_cache(settings)
+    with explained(settings.model):
+        source: Source = GgufSource(find_gguf(settings.model)) if gguf else Checkpoint(settings)
+        spec = source.spec
+        context = _context(settings, spec)
+        kernels = hardware.choose_kernels(settings, device, integers=gguf or bool(settings.bits))
+        in_c = kernels.name != "torch"
+        precision = choose_precision(settings, source, device, in_c=in_c)
+        packer = Packer(source, precision.of_weights)
+        hardware.check_room(settings, device, packer.size)
+        saved = _read_adapters(settings)
+        tokenizer = _load_tokenizer(settings, source, saved, disk)
+        loras = {name: to_lora(adapter, spec) for name, adapter in saved.items()}
+
+        # Rounding to integers would lose most of an update, so those weights stay as they are.
+        merged = None if precision.quantized else loras.pop(None, None)
+        if in_c:
+            matrices = store.in_memory(source, packer, merged, disk)
+        else:
+            matrices = store.one_by_one(packer, merged)
+        decoder = FusedDecoder(source, matrices, kernels, device, precision.cache)
+        gpus = [device] if device.type == "cuda" else []
+        runner = FusedRunner(decoder, cache_pages(settings, gpus, context, decoder.page_bytes))
+
+    def load_adapter(folder: Path) -> Adapter:
+        adapter = read_adapter(folder)
+        check_tokens(settings, adapter, tokenizer)
+        if why := why_not_plain(adapter):
+            cure = "a worker that names it in --adapter can run it"
+            raise StartupError(f"{why}, which the fused decoder lacks; {cure}")
+        with explained(f"adapter {folder}"):
+            return decoder.prepare_lora(to_lora(adapter, spec), merged)
+
+    adapters: dict[str | None, Adapter | None] = {
+        None: None,
+        BASE: merged and decoder.prepare_lora(None, merged),
+        **{name: decoder.prepare_lora(lora, merged) for name, lora in loras.items()},
+    }
+    format = packer.main_format
+    dtype = str(format.dtype).removeprefix("torch.") if isinstance(format, Floats) else format.name
+    log.info("running the fused decoder in %s on %s kernels", dtype, kernels.name)
+    budget = step_budget(settings, on_cpu=device.type == "cpu")
+    return Model(
+        backend=SteppedBackend(runner, budget, min(tokenizer.size, spec.vocabulary), processors),
+        tokenizer=tokenizer,
+        context=fitting_context(context, runner.cache.tokens),
+        adapters=Adapters(adapters, settings.adapter_dir, load_adapter),
+        compile=Compiler(tokenizer.for_constraints),
+        facts={
+            "backend": "transformers" if settings.backend == "transformers" else "native",
+            "path": f"fused/{kernels.name}",
+            "dtype": dtype,
+            "device": f"cuda:{device.index or 0}" if gpus else str(device),
+            "weight_bytes": packer.size,
+        },
+    )
+
+
+def _disk_cache(settings: Settings) -> DiskCache | None:
+    if settings.no_weight_cache:
+        return None
+    folder = Path(settings.weight_cache).expanduser() if settings.weight_cache else default_folder()
+    return DiskCache(folder, settings.weight_cache_size)
+
+
+def _context(settings: Settings, spec: ModelSpec) -> int:
+    mixers = [layer.mixer for layer in spec.layers]
+    context = wanted_context(settings, spec.context, asdict(mixers[0].rope))
+    if any((mixer.window or context) < context for mixer in mixers):
+        raise NotFused("the sliding window is shorter than the context")
+    if any(mixer.head_dim % 2 or mixer.heads % mixer.kv_heads for mixer in mixers):
+        raise NotFused("the heads do not divide evenly")
+    return context
+
+
+def _read_adapters(settings: Settings) -> dict[str | None, SavedAdapter]:
+    saved = {}
+    for name, source in named_sources(settings).items():
+        if is_gguf(source) and is_gguf(settings.model):
+            raise NotFused(f"adapter {source} is a GGUF file")
+        saved[name] = read_adapter(source)
+        if why := why_not_plain(saved[name]):
+            raise NotFused(f"adapter {source} needs PEFT ({why})")
+    return saved
+
+
+def _load_tokenizer(
+    settings: Settings,
+    source: Source,
+    saved: Mapping[str | None, SavedAdapter],
+    disk: DiskCache | None,
+) -> SpecTokenizer:
+    default = saved.get(None)
+    brought = default if default and has_tokenizer(default) else None
+    spec = store.load_tokenizer(source, brought, disk)
+    if brought and spec.id_count > source.spec.vocabulary:
+        raise NotFused(f"adapter {brought.source} adds tokens")
+    tokenizer = SpecTokenizer(spec)
+    for adapter in saved.values():
+        check_tokens(settings, adapter, tokenizer)
+    return tokenizer

@@ -1,0 +1,96 @@
+"""A source's matrices and tokenizer, from the disk cache where it has them."""
+
+import importlib.metadata
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from itertools import accumulate
+from pathlib import Path
+
+import msgspec
+import torch
+import xxhash
+from torch import Tensor
+
+from llmbus.backends.common.adapter_files import SavedAdapter
+from llmbus.backends.common.tokenizer_spec import TokenizerSpec
+from llmbus.backends.native.disk_cache import DiskCache
+from llmbus.backends.native.lora import Lora
+from llmbus.backends.native.packing import Packer, Recipe
+from llmbus.backends.native.source import Source
+from llmbus.backends.native.spec import LinearSpec
+from llmbus.kernels.formats import Matrix
+from llmbus.kernels.memory import reserve
+
+Matrices = Callable[[LinearSpec], list[Matrix]]
+
+
+def load_tokenizer(
+    source: Source, adapter: SavedAdapter | None, disk: DiskCache | None
+) -> TokenizerSpec:
+    """Making it takes seconds, most of them to import transformers."""
+    if disk is None:
+        return source.tokenizer(adapter)
+    files = [*source.files, *(sorted(adapter.folder.iterdir()) if adapter else ())]
+    name = f"tokenizer {source.files[0].resolve()} {adapter and adapter.folder.resolve()}"
+    version = _version(files) + importlib.metadata.version("transformers")
+    if kept := disk.get(name, version):
+        return msgspec.msgpack.decode(kept, type=TokenizerSpec)
+    made = source.tokenizer(adapter)
+    encoded = memoryview(msgspec.msgpack.encode(made))
+    disk.put(name, version, len(encoded), [encoded])
+    return made
+
+
+def in_memory(source: Source, packer: Packer, merged: Lora | None, disk: DiskCache | None) -> Matrices:
+    """All of them in one stretch of memory, for kernels that read them where they lie."""
+
+    def pieces() -> Iterator[Tensor]:
+        return (piece for recipe in packer.recipes for piece in packer.pieces(recipe, merged))
+
+    kept = None
+    if disk:
+        formats = sorted({recipe.format.name for recipe in packer.recipes})
+        name = f"weights {source.files[0].resolve()} {formats} {merged and merged.digest}"
+        version = _version(source.files) + repr(packer.recipes)
+        content = (piece.numpy().data for piece in pieces())
+        kept = disk.get(name, version) or disk.put(name, version, packer.size, content)
+    if kept:
+        with warnings.catch_warnings(action="ignore"):  # torch has no read-only tensors
+            memory = torch.frombuffer(kept, dtype=torch.uint8)
+    else:
+        memory = _joined(pieces(), packer.size)
+    starts = accumulate((recipe.size for recipe in packer.recipes), initial=0)
+    places = dict(zip(packer.recipes, starts, strict=False))
+    return _matrices(packer, lambda recipe: memory[places[recipe] :][: recipe.size])
+
+
+def one_by_one(packer: Packer, merged: Lora | None) -> Matrices:
+    """Each packed when it is asked for, for kernels that make a copy of their own."""
+    return _matrices(packer, lambda recipe: _joined(packer.pieces(recipe, merged), recipe.size))
+
+
+def _matrices(packer: Packer, panels: Callable[[Recipe], Tensor]) -> Matrices:
+    return lambda linear: [
+        Matrix(recipe.format, recipe.outputs, linear.inputs, panels(recipe))
+        for recipe in packer.recipes
+        if recipe.linear == linear
+    ]
+
+
+def _joined(pieces: Iterable[Tensor], size: int) -> Tensor:
+    memory, end = torch.from_numpy(reserve(size, huge=True)), 0
+    for piece in pieces:
+        memory[end : end + len(piece)] = piece
+        end += len(piece)
+    return memory
+
+
+def _version(files: Iterable[Path]) -> str:
+    """Changes with any of the files, and with the code that reads and packs them."""
+    package = Path(__file__).parents[2]
+    code = xxhash.xxh3_64()
+    for folder in "kernels", "backends/native", "backends/common":
+        for module in sorted((package / folder).rglob("*.py")):
+            code.update(module.read_bytes())
+    stats = [(file.name, file.stat()) for file in files]
+    return code.hexdigest() + repr([(n, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for n, s in stats])

@@ -1,0 +1,110 @@
+/* A product with weights that are integers, against activations rounded to 8 bits.
+ *
+ * A group of weights is unpacked into registers once, and all rows pass by it. The sums within a
+ * group are exact. The including file says how many VECTORS of columns its registers hold, and
+ * defines `dot`.
+ */
+#pragma once
+
+#include "panels.h"
+#include "product.h"
+
+/* Adds to each lane of `sums` its codes, of `width` bits, times those of `x`, for some quads. */
+INLINE ints dot(ints sums, const bits *codes, const int32_t *x, int quads, int width);
+
+enum { BAND = 64 /* rows whose sums stay in the L1 cache */, AHEAD_BYTES = AHEAD };
+
+/* One group of one row. Its scale comes from that group alone, so no row depends on another. */
+typedef struct {
+    int32_t quads[QUADS];
+    int32_t start[2]; /* -centre times the sum of its codes; for each half, if they have scales */
+    float scale;
+    float sum; /* of its values, which an offset multiplies */
+} Operand;
+
+INLINE void quantize_group(Layout layout, const vec values[GROUP / LANES], Operand *to) {
+    vec most = splat(1e-30f), poison = {0}, totals[2] = {0};
+    UNROLL for (int v = 0; v < GROUP / LANES; v++) {
+        most = larger(most, magnitude(values[v]));
+        poison += values[v] * 0; /* a NaN has no code, so it travels in the scale */
+    }
+    float peak = max_lanes(most) + sum_lanes(poison), inverse = 127 / peak;
+    UNROLL for (int v = 0; v < GROUP / LANES; v++) {
+        vec shifted = values[v] * inverse + ROUNDER;
+        ((narrow_bytes *)to->quads)[v] = __builtin_convertvector((ints)shifted, narrow_bytes);
+        totals[layout.halved && v * LANES >= GROUP / 2] += shifted - ROUNDER;
+    }
+    float total = sum_lanes(totals[0]);
+    to->scale = peak / 127;
+    to->sum = total * to->scale;
+    to->start[0] = total * -centre(layout);
+    if (layout.halved) to->start[1] = sum_lanes(totals[1]) * -centre(layout);
+}
+
+/* Operands lie [band][group][row of the band], in the order that they are read. */
+INLINE void quantize_row(Layout layout, const Product *product, int row) {
+    const Linear *op = product->op;
+    const float *x = product->x + row * input_width(op);
+    int depth = groups(op->inputs), first = row / BAND * BAND, count = min(BAND, product->rows - first);
+    Operand *to = (Operand *)product->shared + (size_t)first * depth + row % BAND;
+    float scale = norm_scale(op, x);
+    for (int g = 0; g < depth; g++, to += count) {
+        vec values[GROUP / LANES];
+        UNROLL for (int v = 0; v < GROUP / LANES; v++) values[v] = activated(op, x, scale, g * GROUP + v * LANES);
+        quantize_group(layout, values, to);
+    }
+}
+
+INLINE vec add_group(Layout layout, vec sum, const Unpacked *w, const Operand *x) {
+    int quads = layout.halved ? QUADS / 2 : QUADS;
+    vec scaled = to_floats(dot(x->start[0] + (ints){0}, w->codes, x->quads, quads, layout.bits)) * w->scale;
+    if (layout.halved) {
+        ints rest = dot(x->start[1] + (ints){0}, w->codes + quads, x->quads + quads, quads, layout.bits);
+        scaled = add_product(scaled, to_floats(rest), w->second);
+    }
+    if (layout.offset) sum = add_product(sum, w->second, splat(x->sum));
+    return add_product(sum, scaled, splat(x->scale));
+}
+
+INLINE void multiply_panel(Layout layout, const char *panel, int inputs, const Operand *x, int rows,
+                           vec sums[][GROUP / LANES]) {
+    const char *group = panel + headers_bytes(layout, inputs);
+    for (int g = 0; g < groups(inputs); g++, group += group_bytes(layout), x += rows) {
+        UNROLL for (size_t line = 0; line < group_bytes(layout); line += 64)
+            __builtin_prefetch(group + AHEAD_BYTES + line, 0, LOCALITY);
+        const char *header = panel + g / NEST * header_bytes(layout);
+        for (int first = 0; first < GROUP / LANES; first += VECTORS) {
+            Unpacked w[VECTORS];
+            UNROLL for (int v = 0; v < VECTORS; v++) w[v] = unpack(layout, header, group, (first + v) * LANES);
+            for (int r = 0; r < rows; r++)
+                UNROLL for (int v = 0; v < VECTORS; v++)
+                    sums[r][first + v] = add_group(layout, sums[r][first + v], &w[v], &x[r]);
+        }
+    }
+}
+
+INLINE void multiply_as(Format format, Team *team, const Product *product, const Part *part) {
+    int inputs = product->op->inputs;
+    EACH_TASK(row, team, product->rows) quantize_row(LAYOUTS[format], product, row);
+    EACH_TASK(panel, team, groups(part->outputs))
+        for (int first = 0; first < product->rows; first += BAND) {
+            vec sums[BAND][GROUP / LANES] __attribute__((aligned(64)));
+            int rows = min(BAND, product->rows - first);
+            const Operand *x = (const Operand *)product->shared + (size_t)first * groups(inputs);
+            memset(sums, 0, rows * sizeof *sums);
+            multiply_panel(LAYOUTS[format], part->panels + panel * panel_bytes(format, inputs), inputs, x, rows, sums);
+            for (int r = 0; r < rows; r++)
+                UNROLL for (int v = 0; v < GROUP / LANES; v++)
+                    write_result(product, part, first + r, panel * GROUP + v * LANES, sums[r][v]);
+        }
+}
+
+/* Each format gets its own copy of the loop, in which its layout is constant. */
+void INTEGERS(Team *team, const Product *product, const Part *part) {
+#define CASE(format) case format: multiply_as(format, team, product, part); break;
+    switch (part->format) {
+        CASE(Q8_0) CASE(Q4_0) CASE(Q4_1) CASE(Q5_0) CASE(Q5_1) CASE(Q4_K) CASE(Q5_K) CASE(Q6_K)
+        default: break;
+    }
+#undef CASE
+}

@@ -1,0 +1,11 @@
+#ifdef __x86_64__
+#pragma GCC target("avx2,fma,f16c")
+
+#define INTEGERS integers_avx2
+#define LANES 8
+#define VECTORS 1
+#define Wide __m256i
+#define WIDE(name) _mm256_##name
+
+#include "maddubs.h"
+#endif

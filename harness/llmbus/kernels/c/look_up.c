@@ -1,0 +1,30 @@
+/* Reads one column of a panel back, so that a tied embedding is stored once, as the head. */
+#define LANES 4
+#include "panels.h"
+
+static void read_floats(Format format, const char *panel, int column, int inputs, float *weights) {
+    for (int k = 0; k < inputs; k++)
+        weights[k] = load_deep(format, panel, k, column / LANES * LANES)[column % LANES];
+}
+
+static void read_integers(Layout layout, const char *panel, int column, int inputs, float *weights) {
+    int lane = column % LANES;
+    for (int g = 0; g < groups(inputs); g++) {
+        const char *group = panel + headers_bytes(layout, inputs) + g * group_bytes(layout);
+        Unpacked w = unpack(layout, panel + g / NEST * header_bytes(layout), group, column - lane);
+        for (int k = 0; k < min(GROUP, inputs - g * GROUP); k++) {
+            int code = w.codes[k / 4][lane] >> k % 4 * 8 & 0xff;
+            float scale = layout.halved && k >= GROUP / 2 ? w.second[lane] : w.scale[lane];
+            weights[g * GROUP + k] = scale * (code - centre(layout)) + (layout.offset ? w.second[lane] : 0);
+        }
+    }
+}
+
+void read_weights(const Linear *op, int output, float *weights) {
+    const Part *part = op->parts;
+    for (; output >= part->outputs; part++) output -= part->outputs;
+    int columns = panel_columns(part->format);
+    const char *panel = part->panels + output / columns * panel_bytes(part->format, op->inputs);
+    if (is_float(part->format)) read_floats(part->format, panel, output % columns, op->inputs, weights);
+    else read_integers(LAYOUTS[part->format], panel, output % columns, op->inputs, weights);
+}

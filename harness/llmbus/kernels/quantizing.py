@@ -1,0 +1,99 @@
+"""Rounds weights to an integer format, searching for the scales that lose least."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from llmbus.kernels.formats import GROUP, NEST, Integers, Quantized
+
+_TINY = 1e-20
+
+
+def quantize(weight: Tensor, format: Integers, importance: Tensor | None = None) -> Quantized:
+    """`importance` is how much an error counts at each input: its expected square."""
+    rows, inputs = weight.shape
+    spans = -1, GROUP // (1 + format.halved)
+    values = functional.pad(weight.float(), (0, -inputs % GROUP)).unflatten(1, spans)
+    importance = torch.ones(inputs) if importance is None else importance.clamp(min=_TINY)
+    weights = functional.pad(importance, (0, -inputs % GROUP), value=_TINY).unflatten(0, spans)
+
+    search = _search_with_offset if format.offset else _search_centred
+    factors = search(values, weights, format).view(rows, -1, 1 + format.offset + format.halved)
+    stored, multipliers, factors = _nest(factors, format) if format.nested else _halve(factors)
+
+    # The codes are chosen last, for the factors as they are stored.
+    if format.offset:
+        codes = _nearest(values - factors[..., 1:], factors[..., :1], format)
+    else:
+        codes = _nearest(values, factors.view(rows, -1, 1), format) + format.centre
+    return Quantized(format, codes.to(torch.uint8).view(rows, -1, GROUP), stored, multipliers)
+
+
+def _nearest(values: Tensor, scales: Tensor, format: Integers) -> Tensor:
+    """The codes, less the centre."""
+    inverse = torch.where(scales.abs() > _TINY, 1 / scales, 0)
+    return (values * inverse).round_().clamp_(-format.centre, (1 << format.bits) - 1 - format.centre)
+
+
+def _total(values: Tensor) -> Tensor:
+    return values.sum(-1, keepdim=True)
+
+
+def _search_centred(values: Tensor, weights: Tensor, format: Integers) -> Tensor:
+    """Puts each span's largest weight near the lowest code, which lies furthest from the centre."""
+    low, high = values.amin(-1, keepdim=True), values.amax(-1, keepdim=True)
+    peak, weighted = torch.where(high > -low, high, low), values * weights
+    best, most = torch.zeros_like(peak), torch.zeros_like(peak)
+    for slack in (-0.4, 0.0, 0.4, 0.8, 1.3, 2.0, 2.7, 3.4):
+        codes = _nearest(values, peak / (slack - format.centre), format)
+        overlap = _total(weighted * codes)
+        scale = overlap / _total(codes.square_().mul_(weights)).clamp_(min=_TINY)  # least squares
+        explained = scale * overlap
+        best, most = torch.where(explained > most, scale, best), torch.maximum(explained, most)
+    return best
+
+
+def _search_with_offset(values: Tensor, weights: Tensor, format: Integers) -> Tensor:
+    """Tries grids that reach a little short of or past each end, and fits a line to each."""
+    mass = _total(weights)
+    mean = _total(values * weights) / mass
+    values = values - mean
+    low, high = values.amin(-1, keepdim=True), values.amax(-1, keepdim=True)
+    weighted, steps = values * weights, (1 << format.bits) - 1
+    scale, offset, most = (torch.zeros_like(low) for _ in range(3))
+
+    def attempt(step: Tensor, start: Tensor) -> None:
+        nonlocal scale, offset, most
+        codes = _nearest(values - start, step, format)
+        overlap, heavy = _total(weighted * codes), codes * weights
+        middle = _total(heavy) / mass
+        spread = _total(heavy.mul_(codes)) - middle.square() * mass
+        slope = torch.where(spread > _TINY, overlap / spread, 0)
+        better = slope * overlap > most
+        scale = torch.where(better, slope, scale)
+        offset = torch.where(better, -slope * middle, offset)
+        most = torch.maximum(slope * overlap, most)
+
+    for below in (-0.25, 0.1, 0.45):
+        for above in (-0.25, 0.1, 0.45):
+            step = (high - low) / (steps + below + above)
+            attempt(step, low + below * step)
+    attempt(scale, offset)
+    return torch.cat([scale, offset + mean], dim=-1)
+
+
+def _halve(factors: Tensor) -> tuple[Tensor, None, Tensor]:
+    stored = factors.half()
+    return stored, None, stored.float()
+
+
+def _nest(factors: Tensor, format: Integers) -> tuple[Tensor, Tensor, Tensor]:
+    """The int8 factors, their multipliers, and the products of the two."""
+    groups = factors.shape[1]
+    nests = functional.pad(factors, (0, 0, 0, -groups % NEST)).unflatten(1, (-1, NEST))
+    peaks = nests.abs().amax((2, 3) if format.halved else 2, keepdim=True)
+    # A little over, so that rounding to fp16 never leaves the largest out of reach.
+    multipliers = (peaks / 126.9 + 2**-24).half()
+    stored = (nests / multipliers).round().clamp(-127, 127)
+    products = (stored * multipliers).flatten(1, 2)[:, :groups].contiguous()
+    return stored.flatten(1, 2)[:, :groups].to(torch.int8), multipliers[:, :, 0], products
