@@ -7,16 +7,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from llmbus.engine.batch import CacheSpec
 from llmbus.engine.drafts import Drafter
 from llmbus.engine.jobs import Job
-from llmbus.engine.pages import Holding, PageTable
+from llmbus.engine.pages import BlockTable, PageTable
 from llmbus.engine.scheduler import Budget, Scheduler
 
 PAGE = 4
-
-
-def state(job, tokens):
-    return hash((job.adapter and job.adapter.digest, *tokens))
+PAGED = {"shares_prefix": True, "rolls_back": True}
 
 
 def next_token(tokens):
@@ -31,54 +29,69 @@ def uninterrupted(job):
 
 
 class Simulation:
-    def __init__(self, pages, budget):
+    """A runner that has only what its cache declares: slots in pages, or a state a sequence."""
+
+    def __init__(self, pages, budget, abilities=PAGED):
         self.now = 0
-        self.table = PageTable(pages, PAGE)
-        self.scheduler = Scheduler(self.table, budget, clock=lambda: self.now)
+        self.cache = CacheSpec(pages, PAGE, **abilities)
+        self.scheduler = Scheduler(self.cache, budget, self.release, clock=lambda: self.now)
+        self.table = self.scheduler.table
         self.slots = {}
+        self.states = {}  # by sequence, the tokens that it has been through
         self.rows = 0
 
     def add(self, job):
         return self.scheduler.add(job)
 
+    def release(self, sequence):
+        self.states.pop(sequence, None)
+
     def step(self):
-        self.now += 1
-        spans = self.scheduler.schedule()
-        assert spans
+        batch = self.scheduler.schedule()
+        assert batch.spans
         self.check_pages()
-        for span in spans:
-            self.compute(span)
-        for span in spans:
-            sequence, new = span.sequence, []
-            for guess in [*span.draft, None] if span.logits else []:
+        self.now += self.seconds(batch.spans)
+        texts = [self.compute(span) for span in batch.spans]
+        for span, text in zip(batch.spans, texts, strict=True):
+            sequence, new = self.scheduler.sequences[span.sequence], []
+            for guess in [*sequence.draft, None] if span.logits else []:
                 new.append(next_token(sequence.tokens + new))
                 if new[-1] != guess:
                     break
             self.scheduler.record(span, new)
+            assert span.tokens_from(0) == text, "the batch changed with its sequence"
             if len(sequence.tokens) >= sequence.limit:
                 self.scheduler.remove(sequence)
-        return spans
+        return batch.spans
+
+    def seconds(self, spans):
+        return 1
 
     def compute(self, span):
-        sequence = span.sequence
-        tokens = sequence.tokens[: span.start] + span.tokens
+        sequence, tokens = self.scheduler.sequences[span.sequence], span.tokens_from(0)
+        assert tokens == [*sequence.tokens, *sequence.draft][: span.end]
         assert len(tokens) == span.end > span.start
-        for position in range(span.end):
-            slot = sequence.holding.pages[position // PAGE], position % PAGE
+        self.rows += len(span.tokens)
+        if not self.cache.shares_prefix:
+            assert self.states.get(span.sequence, []) == tokens[: span.start]
+        self.states[span.sequence] = tokens
+        for position in range(span.end) if self.cache.shares_prefix else ():
+            slot = span.pages[position // PAGE], position % PAGE
+            content = sequence.job.adapter, tokens[: position + 1]
             if position >= span.start:
-                assert position // PAGE >= sequence.holding.shared, "wrote to a shared page"
-                self.slots[slot] = state(sequence.job, tokens[: position + 1])
-                self.rows += 1
-            assert self.slots[slot] == state(sequence.job, tokens[: position + 1])
+                assert position // PAGE >= sequence.blocks.shared, "wrote to a shared page"
+                self.slots[slot] = content
+            assert self.slots[slot] == content
+        return tokens
 
     def check_pages(self):
         running = self.scheduler.running
         assert len(running) <= self.scheduler.budget.sequences
-        assert not any(sequence.holding.pages for sequence in self.scheduler.waiting)
-        users = Counter(page for sequence in running for page in sequence.holding.pages)
+        assert not any(sequence.blocks.pages for sequence in self.scheduler.waiting)
+        users = Counter(page for sequence in running for page in sequence.blocks.pages)
         assert self.table.available == self.table.capacity - len(users)
-        for holding in (sequence.holding for sequence in running):
-            assert all(users[page] == 1 for page in holding.pages[holding.shared :])
+        for blocks in (sequence.blocks for sequence in running):
+            assert all(users[page] == 1 for page in blocks.pages[blocks.shared :])
 
     def finish(self):
         for _ in range(5000):
@@ -110,9 +123,14 @@ budgets = st.builds(
 
 
 @settings(max_examples=300)
-@given(st.integers(10, 30), budgets, st.lists(jobs | st.sampled_from(["step"] * 4 + ["abort"])))
-def test_any_history_gives_every_job_its_uninterrupted_tokens(pages, budget, actions):
-    simulation, sequences = Simulation(pages, budget), []
+@given(
+    st.integers(10, 30),
+    budgets,
+    st.sampled_from([PAGED, {}]),
+    st.lists(jobs | st.sampled_from(["step"] * 4 + ["abort"])),
+)
+def test_any_history_gives_every_job_its_uninterrupted_tokens(pages, budget, abilities, actions):
+    simulation, sequences = Simulation(pages, budget, abilities), []
     for action in actions:
         live = simulation.scheduler.running + simulation.scheduler.waiting
         if isinstance(action, Job):
@@ -126,31 +144,32 @@ def test_any_history_gives_every_job_its_uninterrupted_tokens(pages, budget, act
     simulation.finish()
     assert [s.tokens for s in sequences] == [uninterrupted(s.job) for s in sequences]
     assert simulation.table.available == pages
+    assert not simulation.states, "a sequence was never released"
 
 
 @given(st.lists(st.lists(st.integers(0, 1), min_size=1, max_size=24), max_size=30))
 def test_the_cache_returns_only_pages_that_hold_the_same_prefix(prompts):
     table, contents = PageTable(8, PAGE), {}
     for tokens in prompts:
-        holding = Holding(None)
-        table.reuse(holding, tokens, len(tokens))
-        for index, page in enumerate(holding.pages):
+        blocks = BlockTable(None)
+        table.reuse(blocks, tokens, len(tokens))
+        for index, page in enumerate(blocks.pages):
             assert contents[page] == tokens[: (index + 1) * PAGE]
-        assert table.grow(holding, len(tokens))
-        contents |= {page: tokens[: (i + 1) * PAGE] for i, page in enumerate(holding.pages)}
-        table.publish(holding, tokens, len(tokens))
-        table.release(holding)
-        table.reuse(holding, tokens, len(tokens))
-        assert holding.shared == len(tokens) // PAGE
-        table.release(holding)
+        assert table.grow(blocks, len(tokens))
+        contents |= {page: tokens[: (i + 1) * PAGE] for i, page in enumerate(blocks.pages)}
+        table.publish(blocks, tokens, len(tokens))
+        table.release(blocks)
+        table.reuse(blocks, tokens, len(tokens))
+        assert blocks.shared == len(tokens) // PAGE
+        table.release(blocks)
 
 
 def test_prompts_that_arrive_together_compute_their_common_prefix_once():
     simulation = Simulation(100, Budget(8, 16, 16))
-    sequences = [simulation.add(Job([1] * 40 + [i % 3, i // 3], 1)) for i in range(8)]
+    for i in range(8):
+        simulation.add(Job([1] * 40 + [i % 3, i // 3], 1))
     simulation.finish()
     assert simulation.rows == 40 + 8 * 2
-    assert [sequence.cached for sequence in sequences] == [0] + [40] * 7
 
 
 def test_a_long_prompt_never_makes_a_stream_miss_a_step():
@@ -160,19 +179,13 @@ def test_a_long_prompt_never_makes_a_stream_miss_a_step():
     simulation.add(Job([2] * 100, 1))
     for _ in range(20):
         own, chunk = simulation.step()
-        assert (own.sequence, own.logits, chunk.end - chunk.start) == (stream, 1, 5)
+        assert (own.sequence, own.logits, chunk.end - chunk.start) == (stream.id, 1, 5)
 
 
 @pytest.mark.parametrize(("tokens_a_second", "expected"), [(10, 5), (100, 25), (10_000, 64)])
 def test_chunks_beside_streams_follow_the_measured_pace(tokens_a_second, expected):
     simulation = Simulation(300, Budget(8, 64, 5, pause=0.255))
-    compute = simulation.compute
-
-    def timed(span):
-        simulation.now += (span.end - span.start) * (not span.logits) / tokens_a_second
-        compute(span)
-
-    simulation.compute = timed
+    simulation.seconds = lambda spans: sum(len(s.tokens) for s in spans[1:]) / tokens_a_second
     simulation.add(Job([1], 100))
     simulation.step()
     simulation.add(Job([2] * 500, 1))
@@ -185,7 +198,7 @@ def test_higher_priority_suspends_lower_work_at_once():
     simulation.add(Job([1], 100))
     simulation.step()
     urgent = simulation.add(Job([2], 3, priority=1))
-    assert [span.sequence for _ in range(3) for span in simulation.step()] == [urgent] * 3
+    assert [span.sequence for _ in range(3) for span in simulation.step()] == [urgent.id] * 3
 
 
 def test_a_short_job_behind_a_full_batch_of_long_ones_starts_within_one_slice():
@@ -196,9 +209,9 @@ def test_a_short_job_behind_a_full_batch_of_long_ones_starts_within_one_slice():
         simulation.step()
         short = simulation.add(Job([2], 3))
         steps = ([span.sequence for span in simulation.step()] for _ in range(50))
-        return next((i for i, sequences in enumerate(steps) if short in sequences), None)
+        return next((i for i, sequences in enumerate(steps) if short.id in sequences), None)
 
-    assert steps_waited(time_slice=10) == 9
+    assert steps_waited(time_slice=10) == 10
     assert steps_waited(time_slice=None) is None
 
 

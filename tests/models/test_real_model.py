@@ -7,8 +7,7 @@ import pytest
 import torch
 import transformers
 
-from llmbus.engine.jobs import Job
-from llmbus.engine.scheduler import Sequence, Span
+from llmbus.engine.batch import History, Span, StepBatch
 from tests.support.models import DEVICE, SMOL, load, reference, reference_greedy
 from tests.support.workers import ROOT, thread_worker
 
@@ -91,9 +90,8 @@ def test_bf16_is_no_further_from_fp32_than_transformers_own_bf16():
     theirs = reference.__wrapped__(SMOL, torch.bfloat16).to(DEVICE)
     their_error = theirs(torch.tensor([ids], device=DEVICE)).logits[0].cpu() - exact
 
-    sequence = Sequence(Job(ids, 1), turn=0)
-    sequence.holding.pages = list(range(4))
+    span = Span(0, 0, tuple(ids), len(ids), (0, 1, 2, 3), History(ids, 0), len(ids))
     runner = load(SMOL, torch_dtype="bf16").backend.runner
-    our_error = runner.forward([Span(sequence, 0, len(ids), len(ids))]).cpu() - exact
+    our_error = runner.forward(StepBatch((span,))).logits.cpu() - exact
     assert 0 < our_error.abs().mean() <= their_error.abs().mean()
     assert our_error.abs().max() <= their_error.abs().max()

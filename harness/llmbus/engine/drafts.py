@@ -18,8 +18,8 @@ class Drafter:
         self._after: dict[tuple[int, ...], int] = {}
         self._indexed = _NGRAM
         self._length = 2
-        self._misses = 0
-        self._pause = 0
+        self._pause = 0  # steps left without a draft
+        self._backoff = 0  # the pause after the next miss
 
     def propose(self, tokens: Sequence[int], most: int) -> tuple[int, ...]:
         if self._pause:
@@ -34,5 +34,8 @@ class Drafter:
     def learn(self, proposed: int, accepted: int) -> None:
         grown = 2 * self._length if accepted == proposed else self._length // 2
         self._length = min(_LONGEST_DRAFT, max(2, grown))
-        self._misses = 0 if accepted else self._misses + 1
-        self._pause = min(_LONGEST_PAUSE, 2 ** min(self._misses, 8) // 2 - 1) if self._misses else 0
+        if accepted:
+            self._backoff = 0
+        else:
+            self._pause = self._backoff
+            self._backoff = min(_LONGEST_PAUSE, 2 * self._backoff + 1)

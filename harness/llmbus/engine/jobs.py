@@ -49,6 +49,11 @@ class Job:
     score_from: int | None = None  # report the log-probabilities of the prompt from here on
     branches: int = 0  # for beam search: report this many best tokens after biases and masks
 
+    @property
+    def cache_key(self) -> str | None:
+        """All that its cached keys and values depend on, besides the tokens."""
+        return self.adapter.digest if self.adapter else None
+
 
 class TokenScore(NamedTuple):
     logprob: float

@@ -12,24 +12,23 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-# The page before (at the root, the adapter's digest), and this page's tokens.
+# The page before (at the root, the job's cache key), and this page's tokens.
 _Key = tuple[int | str | None, tuple[int, ...]]
 
 
 @dataclass
-class Holding:
+class BlockTable:
     """The pages of one sequence. The first `shared` of them are in the cache."""
 
-    root: str | None
+    cache_key: str | None
     pages: list[int] = field(default_factory=list)
     shared: int = 0
 
 
 class PageTable:
-    def __init__(self, pages: int, page_tokens: int, *, caching: bool = True) -> None:
+    def __init__(self, pages: int, page_tokens: int) -> None:
         self.capacity = pages
         self.page_tokens = page_tokens
-        self.caching = caching
         self._touched = 0  # pages from here on have never been used, and so take no memory
         self._free: list[int] = []
         self._users: dict[int, int] = {}
@@ -44,52 +43,52 @@ class PageTable:
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_tokens)
 
-    def reuse(self, holding: Holding, tokens: Sequence[int], limit: int) -> None:
-        """Takes every cached page that continues `holding` within the first `limit` tokens."""
-        while holding.shared < limit // self.page_tokens:
-            page = self._by_key.get(self.next_key(holding, tokens))
+    def reuse(self, blocks: BlockTable, tokens: Sequence[int], limit: int) -> None:
+        """Takes every cached page that continues `blocks` within the first `limit` tokens."""
+        while blocks.shared < limit // self.page_tokens:
+            page = self._by_key.get(self.next_key(blocks, tokens))
             if page is None:
                 return
-            self._share(holding, page)
+            self._share(blocks, page)
 
-    def grow(self, holding: Holding, tokens: int) -> bool:
+    def grow(self, blocks: BlockTable, tokens: int) -> bool:
         """Makes room for `tokens` tokens in all; or changes nothing and returns False."""
-        missing = self.pages_for(tokens) - len(holding.pages)
+        missing = self.pages_for(tokens) - len(blocks.pages)
         if missing > self.available:
             return False
         for _ in range(missing):
             page = self._take()
             self._use(page)
-            holding.pages.append(page)
+            blocks.pages.append(page)
         return True
 
-    def publish(self, holding: Holding, tokens: Sequence[int], computed: int) -> None:
+    def publish(self, blocks: BlockTable, tokens: Sequence[int], computed: int) -> None:
         """Caches the full pages among the first `computed` tokens."""
-        while self.caching and holding.shared < computed // self.page_tokens:
-            key = self.next_key(holding, tokens)
+        while blocks.shared < computed // self.page_tokens:
+            key = self.next_key(blocks, tokens)
             # If another sequence got there first, its copy is the one to keep.
-            page = self._by_key.setdefault(key, holding.pages[holding.shared])
+            page = self._by_key.setdefault(key, blocks.pages[blocks.shared])
             self._key_of[page] = key
-            self._share(holding, page)
+            self._share(blocks, page)
 
-    def release(self, holding: Holding) -> None:
-        while holding.pages:
-            self._leave(holding.pages.pop())
-        holding.shared = 0
+    def release(self, blocks: BlockTable) -> None:
+        while blocks.pages:
+            self._leave(blocks.pages.pop())
+        blocks.shared = 0
 
-    def next_key(self, holding: Holding, tokens: Sequence[int]) -> _Key:
-        start = holding.shared * self.page_tokens
-        before = holding.pages[holding.shared - 1] if holding.shared else holding.root
+    def next_key(self, blocks: BlockTable, tokens: Sequence[int]) -> _Key:
+        start = blocks.shared * self.page_tokens
+        before = blocks.pages[blocks.shared - 1] if blocks.shared else blocks.cache_key
         return before, tuple(tokens[start : start + self.page_tokens])
 
-    def _share(self, holding: Holding, page: int) -> None:
-        """Makes a cached page the next of `holding`, in place of its own if it has one."""
+    def _share(self, blocks: BlockTable, page: int) -> None:
+        """Makes a cached page the next of `blocks`, in place of its own if it has one."""
         self._use(page)
-        place = slice(holding.shared, holding.shared + 1)
-        for own in holding.pages[place]:
+        place = slice(blocks.shared, blocks.shared + 1)
+        for own in blocks.pages[place]:
             self._leave(own)
-        holding.pages[place] = [page]
-        holding.shared += 1
+        blocks.pages[place] = [page]
+        blocks.shared += 1
 
     def _take(self) -> int:
         if self._free:

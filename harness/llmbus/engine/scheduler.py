@@ -4,28 +4,30 @@ import math
 import time
 from bisect import insort
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import count
 
+from llmbus.engine.batch import CacheSpec, History, Span, StepBatch
 from llmbus.engine.drafts import Drafter
 from llmbus.engine.jobs import Job
-from llmbus.engine.pages import Holding, PageTable
+from llmbus.engine.pages import BlockTable, PageTable
 
 
 class Sequence:
     def __init__(self, job: Job, turn: int) -> None:
+        self.id = turn
         self.job = job
-        self.tokens = [*job.prompt, *job.generated]
+        self.tokens = [*job.prompt, *job.generated]  # only ever grows, which `History` needs
         self.limit = len(self.tokens) + job.max_new_tokens
-        self.holding = Holding(job.adapter.digest if job.adapter else None)
-        self.computed = 0  # tokens whose keys and values are in `holding`
-        self.cached = -1  # tokens of the prompt that never had to be computed; -1 until it starts
+        self.blocks = BlockTable(job.cache_key)
+        self.computed = 0  # tokens whose keys and values are in `blocks`
         # The first position whose logits are still wanted. Cached pages hold no logits.
         self.wanted = len(self.tokens) - 1 if job.score_from is None else job.score_from - 1
         self.turn = turn
         self.slice_began: float | None = None  # at its first output since it was admitted
         self.yielded = -math.inf  # when its last time slice ended
         self.drafter: Drafter | None = None
+        self.draft: tuple[int, ...] = ()  # what this step computes behind `tokens`
 
     @property
     def rank(self) -> tuple[int, int]:
@@ -35,21 +37,6 @@ class Sequence:
     def inputs(self) -> int:
         """How many tokens go through the model. The last token of all never does."""
         return min(len(self.tokens), self.limit - 1)
-
-
-@dataclass(frozen=True, eq=False)
-class Span:
-    """Positions `start` to `end` of a sequence, the last `logits` of which yield logits."""
-
-    sequence: Sequence
-    start: int
-    end: int
-    logits: int
-    draft: tuple[int, ...] = ()  # guessed tokens after the known ones, counted in `end`
-
-    @property
-    def tokens(self) -> list[int]:
-        return [*self.sequence.tokens[self.start : self.end], *self.draft]
 
 
 @dataclass(frozen=True)
@@ -64,12 +51,20 @@ class Budget:
 
 class Scheduler:
     def __init__(
-        self, table: PageTable, budget: Budget, clock: Callable[[], float] = time.monotonic
+        self,
+        cache: CacheSpec,
+        budget: Budget,
+        release: Callable[[int], None],
+        clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        self.table = table
+        """`release` hears the id of each sequence whose cached state is no longer needed."""
+        self.cache = cache
+        self.table = PageTable(cache.pages, cache.page_tokens)
         self.budget = budget
         self.running: list[Sequence] = []  # best rank first
         self.waiting: list[Sequence] = []  # likewise; these hold no pages
+        self.sequences: dict[int, Sequence] = {}  # both, by id
+        self._release = release
         self._clock = clock
         self._turns = count()
         self._pace = 0.0  # tokens of prompts a second, in the last step that was full of them
@@ -77,14 +72,18 @@ class Scheduler:
 
     def add(self, job: Job) -> Sequence:
         sequence = Sequence(job, next(self._turns))
+        self.sequences[sequence.id] = sequence
         insort(self.waiting, sequence, key=_rank)
         return sequence
 
     def remove(self, sequence: Sequence) -> None:
-        (self.running if sequence in self.running else self.waiting).remove(sequence)
-        self.table.release(sequence.holding)
+        del self.sequences[sequence.id]
+        if sequence in self.running:
+            self._vacate(sequence)
+        else:
+            self.waiting.remove(sequence)
 
-    def schedule(self) -> list[Span]:
+    def schedule(self) -> StepBatch:
         """Running streams get their token first; prompts fill the rest of the step in chunks."""
         self._admit()
         self._make_room()
@@ -105,25 +104,27 @@ class Scheduler:
             spans.append(self._span(sequence, min(room, sequence.inputs - sequence.computed)))
             room -= spans[-1].end - spans[-1].start
         self._filled = 0 if room else allowed, self._clock()
-        if streams and len(spans) == len(streams) and not self.waiting:
+        if self.cache.rolls_back and streams and len(spans) == len(streams) and not self.waiting:
             most = self.budget.free_rows // len(streams) - 1
-            return [self._with_draft(span, most) for span in spans]
-        return spans
+            spans = [self._with_draft(span, most) for span in spans]
+        return StepBatch(tuple(spans))
 
     def record(self, span: Span, tokens: list[int]) -> None:
         """Notes that `span` was computed and yielded `tokens`."""
-        sequence = span.sequence
+        sequence = self.sequences[span.sequence]
         filled, began = self._filled
         if filled:
             self._pace = filled / max(self._clock() - began, 1e-6)
         sequence.tokens += tokens
         sequence.computed = len(sequence.tokens) - 1 if tokens else span.end
         sequence.wanted = max(sequence.wanted, sequence.computed)
-        if span.draft and sequence.drafter:
-            sequence.drafter.learn(len(span.draft), len(tokens) - 1)
+        if sequence.draft and sequence.drafter:
+            sequence.drafter.learn(len(sequence.draft), len(tokens) - 1)
+        sequence.draft = ()
         if span.logits and sequence.slice_began is None:
             sequence.slice_began = self._clock()
-        self.table.publish(sequence.holding, sequence.tokens, sequence.computed)
+        if self.cache.shares_prefix:
+            self.table.publish(sequence.blocks, sequence.tokens, sequence.computed)
 
     def _prompt_tokens(self, *, beside_streams: bool) -> int:
         """Measured, since a token's cost depends on the model, the machine and its position."""
@@ -134,20 +135,31 @@ class Scheduler:
         return max(budget.tokens_beside_streams, affordable)
 
     def _span(self, sequence: Sequence, length: int) -> Span:
-        start, end = sequence.computed, sequence.computed + length
-        if sequence.cached < 0:
-            sequence.cached = start
-        return Span(sequence, start, end, logits=max(0, end - max(start, sequence.wanted)))
+        """Its next `length` tokens, and its draft."""
+        job, start = sequence.job, sequence.computed
+        tokens = (*sequence.tokens[start : start + length], *sequence.draft)
+        return Span(
+            sequence.id,
+            start,
+            tokens,
+            logits=max(0, start + len(tokens) - max(start, sequence.wanted)),
+            pages=tuple(sequence.blocks.pages),
+            history=History(sequence.tokens, start),
+            prompt_length=job.score_from or len(job.prompt),
+            adapter=job.adapter,
+            cache_key=sequence.blocks.cache_key,
+        )
 
     def _with_draft(self, span: Span, most: int) -> Span:
-        sequence = span.sequence
+        sequence = self.sequences[span.sequence]
         most = min(most, sequence.limit - len(sequence.tokens) - 1)
         draft = (
             sequence.drafter.propose(sequence.tokens, most) if sequence.drafter and most > 0 else ()
         )
-        if not draft or not self.table.grow(sequence.holding, span.end + len(draft)):
+        if not draft or not self.table.grow(sequence.blocks, span.end + len(draft)):
             return span
-        return replace(span, end=span.end + len(draft), logits=1 + len(draft), draft=draft)
+        sequence.draft = draft
+        return self._span(sequence, 1)
 
     def _admit(self) -> None:
         while self.waiting:
@@ -159,13 +171,13 @@ class Scheduler:
 
     def _place(self, sequence: Sequence) -> bool:
         """Reserves pages for all known tokens, unless running sequences are about to need them."""
-        self.table.reuse(sequence.holding, sequence.tokens, sequence.wanted)
-        missing = self.table.pages_for(sequence.inputs) - len(sequence.holding.pages)
+        self.table.reuse(sequence.blocks, sequence.tokens, sequence.wanted)
+        missing = self.table.pages_for(sequence.inputs) - len(sequence.blocks.pages)
         if missing + len(self.running) > self.table.available:
-            self.table.release(sequence.holding)
+            self.table.release(sequence.blocks)
             return False
-        sequence.computed = sequence.holding.shared * self.table.page_tokens
-        return self.table.grow(sequence.holding, sequence.inputs)
+        sequence.computed = sequence.blocks.shared * self.table.page_tokens
+        return self.table.grow(sequence.blocks, sequence.inputs)
 
     def _give_way_to(self, first: Sequence) -> bool:
         """Suspends work of lower priority, or equal work whose time slice is over."""
@@ -187,26 +199,31 @@ class Scheduler:
 
     def _make_room(self) -> None:
         for sequence in list(self.running):
-            while sequence.holding.pages and not self.table.grow(sequence.holding, sequence.inputs):
+            while sequence.blocks.pages and not self.table.grow(sequence.blocks, sequence.inputs):
                 self._suspend(self.running[-1])
 
+    def _vacate(self, sequence: Sequence) -> None:
+        self.running.remove(sequence)
+        self.table.release(sequence.blocks)
+        self._release(sequence.id)
+
     def _suspend(self, sequence: Sequence) -> None:
-        self.remove(sequence)
+        self._vacate(sequence)
         sequence.computed = 0
         sequence.slice_began = None
         insort(self.waiting, sequence, key=_rank)
 
     def _catch_up(self, sequence: Sequence) -> None:
         """Swaps reserved pages for any that others have cached since."""
-        self.table.reuse(sequence.holding, sequence.tokens, sequence.wanted)
-        sequence.computed = max(sequence.computed, sequence.holding.shared * self.table.page_tokens)
+        self.table.reuse(sequence.blocks, sequence.tokens, sequence.wanted)
+        sequence.computed = max(sequence.computed, sequence.blocks.shared * self.table.page_tokens)
 
     def _next_page(self, sequence: Sequence) -> tuple[object, ...] | None:
         """What identifies the page that `sequence` fills next, if the cache could supply it."""
-        end = (sequence.holding.shared + 1) * self.table.page_tokens
-        if not self.table.caching or end > sequence.wanted:
+        end = (sequence.blocks.shared + 1) * self.table.page_tokens
+        if not self.cache.shares_prefix or end > sequence.wanted:
             return None
-        return self.table.next_key(sequence.holding, sequence.tokens)
+        return self.table.next_key(sequence.blocks, sequence.tokens)
 
 
 def _rank(sequence: Sequence) -> tuple[int, int]:

@@ -63,10 +63,9 @@ def fitting_context(context: int, cached_tokens: int) -> int:
     return min(context, cached_tokens)
 
 
-def step_budget(settings: Settings, *, on_cpu: bool, rewinds: bool) -> Budget:
-    """`rewinds` says that the model can forget tokens again, which a wrong draft needs."""
+def step_budget(settings: Settings, *, on_cpu: bool) -> Budget:
     tokens, beside_streams, free_rows = (384, 24, 8) if on_cpu else (2048, 256, 64)
-    free_rows = 0 if settings.no_speculation or not rewinds else free_rows
+    free_rows = 0 if settings.no_speculation else free_rows
     return Budget(
         settings.max_batch, tokens, beside_streams, settings.time_slice, free_rows, _PAUSE_SECONDS
     )

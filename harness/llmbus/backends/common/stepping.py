@@ -4,31 +4,22 @@ import logging
 import pkgutil
 from collections.abc import Sequence as Many
 from dataclasses import replace
-from typing import Literal, Protocol
+from typing import Literal
 
 import torch
 from torch import Tensor
 
 from llmbus.backends.common.constraints import Cursor, Grammar
+from llmbus.backends.common.runner import Runner
 from llmbus.backends.common.sampling import LogitsProcessor, penalise, pick, score
+from llmbus.engine.batch import Span
 from llmbus.engine.drafts import Drafter
 from llmbus.engine.jobs import Job, Output, TokenScore
-from llmbus.engine.pages import PageTable
-from llmbus.engine.scheduler import Budget, Scheduler, Sequence, Span
+from llmbus.engine.scheduler import Budget, Scheduler, Sequence
 from llmbus.protocol import RequestError, StartupError
 from llmbus.settings import Settings
 
 log = logging.getLogger(__name__)
-
-
-class Runner(Protocol):
-    table: PageTable
-
-    def admit(self, job: Job) -> None:
-        """Gets ready for a job; raises StartupError if its adapter cannot be loaded."""
-
-    def forward(self, spans: Many[Span]) -> Tensor:
-        """The fp32 logits that the spans ask for, one span after another: [rows, vocabulary]."""
 
 
 class SteppedBackend:
@@ -39,15 +30,16 @@ class SteppedBackend:
         vocabulary: int,
         processors: Many[LogitsProcessor] = (),
     ) -> None:
-        self.scheduler = Scheduler(runner.table, budget)
+        self.scheduler = Scheduler(runner.cache, budget, runner.release)
         self.runner = runner
         self._vocabulary = vocabulary
         self._processors = processors
         self._sequences: dict[Job, Sequence] = {}
         self._cursors: dict[Job, Cursor] = {}
+        self._cached: dict[Job, int] = {}
 
     def add(self, job: Job) -> None:
-        table = self.runner.table
+        table = self.scheduler.table
         tokens = len(job.prompt) + len(job.generated) + job.max_new_tokens
         if table.pages_for(tokens - 1) > table.capacity:
             raise RequestError("context_overflow", f"{tokens} tokens do not fit --cache-memory")
@@ -66,26 +58,35 @@ class SteppedBackend:
     def abort(self, job: Job) -> None:
         self.scheduler.remove(self._sequences.pop(job))
         self._cursors.pop(job, None)
+        self._cached.pop(job, None)
 
     @torch.inference_mode()
     def step(self) -> list[Output]:
-        spans = self.scheduler.schedule()
-        logits = self.runner.forward(spans)
+        batch = self.scheduler.schedule()
+        result = self.runner.forward(batch)
+        spans, logits = batch.spans, result.logits
+        jobs = {span: self.scheduler.sequences[span.sequence].job for span in spans}
+        for span, job in jobs.items():
+            self._cached.setdefault(
+                job, min(result.cached.get(span.sequence, span.start), len(job.prompt))
+            )
         rows = dict(zip(spans, logits.split([span.logits for span in spans]), strict=True))
-        raw = {span: rows[span].log_softmax(1) for span in spans if _needs_logprobs(span)}
+        raw = {
+            span: rows[span].log_softmax(1) for span in spans if _needs_logprobs(span, jobs[span])
+        }
         logits[:, self._vocabulary :] = -torch.inf  # ids that no text stands for
         errors = {span: self._edit(span, rows[span], raw) for span in spans if span.logits}
         picks = iter(
             pick(
                 logits,
-                [span.sequence.job.sampling for span in spans for _ in range(span.logits)],
+                [jobs[span].sampling for span in spans for _ in range(span.logits)],
                 [end for span in spans for end in range(span.end - span.logits, span.end)],
             )
         )
 
         outputs = []
         for span in spans:
-            job, picked = span.sequence.job, [next(picks) for _ in range(span.logits)]
+            job, picked = jobs[span], [next(picks) for _ in range(span.logits)]
             if not picked:
                 self.scheduler.record(span, [])
                 continue
@@ -109,7 +110,8 @@ class SteppedBackend:
         return bool(self._processors or penalties or sampling.repetition_penalty != 1)
 
     def _edit(self, span: Span, rows: Tensor, raw: dict[Span, Tensor]) -> RequestError | None:
-        job, tokens = span.sequence.job, span.sequence.tokens
+        sequence = self.scheduler.sequences[span.sequence]
+        job, tokens = sequence.job, sequence.tokens
         cursor = self._cursors.get(job)
         if job.branches:  # beams add up log-probabilities, so those are what is edited
             rows[:, : self._vocabulary] = raw[span][:, : self._vocabulary]
@@ -134,7 +136,7 @@ class SteppedBackend:
         return None
 
     def _record_scores(self, span: Span, logprobs: Tensor) -> Output:
-        sequence = span.sequence
+        sequence = self.scheduler.sequences[span.sequence]
         following = sequence.tokens[span.end - span.logits + 1 : span.end + 1]
         self.scheduler.record(span, [])
         return Output(
@@ -142,16 +144,17 @@ class SteppedBackend:
             following,
             score(logprobs, following, sequence.job.logprobs or 0),
             finish="stop" if span.end == sequence.inputs else None,
-            cached_tokens=sequence.cached,
+            cached_tokens=self._cached[sequence.job],
         )
 
     def _record_tokens(
         self, span: Span, picked: Many[int | None], logprobs: Tensor | None
     ) -> Output:
-        sequence, job = span.sequence, span.sequence.job
+        sequence = self.scheduler.sequences[span.sequence]
+        job = sequence.job
         tokens: list[int] = []
         # A row counts only if the guess that it was computed behind proved right.
-        for token, guess in zip(picked, [*span.draft, None], strict=True):
+        for token, guess in zip(picked, [*sequence.draft, None], strict=True):
             tokens.append(token or 0)
             if token != guess or token in job.stop_ids:
                 break
@@ -168,11 +171,10 @@ class SteppedBackend:
         scores: Many[TokenScore] = ()
         if logprobs is not None and job.logprobs is not None:
             scores = score(logprobs[: len(tokens)], tokens, job.logprobs)
-        return Output(job, tokens, scores, finish, sequence.cached)
+        return Output(job, tokens, scores, finish, self._cached[sequence.job])
 
 
-def _needs_logprobs(span: Span) -> bool:
-    job = span.sequence.job
+def _needs_logprobs(span: Span, job: Job) -> bool:
     return bool(span.logits) and (
         job.logprobs is not None or job.score_from is not None or job.branches > 0
     )

@@ -24,7 +24,7 @@ from llmbus.backends.interface import Model
 from llmbus.backends.llamacpp.native import Context, Lora, Weights
 from llmbus.backends.llamacpp.runner import LlamaRunner
 from llmbus.backends.llamacpp.tokenizer import GgufTokenizer
-from llmbus.engine.pages import PageTable
+from llmbus.engine.batch import CacheSpec
 from llmbus.kernels.interface import PAGE_TOKENS
 from llmbus.protocol import StartupError
 from llmbus.settings import Settings
@@ -55,7 +55,7 @@ def load(settings: Settings) -> Model:
     # Spare slots keep finished conversations. A recurrent model's would each cost a whole state.
     slots = min(most, max(_FEWEST_SLOTS, 2 * running)) if weights.rewinds else running
     context, pages = _sizes(settings, weights, slots)
-    budget = step_budget(settings, on_cpu=not gpu_layers, rewinds=weights.rewinds)
+    budget = step_budget(settings, on_cpu=not gpu_layers)
     native = Context(
         weights,
         cells=pages * PAGE_TOKENS,
@@ -63,7 +63,8 @@ def load(settings: Settings) -> Model:
         batch_tokens=budget.tokens + running,
         threads=thread_count(settings),
     )
-    runner = LlamaRunner(native, PageTable(pages, PAGE_TOKENS, caching=weights.rewinds))
+    cache = CacheSpec(pages, PAGE_TOKENS, shares_prefix=weights.rewinds, rolls_back=weights.rewinds)
+    runner = LlamaRunner(native, cache)
     budget = replace(budget, sequences=running)
     return Model(
         backend=SteppedBackend(runner, budget, tokenizer.size, processors),

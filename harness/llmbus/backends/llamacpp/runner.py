@@ -8,51 +8,52 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from llmbus.backends.common.runner import StepResult
 from llmbus.backends.llamacpp.native import Context, Entry, Lora
 from llmbus.backends.llamacpp.slots import Slots
+from llmbus.engine.batch import CacheSpec, Span, StepBatch
 from llmbus.engine.jobs import Job
-from llmbus.engine.pages import PageTable
-from llmbus.engine.scheduler import Span
 
 
 class LlamaRunner:
     """The page table only decides what is admitted and waits for what; `Slots` knows the truth."""
 
-    def __init__(self, context: Context, table: PageTable) -> None:
-        self.table = table
+    def __init__(self, context: Context, cache: CacheSpec) -> None:
+        self.cache = cache
         self._context = context
         self._slots = Slots(context)
 
     def admit(self, job: Job) -> None:
         """Its adapters were all loaded at the start."""
 
-    def forward(self, spans: Sequence[Span]) -> Tensor:
+    def release(self, sequence: int) -> None:
+        self._slots.release(sequence)
+
+    def forward(self, batch: StepBatch) -> StepResult:
         groups: dict[Lora | None, list[Span]] = defaultdict(list)
-        for span in spans:
-            adapter = span.sequence.job.adapter
-            groups[adapter if isinstance(adapter, Lora) else None].append(span)
+        for span in batch.spans:
+            groups[span.adapter if isinstance(span.adapter, Lora) else None].append(span)
         rows: dict[Span, Tensor] = {}
+        cached: dict[int, int] = {}
         for lora, group in groups.items():
             self._context.use(lora)
-            logits = torch.from_numpy(self._compute(group))
+            logits = torch.from_numpy(self._compute(group, cached))
             if len(groups) == 1:
-                return logits
+                return StepResult(logits, cached)
             rows.update(zip(group, logits.split([span.logits for span in group]), strict=True))
-        return torch.cat([rows[span] for span in spans])
+        return StepResult(torch.cat([rows[span] for span in batch.spans]), cached)
 
-    def _compute(self, spans: Sequence[Span]) -> NDArray[np.float32]:
+    def _compute(self, spans: Sequence[Span], cached: dict[int, int]) -> NDArray[np.float32]:
+        """Notes in `cached` how many tokens each sequence's slot began with."""
         slots, entries = {}, []
         for span in spans:
-            slot, sequence = self._slots.claim(span), span.sequence
+            slot = self._slots.claim(span)
             slots[slot.number], held = slot, len(slot.tokens)
-            if span.start == sequence.cached:  # its first span: report what was really there
-                sequence.cached = min(held, len(sequence.job.prompt))
+            cached.setdefault(span.sequence, held)
             first_logits = span.end - span.logits
             entries += [
                 Entry(slot.number, position, token, position >= first_logits)
-                for position, token in enumerate(
-                    [*sequence.tokens[held : span.end], *span.draft], held
-                )
+                for position, token in enumerate(span.tokens_from(held), held)
             ]
 
         parts = []
@@ -64,7 +65,7 @@ class LlamaRunner:
                 if len(spans) == 1:
                     raise RuntimeError("llama.cpp has no room for one sequence")
                 # The table counts equal pages once, even those that were computed twice.
-                return np.concatenate([self._compute([span]) for span in spans])
+                return np.concatenate([self._compute([span], cached) for span in spans])
             parts.append(logits)
             for entry in batch:
                 slots[entry.sequence].tokens.append(entry.token)

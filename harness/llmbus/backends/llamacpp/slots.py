@@ -11,38 +11,40 @@ from itertools import compress, count
 from operator import ne
 
 from llmbus.backends.llamacpp.native import Context
-from llmbus.engine.scheduler import Sequence, Span
+from llmbus.engine.batch import Span
 
 
 @dataclass(eq=False)
 class Slot:
     number: int
     tokens: list[int] = field(default_factory=list)
-    adapter: str | None = None  # the digest of the one that they were computed with
-    owner: Sequence | None = None
+    cache_key: str | None = None  # of the job that they were computed for
+    owner: int | None = None  # a sequence's id
 
     @property
     def idle(self) -> bool:
-        """The scheduler takes its pages from a sequence that ends or is suspended."""
-        return self.owner is None or not self.owner.holding.pages
+        return self.owner is None
 
 
 class Slots:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._by_age = OrderedDict.fromkeys(Slot(number) for number in range(context.sequences))
-        self._by_owner: dict[Sequence, Slot] = {}
+        self._by_owner: dict[int, Slot] = {}
 
     def claim(self, span: Span) -> Slot:
         """A slot that holds as many as can be had of the tokens before the span's logits."""
-        sequence = span.sequence
-        slot = self._by_owner.get(sequence)
-        if slot and self._keeps(slot, sequence.tokens, span.start):
+        slot = self._by_owner.get(span.sequence)
+        if slot and len(slot.tokens) >= span.start and self._reaches(slot, span.start):
             self._cut(slot, span.start)  # wrong guesses end here
         else:
-            slot = self._replace(sequence, sequence.tokens[: span.end - max(1, span.logits)])
+            slot = self._replace(span)
         self._by_age.move_to_end(slot)
         return slot
+
+    def release(self, sequence: int) -> None:
+        if slot := self._by_owner.pop(sequence, None):
+            slot.owner = None
 
     def evict(self, spare: Collection[Slot]) -> bool:
         """Empties the slot unused longest, an idle one if there is any; False if none is left."""
@@ -51,16 +53,13 @@ class Slots:
             self._cut(next((slot for slot in filled if slot.idle), filled[0]), 0)
         return bool(filled)
 
-    def _keeps(self, slot: Slot, tokens: list[int], length: int) -> bool:
-        return slot.tokens[:length] == tokens[:length] and self._reaches(slot, length)
-
     def _reaches(self, slot: Slot, length: int) -> bool:
         return length == len(slot.tokens) or self._context.can_cut(slot.number, length)
 
-    def _replace(self, sequence: Sequence, wanted: list[int]) -> Slot:
-        if old := self._by_owner.pop(sequence, None):
-            old.owner = None
-        donor, length = self._best_donor(wanted, sequence.holding.root)
+    def _replace(self, span: Span) -> Slot:
+        self.release(span.sequence)
+        wanted = span.tokens_from(0)[: span.end - max(1, span.logits)]
+        donor, length = self._best_donor(wanted, span.cache_key)
         if donor and donor.idle and length == len(donor.tokens):
             slot = donor  # as on the next turn of a conversation
         else:
@@ -69,16 +68,14 @@ class Slots:
             if donor and slot is not donor:
                 self._context.copy(donor.number, slot.number, length)
                 slot.tokens = wanted[:length]
-        if slot.owner:
-            del self._by_owner[slot.owner]
-        slot.owner, slot.adapter = sequence, sequence.holding.root
-        self._by_owner[sequence] = slot
+        slot.owner, slot.cache_key = span.sequence, span.cache_key
+        self._by_owner[span.sequence] = slot
         return slot
 
-    def _best_donor(self, wanted: list[int], adapter: str | None) -> tuple[Slot | None, int]:
+    def _best_donor(self, wanted: list[int], cache_key: str | None) -> tuple[Slot | None, int]:
         best, most = None, 0
         for slot in reversed(self._by_age):
-            if slot.adapter == adapter and len(slot.tokens) > most:
+            if slot.cache_key == cache_key and len(slot.tokens) > most:
                 differences = compress(count(), map(ne, slot.tokens, wanted))
                 length = next(differences, min(len(slot.tokens), len(wanted)))
                 if length > most and self._reaches(slot, length):

@@ -1,7 +1,7 @@
 """The Llama family as five kernel calls a layer, over paged keys and values."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from llmbus.backends.common.runner import StepResult
 from llmbus.backends.transformers.leftovers import Leftovers
 from llmbus.backends.transformers.lora import PARTS, Lora, LowRank
+from llmbus.engine.batch import CacheSpec, Span, StepBatch
 from llmbus.engine.jobs import Job
-from llmbus.engine.pages import PageTable
-from llmbus.engine.scheduler import Span
 from llmbus.kernels.in_torch import TorchKernels
 from llmbus.kernels.interface import (
     PAGE_TOKENS,
@@ -96,7 +96,7 @@ class FusedRunner:
         self, model: Any, kernels: Kernels[Any, Any], pages: int, merged: Lora | None = None
     ) -> None:
         """Takes the model's weights from it. `merged` is added to them, so it costs no time."""
-        self.table = PageTable(pages, PAGE_TOKENS)
+        self.cache = CacheSpec(pages, PAGE_TOKENS, shares_prefix=True, rolls_back=True)
         self._kernels = kernels
         self._merged = merged.updates if merged else {}
         self._epsilon = model.config.rms_norm_eps
@@ -140,13 +140,17 @@ class FusedRunner:
     def admit(self, job: Job) -> None:
         pass
 
-    def forward(self, spans: Sequence[Span]) -> Tensor:
-        ordered = sorted(spans, key=lambda span: span.sequence.holding.root or "")
-        batch = Batch([Piece(s.start, s.end, s.sequence.holding.pages) for s in ordered])
+    def release(self, sequence: int) -> None:
+        """All of its state is in pages."""
+
+    def forward(self, batch: StepBatch) -> StepResult:
+        spans = batch.spans
+        ordered = sorted(spans, key=lambda span: span.cache_key or "")
+        pieces = Batch([Piece(s.start, s.end, s.pages) for s in ordered])
         tokens: list[int] = []
         ends: dict[Span, int] = {}
         updates: list[Update[Any]] = []
-        for adapter, group in groupby(ordered, key=lambda span: span.sequence.job.adapter):
+        for adapter, group in groupby(ordered, key=lambda span: span.adapter):
             first = len(tokens)
             for span in group:
                 tokens += span.tokens
@@ -155,18 +159,18 @@ class FusedRunner:
                 rows = first, len(tokens) - first
                 updates += [(*place, *rows, *pair) for place, pair in adapter.updates.items()]
 
-        positions = torch.from_numpy(batch.positions).to(self._device, non_blocking=True)
+        positions = torch.from_numpy(pieces.positions).to(self._device, non_blocking=True)
         angles = positions[:, None] * self._frequencies
         rotation = angles.cos() * self._rope_scale, angles.sin() * self._rope_scale
         hidden = self._kernels.weight_rows(self._embedding, tokens)
-        hidden = self._kernels.decode(self._layers, updates, batch, rotation, hidden)
+        hidden = self._kernels.decode(self._layers, updates, pieces, rotation, hidden)
 
         wanted = [row for span in spans for row in range(ends[span] - span.logits, ends[span])]
         if not wanted:
-            return torch.empty(0, 0)
+            return StepResult(torch.empty(0, 0))
         if wanted != list(range(len(tokens))):
             hidden = hidden[torch.tensor(wanted).to(self._device, non_blocking=True)]
-        return self._kernels.linear(self._head, hidden)
+        return StepResult(self._kernels.linear(self._head, hidden))
 
     def _fuse(self, layer: Any, index: int, projection: Projection) -> Any:
         place = index, projection

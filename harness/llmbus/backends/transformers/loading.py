@@ -64,9 +64,8 @@ def load(settings: Settings) -> Model:
         with explained(f"adapter {folder}"):
             return path.prepare(adapter)
 
-    table = path.runner.table
-    context = fitting_context(context - path.reserved_tokens, table.capacity * table.page_tokens)
-    budget = step_budget(settings, on_cpu=device.type == "cpu", rewinds=table.caching)
+    context = fitting_context(context - path.reserved_tokens, path.runner.cache.tokens)
+    budget = step_budget(settings, on_cpu=device.type == "cpu")
     return Model(
         backend=SteppedBackend(path.runner, budget, text.size, processors),
         tokenizer=text,

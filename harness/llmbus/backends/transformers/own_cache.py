@@ -6,7 +6,7 @@ that is all that recurrent models and remote code can be trusted with.
 
 import inspect
 import logging
-from collections.abc import Sequence as Many
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,12 +14,12 @@ import torch
 from torch import Tensor
 
 from llmbus.backends.common.adapter_files import SavedAdapter
+from llmbus.backends.common.runner import StepResult
 from llmbus.backends.transformers import probe
 from llmbus.backends.transformers.placement import input_device
 from llmbus.backends.transformers.through_peft import PeftSwitch
-from llmbus.engine.jobs import Job
-from llmbus.engine.pages import PageTable
-from llmbus.engine.scheduler import Sequence, Span
+from llmbus.engine.batch import CacheSpec, Span, StepBatch
+from llmbus.engine.jobs import Adapter, Job
 from llmbus.kernels.interface import PAGE_TOKENS
 
 log = logging.getLogger(__name__)
@@ -29,6 +29,7 @@ _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 
 @dataclass
 class _State:
+    prompt_length: int
     cache: Any = None
     seen: int = 0
     encoded: Any = None
@@ -49,14 +50,14 @@ def short_rope_limit(model: Any) -> int | None:
 
 class OwnCacheRunner:
     def __init__(self, model: Any, switch: PeftSwitch, pages: int) -> None:
-        self.table = PageTable(pages, PAGE_TOKENS, caching=False)  # only to bound the memory
+        self.cache = CacheSpec(pages, PAGE_TOKENS)  # only to bound the memory
         self._model = model
         self._switch = switch
         self._device = input_device(model)
         self._accepts = inspect.signature(type(model).forward).parameters
         self._cache_name = next((name for name in _CACHE_NAMES if name in self._accepts), None)
         self._stale_at = short_rope_limit(model)
-        self._states: dict[Sequence, _State] = {}
+        self._states: dict[int, _State] = {}
         self._decoder_start = _decoder_start(model) if model.config.is_encoder_decoder else []
         if not self._cache_works():
             log.warning("the model has no usable cache, so each token recomputes the whole text")
@@ -65,27 +66,28 @@ class OwnCacheRunner:
     def admit(self, job: Job) -> None:
         self._switch.install(job.adapter)
 
-    def forward(self, spans: Many[Span]) -> Tensor:
-        self._states = {s: state for s, state in self._states.items() if s.holding.pages}
-        spans = [span for span in spans if span.logits]
+    def release(self, sequence: int) -> None:
+        self._states.pop(sequence, None)
+
+    def forward(self, batch: StepBatch) -> StepResult:
+        spans = [span for span in batch.spans if span.logits]
         rows: dict[Span, Tensor] = {}
         for group in self._switch.each(spans):
             for span in group:
-                sequence = span.sequence
-                state = self._states.setdefault(sequence, _State())
-                rows[span] = self._run(
-                    sequence.job, sequence.tokens[: span.end], span.logits, state
-                )
-        return torch.cat([rows[span] for span in spans]) if spans else torch.empty(0, 0)
+                state = self._states.setdefault(span.sequence, _State(span.prompt_length))
+                rows[span] = self._run(state, span.tokens_from(0), span.logits, span.adapter)
+        return StepResult(torch.cat([rows[span] for span in spans]) if spans else torch.empty(0, 0))
 
-    def _run(self, job: Job, tokens: list[int], rows: int, state: _State) -> Tensor:
+    def _run(
+        self, state: _State, tokens: list[int], rows: int, adapter: Adapter | None = None
+    ) -> Tensor:
         """The logits after each of the last `rows` tokens."""
-        whole = isinstance(job.adapter, SavedAdapter) and job.adapter.reads_whole_input
+        whole = isinstance(adapter, SavedAdapter) and adapter.reads_whole_input
         cache_name = None if whole else self._cache_name
         inputs: dict[str, Any] = {"use_cache": bool(cache_name), "return_dict": True}
         ids_name = "input_ids"
         if self._decoder_start:
-            source = tokens[: job.score_from or len(job.prompt)]
+            source = tokens[: state.prompt_length]
             if whole:
                 inputs["input_ids"] = self._tensor(source)
             else:
@@ -113,19 +115,19 @@ class OwnCacheRunner:
     @torch.inference_mode()
     def _cache_works(self) -> bool:
         """A model that cannot run at all raises here, at start-up."""
-        job, state = Job(probe.TOKENS[:2], 1), _State()
-        ends = range(len(job.prompt), len(probe.TOKENS) + 1)
+        state = _State(prompt_length=2)
+        ends = range(state.prompt_length, len(probe.TOKENS) + 1)
         name, self._cache_name = self._cache_name, None
-        expected = self._run(job, probe.TOKENS, len(ends), _State())
+        expected = self._run(_State(state.prompt_length), probe.TOKENS, len(ends))
         self._cache_name = name
         try:
-            found = torch.cat([self._run(job, probe.TOKENS[:end], 1, state) for end in ends])
+            found = torch.cat([self._run(state, probe.TOKENS[:end], 1) for end in ends])
         except Exception:
             log.debug("the model's cache failed", exc_info=True)
             return False
         return state.cache is not None and probe.agree(self._model, found, expected)
 
-    def _tensor(self, values: Many[int]) -> Tensor:
+    def _tensor(self, values: Sequence[int]) -> Tensor:
         return torch.tensor([list(values)]).to(self._device, non_blocking=True)
 
 

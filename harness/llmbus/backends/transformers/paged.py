@@ -1,20 +1,19 @@
 """Any attention decoder, through its own forward, with our paged attention plugged in."""
 
 import inspect
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import AttentionInterface
 
+from llmbus.backends.common.runner import StepResult
 from llmbus.backends.transformers import probe
 from llmbus.backends.transformers.own_cache import short_rope_limit
 from llmbus.backends.transformers.placement import input_device
 from llmbus.backends.transformers.through_peft import PeftSwitch
+from llmbus.engine.batch import CacheSpec, Span, StepBatch
 from llmbus.engine.jobs import Job
-from llmbus.engine.pages import PageTable
-from llmbus.engine.scheduler import Span
 from llmbus.kernels.interface import PAGE_TOKENS, Batch, Piece
 from llmbus.kernels.paged_attention import PagedCache, Plan
 
@@ -144,7 +143,7 @@ def _forward(model: Any, step: _Step, tokens: list[int], wanted: list[int]) -> T
 
 class PagedRunner:
     def __init__(self, model: Any, switch: PeftSwitch, pages: int) -> None:
-        self.table = PageTable(pages, PAGE_TOKENS)
+        self.cache = CacheSpec(pages, PAGE_TOKENS, shares_prefix=True, rolls_back=True)
         self._model = model
         self._switch = switch
         self._caches: list[PagedCache] = []
@@ -152,17 +151,20 @@ class PagedRunner:
     def admit(self, job: Job) -> None:
         self._switch.install(job.adapter)
 
-    def forward(self, spans: Sequence[Span]) -> Tensor:
+    def release(self, sequence: int) -> None:
+        """All of its state is in pages."""
+
+    def forward(self, batch: StepBatch) -> StepResult:
         logits: dict[Span, Tensor] = {}
-        for group in self._switch.each(spans):
+        for group in self._switch.each(batch.spans):
             tokens: list[int] = []
             wanted: list[int] = []
             for span in group:
                 tokens += span.tokens
                 wanted += range(len(tokens) - span.logits, len(tokens))
-            pieces = [Piece(span.start, span.end, span.sequence.holding.pages) for span in group]
-            step = _Step(pieces, self._caches, self.table.capacity)
+            pieces = [Piece(span.start, span.end, span.pages) for span in group]
+            step = _Step(pieces, self._caches, self.cache.pages)
             # A quantized head cannot take an empty input, so there is always one row.
             rows = _forward(self._model, step, tokens, wanted or [0])[: len(wanted)]
             logits.update(zip(group, rows.split([span.logits for span in group]), strict=True))
-        return torch.cat([logits[span] for span in spans])
+        return StepResult(torch.cat([logits[span] for span in batch.spans]))

@@ -11,7 +11,7 @@ import torch
 from llmbus.backends.common.adapter_files import SavedAdapter
 from llmbus.backends.common.adapters import BASE
 from llmbus.backends.common.resources import cache_bytes, whole_pages
-from llmbus.backends.common.stepping import Runner
+from llmbus.backends.common.runner import Runner
 from llmbus.backends.transformers import fused, lora, own_cache, paged
 from llmbus.backends.transformers.through_peft import PeftSwitch
 from llmbus.engine.jobs import Adapter

@@ -11,8 +11,8 @@ import torch
 from llmbus.backends.common.adapter_files import SavedAdapter, name_in_model
 from llmbus.backends.transformers.lora import unusual_option
 from llmbus.backends.transformers.placement import input_device
+from llmbus.engine.batch import Span
 from llmbus.engine.jobs import Adapter
-from llmbus.engine.scheduler import Span
 from llmbus.protocol import StartupError
 from llmbus.protocol.values import shorten
 
@@ -68,7 +68,7 @@ class PeftSwitch:
         """The spans by adapter, with that adapter on while its spans are out."""
         groups: dict[str | None, list[Span]] = {}
         for span in spans:
-            groups.setdefault(span.sequence.holding.root, []).append(span)
+            groups.setdefault(span.adapter.digest if span.adapter else None, []).append(span)
         for digest in sorted(groups, key=lambda digest: digest != self._active):
             if digest != self._active:
                 self._turn_on(digest)
