@@ -1,6 +1,7 @@
 """The scheduler and page table, driven by a model whose next token depends on every cached slot."""
 
 from collections import Counter
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -14,7 +15,7 @@ from llmbus.engine.pages import BlockTable, PageTable
 from llmbus.engine.scheduler import Budget, Scheduler
 
 PAGE = 4
-PAGED = {"shares_prefix": True, "rolls_back": True}
+PAGED = {"shares_prefix": True, "rolls_back": True, "forks": True}
 
 
 def next_token(tokens):
@@ -51,6 +52,10 @@ class Simulation:
         assert batch.spans
         self.check_pages()
         self.now += self.seconds(batch.spans)
+        for source, target in batch.forks:
+            self.states[target] = self.states[source]
+        for source, target in batch.copies:
+            self.slots |= {(target, slot): self.slots.get((source, slot)) for slot in range(PAGE)}
         texts = [self.compute(span) for span in batch.spans]
         for span, text in zip(batch.spans, texts, strict=True):
             sequence, new = self.scheduler.sequences[span.sequence], []
@@ -61,7 +66,7 @@ class Simulation:
             self.scheduler.record(span, new)
             assert span.tokens_from(0) == text, "the batch changed with its sequence"
             if len(sequence.tokens) >= sequence.limit:
-                self.scheduler.remove(sequence)
+                self.scheduler.finish(sequence)
         return batch.spans
 
     def seconds(self, spans):
@@ -88,9 +93,10 @@ class Simulation:
         running = self.scheduler.running
         assert len(running) <= self.scheduler.budget.sequences
         assert not any(sequence.blocks.pages for sequence in self.scheduler.waiting)
-        users = Counter(page for sequence in running for page in sequence.blocks.pages)
+        tables = [each.blocks for each in (*running, *self.scheduler.snapshots.kept)]
+        users = Counter(page for blocks in tables for page in blocks.pages)
         assert self.table.available == self.table.capacity - len(users)
-        for blocks in (sequence.blocks for sequence in running):
+        for blocks in tables:
             assert all(users[page] == 1 for page in blocks.pages[blocks.shared :])
 
     def finish(self):
@@ -101,6 +107,7 @@ class Simulation:
         raise AssertionError("the scheduler makes no progress")
 
 
+adapters = st.sampled_from([None, SimpleNamespace(digest="a")])
 jobs = st.builds(
     Job,
     prompt=st.builds(
@@ -110,7 +117,12 @@ jobs = st.builds(
     ),
     max_new_tokens=st.integers(1, 16),
     priority=st.integers(0, 1),
-    adapter=st.sampled_from([None, SimpleNamespace(digest="a")]),
+    adapter=adapters,
+    branches=st.integers(0, 1),
+)
+# Jobs that go on from an ended one's tokens, as beams and a conversation's next turn do.
+sequels = st.lists(
+    st.tuples(st.lists(st.integers(0, 2), max_size=2), adapters), min_size=1, max_size=3
 )
 budgets = st.builds(
     Budget,
@@ -126,8 +138,8 @@ budgets = st.builds(
 @given(
     st.integers(10, 30),
     budgets,
-    st.sampled_from([PAGED, {}]),
-    st.lists(jobs | st.sampled_from(["step"] * 4 + ["abort"])),
+    st.sampled_from([PAGED, {"forks": True}, {}]),
+    st.lists(jobs | sequels | st.sampled_from(["step"] * 4 + ["abort"])),
 )
 def test_any_history_gives_every_job_its_uninterrupted_tokens(pages, budget, abilities, actions):
     simulation, sequences = Simulation(pages, budget, abilities), []
@@ -136,6 +148,14 @@ def test_any_history_gives_every_job_its_uninterrupted_tokens(pages, budget, abi
         if isinstance(action, Job):
             sequences.append(simulation.add(action))
             sequences[-1].drafter = Drafter()
+        elif isinstance(action, list):
+            while live and all(s in live for s in sequences):
+                simulation.step()
+                live = list(simulation.scheduler.sequences.values())
+            for ended in [s for s in sequences if s not in live and len(s.tokens) < 34][-1:]:
+                for more, adapter in action:
+                    job = replace(ended.job, prompt=ended.tokens + more, adapter=adapter)
+                    sequences.append(simulation.add(replace(job, max_new_tokens=3)))
         elif live and action == "step":
             simulation.step()
         elif live:
@@ -143,7 +163,7 @@ def test_any_history_gives_every_job_its_uninterrupted_tokens(pages, budget, abi
             sequences.remove(live[0])
     simulation.finish()
     assert [s.tokens for s in sequences] == [uninterrupted(s.job) for s in sequences]
-    assert simulation.table.available == pages
+    assert simulation.scheduler.snapshots.make_available(pages)
     assert not simulation.states, "a sequence was never released"
 
 
@@ -170,6 +190,24 @@ def test_prompts_that_arrive_together_compute_their_common_prefix_once():
         simulation.add(Job([1] * 40 + [i % 3, i // 3], 1))
     simulation.finish()
     assert simulation.rows == 40 + 8 * 2
+
+
+def test_a_next_turn_computes_only_what_is_new():
+    simulation = Simulation(100, Budget(8, 64, 64))
+    first = simulation.add(Job([1] * 6, 5))
+    simulation.finish()
+    simulation.add(Job([*first.tokens, 2, 2], 1))
+    [span] = simulation.step()
+    assert (span.start, span.end) == (10, 13)
+
+
+def test_snapshots_do_not_crowd_out_the_prefix_cache():
+    simulation = Simulation(20, Budget(8, 64, 64))
+    for prompt in [[1] * 41, *([2, token] for token in range(50))]:
+        simulation.add(Job(prompt, 1))
+        simulation.finish()
+    simulation.add(Job([1] * 41, 1))
+    assert simulation.step()[0].start == 40
 
 
 def test_a_long_prompt_never_makes_a_stream_miss_a_step():

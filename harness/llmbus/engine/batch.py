@@ -62,7 +62,7 @@ class Copy(NamedTuple):
 
 @dataclass(frozen=True)
 class StepBatch:
-    """A runner makes the forks and the copies, and then computes the spans."""
+    """A runner first makes the forks and the copies, whose sources are of ended sequences."""
 
     spans: tuple[Span, ...]
     forks: tuple[Copy, ...] = ()  # of sequences, for whatever state is not in pages

@@ -43,6 +43,10 @@ class PageTable:
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_tokens)
 
+    def missing(self, blocks: BlockTable, tokens: int) -> int:
+        """How many more pages `blocks` needs to hold `tokens` tokens."""
+        return self.pages_for(tokens) - len(blocks.pages)
+
     def reuse(self, blocks: BlockTable, tokens: Sequence[int], limit: int) -> None:
         """Takes every cached page that continues `blocks` within the first `limit` tokens."""
         while blocks.shared < limit // self.page_tokens:
@@ -53,7 +57,7 @@ class PageTable:
 
     def grow(self, blocks: BlockTable, tokens: int) -> bool:
         """Makes room for `tokens` tokens in all; or changes nothing and returns False."""
-        missing = self.pages_for(tokens) - len(blocks.pages)
+        missing = self.missing(blocks, tokens)
         if missing > self.available:
             return False
         for _ in range(missing):
@@ -75,6 +79,12 @@ class PageTable:
         while blocks.pages:
             self._leave(blocks.pages.pop())
         blocks.shared = 0
+
+    def release_shared(self, blocks: BlockTable) -> None:
+        """Leaves `blocks` with only the pages that are its own."""
+        while blocks.shared:
+            blocks.shared -= 1
+            self._leave(blocks.pages.pop(blocks.shared))
 
     def next_key(self, blocks: BlockTable, tokens: Sequence[int]) -> _Key:
         start = blocks.shared * self.page_tokens

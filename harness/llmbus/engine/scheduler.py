@@ -7,10 +7,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import count
 
-from llmbus.engine.batch import CacheSpec, History, Span, StepBatch
+from llmbus.engine.batch import CacheSpec, Copy, History, Span, StepBatch
 from llmbus.engine.drafts import Drafter
 from llmbus.engine.jobs import Job
 from llmbus.engine.pages import BlockTable, PageTable
+from llmbus.engine.snapshots import Snapshots
 
 
 class Sequence:
@@ -60,6 +61,7 @@ class Scheduler:
         """`release` hears the id of each sequence whose cached state is no longer needed."""
         self.cache = cache
         self.table = PageTable(cache.pages, cache.page_tokens)
+        self.snapshots = Snapshots(self.table, release)
         self.budget = budget
         self.running: list[Sequence] = []  # best rank first
         self.waiting: list[Sequence] = []  # likewise; these hold no pages
@@ -83,10 +85,25 @@ class Scheduler:
         else:
             self.waiting.remove(sequence)
 
+    def finish(self, sequence: Sequence) -> None:
+        """Removes a sequence that has ended well, so that others may go on from its tokens."""
+        unshared = sequence.computed - sequence.blocks.shared * self.table.page_tokens
+        # One page is cheap to keep. A whole state is worth it only for a beam, which will go on.
+        worth_keeping = self.cache.shares_prefix or sequence.job.branches
+        if self.cache.forks and unshared and worth_keeping:
+            del self.sequences[sequence.id]
+            self.running.remove(sequence)
+            self.snapshots.keep(sequence.id, sequence.tokens[: sequence.computed], sequence.blocks)
+        else:
+            self.remove(sequence)
+
     def schedule(self) -> StepBatch:
         """Running streams get their token first; prompts fill the rest of the step in chunks."""
+        before = set(self.running)
         self._admit()
         self._make_room()
+        # Only now, since making room may drop a snapshot or suspend a newcomer.
+        forks, copies = self._fork([s for s in self.running if s not in before])
         streams = [s for s in self.running if s.inputs - s.computed == 1]
         spans = [self._span(sequence, 1) for sequence in streams]
         room = allowed = self._prompt_tokens(beside_streams=bool(streams))
@@ -107,7 +124,7 @@ class Scheduler:
         if self.cache.rolls_back and streams and len(spans) == len(streams) and not self.waiting:
             most = self.budget.free_rows // len(streams) - 1
             spans = [self._with_draft(span, most) for span in spans]
-        return StepBatch(tuple(spans))
+        return StepBatch(tuple(spans), tuple(forks), tuple(copies))
 
     def record(self, span: Span, tokens: list[int]) -> None:
         """Notes that `span` was computed and yielded `tokens`."""
@@ -172,8 +189,8 @@ class Scheduler:
     def _place(self, sequence: Sequence) -> bool:
         """Reserves pages for all known tokens, unless running sequences are about to need them."""
         self.table.reuse(sequence.blocks, sequence.tokens, sequence.wanted)
-        missing = self.table.pages_for(sequence.inputs) - len(sequence.blocks.pages)
-        if missing + len(self.running) > self.table.available:
+        missing = self.table.missing(sequence.blocks, sequence.inputs)
+        if not self.snapshots.make_available(missing + len(self.running)):
             self.table.release(sequence.blocks)
             return False
         sequence.computed = sequence.blocks.shared * self.table.page_tokens
@@ -199,8 +216,28 @@ class Scheduler:
 
     def _make_room(self) -> None:
         for sequence in list(self.running):
-            while sequence.blocks.pages and not self.table.grow(sequence.blocks, sequence.inputs):
+            while sequence.blocks.pages and not self._grow(sequence):
                 self._suspend(self.running[-1])
+
+    def _grow(self, sequence: Sequence) -> bool:
+        self.snapshots.make_available(self.table.missing(sequence.blocks, sequence.inputs))
+        return self.table.grow(sequence.blocks, sequence.inputs)
+
+    def _fork(self, newcomers: list[Sequence]) -> tuple[list[Copy], list[Copy]]:
+        """Starts each from a snapshot, if one fits. Returns the forks and the page copies."""
+        forks, copies = [], []
+        for sequence in newcomers:
+            blocks = sequence.blocks
+            snapshot = self.snapshots.find(
+                blocks.cache_key, sequence.tokens, sequence.computed, sequence.wanted
+            )
+            if snapshot is None:
+                continue
+            sequence.computed = len(snapshot.tokens)
+            forks.append(Copy(snapshot.sequence, sequence.id))
+            if self.cache.shares_prefix:
+                copies.append(Copy(snapshot.blocks.pages[0], blocks.pages[blocks.shared]))
+        return forks, copies
 
     def _vacate(self, sequence: Sequence) -> None:
         self.running.remove(sequence)

@@ -34,6 +34,7 @@ class PackedLinear:
 @dataclass(frozen=True)
 class PackedAttention:
     handle: "_cpu.Attention"
+    cache: NDArray[np.uint8]  # [page, bytes]
     outputs: int
 
 
@@ -60,8 +61,9 @@ class CKernels:
         return PackedLinear(handle, packed, inputs, outputs)
 
     def prepare_attention(self, attention: Attention, pages: int) -> PackedAttention:
+        cache = _reserve(pages * self.page_bytes(attention))
         handle = _cpu.make_attention(
-            _reserve(pages * self.page_bytes(attention)),
+            cache,
             _floats(attention.query_norm),
             _floats(attention.key_norm),
             attention.epsilon,
@@ -72,11 +74,16 @@ class CKernels:
             pages,
             self._bf16,
         )
-        return PackedAttention(handle, attention.heads * attention.head_dim)
+        return PackedAttention(
+            handle, cache.reshape(pages, -1), attention.heads * attention.head_dim
+        )
 
     def page_bytes(self, attention: Attention) -> int:
         padded = attention.head_dim + -attention.head_dim % _BLOCK
         return 2 * PAGE_TOKENS * attention.kv_heads * padded * self._dtype.itemsize
+
+    def copy_page(self, attention: PackedAttention, source: int, target: int) -> None:
+        attention.cache[target] = attention.cache[source]
 
     def weight_rows(self, linear: PackedLinear, ids: Sequence[int]) -> Tensor:
         panel, column = np.divmod(ids, _BLOCK)

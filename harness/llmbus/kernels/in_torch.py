@@ -43,6 +43,9 @@ class TorchKernels:
     def page_bytes(self, attention: Attention) -> int:
         return 2 * PAGE_TOKENS * attention.kv_heads * attention.head_dim * self._dtype.itemsize
 
+    def copy_page(self, attention: CachedAttention, source: int, target: int) -> None:
+        attention.cache.copy_page(source, target)
+
     def weight_rows(self, linear: Linear, ids: Sequence[int]) -> Tensor:
         return linear.weight[torch.tensor(ids).to(linear.weight.device, non_blocking=True)].float()
 

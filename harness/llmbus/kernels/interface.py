@@ -89,6 +89,9 @@ class Kernels(Protocol[L, A]):
 
     def page_bytes(self, attention: Attention) -> int: ...
 
+    def copy_page(self, attention: A, source: int, target: int) -> None:
+        """Unused slots too, so that nothing is left of the target's last owner."""
+
     def weight_rows(self, linear: L, ids: Sequence[int]) -> Tensor:
         """An embedding look-up, so that a tied embedding is stored once."""
 

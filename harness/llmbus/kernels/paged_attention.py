@@ -100,13 +100,25 @@ class PagedCache:
             out[group.rows] = mixed.transpose(1, 2)
         return out
 
+    def copy_page(self, source: int, target: int) -> None:
+        slots = (target + 1) * PAGE_TOKENS
+        self._keys = self._grown(self._keys, slots, like=self._keys)
+        self._values = self._grown(self._values, slots, like=self._values)
+        for store in self._keys, self._values:
+            pages = store.unflatten(0, (-1, PAGE_TOKENS))
+            pages[target] = pages[source]
+
     def _write(self, store: Tensor, plan: Plan, new: Tensor) -> Tensor:
-        if len(store) < plan.slots_needed:
-            grown = new.new_empty(min(2 * plan.slots_needed, self._most_slots), *new.shape[1:])
-            if len(store):
-                grown[: len(store)] = store
-            store = grown
+        store = self._grown(store, plan.slots_needed, like=new)
         return store.index_copy_(0, plan.new_slots(new.device), new)
+
+    def _grown(self, store: Tensor, slots: int, like: Tensor) -> Tensor:
+        if len(store) >= slots:
+            return store
+        grown = like.new_empty(min(2 * slots, self._most_slots), *like.shape[1:])
+        if len(store):
+            grown[: len(store)] = store
+        return grown
 
 
 def _capped_attention(

@@ -1,7 +1,7 @@
 """Beam search, as transformers defines it without `early_stopping`.
 
-Each step is one single-token job a beam. The prefix cache makes beams share their pages, and any
-back end that reports its best tokens can take part.
+Each step is one single-token job a beam, so any back end that reports its best tokens can take
+part. Ours fork such a job from the one that it continues, and compute a single row for it.
 """
 
 from dataclasses import dataclass, replace

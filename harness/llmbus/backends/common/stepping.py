@@ -56,9 +56,7 @@ class SteppedBackend:
             sequence.drafter = Drafter()
 
     def abort(self, job: Job) -> None:
-        self.scheduler.remove(self._sequences.pop(job))
-        self._cursors.pop(job, None)
-        self._cached.pop(job, None)
+        self.scheduler.remove(self._forget(job))
 
     @torch.inference_mode()
     def step(self) -> list[Output]:
@@ -99,9 +97,16 @@ class SteppedBackend:
             if job.branches and not error:
                 output = replace(output, scores=score(rows[span], output.tokens, job.branches))
             outputs.append(output)
-            if output.last:
+            if output.error:
                 self.abort(job)
+            elif output.finish:
+                self.scheduler.finish(self._forget(job))
         return outputs
+
+    def _forget(self, job: Job) -> Sequence:
+        self._cursors.pop(job, None)
+        self._cached.pop(job, None)
+        return self._sequences.pop(job)
 
     def _looks_back(self, job: Job) -> bool:
         """Whether editing a row needs every token before it, which rules out drafts."""

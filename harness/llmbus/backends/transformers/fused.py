@@ -96,7 +96,7 @@ class FusedRunner:
         self, model: Any, kernels: Kernels[Any, Any], pages: int, merged: Lora | None = None
     ) -> None:
         """Takes the model's weights from it. `merged` is added to them, so it costs no time."""
-        self.cache = CacheSpec(pages, PAGE_TOKENS, shares_prefix=True, rolls_back=True)
+        self.cache = CacheSpec(pages, PAGE_TOKENS, shares_prefix=True, rolls_back=True, forks=True)
         self._kernels = kernels
         self._merged = merged.updates if merged else {}
         self._epsilon = model.config.rms_norm_eps
@@ -144,6 +144,9 @@ class FusedRunner:
         """All of its state is in pages."""
 
     def forward(self, batch: StepBatch) -> StepResult:
+        for source, target in batch.copies:
+            for _, attention, *_ in self._layers:
+                self._kernels.copy_page(attention, source, target)
         spans = batch.spans
         ordered = sorted(spans, key=lambda span: span.cache_key or "")
         pieces = Batch([Piece(s.start, s.end, s.pages) for s in ordered])

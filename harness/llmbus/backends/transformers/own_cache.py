@@ -4,10 +4,11 @@ It is driven as `generate` drives it, the whole prompt at once and then a token 
 that is all that recurrent models and remote code can be trusted with.
 """
 
+import copy
 import inspect
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -34,6 +35,10 @@ class _State:
     seen: int = 0
     encoded: Any = None
 
+    def fork(self) -> "_State":
+        """Models write to their cache in place, but only read what the encoder gave."""
+        return replace(self, cache=copy.deepcopy(self.cache))
+
 
 def token_bytes(model: Any) -> int:
     """As if every layer kept full keys and values, which few of these models exceed."""
@@ -50,7 +55,6 @@ def short_rope_limit(model: Any) -> int | None:
 
 class OwnCacheRunner:
     def __init__(self, model: Any, switch: PeftSwitch, pages: int) -> None:
-        self.cache = CacheSpec(pages, PAGE_TOKENS)  # only to bound the memory
         self._model = model
         self._switch = switch
         self._device = input_device(model)
@@ -59,9 +63,11 @@ class OwnCacheRunner:
         self._stale_at = short_rope_limit(model)
         self._states: dict[int, _State] = {}
         self._decoder_start = _decoder_start(model) if model.config.is_encoder_decoder else []
-        if not self._cache_works():
+        forks = self._cache_works(forking=True)
+        if not forks and not self._cache_works(forking=False):
             log.warning("the model has no usable cache, so each token recomputes the whole text")
             self._cache_name = None
+        self.cache = CacheSpec(pages, PAGE_TOKENS, forks=forks)  # pages only bound the memory
 
     def admit(self, job: Job) -> None:
         self._switch.install(job.adapter)
@@ -70,13 +76,22 @@ class OwnCacheRunner:
         self._states.pop(sequence, None)
 
     def forward(self, batch: StepBatch) -> StepResult:
+        for source, target in batch.forks:
+            self._states[target] = self._states[source].fork()
         spans = [span for span in batch.spans if span.logits]
         rows: dict[Span, Tensor] = {}
         for group in self._switch.each(spans):
             for span in group:
-                state = self._states.setdefault(span.sequence, _State(span.prompt_length))
+                state = self._state_of(span)
                 rows[span] = self._run(state, span.tokens_from(0), span.logits, span.adapter)
         return StepResult(torch.cat([rows[span] for span in spans]) if spans else torch.empty(0, 0))
+
+    def _state_of(self, span: Span) -> _State:
+        state = self._states.get(span.sequence)
+        # A fork has its source's tokens, but an encoder may have read more or fewer of them.
+        if state is None or state.prompt_length != span.prompt_length:
+            state = self._states[span.sequence] = _State(span.prompt_length)
+        return state
 
     def _run(
         self, state: _State, tokens: list[int], rows: int, adapter: Adapter | None = None
@@ -113,7 +128,7 @@ class OwnCacheRunner:
         return logits.float()
 
     @torch.inference_mode()
-    def _cache_works(self) -> bool:
+    def _cache_works(self, *, forking: bool) -> bool:
         """A model that cannot run at all raises here, at start-up."""
         state = _State(prompt_length=2)
         ends = range(state.prompt_length, len(probe.TOKENS) + 1)
@@ -121,11 +136,16 @@ class OwnCacheRunner:
         expected = self._run(_State(state.prompt_length), probe.TOKENS, len(ends))
         self._cache_name = name
         try:
-            found = torch.cat([self._run(state, probe.TOKENS[:end], 1) for end in ends])
+            rows = []
+            for end in ends:
+                if forking and rows:  # a fork must go on whatever its source does next
+                    source, state = state, state.fork()
+                    self._run(source, [*probe.TOKENS[: end - 1], probe.TOKENS[0]], 1)
+                rows.append(self._run(state, probe.TOKENS[:end], 1))
         except Exception:
             log.debug("the model's cache failed", exc_info=True)
             return False
-        return state.cache is not None and probe.agree(self._model, found, expected)
+        return state.cache is not None and probe.agree(self._model, torch.cat(rows), expected)
 
     def _tensor(self, values: Sequence[int]) -> Tensor:
         return torch.tensor([list(values)]).to(self._device, non_blocking=True)

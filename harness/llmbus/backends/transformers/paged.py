@@ -143,7 +143,7 @@ def _forward(model: Any, step: _Step, tokens: list[int], wanted: list[int]) -> T
 
 class PagedRunner:
     def __init__(self, model: Any, switch: PeftSwitch, pages: int) -> None:
-        self.cache = CacheSpec(pages, PAGE_TOKENS, shares_prefix=True, rolls_back=True)
+        self.cache = CacheSpec(pages, PAGE_TOKENS, shares_prefix=True, rolls_back=True, forks=True)
         self._model = model
         self._switch = switch
         self._caches: list[PagedCache] = []
@@ -155,6 +155,9 @@ class PagedRunner:
         """All of its state is in pages."""
 
     def forward(self, batch: StepBatch) -> StepResult:
+        for source, target in batch.copies:
+            for cache in self._caches:
+                cache.copy_page(source, target)
         logits: dict[Span, Tensor] = {}
         for group in self._switch.each(batch.spans):
             tokens: list[int] = []
