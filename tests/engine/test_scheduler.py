@@ -2,17 +2,20 @@
 
 from collections import Counter
 from dataclasses import replace
+from itertools import pairwise
 from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from llmbus.backends.common.resources import step_budget
 from llmbus.engine.batch import CacheSpec
 from llmbus.engine.drafts import Drafter
 from llmbus.engine.jobs import Job
 from llmbus.engine.pages import BlockTable, PageTable
 from llmbus.engine.scheduler import Budget, Scheduler
+from llmbus.settings import Settings
 
 PAGE = 4
 PAGED = {"shares_prefix": True, "rolls_back": True, "forks": True}
@@ -76,6 +79,7 @@ class Simulation:
         sequence, tokens = self.scheduler.sequences[span.sequence], span.tokens_from(0)
         assert tokens == [*sequence.tokens, *sequence.draft][: span.end]
         assert len(tokens) == span.end > span.start
+        assert span.logits or self.cache.takes_chunks
         self.rows += len(span.tokens)
         if not self.cache.shares_prefix:
             assert self.states.get(span.sequence, []) == tokens[: span.start]
@@ -131,6 +135,7 @@ budgets = st.builds(
     tokens_beside_streams=st.integers(1, 8),
     time_slice=st.sampled_from([None, 2]),
     free_rows=st.sampled_from([0, 8]),
+    step_seconds=st.sampled_from([0, 1.5]),
 )
 
 
@@ -138,7 +143,7 @@ budgets = st.builds(
 @given(
     st.integers(10, 30),
     budgets,
-    st.sampled_from([PAGED, {"forks": True}, {}]),
+    st.sampled_from([PAGED, {"forks": True, "takes_chunks": False}, {}]),
     st.lists(jobs | sequels | st.sampled_from(["step"] * 4 + ["abort"])),
 )
 def test_any_history_gives_every_job_its_uninterrupted_tokens(pages, budget, abilities, actions):
@@ -220,15 +225,64 @@ def test_a_long_prompt_never_makes_a_stream_miss_a_step():
         assert (own.sequence, own.logits, chunk.end - chunk.start) == (stream.id, 1, 5)
 
 
-@pytest.mark.parametrize(("tokens_a_second", "expected"), [(10, 5), (100, 25), (10_000, 64)])
-def test_chunks_beside_streams_follow_the_measured_pace(tokens_a_second, expected):
-    simulation = Simulation(300, Budget(8, 64, 5, pause=0.255))
-    simulation.seconds = lambda spans: sum(len(s.tokens) for s in spans[1:]) / tokens_a_second
-    simulation.add(Job([1], 100))
+def costing(fixed, row, key):
+    """Seconds a step, from the seconds of an empty one, of a row, and of a key that one reads."""
+    return lambda spans: fixed + sum(row + key * p for s in spans for p in range(s.start, s.end))
+
+
+MACHINES = {
+    "fast": costing(0.004, 0.0006, 2e-7),
+    "slow": costing(0.03, 0.005, 7e-7),
+    "bound by attention": costing(0.01, 0.001, 1.5e-6),
+}
+
+
+def four_streams(seconds):
+    """On a CPU's real budget. It skips the check of every slot, which long prompts make slow."""
+    simulation = Simulation(4000, step_budget(Settings(no_speculation=True), on_cpu=True))
+    simulation.seconds = seconds
+    simulation.compute = lambda span: span.tokens_from(0)
+    simulation.check_pages = lambda: None
+    return simulation, [Job([token] * 10, 2000) for token in range(3, 7)]
+
+
+def read_beside_streams(simulation, prompt):
+    """The length of each step, from the one before the prompt came until it has been read."""
+    times = [simulation.now]
     simulation.step()
-    simulation.add(Job([2] * 500, 1))
-    chunks = [simulation.step()[1] for _ in range(3)]
-    assert [chunk.end - chunk.start for chunk in chunks] == [5, expected, expected]
+    times.append(simulation.now)
+    sequence = simulation.add(Job(prompt, 1))
+    while sequence.id in simulation.scheduler.sequences:
+        simulation.step()
+        times.append(simulation.now)
+    return [later - earlier for earlier, later in pairwise(times)]
+
+
+@pytest.mark.parametrize("machine", MACHINES)
+@pytest.mark.parametrize("before", ["nothing", "most of the prompt", "a faster phase"])
+def test_any_two_steps_beside_a_long_prompt_last_under_300_ms(machine, before):
+    simulation, streams = four_streams(MACHINES[machine])
+    if before == "most of the prompt":  # so it starts where tokens are dear, after cheap ones
+        for prompt in [7] * 3500, [8] * 384:
+            simulation.add(Job(prompt, 1))
+            simulation.finish()
+    elif before == "a faster phase":
+        simulation.seconds = lambda spans: MACHINES[machine](spans) / 5
+        simulation.add(Job([8] * 800, 1))
+        simulation.finish()
+        simulation.seconds = MACHINES[machine]
+    for job in streams:
+        simulation.add(job)
+    steps = read_beside_streams(simulation, [7] * 4000)[1:]
+    assert max(first + second for first, second in pairwise(steps)) < 0.26  # leaves 40 for noise
+    assert sum(steps) / len(steps) > 0.1, "steps shorter than they need be slow the prompt"
+
+
+def test_a_prompt_advances_even_where_streams_alone_overrun_the_step():
+    simulation, streams = four_streams(costing(0.2, 0.02, 0))
+    for job in streams:
+        simulation.add(job)
+    assert len(read_beside_streams(simulation, [7] * 80)) == 1 + 10
 
 
 def test_higher_priority_suspends_lower_work_at_once():

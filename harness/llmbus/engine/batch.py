@@ -15,6 +15,7 @@ class CacheSpec:
     shares_prefix: bool = False  # a full page serves every sequence that begins with its tokens
     rolls_back: bool = False  # a span may start before the last one's end, as after a wrong draft
     forks: bool = False  # it obeys a batch's `forks` and `copies`
+    takes_chunks: bool = True  # otherwise a prompt comes whole, and stalls the streams beside it
 
     @property
     def tokens(self) -> int:

@@ -10,6 +10,7 @@ from itertools import count
 from llmbus.engine.batch import CacheSpec, Copy, History, Span, StepBatch
 from llmbus.engine.drafts import Drafter
 from llmbus.engine.jobs import Job
+from llmbus.engine.pacing import Pacer, Room
 from llmbus.engine.pages import BlockTable, PageTable
 from llmbus.engine.snapshots import Snapshots
 
@@ -47,7 +48,7 @@ class Budget:
     tokens_beside_streams: int  # of prompts, at least, in a step that streams wait for
     time_slice: float | None = None
     free_rows: int = 0  # a step of this many rows costs little more than a step of one
-    pause: float = 0.0  # seconds that streams may wait for further tokens of prompts
+    step_seconds: float = 0.0  # how long further tokens may make a step that streams wait for
 
 
 class Scheduler:
@@ -69,8 +70,7 @@ class Scheduler:
         self._release = release
         self._clock = clock
         self._turns = count()
-        self._pace = 0.0  # tokens of prompts a second, in the last step that was full of them
-        self._filled = 0, 0.0  # of this step, if it is full: those tokens, and when it began
+        self._pacer = Pacer(clock)
 
     def add(self, job: Job) -> Sequence:
         sequence = Sequence(job, next(self._turns))
@@ -106,32 +106,18 @@ class Scheduler:
         forks, copies = self._fork([s for s in self.running if s not in before])
         streams = [s for s in self.running if s.inputs - s.computed == 1]
         spans = [self._span(sequence, 1) for sequence in streams]
-        room = allowed = self._prompt_tokens(beside_streams=bool(streams))
-        filling: set[tuple[object, ...]] = set()
-        for sequence in self.running:
-            if not room or sequence.inputs - sequence.computed == 1:
-                continue
-            self._catch_up(sequence)
-            # Of prompts that go on alike, one computes the page and the rest find it cached.
-            next_page = self._next_page(sequence)
-            if next_page in filling:
-                continue
-            if next_page is not None:
-                filling.add(next_page)
-            spans.append(self._span(sequence, min(room, sequence.inputs - sequence.computed)))
-            room -= spans[-1].end - spans[-1].start
-        self._filled = 0 if room else allowed, self._clock()
+        room = self._room(beside=spans)
+        spans += self._chunks(room)
         if self.cache.rolls_back and streams and len(spans) == len(streams) and not self.waiting:
             most = self.budget.free_rows // len(streams) - 1
             spans = [self._with_draft(span, most) for span in spans]
+        self._pacer.begin(spans)
         return StepBatch(tuple(spans), tuple(forks), tuple(copies))
 
     def record(self, span: Span, tokens: list[int]) -> None:
         """Notes that `span` was computed and yielded `tokens`."""
         sequence = self.sequences[span.sequence]
-        filled, began = self._filled
-        if filled:
-            self._pace = filled / max(self._clock() - began, 1e-6)
+        self._pacer.advance()
         sequence.tokens += tokens
         sequence.computed = len(sequence.tokens) - 1 if tokens else span.end
         sequence.wanted = max(sequence.wanted, sequence.computed)
@@ -143,13 +129,37 @@ class Scheduler:
         if self.cache.shares_prefix:
             self.table.publish(sequence.blocks, sequence.tokens, sequence.computed)
 
-    def _prompt_tokens(self, *, beside_streams: bool) -> int:
-        """Measured, since a token's cost depends on the model, the machine and its position."""
+    def _room(self, beside: list[Span]) -> Room:
         budget = self.budget
-        if not beside_streams:
-            return budget.tokens
-        affordable = min(budget.tokens, int(self._pace * budget.pause))
-        return max(budget.tokens_beside_streams, affordable)
+        if not beside:
+            return Room(budget.tokens, keys=math.inf)
+        return self._pacer.room(
+            budget.step_seconds, beside, least=budget.tokens_beside_streams, most=budget.tokens
+        )
+
+    def _chunks(self, room: Room) -> list[Span]:
+        """Of prompts, by rank, until the step is full."""
+        spans = []
+        filling: set[tuple[object, ...]] = set()
+        for sequence in self.running:
+            if sequence.inputs - sequence.computed == 1:
+                continue
+            self._catch_up(sequence)
+            # Of prompts that go on alike, one computes the page and the rest find it cached.
+            next_page = self._next_page(sequence)
+            if next_page in filling:
+                continue
+            if next_page is not None:
+                filling.add(next_page)
+            left = sequence.inputs - sequence.computed
+            if length := room.fitting(sequence.computed, left):
+                if not self.cache.takes_chunks:
+                    length = max(length, sequence.wanted + 1 - sequence.computed)
+                room.take(sequence.computed, length)
+                spans.append(self._span(sequence, length))
+            if length < left:
+                break
+        return spans
 
     def _span(self, sequence: Sequence, length: int) -> Span:
         """Its next `length` tokens, and its draft."""

@@ -15,7 +15,9 @@ log = logging.getLogger(__name__)
 
 _CGROUP = Path("/sys/fs/cgroup")
 _USUAL_CACHE_BYTES = 2 << 30
-_PAUSE_SECONDS = 0.18  # between a stream's tokens while prompts are being read
+# A step that streams wait for. A token that adds no text makes its stream wait for two, which must
+# stay under 300 ms even if they run a fifth late.
+_STEP_SECONDS = 0.12
 
 
 def thread_count(settings: Settings, cgroup: Path = _CGROUP) -> int:
@@ -64,10 +66,10 @@ def fitting_context(context: int, cached_tokens: int) -> int:
 
 
 def step_budget(settings: Settings, *, on_cpu: bool) -> Budget:
-    tokens, beside_streams, free_rows = (384, 24, 8) if on_cpu else (2048, 256, 64)
+    tokens, beside_streams, free_rows = (384, 8, 8) if on_cpu else (2048, 256, 64)
     free_rows = 0 if settings.no_speculation else free_rows
     return Budget(
-        settings.max_batch, tokens, beside_streams, settings.time_slice, free_rows, _PAUSE_SECONDS
+        settings.max_batch, tokens, beside_streams, settings.time_slice, free_rows, _STEP_SECONDS
     )
 
 

@@ -67,7 +67,8 @@ class OwnCacheRunner:
         if not forks and not self._cache_works(forking=False):
             log.warning("the model has no usable cache, so each token recomputes the whole text")
             self._cache_name = None
-        self.cache = CacheSpec(pages, PAGE_TOKENS, forks=forks)  # pages only bound the memory
+        # The pages only bound the memory.
+        self.cache = CacheSpec(pages, PAGE_TOKENS, forks=forks, takes_chunks=False)
 
     def admit(self, job: Job) -> None:
         self._switch.install(job.adapter)
@@ -78,13 +79,12 @@ class OwnCacheRunner:
     def forward(self, batch: StepBatch) -> StepResult:
         for source, target in batch.forks:
             self._states[target] = self._states[source].fork()
-        spans = [span for span in batch.spans if span.logits]
         rows: dict[Span, Tensor] = {}
-        for group in self._switch.each(spans):
+        for group in self._switch.each(batch.spans):
             for span in group:
                 state = self._state_of(span)
                 rows[span] = self._run(state, span.tokens_from(0), span.logits, span.adapter)
-        return StepResult(torch.cat([rows[span] for span in spans]) if spans else torch.empty(0, 0))
+        return StepResult(torch.cat([rows[span] for span in batch.spans]))
 
     def _state_of(self, span: Span) -> _State:
         state = self._states.get(span.sequence)
