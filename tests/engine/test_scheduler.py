@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 from types import SimpleNamespace
 
@@ -23,6 +24,11 @@ PAGED = {"shares_prefix": True, "rolls_back": True, "forks": True}
 
 def next_token(tokens):
     return (tokens[-1] + (len(tokens) % 7 == 0)) % 3  # repetitive, so that drafts often hold
+
+
+def forced(sequence):
+    """As a grammar's would be, though wrong now and then."""
+    return sequence.tokens[-1:] * 4 if len(sequence.tokens) % 3 == 0 else []
 
 
 def uninterrupted(job):
@@ -152,7 +158,7 @@ def test_any_history_gives_every_job_its_uninterrupted_tokens(pages, budget, abi
         live = simulation.scheduler.running + simulation.scheduler.waiting
         if isinstance(action, Job):
             sequences.append(simulation.add(action))
-            sequences[-1].drafter = Drafter()
+            sequences[-1].drafter = Drafter(partial(forced, sequences[-1]))
         elif isinstance(action, list):
             while live and all(s in live for s in sequences):
                 simulation.step()
@@ -316,6 +322,16 @@ def test_one_waiting_job_suspends_one_running_job_a_slice():
         simulation.step()
         waiting += simulation.scheduler.waiting
     assert len(set(waiting)) == 4
+
+
+def test_forced_tokens_take_what_prompts_leave_of_a_busy_step():
+    simulation = Simulation(100, Budget(16, 64, 10, free_rows=8))
+    streams = [simulation.add(Job([1], 100)) for _ in range(12)]
+    simulation.step()
+    for stream in streams:
+        stream.drafter = Drafter(lambda: [1, 1, 1])
+    simulation.add(Job([2] * 5, 1))
+    assert [len(span.tokens) for span in simulation.step()] == [1 + 3, 1 + 2, *[1] * 10, 5]
 
 
 def test_drafts_back_off_when_they_miss():

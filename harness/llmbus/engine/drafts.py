@@ -1,6 +1,6 @@
-"""Guesses a sequence's next tokens from its earlier ones, for the model to verify in one step."""
+"""Guesses a sequence's next tokens, for the model to verify in one step."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 _NGRAM = 3
 _LONGEST_DRAFT = 7
@@ -8,20 +8,41 @@ _LONGEST_PAUSE = 16  # steps
 
 
 class Drafter:
-    """Proposes what followed the last time that the newest few tokens occurred.
+    """Proposes what a grammar forces, or else what followed the newest few tokens last time.
 
-    Drafts grow while they are accepted whole. After misses it pauses for longer and longer, so
-    text that does not repeat costs almost nothing.
+    Drafts from the text grow while they are accepted whole. After misses they pause for longer and
+    longer, so text that does not repeat costs almost nothing.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, forced: Callable[[], Sequence[int]] = tuple) -> None:
+        self._forced = forced
         self._after: dict[tuple[int, ...], int] = {}
         self._indexed = _NGRAM
         self._length = 2
         self._pause = 0  # steps left without a draft
         self._backoff = 0  # the pause after the next miss
+        self._guessing = False  # whether the last draft came from the text
 
-    def propose(self, tokens: Sequence[int], most: int) -> tuple[int, ...]:
+    def propose(self, tokens: Sequence[int], most: int, most_forced: int = 0) -> tuple[int, ...]:
+        """Forced tokens are all but sure to be accepted, so they have a limit of their own."""
+        forced = self._forced() if most_forced > 0 else ()
+        self._guessing = not forced
+        if forced:
+            return tuple(forced[:most_forced])
+        return self._repetition(tokens, most) if most > 0 else ()
+
+    def learn(self, proposed: int, accepted: int) -> None:
+        if not self._guessing:
+            return
+        grown = 2 * self._length if accepted == proposed else self._length // 2
+        self._length = min(_LONGEST_DRAFT, max(2, grown))
+        if accepted:
+            self._backoff = 0
+        else:
+            self._pause = self._backoff
+            self._backoff = min(_LONGEST_PAUSE, 2 * self._backoff + 1)
+
+    def _repetition(self, tokens: Sequence[int], most: int) -> tuple[int, ...]:
         if self._pause:
             self._pause -= 1
             return ()
@@ -30,12 +51,3 @@ class Drafter:
         self._indexed = max(self._indexed, len(tokens))
         start = self._after.get(tuple(tokens[-_NGRAM:]))
         return () if start is None else tuple(tokens[start : start + min(most, self._length)])
-
-    def learn(self, proposed: int, accepted: int) -> None:
-        grown = 2 * self._length if accepted == proposed else self._length // 2
-        self._length = min(_LONGEST_DRAFT, max(2, grown))
-        if accepted:
-            self._backoff = 0
-        else:
-            self._pause = self._backoff
-            self._backoff = min(_LONGEST_PAUSE, 2 * self._backoff + 1)

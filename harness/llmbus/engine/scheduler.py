@@ -47,7 +47,7 @@ class Budget:
     tokens: int  # a step, when no stream is waiting for it
     tokens_beside_streams: int  # of prompts, at least, in a step that streams wait for
     time_slice: float | None = None
-    free_rows: int = 0  # a step of this many rows costs little more than a step of one
+    free_rows: int = 0  # a step of this many costs little more than one; 0 for no drafts
     step_seconds: float = 0.0  # how long further tokens may make a step that streams wait for
 
 
@@ -108,9 +108,11 @@ class Scheduler:
         spans = [self._span(sequence, 1) for sequence in streams]
         room = self._room(beside=spans)
         spans += self._chunks(room)
-        if self.cache.rolls_back and streams and len(spans) == len(streams) and not self.waiting:
-            most = self.budget.free_rows // len(streams) - 1
-            spans = [self._with_draft(span, most) for span in spans]
+        if self.cache.rolls_back and self.budget.free_rows:
+            # A guess is worth only a row that is free; a forced token is worth any that is left.
+            quiet = len(spans) == len(streams) and not self.waiting
+            guesses = self.budget.free_rows // len(streams) - 1 if streams and quiet else 0
+            spans = [self._with_draft(span, guesses, room) for span in spans]
         self._pacer.begin(spans)
         return StepBatch(tuple(spans), tuple(forks), tuple(copies))
 
@@ -177,16 +179,19 @@ class Scheduler:
             cache_key=sequence.blocks.cache_key,
         )
 
-    def _with_draft(self, span: Span, most: int) -> Span:
+    def _with_draft(self, span: Span, guesses: int, room: Room) -> Span:
         sequence = self.sequences[span.sequence]
-        most = min(most, sequence.limit - len(sequence.tokens) - 1)
-        draft = (
-            sequence.drafter.propose(sequence.tokens, most) if sequence.drafter and most > 0 else ()
+        if sequence.drafter is None or span.end < len(sequence.tokens):
+            return span
+        most = sequence.limit - len(sequence.tokens) - 1
+        draft = sequence.drafter.propose(
+            sequence.tokens, min(most, guesses), most_forced=room.fitting(span.end, most)
         )
         if not draft or not self.table.grow(sequence.blocks, span.end + len(draft)):
             return span
+        room.take(span.end, len(draft))
         sequence.draft = draft
-        return self._span(sequence, 1)
+        return self._span(sequence, len(span.tokens))
 
     def _admit(self) -> None:
         while self.waiting:

@@ -125,5 +125,9 @@ class Cursor:
         forbidden[self._stop_ids] = not self._matcher.is_accepting()
         return forbidden
 
+    def forced(self) -> list[int]:
+        """The next tokens, as far as the grammar leaves no choice."""
+        return self._matcher.compute_ff_tokens()
+
     def advance(self, token: int) -> None:
         self._matcher.consume_token(token)

@@ -3,7 +3,7 @@
 import logging
 import pkgutil
 from collections.abc import Sequence as Many
-from dataclasses import replace
+from dataclasses import dataclass, field
 from typing import Literal
 
 import torch
@@ -22,6 +22,55 @@ from llmbus.settings import Settings
 log = logging.getLogger(__name__)
 
 
+@dataclass
+class _Task:
+    """A job that has not ended."""
+
+    sequence: Sequence
+    cursor: Cursor | None
+    cached: int | None = None  # tokens of the prompt that were never computed, once it has begun
+
+
+@dataclass
+class _Progress:
+    """What one span's rows of logits have yielded so far."""
+
+    task: _Task
+    span: Span
+    first_row: int
+    logprobs: Tensor | None  # the model's own, of those rows
+    tokens: list[int] = field(default_factory=list)
+    finish: Literal["stop", "length"] | None = None
+    error: RequestError | None = None
+
+    @property
+    def job(self) -> Job:
+        return self.task.sequence.job
+
+    @property
+    def row(self) -> int:
+        """The one that yields the next token."""
+        return self.first_row + len(self.tokens)
+
+    @property
+    def position(self) -> int:
+        """Of that row."""
+        return self.span.end - self.span.logits + len(self.tokens)
+
+    def accept(self, token: int) -> bool:
+        """Whether the next row counts too, since the guess that it was computed behind is right."""
+        sequence, cursor = self.task.sequence, self.task.cursor
+        self.tokens.append(token)
+        stops = token in self.job.stop_ids
+        if cursor and not stops:
+            cursor.advance(token)
+        if stops or (cursor and cursor.complete):
+            self.finish = "stop"
+        elif len(sequence.tokens) + len(self.tokens) >= sequence.limit:
+            self.finish = "length"
+        return not self.finish and tuple(self.tokens) == sequence.draft[: len(self.tokens)]
+
+
 class SteppedBackend:
     def __init__(
         self,
@@ -34,14 +83,11 @@ class SteppedBackend:
         self.runner = runner
         self._vocabulary = vocabulary
         self._processors = processors
-        self._sequences: dict[Job, Sequence] = {}
-        self._cursors: dict[Job, Cursor] = {}
-        self._cached: dict[Job, int] = {}
+        self._tasks: dict[Job, _Task] = {}
 
     def add(self, job: Job) -> None:
-        table = self.scheduler.table
         tokens = len(job.prompt) + len(job.generated) + job.max_new_tokens
-        if table.pages_for(tokens - 1) > table.capacity:
+        if tokens - 1 > self.runner.cache.tokens:
             raise RequestError("context_overflow", f"{tokens} tokens do not fit --cache-memory")
         if (highest := max(job.prompt)) >= self._vocabulary:
             raise RequestError("bad_request", f"the model lacks its tokenizer's token {highest}")
@@ -49,145 +95,126 @@ class SteppedBackend:
             self.runner.admit(job)
         except StartupError as error:
             raise RequestError("unsupported", str(error)) from None
-        sequence = self._sequences[job] = self.scheduler.add(job)
+        sequence, cursor = self.scheduler.add(job), None
         if isinstance(job.constraint, Grammar):
-            self._cursors[job] = job.constraint.follow(job.generated, job.stop_ids)
-        elif not self._looks_back(job) and job.score_from is None:
-            sequence.drafter = Drafter()
+            cursor = job.constraint.follow(job.generated, job.stop_ids)
+        if job.score_from is None:
+            sequence.drafter = Drafter(cursor.forced) if cursor else Drafter()
+        self._tasks[job] = _Task(sequence, cursor)
 
     def abort(self, job: Job) -> None:
-        self.scheduler.remove(self._forget(job))
+        self.scheduler.remove(self._tasks.pop(job).sequence)
 
     @torch.inference_mode()
     def step(self) -> list[Output]:
         batch = self.scheduler.schedule()
         result = self.runner.forward(batch)
-        spans, logits = batch.spans, result.logits
-        jobs = {span: self.scheduler.sequences[span.sequence].job for span in spans}
-        for span, job in jobs.items():
-            self._cached.setdefault(
-                job, min(result.cached.get(span.sequence, span.start), len(job.prompt))
-            )
-        rows = dict(zip(spans, logits.split([span.logits for span in spans]), strict=True))
-        raw = {
-            span: rows[span].log_softmax(1) for span in spans if _needs_logprobs(span, jobs[span])
-        }
-        logits[:, self._vocabulary :] = -torch.inf  # ids that no text stands for
-        errors = {span: self._edit(span, rows[span], raw) for span in spans if span.logits}
-        picks = iter(
-            pick(
-                logits,
-                [jobs[span].sampling for span in spans for _ in range(span.logits)],
-                [end for span in spans for end in range(span.end - span.logits, span.end)],
-            )
-        )
-
-        outputs = []
-        for span in spans:
-            job, picked = jobs[span], [next(picks) for _ in range(span.logits)]
-            if not picked:
-                self.scheduler.record(span, [])
-                continue
-            if error := errors[span] or _check(picked):
-                output = Output(job, error=error)
-            elif job.score_from is not None:
-                output = self._record_scores(span, raw[span])
+        logits = result.logits
+        yielding, row = [], 0
+        for span in batch.spans:
+            job = self.scheduler.sequences[span.sequence].job
+            task = self._tasks[job]
+            if task.cached is None:
+                task.cached = min(result.cached.get(span.sequence, span.start), len(job.prompt))
+            if span.logits:
+                wanted = job.logprobs is not None or job.score_from is not None or job.branches
+                logprobs = logits[row : row + span.logits].log_softmax(1) if wanted else None
+                yielding.append(_Progress(task, span, row, logprobs))
+                row += span.logits
             else:
-                output = self._record_tokens(span, picked, raw.get(span))
-            if job.branches and not error:
-                output = replace(output, scores=score(rows[span], output.tokens, job.branches))
-            outputs.append(output)
+                self.scheduler.record(span, [])
+        logits[:, self._vocabulary :] = -torch.inf  # ids that no text stands for
+
+        self._sample([each for each in yielding if each.job.score_from is None], logits)
+        outputs = [self._record(each, logits) for each in yielding]
+        for output in outputs:
             if output.error:
-                self.abort(job)
+                self.abort(output.job)
             elif output.finish:
-                self.scheduler.finish(self._forget(job))
+                self.scheduler.finish(self._tasks.pop(output.job).sequence)
         return outputs
 
-    def _forget(self, job: Job) -> Sequence:
-        self._cursors.pop(job, None)
-        self._cached.pop(job, None)
-        return self._sequences.pop(job)
+    def _sample(self, going: list[_Progress], logits: Tensor) -> None:
+        """A token a sequence in each round, so a row behind a draft is treated as any other is."""
+        while going:
+            for each in going:
+                each.error = self._edit(each, logits[each.row])
+            going = [each for each in going if not each.error]
+            if not going:
+                return
+            picked = pick(
+                _rows(logits, [each.row for each in going]),
+                [each.job.sampling for each in going],
+                [each.position for each in going],
+            )
+            further = []
+            for each, token in zip(going, picked, strict=True):
+                if token is None:
+                    each.error = _no_token()
+                elif each.accept(token):
+                    further.append(each)
+            going = further
 
-    def _looks_back(self, job: Job) -> bool:
-        """Whether editing a row needs every token before it, which rules out drafts."""
-        sampling = job.sampling
-        penalties = sampling.presence_penalty or sampling.frequency_penalty
-        return bool(self._processors or penalties or sampling.repetition_penalty != 1)
-
-    def _edit(self, span: Span, rows: Tensor, raw: dict[Span, Tensor]) -> RequestError | None:
-        sequence = self.scheduler.sequences[span.sequence]
-        job, tokens = sequence.job, sequence.tokens
-        cursor = self._cursors.get(job)
-        if job.branches:  # beams add up log-probabilities, so those are what is edited
-            rows[:, : self._vocabulary] = raw[span][:, : self._vocabulary]
-        if job.score_from is not None or not (
-            cursor or job.sampling.logit_bias or self._looks_back(job)
-        ):
-            return None
-        for row in rows:
-            penalise(row, job.sampling, tokens, len(job.prompt))
-            try:
-                for processor in self._processors:
-                    if (edited := processor(tuple(tokens), row)) is not None:
-                        row.copy_(edited)
-                if cursor:
-                    forbidden = torch.from_numpy(cursor.forbidden(len(row)))
-                    row.masked_fill_(forbidden.to(row.device, non_blocking=True), -torch.inf)
-            except RequestError as error:
-                return error
-            except Exception as error:
-                log.exception("a logits processor failed")
-                return RequestError("internal", f"a logits processor failed: {error!r}")
+    def _edit(self, progress: _Progress, row: Tensor) -> RequestError | None:
+        job, cursor = progress.job, progress.task.cursor
+        if job.branches and progress.logprobs is not None:
+            # Beams add up log-probabilities, so those are what is edited.
+            row[: self._vocabulary] = progress.logprobs[0, : self._vocabulary]
+        tokens = progress.task.sequence.tokens
+        if progress.tokens:
+            tokens = tokens + progress.tokens
+        penalise(row, job.sampling, tokens, len(job.prompt))
+        try:
+            for processor in self._processors:
+                if (edited := processor(tuple(tokens), row)) is not None:
+                    row.copy_(edited)
+            if cursor:
+                forbidden = torch.from_numpy(cursor.forbidden(len(row)))
+                row.masked_fill_(forbidden.to(row.device, non_blocking=True), -torch.inf)
+        except RequestError as error:
+            return error
+        except Exception as error:
+            log.exception("a logits processor failed")
+            return RequestError("internal", f"a logits processor failed: {error!r}")
         return None
 
-    def _record_scores(self, span: Span, logprobs: Tensor) -> Output:
-        sequence = self.scheduler.sequences[span.sequence]
-        following = sequence.tokens[span.end - span.logits + 1 : span.end + 1]
+    def _record(self, progress: _Progress, logits: Tensor) -> Output:
+        job, tokens, logprobs = progress.job, progress.tokens, progress.logprobs
+        if progress.error:
+            return Output(job, error=progress.error)
+        if job.score_from is not None and logprobs is not None:
+            return self._record_scores(progress, logprobs)
+        self.scheduler.record(progress.span, tokens)
+        scores: Many[TokenScore] = ()
+        if job.branches:
+            scores = score(logits[progress.first_row : progress.row], tokens, job.branches)
+        elif logprobs is not None:
+            scores = score(logprobs[: len(tokens)], tokens, job.logprobs or 0)
+        return Output(job, tokens, scores, progress.finish, progress.task.cached or 0)
+
+    def _record_scores(self, progress: _Progress, logprobs: Tensor) -> Output:
+        span, sequence = progress.span, progress.task.sequence
+        if logprobs[:, 0].isnan().any():  # a softmax spreads one NaN over its whole row
+            return Output(sequence.job, error=_no_token())
+        following = sequence.tokens[progress.position + 1 : span.end + 1]
         self.scheduler.record(span, [])
         return Output(
             sequence.job,
             following,
             score(logprobs, following, sequence.job.logprobs or 0),
             finish="stop" if span.end == sequence.inputs else None,
-            cached_tokens=self._cached[sequence.job],
+            cached_tokens=progress.task.cached or 0,
         )
 
-    def _record_tokens(
-        self, span: Span, picked: Many[int | None], logprobs: Tensor | None
-    ) -> Output:
-        sequence = self.scheduler.sequences[span.sequence]
-        job = sequence.job
-        tokens: list[int] = []
-        # A row counts only if the guess that it was computed behind proved right.
-        for token, guess in zip(picked, [*sequence.draft, None], strict=True):
-            tokens.append(token or 0)
-            if token != guess or token in job.stop_ids:
-                break
-        self.scheduler.record(span, tokens)
 
-        finish: Literal["stop", "length"] | None = None
-        cursor = self._cursors.get(job)
-        if cursor and tokens[-1] not in job.stop_ids:
-            cursor.advance(tokens[-1])
-        if tokens[-1] in job.stop_ids or (cursor and cursor.complete):
-            finish = "stop"
-        elif len(sequence.tokens) >= sequence.limit:
-            finish = "length"
-        scores: Many[TokenScore] = ()
-        if logprobs is not None and job.logprobs is not None:
-            scores = score(logprobs[: len(tokens)], tokens, job.logprobs)
-        return Output(job, tokens, scores, finish, self._cached[sequence.job])
+def _rows(logits: Tensor, rows: list[int]) -> Tensor:
+    """A view where the rows are adjacent, as they mostly are."""
+    if rows[-1] - rows[0] == len(rows) - 1:
+        return logits[rows[0] : rows[-1] + 1]
+    return logits[torch.tensor(rows).to(logits.device, non_blocking=True)]
 
 
-def _needs_logprobs(span: Span, job: Job) -> bool:
-    return bool(span.logits) and (
-        job.logprobs is not None or job.score_from is not None or job.branches > 0
-    )
-
-
-def _check(picked: Many[int | None]) -> RequestError | None:
-    if None not in picked:
-        return None
+def _no_token() -> RequestError:
     cause = "the logits hold a NaN (try --torch-dtype bf16), or every token is ruled out"
     return RequestError("internal", f"no token can be chosen: {cause}")
 

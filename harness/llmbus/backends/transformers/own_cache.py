@@ -136,7 +136,7 @@ class OwnCacheRunner:
         expected = self._run(_State(state.prompt_length), probe.TOKENS, len(ends))
         self._cache_name = name
         try:
-            rows = []
+            rows: list[Tensor] = []
             for end in ends:
                 if forking and rows:  # a fork must go on whatever its source does next
                     source, state = state, state.fork()
