@@ -1,26 +1,34 @@
 """The scheduler and page table, driven by a model whose next token depends on every cached slot."""
 
 from collections import Counter
+from dataclasses import replace
+from functools import partial
+from itertools import pairwise
 from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from llmbus.backends.common.resources import step_budget
+from llmbus.engine.batch import CacheSpec
 from llmbus.engine.drafts import Drafter
 from llmbus.engine.jobs import Job
-from llmbus.engine.pages import Holding, PageTable
+from llmbus.engine.pages import BlockTable, PageTable
 from llmbus.engine.scheduler import Budget, Scheduler
+from llmbus.settings import Settings
 
 PAGE = 4
-
-
-def state(job, tokens):
-    return hash((job.adapter and job.adapter.digest, *tokens))
+PAGED = {"shares_prefix": True, "rolls_back": True, "forks": True}
 
 
 def next_token(tokens):
     return (tokens[-1] + (len(tokens) % 7 == 0)) % 3  # repetitive, so that drafts often hold
+
+
+def forced(sequence):
+    """As a grammar's would be, though wrong now and then."""
+    return sequence.tokens[-1:] * 4 if len(sequence.tokens) % 3 == 0 else []
 
 
 def uninterrupted(job):
@@ -31,54 +39,75 @@ def uninterrupted(job):
 
 
 class Simulation:
-    def __init__(self, pages, budget):
+    """A runner that has only what its cache declares: slots in pages, or a state a sequence."""
+
+    def __init__(self, pages, budget, abilities=PAGED):
         self.now = 0
-        self.table = PageTable(pages, PAGE)
-        self.scheduler = Scheduler(self.table, budget, clock=lambda: self.now)
+        self.cache = CacheSpec(pages, PAGE, **abilities)
+        self.scheduler = Scheduler(self.cache, budget, self.release, clock=lambda: self.now)
+        self.table = self.scheduler.table
         self.slots = {}
+        self.states = {}  # by sequence, the tokens that it has been through
         self.rows = 0
 
     def add(self, job):
         return self.scheduler.add(job)
 
+    def release(self, sequence):
+        self.states.pop(sequence, None)
+
     def step(self):
-        self.now += 1
-        spans = self.scheduler.schedule()
-        assert spans
+        batch = self.scheduler.schedule()
+        assert batch.spans
         self.check_pages()
-        for span in spans:
-            self.compute(span)
-        for span in spans:
-            sequence, new = span.sequence, []
-            for guess in [*span.draft, None] if span.logits else []:
+        self.now += self.seconds(batch.spans)
+        for source, target in batch.forks:
+            self.states[target] = self.states[source]
+        for source, target in batch.copies:
+            self.slots |= {(target, slot): self.slots.get((source, slot)) for slot in range(PAGE)}
+        texts = [self.compute(span) for span in batch.spans]
+        for span, text in zip(batch.spans, texts, strict=True):
+            sequence, new = self.scheduler.sequences[span.sequence], []
+            for guess in [*sequence.draft, None] if span.logits else []:
                 new.append(next_token(sequence.tokens + new))
                 if new[-1] != guess:
                     break
             self.scheduler.record(span, new)
+            assert span.tokens_from(0) == text, "the batch changed with its sequence"
             if len(sequence.tokens) >= sequence.limit:
-                self.scheduler.remove(sequence)
-        return spans
+                self.scheduler.finish(sequence)
+        return batch.spans
+
+    def seconds(self, spans):
+        return 1
 
     def compute(self, span):
-        sequence = span.sequence
-        tokens = sequence.tokens[: span.start] + span.tokens
+        sequence, tokens = self.scheduler.sequences[span.sequence], span.tokens_from(0)
+        assert tokens == [*sequence.tokens, *sequence.draft][: span.end]
         assert len(tokens) == span.end > span.start
-        for position in range(span.end):
-            slot = sequence.holding.pages[position // PAGE], position % PAGE
+        assert span.logits or self.cache.takes_chunks
+        self.rows += len(span.tokens)
+        if not self.cache.shares_prefix:
+            assert self.states.get(span.sequence, []) == tokens[: span.start]
+        self.states[span.sequence] = tokens
+        for position in range(span.end) if self.cache.shares_prefix else ():
+            slot = span.pages[position // PAGE], position % PAGE
+            content = sequence.job.adapter, tokens[: position + 1]
             if position >= span.start:
-                assert position // PAGE >= sequence.holding.shared, "wrote to a shared page"
-                self.slots[slot] = state(sequence.job, tokens[: position + 1])
-                self.rows += 1
-            assert self.slots[slot] == state(sequence.job, tokens[: position + 1])
+                assert position // PAGE >= sequence.blocks.shared, "wrote to a shared page"
+                self.slots[slot] = content
+            assert self.slots[slot] == content
+        return tokens
 
     def check_pages(self):
         running = self.scheduler.running
         assert len(running) <= self.scheduler.budget.sequences
-        assert not any(sequence.holding.pages for sequence in self.scheduler.waiting)
-        users = Counter(page for sequence in running for page in sequence.holding.pages)
+        assert not any(sequence.blocks.pages for sequence in self.scheduler.waiting)
+        tables = [each.blocks for each in (*running, *self.scheduler.snapshots.kept)]
+        users = Counter(page for blocks in tables for page in blocks.pages)
         assert self.table.available == self.table.capacity - len(users)
-        for holding in (sequence.holding for sequence in running):
-            assert all(users[page] == 1 for page in holding.pages[holding.shared :])
+        for blocks in tables:
+            assert all(users[page] == 1 for page in blocks.pages[blocks.shared :])
 
     def finish(self):
         for _ in range(5000):
@@ -88,6 +117,7 @@ class Simulation:
         raise AssertionError("the scheduler makes no progress")
 
 
+adapters = st.sampled_from([None, SimpleNamespace(digest="a")])
 jobs = st.builds(
     Job,
     prompt=st.builds(
@@ -97,7 +127,12 @@ jobs = st.builds(
     ),
     max_new_tokens=st.integers(1, 16),
     priority=st.integers(0, 1),
-    adapter=st.sampled_from([None, SimpleNamespace(digest="a")]),
+    adapter=adapters,
+    branches=st.integers(0, 1),
+)
+# Jobs that go on from an ended one's tokens, as beams and a conversation's next turn do.
+sequels = st.lists(
+    st.tuples(st.lists(st.integers(0, 2), max_size=2), adapters), min_size=1, max_size=3
 )
 budgets = st.builds(
     Budget,
@@ -106,18 +141,32 @@ budgets = st.builds(
     tokens_beside_streams=st.integers(1, 8),
     time_slice=st.sampled_from([None, 2]),
     free_rows=st.sampled_from([0, 8]),
+    step_seconds=st.sampled_from([0, 1.5]),
 )
 
 
 @settings(max_examples=300)
-@given(st.integers(10, 30), budgets, st.lists(jobs | st.sampled_from(["step"] * 4 + ["abort"])))
-def test_any_history_gives_every_job_its_uninterrupted_tokens(pages, budget, actions):
-    simulation, sequences = Simulation(pages, budget), []
+@given(
+    st.integers(10, 30),
+    budgets,
+    st.sampled_from([PAGED, {"forks": True, "takes_chunks": False}, {}]),
+    st.lists(jobs | sequels | st.sampled_from(["step"] * 4 + ["abort"])),
+)
+def test_any_history_gives_every_job_its_uninterrupted_tokens(pages, budget, abilities, actions):
+    simulation, sequences = Simulation(pages, budget, abilities), []
     for action in actions:
         live = simulation.scheduler.running + simulation.scheduler.waiting
         if isinstance(action, Job):
             sequences.append(simulation.add(action))
-            sequences[-1].drafter = Drafter()
+            sequences[-1].drafter = Drafter(partial(forced, sequences[-1]))
+        elif isinstance(action, list):
+            while live and all(s in live for s in sequences):
+                simulation.step()
+                live = list(simulation.scheduler.sequences.values())
+            for ended in [s for s in sequences if s not in live and len(s.tokens) < 34][-1:]:
+                for more, adapter in action:
+                    job = replace(ended.job, prompt=ended.tokens + more, adapter=adapter)
+                    sequences.append(simulation.add(replace(job, max_new_tokens=3)))
         elif live and action == "step":
             simulation.step()
         elif live:
@@ -125,32 +174,51 @@ def test_any_history_gives_every_job_its_uninterrupted_tokens(pages, budget, act
             sequences.remove(live[0])
     simulation.finish()
     assert [s.tokens for s in sequences] == [uninterrupted(s.job) for s in sequences]
-    assert simulation.table.available == pages
+    assert simulation.scheduler.snapshots.make_available(pages)
+    assert not simulation.states, "a sequence was never released"
 
 
 @given(st.lists(st.lists(st.integers(0, 1), min_size=1, max_size=24), max_size=30))
 def test_the_cache_returns_only_pages_that_hold_the_same_prefix(prompts):
     table, contents = PageTable(8, PAGE), {}
     for tokens in prompts:
-        holding = Holding(None)
-        table.reuse(holding, tokens, len(tokens))
-        for index, page in enumerate(holding.pages):
+        blocks = BlockTable(None)
+        table.reuse(blocks, tokens, len(tokens))
+        for index, page in enumerate(blocks.pages):
             assert contents[page] == tokens[: (index + 1) * PAGE]
-        assert table.grow(holding, len(tokens))
-        contents |= {page: tokens[: (i + 1) * PAGE] for i, page in enumerate(holding.pages)}
-        table.publish(holding, tokens, len(tokens))
-        table.release(holding)
-        table.reuse(holding, tokens, len(tokens))
-        assert holding.shared == len(tokens) // PAGE
-        table.release(holding)
+        assert table.grow(blocks, len(tokens))
+        contents |= {page: tokens[: (i + 1) * PAGE] for i, page in enumerate(blocks.pages)}
+        table.publish(blocks, tokens, len(tokens))
+        table.release(blocks)
+        table.reuse(blocks, tokens, len(tokens))
+        assert blocks.shared == len(tokens) // PAGE
+        table.release(blocks)
 
 
 def test_prompts_that_arrive_together_compute_their_common_prefix_once():
     simulation = Simulation(100, Budget(8, 16, 16))
-    sequences = [simulation.add(Job([1] * 40 + [i % 3, i // 3], 1)) for i in range(8)]
+    for i in range(8):
+        simulation.add(Job([1] * 40 + [i % 3, i // 3], 1))
     simulation.finish()
     assert simulation.rows == 40 + 8 * 2
-    assert [sequence.cached for sequence in sequences] == [0] + [40] * 7
+
+
+def test_a_next_turn_computes_only_what_is_new():
+    simulation = Simulation(100, Budget(8, 64, 64))
+    first = simulation.add(Job([1] * 6, 5))
+    simulation.finish()
+    simulation.add(Job([*first.tokens, 2, 2], 1))
+    [span] = simulation.step()
+    assert (span.start, span.end) == (10, 13)
+
+
+def test_snapshots_do_not_crowd_out_the_prefix_cache():
+    simulation = Simulation(20, Budget(8, 64, 64))
+    for prompt in [[1] * 41, *([2, token] for token in range(50))]:
+        simulation.add(Job(prompt, 1))
+        simulation.finish()
+    simulation.add(Job([1] * 41, 1))
+    assert simulation.step()[0].start == 40
 
 
 def test_a_long_prompt_never_makes_a_stream_miss_a_step():
@@ -160,24 +228,67 @@ def test_a_long_prompt_never_makes_a_stream_miss_a_step():
     simulation.add(Job([2] * 100, 1))
     for _ in range(20):
         own, chunk = simulation.step()
-        assert (own.sequence, own.logits, chunk.end - chunk.start) == (stream, 1, 5)
+        assert (own.sequence, own.logits, chunk.end - chunk.start) == (stream.id, 1, 5)
 
 
-@pytest.mark.parametrize(("tokens_a_second", "expected"), [(10, 5), (100, 25), (10_000, 64)])
-def test_chunks_beside_streams_follow_the_measured_pace(tokens_a_second, expected):
-    simulation = Simulation(300, Budget(8, 64, 5, pause=0.255))
-    compute = simulation.compute
+def costing(fixed, row, key):
+    """Seconds a step, from the seconds of an empty one, of a row, and of a key that one reads."""
+    return lambda spans: fixed + sum(row + key * p for s in spans for p in range(s.start, s.end))
 
-    def timed(span):
-        simulation.now += (span.end - span.start) * (not span.logits) / tokens_a_second
-        compute(span)
 
-    simulation.compute = timed
-    simulation.add(Job([1], 100))
+MACHINES = {
+    "fast": costing(0.004, 0.0006, 2e-7),
+    "slow": costing(0.03, 0.005, 7e-7),
+    "bound by attention": costing(0.01, 0.001, 1.5e-6),
+}
+
+
+def four_streams(seconds):
+    """On a CPU's real budget. It skips the check of every slot, which long prompts make slow."""
+    simulation = Simulation(4000, step_budget(Settings(no_speculation=True), on_cpu=True))
+    simulation.seconds = seconds
+    simulation.compute = lambda span: span.tokens_from(0)
+    simulation.check_pages = lambda: None
+    return simulation, [Job([token] * 10, 2000) for token in range(3, 7)]
+
+
+def read_beside_streams(simulation, prompt):
+    """The length of each step, from the one before the prompt came until it has been read."""
+    times = [simulation.now]
     simulation.step()
-    simulation.add(Job([2] * 500, 1))
-    chunks = [simulation.step()[1] for _ in range(3)]
-    assert [chunk.end - chunk.start for chunk in chunks] == [5, expected, expected]
+    times.append(simulation.now)
+    sequence = simulation.add(Job(prompt, 1))
+    while sequence.id in simulation.scheduler.sequences:
+        simulation.step()
+        times.append(simulation.now)
+    return [later - earlier for earlier, later in pairwise(times)]
+
+
+@pytest.mark.parametrize("machine", MACHINES)
+@pytest.mark.parametrize("before", ["nothing", "most of the prompt", "a faster phase"])
+def test_any_two_steps_beside_a_long_prompt_last_under_300_ms(machine, before):
+    simulation, streams = four_streams(MACHINES[machine])
+    if before == "most of the prompt":  # so it starts where tokens are dear, after cheap ones
+        for prompt in [7] * 3500, [8] * 384:
+            simulation.add(Job(prompt, 1))
+            simulation.finish()
+    elif before == "a faster phase":
+        simulation.seconds = lambda spans: MACHINES[machine](spans) / 5
+        simulation.add(Job([8] * 800, 1))
+        simulation.finish()
+        simulation.seconds = MACHINES[machine]
+    for job in streams:
+        simulation.add(job)
+    steps = read_beside_streams(simulation, [7] * 4000)[1:]
+    assert max(first + second for first, second in pairwise(steps)) < 0.26  # leaves 40 for noise
+    assert sum(steps) / len(steps) > 0.1, "steps shorter than they need be slow the prompt"
+
+
+def test_a_prompt_advances_even_where_streams_alone_overrun_the_step():
+    simulation, streams = four_streams(costing(0.2, 0.02, 0))
+    for job in streams:
+        simulation.add(job)
+    assert len(read_beside_streams(simulation, [7] * 80)) == 1 + 10
 
 
 def test_higher_priority_suspends_lower_work_at_once():
@@ -185,7 +296,7 @@ def test_higher_priority_suspends_lower_work_at_once():
     simulation.add(Job([1], 100))
     simulation.step()
     urgent = simulation.add(Job([2], 3, priority=1))
-    assert [span.sequence for _ in range(3) for span in simulation.step()] == [urgent] * 3
+    assert [span.sequence for _ in range(3) for span in simulation.step()] == [urgent.id] * 3
 
 
 def test_a_short_job_behind_a_full_batch_of_long_ones_starts_within_one_slice():
@@ -196,9 +307,9 @@ def test_a_short_job_behind_a_full_batch_of_long_ones_starts_within_one_slice():
         simulation.step()
         short = simulation.add(Job([2], 3))
         steps = ([span.sequence for span in simulation.step()] for _ in range(50))
-        return next((i for i, sequences in enumerate(steps) if short in sequences), None)
+        return next((i for i, sequences in enumerate(steps) if short.id in sequences), None)
 
-    assert steps_waited(time_slice=10) == 9
+    assert steps_waited(time_slice=10) == 10
     assert steps_waited(time_slice=None) is None
 
 
@@ -211,6 +322,16 @@ def test_one_waiting_job_suspends_one_running_job_a_slice():
         simulation.step()
         waiting += simulation.scheduler.waiting
     assert len(set(waiting)) == 4
+
+
+def test_forced_tokens_take_what_prompts_leave_of_a_busy_step():
+    simulation = Simulation(100, Budget(16, 64, 10, free_rows=8))
+    streams = [simulation.add(Job([1], 100)) for _ in range(12)]
+    simulation.step()
+    for stream in streams:
+        stream.drafter = Drafter(lambda: [1, 1, 1])
+    simulation.add(Job([2] * 5, 1))
+    assert [len(span.tokens) for span in simulation.step()] == [1 + 3, 1 + 2, *[1] * 10, 5]
 
 
 def test_drafts_back_off_when_they_miss():

@@ -4,28 +4,32 @@ import math
 import time
 from bisect import insort
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import count
 
+from llmbus.engine.batch import CacheSpec, Copy, History, Span, StepBatch
 from llmbus.engine.drafts import Drafter
 from llmbus.engine.jobs import Job
-from llmbus.engine.pages import Holding, PageTable
+from llmbus.engine.pacing import Pacer, Room
+from llmbus.engine.pages import BlockTable, PageTable
+from llmbus.engine.snapshots import Snapshots
 
 
 class Sequence:
     def __init__(self, job: Job, turn: int) -> None:
+        self.id = turn
         self.job = job
-        self.tokens = [*job.prompt, *job.generated]
+        self.tokens = [*job.prompt, *job.generated]  # only ever grows, which `History` needs
         self.limit = len(self.tokens) + job.max_new_tokens
-        self.holding = Holding(job.adapter.digest if job.adapter else None)
-        self.computed = 0  # tokens whose keys and values are in `holding`
-        self.cached = -1  # tokens of the prompt that never had to be computed; -1 until it starts
+        self.blocks = BlockTable(job.cache_key)
+        self.computed = 0  # tokens whose keys and values are in `blocks`
         # The first position whose logits are still wanted. Cached pages hold no logits.
         self.wanted = len(self.tokens) - 1 if job.score_from is None else job.score_from - 1
         self.turn = turn
         self.slice_began: float | None = None  # at its first output since it was admitted
         self.yielded = -math.inf  # when its last time slice ended
         self.drafter: Drafter | None = None
+        self.draft: tuple[int, ...] = ()  # what this step computes behind `tokens`
 
     @property
     def rank(self) -> tuple[int, int]:
@@ -37,63 +41,110 @@ class Sequence:
         return min(len(self.tokens), self.limit - 1)
 
 
-@dataclass(frozen=True, eq=False)
-class Span:
-    """Positions `start` to `end` of a sequence, the last `logits` of which yield logits."""
-
-    sequence: Sequence
-    start: int
-    end: int
-    logits: int
-    draft: tuple[int, ...] = ()  # guessed tokens after the known ones, counted in `end`
-
-    @property
-    def tokens(self) -> list[int]:
-        return [*self.sequence.tokens[self.start : self.end], *self.draft]
-
-
 @dataclass(frozen=True)
 class Budget:
     sequences: int
     tokens: int  # a step, when no stream is waiting for it
     tokens_beside_streams: int  # of prompts, at least, in a step that streams wait for
     time_slice: float | None = None
-    free_rows: int = 0  # a step of this many rows costs little more than a step of one
-    pause: float = 0.0  # seconds that streams may wait for further tokens of prompts
+    free_rows: int = 0  # a step of this many costs little more than one; 0 for no drafts
+    step_seconds: float = 0.0  # how long further tokens may make a step that streams wait for
 
 
 class Scheduler:
     def __init__(
-        self, table: PageTable, budget: Budget, clock: Callable[[], float] = time.monotonic
+        self,
+        cache: CacheSpec,
+        budget: Budget,
+        release: Callable[[int], None],
+        clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        self.table = table
+        """`release` hears the id of each sequence whose cached state is no longer needed."""
+        self.cache = cache
+        self.table = PageTable(cache.pages, cache.page_tokens)
+        self.snapshots = Snapshots(self.table, release)
         self.budget = budget
         self.running: list[Sequence] = []  # best rank first
         self.waiting: list[Sequence] = []  # likewise; these hold no pages
+        self.sequences: dict[int, Sequence] = {}  # both, by id
+        self._release = release
         self._clock = clock
         self._turns = count()
-        self._pace = 0.0  # tokens of prompts a second, in the last step that was full of them
-        self._filled = 0, 0.0  # of this step, if it is full: those tokens, and when it began
+        self._pacer = Pacer(clock)
 
     def add(self, job: Job) -> Sequence:
         sequence = Sequence(job, next(self._turns))
+        self.sequences[sequence.id] = sequence
         insort(self.waiting, sequence, key=_rank)
         return sequence
 
     def remove(self, sequence: Sequence) -> None:
-        (self.running if sequence in self.running else self.waiting).remove(sequence)
-        self.table.release(sequence.holding)
+        del self.sequences[sequence.id]
+        if sequence in self.running:
+            self._vacate(sequence)
+        else:
+            self.waiting.remove(sequence)
 
-    def schedule(self) -> list[Span]:
+    def finish(self, sequence: Sequence) -> None:
+        """Removes a sequence that has ended well, so that others may go on from its tokens."""
+        unshared = sequence.computed - sequence.blocks.shared * self.table.page_tokens
+        # One page is cheap to keep. A whole state is worth it only for a beam, which will go on.
+        worth_keeping = self.cache.shares_prefix or sequence.job.branches
+        if self.cache.forks and unshared and worth_keeping:
+            del self.sequences[sequence.id]
+            self.running.remove(sequence)
+            self.snapshots.keep(sequence.id, sequence.tokens[: sequence.computed], sequence.blocks)
+        else:
+            self.remove(sequence)
+
+    def schedule(self) -> StepBatch:
         """Running streams get their token first; prompts fill the rest of the step in chunks."""
+        before = set(self.running)
         self._admit()
         self._make_room()
+        # Only now, since making room may drop a snapshot or suspend a newcomer.
+        forks, copies = self._fork([s for s in self.running if s not in before])
         streams = [s for s in self.running if s.inputs - s.computed == 1]
         spans = [self._span(sequence, 1) for sequence in streams]
-        room = allowed = self._prompt_tokens(beside_streams=bool(streams))
+        room = self._room(beside=spans)
+        spans += self._chunks(room)
+        if self.cache.rolls_back and self.budget.free_rows:
+            # A guess is worth only a row that is free; a forced token is worth any that is left.
+            quiet = len(spans) == len(streams) and not self.waiting
+            guesses = self.budget.free_rows // len(streams) - 1 if streams and quiet else 0
+            spans = [self._with_draft(span, guesses, room) for span in spans]
+        self._pacer.begin(spans)
+        return StepBatch(tuple(spans), tuple(forks), tuple(copies))
+
+    def record(self, span: Span, tokens: list[int]) -> None:
+        """Notes that `span` was computed and yielded `tokens`."""
+        sequence = self.sequences[span.sequence]
+        self._pacer.advance()
+        sequence.tokens += tokens
+        sequence.computed = len(sequence.tokens) - 1 if tokens else span.end
+        sequence.wanted = max(sequence.wanted, sequence.computed)
+        if sequence.draft and sequence.drafter:
+            sequence.drafter.learn(len(sequence.draft), len(tokens) - 1)
+        sequence.draft = ()
+        if span.logits and sequence.slice_began is None:
+            sequence.slice_began = self._clock()
+        if self.cache.shares_prefix:
+            self.table.publish(sequence.blocks, sequence.tokens, sequence.computed)
+
+    def _room(self, beside: list[Span]) -> Room:
+        budget = self.budget
+        if not beside:
+            return Room(budget.tokens, keys=math.inf)
+        return self._pacer.room(
+            budget.step_seconds, beside, least=budget.tokens_beside_streams, most=budget.tokens
+        )
+
+    def _chunks(self, room: Room) -> list[Span]:
+        """Of prompts, by rank, until the step is full."""
+        spans = []
         filling: set[tuple[object, ...]] = set()
         for sequence in self.running:
-            if not room or sequence.inputs - sequence.computed == 1:
+            if sequence.inputs - sequence.computed == 1:
                 continue
             self._catch_up(sequence)
             # Of prompts that go on alike, one computes the page and the rest find it cached.
@@ -102,52 +153,45 @@ class Scheduler:
                 continue
             if next_page is not None:
                 filling.add(next_page)
-            spans.append(self._span(sequence, min(room, sequence.inputs - sequence.computed)))
-            room -= spans[-1].end - spans[-1].start
-        self._filled = 0 if room else allowed, self._clock()
-        if streams and len(spans) == len(streams) and not self.waiting:
-            most = self.budget.free_rows // len(streams) - 1
-            return [self._with_draft(span, most) for span in spans]
+            left = sequence.inputs - sequence.computed
+            if length := room.fitting(sequence.computed, left):
+                if not self.cache.takes_chunks:
+                    length = max(length, sequence.wanted + 1 - sequence.computed)
+                room.take(sequence.computed, length)
+                spans.append(self._span(sequence, length))
+            if length < left:
+                break
         return spans
 
-    def record(self, span: Span, tokens: list[int]) -> None:
-        """Notes that `span` was computed and yielded `tokens`."""
-        sequence = span.sequence
-        filled, began = self._filled
-        if filled:
-            self._pace = filled / max(self._clock() - began, 1e-6)
-        sequence.tokens += tokens
-        sequence.computed = len(sequence.tokens) - 1 if tokens else span.end
-        sequence.wanted = max(sequence.wanted, sequence.computed)
-        if span.draft and sequence.drafter:
-            sequence.drafter.learn(len(span.draft), len(tokens) - 1)
-        if span.logits and sequence.slice_began is None:
-            sequence.slice_began = self._clock()
-        self.table.publish(sequence.holding, sequence.tokens, sequence.computed)
-
-    def _prompt_tokens(self, *, beside_streams: bool) -> int:
-        """Measured, since a token's cost depends on the model, the machine and its position."""
-        budget = self.budget
-        if not beside_streams:
-            return budget.tokens
-        affordable = min(budget.tokens, int(self._pace * budget.pause))
-        return max(budget.tokens_beside_streams, affordable)
-
     def _span(self, sequence: Sequence, length: int) -> Span:
-        start, end = sequence.computed, sequence.computed + length
-        if sequence.cached < 0:
-            sequence.cached = start
-        return Span(sequence, start, end, logits=max(0, end - max(start, sequence.wanted)))
-
-    def _with_draft(self, span: Span, most: int) -> Span:
-        sequence = span.sequence
-        most = min(most, sequence.limit - len(sequence.tokens) - 1)
-        draft = (
-            sequence.drafter.propose(sequence.tokens, most) if sequence.drafter and most > 0 else ()
+        """Its next `length` tokens, and its draft."""
+        job, start = sequence.job, sequence.computed
+        tokens = (*sequence.tokens[start : start + length], *sequence.draft)
+        return Span(
+            sequence.id,
+            start,
+            tokens,
+            logits=max(0, start + len(tokens) - max(start, sequence.wanted)),
+            pages=tuple(sequence.blocks.pages),
+            history=History(sequence.tokens, start),
+            prompt_length=job.score_from or len(job.prompt),
+            adapter=job.adapter,
+            cache_key=sequence.blocks.cache_key,
         )
-        if not draft or not self.table.grow(sequence.holding, span.end + len(draft)):
+
+    def _with_draft(self, span: Span, guesses: int, room: Room) -> Span:
+        sequence = self.sequences[span.sequence]
+        if sequence.drafter is None or span.end < len(sequence.tokens):
             return span
-        return replace(span, end=span.end + len(draft), logits=1 + len(draft), draft=draft)
+        most = sequence.limit - len(sequence.tokens) - 1
+        draft = sequence.drafter.propose(
+            sequence.tokens, min(most, guesses), most_forced=room.fitting(span.end, most)
+        )
+        if not draft or not self.table.grow(sequence.blocks, span.end + len(draft)):
+            return span
+        room.take(span.end, len(draft))
+        sequence.draft = draft
+        return self._span(sequence, len(span.tokens))
 
     def _admit(self) -> None:
         while self.waiting:
@@ -159,13 +203,13 @@ class Scheduler:
 
     def _place(self, sequence: Sequence) -> bool:
         """Reserves pages for all known tokens, unless running sequences are about to need them."""
-        self.table.reuse(sequence.holding, sequence.tokens, sequence.wanted)
-        missing = self.table.pages_for(sequence.inputs) - len(sequence.holding.pages)
-        if missing + len(self.running) > self.table.available:
-            self.table.release(sequence.holding)
+        self.table.reuse(sequence.blocks, sequence.tokens, sequence.wanted)
+        missing = self.table.missing(sequence.blocks, sequence.inputs)
+        if not self.snapshots.make_available(missing + len(self.running)):
+            self.table.release(sequence.blocks)
             return False
-        sequence.computed = sequence.holding.shared * self.table.page_tokens
-        return self.table.grow(sequence.holding, sequence.inputs)
+        sequence.computed = sequence.blocks.shared * self.table.page_tokens
+        return self.table.grow(sequence.blocks, sequence.inputs)
 
     def _give_way_to(self, first: Sequence) -> bool:
         """Suspends work of lower priority, or equal work whose time slice is over."""
@@ -187,26 +231,51 @@ class Scheduler:
 
     def _make_room(self) -> None:
         for sequence in list(self.running):
-            while sequence.holding.pages and not self.table.grow(sequence.holding, sequence.inputs):
+            while sequence.blocks.pages and not self._grow(sequence):
                 self._suspend(self.running[-1])
 
+    def _grow(self, sequence: Sequence) -> bool:
+        self.snapshots.make_available(self.table.missing(sequence.blocks, sequence.inputs))
+        return self.table.grow(sequence.blocks, sequence.inputs)
+
+    def _fork(self, newcomers: list[Sequence]) -> tuple[list[Copy], list[Copy]]:
+        """Starts each from a snapshot, if one fits. Returns the forks and the page copies."""
+        forks, copies = [], []
+        for sequence in newcomers:
+            blocks = sequence.blocks
+            snapshot = self.snapshots.find(
+                blocks.cache_key, sequence.tokens, sequence.computed, sequence.wanted
+            )
+            if snapshot is None:
+                continue
+            sequence.computed = len(snapshot.tokens)
+            forks.append(Copy(snapshot.sequence, sequence.id))
+            if self.cache.shares_prefix:
+                copies.append(Copy(snapshot.blocks.pages[0], blocks.pages[blocks.shared]))
+        return forks, copies
+
+    def _vacate(self, sequence: Sequence) -> None:
+        self.running.remove(sequence)
+        self.table.release(sequence.blocks)
+        self._release(sequence.id)
+
     def _suspend(self, sequence: Sequence) -> None:
-        self.remove(sequence)
+        self._vacate(sequence)
         sequence.computed = 0
         sequence.slice_began = None
         insort(self.waiting, sequence, key=_rank)
 
     def _catch_up(self, sequence: Sequence) -> None:
         """Swaps reserved pages for any that others have cached since."""
-        self.table.reuse(sequence.holding, sequence.tokens, sequence.wanted)
-        sequence.computed = max(sequence.computed, sequence.holding.shared * self.table.page_tokens)
+        self.table.reuse(sequence.blocks, sequence.tokens, sequence.wanted)
+        sequence.computed = max(sequence.computed, sequence.blocks.shared * self.table.page_tokens)
 
     def _next_page(self, sequence: Sequence) -> tuple[object, ...] | None:
         """What identifies the page that `sequence` fills next, if the cache could supply it."""
-        end = (sequence.holding.shared + 1) * self.table.page_tokens
-        if not self.table.caching or end > sequence.wanted:
+        end = (sequence.blocks.shared + 1) * self.table.page_tokens
+        if not self.cache.shares_prefix or end > sequence.wanted:
             return None
-        return self.table.next_key(sequence.holding, sequence.tokens)
+        return self.table.next_key(sequence.blocks, sequence.tokens)
 
 
 def _rank(sequence: Sequence) -> tuple[int, int]:

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
@@ -12,8 +11,8 @@ from torch import Tensor
 # After torch, so that the extension binds to the OpenMP runtime that torch has loaded.
 from llmbus.kernels import _cpu
 from llmbus.kernels.formats import BLOCK, round_up
-from llmbus.kernels.memory import reserve
 from llmbus.kernels.interface import PAGE_TOKENS, Attention, Batch, Layer, Linear, Rotation, Update
+from llmbus.kernels.memory import reserve
 
 instruction_sets = _cpu.instruction_sets
 
@@ -28,6 +27,7 @@ class PackedLinear:
 @dataclass(frozen=True)
 class PackedAttention:
     handle: "_cpu.Attention"
+    cache: NDArray[np.uint8]  # [page, bytes]
     outputs: int
 
 
@@ -44,8 +44,9 @@ class CKernels:
         return PackedLinear(handle, inputs, outputs)
 
     def prepare_attention(self, attention: Attention, pages: int) -> PackedAttention:
+        cache = reserve(pages * self.page_bytes(attention)).reshape(pages, -1)
         handle = _cpu.make_attention(
-            reserve(pages * self.page_bytes(attention)),
+            cache,
             _floats(attention.query_norm),
             _floats(attention.key_norm),
             attention.epsilon,
@@ -56,11 +57,14 @@ class CKernels:
             pages,
             attention.format.name,
         )
-        return PackedAttention(handle, attention.heads * attention.head_dim)
+        return PackedAttention(handle, cache, attention.heads * attention.head_dim)
 
     def page_bytes(self, attention: Attention) -> int:
         padded = round_up(attention.head_dim, BLOCK)
         return 2 * PAGE_TOKENS * attention.kv_heads * padded * attention.format.dtype.itemsize
+
+    def copy_page(self, attention: PackedAttention, source: int, target: int) -> None:
+        attention.cache[target] = attention.cache[source]
 
     def weight_rows(self, linear: PackedLinear, ids: Sequence[int]) -> Tensor:
         out = np.empty((len(ids), linear.inputs), np.float32)

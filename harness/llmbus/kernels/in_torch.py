@@ -57,6 +57,9 @@ class TorchKernels:
         width = attention.kv_heads * attention.head_dim
         return 2 * PAGE_TOKENS * width * attention.format.dtype.itemsize
 
+    def copy_page(self, attention: CachedAttention, source: int, target: int) -> None:
+        attention.cache.copy_page(source, target)
+
     def weight_rows(self, linear: PlacedLinear, ids: Sequence[int]) -> Tensor:
         [weight] = linear.parts
         if isinstance(weight, Matrix):

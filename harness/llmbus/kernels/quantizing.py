@@ -32,7 +32,9 @@ def quantize(weight: Tensor, format: Integers, importance: Tensor | None = None)
 def _nearest(values: Tensor, scales: Tensor, format: Integers) -> Tensor:
     """The codes, less the centre."""
     inverse = torch.where(scales.abs() > _TINY, 1 / scales, 0)
-    return (values * inverse).round_().clamp_(-format.centre, (1 << format.bits) - 1 - format.centre)
+    return (
+        (values * inverse).round_().clamp_(-format.centre, (1 << format.bits) - 1 - format.centre)
+    )
 
 
 def _total(values: Tensor) -> Tensor:

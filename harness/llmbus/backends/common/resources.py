@@ -3,7 +3,9 @@
 import logging
 import math
 import os
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -15,7 +17,9 @@ log = logging.getLogger(__name__)
 
 _CGROUP = Path("/sys/fs/cgroup")
 _USUAL_CACHE_BYTES = 2 << 30
-_PAUSE_SECONDS = 0.18  # between a stream's tokens while prompts are being read
+# A step that streams wait for. A token that adds no text makes its stream wait for two, which must
+# stay under 300 ms even if they run a fifth late.
+_STEP_SECONDS = 0.12
 
 
 def thread_count(settings: Settings, cgroup: Path = _CGROUP) -> int:
@@ -48,10 +52,13 @@ def whole_pages(memory: int, page_bytes: int) -> int:
     return memory // page_bytes
 
 
-def wanted_context(settings: Settings, own: int) -> int:
-    """`own` is the model's limit, or 0 if it has none."""
-    if settings.max_context and 0 < own < settings.max_context:
-        raise StartupError(f"--max-context can be at most {own}, the model's own context")
+def wanted_context(settings: Settings, own: int, rope: Mapping[str, Any] | None = None) -> int:
+    """`own` is the model's limit, or 0 if it has none. YaRN in its `rope` reaches further."""
+    most = own
+    if rope and rope.get("rope_type") == "yarn":
+        most = max(own, int((rope["factor"] or 1) * rope["original_max_position_embeddings"]))
+    if settings.max_context and 0 < most < settings.max_context:
+        raise StartupError(f"--max-context can be at most {most}, the model's own context")
     return settings.max_context or own
 
 
@@ -63,12 +70,11 @@ def fitting_context(context: int, cached_tokens: int) -> int:
     return min(context, cached_tokens)
 
 
-def step_budget(settings: Settings, *, on_cpu: bool, rewinds: bool) -> Budget:
-    """`rewinds` says that the model can forget tokens again, which a wrong draft needs."""
-    tokens, beside_streams, free_rows = (384, 24, 8) if on_cpu else (2048, 256, 64)
-    free_rows = 0 if settings.no_speculation or not rewinds else free_rows
+def step_budget(settings: Settings, *, on_cpu: bool) -> Budget:
+    tokens, beside_streams, free_rows = (384, 8, 8) if on_cpu else (2048, 256, 64)
+    free_rows = 0 if settings.no_speculation else free_rows
     return Budget(
-        settings.max_batch, tokens, beside_streams, settings.time_slice, free_rows, _PAUSE_SECONDS
+        settings.max_batch, tokens, beside_streams, settings.time_slice, free_rows, _STEP_SECONDS
     )
 
 

@@ -53,7 +53,9 @@ class DiskCache:
                 return _map(path, version)
         except OSError as error:
             cure = "see --weight-cache and --weight-cache-size"
-            log.warning("nothing is kept in %s, so starts stay slow: %s; %s", self._folder, error, cure)
+            log.warning(
+                "nothing is kept in %s, so starts stay slow: %s; %s", self._folder, error, cure
+            )
             return None
 
     def _path(self, name: str) -> Path:

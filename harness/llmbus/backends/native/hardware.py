@@ -32,7 +32,9 @@ def device_for(settings: Settings, *, gguf: bool) -> torch.device:
     return device
 
 
-def choose_kernels(settings: Settings, device: torch.device, *, integers: bool) -> Kernels[Any, Any]:
+def choose_kernels(
+    settings: Settings, device: torch.device, *, integers: bool
+) -> Kernels[Any, Any]:
     name: KernelName = settings.kernels
     if name == "torch" or (name == "auto" and device.type != "cpu"):
         return TorchKernels(device)

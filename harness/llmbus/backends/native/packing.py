@@ -39,9 +39,7 @@ class Recipe:
 
 
 class Packer:
-    def __init__(
-        self, source: Source, format_of: Callable[[LinearSpec, Format], Format]
-    ) -> None:
+    def __init__(self, source: Source, format_of: Callable[[LinearSpec, Format], Format]) -> None:
         """`format_of` gives the format to run in, for a module that is stored in another."""
         self._source = source
         self.recipes: list[Recipe] = []
@@ -96,7 +94,9 @@ class Packer:
             log.info("packing weights: %d%% of %d MB", 100 * share, self.size / 1e6)
 
 
-def _convert(module: str, weights: Tensor, format: Format, norm: Tensor | None) -> Tensor | Quantized:
+def _convert(
+    module: str, weights: Tensor, format: Format, norm: Tensor | None
+) -> Tensor | Quantized:
     if isinstance(format, Floats):
         return weights.to(format.dtype)
     _check_finite(module, weights)

@@ -41,7 +41,9 @@ def load_tokenizer(
     return made
 
 
-def in_memory(source: Source, packer: Packer, merged: Lora | None, disk: DiskCache | None) -> Matrices:
+def in_memory(
+    source: Source, packer: Packer, merged: Lora | None, disk: DiskCache | None
+) -> Matrices:
     """All of them in one stretch of memory, for kernels that read them where they lie."""
 
     def pieces() -> Iterator[Tensor]:

@@ -10,8 +10,10 @@ import transformers
 from llmbus.backends.common.adapter_files import read_adapter
 from llmbus.backends.common.adapters import Adapters, named_sources
 from llmbus.backends.common.constraints import Compiler
+from llmbus.backends.common.devices import choose_device, choose_dtype
 from llmbus.backends.common.hf_tokenizer import HfTokenizer
 from llmbus.backends.common.hub import explained
+from llmbus.backends.common.offline_import import import_bitsandbytes
 from llmbus.backends.common.resources import (
     fitting_context,
     step_budget,
@@ -32,19 +34,17 @@ def load(settings: Settings) -> Model:
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
     processors = import_processors(settings)
-    device = placement.choose_device(settings)
+    device = choose_device(settings)
     with explained(settings.model):
         config = _load_config(settings)
-        quantized = settings.bits or hasattr(config, "quantization_config")
-        if quantized or settings.adapter or settings.adapter_dir:
-            weights.import_bitsandbytes()
+        if settings.bits or hasattr(config, "quantization_config"):
+            import_bitsandbytes()
         saved = {name: read_adapter(source) for name, source in named_sources(settings).items()}
         tokenizer = vocabulary.load_tokenizer(settings, saved.get(None))
         for name in saved.keys() - {None}:
             vocabulary.check_tokens(settings, saved[name], tokenizer)
         context = _context(settings, config, tokenizer)
-        in_c = not quantized and paths.expects_c_kernels(settings, config, context, saved)
-        dtype = weights.choose_dtype(settings, device, config, fused_in_c=in_c)
+        dtype = choose_dtype(settings, device, config.dtype)
         model = weights.load_weights(settings, config, device, dtype)
         if None in saved:
             vocabulary.resize_embeddings(model, saved[None], tokenizer)
@@ -64,9 +64,8 @@ def load(settings: Settings) -> Model:
         with explained(f"adapter {folder}"):
             return path.prepare(adapter)
 
-    table = path.runner.table
-    context = fitting_context(context - path.reserved_tokens, table.capacity * table.page_tokens)
-    budget = step_budget(settings, on_cpu=device.type == "cpu", rewinds=table.caching)
+    context = fitting_context(context - path.reserved_tokens, path.runner.cache.tokens)
+    budget = step_budget(settings, on_cpu=device.type == "cpu")
     return Model(
         backend=SteppedBackend(path.runner, budget, text.size, processors),
         tokenizer=text,
@@ -94,4 +93,5 @@ def _context(settings: Settings, config: Any, tokenizer: Any) -> int:
     positions = getattr(text, "max_position_embeddings", None) or getattr(text, "max_seq_len", 0)
     positions = max(positions or 0, 0)  # some write -1 for no limit
     stated = tokenizer.model_max_length if tokenizer.model_max_length < 2**24 else None
-    return int(wanted_context(settings, positions) or stated or _UNSTATED_CONTEXT)
+    rope = getattr(text, "rope_parameters", None)
+    return int(wanted_context(settings, positions, rope) or stated or _UNSTATED_CONTEXT)

@@ -77,7 +77,10 @@ class Dense(Struct, kw_only=True):
         window: int | None = None,
     ) -> AttentionSpec:
         layer, heads = f"model.layers.{index}", self.num_attention_heads
-        kv_heads, dim = self.num_key_value_heads or heads, self.head_dim or self.hidden_size // heads
+        kv_heads, dim = (
+            self.num_key_value_heads or heads,
+            self.head_dim or self.hidden_size // heads,
+        )
         counts = {"q": heads, "k": kv_heads, "v": kv_heads}
         qkv = tuple((f"{layer}.self_attn.{x}_proj", count * dim) for x, count in counts.items())
         out = ((f"{layer}.self_attn.o_proj", self.hidden_size),)
