@@ -1,33 +1,70 @@
 import os
+import platform
+import shutil
 import subprocess
 import sys
 import sysconfig
+import warnings
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 import torch
 
+from llmbus.kernels import in_c
+from llmbus.kernels.formats import F32, Q4_0, Q4_K, Matrix
 from llmbus.kernels.in_c import CKernels, instruction_sets
 from llmbus.kernels.interface import Attention, Batch, Linear, Piece
-from tests.kernels.compare import CHECKS, DTYPES, rotation
+from tests.kernels.compare import CHECKS, OPERATIONS, random_linear, rotation
+from tests.kernels.remote import Remote
 from tests.support.workers import ROOT
 
+HERE = Path(__file__).parent
+C_FOLDER = ROOT / "harness/llmbus/kernels/c"
+# Each x86 path, and the one that a CPU must have for it to be run or emulated.
+X86 = {"avx2": "avx2", "avxvnni": "avx2"}
+X86 |= dict.fromkeys(["avx512", "avx512vnni", "avx512bf16"], "avx512")
 
-@pytest.mark.parametrize("check", CHECKS)
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+
+@pytest.mark.parametrize(
+    ("check", "format"), CHECKS, ids=[f"{check.__name__}-{f.name}" for check, f in CHECKS]
+)
 @pytest.mark.parametrize("name", instruction_sets())
-def test_agrees_with_torch(name, dtype, check):
-    check(name, dtype)
+def test_agrees_with_torch(name, check, format):
+    check(name, format)
+
+
+@pytest.mark.parametrize("threads", [1, 3, 16])
+def test_the_number_of_threads_changes_no_bit(threads):
+    kernels, x = CKernels(instruction_sets()[0]), torch.randn(70, 300)
+    linears = [kernels.prepare_linear(random_linear(500, 300, format)) for format in (F32, Q4_K)]
+    expected, before = [kernels.linear(linear, x) for linear in linears], torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        for linear, wanted in 20 * list(zip(linears, expected, strict=True)):
+            assert torch.equal(kernels.linear(linear, x), wanted)
+    finally:
+        torch.set_num_threads(before)
+
+
+def build_sanitized(compiler, sources, target, *flags):
+    flags = ["-O1", "-fopenmp", "-fsanitize=address", "-Wall", "-Wextra", "-Werror", *flags]
+
+    def compile_one(source):
+        built = target.with_name(f"{source.stem}.o")
+        subprocess.run([compiler, *flags, "-c", source, "-o", built], check=True)
+        return built
+
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        objects = list(pool.map(compile_one, sources))
+    subprocess.run([compiler, *flags, *objects, "-lm", "-o", target], check=True)
 
 
 def test_every_path_is_clean_under_address_sanitizer(tmp_path):
-    extension = tmp_path / "_cpu.so"
-    command = ["gcc", "-shared", "-fPIC", "-O1", "-fopenmp", "-fsanitize=address"]
-    command += ["-Wall", "-Wextra", "-Werror", "-I", sysconfig.get_paths()["include"]]
-    if "avx512bf16" not in instruction_sets():
-        command += ["-include", Path(__file__).with_name("emulate_bf16.h")]
-    sources = (ROOT / "harness/llmbus/kernels/c").glob("*.c")
-    subprocess.run([*command, *sources, "-lm", "-o", extension], check=True)
+    extension, real = tmp_path / "_cpu.so", set(instruction_sets())
+    flags = ["-shared", "-fPIC", "-I", sysconfig.get_paths()["include"]]
+    flags += ["-include", HERE / "emulate.h", *(f"-DEMULATE_{name}" for name in X86.keys() - real)]
+    build_sanitized("gcc", C_FOLDER.glob("*.c"), extension, *flags)
 
     def library(name):
         return subprocess.check_output(["gcc", f"-print-file-name={name}"], text=True).strip()
@@ -38,20 +75,56 @@ def test_every_path_is_clean_under_address_sanitizer(tmp_path):
         "OMP_WAIT_POLICY": "passive",
     }
     program = [sys.executable, "-m", "tests.kernels.compare", extension]
-    checked = subprocess.check_output(program, cwd=ROOT, env=environment, text=True).split()
-    assert set(checked) >= set(instruction_sets())
-    assert ("avx512bf16" in checked) == ("avx512" in checked)
+    checked = set(subprocess.check_output(program, cwd=ROOT, env=environment, text=True).split())
+    assert checked == real | {name for name, needed in X86.items() if needed in real}
+    for what, names in ("emulated", checked - real), ("not tested", X86.keys() - checked):
+        if names:
+            warnings.warn(f"kernels {what} on this CPU: {', '.join(sorted(names))}", stacklevel=1)
+
+
+@pytest.fixture(scope="module")
+def arm_program(tmp_path_factory):
+    compiler = "aarch64-linux-gnu-gcc"
+    for tool in compiler, "qemu-aarch64":
+        assert shutil.which(tool), f"{tool} is missing; `make test` installs it on Debian"
+    program = tmp_path_factory.mktemp("arm") / "remote"
+    sources = [HERE / "remote.c", *(c for c in C_FOLDER.glob("*.c") if c.name != "module.c")]
+    build_sanitized(compiler, sources, program, "-I", C_FOLDER)
+    return program
+
+
+@pytest.mark.parametrize(
+    ("cpu", "paths"), [("neoverse-n1", ("dotprod", "portable")), ("cortex-a53", ("portable",))]
+)
+def test_arm_under_qemu_and_address_sanitizer(arm_program, monkeypatch, cpu, paths):
+    libraries = [] if platform.machine() == "aarch64" else ["-L", "/usr/aarch64-linux-gnu"]
+    command = ["qemu-aarch64", "-cpu", cpu, *libraries, arm_program]
+    environment = os.environ | {"ASAN_OPTIONS": "detect_leaks=0", "OMP_WAIT_POLICY": "passive"}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(command, env=environment, **pipes) as process:
+        monkeypatch.setattr(in_c, "_cpu", remote := Remote(process))
+        assert remote.instruction_sets() == paths
+        for check, format in OPERATIONS:
+            check(paths[0], format)
+    assert process.returncode == 0
 
 
 def test_the_boundary_refuses_wrong_shapes():
-    kernels = CKernels("portable", torch.float32)
-    linear = kernels.prepare_linear(Linear(torch.ones(4, 8)))
+    kernels = CKernels("portable")
+    matrix = Matrix.of(torch.ones(4, 8))
+    linear = kernels.prepare_linear(Linear([matrix]))
     with pytest.raises(ValueError, match="x must be 32 aligned bytes"):
         kernels.linear(linear, torch.ones(1, 7))
     with pytest.raises(ValueError, match="lacks that instruction set"):
-        CKernels("mmx", torch.float32).linear(linear, torch.ones(1, 8))
+        CKernels("mmx").linear(linear, torch.ones(1, 8))
+    with pytest.raises(ValueError, match="id out of range"):
+        kernels.weight_rows(linear, [4])
+    with pytest.raises(ValueError, match="panels must be 576 aligned bytes"):
+        kernels.prepare_linear(Linear([Matrix(Q4_0, 4, 8, matrix.panels)]))
+    with pytest.raises(ValueError, match="part count out of range"):
+        kernels.prepare_linear(Linear(4 * [matrix]))
 
-    attention = kernels.prepare_attention(Attention(1, 1, 4, 1.0), pages=2)
+    attention = kernels.prepare_attention(Attention(1, 1, 4, 1.0, F32), pages=2)
     for piece, problem in [(Piece(0, 1, [2]), "page out"), (Piece(16, 17, [0]), "beyond its page")]:
         batch = Batch([piece])
         with pytest.raises(ValueError, match=problem):

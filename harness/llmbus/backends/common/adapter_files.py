@@ -33,7 +33,7 @@ _FROM_THE_HUB = [
 ]
 _OBSOLETE_OPTIONS = {"merge_weights"}  # written by PEFT 0.2, and of no effect on the result
 _HARMLESS_INITS = (True, False, "gaussian", "eva", "orthogonal")
-# Options that are applied by the fused decoder, or that only decide which weights exist or how they train.
+# Options that the fused decoder applies, or that only decide which weights exist or how they train.
 _UNDERSTOOD = {
     *("r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern"),
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),

@@ -54,7 +54,7 @@ class DiskCache:
         except OSError as error:
             cure = "see --weight-cache and --weight-cache-size"
             log.warning(
-                "nothing is kept in %s, so starts stay slow: %s; %s", self._folder, error, cure
+                "%s keeps nothing for the next start: %s; %s", self._folder, error, cure
             )
             return None
 

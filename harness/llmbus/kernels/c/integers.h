@@ -12,6 +12,10 @@
 /* Adds to each lane of `sums` its codes, of `width` bits, times those of `x`, for some quads. */
 INLINE ints dot(ints sums, const bits *codes, const int32_t *x, int quads, int width);
 
+#ifndef AHEAD
+#define AHEAD 2048
+#define LOCALITY 3
+#endif
 enum { BAND = 64 /* rows whose sums stay in the L1 cache */, AHEAD_BYTES = AHEAD };
 
 /* One group of one row. Its scale comes from that group alone, so no row depends on another. */
