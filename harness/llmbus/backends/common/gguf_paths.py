@@ -26,15 +26,15 @@ def find_gguf(source: str) -> Path:
     if not on_hub or on_hub[1].endswith(".gguf"):
         raise StartupError(f"there is no file {source}; on the hub, write OWNER/NAME:{_USUAL}")
     name = choose(source, _files_on_hub(on_hub[1]), on_hub[2] or "")
-    paths = [hf_hub_download(on_hub[1], part) for part in _parts(name)]
-    return Path(paths[0])  # llama.cpp finds the other parts beside it
+    paths = [hf_hub_download(on_hub[1], part) for part in part_names(name)]
+    return Path(paths[0])  # the other parts are found beside it
 
 
 def choose(source: str, names: Iterable[str], wanted: str) -> str:
     models = sorted(
         name
         for name in names
-        if name.lower().endswith(".gguf") and "mmproj" not in name and _parts(name)[0] == name
+        if name.lower().endswith(".gguf") and "mmproj" not in name and part_names(name)[0] == name
     )
     if not models:
         raise StartupError(f"{source} holds no GGUF file, and llama.cpp reads nothing else")
@@ -50,7 +50,8 @@ def choose(source: str, names: Iterable[str], wanted: str) -> str:
     return found[0]
 
 
-def _parts(name: str) -> list[str]:
+def part_names(name: str) -> list[str]:
+    """All the parts of the split file that `name` is one of, or else `name` alone."""
     split = _PART.search(name)
     if not split:
         return [name]
