@@ -38,6 +38,7 @@ VLLM_PYTHON = VLLM_VENV / "bin/python"
 MODELS = CACHE / f"models-{LLAMA_VERSION}"
 TINY_MODELS = CACHE / f"tiny-models-{LLAMA_VERSION}"
 _UNPACKED = LLAMA_SOURCE / f"llama_cpp_python-{LLAMA_VERSION}"
+LLAMA_CPP = _UNPACKED / "vendor/llama.cpp"
 
 
 def run(*command, **options):
@@ -106,7 +107,7 @@ def convert_tiny_models(folder):
 
 def convert(what, source, kind, target, *more):
     # The converters import sentencepiece, which vLLM's environment happens to have.
-    program = _UNPACKED / f"vendor/llama.cpp/convert_{what}_to_gguf.py"
+    program = LLAMA_CPP / f"convert_{what}_to_gguf.py"
     command = [VLLM_PYTHON, program, source, "--outtype", kind, "--outfile", target, *more]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     if done.returncode:

@@ -1,64 +1,98 @@
-"""A Hugging Face tokenizer, as the text layer wants it."""
+"""A tokenizer that transformers loaded: as plain data, or with the Python code that it needs."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
-from llguidance import LLTokenizer
+from llmbus.backends.common.tokenizer_spec import SpecTokenizer, TokenizerSpec
+
+EosIds = int | Collection[int] | None
 
 
-class HfTokenizer:
-    def __init__(
-        self, tokenizer: Any, eos_ids: int | Collection[int] | None = None, rows: int | None = None
-    ) -> None:
-        """`eos_ids` come from a generation config, and `rows` are those of the embedding."""
+def spec_from_hf(
+    tokenizer: Any, eos_ids: EosIds = None, rows: int | None = None
+) -> TokenizerSpec | None:
+    """`eos_ids` come from a generation config, and `rows` are those of the embedding.
+
+    None if data alone cannot do what the tokenizer does; `HfTokenizer` can.
+    """
+    if _overrides(tokenizer, "encode") or _renders_for_itself(tokenizer):
+        return None
+    spec = _describe(tokenizer, eos_ids, rows)
+    return spec if spec.tokenizer_json else None
+
+
+class HfTokenizer(SpecTokenizer):
+    """Calls transformers only for a slow tokenizer's ids and text, or for its own chat format."""
+
+    def __init__(self, tokenizer: Any, eos_ids: EosIds = None, rows: int | None = None) -> None:
         self._tokenizer = tokenizer
-        # Straight to Rust where it can: the wrapper costs more than decoding a few tokens does.
-        self._fast = getattr(tokenizer, "backend_tokenizer", None)
-        if self._fast:
-            self._fast.no_truncation()
-            self._fast.no_padding()
-        added = tokenizer.added_tokens_decoder.items()
-        special = set(tokenizer.all_special_ids)
-        self.special_tokens: Mapping[str, int] = {
-            t.content: i for i, t in added if t.special or i in special
-        }
-        self.added_tokens: Mapping[str, int] = {
-            t.content: i for i, t in added if t.content not in self.special_tokens
-        }
-        ends = [eos_ids] if isinstance(eos_ids, int) else eos_ids or []
-        self.eos_ids = frozenset({*ends, tokenizer.eos_token_id} - {None})
-        self._all_ids: int = max(tokenizer.get_vocab().values()) + 1
-        self.size = min(self._all_ids, rows or self._all_ids)
-        templates = tokenizer.chat_template
-        self.chat_template = (
-            "".join(templates.values()) if isinstance(templates, dict) else templates
-        )
-
-        bare, framed = self.encode("a"), tokenizer.encode("a")
-        start = next((i for i in range(len(framed)) if framed[i : i + len(bare)] == bare), 0)
-        self.prefix: Sequence[int] = framed[:start]
-        self.suffix: Sequence[int] = framed[start + len(bare) :]
+        self._is_slow = not hasattr(tokenizer, "backend_tokenizer")
+        self._renders_for_itself = _renders_for_itself(tokenizer)
+        backend = tokenizer if self._is_slow else tokenizer.backend_tokenizer
+        super().__init__(_describe(tokenizer, eos_ids, rows), backend)
 
     def encode(self, text: str) -> list[int]:
-        if self._fast:  # the batch form is the one that releases the GIL
-            return list(self._fast.encode_batch_fast([text], add_special_tokens=False)[0].ids)
-        return list(self._tokenizer.encode(text, add_special_tokens=False))
+        if self._is_slow:
+            return list(self._tokenizer.encode(text, add_special_tokens=False))
+        return super().encode(text)
 
     def decode(self, ids: Sequence[int]) -> str:
-        if self._fast:
-            return str(self._fast.decode(ids, skip_special_tokens=False))
-        return str(self._tokenizer.decode(ids, clean_up_tokenization_spaces=False))
+        if self._is_slow:
+            return str(self._tokenizer.decode(ids, clean_up_tokenization_spaces=False))
+        return super().decode(ids)
 
     def render_chat(
         self, messages: list[dict[str, Any]], tools: list[dict[str, Any]] | None, *, prompt: bool
     ) -> str:
-        return str(
-            self._tokenizer.apply_chat_template(
-                messages, tools=tools, add_generation_prompt=prompt, tokenize=False
-            )
-        )
+        if self._renders_for_itself:
+            options = {"tools": tools, "add_generation_prompt": prompt, "tokenize": False}
+            return str(self._tokenizer.apply_chat_template(messages, **options))
+        return super().render_chat(messages, tools, prompt=prompt)
 
-    def for_constraints(self) -> LLTokenizer:
-        if not self._fast:
-            raise ValueError("it is not a fast tokenizer")
-        return LLTokenizer(self._fast.to_str(), self._all_ids, sorted(self.eos_ids) or None)
+
+def _describe(tokenizer: Any, eos_ids: EosIds, rows: int | None) -> TokenizerSpec:
+    added = tokenizer.added_tokens_decoder.items()
+    special_ids = set(tokenizer.all_special_ids)
+    special = {t.content: i for i, t in added if t.special or i in special_ids}
+    ends = [eos_ids] if isinstance(eos_ids, int) else eos_ids or []
+    id_count = max(tokenizer.get_vocab().values()) + 1
+    templates = tokenizer.chat_template or {}
+    bare, framed = tokenizer.encode("a", add_special_tokens=False), tokenizer.encode("a")
+    start = next((i for i in range(len(framed)) if framed[i : i + len(bare)] == bare), 0)
+    return TokenizerSpec(
+        tokenizer_json=_to_json(tokenizer),
+        id_count=id_count,
+        size=min(id_count, rows or id_count),
+        special_tokens=special,
+        added_tokens={t.content: i for i, t in added if t.content not in special},
+        eos_ids=sorted({*ends, tokenizer.eos_token_id} - {None}),
+        prefix=framed[:start],
+        suffix=framed[start + len(bare) :],
+        chat_templates={"default": templates} if isinstance(templates, str) else dict(templates),
+        template_variables=dict(tokenizer.special_tokens_map),
+    )
+
+
+def _to_json(tokenizer: Any) -> str:
+    """Empty for a slow tokenizer, and for a fast one with a step written in Python."""
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        return ""
+    backend = tokenizer.backend_tokenizer
+    backend.no_truncation()
+    backend.no_padding()
+    try:
+        return str(backend.to_str())
+    except Exception:  # the library raises nothing narrower
+        return ""
+
+
+def _renders_for_itself(tokenizer: Any) -> bool:
+    return _overrides(tokenizer, "apply_chat_template") or _overrides(
+        tokenizer, "get_chat_template"
+    )
+
+
+def _overrides(tokenizer: Any, method: str) -> bool:
+    from transformers import PreTrainedTokenizerBase
+
+    return getattr(type(tokenizer), method) is not getattr(PreTrainedTokenizerBase, method)

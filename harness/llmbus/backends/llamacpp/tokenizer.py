@@ -6,10 +6,10 @@ from functools import cache
 from typing import Any
 
 import llama_cpp as llama
-from llama_cpp.llama_chat_format import Jinja2ChatFormatter
 from llguidance import LLTokenizer
 from llguidance.llamacpp import lltokenizer_from_vocab
 
+from llmbus.backends.common.chat_template import ChatTemplates
 from llmbus.backends.llamacpp.native import Weights
 
 _SPECIAL = llama.LLAMA_TOKEN_ATTR_CONTROL | llama.LLAMA_TOKEN_ATTR_UNKNOWN
@@ -19,7 +19,6 @@ class GgufTokenizer:
     def __init__(self, weights: Weights) -> None:
         self._vocab = vocab = weights.vocab
         self._piece = cache(self._read_piece)
-        self._formatter = cache(self._new_formatter)
         self.size: int = llama.llama_vocab_n_tokens(vocab)
         kinds = [llama.llama_vocab_get_attr(vocab, token) for token in range(self.size)]
 
@@ -29,18 +28,21 @@ class GgufTokenizer:
         self.special_tokens: Mapping[str, int] = of_kind(_SPECIAL)
         self.added_tokens: Mapping[str, int] = of_kind(llama.LLAMA_TOKEN_ATTR_USER_DEFINED)
         self.eos_ids = frozenset(t for t in range(self.size) if llama.llama_vocab_is_eog(vocab, t))
-        self._bos, self._eos = llama.llama_vocab_bos(vocab), llama.llama_vocab_eos(vocab)
-        adds_bos = llama.llama_vocab_get_add_bos(vocab) and self._bos >= 0
-        self.prefix: Sequence[int] = [self._bos] if adds_bos else []
+        bos, eos = llama.llama_vocab_bos(vocab), llama.llama_vocab_eos(vocab)
+        adds_bos = llama.llama_vocab_get_add_bos(vocab) and bos >= 0
+        self.prefix: Sequence[int] = [bos] if adds_bos else []
         self.suffix: Sequence[int] = []
         self._adds_space = b"".join(map(self._piece, self.encode("a"))) == b" a"
 
-        usual, with_tools = (
-            (llama.llama_model_chat_template(weights.handle, name) or b"").decode(errors="replace")
-            for name in (None, b"tool_use")
+        stored = {
+            "default": llama.llama_model_chat_template(weights.handle, None),
+            "tool_use": llama.llama_model_chat_template(weights.handle, b"tool_use"),
+        }
+        self._templates = ChatTemplates(
+            {name: source.decode(errors="replace") for name, source in stored.items() if source},
+            {"bos_token": self._spell(bos), "eos_token": self._spell(eos)},
         )
-        self._templates = {False: usual, True: with_tools or usual}
-        self.chat_template: str | None = usual + with_tools or None
+        self.chat_template = self._templates.text
 
     def encode(self, text: str) -> list[int]:
         data = text.encode(errors="replace")
@@ -60,14 +62,10 @@ class GgufTokenizer:
     def render_chat(
         self, messages: list[dict[str, Any]], tools: list[dict[str, Any]] | None, *, prompt: bool
     ) -> str:
-        formatter = self._formatter(self._templates[bool(tools)], prompt)
-        return str(formatter(messages=messages, tools=tools).prompt)
+        return self._templates.render(messages, tools, prompt=prompt)
 
     def for_constraints(self) -> LLTokenizer:
         return lltokenizer_from_vocab(self._vocab, eos_token=sorted(self.eos_ids) or None)
-
-    def _new_formatter(self, template: str, prompt: bool) -> Any:
-        return Jinja2ChatFormatter(template, self._spell(self._eos), self._spell(self._bos), prompt)
 
     def _spell(self, token: int) -> str:
         return self._piece(token).decode(errors="replace")

@@ -19,6 +19,7 @@ from llmbus.backends.common.resources import (
     wanted_context,
 )
 from llmbus.backends.common.stepping import SteppedBackend, import_processors
+from llmbus.backends.common.vocabulary import check_tokens, load_tokenizer
 from llmbus.backends.interface import Model
 from llmbus.backends.transformers import paths, placement, vocabulary, weights
 from llmbus.engine.jobs import Adapter
@@ -39,9 +40,9 @@ def load(settings: Settings) -> Model:
         if quantized or settings.adapter or settings.adapter_dir:
             weights.import_bitsandbytes()
         saved = {name: read_adapter(source) for name, source in named_sources(settings).items()}
-        tokenizer = vocabulary.load_tokenizer(settings, saved.get(None))
+        tokenizer = load_tokenizer(settings, saved.get(None))
         for name in saved.keys() - {None}:
-            vocabulary.check_tokens(settings, saved[name], tokenizer)
+            check_tokens(settings, saved[name], tokenizer)
         context = _context(settings, config, tokenizer)
         in_c = not quantized and paths.expects_c_kernels(settings, config, context, saved)
         dtype = weights.choose_dtype(settings, device, config, fused_in_c=in_c)
@@ -60,7 +61,7 @@ def load(settings: Settings) -> Model:
 
     def load_adapter(folder: Path) -> Adapter:
         adapter = read_adapter(folder)
-        vocabulary.check_tokens(settings, adapter, tokenizer)
+        check_tokens(settings, adapter, tokenizer)
         with explained(f"adapter {folder}"):
             return path.prepare(adapter)
 

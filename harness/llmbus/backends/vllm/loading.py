@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from typing import Any, NoReturn
 
 import torch
-import transformers
 from vllm import EngineArgs, LLMEngine
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
@@ -14,6 +13,7 @@ from llmbus.backends.common.constraints import Compiler
 from llmbus.backends.common.hf_tokenizer import HfTokenizer
 from llmbus.backends.common.hub import explained
 from llmbus.backends.common.resources import thread_count
+from llmbus.backends.common.vocabulary import read_tokenizer
 from llmbus.backends.interface import Model
 from llmbus.backends.vllm.backend import VllmBackend
 from llmbus.backends.vllm.lora import Lora
@@ -95,7 +95,7 @@ def _refuse(problem: str) -> NoReturn:
 
 def _load_tokenizer(config: Any) -> HfTokenizer:
     """One of our own, since other threads use it while vLLM uses its."""
-    tokenizer = transformers.AutoTokenizer.from_pretrained(
+    tokenizer = read_tokenizer(
         config.tokenizer,
         revision=config.tokenizer_revision,
         trust_remote_code=config.trust_remote_code,

@@ -1,0 +1,120 @@
+"""Renders a model's chat templates as transformers does. They are untrusted, hence the sandbox."""
+
+import json
+from collections.abc import Mapping
+from datetime import datetime
+from functools import cache
+from typing import Any, NoReturn
+
+from jinja2 import TemplateError, nodes
+from jinja2.exceptions import SecurityError
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace
+
+_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+
+
+class ChatTemplates:
+    def __init__(self, sources: Mapping[str, str], variables: Mapping[str, str]) -> None:
+        """`sources` by name, such as `default` and `tool_use`; `variables` such as `bos_token`."""
+        self._sources = sources
+        self._variables = variables
+        # On first use, so that a broken template does not keep a model from serving plain prompts.
+        self._compile = cache(_environment().from_string)
+        self.text = "".join(sources.values()) or None
+
+    def render(
+        self, messages: list[dict[str, Any]], tools: list[dict[str, Any]] | None, *, prompt: bool
+    ) -> str:
+        name = "tool_use" if tools is not None and "tool_use" in self._sources else "default"
+        if name not in self._sources:
+            raise ValueError("the model has no default chat template")
+        if not messages:
+            raise ValueError("there are no messages")
+        return self._compile(self._sources[name]).render(
+            self._variables,
+            messages=[_as_templates_expect(message) for message in messages],
+            tools=tools,
+            documents=None,
+            add_generation_prompt=prompt,
+        )
+
+
+def _as_templates_expect(message: dict[str, Any]) -> dict[str, Any]:
+    """A template would print a null as "None", and each reads reasoning under one name only."""
+    present = {key: value for key, value in message.items() if value is not None}
+    for key in _REASONING_KEYS:
+        if key in present:
+            return {"thinking": present[key]} | present | {"reasoning_content": present[key]}
+    return present
+
+
+def _environment() -> ImmutableSandboxedEnvironment:
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
+    )
+    environment.filters["tojson"] = _tojson
+    environment.globals.update(
+        dict=_DictMaker(),
+        namespace=_PublicNamespace,
+        raise_exception=_raise_exception,
+        strftime_now=_strftime_now,
+    )
+    return environment
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's text for training. Here it is only a scope."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        return nodes.Scope(body, lineno=line)
+
+
+class _DictMaker:
+    """The class itself would let `dict.clear(message)` past the sandbox."""
+
+    fromkeys = staticmethod(dict.fromkeys)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> dict[Any, Any]:
+        return dict(*args, **kwargs)
+
+
+class _PublicNamespace(Namespace):
+    """Python looks up hooks such as `__html__` on a namespace, so a template may set none."""
+
+    def __init__(self, /, *args: Any, **kwargs: Any) -> None:
+        super().__init__()
+        for name, value in dict(*args, **kwargs).items():
+            self[name] = value
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if str(name).startswith("_"):
+            raise SecurityError(f"a namespace cannot hold {name!r}, which starts with _")
+        super().__setitem__(name, value)
+
+
+def _tojson(
+    value: Any,
+    ensure_ascii: bool = False,
+    indent: int | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> str:
+    """Jinja's own escapes HTML and sorts keys, which no model was trained on."""
+    return json.dumps(
+        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    )
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise TemplateError(message)
+
+
+def _strftime_now(format: str) -> str:
+    return datetime.now().strftime(format)

@@ -1,0 +1,82 @@
+"""A tokenizer as plain data, which can be stored and then run without importing transformers."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import msgspec
+import tokenizers
+from llguidance import LLTokenizer
+
+from llmbus.backends.common.chat_template import ChatTemplates
+
+
+class TokenizerSpec(msgspec.Struct, frozen=True, kw_only=True):
+    """The fields that the `Tokenizer` protocol also has mean the same here."""
+
+    tokenizer_json: str  # in the format of the `tokenizers` library
+    id_count: int  # the highest id, plus one
+    size: int  # less than `id_count` if the model has no rows for the last ids
+    special_tokens: dict[str, int]
+    added_tokens: dict[str, int]
+    eos_ids: list[int]
+    prefix: list[int]
+    suffix: list[int]
+    chat_templates: dict[str, str]
+    template_variables: dict[str, str]
+
+
+class SpecTokenizer:
+    def __init__(self, spec: TokenizerSpec, backend: Any = None) -> None:
+        """`backend` saves parsing the JSON, for a caller that has it loaded."""
+        self._spec = spec
+        self._backend = (
+            tokenizers.Tokenizer.from_str(spec.tokenizer_json) if backend is None else backend
+        )
+        self._templates = ChatTemplates(spec.chat_templates, spec.template_variables)
+        self.special_tokens: Mapping[str, int] = spec.special_tokens
+        self.added_tokens: Mapping[str, int] = spec.added_tokens
+        self.eos_ids = frozenset(spec.eos_ids)
+        self.size = spec.size
+        self.prefix: Sequence[int] = spec.prefix
+        self.suffix: Sequence[int] = spec.suffix
+        self.chat_template = self._templates.text
+
+    def encode(self, text: str) -> list[int]:
+        # The batch form is the one that releases the GIL.
+        return list(self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self._backend.decode(ids, skip_special_tokens=False))
+
+    def render_chat(
+        self, messages: list[dict[str, Any]], tools: list[dict[str, Any]] | None, *, prompt: bool
+    ) -> str:
+        return self._templates.render(messages, tools, prompt=prompt)
+
+    def get_vocab(self) -> dict[str, int]:
+        return dict(self._backend.get_vocab())
+
+    def for_constraints(self) -> LLTokenizer:
+        spec = self._spec
+        if not spec.tokenizer_json:
+            raise ValueError("it is not a fast tokenizer")
+        tokenizer_json = _without_gaps(spec.tokenizer_json, self.get_vocab())
+        return LLTokenizer(tokenizer_json, spec.id_count, spec.eos_ids or None)
+
+
+def added_token(token: str, token_id: int, *, special: bool) -> dict[str, Any]:
+    """An entry of the JSON's `added_tokens`, for a token that matches its exact spelling."""
+    exact = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False}
+    return {"id": token_id, "content": token, "special": special, **exact}
+
+
+def _without_gaps(tokenizer_json: str, vocab: dict[str, int]) -> str:
+    """llguidance panics if ids are skipped. As special tokens, no constraint allows them."""
+    ids = set(vocab.values())
+    gaps = {f"<|gap {i}|>": i for i in range(max(ids)) if i not in ids}
+    if not gaps:
+        return tokenizer_json
+    steps = msgspec.json.decode(tokenizer_json)
+    steps["model"]["vocab"] = vocab | gaps
+    steps["added_tokens"] += [added_token(token, i, special=True) for token, i in gaps.items()]
+    return msgspec.json.encode(steps).decode()

@@ -1,0 +1,48 @@
+"""Loads the tokenizer, which the default adapter may replace with one that has more tokens."""
+
+from typing import TYPE_CHECKING, Any
+
+from llmbus.backends.common.hub import explained
+from llmbus.protocol import StartupError
+from llmbus.settings import Settings
+
+if TYPE_CHECKING:
+    from llmbus.backends.common.adapter_files import SavedAdapter
+
+_VOCABULARY_FILES = ("tokenizer.json", "*.model", "vocab.*")
+
+
+def read_tokenizer(source: str, *, trust_remote_code: bool, revision: str | None = None) -> Any:
+    import transformers  # it takes seconds, which a start from a stored tokenizer saves
+
+    # Given tekken.json and mistral-common, transformers would make a class that lacks added tokens,
+    # a chat template and the JSON that constraints need.
+    tokenizer = transformers.AutoTokenizer.from_pretrained(
+        source, trust_remote_code=trust_remote_code, revision=revision, mistral_format=False
+    )
+    # Where the files are missing, transformers makes a tokenizer of special tokens alone.
+    if len(tokenizer) - len(tokenizer.added_tokens_decoder) < 4:
+        raise ValueError("it has no tokenizer; copy the tokenizer's files into its folder")
+    return tokenizer
+
+
+def load_tokenizer(settings: Settings, adapter: "SavedAdapter | None") -> Any:
+    source = str(adapter.folder) if adapter and has_tokenizer(adapter) else settings.model
+    return read_tokenizer(source, trust_remote_code=settings.trust_remote_code)
+
+
+def check_tokens(settings: Settings, adapter: "SavedAdapter", tokenizer: Any) -> None:
+    """A worker has one tokenizer, so an adapter that was trained with other tokens cannot run."""
+    if not has_tokenizer(adapter):
+        return
+    with explained(f"the tokenizer of adapter {adapter.source}"):
+        own = load_tokenizer(settings, adapter).get_vocab()
+    if extra := own.items() - tokenizer.get_vocab().items():
+        raise StartupError(
+            f"adapter {adapter.source} has tokens that this worker lacks, such as "
+            f"{min(extra)[0]!r}; make it a worker's default: --adapter PATH, without a name"
+        )
+
+
+def has_tokenizer(adapter: "SavedAdapter") -> bool:
+    return any(any(adapter.folder.glob(pattern)) for pattern in _VOCABULARY_FILES)

@@ -1,0 +1,197 @@
+"""Rebuilds a GGUF file's tokenizer for `tokenizers`: with llama.cpp's ids, or not at all."""
+
+import math
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import msgspec
+from tokenizers.pre_tokenizers import ByteLevel
+
+from llmbus.backends.common.tokenizer_spec import TokenizerSpec, added_token
+from llmbus.backends.native.gguf_pre_tokenizers import PRE_TOKENIZERS
+from llmbus.backends.native.gguf_vocabulary import (
+    Unsupported,
+    Vocabulary,
+    read_key,
+    read_vocabulary,
+)
+from llmbus.protocol.values import shorten
+
+Json = dict[str, Any]
+Pair = tuple[str, str]
+
+_SPACE = "▁"  # as SentencePiece writes it
+_BYTE_LEVEL = {
+    "type": "ByteLevel",
+    "add_prefix_space": False,
+    "trim_offsets": False,
+    "use_regex": False,
+}
+_BYTE_ALPHABET = frozenset(ByteLevel.alphabet())
+_NEVER_IN_UTF8 = frozenset(map(chr, [0xC0, 0xC1, *range(0xF5, 0x100)]))
+
+
+def why_not(metadata: Mapping[str, Any]) -> str | None:
+    """Why `spec_from_gguf` would refuse, as a clause about the file."""
+    try:
+        spec_from_gguf(metadata)
+    except Unsupported as reason:
+        return str(reason)
+    return None
+
+
+def spec_from_gguf(metadata: Mapping[str, Any]) -> TokenizerSpec:
+    model = read_key(metadata, "ggml.model", str, "none")
+    if model not in ("gpt2", "llama"):
+        raise Unsupported(f"its tokenizer, {shorten(model)!r}, is not supported")
+    name = str(metadata.get("general.name")).lower()
+    if "phi-3" in name or "phi3" in name or "modern-bert" in name:
+        raise Unsupported("llama.cpp strips the spaces beside this model's special tokens")
+    vocabulary = read_vocabulary(metadata, model)
+    steps, usually_bos = (_byte_level if model == "gpt2" else _sentencepiece)(metadata, vocabulary)
+    _refuse_overlaps(sorted(vocabulary.added))
+    steps["added_tokens"] = [
+        added_token(token, i, special=token in vocabulary.special)
+        for token, i in vocabulary.added.items()
+    ]
+
+    bos, eos = vocabulary.bos_id, vocabulary.eos_id
+    add_bos = read_key(metadata, "ggml.add_bos_token", bool, usually_bos)
+    templates = {
+        "default": read_key(metadata, "chat_template", str),
+        "tool_use": read_key(metadata, "chat_template.tool_use", str),
+    }
+    return TokenizerSpec(
+        tokenizer_json=msgspec.json.encode(steps).decode(),
+        id_count=len(vocabulary.tokens),
+        size=len(vocabulary.tokens),
+        special_tokens=vocabulary.special,
+        added_tokens=vocabulary.user_defined,
+        eos_ids=sorted(vocabulary.end_ids),
+        prefix=[bos] if add_bos and bos is not None else [],
+        suffix=[],
+        chat_templates={name: source for name, source in templates.items() if source},
+        template_variables={
+            "bos_token": "" if bos is None else vocabulary.tokens[bos],
+            "eos_token": "" if eos is None else vocabulary.tokens[eos],
+        },
+    )
+
+
+def _byte_level(metadata: Mapping[str, Any], vocabulary: Vocabulary) -> tuple[Json, bool]:
+    """The steps of the tokenizer, and whether its kind starts a text with a BOS."""
+    name = read_key(metadata, "ggml.pre", str) or "default"
+    if name not in PRE_TOKENIZERS:
+        raise Unsupported(f"its pre-tokenizer, {shorten(name)!r}, is not supported")
+    if read_key(metadata, "ggml.metaspace.prepend_scheme", str, "never") != "never":
+        raise Unsupported("it puts a SentencePiece space before a byte-level BPE")
+    rule = PRE_TOKENIZERS[name]
+    splits = [*(_split(pattern, "Isolated") for pattern in rule.patterns), _BYTE_LEVEL]
+    # A byte without a token is dropped, and must still keep its neighbours from merging.
+    if missing := _BYTE_ALPHABET - _NEVER_IN_UTF8 - vocabulary.ids.keys():
+        if rule.ignore_merges:
+            raise Unsupported(f"it lacks tokens for some bytes, which {name} needs")
+        splits.append(_split(f"[{_literal(sorted(missing))}]", "Removed"))
+
+    stored = read_key(metadata, "ggml.merges", list[str])
+    if stored is None:
+        raise Unsupported("it has no merges")
+    halves = (merge.partition(" ") for merge in dict.fromkeys(stored))
+    merges = _reachable(((left, right) for left, _, right in halves), vocabulary)
+    # The decoder and llguidance would take its "ü" for the byte that this stands for elsewhere.
+    for token in vocabulary.added:
+        if not token.isascii() and _BYTE_ALPHABET.issuperset(token):
+            raise Unsupported(f"its added token {shorten(token)!r} reads as other bytes")
+    steps = {
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": splits},
+        "model": _bpe(vocabulary, merges, ignore_merges=rule.ignore_merges),
+        "decoder": _BYTE_LEVEL,
+    }
+    return steps, rule.add_bos
+
+
+def _sentencepiece(metadata: Mapping[str, Any], vocabulary: Vocabulary) -> tuple[Json, bool]:
+    if any(f"<0x{byte:02X}>" not in vocabulary.ids for byte in range(256)):
+        raise Unsupported("it lacks tokens for some bytes")
+    scores = read_key(metadata, "ggml.scores", list[float], [])
+    if len(scores) != len(vocabulary.tokens) or any(map(math.isnan, scores)):
+        raise Unsupported("it lacks a score for some tokens")
+    normalizers = [_replace(" ", _SPACE)]
+    respellings = [_keep_spelling(token) for token in vocabulary.added if _SPACE in token]
+    decoders = [_replace(_SPACE, " "), *respellings, {"type": "ByteFallback"}, {"type": "Fuse"}]
+    if read_key(metadata, "ggml.add_space_prefix", bool, True):
+        normalizers.insert(0, {"type": "Prepend", "prepend": _SPACE})
+        decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
+    steps = {
+        "normalizer": {"type": "Sequence", "normalizers": normalizers},
+        "model": _bpe(vocabulary, _merges_by_score(vocabulary, scores), byte_fallback=True),
+        "decoder": {"type": "Sequence", "decoders": decoders},
+    }
+    return steps, True
+
+
+def _merges_by_score(vocabulary: Vocabulary, scores: list[float]) -> list[Pair]:
+    """SentencePiece joins the two neighbours that make the best token, and the leftmost of equals.
+
+    A list of merges knows no equals. The usual ones are runs of spaces, where the longest first
+    comes to the same.
+    """
+    score = dict(zip(vocabulary.tokens, scores, strict=True))
+    ranked = sorted(vocabulary.tokens, key=lambda token: (-score[token], -len(token)))
+    pairs = ((token[:i], token[i:]) for token in ranked for i in range(len(token) - 1, 0, -1))
+    merges = _reachable(pairs, vocabulary)
+    made = {left + right for left, right in merges}
+    counts = Counter(score[token] for token in made)
+    if any(counts[score[token]] > 1 and token.strip(_SPACE) for token in made):
+        raise Unsupported("its tokens' scores do not rank them")
+    return merges
+
+
+def _reachable(pairs: Iterable[Pair], vocabulary: Vocabulary) -> list[Pair]:
+    """The merges whose halves can occur: each is a token, or a character of the text."""
+    ids, merges = vocabulary.ids, []
+    for left, right in pairs:
+        if left in ids and right in ids and left + right in ids:
+            merges.append((left, right))
+        elif (left in ids or len(left) == 1) and (right in ids or len(right) == 1):
+            raise Unsupported(f"it merges {shorten(left + right)!r}, but lacks it or a half of it")
+    return merges
+
+
+def _refuse_overlaps(tokens: list[str]) -> None:
+    """Where one token's end begins another, llama.cpp takes the longer and we the earlier."""
+    for token in tokens:
+        for start in range(1, len(token)):
+            ending = token[start:]
+            place = bisect_left(tokens, ending + "\0")  # the first that goes on from there
+            while place < len(tokens) and (other := tokens[place]).startswith(ending):
+                # Runs of one character are cut alike either way.
+                if other != token and len(other) >= len(token) and len(set(token + other)) > 1:
+                    raise Unsupported(
+                        f"its tokens {shorten(token)!r} and {shorten(other)!r} overlap"
+                    )
+                place += 1
+
+
+def _bpe(vocabulary: Vocabulary, merges: list[Pair], **options: bool) -> Json:
+    return {"type": "BPE", "vocab": vocabulary.ids, "merges": merges, **options}
+
+
+def _split(pattern: str, behavior: str) -> Json:
+    return {"type": "Split", "pattern": {"Regex": pattern}, "behavior": behavior, "invert": False}
+
+
+def _replace(old: str, new: str) -> Json:
+    return {"type": "Replace", "pattern": {"String": old}, "content": new}
+
+
+def _keep_spelling(token: str) -> Json:
+    """A decoder that gives one added token its SentencePiece spaces back."""
+    decoded = _literal(token.replace(_SPACE, " "))
+    return {"type": "Replace", "pattern": {"Regex": rf"\A{decoded}\z"}, "content": token}
+
+
+def _literal(characters: Iterable[str]) -> str:
+    return "".join(rf"\x{{{ord(character):x}}}" for character in characters)
