@@ -212,6 +212,24 @@ def test_a_next_turn_computes_only_what_is_new():
     assert (span.start, span.end) == (10, 13)
 
 
+def test_a_snapshot_serves_no_other_adapter():
+    simulation = Simulation(100, Budget(8, 64, 64))
+    simulation.add(Job([1, 1], 1))
+    simulation.finish()
+    simulation.add(Job([1, 1, 1], 1, adapter=SimpleNamespace(digest="a")))
+    assert simulation.step()[0].start == 0
+
+
+def test_a_snapshot_is_not_used_once_the_pages_before_it_are_gone():
+    simulation = Simulation(8, Budget(8, 64, 64))
+    for prompt in [1] * 6, [2] * 28:
+        simulation.add(Job(prompt, 1))
+        simulation.finish()
+    assert len(simulation.scheduler.snapshots.kept) == 1
+    simulation.add(Job([1] * 7, 1))
+    assert simulation.step()[0].start == 0
+
+
 def test_snapshots_do_not_crowd_out_the_prefix_cache():
     simulation = Simulation(20, Budget(8, 64, 64))
     for prompt in [[1] * 41, *([2, token] for token in range(50))]:
