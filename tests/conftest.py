@@ -1,4 +1,6 @@
+import os
 import signal
+import tempfile
 from contextlib import ExitStack
 
 import pytest
@@ -20,6 +22,10 @@ settings.load_profile("seeded")
 # A run in the background ignores these, and so would the processes that tests send them to.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 signal.signal(signal.SIGHUP, signal.SIG_DFL)
+
+# Every worker of the run shares one cache, and the user's own is left alone.
+_WEIGHT_CACHE = tempfile.TemporaryDirectory(prefix="llmbus-weights-")
+os.environ["LLMBUS_WEIGHT_CACHE"] = _WEIGHT_CACHE.name
 
 
 @pytest.fixture(scope="session")

@@ -37,8 +37,9 @@ def count_rows(backend):
             if isinstance(module, torch.nn.Embedding) and module.num_embeddings == 259:
                 module.register_forward_pre_hook(lambda _, ids: rows.append(ids[0].numel()))
     else:
-        embed = runner._kernels.weight_rows
-        runner._kernels.weight_rows = lambda table, ids: rows.append(len(ids)) or embed(table, ids)
+        kernels = runner._decoder.kernels
+        embed = kernels.weight_rows
+        kernels.weight_rows = lambda table, ids: rows.append(len(ids)) or embed(table, ids)
     return rows
 
 

@@ -13,6 +13,7 @@ import pytest
 import torch
 import transformers
 
+from llmbus.kernels.in_torch import TorchKernels
 from llmbus.protocol import StartupError
 from tests.support.adapters import save_adapter
 from tests.support.models import DEVICE, load, save_tiny, tiny_tokenizer
@@ -158,9 +159,11 @@ def test_a_model_that_is_too_large_is_refused_before_its_weights_are_read(tmp_pa
         assert "GiB are free; try --bits 4" in refusal(tmp_path, device="cpu", bits=bits)
 
 
-def test_a_gpu_that_runs_out_of_memory(tiny, monkeypatch):
+def test_a_gpu_that_runs_out_of_memory(tiny, tmp_path, monkeypatch):
     def fail(*_, **__):
         raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB.\nGPU 0 has")
 
     monkeypatch.setattr(transformers.AutoModelForCausalLM, "from_pretrained", fail)
-    assert "too little memory; try --bits 4" in refusal(tiny)
+    monkeypatch.setattr(TorchKernels, "prepare_linear", fail)
+    for folder in tiny, save_tiny(tmp_path, "gpt2"):
+        assert "too little memory; try --bits 4" in refusal(folder, kernels="torch")

@@ -7,7 +7,9 @@ import pytest
 import torch
 import transformers
 
-from llmbus.backends.transformers import placement, weights
+from llmbus.backends.common import devices
+from llmbus.backends.common.offline_import import import_bitsandbytes
+from llmbus.backends.transformers import placement
 from llmbus.engine.jobs import Job
 from llmbus.protocol import StartupError
 from llmbus.settings import Settings
@@ -53,7 +55,7 @@ def scores(model, tokens):
 def test_the_real_model_quantized_with_an_adapter_on_top(tmp_path, bits):
     config = lora(target_modules=["q_proj", "down_proj"])
     expected = save_adapter(tmp_path, quantized(SMOL, bits), config, noise=0.1)
-    model = load(SMOL, bits=bits, adapter=(f"a={tmp_path}",))
+    model = load(SMOL, bits=bits, quantizer="bitsandbytes", adapter=(f"a={tmp_path}",))
     assert model.facts["path"] == "paged"
     embedding, layers = 49152 * 576, 106e6  # weights of each
     assert model.facts["weight_bytes"] == pytest.approx(4 * embedding + layers * bits / 8, rel=0.02)
@@ -80,7 +82,9 @@ def test_a_checkpoint_that_is_quantized_already(tmp_path, bits):
     expected.save_pretrained(tmp_path)
     tiny_tokenizer().save_pretrained(tmp_path)
     found = logprobs(load(tmp_path).backend, TEXT)
-    torch.testing.assert_close(found, logprobs(load(dense, bits=bits).backend, TEXT))
+    torch.testing.assert_close(
+        found, logprobs(load(dense, bits=bits, quantizer="bitsandbytes").backend, TEXT)
+    )
     assert (found - scores(expected, TEXT)).abs().mean() < 0.05
     with pytest.raises(StartupError, match="quantized already; leave out --bits"):
         load(tmp_path, bits=4)
@@ -94,7 +98,7 @@ def test_importing_bitsandbytes_cannot_fetch_a_kernel(tmp_path, monkeypatch):
     monkeypatch.delitem(sys.modules, "bitsandbytes", raising=False)
     before = sys.modules.get("kernels")
     with pytest.raises(ImportError, match="kernels"):
-        weights.import_bitsandbytes()
+        import_bitsandbytes()
     assert sys.modules.get("kernels") is before
 
 
@@ -161,7 +165,7 @@ def test_limits_on_a_machine_with_two_gpus(monkeypatch, device, flags, limits):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda gpu: (10 * GIB, 12 * GIB))
-    monkeypatch.setattr(placement, "free_memory", lambda: 100 * GIB)
+    monkeypatch.setattr(devices, "free_memory", lambda: 100 * GIB)
     settings = Settings(device=device, max_memory=flags)
-    found = placement.placement(settings, placement.choose_device(settings))
+    found = placement.placement(settings, devices.choose_device(settings))
     assert found["max_memory"] == {place: size * GIB for place, size in limits.items()}

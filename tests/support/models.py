@@ -82,9 +82,9 @@ def reference_logprobs(model, tokens):
 
 
 def load(name, **settings):
-    return load_model(
-        Settings(model=str(name), **{"torch_dtype": "fp32", "device": DEVICE} | settings)
-    )
+    usual = {"torch_dtype": "fp32", "device": DEVICE}
+    usual["weight_cache"] = os.environ.get("LLMBUS_WEIGHT_CACHE")
+    return load_model(Settings(model=str(name), **usual | settings))
 
 
 def run_jobs(backend, jobs):

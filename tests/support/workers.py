@@ -132,7 +132,8 @@ def checked(events):
 def thread_worker(url, *flags, load=load_model, as_original=False):
     """Runs a worker in this process and yields its `Bus`. Later flags win over the bus's own."""
     bus = Bus(url)
-    settings = parse_settings([*bus.flags, *map(str, flags)], {}, as_original=as_original)
+    variables = {"LLMBUS_WEIGHT_CACHE": os.environ.get("LLMBUS_WEIGHT_CACHE", "")}
+    settings = parse_settings([*bus.flags, *map(str, flags)], variables, as_original=as_original)
     started, ended = Future(), Future()
 
     async def serve():

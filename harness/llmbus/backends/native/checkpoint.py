@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from llmbus.backends.common.adapter_files import SavedAdapter
@@ -105,7 +105,11 @@ def _list_tensors(file: Path) -> Iterator[tuple[str, Stored]]:
             if tensor.dtype in FLOATS:
                 yield key, Stored(FLOATS[tensor.dtype], tuple(tensor.shape))
         return
-    with safe_open(file, "pt") as tensors:
+    try:
+        tensors = safe_open(file, "pt")
+    except SafetensorError as error:
+        raise ValueError(f"{file.name} is cut short or damaged ({error}); copy it again") from None
+    with tensors:
         for key in tensors.offset_keys():
             tensor = tensors.get_slice(key)
             if format := FORMATS.get(tensor.get_dtype()):

@@ -53,9 +53,7 @@ class DiskCache:
                 return _map(path, version)
         except OSError as error:
             cure = "see --weight-cache and --weight-cache-size"
-            log.warning(
-                "%s keeps nothing for the next start: %s; %s", self._folder, error, cure
-            )
+            log.warning("%s keeps nothing for the next start: %s; %s", self._folder, error, cure)
             return None
 
     def _path(self, name: str) -> Path:

@@ -1,6 +1,5 @@
 """The device and the kernels that the fused decoder gets."""
 
-import importlib.util
 import logging
 from typing import Any
 
@@ -68,8 +67,8 @@ def check_room(settings: Settings, device: torch.device, size: int) -> None:
 
 
 def _llamacpp_has_gpu() -> bool:
-    if importlib.util.find_spec("llama_cpp") is None:
+    try:
+        import llama_cpp
+    except ImportError:
         return False
-    import llama_cpp
-
     return bool(llama_cpp.llama_supports_gpu_offload())

@@ -1,0 +1,68 @@
+"""Writes a checkpoint as a GGUF file, with the `gguf` package alone."""
+
+import gguf
+import numpy as np
+import torch
+import transformers
+
+from tests.support.gguf_vocabulary import add_tokenizer
+
+Type = gguf.GGMLQuantizationType
+# Where a block of these types has its fp16 multipliers. The package cannot quantize to them.
+MULTIPLIERS = {"Q4_K": (0, 2), "Q5_K": (0, 2), "Q6_K": (208,), "Q2_K": (80, 82)}
+
+
+def blocks_of(weights, kind):
+    """For a K type they are random, and have nothing of `weights` but the shape."""
+    if kind not in MULTIPLIERS:
+        return gguf.quantize(weights, Type[kind])
+    dice = np.random.default_rng(abs(int(1e6 * weights[0, 0])))
+    size = gguf.GGML_QUANT_SIZES[Type[kind]][1]
+    blocks = dice.integers(0, 256, (len(weights), weights.shape[1] // 256, size), np.uint8)
+    scale = 1e-4 if kind == "Q4_K" else 4e-5
+    for place, factor in zip(MULTIPLIERS[kind], (1, 7.5 if kind == "Q4_K" else 15.5), strict=False):
+        values = scale * factor * dice.uniform(0.5, 1, (*blocks.shape[:2], 1))
+        blocks[..., place : place + 2] = values.astype(np.float16).view(np.uint8)
+    return blocks.reshape(len(weights), -1)
+
+
+def save_gguf(path, checkpoint, kind, *, edit=None, pre="gpt-2", **writer_options):
+    """`kind` is a type's name, or a function from a tensor's name to one."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.float32)
+    config, family = model.config, model.config.model_type
+    writer = gguf.GGUFWriter(path, family, **writer_options)
+    writer.add_block_count(config.num_hidden_layers)
+    writer.add_context_length(config.max_position_embeddings)
+    writer.add_embedding_length(config.hidden_size)
+    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_head_count(config.num_attention_heads)
+    writer.add_head_count_kv(config.num_key_value_heads)
+    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+    writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
+    head_dim = model.model.layers[0].self_attn.head_dim
+    for add in writer.add_key_length, writer.add_value_length, writer.add_rope_dimension_count:
+        add(head_dim)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(checkpoint)
+    add_tokenizer(writer, tokenizer, pre, config.vocab_size)
+
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[family.upper()], config.num_hidden_layers)
+    for name, tensor in model.named_parameters():
+        weights, name = tensor.detach().numpy(), names.get_name(name, (".weight", ".bias"))
+        if family == "llama" and name.split(".")[-2] in ("attn_q", "attn_k"):
+            halves = weights.reshape(-1, 2, head_dim // 2, *weights.shape[1:])
+            weights = halves.swapaxes(1, 2).reshape(weights.shape)
+        own = "F32" if weights.ndim == 1 else kind(name) if callable(kind) else kind
+        writer.add_tensor(name, blocks_of(weights, own), raw_dtype=Type[own])
+    if edit:
+        edit(writer)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+def dequantized(path):
+    """Plain transformers in fp32, on the file's own values."""
+    loader = transformers.AutoModelForCausalLM
+    return loader.from_pretrained(path.parent, gguf_file=path.name, dtype=torch.float32).eval()
