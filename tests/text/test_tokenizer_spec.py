@@ -122,6 +122,12 @@ def test_a_chat_format_in_python_has_no_spec_and_still_works():
     assert HfTokenizer(source).for_constraints().eos_tokens == [2]
 
 
+def test_splitting_special_tokens_is_a_setting_that_the_json_lacks():
+    source = tiny_tokenizer()
+    source.split_special_tokens = True
+    assert spec_from_hf(source) is None
+
+
 def test_a_step_in_python_has_no_spec_and_still_works():
     class Upper:
         def normalize(self, text):

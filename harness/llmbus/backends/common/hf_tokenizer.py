@@ -15,7 +15,8 @@ def spec_from_hf(
 
     None if data alone cannot do what the tokenizer does; `HfTokenizer` can.
     """
-    if _overrides(tokenizer, "encode") or _renders_for_itself(tokenizer):
+    encodes_for_itself = _overrides(tokenizer, "encode") or tokenizer.split_special_tokens
+    if encodes_for_itself or _renders_for_itself(tokenizer):
         return None
     spec = _describe(tokenizer, eos_ids, rows)
     return spec if spec.tokenizer_json else None
