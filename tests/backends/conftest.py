@@ -51,6 +51,10 @@ def on_vllm(server, scratch):
     flags = [SMOL, "--backend", "vllm", "--torch-dtype", "fp32", "--cache-memory", "256MiB"]
     own = "--enforce-eager --lora-target-modules qkv_proj o_proj"
     flags += ["--engine-args", f"{own} --scheduler-cls tests.backends.vllm_fault.Fragile"]
+    return in_vllm_venv(server, scratch, *flags, adapter_dir=scratch / "adapters")
+
+
+def in_vllm_venv(server, scratch, *flags, adapter_dir=None):
     sources = [ROOT / folder for folder in ("harness", "templates", "plugins")]
     env = {
         "PYTHONPATH": os.pathsep.join(map(str, sources)),
@@ -60,7 +64,7 @@ def on_vllm(server, scratch):
         "TORCH_COMPILE_DISABLE": "1",  # or the first score waits a minute for a compiler
         "TMPDIR": str(scratch),
     }
-    options = {"adapter_dir": scratch / "adapters", "python": VLLM_PYTHON, "env": env}
+    options = {"adapter_dir": adapter_dir, "python": VLLM_PYTHON, "env": env}
     return serving(server, "vllm", *flags, tolerance=0.02, **options)
 
 

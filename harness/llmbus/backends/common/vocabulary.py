@@ -20,6 +20,13 @@ def read_tokenizer(source: str, *, trust_remote_code: bool, revision: str | None
     tokenizer = transformers.AutoTokenizer.from_pretrained(
         source, trust_remote_code=trust_remote_code, revision=revision, mistral_format=False
     )
+    vocab_file = str(getattr(tokenizer, "vocab_file", ""))
+    if vocab_file.endswith("tekken.json") and tokenizer.bos_token is None:
+        # With no tokenizer_config.json beside it, AutoTokenizer finds no BOS, EOS or template.
+        from transformers.integrations.mistral import convert_tekken_tokenizer
+
+        tokenizer = convert_tekken_tokenizer(vocab_file)
+        tokenizer.add_bos_token = True
     # Where the files are missing, transformers makes a tokenizer of special tokens alone.
     if len(tokenizer) - len(tokenizer.added_tokens_decoder) < 4:
         raise ValueError("it has no tokenizer; copy the tokenizer's files into its folder")
