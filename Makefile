@@ -3,12 +3,12 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 KERNELS := $(wildcard harness/llmbus/kernels/c/*)
 
-.PHONY: run test test-backends test-slow test-gpu lint redis
+.PHONY: run test test-backends test-slow test-gpu lint redis arm
 
 run: $(INSTALLED) redis ## Chat with a small model behind a private Redis
 	@$(BIN)/llmbus demo $(ARGS)
 
-test: $(INSTALLED) redis
+test: $(INSTALLED) redis arm
 	$(BIN)/pytest $(ARGS)
 
 test-backends: $(INSTALLED) redis ## One contract on transformers, llama.cpp and vLLM
@@ -29,7 +29,11 @@ lint: $(INSTALLED)
 	$(BIN)/lint-imports
 
 redis:
-	@scripts/ensure-redis
+	@scripts/ensure redis-server redis-server redis
+
+arm: # Without these, only the tests of the Arm kernels fail.
+	-@scripts/ensure aarch64-linux-gnu-gcc gcc-aarch64-linux-gnu
+	-@scripts/ensure qemu-aarch64 qemu-user
 
 $(INSTALLED): pyproject.toml constraints.txt setup.py $(KERNELS)
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("llmbus needs Python 3.11 or later: make PYTHON=python3.11")'

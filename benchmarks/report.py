@@ -1,16 +1,31 @@
 """Tables and a chart, drawn from a result file."""
 
+from collections.abc import Container
 from html import escape
 from typing import Any
 
-from benchmarks.systems import PEERS
+from benchmarks.systems import OURS, PEERS
 
 HEADLINE = ("solo", "burst", "chat")
-_ROW, _LABEL, _PANEL = 20, 130, 220
+_ROW, _LABEL, _PANEL = 20, 190, 220
 
 
 def _rate(found: dict[str, Any], workload: str) -> float | None:
     return found.get(workload, {}).get("tokens_per_second")
+
+
+def _best(systems: dict[str, Any], names: Container[str], kind: str, workload: str) -> float:
+    """Among those on one type of file; or, for no type, among all of them."""
+    rates = [0.0]
+    for label, found in systems.items():
+        name, _, own_kind = label.partition("@")
+        if name in names and kind in ("", own_kind):
+            rates.append(_rate(found, workload) or 0)
+    return max(rates)
+
+
+def _kinds(systems: dict[str, Any]) -> list[str]:
+    return list(dict.fromkeys(label.partition("@")[2] for label in systems if "@" in label))
 
 
 def tables(results: dict[str, Any]) -> str:
@@ -23,12 +38,14 @@ def tables(results: dict[str, Any]) -> str:
                 cells = [_rate(found, workload) for workload in HEADLINE]
                 cells += [found["ready_seconds"], found.get("burst", {}).get("peak_megabytes")]
                 lines.append(f"| {name} | " + " | ".join(str(cell or "") for cell in cells) + " |")
-        ratios = []
-        for workload in HEADLINE:
-            best = max(_rate(systems.get(peer, {}), workload) or 0 for peer in PEERS)
-            ours = _rate(systems.get("llmbus", {}), workload)
-            ratios.append(f"**{ours / best:.2f}x**" if ours and best else "")
-        lines += [f"| **llmbus over the best peer** | {' | '.join(ratios)} | | |", ""]
+        for kind in [*_kinds(systems), ""]:
+            ratios = []
+            for workload in HEADLINE:
+                ours, theirs = (_best(systems, side, kind, workload) for side in (OURS, PEERS))
+                ratios.append(f"**{ours / theirs:.2f}x**" if ours and theirs else "")
+            title = f"llmbus over the best peer, {f'on {kind}' if kind else 'at any width'}"
+            lines.append(f"| **{title}** | {' | '.join(ratios)} | | |")
+        lines.append("")
     return "\n".join(lines)
 
 
@@ -39,7 +56,7 @@ def chart(results: dict[str, Any]) -> str:
         parts.append(f'<text x="{x:.0f}" y="{y + 14}" {style}>{escape(words)}</text>')
 
     for model, systems in results["models"].items():
-        shown = {name: found for name, found in systems.items() if name in ("llmbus", *PEERS)}
+        shown = {n: found for n, found in systems.items() if n.partition("@")[0] in OURS | PEERS}
         y += 10
         text(8, model.rpartition("/")[2].removesuffix("-Instruct"), 'font-weight="bold"')
         for column, workload in enumerate(HEADLINE):
@@ -52,7 +69,7 @@ def chart(results: dict[str, Any]) -> str:
                 if rate := _rate(found, workload):
                     most = max(_rate(other, workload) or 0 for other in shown.values())
                     width = (_PANEL - 50) * rate / most
-                    colour = "#1f6feb" if name == "llmbus" else "#9aa4af"
+                    colour = "#1f6feb" if name.startswith("llmbus") else "#9aa4af"
                     box = f'x="{x}" y="{y + 3}" width="{width:.0f}" height="14" fill="{colour}"'
                     parts.append(f"<rect {box}/>")
                     text(x + width + 4, f"{rate:.0f}")

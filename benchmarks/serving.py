@@ -14,7 +14,7 @@ import psutil
 import uvloop
 
 from benchmarks import machine, report
-from benchmarks.systems import SYSTEMS, Running
+from benchmarks.systems import SYSTEMS, Running, start
 from benchmarks.workloads import GREEDY, WORKLOADS, Answer, Words
 
 
@@ -68,7 +68,7 @@ async def run(options: argparse.Namespace, results: dict[str, Any]) -> None:
         systems: dict[str, Running] = {}
         for name in options.systems:
             began = time.perf_counter()
-            systems[name] = await stack.enter_async_context(SYSTEMS[name](options))
+            systems[name] = await stack.enter_async_context(start(name, options))
             found.setdefault(name, {})["ready_seconds"] = round(time.perf_counter() - began, 1)
             systems[name].rest()
         for workload in options.workloads:
@@ -88,7 +88,7 @@ async def run(options: argparse.Namespace, results: dict[str, Any]) -> None:
 def system_with_workloads(text: str) -> tuple[str, list[str]]:
     name, _, listed = text.partition(":")
     workloads = listed.split(",") if listed else list(WORKLOADS)
-    if name not in SYSTEMS or not WORKLOADS.keys() >= set(workloads):
+    if name.partition("@")[0] not in SYSTEMS or not WORKLOADS.keys() >= set(workloads):
         raise argparse.ArgumentTypeError(f"{text} is unknown; see --help")
     return name, workloads
 
@@ -100,7 +100,7 @@ def main() -> None:
         "--systems",
         nargs="*",
         type=system_with_workloads,
-        metavar="NAME[:WORKLOAD,...]",
+        metavar="NAME[@TYPE][:WORKLOAD,...]",
         help=f"of {', '.join(SYSTEMS)} (default: llmbus and the peers that can run)",
     )
     parser.add_argument(
@@ -109,18 +109,24 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--llama-server", help="the program, built for this machine")
-    parser.add_argument("--gguf", help="the model as a bf16 GGUF file")
-    parser.add_argument("--gguf-q8", help="the model as a Q8_0 GGUF file")
+    parser.add_argument(
+        "--gguf", nargs="*", default=[], dest="files", metavar="TYPE=FILE", help="of that model"
+    )
     parser.add_argument("--vllm-python", help="the Python of an environment that has vLLM")
     parser.add_argument("--vllm-cache", default="2", metavar="GIB", help="on a CPU (default: 2)")
     parser.add_argument("--results", type=Path, default=Path("benchmarks/results.json"))
     options = parser.parse_args()
+    options.files = dict(each.split("=", 1) for each in options.files)
     if options.systems is None:
         names = ["llmbus", "generate"]
-        names += ["llama-server", "llama-server-kvu"] if options.llama_server else []
+        readers = ["llmbus", "llama-server", "llama-server-kvu"] if options.llama_server else []
+        names += [f"{name}@{kind}" for kind in options.files for name in readers]
         names += ["vllm", "vllm-fp32"] if options.vllm_python else []
         options.systems = map(system_with_workloads, names)
     options.systems = dict(options.systems)
+    for name, _, kind in (label.partition("@") for label in options.systems):
+        if kind not in options.files and (kind or "llama" in name):
+            parser.error(f"{name} needs @TYPE after its name, and --gguf TYPE=FILE")
 
     results = json.loads(options.results.read_text()) if options.results.exists() else {}
     if results.get("machine", {}).get("name") != machine.name(options.device):

@@ -91,13 +91,13 @@ async def _once_ready(ask: Ask, process: psutil.Process) -> Running:
 async def _llmbus(
     options: Namespace,
     *flags: str,
-    model: str = "",
     python: str = sys.executable,
     overrides: dict[str, Any] | None = None,
     **variables: str,
 ) -> AsyncIterator[Running]:
     port = _free_port()
-    serve = [python, "-m", "llmbus.cli", "serve", model or options.model, "--redis-port", port]
+    serve = [python, "-m", "llmbus.cli", "serve", options.gguf or options.model]
+    serve += ["--redis-port", port]
     # The vLLM environment runs llmbus from this checkout.
     variables["PYTHONPATH"] = os.pathsep.join(["harness", "templates", "plugins"])
     serve += ["--redis-host", "127.0.0.1", *flags]
@@ -154,11 +154,14 @@ async def _openai(options: Namespace, *command: object, **variables: str) -> Asy
         yield await _once_ready(partial(_ask_openai, port, options.model), server)
 
 
-def _llama_server(options: Namespace, gguf: str, *flags: str) -> Any:
+def _llama_server(options: Namespace, *, unified: bool, flash: bool) -> Any:
     layers = 0 if options.device == "cpu" else 999
     threads = psutil.cpu_count(logical=False)
-    sizes = ["-np", 32, "-c", 32 * 1280, "-t", threads, "-tb", threads, "-ngl", layers]
-    return _openai(options, options.llama_server, "-m", gguf, *sizes, *flags)
+    flags = ["-np", 32, "-t", threads, "-tb", threads, "-ngl", layers]
+    flags += ["--flash-attn", "on" if flash else "off"]
+    # The least that holds the three main workloads: in one pool, or in 32 equal parts.
+    flags += ["--kv-unified", "-c", 8192] if unified else ["--no-kv-unified", "-c", 32 * 1024]
+    return _openai(options, options.llama_server, "-m", options.gguf, *flags)
 
 
 def _vllm_variables(options: Namespace) -> dict[str, str]:
@@ -198,24 +201,40 @@ async def _generate_loop(options: Namespace) -> AsyncIterator[Running]:
         yield await _once_ready(ask, server)
 
 
-_PLAIN = ("--torch-dtype", "bf16", "--no-speculation")
-SYSTEMS: dict[str, Callable[[Namespace], AbstractAsyncContextManager[Running]]] = {
-    "llmbus": lambda o: _llmbus(o, *_PLAIN),
-    "llama-server": lambda o: _llama_server(o, o.gguf, "--no-kv-unified"),
-    "llama-server-kvu": lambda o: _llama_server(o, o.gguf, "--kv-unified"),
+_PLAIN = "--no-speculation"
+_JSON = {"json_schema": RECORDS}
+Start = Callable[[Namespace], AbstractAsyncContextManager[Running]]
+
+OURS: dict[str, Start] = {
+    "llmbus": lambda o: _llmbus(o, _PLAIN),
+    "llmbus-bits8": lambda o: _llmbus(o, _PLAIN, "--bits", "8"),
+    "llmbus-bits4": lambda o: _llmbus(o, _PLAIN, "--bits", "4"),
+}
+PEERS: dict[str, Start] = {
+    "llama-server": partial(_llama_server, unified=False, flash=True),
+    "llama-server-kvu": partial(_llama_server, unified=True, flash=True),
+    "llama-server-nofa": partial(_llama_server, unified=False, flash=False),
+    "llama-server-kvu-nofa": partial(_llama_server, unified=True, flash=False),
     "vllm": lambda o: _vllm(o, "bfloat16"),
     "vllm-fp32": lambda o: _vllm(o, "float32"),  # its better setting on a CPU without BF16
     "generate": _generate_loop,
-    # For information, and never counted as the best peer:
-    "llama-server-q8_0": lambda o: _llama_server(o, o.gguf_q8, "--no-kv-unified"),
-    "llmbus-speculation": lambda o: _llmbus(o, "--torch-dtype", "bf16"),
-    "llmbus-sampling": lambda o: _llmbus(o, *_PLAIN, overrides={"temperature": None}),
-    "llmbus-schema": lambda o: _llmbus(o, *_PLAIN, overrides={"json_schema": RECORDS}),
-    "llmbus-avx2": lambda o: _llmbus(o, *_PLAIN, "--kernels", "avx2"),
-    "llmbus-torch": lambda o: _llmbus(o, "--no-speculation", "--kernels", "torch"),
-    "llmbus-llamacpp": lambda o: _llmbus(o, "--no-speculation", model=o.gguf),
+}
+# These show what one feature costs or saves, and count in no ratio.
+FEATURES: dict[str, Start] = {
+    "llmbus-speculation": _llmbus,
+    "llmbus-sampling": lambda o: _llmbus(o, _PLAIN, overrides={"temperature": None}),
+    "llmbus-schema": lambda o: _llmbus(o, overrides=_JSON),
+    "llmbus-avx2": lambda o: _llmbus(o, _PLAIN, "--kernels", "avx2"),
+    "llmbus-torch": lambda o: _llmbus(o, _PLAIN, "--kernels", "torch"),
+    "llmbus-llamacpp": lambda o: _llmbus(o, _PLAIN, "--backend", "llamacpp"),
     "llmbus-vllm-fp32": lambda o: _llmbus(
         o, "--backend", "vllm", "--torch-dtype", "fp32", python=o.vllm_python, **_vllm_variables(o)
     ),
 }
-PEERS = ("llama-server", "llama-server-kvu", "vllm", "vllm-fp32", "generate")
+SYSTEMS = OURS | PEERS | FEATURES
+
+
+def start(label: str, options: Namespace) -> AbstractAsyncContextManager[Running]:
+    """A label is a system's name, and `@TYPE` if it is to serve that GGUF file."""
+    name, _, kind = label.partition("@")
+    return SYSTEMS[name](Namespace(**vars(options), gguf=options.files.get(kind)))

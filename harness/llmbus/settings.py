@@ -121,7 +121,7 @@ class Settings:
     time_slice: Seconds | None = _flag(
         ENGINE, None, "long requests take turns of this length while others wait", "SECONDS"
     )
-    no_speculation: bool = _flag(ENGINE, False, "never verify guessed tokens")
+    no_speculation: bool = _flag(ENGINE, False, "never verify guessed or forced tokens")
     threads: Annotated[int, Meta(ge=1, le=1024)] | None = _flag(
         ENGINE, None, "unset is the cores that the container may use", "N"
     )

@@ -41,9 +41,14 @@ def on_llamacpp(server, kind, tolerance):
     return serving(server, "llamacpp", *flags, tolerance=tolerance)
 
 
-def on_transformers(server):
+def on_native_gguf(server):
+    flags = [MODELS / "smol-q8_0.gguf", "--adapter", f"tuned={MODELS}/lora"]
+    return serving(server, "native", *flags, tolerance=0.8)
+
+
+def on_native(server):
     flags = [SMOL, "--torch-dtype", "fp32", "--adapter", f"tuned={MODELS}/lora"]
-    return serving(server, "transformers", *flags, tolerance=0.02)
+    return serving(server, "native", *flags, tolerance=0.02)
 
 
 def on_vllm(server, scratch):
@@ -75,13 +80,16 @@ def vllm(server, tmp_path_factory):
         yield served
 
 
-@pytest.fixture(scope="module", params=["transformers", "llamacpp-bf16", "llamacpp-q8_0", "vllm"])
+@pytest.fixture(
+    scope="module", params=["native", "native-q8_0", "llamacpp-bf16", "llamacpp-q8_0", "vllm"]
+)
 def served(request, server):
     if request.param == "vllm":
         yield request.getfixturevalue("vllm")
         return
     start = {
-        "transformers": lambda: on_transformers(server),
+        "native": lambda: on_native(server),
+        "native-q8_0": lambda: on_native_gguf(server),
         "llamacpp-bf16": lambda: on_llamacpp(server, "bf16", 0.15),
         "llamacpp-q8_0": lambda: on_llamacpp(server, "q8_0", 0.8),
     }

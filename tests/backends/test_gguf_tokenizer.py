@@ -10,10 +10,11 @@ import pytest
 import transformers
 
 from llmbus.backends.common.tokenizer_spec import SpecTokenizer
+from llmbus.backends.interface import NotFused
 from llmbus.backends.llamacpp.tokenizer import GgufTokenizer
 from llmbus.backends.native.gguf_file import read_gguf
 from llmbus.backends.native.gguf_pre_tokenizers import PRE_TOKENIZERS
-from llmbus.backends.native.gguf_tokenizer import spec_from_gguf, why_not
+from llmbus.backends.native.gguf_tokenizer import spec_from_gguf
 from tests.backends.prepare import LLAMA_CPP, SMOL
 from tests.support.gguf_vocabulary import (
     add_sentencepiece,
@@ -89,7 +90,8 @@ def test_real_vocabularies(name):
     "name", ["baichuan", "bert-bge", "deepseek-coder", "falcon", "gemma-4", "phi-3"]
 )
 def test_vocabularies_that_stay_with_llama_cpp(name):
-    assert why_not(read_gguf(stock(name)).metadata)
+    with pytest.raises(NotFused):
+        spec_from_gguf(read_gguf(stock(name)).metadata)
 
 
 @pytest.mark.parametrize("name", ["gpt-neox", "llama-spm", "qwen2"])

@@ -18,7 +18,9 @@ Q8 = MODELS / "smol-q8_0.gguf"
 
 
 def load(path, **settings):
-    return load_model(Settings(model=str(path), **{"max_context": 256} | settings))
+    return load_model(
+        Settings(model=str(path), backend="llamacpp", **{"max_context": 256} | settings)
+    )
 
 
 def check(folder, job, outputs):

@@ -93,7 +93,7 @@ def test_bits_fall_back_on_bitsandbytes(tiny, tmp_path):
 
 @pytest.mark.parametrize("family", ["qwen2", "mixtral"])
 def test_yarn_extends_the_context(tmp_path, family):
-    folder = save_tiny(tmp_path, family, max_position_embeddings=64)
+    folder = save_tiny(tmp_path, family, max_position_embeddings=64, head_dim=8)
     yarn = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
     edit_config(folder, without=["rope_parameters"], rope_scaling=yarn)
     assert load(folder).context == 64

@@ -46,8 +46,8 @@ def save_gguf(path, checkpoint, kind, *, edit=None, pre="gpt-2", **writer_option
     add_tokenizer(writer, tokenizer, pre, config.vocab_size)
 
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[family.upper()], config.num_hidden_layers)
-    for name, tensor in model.named_parameters():
-        weights, name = tensor.detach().numpy(), names.get_name(name, (".weight", ".bias"))
+    for key, tensor in model.named_parameters():
+        weights, name = tensor.detach().numpy(), names.get_name(key, (".weight", ".bias"))
         if family == "llama" and name.split(".")[-2] in ("attn_q", "attn_k"):
             halves = weights.reshape(-1, 2, head_dim // 2, *weights.shape[1:])
             weights = halves.swapaxes(1, 2).reshape(weights.shape)

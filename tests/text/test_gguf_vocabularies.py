@@ -1,5 +1,6 @@
 """Tokenizers from GGUF files, against their originals. tests/backends compares with llama.cpp."""
 
+import contextlib
 import random
 import re
 
@@ -9,7 +10,8 @@ import transformers
 
 from llmbus.backends.common.constraints import Compiler
 from llmbus.backends.common.tokenizer_spec import SpecTokenizer
-from llmbus.backends.native.gguf_tokenizer import spec_from_gguf, why_not
+from llmbus.backends.interface import NotFused
+from llmbus.backends.native.gguf_tokenizer import spec_from_gguf
 from tests.support.chats import rendered_by_both
 from tests.support.gguf_vocabulary import (
     add_sentencepiece,
@@ -51,7 +53,6 @@ def extended(metadata, types, score=-1e9):
 
 
 def tokenizer(metadata):
-    assert why_not(metadata) is None
     return SpecTokenizer(spec_from_gguf(metadata))
 
 
@@ -151,7 +152,9 @@ def test_any_tokens_that_a_constraint_allows_spell_a_match(request, kind):
     ],
 )
 def test_what_cannot_be_exact_is_refused(request, kind, change, reason):
-    assert reason in why_not(change(request.getfixturevalue(kind)))
+    with pytest.raises(NotFused) as refusal:
+        spec_from_gguf(change(request.getfixturevalue(kind)))
+    assert reason in str(refusal.value)
 
 
 def test_odd_metadata_is_refused_or_works(tiny, pieces):
@@ -173,6 +176,6 @@ def test_odd_metadata_is_refused_or_works(tiny, pieces):
     for metadata in (tiny, pieces):
         for key in [*metadata, *more]:
             for value in odd:
-                if why_not(damaged := metadata | {key: value}) is None:
-                    ours = tokenizer(damaged)
+                with contextlib.suppress(NotFused):
+                    ours = tokenizer(metadata | {key: value})
                     assert ours.decode(ours.encode("a b")) == "a b"

@@ -15,7 +15,6 @@ from llmbus.backends.native.families import family_of, spec_of
 from llmbus.backends.native.gguf_blocks import read_blocks
 from llmbus.backends.native.gguf_file import GgufTensor, read_gguf
 from llmbus.backends.native.gguf_tokenizer import spec_from_gguf
-from llmbus.backends.native.gguf_vocabulary import Unsupported
 from llmbus.backends.native.source import Stored, check_tensors
 from llmbus.kernels.formats import FORMATS, Floats, Quantized
 from llmbus.protocol.values import shorten
@@ -82,10 +81,7 @@ class GgufSource:
 
     def tokenizer(self, adapter: SavedAdapter | None) -> TokenizerSpec:
         """Always the file's own: an adapter's can only be the same, or unusable."""
-        try:
-            return spec_from_gguf(self._file.metadata)
-        except Unsupported as reason:
-            raise NotFused(str(reason)) from None
+        return spec_from_gguf(self._file.metadata)
 
     def _config(self, architecture: str) -> dict[str, Any]:
         tensors, prefix = self._file.tensors, f"{architecture}."

@@ -10,13 +10,9 @@ import msgspec
 from tokenizers.pre_tokenizers import ByteLevel
 
 from llmbus.backends.common.tokenizer_spec import TokenizerSpec, added_token
+from llmbus.backends.interface import NotFused
 from llmbus.backends.native.gguf_pre_tokenizers import PRE_TOKENIZERS
-from llmbus.backends.native.gguf_vocabulary import (
-    Unsupported,
-    Vocabulary,
-    read_key,
-    read_vocabulary,
-)
+from llmbus.backends.native.gguf_vocabulary import Vocabulary, read_key, read_vocabulary
 from llmbus.protocol.values import shorten
 
 Json = dict[str, Any]
@@ -33,22 +29,13 @@ _BYTE_ALPHABET = frozenset(ByteLevel.alphabet())
 _NEVER_IN_UTF8 = frozenset(map(chr, [0xC0, 0xC1, *range(0xF5, 0x100)]))
 
 
-def why_not(metadata: Mapping[str, Any]) -> str | None:
-    """Why `spec_from_gguf` would refuse, as a clause about the file."""
-    try:
-        spec_from_gguf(metadata)
-    except Unsupported as reason:
-        return str(reason)
-    return None
-
-
 def spec_from_gguf(metadata: Mapping[str, Any]) -> TokenizerSpec:
     model = read_key(metadata, "ggml.model", str, "none")
     if model not in ("gpt2", "llama"):
-        raise Unsupported(f"its tokenizer, {shorten(model)!r}, is not supported")
+        raise NotFused(f"its tokenizer, {shorten(model)!r}, is not supported")
     name = str(metadata.get("general.name")).lower()
     if "phi-3" in name or "phi3" in name or "modern-bert" in name:
-        raise Unsupported("llama.cpp strips the spaces beside this model's special tokens")
+        raise NotFused("llama.cpp strips the spaces beside this model's special tokens")
     vocabulary = read_vocabulary(metadata, model)
     steps, usually_bos = (_byte_level if model == "gpt2" else _sentencepiece)(metadata, vocabulary)
     _refuse_overlaps(sorted(vocabulary.added))
@@ -84,26 +71,26 @@ def _byte_level(metadata: Mapping[str, Any], vocabulary: Vocabulary) -> tuple[Js
     """The steps of the tokenizer, and whether its kind starts a text with a BOS."""
     name = read_key(metadata, "ggml.pre", str) or "default"
     if name not in PRE_TOKENIZERS:
-        raise Unsupported(f"its pre-tokenizer, {shorten(name)!r}, is not supported")
+        raise NotFused(f"its pre-tokenizer, {shorten(name)!r}, is not supported")
     if read_key(metadata, "ggml.metaspace.prepend_scheme", str, "never") != "never":
-        raise Unsupported("it puts a SentencePiece space before a byte-level BPE")
+        raise NotFused("it puts a SentencePiece space before a byte-level BPE")
     rule = PRE_TOKENIZERS[name]
     splits = [*(_split(pattern, "Isolated") for pattern in rule.patterns), _BYTE_LEVEL]
     # A byte without a token is dropped, and must still keep its neighbours from merging.
     if missing := _BYTE_ALPHABET - _NEVER_IN_UTF8 - vocabulary.ids.keys():
         if rule.ignore_merges:
-            raise Unsupported(f"it lacks tokens for some bytes, which {name} needs")
+            raise NotFused(f"it lacks tokens for some bytes, which {name} needs")
         splits.append(_split(f"[{_literal(sorted(missing))}]", "Removed"))
 
     stored = read_key(metadata, "ggml.merges", list[str])
     if stored is None:
-        raise Unsupported("it has no merges")
+        raise NotFused("it has no merges")
     halves = (merge.partition(" ") for merge in dict.fromkeys(stored))
     merges = _reachable(((left, right) for left, _, right in halves), vocabulary)
     # The decoder and llguidance would take its "ü" for the byte that this stands for elsewhere.
     for token in vocabulary.added:
         if not token.isascii() and _BYTE_ALPHABET.issuperset(token):
-            raise Unsupported(f"its added token {shorten(token)!r} reads as other bytes")
+            raise NotFused(f"its added token {shorten(token)!r} reads as other bytes")
     steps = {
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": splits},
         "model": _bpe(vocabulary, merges, ignore_merges=rule.ignore_merges),
@@ -114,10 +101,10 @@ def _byte_level(metadata: Mapping[str, Any], vocabulary: Vocabulary) -> tuple[Js
 
 def _sentencepiece(metadata: Mapping[str, Any], vocabulary: Vocabulary) -> tuple[Json, bool]:
     if any(f"<0x{byte:02X}>" not in vocabulary.ids for byte in range(256)):
-        raise Unsupported("it lacks tokens for some bytes")
+        raise NotFused("it lacks tokens for some bytes")
     scores = read_key(metadata, "ggml.scores", list[float], [])
     if len(scores) != len(vocabulary.tokens) or any(map(math.isnan, scores)):
-        raise Unsupported("it lacks a score for some tokens")
+        raise NotFused("it lacks a score for some tokens")
     normalizers = [_replace(" ", _SPACE)]
     respellings = [_keep_spelling(token) for token in vocabulary.added if _SPACE in token]
     decoders = [_replace(_SPACE, " "), *respellings, {"type": "ByteFallback"}, {"type": "Fuse"}]
@@ -145,7 +132,7 @@ def _merges_by_score(vocabulary: Vocabulary, scores: list[float]) -> list[Pair]:
     made = {left + right for left, right in merges}
     counts = Counter(score[token] for token in made)
     if any(counts[score[token]] > 1 and token.strip(_SPACE) for token in made):
-        raise Unsupported("its tokens' scores do not rank them")
+        raise NotFused("its tokens' scores do not rank them")
     return merges
 
 
@@ -156,7 +143,7 @@ def _reachable(pairs: Iterable[Pair], vocabulary: Vocabulary) -> list[Pair]:
         if left in ids and right in ids and left + right in ids:
             merges.append((left, right))
         elif (left in ids or len(left) == 1) and (right in ids or len(right) == 1):
-            raise Unsupported(f"it merges {shorten(left + right)!r}, but lacks it or a half of it")
+            raise NotFused(f"it merges {shorten(left + right)!r}, but lacks it or a half of it")
     return merges
 
 
@@ -169,9 +156,7 @@ def _refuse_overlaps(tokens: list[str]) -> None:
             while place < len(tokens) and (other := tokens[place]).startswith(ending):
                 # Runs of one character are cut alike either way.
                 if other != token and len(other) >= len(token) and len(set(token + other)) > 1:
-                    raise Unsupported(
-                        f"its tokens {shorten(token)!r} and {shorten(other)!r} overlap"
-                    )
+                    raise NotFused(f"its tokens {shorten(token)!r} and {shorten(other)!r} overlap")
                 place += 1
 
 

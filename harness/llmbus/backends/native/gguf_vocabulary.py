@@ -6,6 +6,8 @@ from typing import Any
 
 import msgspec
 
+from llmbus.backends.interface import NotFused
+
 MAX_TOKEN_LENGTH = 1024
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED, _BYTE = range(1, 7)
@@ -35,10 +37,6 @@ _HARMONY_MARKERS = "<|start|> <|channel|> <|constrain|> <|message|>"
 _OTHER_FAMILIES = ("<|tool_response>", "<|plamo:eos|>", '<rfl:parameter name="')
 
 
-class Unsupported(ValueError):
-    """llama.cpp's ids cannot be promised for this vocabulary."""
-
-
 @dataclass(frozen=True)
 class Vocabulary:
     tokens: list[str]
@@ -62,7 +60,7 @@ def read_key(metadata: Mapping[str, Any], name: str, kind: Any, default: Any = N
     try:
         return msgspec.convert(metadata[key], kind)
     except (msgspec.ValidationError, UnicodeError) as error:
-        raise Unsupported(f"its {key} is malformed ({error})") from None
+        raise NotFused(f"its {key} is malformed ({error})") from None
 
 
 def read_vocabulary(metadata: Mapping[str, Any], model: str) -> Vocabulary:
@@ -70,11 +68,11 @@ def read_vocabulary(metadata: Mapping[str, Any], model: str) -> Vocabulary:
     types = read_key(metadata, "ggml.token_type", list[int], [_NORMAL] * len(tokens))
     all_ids = {token: i for i, token in enumerate(tokens)}
     if len(all_ids) < len(tokens) or len(types) != len(tokens):
-        raise Unsupported("it has a token twice, or not one type for each token")
+        raise NotFused("it has a token twice, or not one type for each token")
     if model == "gpt2" and _BYTE in types:
-        raise Unsupported("it mixes byte tokens into a byte-level BPE")
+        raise NotFused("it mixes byte tokens into a byte-level BPE")
     if marker := next((token for token in _OTHER_FAMILIES if token in all_ids), None):
-        raise Unsupported(f"the family that has the token {marker} is not supported")
+        raise NotFused(f"the family that has the token {marker} is not supported")
 
     def of_type(*wanted: int) -> set[int]:
         return {i for i, kind in enumerate(types) if kind in wanted}
@@ -95,7 +93,7 @@ def read_vocabulary(metadata: Mapping[str, Any], model: str) -> Vocabulary:
             found = spelled(spellings)
             special |= found
         if len(found) > 1:  # llama.cpp would take whichever its hash table lists first
-            raise Unsupported(f"it has several of the tokens {spellings}")
+            raise NotFused(f"it has several of the tokens {spellings}")
         if names in _ENDING_INFILL_MARKERS:
             ends |= found
 
@@ -124,12 +122,12 @@ def read_vocabulary(metadata: Mapping[str, Any], model: str) -> Vocabulary:
 def _read_tokens(metadata: Mapping[str, Any]) -> list[str]:
     stored = read_key(metadata, "ggml.tokens", list[str])
     if not stored:
-        raise Unsupported("it has no tokens")
+        raise NotFused("it has no tokens")
     if max(map(len, stored)) > MAX_TOKEN_LENGTH:
-        raise Unsupported(f"it has a token of more than {MAX_TOKEN_LENGTH:,} characters")
+        raise NotFused(f"it has a token of more than {MAX_TOKEN_LENGTH:,} characters")
     try:
         "".join(stored).encode()
     except UnicodeError:
-        raise Unsupported("it has a token that is not UTF-8") from None
+        raise NotFused("it has a token that is not UTF-8") from None
     # llama.cpp reads each as a C string, and names the empty ones.
     return [token.partition("\0")[0] or f"[EMPTY_{i}]" for i, token in enumerate(stored)]
