@@ -309,6 +309,13 @@ def test_a_prompt_advances_even_where_streams_alone_overrun_the_step():
     assert len(read_beside_streams(simulation, [7] * 80)) == 1 + 10
 
 
+def test_prompts_get_half_of_a_step_that_many_streams_fill():
+    simulation, _ = four_streams(costing(0.2, 0.02, 0))
+    for _ in range(40):
+        simulation.add(Job([3], 2000))
+    assert len(read_beside_streams(simulation, [7] * 80)) == 1 + 2
+
+
 def test_higher_priority_suspends_lower_work_at_once():
     simulation = Simulation(100, Budget(1, 64, 64))
     simulation.add(Job([1], 100))
@@ -349,7 +356,7 @@ def test_forced_tokens_take_what_prompts_leave_of_a_busy_step():
     for stream in streams:
         stream.drafter = Drafter(lambda: [1, 1, 1])
     simulation.add(Job([2] * 5, 1))
-    assert [len(span.tokens) for span in simulation.step()] == [1 + 3, 1 + 2, *[1] * 10, 5]
+    assert [len(span.tokens) for span in simulation.step()] == [1 + 3, 1 + 3, 1 + 1, *[1] * 9, 5]
 
 
 def test_drafts_back_off_when_they_miss():

@@ -104,7 +104,8 @@ def check_linear(name, format):
                 assert exact.sum() >= 0.9 * rows - 1
             rounded = (name, format) == ("avx512bf16", BF16) or (format in INTEGERS and options)
             assert_close(actual, expected, rounded=rounded)
-            assert torch.equal(actual[-1:], ours.linear(packed, x[-1:])), "batching changed a bit"
+            for alone in slice(1), slice(-1, None):
+                assert torch.equal(actual[alone], ours.linear(packed, x[alone])), "batching shows"
         ids = [outputs - 1, 0]
         expected = linear.weight[0].values()[ids].float()
         assert torch.equal(ours.weight_rows(packed, ids), expected)

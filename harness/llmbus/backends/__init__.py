@@ -7,6 +7,8 @@ import os
 import sys
 from types import ModuleType
 
+from huggingface_hub.utils.tqdm import disable_progress_bars
+
 from llmbus.backends.common.gguf_paths import is_gguf
 from llmbus.backends.interface import Model, NotFused
 from llmbus.protocol import StartupError
@@ -36,6 +38,8 @@ def load_model(settings: Settings) -> Model:
     # Before the libraries read them: no code fetched from the hub, and no thread pool of theirs.
     os.environ.setdefault("USE_HUB_KERNELS", "NO")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    if not sys.stderr.isatty():
+        disable_progress_bars()
     if settings.quantizer != "auto" and not settings.bits:
         raise StartupError("--quantizer needs --bits 4 or --bits 8")
     name = choose_backend(settings)

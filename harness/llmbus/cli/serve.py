@@ -1,6 +1,7 @@
 """`llmbus serve`: runs a worker until it is told to stop."""
 
 import asyncio
+import gc
 import logging
 import os
 import signal
@@ -41,7 +42,14 @@ def main(
 
 
 async def _serve(settings: Settings, load: Callable[[Settings], Model]) -> None:
-    worker = Worker(settings, load)
+    def load_for_good(settings: Settings) -> Model:
+        model = load(settings)
+        # A later collection would visit all that loading has imported, and pause every stream.
+        gc.collect()
+        gc.freeze()
+        return model
+
+    worker = Worker(settings, load_for_good)
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, worker.stop)
     await worker.run()

@@ -135,9 +135,9 @@ class Scheduler:
         budget = self.budget
         if not beside:
             return Room(budget.tokens, keys=math.inf)
-        return self._pacer.room(
-            budget.step_seconds, beside, least=budget.tokens_beside_streams, most=budget.tokens
-        )
+        # So many streams may fill the time by themselves. Prompts then get half of the step.
+        least = min(max(budget.tokens_beside_streams, len(beside)), budget.tokens)
+        return self._pacer.room(budget.step_seconds, beside, least=least, most=budget.tokens)
 
     def _chunks(self, room: Room) -> list[Span]:
         """Of prompts, by rank, until the step is full."""

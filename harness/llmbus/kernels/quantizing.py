@@ -85,7 +85,8 @@ def _search_with_offset(values: Tensor, weights: Tensor, format: Integers) -> Te
 
 
 def _halve(factors: Tensor) -> tuple[Tensor, None, Tensor]:
-    stored = factors.half()
+    # Away from zero where fp16 is coarse, or the largest weights would be out of reach.
+    stored = (factors + 2**-25 * factors.sign()).half()
     return stored, None, stored.float()
 
 

@@ -17,7 +17,7 @@ from llmbus.kernels.quantizing import quantize
 
 log = logging.getLogger(__name__)
 
-_WEIGHTS_AT_ONCE = 1 << 22
+_WEIGHTS_AT_ONCE = 1 << 19  # the search for scales passes over them many times, best in the cache
 _REPORT_SECONDS = 5
 
 

@@ -9,14 +9,12 @@
 #include "panels.h"
 #include "product.h"
 
-/* Adds to each lane of `sums` its codes, of `width` bits, times those of `x`, for some quads. */
-INLINE ints dot(ints sums, const bits *codes, const int32_t *x, int quads, int width);
-
-#ifndef AHEAD
-#define AHEAD 2048
-#define LOCALITY 3
+/* Rows that are summed side by side, where one row alone would leave the core waiting. */
+#ifndef TILE
+#define TILE 1
 #endif
-enum { BAND = 64 /* rows whose sums stay in the L1 cache */, AHEAD_BYTES = AHEAD };
+
+enum { BAND = 64 /* rows whose sums stay in the L1 cache */, PREFETCH_BYTES = 2048 };
 
 /* One group of one row. Its scale comes from that group alone, so no row depends on another. */
 typedef struct {
@@ -25,6 +23,11 @@ typedef struct {
     float scale;
     float sum; /* of its values, which an offset multiplies */
 } Operand;
+
+/* Adds to each row's sums its products with codes of `width` bits, for `quads` from `first` on. */
+INLINE void dot(ints *sums, const bits *codes, const Operand *x, int rows, int first, int quads, int width);
+
+#define EACH_ROW UNROLL for (int r = 0; r < rows; r++)
 
 INLINE void quantize_group(Layout layout, const vec values[GROUP / LANES], Operand *to) {
     vec most = splat(1e-30f), poison = {0}, totals[2] = {0};
@@ -59,15 +62,25 @@ INLINE void quantize_row(Layout layout, const Product *product, int row) {
     }
 }
 
-INLINE vec add_group(Layout layout, vec sum, const Unpacked *w, const Operand *x) {
+/* `sums` is one vector of columns of the first row. */
+INLINE void add_group(Layout layout, const Unpacked *w, const Operand *x, int rows, vec *sums) {
     int quads = layout.halved ? QUADS / 2 : QUADS;
-    vec scaled = to_floats(dot(x->start[0] + (ints){0}, w->codes, x->quads, quads, layout.bits)) * w->scale;
-    if (layout.halved) {
-        ints rest = dot(x->start[1] + (ints){0}, w->codes + quads, x->quads + quads, quads, layout.bits);
-        scaled = add_product(scaled, to_floats(rest), w->second);
+    vec scaled[TILE];
+    UNROLL for (int half = 0; half <= layout.halved; half++) {
+        ints totals[TILE];
+        EACH_ROW totals[r] = (ints){0} + (centre(layout) ? x[r].start[half] : 0);
+        dot(totals, w->codes, x, rows, half * quads, quads, layout.bits);
+        EACH_ROW {
+            vec total = to_floats(totals[r]);
+            if (half) scaled[r] = add_product(scaled[r], total, w->second);
+            else scaled[r] = total * w->scale;
+        }
     }
-    if (layout.offset) sum = add_product(sum, w->second, splat(x->sum));
-    return add_product(sum, scaled, splat(x->scale));
+    EACH_ROW {
+        vec *sum = sums + r * (GROUP / LANES);
+        if (layout.offset) *sum = add_product(*sum, w->second, splat(x[r].sum));
+        *sum = add_product(*sum, scaled[r], splat(x[r].scale));
+    }
 }
 
 INLINE void multiply_panel(Layout layout, const char *panel, int inputs, const Operand *x, int rows,
@@ -75,14 +88,16 @@ INLINE void multiply_panel(Layout layout, const char *panel, int inputs, const O
     const char *group = panel + headers_bytes(layout, inputs);
     for (int g = 0; g < groups(inputs); g++, group += group_bytes(layout), x += rows) {
         UNROLL for (size_t line = 0; line < group_bytes(layout); line += 64)
-            __builtin_prefetch(group + AHEAD_BYTES + line, 0, LOCALITY);
+            __builtin_prefetch(group + PREFETCH_BYTES + line);
         const char *header = panel + g / NEST * header_bytes(layout);
         for (int first = 0; first < GROUP / LANES; first += VECTORS) {
             Unpacked w[VECTORS];
             UNROLL for (int v = 0; v < VECTORS; v++) w[v] = unpack(layout, header, group, (first + v) * LANES);
-            for (int r = 0; r < rows; r++)
-                UNROLL for (int v = 0; v < VECTORS; v++)
-                    sums[r][first + v] = add_group(layout, sums[r][first + v], &w[v], &x[r]);
+            int r = 0;
+            for (; TILE > 1 && r + TILE <= rows; r += TILE)
+                UNROLL for (int v = 0; v < VECTORS; v++) add_group(layout, &w[v], x + r, TILE, &sums[r][first + v]);
+            for (; r < rows; r++)
+                UNROLL for (int v = 0; v < VECTORS; v++) add_group(layout, &w[v], x + r, 1, &sums[r][first + v]);
         }
     }
 }

@@ -4,6 +4,7 @@
 #define INTEGERS integers_avx2
 #define LANES 8
 #define VECTORS 1
+#define TILE 4
 #define Wide __m256i
 #define WIDE(name) _mm256_##name
 

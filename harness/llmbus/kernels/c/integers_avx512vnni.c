@@ -7,10 +7,11 @@
 
 #include "integers.h"
 
-INLINE ints dot(ints sums, const bits *codes, const int32_t *x, int quads, int width) {
+INLINE void dot(ints *sums, const bits *codes, const Operand *x, int rows, int first, int quads, int width) {
     (void)width;
-    UNROLL for (int q = 0; q < quads; q++)
-        sums = (ints)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)codes[q], _mm512_set1_epi32(x[q]));
-    return sums;
+    UNROLL for (int q = first; q < first + quads; q++) EACH_ROW {
+        __m512i values = _mm512_set1_epi32(x[r].quads[q]);
+        sums[r] = (ints)_mm512_dpbusd_epi32((__m512i)sums[r], (__m512i)codes[q], values);
+    }
 }
 #endif

@@ -5,19 +5,58 @@
 
 typedef int16_t shorts __attribute__((vector_size(LANES * 4)));
 
-INLINE ints dot(ints sums, const bits *codes, const int32_t *x, int quads, int width) {
-    /* 8-bit codes go as two of 4 bits. A run of quads then sums to at most 32,004. */
-    int nibbles = width == 8 ? 2 : 1, run = min(quads, width == 8 ? 8 : 128 >> width);
-    UNROLL for (int first = 0; first < quads; first += run) {
-        shorts pairs[2] = {0};
-        UNROLL for (int q = first; q < first + run; q++)
-            UNROLL for (int n = 0; n < nibbles; n++) {
-                bits w = codes[q];
-                if (width == 8) w = w >> 4 * n & 0x0f0f0f0f;
-                pairs[n] += (shorts)WIDE(maddubs_epi16)((Wide)w, (Wide)(x[q] + (ints){0}));
-            }
-        UNROLL for (int n = 0; n < nibbles; n++)
-            sums += (ints)WIDE(madd_epi16)((Wide)pairs[n], WIDE(set1_epi16)(n ? 16 : 1));
+INLINE shorts byte_pairs(bits codes, ints x) { return (shorts)WIDE(maddubs_epi16)((Wide)codes, (Wide)x); }
+
+INLINE ints widened(shorts pairs, int times) {
+    return (ints)WIDE(madd_epi16)((Wide)pairs, WIDE(set1_epi16)(times));
+}
+
+/* Left alone, GCC regroups the additions row by row, and the rows no longer overlap. */
+INLINE shorts in_order(shorts sum) {
+    if (TILE > 1) __asm__ volatile("" : "+x"(sum));
+    return sum;
+}
+
+/* A run of quads sums to at most 32,004. */
+INLINE void dot_of_short_codes(ints *sums, const bits *codes, const Operand *x, int rows, int first,
+                               int quads, int width) {
+    int run = min(quads, 128 >> width);
+    UNROLL for (int done = 0; done < quads; done += run) {
+        shorts pairs[TILE];
+        EACH_ROW pairs[r] = (shorts){0};
+        UNROLL for (int i = 0; i < run; i++) EACH_ROW {
+            int q = first + done + i;
+            pairs[r] = in_order(pairs[r] + byte_pairs(codes[q], x[r].quads[q] + (ints){0}));
+        }
+        EACH_ROW sums[r] += widened(pairs[r], 1);
     }
-    return sums;
+}
+
+#if LANES == 8
+/* Each weight hands its sign to its activation, which leaves the centre out of it too. */
+INLINE void dot_of_bytes(ints *sums, const bits *codes, const Operand *x, int rows) {
+    EACH_ROW sums[r] = (ints){0};
+    UNROLL for (int q = 0; q < QUADS; q++) EACH_ROW {
+        Wide w = (Wide)(codes[q] ^ 0x80808080), signed_x = _mm256_sign_epi8(_mm256_set1_epi32(x[r].quads[q]), w);
+        ints products = widened(byte_pairs((bits)_mm256_abs_epi8(w), (ints)signed_x), 1);
+        sums[r] = (ints)in_order((shorts)(sums[r] + products));
+    }
+}
+#else
+/* AVX-512 has no vpsignb, but has the registers to hold each code as two of 4 bits. */
+INLINE void dot_of_bytes(ints *sums, const bits *codes, const Operand *x, int rows) {
+    EACH_ROW {
+        shorts low = {0}, high = {0};
+        UNROLL for (int q = 0; q < QUADS; q++) {
+            low += byte_pairs(codes[q] & 0x0f0f0f0f, x[r].quads[q] + (ints){0});
+            high += byte_pairs(codes[q] >> 4 & 0x0f0f0f0f, x[r].quads[q] + (ints){0});
+        }
+        sums[r] += widened(low, 1) + widened(high, 16);
+    }
+}
+#endif
+
+INLINE void dot(ints *sums, const bits *codes, const Operand *x, int rows, int first, int quads, int width) {
+    if (width == 8) dot_of_bytes(sums, codes, x, rows);
+    else dot_of_short_codes(sums, codes, x, rows, first, quads, width);
 }

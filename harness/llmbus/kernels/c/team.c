@@ -1,11 +1,8 @@
 #include "team.h"
 
-#include <sched.h>
 #include <time.h>
-#include <stdlib.h>
 
-int SPINS = 2000, NAP = 0;
-__attribute__((constructor)) static void tune(void) { if (getenv("SPINS")) SPINS = atoi(getenv("SPINS")); if (getenv("NAP")) NAP = atoi(getenv("NAP")); }
+enum { SPINS = 2000 /* about 50 microseconds */ };
 
 static void relax(void) {
 #if defined __x86_64__
@@ -15,11 +12,11 @@ static void relax(void) {
 #endif
 }
 
+/* After a long wait the task's thread has probably lost its core. A nap offers it this one. */
 static void await(Counter *counter, int64_t wanted) {
     for (long spins = 0; atomic_load_explicit(&counter->value, memory_order_acquire) < wanted; spins++) {
         if (spins < SPINS) relax();
-        else if (NAP) nanosleep(&(struct timespec){.tv_nsec = NAP}, NULL);
-        else sched_yield();
+        else nanosleep(&(struct timespec){.tv_nsec = 1000}, NULL);
     }
 }
 

@@ -40,10 +40,17 @@ INLINE vec larger(vec a, vec b) {
 #endif
 }
 
+/* Spelt out: where `sum` is a product too, two copies of a loop might each fuse a different one. */
 INLINE vec add_product(vec sum, vec a, vec b) {
 #ifdef SUMS_IN_PLACE
     __asm__("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
     return sum;
+#elif LANES == 16
+    return _mm512_fmadd_ps(a, b, sum);
+#elif LANES == 8
+    return _mm256_fmadd_ps(a, b, sum);
+#elif defined __aarch64__
+    return vfmaq_f32(sum, a, b);
 #else
     return sum + a * b;
 #endif
