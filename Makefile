@@ -11,7 +11,7 @@ run: $(INSTALLED) redis ## Chat with a small model behind a private Redis
 test: $(INSTALLED) redis arm
 	$(BIN)/pytest $(ARGS)
 
-test-backends: $(INSTALLED) redis ## One contract on transformers, llama.cpp and vLLM
+test-backends: $(INSTALLED) redis ## One contract on the fused decoder, llama.cpp and vLLM
 	$(BIN)/python -m tests.backends.prepare
 	$(BIN)/pytest tests/backends $(ARGS)
 

@@ -103,6 +103,7 @@ def test_a_gated_model_with_a_token_and_an_adapter_from_the_hub(serve):
         asked = [{"text": "Hi", "score": ["Hello"], "adapter": name} for name in (None, "base")]
         adapted, bare = (reply["scores"][0]["logprob"] for reply in bus.ask_all(asked))
         assert adapted != pytest.approx(bare, abs=0.01)
+        assert "%|" not in worker.log, "a progress bar would spoil a log file"
         assert TOKEN not in worker.log
 
 
