@@ -41,8 +41,10 @@ def on_llamacpp(server, kind, tolerance):
     return serving(server, "llamacpp", *flags, tolerance=tolerance)
 
 
-def on_native_gguf(server):
-    flags = [MODELS / "smol-q8_0.gguf", "--adapter", f"tuned={MODELS}/lora"]
+def on_native_gguf(server, scratch):
+    # A GGUF adapter in the folder would ask for llama.cpp.
+    shutil.copytree(MODELS / "lora", scratch / "lora", ignore=shutil.ignore_patterns("*.gguf"))
+    flags = [MODELS / "smol-q8_0.gguf", "--adapter", f"tuned={scratch}/lora"]
     return serving(server, "native", *flags, tolerance=0.8)
 
 
@@ -83,13 +85,13 @@ def vllm(server, tmp_path_factory):
 @pytest.fixture(
     scope="module", params=["native", "native-q8_0", "llamacpp-bf16", "llamacpp-q8_0", "vllm"]
 )
-def served(request, server):
+def served(request, server, tmp_path_factory):
     if request.param == "vllm":
         yield request.getfixturevalue("vllm")
         return
     start = {
         "native": lambda: on_native(server),
-        "native-q8_0": lambda: on_native_gguf(server),
+        "native-q8_0": lambda: on_native_gguf(server, tmp_path_factory.mktemp("native")),
         "llamacpp-bf16": lambda: on_llamacpp(server, "bf16", 0.15),
         "llamacpp-q8_0": lambda: on_llamacpp(server, "q8_0", 0.8),
     }

@@ -12,7 +12,7 @@ from tests.backends.worker import RESUMED_SEED
 
 FRANCE = "The capital of France is"
 STORY = "Once upon a time, in a small village by the sea, there lived an old fisherman who"
-QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
+QUESTION = [{"role": "user", "content": "Name the capital of France in one word."}]
 LONG = {"prompt": STORY, "ignore_eos": True, "max_new_tokens": 400, "stream": True}
 PERSON = {
     "type": "object",

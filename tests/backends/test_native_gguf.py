@@ -19,7 +19,7 @@ LLAMA3 = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0
 FAMILIES = {
     "llama3": ("llama", {"rope_parameters": LLAMA3}),
     "mistral": ("mistral", {"sliding_window": None}),
-    "qwen2-yarn": ("qwen2", {"rope_parameters": {"rope_type": "yarn"} | ORIGINAL}),
+    "yarn": ("qwen3", {"rope_parameters": {"rope_type": "yarn"} | ORIGINAL}),
     "qwen3": ("qwen3", {"head_dim": 32}),
 }
 

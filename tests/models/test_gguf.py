@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 
+from llmbus.backends.native import hardware
 from llmbus.engine.jobs import Job
 from llmbus.kernels.formats import FORMATS
 from llmbus.protocol import StartupError
@@ -20,6 +21,7 @@ from tests.support.models import (
     reference_greedy,
     reference_logprobs,
     save_tiny,
+    tiny_tokenizer,
 )
 
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 4}
@@ -102,6 +104,31 @@ def test_peft_adapters_share_a_batch(wide, tmp_path):
             assert (distance(model, wanted, name) < 0.03) == (name == other)
     jobs = [Job(TEXT[:9], 12, adapter=adapter_named(model, name)) for name in expected]
     assert generate(model.backend, jobs) == [generate(model.backend, [job])[0] for job in jobs]
+
+
+def test_the_default_adapter_brings_its_template_and_its_end_token(wide, tmp_path):
+    save_adapter(tmp_path / "a", wide)
+    tokenizer = tiny_tokenizer("{{ messages[0].content }}{{ eos_token }}")
+    tokenizer.eos_token = "<|im_start|>"
+    tokenizer.save_pretrained(tmp_path / "a")
+    path = save_gguf(tmp_path / "m.gguf", wide, "Q8_0")
+    ours = load_file(path, adapter=(f"{tmp_path}/a",)).tokenizer
+    chat = [{"role": "user", "content": "Hi"}]
+    assert ours.render_chat(chat, None, prompt=True) == "Hi<|im_start|>"
+    assert ours.eos_ids == load_file(path).tokenizer.eos_ids | {1}
+
+
+@pytest.mark.usefixtures("without_llamacpp")
+def test_a_gpu_another_adapter_or_too_little_memory_is_left_to_llamacpp(
+    wide, tmp_path, monkeypatch
+):
+    path = save_gguf(tmp_path / "m.gguf", wide, "Q8_0")
+    (tmp_path / "lora").mkdir()
+    monkeypatch.setattr(hardware, "free_memory", iter([1 << 40, 1000]).__next__)
+    causes = {"for a GPU": {"device": "cuda:7"}, "PEFT": {"adapter": (f"{tmp_path}/lora",)}}
+    for cause, settings in (causes | {"GiB are free": {}}).items():
+        with pytest.raises(StartupError, match=rf"{cause}.*pip install '\.\[llamacpp\]'"):
+            load_file(path, **settings)
 
 
 def test_a_file_of_floats_can_be_quantized_and_one_of_integers_cannot(wide, tmp_path):

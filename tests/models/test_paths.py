@@ -128,11 +128,21 @@ def without_its_head(model, folder):
 def with_a_head_trained_apart(model, folder):
     model.save_pretrained(folder)
     weights = {key: w.clone() for key, w in load_file(folder / "model.safetensors").items()}
-    weights["lm_head.weight"] = weights["model.embed_tokens.weight"].flip(0)
+    weights["lm_head.weight"] = weights["model.embed_tokens.weight"].clone()
+    weights["lm_head.weight"][-2:] += 1  # as after training added tokens alone
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
 
 
-@pytest.mark.parametrize("save", [in_shards, pickled, without_its_head, with_a_head_trained_apart])
+def whole_beside_old_shards(model, folder):
+    in_shards(model, folder)
+    weights = {key: 1.1 * w for key, w in model.state_dict().items() if key != "lm_head.weight"}
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+
+
+@pytest.mark.parametrize(
+    "save",
+    [in_shards, pickled, without_its_head, with_a_head_trained_apart, whole_beside_old_shards],
+)
 def test_checkpoints_as_people_save_them(tmp_path, save):
     folder = tmp_path / "saved"
     save(fresh(save_tiny(tmp_path / "base", tie_word_embeddings=True)), folder)
@@ -140,6 +150,14 @@ def test_checkpoints_as_people_save_them(tmp_path, save):
     model = load(folder)
     assert is_fused(model)
     assert_matches(model, None, fresh(folder))
+
+
+def test_a_config_that_names_its_weights_gets_those(tmp_path):
+    folder = save_tiny(tmp_path)
+    tuned = {key: 1.1 * w for key, w in load_file(tmp_path / "model.safetensors").items()}
+    save_file(tuned, tmp_path / "tuned.safetensors", {"format": "pt"})
+    edit_config(folder, transformers_weights="tuned.safetensors")
+    assert_matches(load(folder), None, fresh(folder))
 
 
 def test_the_end_tokens_of_the_generation_config_count(tmp_path):

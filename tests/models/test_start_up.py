@@ -15,7 +15,8 @@ import transformers
 
 from llmbus.kernels.in_torch import TorchKernels
 from llmbus.protocol import StartupError
-from tests.support.adapters import save_adapter
+from tests.support.adapters import fresh, save_adapter
+from tests.support.gguf_models import save_gguf
 from tests.support.models import DEVICE, load, save_tiny, tiny_tokenizer
 from tests.support.workers import Bus, ProcessWorker
 
@@ -67,6 +68,7 @@ def serve(server, tiny, tmp_path):
     save_adapter(tmp_path / "lora", tiny)
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
         hub.repositories = {"gated/llama": tiny, "open/lora": tmp_path / "lora"}
+        hub.repositories["open/other"] = tmp_path / "other"  # for a test to fill
         threading.Thread(target=hub.serve_forever, daemon=True).start()
         outer = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
         own = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(tmp_path)}
@@ -103,8 +105,30 @@ def test_a_gated_model_with_a_token_and_an_adapter_from_the_hub(serve):
         asked = [{"text": "Hi", "score": ["Hello"], "adapter": name} for name in (None, "base")]
         adapted, bare = (reply["scores"][0]["logprob"] for reply in bus.ask_all(asked))
         assert adapted != pytest.approx(bare, abs=0.01)
-        assert "%|" not in worker.log, "a progress bar would spoil a log file"
         assert TOKEN not in worker.log
+        assert "%|" not in worker.log, "a progress bar would spoil a log file"
+
+
+def test_what_transformers_downloaded_is_enough_offline(serve, tmp_path):
+    fresh(save_tiny(tmp_path / "other")).save_pretrained(tmp_path / "other", max_shard_size="50KB")
+    (tmp_path / "other/model.safetensors").unlink(missing_ok=True)
+    (tmp_path / "other/pytorch_model.bin.index.json").write_text("{}")
+    for flags, offline in (["--bits", 8, "--quantizer", "bitsandbytes"], "0"), ([], "1"):
+        _, worker = serve("open/other", *flags, HF_HUB_OFFLINE=offline)
+        with worker:
+            assert ("fused decoder in" in worker.ready().log) == (offline == "1")
+
+
+def test_a_gguf_file_from_the_hub(serve, tiny, tmp_path):
+    (tmp_path / "other").mkdir()
+    save_gguf(tmp_path / "other/m-F16.gguf", tiny, "F16")
+    for offline in "01":
+        bus, worker = serve("open/other:F16", HF_HUB_OFFLINE=offline)
+        with worker:
+            assert "fused decoder in float16" in worker.ready().log
+            assert (
+                bus.ask(text="Hi", max_new_tokens=3, ignore_eos=True)["finish_reason"] == "length"
+            )
 
 
 def refusal(name, **settings):

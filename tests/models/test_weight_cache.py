@@ -96,6 +96,15 @@ def test_new_weights_under_the_old_name_and_date_replace_the_file(tmp_path, fold
     assert len(list(folder.glob("*.packed"))) == 2  # weights and tokenizer
 
 
+def test_a_new_template_or_a_trainers_checkpoint_repacks_nothing(tmp_path, folder, start):
+    model = save_tiny(tmp_path / "model")
+    start(model)
+    save_tiny(tmp_path / "model/checkpoint-100")
+    (tmp_path / "model/chat_template.jinja").write_text("new")
+    assert not start(model)[1]
+    assert load(model, weight_cache=str(folder)).tokenizer.chat_template == "new"
+
+
 def test_a_merged_adapter_is_part_of_what_is_kept(tiny, tmp_path, folder):
     for seed in 1, 2:
         expected = save_adapter(tmp_path / "a", tiny, seed=seed)

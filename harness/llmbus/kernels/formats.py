@@ -89,7 +89,7 @@ class Quantized:
         codes = self.codes.float() - self.format.centre
         if self.format.offset:
             return (codes * factors[..., :1] + factors[..., 1:]).flatten(1)
-        return (codes.unflatten(2, (factors.shape[2], -1)) * factors[..., None]).flatten(1)
+        return (codes.reshape(*factors.shape, -1) * factors[..., None]).flatten(1)
 
 
 @dataclass(frozen=True)
@@ -142,12 +142,12 @@ def _to_panels(words: Tensor, columns: int = GROUP) -> Tensor:
     """[rows, ..., words] becomes the bytes of [panels, ..., words, columns]."""
     if missing := -len(words) % columns:
         words = torch.cat([words, words.new_zeros(missing, *words.shape[1:])])
-    panels = words.unflatten(0, (-1, columns)).movedim(1, -1)
+    panels = torch.unflatten(words, 0, (-1, columns)).movedim(1, -1)
     return panels.flatten(-2).contiguous().view(torch.uint8)
 
 
 def _from_panels(words: Tensor, columns: int = GROUP) -> Tensor:
-    return words.unflatten(-1, (-1, columns)).movedim(-1, 1).flatten(0, 1).contiguous()
+    return torch.unflatten(words, -1, (-1, columns)).movedim(-1, 1).flatten(0, 1).contiguous()
 
 
 def _pack_integers(rows: Quantized) -> Tensor:

@@ -131,7 +131,7 @@ def _multiply(x: Tensor, weight: Tensor | Matrix) -> Tensor:
 
 def _round_activations(x: Tensor) -> Tensor:
     """To 8 bits. A group's scale comes from that group alone, so no row depends on another."""
-    groups = functional.pad(x, (0, -x.shape[1] % GROUP)).unflatten(1, (-1, GROUP))
+    groups: Tensor = functional.pad(x, (0, -x.shape[1] % GROUP)).unflatten(1, (-1, GROUP))
     peaks = groups.abs().amax(-1, keepdim=True).clamp(min=1e-30)
     codes = (groups * (127 / peaks)).round()
     return (codes * (peaks / 127)).flatten(1)[:, : x.shape[1]]

@@ -1,5 +1,6 @@
 """Loads the tokenizer, which the default adapter may replace with one that has more tokens."""
 
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from llmbus.backends.common.hub import explained
@@ -10,6 +11,7 @@ if TYPE_CHECKING:
     from llmbus.backends.common.adapter_files import SavedAdapter
 
 _VOCABULARY_FILES = ("tokenizer.json", "*.model", "vocab.*")
+_TOKENIZER_FILES = ("*.json", "*.txt", "*.jinja", "additional_chat_templates/*", *_VOCABULARY_FILES)
 
 
 def read_tokenizer(source: str, *, trust_remote_code: bool, revision: str | None = None) -> Any:
@@ -49,6 +51,12 @@ def check_tokens(settings: Settings, adapter: "SavedAdapter", tokenizer: Any) ->
             f"adapter {adapter.source} has tokens that this worker lacks, such as "
             f"{min(extra)[0]!r}; make it a worker's default: --adapter PATH, without a name"
         )
+
+
+def tokenizer_files(folder: Path) -> list[Path]:
+    """All that transformers might make the folder's tokenizer from."""
+    found = {file for pattern in _TOKENIZER_FILES for file in folder.glob(pattern)}
+    return sorted(file for file in found if file.is_file())
 
 
 def has_tokenizer(adapter: "SavedAdapter") -> bool:

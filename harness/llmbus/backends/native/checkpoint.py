@@ -1,8 +1,9 @@
 """A folder that `save_pretrained` wrote, on disk or on the hub."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from llmbus.backends.common.adapter_files import SavedAdapter
 from llmbus.backends.common.hf_tokenizer import spec_from_hf
 from llmbus.backends.common.hub import local_folder
 from llmbus.backends.common.tokenizer_spec import TokenizerSpec
-from llmbus.backends.common.vocabulary import load_tokenizer
+from llmbus.backends.common.vocabulary import load_tokenizer, tokenizer_files
 from llmbus.backends.interface import NotFused
 from llmbus.backends.native.families import spec_of
 from llmbus.backends.native.source import Stored, check_tensors
@@ -22,17 +23,17 @@ from llmbus.backends.native.spec import ModelSpec
 from llmbus.kernels.formats import FLOATS, FORMATS
 from llmbus.settings import Settings
 
-_SMALL_FILES = [
-    *("config.json", "generation_config.json", "*.index.json"),
-    *("tokenizer*", "*tokens*.json", "tekken.json", "vocab.*", "merges.txt", "*.jinja"),
-]
+_CONFIG_FILES = ["config.json", "generation_config.json"]
 _WEIGHT_FILES = "model.safetensors", "pytorch_model.bin"
+_ROWS_COMPARED_AT_ONCE = 4096
 
 
 class Checkpoint:
+    """Asks the hub for no file that transformers would not, so that its downloads do offline."""
+
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._folder = local_folder(settings.model, _SMALL_FILES)
+        self._folder = local_folder(settings.model, _CONFIG_FILES)
         self._config = self._json("config.json")
         if not self._config:
             raise NotFused("it finds no config.json")
@@ -43,6 +44,8 @@ class Checkpoint:
         self.spec = spec_of(self._config)
 
         weights = self._weight_files()
+        # For one tensor at a time: a mapping is slow to make, and what it has read stays in memory.
+        self._pickled = lru_cache(1)(lambda file, key: _map_pickle(file)[key])
         self.tensors: dict[str, Stored] = {}
         self._places: dict[str, tuple[Path, str]] = {}
         for file in weights:
@@ -53,13 +56,12 @@ class Checkpoint:
         check_tensors(self.spec, self.tensors)
         if self.spec.tied and "lm_head.weight" in self.tensors:
             self.spec = self._untied_if_trained_apart(self.spec)
-        small = (file for pattern in _SMALL_FILES for file in self._folder.rglob(pattern))
-        self.files = [*weights, *sorted(small)]
+        self.files = [*weights, self._folder / "config.json"]
 
     def read(self, name: str, rows: slice = slice(None)) -> Tensor:
         file, key = self._places[name]
         if file.suffix == ".bin":
-            return _map_pickle(file)[key][rows].clone()
+            return self._pickled(file, key)[rows].clone()
         with safe_open(file, "pt") as tensors:
             part: Tensor = tensors.get_slice(key)[rows]
             return part.clone()
@@ -72,6 +74,9 @@ class Checkpoint:
             raise NotFused("the tokenizer needs Python code")
         return spec
 
+    def tokenizer_files(self) -> Sequence[Path]:
+        return tokenizer_files(self._folder)
+
     def _json(self, name: str) -> dict[str, Any]:
         file = self._folder / name
         try:
@@ -80,20 +85,26 @@ class Checkpoint:
             raise ValueError(f"{name} is not a JSON object ({error}); copy it again") from None
 
     def _weight_files(self) -> list[Path]:
+        """In transformers' order: saving a model whole leaves the index of its old shards."""
+        model = self._settings.model
         for whole in _WEIGHT_FILES:
-            shards = self._json(f"{whole}.index.json").get("weight_map", {}).values()
+            if (file := local_folder(model, [whole]) / whole).is_file():
+                return [file]
+            local_folder(model, [index := f"{whole}.index.json"])
             # Only their last names, so that an index cannot point out of its folder.
-            names = sorted({Path(shard).name for shard in shards}) or [whole]
-            folder = local_folder(self._settings.model, names)
-            if shards or (folder / whole).is_file():
+            shards = {
+                Path(shard).name for shard in self._json(index).get("weight_map", {}).values()
+            }
+            if names := sorted(shards):
+                folder = local_folder(model, names)
                 return [folder / name for name in names]
         raise NotFused("it finds no weights")
 
     def _untied_if_trained_apart(self, spec: ModelSpec) -> ModelSpec:
-        """As transformers does. Training moves every row, so the first ones tell."""
-        first = slice(64)
-        head = self.read("lm_head.weight", first)
-        if torch.equal(head, self.read("model.embed_tokens.weight", first)):
+        """As transformers does."""
+        step, names = _ROWS_COMPARED_AT_ONCE, ("lm_head.weight", "model.embed_tokens.weight")
+        parts = (slice(first, first + step) for first in range(0, spec.vocabulary, step))
+        if all(torch.equal(*(self.read(name, rows) for name in names)) for rows in parts):
             return spec
         return replace(spec, head=replace(spec.head, modules=(("lm_head", spec.vocabulary),)))
 
@@ -106,7 +117,7 @@ def _list_tensors(file: Path) -> Iterator[tuple[str, Stored]]:
                 yield key, Stored(FLOATS[tensor.dtype], tuple(tensor.shape))
         return
     try:
-        tensors = safe_open(file, "pt")
+        tensors: Any = safe_open(file, "pt")
     except SafetensorError as error:
         raise ValueError(f"{file.name} is cut short or damaged ({error}); copy it again") from None
     with tensors:

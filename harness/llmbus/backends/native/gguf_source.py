@@ -1,15 +1,19 @@
 """A GGUF file, presented as the checkpoint that it was converted from."""
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from llmbus.backends.common.adapter_files import SavedAdapter
+from llmbus.backends.common.hf_tokenizer import spec_from_hf
 from llmbus.backends.common.tokenizer_spec import TokenizerSpec
+from llmbus.backends.common.vocabulary import read_tokenizer
 from llmbus.backends.interface import NotFused
 from llmbus.backends.native.families import family_of, spec_of
 from llmbus.backends.native.gguf_blocks import read_blocks
@@ -80,8 +84,20 @@ class GgufSource:
         return _read(tensor, order[rows])
 
     def tokenizer(self, adapter: SavedAdapter | None) -> TokenizerSpec:
-        """Always the file's own: an adapter's can only be the same, or unusable."""
-        return spec_from_gguf(self._file.metadata)
+        """The ids are always the file's. An adapter decides how a chat is written and ended."""
+        spec = spec_from_gguf(self._file.metadata)
+        brought = adapter and read_tokenizer(str(adapter.folder), trust_remote_code=False)
+        if not (trained_with := brought and spec_from_hf(brought)):
+            return spec
+        return replace(
+            spec,
+            chat_templates=trained_with.chat_templates or spec.chat_templates,
+            template_variables=spec.template_variables | trained_with.template_variables,
+            eos_ids=sorted({*spec.eos_ids, *trained_with.eos_ids}),
+        )
+
+    def tokenizer_files(self) -> Sequence[Path]:
+        return self.files
 
     def _config(self, architecture: str) -> dict[str, Any]:
         tensors, prefix = self._file.tensors, f"{architecture}."

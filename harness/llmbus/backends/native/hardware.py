@@ -21,13 +21,16 @@ _NOT_BUILT = "the C kernels were not built (install gcc, then reinstall llmbus)"
 
 def device_for(settings: Settings, *, gguf: bool) -> torch.device:
     """On a GPU, integer weights run in plain torch, which other libraries beat."""
+    no_kernels = NotFused("it has no integer kernels for a GPU")
     if gguf and settings.device == "auto":
         if not settings.insists_on_fused and _llamacpp_has_gpu():
             raise NotFused("llama.cpp was built for a GPU")
         return torch.device("cpu")
+    if gguf and settings.device != "cpu" and not settings.insists_on_fused:
+        raise no_kernels  # without asking torch, which may not see a GPU that llama.cpp does
     device = choose_device(settings)
-    if device.type != "cpu" and (gguf or settings.bits) and not settings.insists_on_fused:
-        raise NotFused("it has no integer kernels for a GPU")
+    if device.type != "cpu" and settings.bits and not settings.insists_on_fused:
+        raise no_kernels
     return device
 
 
@@ -54,7 +57,7 @@ def choose_kernels(
     return CKernels(usable[0] if name == "auto" else name)
 
 
-def check_room(settings: Settings, device: torch.device, size: int) -> None:
+def check_room(settings: Settings, device: torch.device, size: int, *, gguf: bool) -> None:
     """Without this, the system would kill the process and leave no message."""
     if limits := weight_limits(settings, device):
         if len(limits) > 2 and not settings.insists_on_fused:
@@ -63,6 +66,8 @@ def check_room(settings: Settings, device: torch.device, size: int) -> None:
             raise NotFused(f"the weights do not fit on {device}")
     elif device.type == "cpu" and size > (free := free_memory()):
         sizes = f"needs {size / 2**30:.1f} GiB and {free / 2**30:.1f} GiB are free"
+        if gguf:  # llama.cpp can read it from the disk at every step
+            raise NotFused(f"the file {sizes}")
         raise StartupError(f"{settings.model} {sizes}; {LESS_MEMORY}")
 
 

@@ -12,7 +12,7 @@ from llmbus.backends.common.adapters import BASE, Adapters, named_sources
 from llmbus.backends.common.constraints import Compiler
 from llmbus.backends.common.devices import cache_pages
 from llmbus.backends.common.gguf_paths import find_gguf, is_gguf
-from llmbus.backends.common.hub import explained
+from llmbus.backends.common.hub import explained, local_folder
 from llmbus.backends.common.resources import (
     fitting_context,
     step_budget,
@@ -59,7 +59,7 @@ def load(settings: Settings) -> Model:
         in_c = kernels.name != "torch"
         precision = choose_precision(settings, source, device, in_c=in_c)
         packer = Packer(source, precision.of_weights)
-        hardware.check_room(settings, device, packer.size)
+        hardware.check_room(settings, device, packer.size, gguf=gguf)
         saved = _read_adapters(settings)
         tokenizer = _load_tokenizer(settings, source, saved, disk)
         loras = {name: to_lora(adapter, spec) for name, adapter in saved.items()}
@@ -128,12 +128,17 @@ def _context(settings: Settings, spec: ModelSpec) -> int:
 def _read_adapters(settings: Settings) -> dict[str | None, SavedAdapter]:
     saved = {}
     for name, source in named_sources(settings).items():
-        if is_gguf(source) and is_gguf(settings.model):
-            raise NotFused(f"adapter {source} is a GGUF file")
+        if is_gguf(settings.model) and (is_gguf(source) or not _saved_by_peft(source)):
+            raise NotFused(f"adapter {source} is not one that PEFT saved")
         saved[name] = read_adapter(source)
         if why := why_not_plain(saved[name]):
             raise NotFused(f"adapter {source} needs PEFT ({why})")
     return saved
+
+
+def _saved_by_peft(source: str) -> bool:
+    with explained(f"adapter {source}"):
+        return (local_folder(source, ["adapter_config.json"]) / "adapter_config.json").is_file()
 
 
 def _load_tokenizer(
@@ -144,7 +149,8 @@ def _load_tokenizer(
 ) -> SpecTokenizer:
     default = saved.get(None)
     brought = default if default and has_tokenizer(default) else None
-    spec = store.load_tokenizer(source, brought, disk)
+    # A model's own code may make another tokenizer of the same files.
+    spec = store.load_tokenizer(source, brought, None if settings.trust_remote_code else disk)
     if brought and spec.id_count > source.spec.vocabulary:
         raise NotFused(f"adapter {brought.source} adds tokens")
     tokenizer = SpecTokenizer(spec)

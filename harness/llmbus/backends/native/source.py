@@ -19,15 +19,24 @@ class Stored(NamedTuple):
 
 
 class Source(Protocol):
-    spec: ModelSpec
-    files: Sequence[Path]  # all that the weights and the tokenizer are made from
-    tensors: Mapping[str, Stored]
+    @property
+    def spec(self) -> ModelSpec: ...
+
+    @property
+    def tensors(self) -> Mapping[str, Stored]: ...
+
+    @property
+    def files(self) -> Sequence[Path]:
+        """All that the weights are made from."""
 
     def read(self, name: str, rows: slice = ...) -> Tensor | Quantized:
         """A copy, so that no more of a file is in memory than what is being packed."""
 
     def tokenizer(self, adapter: SavedAdapter | None) -> TokenizerSpec:
         """Slow. The default adapter may bring a tokenizer of its own."""
+
+    def tokenizer_files(self) -> Sequence[Path]:
+        """Those that are on disk by now. `tokenizer` may fetch more."""
 
 
 def check_tensors(spec: ModelSpec, tensors: Mapping[str, Stored]) -> None:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from llmbus.backends.common.adapter_files import SavedAdapter
 from llmbus.backends.common.tokenizer_spec import TokenizerSpec
+from llmbus.backends.common.vocabulary import tokenizer_files
 from llmbus.backends.native.disk_cache import DiskCache
 from llmbus.backends.native.lora import Lora
 from llmbus.backends.native.packing import Packer, Recipe
@@ -30,14 +31,17 @@ def load_tokenizer(
     """Making it takes seconds, most of them to import transformers."""
     if disk is None:
         return source.tokenizer(adapter)
-    files = [*source.files, *(sorted(adapter.folder.iterdir()) if adapter else ())]
     name = f"tokenizer {source.files[0].resolve()} {adapter and adapter.folder.resolve()}"
-    version = _version(files) + importlib.metadata.version("transformers")
-    if kept := disk.get(name, version):
+
+    def version() -> str:
+        files = [*source.tokenizer_files(), *(tokenizer_files(adapter.folder) if adapter else ())]
+        return _version(files) + importlib.metadata.version("transformers")
+
+    if kept := disk.get(name, version()):
         return msgspec.msgpack.decode(kept, type=TokenizerSpec)
     made = source.tokenizer(adapter)
     encoded = memoryview(msgspec.msgpack.encode(made))
-    disk.put(name, version, len(encoded), [encoded])
+    disk.put(name, version(), len(encoded), [encoded])
     return made
 
 

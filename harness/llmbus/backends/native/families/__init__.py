@@ -28,8 +28,9 @@ _HARMLESS = {
     *("max_length", "max_sequence_length", "do_sample", "temperature", "top_k", "top_p"),
     *("id2label", "label2id", "return_dict", "output_attentions", "output_hidden_states"),
     *("is_llama_config", "model_name", "name_or_path", "attn_implementation"),
+    *("transformers_version", "transformers.js_config"),
 }
-_HARMLESS_PREFIXES = "_", "transformers", "unsloth"
+_HARMLESS_PREFIXES = "_", "unsloth"
 
 
 def family_of(name: object) -> type[Dense]:
