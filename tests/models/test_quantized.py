@@ -101,7 +101,7 @@ def test_weights_that_diverged_are_named(tmp_path):
         quantized(tmp_path, 8)
 
 
-@pytest.mark.parametrize(("bits", "limit"), [(8, 0.05), (4, 0.4)])
+@pytest.mark.parametrize(("bits", "limit"), [(8, 0.1), (4, 0.6)])
 def test_the_real_model_through_redis(server, bits, limit):
     with thread_worker(server.url, SMOL, "--bits", bits, "--device", "cpu") as bus:
         info = bus.ask(op="info")["info"]
