@@ -126,9 +126,8 @@ def test_a_gguf_file_from_the_hub(serve, tiny, tmp_path):
         bus, worker = serve("open/other:F16", HF_HUB_OFFLINE=offline)
         with worker:
             assert "fused decoder in float16" in worker.ready().log
-            assert (
-                bus.ask(text="Hi", max_new_tokens=3, ignore_eos=True)["finish_reason"] == "length"
-            )
+            reply = bus.ask(text="Hi", max_new_tokens=3, ignore_eos=True)
+            assert reply["usage"]["completion_tokens"] == 3
 
 
 def refusal(name, **settings):
@@ -168,6 +167,12 @@ def test_folders_that_hold_no_language_model(tiny, tmp_path):
     assert "not a model that generates text" in refusal(folder)
     transformers.AutoModel.from_pretrained(tiny).save_pretrained(folder)
     assert "lacks lm_head.weight" in refusal(folder)
+
+
+def test_a_misspelt_value_in_a_config(tmp_path):
+    config = Path(save_tiny(tmp_path)) / "config.json"
+    config.write_text(config.read_text().replace("silu", "SILU"))
+    assert "'SILU', which is unknown; check config.json" in refusal(tmp_path)
 
 
 def test_a_model_without_its_tokenizer(tmp_path):

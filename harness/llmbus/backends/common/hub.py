@@ -61,4 +61,6 @@ def _cause_and_cure(error: BaseException) -> str:
         return "transformers does not know its architecture; upgrade transformers"
     if caused_by(errors.HfHubHTTPError, errors.LocalEntryNotFoundError):
         return "no such folder, and the hub did not supply it; check the name, HF_TOKEN and network"
+    if isinstance(error, KeyError):  # whose text is the key alone
+        return f"its files name or need {shorten(text)}, which is unknown; check config.json"
     return shorten(text, 400) or type(error).__name__

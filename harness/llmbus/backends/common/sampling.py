@@ -79,8 +79,9 @@ def _best(logits: Tensor, k: int) -> tuple[NDArray[np.float32], NDArray[np.int64
     if k == width:
         return logits.cpu().numpy(), np.broadcast_to(np.arange(width), (rows, width))
     if logits.is_cpu and k == 1:
-        ids = logits.numpy().argmax(1)[:, None]
-        return np.take_along_axis(logits.numpy(), ids, 1), ids
+        host = logits.numpy()
+        ids = host.argmax(1)
+        return host[np.arange(rows), ids, None], ids[:, None]
     block = math.gcd(width, 64)
     if not logits.is_cpu or block < 16 or k * block * 4 > width:
         values, found = logits.topk(k)

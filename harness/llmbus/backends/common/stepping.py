@@ -123,7 +123,8 @@ class SteppedBackend:
                 row += span.logits
             else:
                 self.scheduler.record(span, [])
-        logits[:, self._vocabulary :] = -torch.inf  # ids that no text stands for
+        if logits.shape[1] > self._vocabulary:
+            logits[:, self._vocabulary :] = -torch.inf  # ids that no text stands for
 
         self._sample([each for each in yielding if each.job.score_from is None], logits)
         outputs = [self._record(each, logits) for each in yielding]
