@@ -32,6 +32,8 @@ static void multiply(Team *team, const Product *product, const Part *part) {
         for (int t = first; t < min(first + band, tiles); t++) {
             float sums[LONE_PANELS * OPERAND_BLOCK] __attribute__((aligned(64)));
             int count = min(ROWS, rows - t * ROWS);
+            for (int r = 0; r < count; r++)
+                for (int p = 0; p < width; p++) prefetch_result(product, part, t * ROWS + r, (panel + p) * BLOCK);
             if (rows == 1) lone_tile(operands, &panels, sums);
             else tile(count, operands + t * tile_floats, &panels, sums);
             for (int r = 0; r < count; r++)

@@ -111,6 +111,8 @@ INLINE void multiply_as(Format format, Team *team, const Product *product, const
             int rows = min(BAND, product->rows - first);
             const Operand *x = (const Operand *)product->shared + (size_t)first * groups(inputs);
             memset(sums, 0, rows * sizeof *sums);
+            for (int r = 0; r < rows; r++)
+                for (int c = 0; c < GROUP; c += BLOCK) prefetch_result(product, part, first + r, panel * GROUP + c);
             multiply_panel(LAYOUTS[format], part->panels + panel * panel_bytes(format, inputs), inputs, x, rows, sums);
             for (int r = 0; r < rows; r++)
                 UNROLL for (int v = 0; v < GROUP / LANES; v++)

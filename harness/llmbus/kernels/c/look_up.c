@@ -4,7 +4,7 @@
 
 static void read_floats(Format format, const char *panel, int column, int inputs, float *weights) {
     for (int k = 0; k < inputs; k++)
-        weights[k] = load_deep(format, panel, k, column / LANES * LANES)[column % LANES];
+        weights[k] = load_deep(format, panel, k / 2, k % 2, column / LANES * LANES)[column % LANES];
 }
 
 static void read_integers(Layout layout, const char *panel, int column, int inputs, float *weights) {

@@ -3,12 +3,13 @@
 
 #include "vector.h"
 
-/* The vector of a block that begins at `column`, `k` deep. */
-INLINE vec load_deep(Format format, const char *block, size_t k, int column) {
-    if (format == F32) return load(block + (k * BLOCK + column) * 4);
-    if (format == F16) return load_f16(block + (k * BLOCK + column) * 2);
-    bits pairs = (bits)load(block + (k / 2 * BLOCK + column) * 4);
-    if (k % 2) return (vec)(pairs & 0xffff0000);
+/* The vector of a block that begins at `column`, 2 * pair + half deep. */
+INLINE vec load_deep(Format format, const char *block, size_t pair, int half, int column) {
+    const char *both = block + pair * (2 * block_bytes(format) / BLOCK);
+    if (format == F32) return load(both + (half * BLOCK + column) * 4);
+    if (format == F16) return load_f16(both + (half * BLOCK + column) * 2);
+    bits pairs = (bits)load(both + column * 4);
+    if (half) return (vec)(pairs & 0xffff0000);
     return (vec)(pairs << 16);
 }
 

@@ -16,6 +16,11 @@ INLINE vec activated(const Linear *op, const float *x, float norm_scale, int k) 
     return value;
 }
 
+/* A row's results lie far from the next row's, so each would wait for memory at the end of a sum. */
+INLINE void prefetch_result(const Product *product, const Part *part, int row, int column) {
+    __builtin_prefetch(product->out + (size_t)row * product->op->outputs + part->first_output + column, 1);
+}
+
 /* Writes the vector that begins at `column` of the part. A panel's padding is dropped. */
 INLINE void write_result(const Product *product, const Part *part, int row, int column, vec value) {
     const Linear *op = product->op;

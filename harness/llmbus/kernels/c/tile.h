@@ -62,7 +62,7 @@ INLINE void add_pair(int rows, int vectors, Format format, size_t pair, const fl
     UNROLL for (int half = 0; half < 2; half++) {
         size_t k = 2 * pair + half;
         UNROLL for (int v = 0; v < vectors; v++)
-            w[v] = load_deep(format, block[v / PER_PANEL], k, v % PER_PANEL * LANES);
+            w[v] = load_deep(format, block[v / PER_PANEL], pair, half, v % PER_PANEL * LANES);
         UNROLL for (int r = 0; r < rows; r++) {
             vec value = splat(x[r * BLOCK + k]);
             UNROLL for (int v = 0; v < vectors; v++) sums[r][v] = add_product(sums[r][v], value, w[v]);
