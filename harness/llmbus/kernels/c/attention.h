@@ -92,7 +92,9 @@ static void attend_tile(const Attention *op, const Batch *batch, int kv_head, in
             store_operand(queries + r * BLOCK, d, load_some(query + d, dim - d) * op->scale, op->format);
     }
 
-    Panels keys = {.stride = block_bytes(op->format), .depth = dim_blocks, .format = op->format};
+    /* After a page's keys lie its values, and after those the next head's keys. */
+    size_t ahead = half_bytes(op);
+    Panels keys = {.stride = block_bytes(op->format), .ahead = ahead, .depth = dim_blocks, .format = op->format};
     for (int page = 0; page < page_count; page += PANELS) {
         for (int p = 0; p < PANELS; p++)
             keys.start[p] = keys_of(op, pages[min(page + p, page_count - 1)], kv_head);
@@ -104,7 +106,8 @@ static void attend_tile(const Attention *op, const Batch *batch, int kv_head, in
         totals[r] = softmax(scores + r * BLOCK, visible, page_count * BLOCK, op->format);
     }
 
-    Panels values = {.stride = page_bytes(op), .order = pages, .depth = page_count, .format = op->format};
+    Panels values = {.stride = page_bytes(op), .ahead = ahead, .order = pages, .depth = page_count,
+                     .format = op->format};
     for (int panel = 0; panel < dim_blocks; panel += PANELS) {
         float sums[PANELS * OPERAND_BLOCK] __attribute__((aligned(64)));
         for (int p = 0; p < PANELS; p++)

@@ -5,7 +5,7 @@
 #include "tile.h"
 
 /* Rows are taken in bands whose operands stay in the L2 cache while all weights stream past. */
-enum { BAND_BYTES = 384 << 10, FEWEST_BAND_ROWS = 48 };
+enum { BAND_BYTES = 384 << 10, FEWEST_BAND_ROWS = 48, PREFETCH_BYTES = 4 << 10 };
 
 static void multiply(Team *team, const Product *product, const Part *part) {
     const Linear *op = product->op;
@@ -26,7 +26,7 @@ static void multiply(Team *team, const Product *product, const Part *part) {
     int across = ceil_div(panel_count, width);
     EACH_TASK(task, team, bands * across) {
         int first = task / across * band, panel = task % across * width;
-        Panels panels = {.stride = stride, .depth = depth, .format = part->format};
+        Panels panels = {.stride = stride, .ahead = PREFETCH_BYTES, .depth = depth, .format = part->format};
         for (int p = 0; p < width; p++) /* the last panel fills up a short tile */
             panels.start[p] = part->panels + min(panel + p, panel_count - 1) * stride * depth;
         for (int t = first; t < min(first + band, tiles); t++) {

@@ -14,7 +14,7 @@
 #define TILE 1
 #endif
 
-enum { BAND = 64 /* rows whose sums stay in the L1 cache */, PREFETCH_BYTES = 2048 };
+enum { BAND = 64 /* rows whose sums stay in the L1 cache */, PREFETCH_BYTES = 12 << 10 };
 
 /* One group of one row. Its scale comes from that group alone, so no row depends on another. */
 typedef struct {
@@ -87,8 +87,7 @@ INLINE void multiply_panel(Layout layout, const char *panel, int inputs, const O
                            vec sums[][GROUP / LANES]) {
     const char *group = panel + headers_bytes(layout, inputs);
     for (int g = 0; g < groups(inputs); g++, group += group_bytes(layout), x += rows) {
-        UNROLL for (size_t line = 0; line < group_bytes(layout); line += 64)
-            __builtin_prefetch(group + PREFETCH_BYTES + line);
+        prefetch_lines(group + PREFETCH_BYTES, group_bytes(layout));
         const char *header = panel + g / NEST * header_bytes(layout);
         for (int first = 0; first < GROUP / LANES; first += VECTORS) {
             Unpacked w[VECTORS];

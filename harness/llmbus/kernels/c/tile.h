@@ -15,8 +15,7 @@
 enum {
     OPERAND_BLOCK = ROWS * BLOCK,
     PER_PANEL = BLOCK / LANES,
-    MOST_VECTORS = LONE_PANELS * PER_PANEL,
-    PREFETCH_BYTES = 2048
+    MOST_VECTORS = LONE_PANELS * PER_PANEL
 };
 _Static_assert(ROWS <= MAX_ROWS, "scratch memory is sized for MAX_ROWS");
 _Static_assert(PANELS <= LONE_PANELS, "arrays are sized for LONE_PANELS");
@@ -24,6 +23,7 @@ _Static_assert(PANELS <= LONE_PANELS, "arrays are sized for LONE_PANELS");
 typedef struct {
     const char *start[LONE_PANELS];
     size_t stride;        /* from one block to the next */
+    size_t ahead;         /* from a block to one that is needed soon */
     const int32_t *order; /* which blocks to take, or NULL for 0, 1, 2, ... */
     int depth;            /* in blocks */
     Format format;
@@ -72,6 +72,7 @@ INLINE void add_pair(int rows, int vectors, Format format, size_t pair, const fl
 
 INLINE void tile_of(int rows, int width, Format format, const float *x, const Panels *panels, float *out) {
     int vectors = width * PER_PANEL;
+    size_t pair_bytes = 2 * block_bytes(format) / BLOCK;
     vec sums[ROWS][MOST_VECTORS];
     UNROLL for (int r = 0; r < rows; r++)
         UNROLL for (int v = 0; v < vectors; v++) sums[r][v] = (vec){0};
@@ -81,12 +82,8 @@ INLINE void tile_of(int rows, int width, Format format, const float *x, const Pa
         const char *block[LONE_PANELS];
         UNROLL for (int p = 0; p < width; p++) block[p] = panels->start[p] + offset;
         _Pragma("GCC unroll 1") for (size_t pair = 0; pair < BLOCK / 2; pair++) {
-            UNROLL for (int p = 0; p < PANELS; p++) {
-                if (width > PANELS) break; /* there, the hardware prefetches better left alone */
-                const char *ahead = block[p] + PREFETCH_BYTES + pair * (format == F32 ? 128 : 64);
-                __builtin_prefetch(ahead);
-                if (format == F32) __builtin_prefetch(ahead + 64);
-            }
+            UNROLL for (int p = 0; p < width; p++)
+                prefetch_lines(block[p] + panels->ahead + pair * pair_bytes, pair_bytes);
             add_pair(rows, vectors, format, pair, x, block, sums);
         }
     }

@@ -56,6 +56,11 @@ INLINE vec add_product(vec sum, vec a, vec b) {
 #endif
 }
 
+/* Into the L2 cache, which can wait for many more lines at once than the L1 cache can. */
+INLINE void prefetch_lines(const char *from, size_t bytes) {
+    UNROLL for (size_t line = 0; line < bytes; line += 64) __builtin_prefetch(from + line, 0, 2);
+}
+
 /* The first `count` floats at `from`, then zeros: for the ragged end of a row. */
 INLINE vec load_some(const float *from, int count) {
     if (count >= LANES) return load(from);
