@@ -5,7 +5,7 @@ import jsonschema
 import pytest
 
 from llmbus.protocol import Reply, Request
-from llmbus.text.catalog import load_catalog
+from llmbus.text.compat.catalog import load_catalog
 from scripts.write_references import REFERENCES
 from tests.support.commands import examples
 from tests.support.workers import ROOT
@@ -13,7 +13,7 @@ from tests.support.workers import ROOT
 PAGES = [*ROOT.glob("*.md"), *sorted(ROOT.glob("docs/*.md"))]
 REQUESTS = [
     text
-    for page in ("protocol.md", "tools.md", "structured-output.md")
+    for page in ("protocol.md", "tools.md", "reasoning.md", "structured-output.md")
     for text in examples(page, "json request")
 ]
 

@@ -47,6 +47,7 @@ def _flag(group: str, default: Any, text: str, metavar: str | None = None) -> An
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     model: str = DEFAULT_MODEL
+    given: frozenset[str] = field(default=frozenset(), compare=False)  # by a flag or a variable
 
     backend: Literal["auto", "native", "transformers", "llamacpp", "vllm"] = _flag(
         MODEL, "auto", "auto is native where it can be, else llamacpp for GGUF, else transformers"
@@ -87,8 +88,17 @@ class Settings:
     )
     stop_words: tuple[StopWord, ...] = _flag(PROMPTS, (), "text that ends every reply", "WORD")
     keep_stop_words: bool = _flag(PROMPTS, False, "leave the stop word or end marker in text")
+    reasoning: Literal["separate", "inline"] = _flag(
+        PROMPTS, "separate", "inline leaves a model's thinking in text"
+    )
+    chat_template_kwargs: str | None = _flag(
+        PROMPTS, None, "variables for the model's template, as an object", "JSON"
+    )
     no_history: bool = _flag(PROMPTS, False, "leave history and turns out of replies")
 
+    generation_config: Literal["auto", "model", "flags"] = _flag(
+        SAMPLING, "auto", "whose defaults apply; auto is the model's if it thinks"
+    )
     max_new_tokens: Positive = _flag(SAMPLING, 2048, "the longest reply", "N")
     temperature: Temperature = _flag(SAMPLING, 0.1, "0 is greedy", "T")
     top_k: TopK = _flag(SAMPLING, 40, "sample among this many tokens; 0 is all", "K")

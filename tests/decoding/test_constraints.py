@@ -1,11 +1,19 @@
 import json
 import re
+import unicodedata
+from datetime import date
+from pathlib import Path
+from typing import Annotated, Literal
 
 import jsonschema
+import pydantic
 import pytest
+from tokenizers import normalizers
 
+from llmbus import Client
 from llmbus.backends import load_model
-from tests.support.models import DEVICE, save_tiny, tiny_tokenizer
+from tests.support.actors import Says, acting, tokenizer_for
+from tests.support.models import CHATML, DEVICE, save_tiny, tiny_tokenizer
 
 
 def record(**properties):
@@ -106,8 +114,7 @@ def test_output_cut_by_the_limit_says_length(babbler):
     [
         ({"json_schema": {"type": "array", "uniqueItems": True}}, "unsupported", "uniqueItems"),
         ({"json_schema": {"not": {"type": "string"}}}, "unsupported", "not"),
-        ({"json_schema": {"oneOf": [DIGIT, {"type": "number"}]}}, "unsupported", "oneOf"),
-        ({"json_schema": {"type": "string", "format": "isbn"}}, "bad_request", "isbn"),
+        ({"json_schema": {"oneOf": [DIGIT, {"type": "number"}]}}, "unsupported", "use anyOf"),
         ({"json_schema": {"$ref": "#/$defs/missing"}}, "bad_request", "missing"),
         ({"json_schema": DIGIT | {"minimum": 10}}, "bad_request", "minimum"),
         ({"regex": "(a"}, "bad_request", "regex"),
@@ -170,3 +177,50 @@ def test_a_forced_call_in_the_other_dialects(start, tiny_flags, dialect):
     assert [call["function"] for call in reply["tool_calls"]] == [
         {"name": "wait", "arguments": "{}"}
     ]
+
+
+class Cat(pydantic.BaseModel):
+    kind: Literal["cat"] = "cat"
+
+
+class Dog(pydantic.BaseModel):
+    kind: Literal["dog"] = "dog"
+
+
+class Upload(pydantic.BaseModel):
+    pet: Annotated[Cat | Dog, pydantic.Field(discriminator="kind")]
+    id: pydantic.UUID4
+    format: Path
+    data: bytes
+    secret: pydantic.SecretStr
+
+
+class Day(pydantic.BaseModel):
+    day: date
+
+
+def test_schemas_that_pydantic_writes(start):
+    bus = start(load=acting(Says(""), tokenizer_for(CHATML)))
+    reply = bus.ask(text="x", json_schema=Upload.model_json_schema(), max_tokens=9000)
+    formats = ["path", "binary", "password"]
+    assert reply["warnings"] == [f'the format "{name}" is not enforced' for name in formats]
+    with Client(bus.url, queue=bus.queue) as client:
+        for seed in range(8):
+            assert client.parse("x", Upload, seed=seed).id.version == 4
+
+
+def test_a_class_allows_only_its_own_fields(start):
+    bus = start(load=acting(Says('{"day": "2026-01-02"' + ', "a": 1' * 99), tokenizer_for(CHATML)))
+    with Client(bus.url, queue=bus.queue) as client:
+        assert client.parse("x", Day, max_tokens=50).day == date(2026, 1, 2)
+
+
+def test_a_constraint_may_spell_added_tokens_and_decomposed_letters(start, tmp_path):
+    folder, tokenizer = save_tiny(tmp_path, vocab_size=263), tokenizer_for(CHATML)
+    tokenizer.backend_tokenizer.normalizer = normalizers.NFC()
+    tokenizer.save_pretrained(folder)
+    bus = start(folder, "--device", DEVICE, load=load_model)
+    pattern = "<think>[a-z]{3}</think>(yes|no)"
+    assert re.fullmatch(pattern, bus.ask(text="x", regex=pattern)["text"])
+    for text in (unicodedata.normalize("NFD", "café Ångström"), "a<|im_end|>b"):
+        assert bus.ask(text="x", choices=[text])["text"] == text

@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 import openai
 import pytest
+from openai.lib.streaming.chat import ChatCompletionStreamState
 
 from tests.support.commands import gateway
 from tests.support.scripted import counted, scripted
@@ -92,9 +93,10 @@ def test_tools_there_and_back(site):
     text = "say " + "".join(f"<tool_call>{json.dumps(call)}</tool_call>" for call in calls)
     options = {"messages": user(text), "tools": [WEATHER], "model": "first-model"}
     plain = site.client.chat.completions.create(**options).choices[0]
-    strict = {"type": "function", "function": WEATHER["function"] | {"strict": True}}
-    with site.client.chat.completions.stream(**options | {"tools": [strict]}) as stream:
-        streamed = stream.get_final_completion().choices[0]
+    state = ChatCompletionStreamState()
+    for chunk in site.client.chat.completions.create(**options, stream=True):
+        state.handle_chunk(chunk)
+    streamed = state.get_final_completion().choices[0]
     for choice in (plain, streamed):
         assert (choice.finish_reason, choice.message.content) == ("tool_calls", None)
         found = [

@@ -8,7 +8,7 @@ from tokenizers import Tokenizer, decoders, models
 
 from llmbus.text.codec import MARK, Codec
 from llmbus.text.decoding import IncrementalDecoder
-from llmbus.text.reader import TurnReader
+from llmbus.text.reader import Reader, Rules
 from tests.support.scripted import END, START, ByteTokenizer
 
 texts = st.text("ab \né🦒鱻", max_size=40)
@@ -31,17 +31,14 @@ class Pieces(ByteTokenizer):
 @given(texts, st.sets(st.integers(0, 120)), st.lists(st.text("ab é🦒", min_size=1, max_size=4)))
 def test_the_text_before_the_first_stop_word_comes_out_however_it_is_cut(text, cuts, stop_words):
     tokenizer = Pieces(text, cuts)
-    reader, passed = TurnReader(Codec(tokenizer, ""), [], stop_words), ""
-    for token in range(len(tokenizer.pieces)):
-        passed += reader.push(token)
-        if reader.stop_word:
-            break
-    passed += reader.flush()
+    decoder, reader = IncrementalDecoder(tokenizer.decode, []), Reader(Rules(stop_words))
+    events = [e for token in range(len(tokenizer.pieces)) for e in reader.feed(decoder.push(token))]
+    passed = "".join(event.text for event in events + reader.finish())
 
     # The stop word that a reader going a character at a time would be the first to complete.
     found = [(text.find(word) + len(word), text.find(word)) for word in stop_words if word in text]
     end, start = min(found, default=(len(text), len(text)))
-    assert (passed, reader.written) == (text[:start], text[:end])
+    assert (passed, reader.length) == (text[:start], end)
 
 
 @given(texts, st.integers(0, 120))

@@ -5,8 +5,8 @@ import pytest
 from llmbus.backends.common.hf_tokenizer import HfTokenizer
 from llmbus.protocol import RequestError, StartupError, read_request
 from llmbus.settings import Settings
-from llmbus.text.catalog import built_in, load_catalog
-from llmbus.text.prompter import Prompters
+from llmbus.text.compat.catalog import built_in, load_catalog
+from llmbus.text.prompters import Prompters
 from tests.support.models import CHATML, tiny_tokenizer
 from tests.support.scripted import END, START, ByteTokenizer
 from tests.support.workers import encode

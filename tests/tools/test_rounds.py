@@ -4,9 +4,11 @@ import json
 
 import pytest
 
+from llmbus.backends import suggestions
 from llmbus.backends.common.hf_tokenizer import HfTokenizer
 from llmbus.text.tool_prompts import GO_ON
-from tests.support.models import tiny_tokenizer
+from tests.support.actors import THINKER, Says, acting, tokenizer_for
+from tests.support.models import CHATML, tiny_tokenizer
 from tests.support.scripted import END, counted, last_user_text, scripted
 from tests.support.workers import checked, thread_worker
 
@@ -218,6 +220,119 @@ def test_tools_that_join_a_conversation_late_are_described_once(start):
     for text in ("Two", "Three"):
         reply = bus.ask(text=text, history=reply["history"], turns=reply["turns"], tools=[WEATHER])
     assert reply["history"].count("Looks outside.") == 1
+
+
+def test_required_means_one_of_the_callers_tools(start):
+    said = tagged("calculate", expression="1").removeprefix("<tool_call>\n")
+    bus = start("--with-plugins", "calculate", load=acting(Says(said), tokenizer_for(CHATML)))
+    reply = bus.ask(text="Go", tools=[WEATHER], tool_choice="required")
+    assert reply["tool_calls"][0]["function"]["name"] == "weather" and "tool_results" not in reply
+
+
+def test_stop_words_hold_after_a_forced_call(start):
+    model = Says("Two. STOP Three.", {"<tool_call>\n": call("calculate", expression="1+1")})
+    flags = "--with-plugins", "calculate", "--stop-words", "STOP"
+    reply = start(*flags, load=acting(model, tokenizer_for(CHATML))).ask(
+        text="Go", tool_choice="required"
+    )
+    assert (results(reply), reply["text"]) == (["2"], "Two. ")
+
+
+def test_call_ids_differ_whatever_the_seed(start):
+    request = {"text": "Go", "tools": [WEATHER], "seed": 1, "n": 2}
+    buses = [start(load=scripted(lambda _: tagged("weather") * 2)) for _ in range(2)]
+    replies = [bus.ask(request) for bus in buses] + buses[0].ask_all([request] * 2)
+    ids = [c["id"] for reply in replies for each in reply["outputs"] for c in each["tool_calls"]]
+    assert len(set(ids)) == 16 and all(len(each) == 9 and each.isalnum() for each in ids)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "shown"), [('{"city": "Os', "Os"), ("null", "{}"), (" ", "{}")]
+)
+def test_an_earlier_call_with_broken_arguments_is_answered(start, arguments, shown):
+    made = {"id": "a", "function": {"name": "weather", "arguments": arguments}}
+    messages = [{"role": "user", "content": "Go"}, {"role": "assistant", "tool_calls": [made]}]
+    model = Turns("Sorry.")
+    reply = start(load=scripted(model)).ask(messages=[*messages, {"role": "tool", "content": "?"}])
+    assert reply["text"] == "Sorry." and shown in model.prompts[0].partition("<tool_call>")[2]
+
+
+def test_results_are_written_by_the_template_for_tools(start):
+    model = Turns(tagged("calculate", expression="1+1"), "Two.")
+    source = tiny_tokenizer({"default": CHATML, "tool_use": HERMES})
+    start("--with-plugins", "calculate", load=scripted(model, HfTokenizer(source))).ask(text="Go")
+    assert model.prompts[1].endswith(f"</tool_call>{END}(tool)2(assistant)")
+
+
+def test_a_template_with_markers_of_its_own_needs_no_code(start):
+    odd = (
+        THINKER.replace("think>", "muse>").replace("tool_call>", "do>").replace("parameter", "with")
+    )
+    said = "Hm.</muse><do><function=weather><with=days>2</with></function></do>"
+    reply = start(load=acting(Says(said), tokenizer_for(odd))).ask(text="Go", tools=[WEATHER])
+    assert (reply["reasoning"], reply["tool_calls"][0]["function"]["arguments"]) == (
+        "Hm.",
+        '{"days": 2}',
+    )
+
+
+def test_a_template_whose_calls_cannot_be_read_back_gets_our_description(start):
+    lossy = THINKER.replace("value if value is string else value | tojson", "value | upper")
+    model = Says("</think>" + tagged("weather", days=2))
+    bus = start(load=acting(model, tokenizer_for(lossy)))
+    assert bus.ask(op="info")["info"]["tool_dialect"] == "described"
+    assert bus.ask(text="Go", tools=[WEATHER])["finish_reason"] == "tool_calls"
+    assert "You can call" in model.prompts[0] and "<|im_start|>tools" not in model.prompts[0]
+
+
+@pytest.mark.parametrize(
+    ("field", "said"),
+    [
+        (
+            {"open": "<do>", "close": "</do>", "content": "json"},
+            f"<do>{call('weather', days=2)}</do>",
+        ),
+        (
+            {"open": ["<do>"], "close": "</do>", "content": "python-call-list"},
+            "<do>[weather(days=2)]</do>",
+        ),
+        (
+            {
+                "open_pattern": r"\s*<do>\s*<f=(?P<name>[^>\n]+)>",
+                "close_pattern": r"</f>\s*</do>",
+                "content": "xml-inline",
+                "content_args": {"tag_pattern": r"<a=(?P<key>[^>]+)>\s*(?P<value>.*?)\s*</a>"},
+            },
+            "<do><f=weather><a=days>2</a></f></do>",
+        ),
+        (
+            {
+                "open_pattern": r"<\|do>call:(?P<name>\w+)",
+                "close": "<do|>",
+                "content": "json",
+                "content_args": {"unquoted_keys": True, "string_delims": [["<q>", "<q>"]]},
+            },
+            "<|do>call:weather{days:2}<do|>",
+        ),
+    ],
+    ids=["object", "python", "tags", "bare keys"],
+)
+def test_a_response_template_gives_the_markers(start, tmp_path, field, said):
+    thinking = {"open": "<muse>", "close": "</muse>", "content": "text"}
+    declared = {
+        "start_anchor": "assistant\n",
+        "fields": {"thinking": thinking, "tool_calls": field},
+    }
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"response_template": declared}))
+    found = suggestions.response_template(str(tmp_path))
+    load = acting(Says(f"<muse>Hm.</muse>{said}"), tokenizer_for(CHATML), response_template=found)
+    bus = start(load=load)
+    reply = bus.ask(text="Go", tools=[WEATHER])
+    assert (reply["reasoning"], reply["tool_calls"][0]["function"]["arguments"]) == (
+        "Hm.",
+        '{"days": 2}',
+    )
+    assert bus.ask(text="Go", tools=[WEATHER], tool_choice="required")["tool_calls"]
 
 
 @pytest.mark.slow

@@ -117,3 +117,12 @@ def test_any_fields_with_any_values_get_a_considered_reply(bus, message, base):
     reply = bus.ask(json.dumps(base | message | {"num_beams": None, "echo": None}).encode())
     assert ("error" in reply) != ("finish_reason" in reply)
     assert reply.get("error", {}).get("code") != "internal"
+
+
+def test_unknown_fields_are_named_inside_messages_and_tools(start):
+    messages = [{"role": "user", "contents": "hi", "audio": None}]
+    tools = [{"function": {"name": "f", "params": {}}}]
+    assert start().ask(messages=messages, tools=tools)["warnings"] == [
+        'unknown field "messages[0].contents" was ignored; did you mean "content"?',
+        'unknown field "tools[0].function.params" was ignored; did you mean "parameters"?',
+    ]

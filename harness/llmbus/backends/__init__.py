@@ -5,10 +5,13 @@ import importlib
 import logging
 import os
 import sys
+from dataclasses import replace
+from functools import partial
 from types import ModuleType
 
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
+from llmbus.backends import suggestions
 from llmbus.backends.common.gguf_paths import is_gguf
 from llmbus.backends.interface import Model, NotFused
 from llmbus.protocol import StartupError
@@ -71,7 +74,11 @@ def choose_backend(settings: Settings) -> str:
 def _load(name: str, settings: Settings) -> Model:
     _check_flags(name, settings)
     model: Model = _import(name).load(settings)
-    return model
+    return replace(
+        model,
+        generation_config=partial(suggestions.generation_config, settings.model),
+        response_template=suggestions.response_template(settings.model),
+    )
 
 
 def _import(name: str) -> ModuleType:

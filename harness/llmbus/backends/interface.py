@@ -1,15 +1,14 @@
 """A loaded model, as the worker sees it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 from llmbus.backends.common.adapters import Adapters
 from llmbus.engine.jobs import Backend, Constraint
 from llmbus.protocol import StartupError
+from llmbus.protocol.requests import ConstraintKind
 from llmbus.text.codec import Tokenizer
-
-ConstraintKind = Literal["json_schema", "regex", "choices", "grammar"]
 
 
 class NotFused(StartupError):
@@ -25,3 +24,5 @@ class Model:
     compile: Callable[[ConstraintKind, Any], Constraint]  # slow; raises RequestError
     facts: dict[str, Any]  # for the log and `op: "info"`: back end, path, dtype, device
     encoder_decoder: bool = False  # its output does not go on from the prompt's text
+    generation_config: Callable[[], Mapping[str, Any]] = dict  # slow for a GGUF file
+    response_template: Any = None

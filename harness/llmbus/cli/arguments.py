@@ -5,13 +5,13 @@ import json
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, cast, get_args
 
 from llmbus.client import Client, Options
 from llmbus.client.asynchronous import DEFAULT_TIMEOUT, DEFAULT_URL
 from llmbus.client.options import prepare
 from llmbus.protocol import RequestError
-from llmbus.protocol.requests import MAX_MESSAGE_BYTES
+from llmbus.protocol.requests import MAX_MESSAGE_BYTES, Effort
 from llmbus.settings import DEFAULT_QUEUE
 
 _REQUEST_FLAGS: dict[str, dict[str, Any]] = {
@@ -26,6 +26,9 @@ _REQUEST_FLAGS: dict[str, dict[str, Any]] = {
     "json_schema": {"metavar": "JSON|FILE", "help": "the reply must fit this schema"},
     "regex": {"metavar": "PATTERN", "help": "the reply must match this"},
     "choices": {"metavar": "TEXT", "nargs": "+", "help": "the reply must be one of these"},
+    "reasoning_effort": {"choices": get_args(Effort), "help": "none turns thinking off"},
+    "reasoning_budget": {"metavar": "N", "type": int, "help": "the most tokens of thinking"},
+    "chat_template_kwargs": {"metavar": "JSON|FILE", "help": "variables for the model's template"},
     "priority": {"metavar": "N", "type": int, "help": "higher runs first"},
 }
 
@@ -78,8 +81,8 @@ def request_options(parser: argparse.ArgumentParser, flags: argparse.Namespace) 
     }
     options["timeout"] = flags.timeout
     try:
-        if flags.json_schema is not None:
-            options["json_schema"] = read_json(flags.json_schema)
+        for name in options.keys() & {"json_schema", "chat_template_kwargs"}:
+            options[name] = read_json(options[name])
         prepare("", options)
     except (RequestError, ValueError) as error:
         parser.error(str(error))

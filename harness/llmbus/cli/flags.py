@@ -8,14 +8,17 @@ import typing
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import msgspec
 import rdh
 from msgspec import inspect
 
+from llmbus.protocol.requests import check_variables
 from llmbus.protocol.values import check
 from llmbus.settings import REDIS, Bytes, Settings, parse_size
 
 _TYPES = typing.get_type_hints(Settings, include_extras=True)
 _ORIGINAL_DEFAULTS = {"prompt_template": "raw", "queue": None, "redis_in": None, "redis_out": None}
+_ORIGINAL_DEFAULTS |= {"reasoning": "inline", "generation_config": "flags"}
 _RDH_HELP = {
     "redis_host": "the server",
     "redis_port": "its port",
@@ -82,14 +85,15 @@ def parse_settings(
     given = vars(parser.parse_args([_with_dashes(argument) for argument in arguments], unset))
     given["model"] = None if given["model"] is defaults["model"] else given["model"]
 
-    values = {}
+    values, present = {}, set()
     try:
         for name, default in defaults.items():
             value = given[name]
             if value is None:
                 value = _from_environment(name, environment)
             values[name] = default if value is None else _convert(name, value)
-        return _settings(values)
+            present |= set() if value is None else {name}
+        return _settings(values | {"given": frozenset(present)})
     except ValueError as error:
         parser.error(str(error))
 
@@ -158,6 +162,14 @@ def _settings(values: dict[str, Any]) -> Settings:
         raise ValueError("give --system or --system-template, not both")
     if values["redis_in"] == values["redis_out"]:
         raise ValueError("--redis_in and --redis_out must differ")
+    if (text := values["chat_template_kwargs"]) is not None:
+        flag = "--chat-template-kwargs"
+        try:
+            variables = msgspec.json.decode(text, type=dict[str, Any])
+        except msgspec.DecodeError as error:
+            example = '{"enable_thinking": false}'
+            raise ValueError(f"{flag} must be a JSON object such as {example}: {error}") from None
+        check_variables(flag, variables)
     password = rdh.get_password(argparse.Namespace(**values))
     if (variable := values.pop("redis_password_env")) and password is None:
         raise ValueError(f"--redis_password_env names {variable}, which is not set; export it")

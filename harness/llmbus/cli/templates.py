@@ -1,18 +1,19 @@
 """`llmbus templates`: the named formats, and the exact prompt of a conversation."""
 
+import argparse
 import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from llmbus.cli import arguments as shared
-from llmbus.cli.terminal import write
+from llmbus.cli.terminal import remark, write
 from llmbus.client.options import prepare
-from llmbus.protocol import read_request
+from llmbus.protocol import LlmbusError, read_request
 from llmbus.protocol.values import shorten
 from llmbus.settings import Settings
-from llmbus.text.catalog import Catalog, load_catalog
 from llmbus.text.codec import MARK
-from llmbus.text.prompter import Prompters
+from llmbus.text.compat.catalog import Catalog, load_catalog
+from llmbus.text.prompters import Prompters
 
 _SAMPLE = ["Hello!", "Hi. How can I help?", "Name a colour."]
 
@@ -34,21 +35,24 @@ class _NoModel:
     def decode(self, ids: Sequence[int]) -> str:
         return "".join("<EOS>" if id_ in self.eos_ids else chr(id_) for id_ in ids)
 
-    def render_chat(self, messages: object, tools: object, *, prompt: bool) -> str:
+    def render_chat(self, messages: object, tools: object, /, **options: object) -> str:
         raise ValueError("there is no model")
 
 
 def main(arguments: Sequence[str]) -> int:
     parser = shared.new_parser(
         "templates",
-        "Lists the named prompt formats and system texts. With NAME or --worker, writes the\n"
-        "prompt that a conversation becomes. Under NAME, <EOS> stands for the model's end token.",
+        "Lists the named prompt formats and system texts. With NAME, --model or --worker, writes\n"
+        "the prompt that a conversation becomes; the last two also say how the model marks its\n"
+        "thinking and its calls. Under NAME, <EOS> stands for the model's end token.",
         "llmbus templates",
         'llmbus templates vicuna --system "Be brief" --turns "Hi" "Hello!" "Name a colour"',
+        "llmbus templates --model HuggingFaceTB/SmolLM2-135M-Instruct",
         "llmbus templates --worker --messages conversation.json",
     )
     source = parser.add_mutually_exclusive_group()
     source.add_argument("name", nargs="?", metavar="NAME", help="a prompt format")
+    source.add_argument("--model", help="use this model's own template; no weights are read")
     source.add_argument("--worker", action="store_true", help="ask a running worker instead")
     group = parser.add_argument_group("the conversation")
     talk = group.add_mutually_exclusive_group()
@@ -80,21 +84,43 @@ def main(arguments: Sequence[str]) -> int:
             parser.error("a worker has its own --system-template; give --system here")
         with shared.open_client(flags) as client:
             prompt = client.tokenize(messages, system=flags.system).text
-    elif flags.name:
-        settings = Settings(
-            prompt_template=flags.name,
-            system_template=flags.system_template,
-            bot_name=flags.bot_name,
-        )
-        prompter = Prompters(settings, load_catalog(flags.templates_from), _NoModel()).messages
+            _describe(client.info())
+    elif flags.name or flags.model:
+        prompters = _prompters(flags)
         request = read_request(prepare(messages, {"system": flags.system}).data).request
-        prompt = prompter.prompt(request, [], 2**62, 0).text
+        prompt = prompters.messages.prompt(request, [], 2**62, 0).text
+        if flags.model:
+            _describe(prompters.describe())
     elif flags.turns or flags.messages or flags.system or flags.system_template:
         parser.error("name a format to render the conversation in, or give --worker")
     else:
         prompt = _listing(load_catalog(flags.templates_from))
     write(prompt.replace(MARK, ""))
     return 0
+
+
+def _prompters(flags: argparse.Namespace) -> Prompters:
+    settings = Settings(
+        prompt_template=flags.name or "auto",
+        system_template=flags.system_template,
+        bot_name=flags.bot_name,
+    )
+    catalog = load_catalog(flags.templates_from)
+    if not flags.model:
+        return Prompters(settings, catalog, _NoModel())
+    try:
+        from llmbus.backends import suggestions, text_only
+    except ModuleNotFoundError as error:
+        raise LlmbusError(f"--model needs {error.name}: pip install '.[worker]'") from None
+    tokenizer = text_only.load_tokenizer(flags.model)
+    return Prompters(settings, catalog, tokenizer, suggestions.response_template(flags.model))
+
+
+def _describe(info: Mapping[str, Any]) -> None:
+    """On standard error, so that the output is the prompt alone."""
+    if "tool_dialect" in info:  # a worker of an earlier release does not say
+        remark(f"reasoning: {' ... '.join(info['reasoning_markers'] or ['none'])}")
+        remark(f"tool dialect: {info['tool_dialect']}, as in {info['tool_call']!r}")
 
 
 def _listing(catalog: Catalog) -> str:

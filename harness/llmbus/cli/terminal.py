@@ -1,11 +1,13 @@
 """Shows a model's text without letting it command the terminal."""
 
+import os
 import re
 import sys
 
 from llmbus.client import Reply, Stream
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_FAINT = "\x1b[2m{}\x1b[0m"
 
 
 def harmless(text: str) -> str:
@@ -27,15 +29,31 @@ def remark(text: str) -> None:
     print(harmless(text), file=sys.stderr, flush=True)
 
 
+def _aside(text: str) -> None:
+    if text:
+        faint = _FAINT if sys.stderr.isatty() and not os.environ.get("NO_COLOR") else "{}"
+        print(faint.format(harmless(text)), end="", file=sys.stderr, flush=True)
+
+
 def show(stream: Stream) -> Reply:
-    """Writes a reply as it comes, and ends its last line whatever happens."""
-    last = "\n"
+    """Writes a reply as it comes, and ends its last line whatever happens.
+
+    Thinking goes to standard error, so that a pipe gets the answer alone.
+    """
+    last, thinking = "\n", False
     try:
         with stream:
-            for piece in stream:
-                write(piece)
-                last = piece or last
+            for chunk in stream.chunks():
+                if chunk.index:
+                    continue
+                if thinking != bool(chunk.reasoning):
+                    thinking = not thinking
+                    _aside("[thinking] " if thinking else "\n")
+                _aside(chunk.reasoning or "")
+                write(chunk.delta)
+                last = chunk.delta or last
     finally:
+        _aside("\n" if thinking else "")
         if not last.endswith("\n"):
             write("\n")
     reply = stream.reply

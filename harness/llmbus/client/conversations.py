@@ -29,7 +29,9 @@ class _History:
     def _record(self, given: Input, reply: Reply) -> Reply:
         if reply.finish_reason != "cancelled":
             answer: dict[str, Any] = {"role": "assistant", "content": reply.text}
-            answer |= {"tool_calls": reply.tool_calls} if reply.tool_calls else {}
+            if reply.tool_calls:  # the turn is not over, and the model needs its thoughts to go on
+                answer["tool_calls"] = reply.tool_calls
+                answer |= {"reasoning_content": reply.reasoning} if reply.reasoning else {}
             self.messages += msgspec.to_builtins([*as_messages(given), answer])
         return reply
 

@@ -10,6 +10,7 @@ import msgspec
 
 from llmbus.protocol import Message, RequestError, read_request
 from llmbus.protocol.reading import EXAMPLE
+from llmbus.protocol.requests import Effort
 
 Messages = Sequence[Mapping[str, Any] | Message]
 Input = str | Messages  # what the user says, or a whole conversation
@@ -30,6 +31,10 @@ class Options(TypedDict, total=False):
     timeout: float | None
     truncate: Literal["oldest", "middle", "error"] | None
     adapter: str | None
+
+    reasoning_effort: Effort | None
+    reasoning_budget: int | None
+    chat_template_kwargs: Mapping[str, Any] | None
 
     max_new_tokens: int | None
     max_tokens: int | None

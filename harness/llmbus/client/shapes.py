@@ -7,15 +7,16 @@ import msgspec
 
 from llmbus.client.errors import ParseError
 from llmbus.protocol import Reply, RequestError
+from llmbus.protocol.schemas import closed
 
 
 def schema_of(shape: Any) -> Mapping[str, Any]:
     if isinstance(shape, Mapping):
         return shape
     if hasattr(shape, "model_json_schema"):  # pydantic's, which is no dependency of ours
-        return dict(shape.model_json_schema())
+        return closed(shape.model_json_schema())
     try:
-        return msgspec.json.schema(shape)
+        return closed(msgspec.json.schema(shape))
     except TypeError as error:
         problem = f"{shape!r} has no JSON Schema ({error}); wrap it in a pydantic model"
         raise RequestError("bad_request", problem) from None

@@ -40,11 +40,11 @@ class AsyncStream:
     async def __aiter__(self) -> AsyncIterator[str]:
         async with aclosing(self.chunks()) as chunks:
             async for chunk in chunks:
-                if not chunk.index:
+                if chunk.delta and not chunk.index:
                     yield chunk.delta
 
     async def chunks(self) -> AsyncGenerator[Chunk]:
-        """The pieces of all `n` outputs, each with its `index`."""
+        """The pieces of all `n` outputs, each with its `index`, and those of their `reasoning`."""
         async with self:
             while chunk := await self._next():
                 yield chunk
@@ -84,7 +84,7 @@ class Stream:
         return self._inner.reply
 
     def __iter__(self) -> Iterator[str]:
-        return (chunk.delta for chunk in self.chunks() if not chunk.index)
+        return (chunk.delta for chunk in self.chunks() if chunk.delta and not chunk.index)
 
     def chunks(self) -> Iterator[Chunk]:
         with self:

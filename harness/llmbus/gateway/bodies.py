@@ -17,6 +17,7 @@ _PASSED = {
     *("top_k", "min_p", "repetition_penalty", "ignore_eos", "num_beams", "length_penalty"),
     *("regex", "choices", "grammar", "priority", "truncate"),
 }
+_ABOUT_THINKING = ("reasoning_effort", "reasoning_budget", "chat_template_kwargs")
 # They concern OpenAI's accounts and storage, and change no reply.
 _IGNORED = {
     *("user", "store", "metadata", "service_tier", "safety_identifier"),
@@ -85,6 +86,7 @@ def read_chat(data: bytes) -> Asked:
         "tool_choice": body.take("tool_choice", Any),
         "json_schema": _schema(body.take("response_format", dict[str, Any], {})),
     }
+    options |= {name: body.take(name, Any) for name in _ABOUT_THINKING}
     one_call = not body.take("parallel_tool_calls", bool, True)
     return body.finish([messages], options, one_call=one_call)
 

@@ -15,6 +15,7 @@ async def answer(asked: Asked, route: Route) -> Json:
     for index, output in enumerate(outputs_of(reply, asked.options)):
         calls = _calls(output, asked)
         message: Json = {"role": "assistant", "content": output.text or (None if calls else "")}
+        message |= _thinking(output.reasoning)
         message |= {"tool_calls": calls} if calls else {}
         choices.append({"index": index, "message": message, **_ending(output, asked)})
     head = envelope("chatcmpl", "chat.completion", route.name)
@@ -37,7 +38,7 @@ async def stream(asked: Asked, route: Route) -> AsyncGenerator[Json]:
     async with aclosing(pieces.chunks()) as chunks:
         async for chunk in chunks:
             if (index := chunk.index or 0) < choice_count(asked.options):
-                for event in events(index, {"content": chunk.delta}):
+                for event in events(index, _thinking(chunk.reasoning) or {"content": chunk.delta}):
                     yield event
     for index, output in enumerate(outputs_of(pieces.reply, asked.options)):
         calls = [call | {"index": number} for number, call in enumerate(_calls(output, asked))]
@@ -46,6 +47,11 @@ async def stream(asked: Asked, route: Route) -> AsyncGenerator[Json]:
             yield event
     if asked.include_usage:
         yield head | {"choices": [], "usage": usage_of([pieces.reply])}
+
+
+def _thinking(reasoning: str | None) -> Json:
+    """Under both names, since clients are split between them."""
+    return {"reasoning_content": reasoning, "reasoning": reasoning} if reasoning else {}
 
 
 def _calls(output: Generated, asked: Asked) -> list[Json]:

@@ -1,16 +1,23 @@
 """Turns bytes, as people and their tools really send them, into a request."""
 
 import contextlib
-import difflib
 import json
 import re
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, NoReturn
 
 import msgspec
 
 from llmbus.protocol.errors import RequestError
-from llmbus.protocol.requests import MAX_DEPTH, MAX_ID_LENGTH, MAX_MESSAGE_BYTES, Request
+from llmbus.protocol.requests import (
+    MAX_DEPTH,
+    MAX_ID_LENGTH,
+    MAX_MESSAGE_BYTES,
+    Request,
+    check_variables,
+)
+from llmbus.protocol.unknown_fields import inside, unknown_field
 from llmbus.protocol.values import check, deeper_than, shorten
 
 EXAMPLE = '. A valid message is {"text": "Hello"}'
@@ -32,6 +39,7 @@ class Incoming:
     size: int = 0  # of the message, in bytes
     warnings: tuple[str, ...] = ()
     error: RequestError | None = None
+    inner_warnings: tuple[str, ...] = ()  # about messages and tools, which libraries write too
 
 
 def read_request(data: bytes) -> Incoming:
@@ -44,6 +52,7 @@ def read_request(data: bytes) -> Incoming:
     values: dict[str, Any] = {}
     problems: list[str] = []
     unknown: list[str] = []
+    inner: list[str] = []
     for key, value in fields.items():
         name = key if key in _TYPES else _SPELLINGS.get(re.sub(r"[\s_-]", "", key.lower()))
         if name is None:
@@ -53,14 +62,16 @@ def read_request(data: bytes) -> Incoming:
                 checked = check(name, value, _TYPES[name])
                 if values.setdefault(name, checked) != checked:
                     problems.append(f"{name} is given twice, with different values")
+                if name == "chat_template_kwargs":
+                    check_variables(name, checked)
+                inner += islice(inside(name, value), _MOST_WARNINGS)
             except ValueError as error:
                 problems.append(str(error))
 
     request = Request(**values)
-    warnings = tuple(map(_unknown_field, unknown[:_MOST_WARNINGS]))
-    if problem := (problems[0] if problems else _conflict(request)):
-        return Incoming(request, len(data), warnings, _bad(problem))
-    return Incoming(request, len(data), warnings)
+    warnings = tuple(unknown_field(key, [*_TYPES, *_ALIASES]) for key in unknown[:_MOST_WARNINGS])
+    problem = problems[0] if problems else _conflict(request)
+    return Incoming(request, len(data), warnings, _bad(problem) if problem else None, tuple(inner))
 
 
 def _bad(problem: str) -> RequestError:
@@ -106,13 +117,6 @@ def _find_id(data: bytes) -> str | None:
             with contextlib.suppress(msgspec.DecodeError):
                 return msgspec.json.decode(found[1], type=str)
     return None
-
-
-def _unknown_field(key: str) -> str:
-    key = shorten(key)
-    nearest = difflib.get_close_matches(key.lower(), [*_TYPES, *_ALIASES], n=1)
-    hint = f'; did you mean "{nearest[0]}"?' if nearest else ""
-    return f'unknown field "{key}" was ignored{hint}'
 
 
 def _conflict(request: Request) -> str | None:

@@ -13,14 +13,16 @@ FinishReason = Literal["stop", "length", "tool_calls", "cancelled"]
 class Chunk(Struct, kw_only=True, omit_defaults=True):
     id: str | int | None = None
     delta: str
+    reasoning: str | None = None  # a piece of the thinking; `delta` is then empty
     seq: int
     index: int | None = None  # of the output, when `n` is more than 1
 
 
-class Usage(Struct):
+class Usage(Struct, omit_defaults=True):
     prompt_tokens: int
     completion_tokens: int
     cached_tokens: int
+    reasoning_tokens: int = 0  # among the completion tokens
 
 
 class Failure(Struct):
@@ -55,6 +57,7 @@ class Generated(Struct, kw_only=True, omit_defaults=True):
     """One sample or beam."""
 
     text: str
+    reasoning: str | None = None
     finish_reason: FinishReason | None = None
     logprobs: list[TokenLogprob] | None = None
     tool_calls: list[ToolCall] | None = None

@@ -1,13 +1,15 @@
 """A request's fields, with the range of each."""
 
 import json
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from msgspec import Meta, Struct
 
 MAX_MESSAGE_BYTES = 4 << 20
 MAX_DEPTH = 64
 MAX_ID_LENGTH = 256
+MAX_VARIABLES_BYTES = 256 << 10
+NO_SUCH_TOOL = "there is no such tool"
 
 Name = Annotated[str, Meta(min_length=1, max_length=MAX_ID_LENGTH)]
 Count = Annotated[int, Meta(ge=0, le=10**9)]
@@ -23,6 +25,8 @@ StopWord = Annotated[str, Meta(min_length=1, max_length=256)]
 Bias = Annotated[float, Meta(ge=-100, le=100)]
 Width = Annotated[int, Meta(ge=1, le=32)]
 Texts = Annotated[list[Annotated[str, Meta(min_length=1)]], Meta(min_length=1, max_length=1024)]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+ConstraintKind = Literal["json_schema", "regex", "choices", "grammar"]
 
 
 class ContentPart(Struct):
@@ -47,12 +51,18 @@ class Message(Struct, omit_defaults=True):
     tool_calls: list[ToolCall] | None = None
     tool_call_id: str | None = None
     name: str | None = None
+    refusal: str | None = None
+    reasoning_content: str | None = None
+    # Its other names. Some clients put objects there, which no template reads.
+    reasoning: Any = None
+    thinking: Any = None
 
 
 class Function(Struct, omit_defaults=True):
     name: Annotated[str, Meta(pattern=r"^[\w.-]{1,64}\Z")]
     description: str | None = None
     parameters: dict[str, Any] | None = None
+    strict: bool | None = None
 
 
 class Tool(Struct, kw_only=True):
@@ -94,11 +104,15 @@ class Request(Struct, kw_only=True, omit_defaults=True):
     truncate: Literal["oldest", "middle", "error"] | None = None
     adapter: Name | None = None
 
+    reasoning_effort: Effort | None = None
+    reasoning_budget: Count | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+
     max_new_tokens: Positive | None = None
     temperature: Temperature | None = None
     top_k: TopK | None = None
     top_p: Probability | None = None
-    min_p: Probability = 0.0
+    min_p: Probability | None = None
     repetition_penalty: RepetitionPenalty | None = None
     presence_penalty: Penalty = 0.0
     frequency_penalty: Penalty = 0.0
@@ -122,6 +136,11 @@ class Request(Struct, kw_only=True, omit_defaults=True):
     tool_choice: Name | Tool | None = None
 
     @property
+    def constraint(self) -> ConstraintKind | None:
+        kinds: tuple[ConstraintKind, ...] = get_args(ConstraintKind)
+        return next((kind for kind in kinds if getattr(self, kind) is not None), None)
+
+    @property
     def is_scoring(self) -> bool:
         return self.score is not None or self.echo
 
@@ -129,3 +148,18 @@ class Request(Struct, kw_only=True, omit_defaults=True):
     def is_text(self) -> bool:
         """Whether this is the kind of request whose reply carries `history` and `turns`."""
         return self.messages is None and self.prompt is None and self.op is None
+
+
+# What the worker itself gives a chat template, or the function that renders one.
+_OWN_VARIABLES = (
+    *("messages", "conversation", "tools", "chat_template", "prompt"),
+    *("add_generation_prompt", "continue_final_message", "bos_token", "eos_token"),
+)
+
+
+def check_variables(name: str, variables: dict[str, Any]) -> None:
+    """Raises ValueError."""
+    if taken := [key for key in _OWN_VARIABLES if key in variables]:
+        raise ValueError(f"{name} cannot replace {taken[0]}; leave it out")
+    if len(json.dumps(variables)) > MAX_VARIABLES_BYTES:
+        raise ValueError(f"{name} has more than {MAX_VARIABLES_BYTES:,} bytes; send less")

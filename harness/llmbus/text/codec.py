@@ -6,10 +6,13 @@ tokenizer never sees the token whole and the model never sees the mark.
 """
 
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Protocol
 
+from llmbus.text.markup import any_of
+
 MARK = "\u2060"  # WORD JOINER
+Escape = Callable[[str, Collection[int]], str]  # of a text, but for the tokens to keep
 
 
 class Tokenizer(Protocol):
@@ -30,7 +33,13 @@ class Tokenizer(Protocol):
         """Keeps control tokens."""
 
     def render_chat(
-        self, messages: list[dict[str, Any]], tools: list[dict[str, Any]] | None, *, prompt: bool
+        self,
+        messages: list[dict[str, Any]],
+        tools: list[dict[str, Any]] | None,
+        /,
+        *,
+        prompt: bool,
+        **variables: Any,
     ) -> str:
         """Runs the chat template; with `prompt`, up to where the model's turn begins."""
 
@@ -87,11 +96,6 @@ class Codec:
         if add_prefix and ids[: len(prefix)] != prefix:
             ids = prefix + ids
         return [*ids, *self.tokenizer.suffix] if add_prefix else ids
-
-
-def any_of(texts: Iterable[str]) -> str:
-    """A regular expression for any of `texts`, preferring the longest."""
-    return "|".join(map(re.escape, sorted(set(texts), key=lambda t: (-len(t), t)))) or "(?!)"
 
 
 def _cut(token: str) -> int:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Collection, Sequence
 from functools import lru_cache
 
-from llmbus.text.codec import any_of
+from llmbus.text.markup import any_of
 
 _REPLACEMENT = "\ufffd"
 _USUAL_WINDOW = 8
@@ -46,6 +46,7 @@ class Scanner:
 
     def __init__(self, markers: Collection[str]) -> None:
         self._pattern, self._beginnings = _compile(frozenset(markers))
+        self._longest = max(map(len, markers), default=0)
         self._held = ""
 
     def push(self, text: str) -> tuple[str, str | None, str]:
@@ -57,7 +58,8 @@ class Scanner:
                 found = earlier
             self._held = ""
             return text[: found.start()], found[0], text[found.end() :]
-        safe = next((i for i in range(len(text)) if text[i:] in self._beginnings), len(text))
+        near_end = range(max(0, len(text) - self._longest), len(text))
+        safe = next((i for i in near_end if text[i:] in self._beginnings), len(text))
         self._held = text[safe:]
         return text[:safe], None, ""
 

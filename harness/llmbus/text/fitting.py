@@ -6,7 +6,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 
-from llmbus.text.codec import Codec, any_of
+from llmbus.text.codec import Codec
+from llmbus.text.markup import any_of
+from llmbus.text.reasoning import Place
 
 
 @dataclass(frozen=True)
@@ -14,6 +16,13 @@ class Prompt:
     text: str  # escaped; the beginning of the next `history`
     ids: list[int]
     truncated: int = 0
+    place: Place = Place.ANSWERING
+
+
+@dataclass(frozen=True)
+class Rendering:
+    turns: int  # old ones, which may be dropped
+    without: Callable[[int], str]  # the conversation without that many of them
 
 
 def drop_oldest(whole: Prompt, turns: int, without: Callable[[int], Prompt], room: int) -> Prompt:

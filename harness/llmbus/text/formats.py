@@ -1,25 +1,26 @@
-"""How a conversation is written out: by a named template, the model's own, or not at all.
+"""How a conversation is written out. A format takes text that is already escaped."""
 
-A format takes text that is already escaped. `history` is a string, so besides rendering whole
-message lists a format can add one turn to a rendered conversation and find the turns in one.
-"""
-
-import os
+import copy
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 from llmbus.protocol import RequestError
-from llmbus.text.catalog import PromptTemplate, fill
 from llmbus.text.codec import Tokenizer
+from llmbus.text.effort import Variables, effort_variables, switches
+from llmbus.text.markup import ANSWER, THOUGHT, USER, shared_start, stand_in
+from llmbus.text.reasoning import Thinking, find_thinking
 
 Messages = list[dict[str, Any]]
 Tools = list[dict[str, Any]] | None
 
-# Stand-ins for content, to see what a template writes around it.
-_USER, _OTHER, _ROUND = "\ue000user\ue001", "\ue000other\ue001", "\ue000round\ue001"
+_ROUND = stand_in("round")
+_EXCHANGE: Messages = [
+    {"role": "user", "content": "Hi"},
+    {"role": "assistant", "content": ANSWER, "reasoning_content": ""},
+]
 
 
 class ChatFormat(ABC):
@@ -27,10 +28,14 @@ class ChatFormat(ABC):
     markup = ""  # all the text that the format itself may write
     knows_tools = False
     adds_bos = True  # whether the tokenizer's BOS belongs in front
+    thinking: Thinking | None = None
 
     @abstractmethod
     def render(self, messages: Messages, tools: Tools = None) -> str:
-        """The conversation, up to where the model writes."""
+        """The conversation, up to where the model writes.
+
+        A last message from the assistant is a beginning for the model to go on from.
+        """
 
     @abstractmethod
     def user_turn(self, text: str, round_: int | str) -> str:
@@ -44,90 +49,14 @@ class ChatFormat(ABC):
         opening = [{"role": "system", "content": system}] if system else []
         return self.render([*opening, {"role": "user", "content": text}], tools)
 
-    def turn_starts(self, history: str, system: str | None, tools: Tools = None) -> list[int]:
-        """Where the user's text begins in each turn. Cutting from one to another drops turns."""
-        before = self.marker_patterns[0]
-        if not before:
-            return []
-        head = self._head(history, system, tools)
-        later = [found.end() for found in re.compile(before).finditer(history, head or 0)]
-        return later if head is None else [head, *later]
-
     @cached_property
+    def around_user(self) -> list[str]:
+        """What stands before and after the user's text."""
+        return self.user_turn(USER, _ROUND).split(USER, 1)
+
     def marker_patterns(self) -> list[str]:
-        """Regular expressions for what stands before and after the user's text."""
-        return [_pattern(part) for part in self.user_turn(_USER, _ROUND).split(_USER, 1)]
-
-    def _head(self, history: str, system: str | None, tools: Tools) -> int | None:
-        """The end of the system part and first marker, which some formats run together."""
-        head = self.first_turn(system, _USER, tools).partition(_USER)[0]
-        return len(head) if (system or tools) and history.startswith(head) else None
-
-
-class RawFormat(ChatFormat):
-    """No markers: the caller writes any that the model needs."""
-
-    def render(self, messages: Messages, tools: Tools = None) -> str:
-        return "\n".join(message["content"] for message in messages)
-
-    def user_turn(self, text: str, round_: int | str) -> str:
-        return text
-
-    def closing(self, end_marker: str) -> str:
-        return end_marker
-
-    def turn_starts(self, history: str, system: str | None, tools: Tools = None) -> list[int]:
-        """Turns leave no trace, so lines and sentences stand in for them."""
-        head = self._head(history, system, tools) or 0
-        return [head, *(m.end() for m in re.compile(r"\n|[.!?。] ?").finditer(history, head))]
-
-
-class NamedFormat(ChatFormat):
-    def __init__(self, template: PromptTemplate, bot_name: str, eos: str) -> None:
-        self.template = template
-        self.stop_words = template.stop_words
-        self._end = template.end or next(iter(template.stop_words), eos)
-        self.markup = "".join([template.system or "", template.user, *template.stop_words])
-        self._bot_name = bot_name
-
-    def render(self, messages: Messages, tools: Tools = None) -> str:
-        parts = []
-        round_ = 0
-        for message in messages:
-            if message["role"] == "system":
-                parts.append(self._system_part(message["content"]))
-            elif message["role"] == "assistant":
-                parts.append(message["content"] + self.closing(self._end))
-            else:
-                round_ += 1
-                parts.append(self.user_turn(message["content"], round_))
-        if messages[-1]["role"] == "assistant":  # a beginning for the model to go on from
-            parts[-1] = messages[-1]["content"]
-        return "".join(parts)
-
-    def user_turn(self, text: str, round_: int | str) -> str:
-        return fill(self.template.user, input=text, round=round_, bot_name=self._bot_name)
-
-    def closing(self, end_marker: str) -> str:
-        return end_marker + self.template.separator
-
-    def _system_part(self, system: str) -> str:
-        if self.template.system is None:
-            raise RequestError("unsupported", "this prompt template has no place for system text")
-        return fill(self.template.system, system=system, round=1, bot_name=self._bot_name)
-
-    def _head(self, history: str, system: str | None, tools: Tools) -> int | None:
-        known = super()._head(history, system, tools)
-        if known is not None or not self.template.system:
-            return known
-        # Only turn 0 carries `system`, and some system parts begin just as a user's turn does.
-        before, _, after = self._system_part(_OTHER).partition(_OTHER)
-        start = history.find(before, 0, len(before) + 32)  # a BOS may come first
-        if not before or start < 0:
-            return None
-        ending = history.find(after, start + len(before))
-        found = re.compile(self.marker_patterns[0]).match(history, ending + len(after))
-        return found.end() if found and ending >= 0 else None
+        """The same, as regular expressions."""
+        return [re.escape(part).replace(_ROUND, r"\d+") for part in self.around_user]
 
 
 class OwnFormat(ChatFormat):
@@ -135,56 +64,82 @@ class OwnFormat(ChatFormat):
 
     adds_bos = False
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, variables: Variables, declared: Thinking | None = None
+    ) -> None:
         self._tokenizer = tokenizer
+        self._variables = variables
         self.markup = tokenizer.chat_template or ""
         self.knows_tools = bool(re.search(r"\{[{%][^}]*\btools\b", self.markup))
-        self._takes_system = True
-        try:
-            self._takes_system = _OTHER in self.first_turn(_OTHER, _USER)
-        except RequestError:
-            self._takes_system = False
-        exchange = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": _OTHER}]
-        closed = self._render(exchange, None, prompt=False).rpartition(_OTHER)[2]
-        go_on = self.render([*exchange, {"role": "user", "content": _USER}]).rpartition(_OTHER)[2]
-        self._closing = os.path.commonprefix([closed, go_on.partition(_USER)[0]])  # noqa: RUF071
-        self._user_turn = go_on[len(self._closing) :]
+        self._no_tools: Tools = None
+        if not self.sample(_EXCHANGE):
+            self._no_tools = []  # it loops over them without asking
+        closed = self._render(_EXCHANGE, None, prompt=False).rpartition(ANSWER)[2]
+        opening = [{"role": "system", "content": ANSWER}, {"role": "user", "content": USER}]
+        self._takes_system = ANSWER in self.sample(opening, prompt=True)
+
+        thoughtful = [_EXCHANGE[0], _EXCHANGE[1] | {"reasoning_content": THOUGHT}]
+        sample = self.with_variables(switches(self.markup, on=True)).sample(thoughtful)
+        self.thinking = find_thinking(self.markup, sample, declared)
+
         # Some models end a turn with a token that their configuration does not list as an EOS.
-        ends = [t for t in tokenizer.special_tokens if self._closing.strip().startswith(t)]
-        self.stop_words = ends
+        end = closed.strip() or self._after_answer(USER)
+        end = self.thinking.without_markers(end) if self.thinking else end
+        self.stop_words = [t for t in tokenizer.special_tokens if end.strip().startswith(t)]
+
+    def with_variables(self, variables: Variables) -> Self:
+        changed = copy.copy(self)
+        changed._variables = self._variables | variables
+        vars(changed).pop("around_user", None)
+        return changed
+
+    @cached_property
+    def efforts(self) -> Mapping[str, Variables]:
+        """The variables for each `reasoning_effort`."""
+        if not (thinking := self.thinking):
+            return {}
+
+        def works(variables: Variables) -> bool:
+            prompt = self.with_variables(variables).sample(_EXCHANGE[:1], prompt=True).rstrip()
+            opens_another_block = re.search(r"<[^<>/]*think[^<>]*>\Z", prompt)
+            return bool(prompt) and (prompt.endswith(thinking.open) or not opens_another_block)
+
+        return effort_variables(self.markup, works)
 
     def render(self, messages: Messages, tools: Tools = None) -> str:
         if not self._takes_system and messages[0]["role"] == "system":
             system, first, *rest = messages
             messages = [first | {"content": f"{system['content']}\n\n{first['content']}"}, *rest]
-        # A last message from the assistant is a beginning for the model to go on from.
         if messages[-1]["role"] == "assistant" and not messages[-1].get("tool_calls"):
             return self._render(messages[:-1], tools, prompt=True) + str(messages[-1]["content"])
         return self._render(messages, tools, prompt=True)
 
+    def sample(self, messages: Messages, tools: Tools = None, *, prompt: bool = False) -> str:
+        """What the template makes of them; nothing, if it refuses."""
+        try:
+            return self._render(messages, tools, prompt=prompt)
+        except RequestError:
+            return ""
+
     def user_turn(self, text: str, round_: int | str) -> str:
-        return self._user_turn.replace(_USER, text)
+        return self._after_answer(text).removeprefix(self._closing)
 
     def closing(self, end_marker: str) -> str:
-        return self._closing or end_marker
+        return self._closing
 
-    def _head(self, history: str, system: str | None, tools: Tools) -> int | None:
-        known = super()._head(history, system, tools)
-        if known is not None:
-            return known
-        # System text that only turn 0 carried can be found if the template opens it with a marker.
-        before, _, after = self.first_turn(_OTHER, _USER).partition(_USER)[0].partition(_OTHER)
-        marked = history.startswith(before) and not self.first_turn(None, _USER).startswith(before)
-        ending = history.find(after, len(before)) if marked else -1
-        return ending + len(after) if ending >= 0 else None
+    @cached_property
+    def _closing(self) -> str:
+        closed = self._render(_EXCHANGE, None, prompt=False).rpartition(ANSWER)[2]
+        return shared_start(closed, self._after_answer(USER).partition(USER)[0])
+
+    def _after_answer(self, text: str) -> str:
+        return self.render([*_EXCHANGE, {"role": "user", "content": text}]).partition(ANSWER)[2]
 
     def _render(self, messages: Messages, tools: Tools, *, prompt: bool) -> str:
         try:
-            return self._tokenizer.render_chat(messages, tools, prompt=prompt)
+            return self._tokenizer.render_chat(
+                messages, tools or self._no_tools, prompt=prompt, **self._variables
+            )
         except Exception as error:  # a template can raise anything
             problem = f"the model's chat template refused the conversation: {error}"
             raise RequestError("bad_request", problem) from None
-
-
-def _pattern(marker: str) -> str:
-    return re.escape(marker).replace(_ROUND, r"\d+")

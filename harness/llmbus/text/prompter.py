@@ -1,42 +1,88 @@
 """Turns a request into the tokens that the model continues."""
 
-import json
-import logging
-from collections.abc import Callable, Collection, Sequence
-from typing import Any
+import copy
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Self
 
 import msgspec
 
-from llmbus.protocol import Message, Request, RequestError, StartupError
-from llmbus.protocol.requests import Function, Tool, ToolCall
-from llmbus.settings import Settings
-from llmbus.text.catalog import Catalog, built_in, fill
+from llmbus.protocol import Message, Request, RequestError
+from llmbus.protocol.requests import Function, Tool
 from llmbus.text.codec import Codec, Tokenizer
-from llmbus.text.dialects import DIALECTS, detect_dialect
-from llmbus.text.fitting import Prompt, drop_middle, drop_oldest
-from llmbus.text.formats import ChatFormat, Messages, NamedFormat, OwnFormat, RawFormat, Tools
+from llmbus.text.compat import history
+from llmbus.text.compat.formats import RawFormat
+from llmbus.text.dialects.dialect import Dialect
+from llmbus.text.dialects.finding import assumed_calling, find_calling
+from llmbus.text.effort import Variables
+from llmbus.text.fitting import Prompt, Rendering, drop_middle, drop_oldest
+from llmbus.text.formats import ChatFormat, Messages, OwnFormat, Tools
+from llmbus.text.messages import for_template
+from llmbus.text.reasoning import Place
 from llmbus.text.tool_prompts import ToolPrompts
-
-log = logging.getLogger(__name__)
-
-_ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {"developer": "system"}
-# How many old turns there are, and the conversation without that many of them.
-_Rendering = tuple[int, Callable[[int], str]]
 
 
 class Prompter:
     """One chat format with the worker's system text."""
 
     def __init__(
-        self, chat_format: ChatFormat, tokenizer: Tokenizer, system: str | None, dialect: str
+        self,
+        chat_format: ChatFormat,
+        tokenizer: Tokenizer,
+        system: str | None,
+        dialect_flag: str,
+        declared: Dialect | None,
     ) -> None:
         self.format = chat_format
-        self.dialect = DIALECTS.get(dialect) or detect_dialect(
-            chat_format.markup, knows_tools=chat_format.knows_tools
-        )
-        self.codec = Codec(tokenizer, chat_format.markup)
-        self.tool_prompts = ToolPrompts(chat_format, self.dialect, self.codec)
         self._system = system
+        self._dialect_flag = dialect_flag
+        thinking = chat_format.thinking
+        inner = " ".join(thinking.markers if thinking else ())
+        # A token that stands within a turn ends none, whatever the model's files say.
+        eos = {tokenizer.decode([token]): token for token in tokenizer.eos_ids}
+        self.eos_ids = frozenset(
+            token for text, token in eos.items() if not text or text not in inner
+        )
+        self._ends = [*chat_format.stop_words, *(t for t in eos if t and eos[t] in self.eos_ids)]
+        self.calling = find_calling(chat_format, self._ends, dialect_flag, declared)
+
+        dialect = self.calling.dialect
+        calls = "" if self.calling.is_described else dialect.first + dialect.last
+        self.codec = Codec(tokenizer, chat_format.markup + inner + calls)
+        self.is_chat = isinstance(chat_format, OwnFormat)
+
+    @property
+    def tool_prompts(self) -> ToolPrompts:
+        return ToolPrompts(self.format, self.calling, self.codec, self._ends)
+
+    @cached_property
+    def markup_tokens(self) -> dict[str, int]:
+        """The tokens that the dialect's markup is written with."""
+        tokenizer, dialect = self.codec.tokenizer, self.calling.dialect
+        markup = f"{dialect.first} {dialect.then} {dialect.last} {vars(dialect.notation)}"
+        whole = {**tokenizer.special_tokens, **tokenizer.added_tokens}
+        return {
+            t: i for t, i in whole.items() if len(t.strip()) > 2 and not t.isalnum() and t in markup
+        }
+
+    def steered(self, effort: str | None, variables: Variables) -> Self:
+        """With a request's variables for the template."""
+        if not (isinstance(self.format, OwnFormat) and (effort or variables)):
+            return self
+        implied = self.format.efforts.get(effort, {}) if effort else {}
+        steered = copy.copy(self)
+        steered.format = self.format.with_variables(implied | self.codec.escape_all(variables))
+        return steered
+
+    def as_in_format_1(self) -> Self:
+        """For a journal of that format, whose tokens were read with no regard to thinking."""
+        older = copy.copy(self)
+        older.format = copy.copy(self.format)
+        older.format.thinking = None
+        older.calling = assumed_calling(self.format, self._dialect_flag)
+        vars(older).pop("markup_tokens", None)
+        return older
 
     def prompt(
         self, request: Request, functions: Sequence[Function], context: int, reply_tokens: int
@@ -53,23 +99,73 @@ class Prompter:
             raise RequestError("context_overflow", f"the prompt has {counts}. {cure}")
         return prompt
 
+    def tools(self, functions: Sequence[Function]) -> Tools:
+        shown = [Tool(function=msgspec.structs.replace(each, strict=None)) for each in functions]
+        tools: Tools = self.codec.escape_all(msgspec.to_builtins(shown))
+        return tools
+
+    def escape(self, text: str, keep: Collection[int] = ()) -> str:
+        """Without a template the caller writes the markers, so there they stay markers."""
+        return text if isinstance(self.format, RawFormat) else self.codec.escape(text, keep=keep)
+
+    def as_past_turn(self, prompt: Prompt, turn: list[Message]) -> str | None:
+        """The `history` that gives the next prompt as `messages` would, if there is one."""
+        if not isinstance(self.format, OwnFormat):
+            return None
+        messages = for_template(turn, self.codec, self.escape)
+        try:
+            return history.as_past_turn(
+                self.format, prompt.text, messages, self.tool_prompts.render
+            )
+        except RequestError:
+            return None
+
     def _fitted(
         self, request: Request, functions: Sequence[Function], mode: str, room: int
     ) -> Prompt:
-        tools = self.codec.escape_all(msgspec.to_builtins([Tool(function=f) for f in functions]))
+        prefill = None
         if isinstance(request.prompt, str):
-            turns, without = self._from_history(request.prompt, "", None)
+            rendering = history.with_turn(self.format, request.prompt, "", None)
         elif request.messages is not None:
-            turns, without = self._from_messages(request, request.messages, tools)
+            messages = self._messages(request, request.messages)
+            if self.is_chat:
+                prefill = _take_prefill(messages)
+            rendering = self._from_messages(messages, self.tools(functions))
         else:
-            turns, without = self._from_text(request, tools)
+            rendering = self._from_text(request, self.tools(functions))
 
-        prompt = self._encode(without(0))
-        if len(prompt.ids) <= room or mode == "error":
-            return prompt
-        if mode == "middle":
-            return drop_middle(prompt, self.codec, self.format.marker_patterns, room)
-        return drop_oldest(prompt, turns, lambda n: self._encode(without(n)), room)
+        whole = rendering.without(0)
+        ending, place = self._ending(request, whole, prefill)
+        prompt = self._encode(whole + ending)
+        if len(prompt.ids) > room and mode == "middle":
+            prompt = drop_middle(prompt, self.codec, self.format.marker_patterns(), room)
+        elif len(prompt.ids) > room and mode == "oldest":
+            prompt = drop_oldest(
+                prompt, rendering.turns, lambda n: self._encode(rendering.without(n) + ending), room
+            )
+        return replace(prompt, place=place)
+
+    def _ending(
+        self, request: Request, text: str, prefill: dict[str, str] | None
+    ) -> tuple[str, Place]:
+        """What follows the template's own `text`, and where that leaves the model."""
+        thinking, said = self.format.thinking, prefill["content"] if prefill else ""
+        if not thinking:
+            return said, Place.ANSWERING if said else Place.BEFORE
+        opening = "" if thinking.place(text) is Place.INSIDE else thinking.open
+        if thought := prefill and prefill.get("reasoning_content"):
+            said = thought + (thinking.ending + thinking.way_to_answer("") + said if said else "")
+        elif said.lstrip().startswith(thinking.open):
+            said = said.lstrip().removeprefix(thinking.open)
+        elif thinking.close not in said:
+            if not (said or request.is_scoring or request.num_beams > 1):
+                return "", thinking.place(text)
+            return thinking.way_to_answer(text) + said, Place.ANSWERING
+        else:
+            opening = ""
+        _, closed, answer = said.rpartition(thinking.close)
+        after = Place.ANSWERING if thinking.without_markers(answer).strip() else Place.AFTER
+        return opening + said, after if closed else Place.INSIDE
 
     def _from_ids(self, ids: list[int]) -> Prompt:
         tokenizer = self.codec.tokenizer
@@ -81,139 +177,56 @@ class Prompter:
         ids = self.codec.frame(self.codec.encode(text), add_prefix=self.format.adds_bos)
         return Prompt(text, ids)
 
-    def escape(self, text: str, keep: Collection[int] = ()) -> str:
-        """Without a template the caller writes the markers, so there they stay markers."""
-        return text if isinstance(self.format, RawFormat) else self.codec.escape(text, keep=keep)
-
     def _system_text(self, request: Request) -> str | None:
         return self._system if request.system is None else self.escape(request.system)
 
-    def _from_text(self, request: Request, tools: Tools) -> _Rendering:
+    def _from_text(self, request: Request, tools: Tools) -> Rendering:
         text = self.escape(request.text or "")
         introduction = self.tool_prompts.introduce(request.history, tools)
-        system, tools = self.tool_prompts.advertise(self._system_text(request), tools)
+        system, listed = self.tool_prompts.advertise(self._system_text(request), tools)
         if request.history:
             turn = self.format.user_turn(introduction + text, request.turns + 1)
-            return self._from_history(request.history, turn, system, tools)
-        if request.turns and not tools and self.format.adds_bos:
-            return self._from_history("", self.format.user_turn(text, request.turns + 1), None)
-        return 0, lambda _: self.format.first_turn(system, text, tools)
+            return history.with_turn(self.format, request.history, turn, system, listed)
+        if request.turns and self.format.adds_bos:
+            turn = self.format.user_turn(text, request.turns + 1)
+            return history.with_turn(self.format, "", turn, None)
+        messages = [*_opening(system), {"role": "user", "content": text}]
+        return Rendering(0, lambda _: self.tool_prompts.render(messages, listed))
 
-    def _from_history(
-        self, history: str, turn: str, system: str | None, tools: Tools = None
-    ) -> _Rendering:
-        whole = history + turn
-        starts = [s for s in self.format.turn_starts(whole, system, tools) if s <= len(history)]
-        if own := self.format.turn_starts(turn, None)[:1] if turn else []:
-            starts = sorted({*starts, len(history) + own[0]})
-        starts = [start for start in starts if start < len(whole)]
-        return max(
-            0, len(starts) - 1
-        ), lambda n: whole[: starts[0]] + whole[starts[n] :] if n else whole
-
-    def _from_messages(self, request: Request, given: list[Message], tools: Tools) -> _Rendering:
-        messages = [self._message(message) for message in given]
-        systems = []
-        while messages and messages[0]["role"] == "system":
-            systems.append(messages.pop(0)["content"])
+    def _messages(self, request: Request, given: list[Message]) -> Messages:
+        """The first is the system's, even if it is empty."""
+        messages = for_template(given, self.codec, self.escape)
+        leading = next((i for i, m in enumerate(messages) if m["role"] != "system"), None)
+        if leading is None:  # something must be said to the model
+            leading = len(messages) - 1
+            messages[-1]["role"] = "user"
+        systems = [message["content"] for message in messages[:leading]]
         if request.system is not None or not systems:
             systems.insert(0, self._system_text(request))
-        system, tools = self.tool_prompts.advertise("\n\n".join(filter(None, systems)), tools)
-        opening: Messages = [{"role": "system", "content": system}] if system else []
+        system = {"role": "system", "content": "\n\n".join(filter(None, systems))}
         if not any(message["role"] == "user" for message in messages):
-            raise RequestError("bad_request", 'messages needs one with the role "user"')
-        starts = [0, *(i for i, m in enumerate(messages) if i and m["role"] == "user")]
-        return len(starts) - 1, lambda n: self.format.render(
-            opening + self.tool_prompts.spell_out(messages[starts[n] :]), tools
-        )
+            return [system, {"role": "user", "content": ""}, *messages[leading:]]
+        return [system, *messages[leading:]]
 
-    def _message(self, message: Message) -> dict[str, Any]:
-        """As chat templates expect it: content a string, arguments an object, no empty keys."""
-        role = _ROLES.get(message.role.strip().lower())
-        if role is None:
-            raise RequestError("bad_request", f"a role must be one of {', '.join(_ROLES)}")
-        parts = message.content if isinstance(message.content, list) else [message.content or ""]
-        if any(not isinstance(part, str) and part.type != "text" for part in parts):
-            raise RequestError("unsupported", 'only content parts of type "text" can be read')
-        content = "\n".join(part if isinstance(part, str) else part.text for part in parts)
-        optional = {
-            "name": message.name,
-            "tool_call_id": message.tool_call_id,
-            "tool_calls": [_tool_call(call) for call in message.tool_calls or []],
-        }
-        given = self.codec.escape_all({key: value for key, value in optional.items() if value})
-        # The model's own markup, such as <think>, is for the template to read. It opens no turn.
-        own = self.codec.tokenizer.added_tokens.values() if role == "assistant" else ()
-        return {"role": role, "content": self.escape(content, set(own)), **given}
+    def _from_messages(self, messages: Messages, tools: Tools) -> Rendering:
+        system, listed = self.tool_prompts.advertise(messages[0]["content"], tools)
+        starts = [1, *(i for i, m in enumerate(messages) if i > 1 and m["role"] == "user")]
+
+        def without(turns: int) -> str:
+            kept = _opening(system) + messages[starts[turns] :]
+            return self.tool_prompts.render(kept, listed, offered=bool(tools))
+
+        return Rendering(len(starts) - 1, without)
 
 
-class Prompters:
-    """Chooses the prompter for a request."""
-
-    def __init__(self, settings: Settings, catalog: Catalog, tokenizer: Tokenizer) -> None:
-        system = settings.system
-        if settings.system_template:
-            text = catalog.system_text(settings.system_template)
-            system = fill(text, bot_name=settings.bot_name, round=1)
-        chosen = _choose_format(settings, catalog, tokenizer)
-        if isinstance(chosen, NamedFormat) and chosen.template.system is None and system:
-            log.warning("%s has no place for system text; it is unused", settings.prompt_template)
-            system = None
-        _say_if_reworded(settings, catalog, has_system=bool(system))
-
-        self.text = self.messages = Prompter(chosen, tokenizer, system, settings.tool_dialect)
-        self.raw = Prompter(RawFormat(), tokenizer, None, settings.tool_dialect)
-        if isinstance(chosen, RawFormat) and tokenizer.chat_template:
-            log.info("text is sent raw; --prompt-template auto would use the model's chat template")
-            own = _own_format(tokenizer)
-            self.messages = Prompter(own, tokenizer, system, settings.tool_dialect)
-
-    def choose(self, request: Request) -> Prompter:
-        if request.prompt is not None:
-            return self.raw
-        return self.text if request.messages is None else self.messages
+def _opening(system: str | None) -> Messages:
+    return [{"role": "system", "content": system}] if system else []
 
 
-def _choose_format(settings: Settings, catalog: Catalog, tokenizer: Tokenizer) -> ChatFormat:
-    name = settings.prompt_template
-    if name == "auto" and tokenizer.chat_template:
-        return _own_format(tokenizer)
-    if name in ("auto", "raw"):
-        return RawFormat()
-    eos = tokenizer.decode(sorted(tokenizer.eos_ids)[:1])
-    return NamedFormat(catalog.prompt_template(name), settings.bot_name, eos)
-
-
-def _own_format(tokenizer: Tokenizer) -> OwnFormat:
-    try:
-        return OwnFormat(tokenizer)
-    except RequestError as error:
-        raise StartupError(f"{error}; name a format with --prompt-template") from None
-
-
-def _say_if_reworded(settings: Settings, catalog: Catalog, *, has_system: bool) -> None:
-    name, system_name = settings.prompt_template, settings.system_template
-    reworded = []
-    if has_system and name in catalog.prompt and catalog.prompt_template(name).reworded:
-        reworded.append(f"the preamble of {name}")
-    if system_name and catalog.system_text(system_name) == built_in().system.get(system_name):
-        reworded.append(f"the system text {system_name}")
-    if reworded:
-        log.warning(
-            "llmbus words %s differently from XTuner; for the exact sentences, point "
-            "--templates-from at XTuner's templates.py",
-            " and ".join(reworded),
-        )
-
-
-def _tool_call(call: ToolCall) -> dict[str, Any]:
-    arguments = call.function.arguments or {}
-    if isinstance(arguments, str):
-        try:
-            arguments = msgspec.json.decode(arguments, type=dict[str, Any])
-        except (msgspec.DecodeError, RecursionError):
-            name = json.dumps(call.function.name[:64])
-            problem = f"the arguments of the call to {name} must be a JSON object"
-            raise RequestError("bad_request", problem) from None
-    function = {"name": call.function.name, "arguments": arguments}
-    return {"id": call.id or "call00000", "type": "function", "function": function}
+def _take_prefill(messages: Messages) -> dict[str, str] | None:
+    """The assistant's last words, for the model to go on from."""
+    taken = []
+    while messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]:
+        taken.append(messages.pop())
+    content = "\n\n".join(message["content"] for message in reversed(taken))
+    return taken[-1] | {"content": content} if taken else None

@@ -3,137 +3,173 @@
 import json
 import re
 from collections.abc import Sequence
-from decimal import Decimal
 from typing import Any
 
 from llmbus.protocol import RequestError
 from llmbus.protocol.requests import ToolOutcome
-from llmbus.text.codec import Codec, any_of
-from llmbus.text.dialects import MOSS_TOOLS, Call, Dialect
-from llmbus.text.formats import ChatFormat, Messages, Tools
+from llmbus.text.codec import Codec
+from llmbus.text.compat import moss
+from llmbus.text.conversation import render_whole
+from llmbus.text.dialects import known
+from llmbus.text.dialects.dialect import EXAMPLE, Call
+from llmbus.text.dialects.finding import Calling
+from llmbus.text.dialects.learning import call_message
+from llmbus.text.formats import ChatFormat, Messages, OwnFormat, Tools
+from llmbus.text.markup import ANSWER, any_of, shared_start, stand_in
 
-NO_SUCH_TOOL = "there is no such tool"
 _INSTRUCTIONS = """\
 You can call these functions:
 <tools>{tools}</tools>
 
 When a function helps to answer, reply with the calls alone, in exactly this form:
-<tool_call>[
-{{"name": "function_name", "arguments": {{"argument_name": "value"}}}}
-]</tool_call>
+{example}
 You will then be given the results. When no function is needed, just answer."""
+_EXAMPLE = """\
+<tool_call>[
+{"name": "function_name", "arguments": {"argument_name": "value"}}
+]</tool_call>"""
 # Without this, a model that was not trained on results repeats its call.
 GO_ON = "\nNow answer in plain words, using the result. Call a function only if more is needed."
-_NEVER_ENABLED = ("Text-to-image", "Image edition", "Text-to-speech")
-_NUMBER = re.compile(r"\d+(\.\d+)?(e[-+]?\d{1,3})?")
-_STAND_IN = "\ue000call\ue001"
+_ASKED = {"role": "user", "content": "Hi"}
+_ARGUMENT, _RESULT = stand_in("argument"), stand_in("result")
 
 
 class ToolPrompts:
-    def __init__(self, chat_format: ChatFormat, dialect: Dialect, codec: Codec) -> None:
+    def __init__(
+        self, chat_format: ChatFormat, calling: Calling, codec: Codec, ends: Sequence[str]
+    ) -> None:
+        """`ends` are the tokens that end a turn."""
         self._format = chat_format
-        self._dialect = dialect
+        self._calling = calling
         self._codec = codec
+        self._ends = ends
+        self._is_moss = calling.dialect is moss.MOSS
+        # The dialects that --tool-dialect names read the form of our description too.
+        self._in_own_words = "<tool_call>" in calling.dialect.openers and not calling.writes_calls
+
+    @property
+    def example(self) -> str:
+        return _EXAMPLE if self._in_own_words else self._calling.dialect.write([EXAMPLE])
 
     def advertise(self, system: str | None, tools: Tools) -> tuple[str | None, Tools]:
         """The system text, and the tools for a template that presents them itself."""
-        if self._dialect.name == "moss":
-            return _moss_system(system, tools or []), None
-        if not tools or self._format.knows_tools:
-            return system, tools or None
-        return "\n\n".join(filter(None, [system, _describe(tools)])), None
+        if self._is_moss:
+            return moss.system_text(system, [t["function"]["name"] for t in tools or ()]), None
+        if not tools:
+            return system, None
+        if self._calling.lists_tools and isinstance(self._format, OwnFormat):
+            for form in tools, _filled_in(tools):
+                if self._format.sample([_ASKED], form, prompt=True):
+                    return system, form
+        return "\n\n".join(filter(None, [system, self._describe(tools)])), None
 
     def introduce(self, history: str, tools: Tools) -> str:
         """What to put before the user's text, if the conversation has yet to name these tools."""
-        names = [f'"{tool["function"]["name"]}"' for tool in tools or ()]
-        if not tools or self._dialect.name == "moss" or all(name in history for name in names):
+        names = [tool["function"]["name"] for tool in tools or ()]
+        # As JSON, tags or TypeScript declare it; the bare word may be the user's.
+        quoted = (rf'"{name}"|[:<>]{name}[{{<]|type {name} =' for name in map(re.escape, names))
+        if not tools or self._is_moss or all(re.search(name, history) for name in quoted):
             return ""
-        return _describe(tools) + "\n\n"
+        return self._describe(tools) + "\n\n"
 
-    def spell_out(self, messages: Messages) -> Messages:
-        """For a template that ignores tools, writes earlier calls and results as plain turns."""
-        if self._format.knows_tools:
-            return messages
-        plain: Messages = []
-        for previous, message in zip([None, *messages], messages, strict=False):
-            role, content = message["role"], message["content"]
-            if calls := message.get("tool_calls"):
-                written = json.dumps([call["function"] for call in calls], ensure_ascii=False)
-                content += f"<tool_call>{written}</tool_call>"
-            if role == "tool":
-                role, content = "user", _response(content) + GO_ON
-                if previous and previous["role"] == "tool":
-                    content = plain.pop()["content"].removesuffix(GO_ON) + "\n" + content
-            plain.append({"role": role, "content": content})
-        return plain
+    def render(self, messages: Messages, tools: Tools = None, *, offered: bool = False) -> str:
+        """A whole conversation. Calls and results that the template has no place for are text."""
+        if not isinstance(self._format, OwnFormat):
+            return self._format.render(self._spell_out(messages))
+        if self._calling.is_described and (offered or not self._format.knows_tools):
+            messages = self._spell_out(messages)
+        elif self._calling.lists_tools and not self._calling.writes_calls:
+            messages = list(map(self._spell_calls, messages))
+        return render_whole(self._format, messages, tools, self._spell_out)
 
-    def results(self, calls: Sequence[Call], outcomes: Sequence[ToolOutcome], round_: int) -> str:
+    def results(
+        self, calls: Sequence[Call], outcomes: Sequence[ToolOutcome], tools: Tools, round_: int
+    ) -> str:
         """What goes between the model's calls and its next words."""
-        if self._dialect.name == "moss":
-            lines = "".join(map(self._moss_result, calls, outcomes))
-            return "\n<|Results|>:" + (f"\n{lines}" if calls else " None") + "<eor>\n"
+        if self._is_moss:
+            return moss.results(calls, outcomes, self._codec)
+        _, tools = self.advertise(None, tools)
         results = [self._codec.escape(outcome.text) for outcome in outcomes]
-        if self._format.knows_tools:
-            return self._results_by_template(calls, results)
+        if not self._calling.is_described and isinstance(self._format, OwnFormat):
+            return self._results_by_template(self._format, calls, results, tools)
+        answered = {"role": "assistant", "content": ANSWER, "reasoning_content": ""}
         asked = {"role": "user", "content": ""}
-        answered = {"role": "assistant", "content": _STAND_IN}
-        closed = self._format.render([asked, answered, asked]).partition(_STAND_IN)[2]
+        closed = self._format.render([asked, answered, asked]).partition(ANSWER)[2]
         closing = closed.removesuffix(self._format.user_turn("", 2))
         return closing + self._format.user_turn("\n".join(map(_response, results)) + GO_ON, round_)
 
-    def _moss_result(self, call: Call, outcome: ToolOutcome) -> str:
-        if not call.spelling:  # it could not be read
-            result = outcome.text
-        elif outcome.error is not None:
-            result = " None" if outcome.error.startswith(NO_SUCH_TOOL) else " No result."
-        elif call.name == "calculate":
-            result = " " + _NUMBER.sub(lambda number: f"{Decimal(number[0]):.2f}", outcome.text)
-        elif isinstance(outcome.value, list):
-            hits = (f"\n<|{number}|>: '{hit}'" for number, hit in enumerate(outcome.value, 1))
-            result = "".join(hits) or " No result."
-        else:
-            result = "\n" + outcome.text
-        return self._codec.escape(f"{call.spelling} =>{result}" if call.spelling else result) + "\n"
-
-    def _results_by_template(self, calls: Sequence[Call], results: Sequence[str]) -> str:
-        # One stand-in call, since some templates take no more; its results are what follows it.
-        function = {"name": "call", "arguments": {"argument": _STAND_IN}}
-        call = {"id": "call00000", "type": "function", "function": function}
-        messages: Messages = [
-            {"role": "user", "content": "Hi"},
-            {"role": "assistant", "content": "", "tool_calls": [call]},
+    def _results_by_template(
+        self, template: OwnFormat, calls: Sequence[Call], results: Sequence[str], tools: Tools
+    ) -> str:
+        """What the template writes from where the model's turn ends."""
+        hollow = [Call(self._codec.escape(call.name), {"argument": _ARGUMENT}) for call in calls]
+        ids = [f"call{number:05}" for number in range(len(calls))]
+        answers = [
+            {"role": "tool", "name": call.name, "tool_call_id": id_, "content": result}
+            for call, id_, result in zip(hollow, ids, results, strict=True)
         ]
-        for index, (made, result) in enumerate(zip(calls, results, strict=True)):
-            name, call_id = self._codec.escape(made.name), f"call{index:05}"
-            messages.append(
-                {"role": "tool", "name": name, "tool_call_id": call_id, "content": result}
-            )
-        rendered = self._format.render(messages)
-        after_call = re.split(f"{_STAND_IN}|\\\\ue000call\\\\ue001", rendered, maxsplit=1)[-1]
-        tokenizer = self._codec.tokenizer
-        ends = [*self._format.stop_words, *(tokenizer.decode([i]) for i in tokenizer.eos_ids)]
-        if not (end := re.search(any_of(ends), after_call)):
+        made = call_message(hollow, ids)
+        if self._calling.dialect.then is None or self._calling.dialect is known.HARMONY:
+            made["tool_calls"] = made["tool_calls"][:1]
+        if not self._calling.writes_calls:
+            made = {"role": "assistant", "content": _ARGUMENT, "reasoning_content": ""}
+
+        def after_calls(*later: dict[str, Any]) -> str:
+            text = template.sample([_ASKED, made, *later], tools, prompt=bool(later))
+            return text.split(_ARGUMENT, len(made.get("tool_calls", [made])))[-1]
+
+        frame, found, _ = after_calls(*(m | {"content": _RESULT} for m in answers)).partition(
+            _RESULT
+        )
+        if not found:
             raise RequestError("unsupported", "the chat template has no place for tool results")
-        return after_call[end.start() :]
+        end = re.search(any_of(self._ends), frame)
+        return after_calls(*answers)[
+            end.start() if end else len(shared_start(after_calls(), frame)) :
+        ]
+
+    def _describe(self, tools: list[dict[str, Any]]) -> str:
+        listed = json.dumps(tools, ensure_ascii=False)
+        return _INSTRUCTIONS.format(tools=listed, example=self.example)
+
+    def _spell_calls(self, message: dict[str, Any]) -> dict[str, Any]:
+        if "tool_calls" not in message:
+            return message
+        functions = [call["function"] for call in message["tool_calls"]]
+        if self._calling.is_described or self._is_moss:
+            written = f"<tool_call>{json.dumps(functions, ensure_ascii=False)}</tool_call>"
+        else:
+            written = self._calling.dialect.write([Call(**function) for function in functions])
+        rest = {key: value for key, value in message.items() if key != "tool_calls"}
+        return rest | {"content": message["content"] + written}
+
+    def _spell_out(self, messages: Messages) -> Messages:
+        plain: Messages = []
+        for previous, message in zip([None, *messages], messages, strict=False):
+            if message["role"] != "tool":
+                plain.append(self._spell_calls(message))
+                continue
+            content = _response(message["content"]) + GO_ON
+            if previous and previous["role"] == "tool":
+                content = plain.pop()["content"].removesuffix(GO_ON) + "\n" + content
+            plain.append({"role": "user", "content": content})
+        return plain
 
 
-def _describe(tools: list[dict[str, Any]]) -> str:
-    return _INSTRUCTIONS.format(tools=json.dumps(tools, ensure_ascii=False))
+def _filled_in(tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """With all that OpenAI lets a tool leave out."""
+
+    def whole(function: dict[str, Any]) -> dict[str, Any]:
+        parameters = {"type": "object", "properties": {}} | function.get("parameters", {})
+        if isinstance(fields := parameters["properties"], dict):
+            parameters["properties"] = {
+                name: {"description": ""} | (field if isinstance(field, dict) else {})
+                for name, field in fields.items()
+            }
+        return {"name": function["name"], "description": ""} | function | {"parameters": parameters}
+
+    return [tool | {"function": whole(tool["function"])} for tool in tools]
 
 
 def _response(result: str) -> str:
     return f"<tool_response>\n{result}\n</tool_response>"
-
-
-def _moss_system(system: str | None, tools: list[dict[str, Any]]) -> str | None:
-    """Rewrites the capability lines so that they list exactly the tools that are on."""
-    enabled = {tool["function"]["name"] for tool in tools}
-    lines = {"Inner thoughts": "enabled." if enabled else "disabled."}
-    for name, (label, command, argument) in MOSS_TOOLS.items():
-        lines[label] = f"enabled. API: {command}({argument})" if name in enabled else "disabled."
-    lines |= dict.fromkeys(_NEVER_ENABLED, "disabled.")
-    prose, listed = re.subn(rf"(?m)^- ({any_of(lines)}): .*\n?", "", system or "")
-    if not (listed or enabled):
-        return system
-    capabilities = [f"- {label}: {state}" for label, state in lines.items()]
-    return "\n".join(filter(None, [prose.rstrip("\n"), *capabilities]))

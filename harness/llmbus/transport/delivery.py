@@ -26,6 +26,7 @@ class Delivery(ABC):
     def __init__(self, incoming: Incoming, serial: str, age: float = 0.0) -> None:
         self.incoming = incoming
         self.serial = serial  # tells it from every other request, and is the same on any worker
+        self.salt = serial  # for ids, which other workers and later starts must not repeat
         self.submitted = time.monotonic() - age
         self.interrupted = False
         self.failure: RequestError | None = None  # why; an interruption without one is a cancel

@@ -2,6 +2,7 @@
 
 import asyncio
 import heapq
+import secrets
 from dataclasses import replace
 from itertools import count
 from typing import Any
@@ -20,6 +21,7 @@ from llmbus.transport.subscriber import Subscriber
 class _ChannelDelivery(Delivery):
     def __init__(self, incoming: Incoming, arrival: int, channel: str, outbox: Outbox) -> None:
         super().__init__(incoming, serial=str(arrival))
+        self.salt = secrets.token_hex(8)
         self._channel = channel
         self._outbox = outbox
         # Without an id, the order of replies is all that a client has to go by.

@@ -53,8 +53,8 @@ async def search(plan: Plan, engine: Engine) -> list[Beam]:
 
 
 def _holds_stop_word(plan: Plan, tokens: list[int]) -> bool:
-    if not plan.stop_words:
+    if not plan.rules.stop_words:
         return False
-    reach = max(len(word.encode()) for word in plan.stop_words) + 1
+    reach = max(len(word.encode()) for word in plan.rules.stop_words) + 1
     tail = plan.prompter.codec.tokenizer.decode(tokens[-reach:])
-    return any(word in tail for word in plan.stop_words)
+    return any(word in tail for word in plan.rules.stop_words)

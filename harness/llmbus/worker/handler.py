@@ -16,7 +16,7 @@ from llmbus.engine.thread import Engine
 from llmbus.protocol import Reply, Request, RequestError, requests
 from llmbus.protocol.replies import Failure, Usage
 from llmbus.settings import Settings
-from llmbus.text.prompter import Prompters
+from llmbus.text.prompters import Prompters
 from llmbus.tools.pool import ToolPool
 from llmbus.transport.delivery import Delivery
 from llmbus.worker import beams, scoring
@@ -53,6 +53,7 @@ class Handler:
         self._engine = engine
         self._tools = tools
         self._monitor = monitor
+        self._prompters = prompters
         self._planner = Planner(settings, model, prompters, tools.plugins)
 
     async def serve(self, delivery: Delivery) -> None:
@@ -69,7 +70,8 @@ class Handler:
                 reply = Reply(text="", error=Failure("internal", problem))
 
         reply.id, reply.metadata = request.id, request.metadata
-        reply.warnings = list(delivery.incoming.warnings) or None
+        incoming, planned = delivery.incoming, work.plan.warnings if work.plan else ()
+        reply.warnings = [*incoming.warnings, *incoming.inner_warnings, *planned] or None
         if self._settings.no_history or not request.is_text:
             reply.history = reply.turns = None
         elif reply.history is None:  # no turn was added, and the client loses none
@@ -107,7 +109,7 @@ class Handler:
             work.progress.emit(0, reply.text)
             return reply
 
-        plan = work.plan = await self._planner.plan(request, size, work.delivery.serial)
+        plan = work.plan = await self._planner.plan(work.delivery, work.progress.in_format_1)
         if request.is_scoring:
             size += 1024 * len(request.score or ())
             jobs = await self._planner.off_loop(size, lambda: scoring.scoring_jobs(plan))
@@ -148,6 +150,7 @@ class Handler:
             "model": settings.model,
             **self._model.facts,
             "template": settings.prompt_template,
+            **self._prompters.describe(),
             "adapters": self._model.adapters.names(),
             "plugins": list(self._tools.plugins),
             "limits": {
@@ -183,9 +186,15 @@ def _reply(plan: Plan, completions: list[Completion], *, cancelled: bool = False
         reply.finish_reason = "cancelled"
     if plan.request.n > 1 or plan.request.num_beams > 1:
         reply.outputs = [completion.result for completion in completions]
-    reply.history, reply.turns = first.history, plan.request.turns + 1
+    if plan.request.is_text:
+        reply.history, reply.turns = first.history, plan.request.turns + 1
     reply.truncated = plan.prompt.truncated or None
     prompt_tokens = len(plan.prompt.ids)
-    cached = min(prompt_tokens, *(completion.cached or 0 for completion in completions))
-    reply.usage = Usage(prompt_tokens, sum(each.generated for each in completions), cached)
+    outputs = [completion.turns for completion in completions]
+    reply.usage = Usage(
+        prompt_tokens,
+        completion_tokens=sum(each.generated for each in outputs),
+        cached_tokens=min(prompt_tokens, *(each.cached or 0 for each in outputs)),
+        reasoning_tokens=sum(each.reasoning_tokens for each in outputs),
+    )
     return reply

@@ -7,20 +7,25 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from llmbus.backends.interface import ConstraintKind, Model
+from llmbus.backends.interface import Model
 from llmbus.engine.jobs import Constraint, Job, Sampling
 from llmbus.protocol import Request, RequestError
-from llmbus.protocol.requests import Function, Tool
+from llmbus.protocol.requests import Function
 from llmbus.protocol.values import shorten
 from llmbus.settings import Settings
 from llmbus.text.fitting import Prompt
-from llmbus.text.prompter import Prompter, Prompters
+from llmbus.text.prompter import Prompter
+from llmbus.text.prompters import Prompters
+from llmbus.text.reader import Rules
 from llmbus.tools.plugins import Plugin
+from llmbus.transport.delivery import Delivery
+from llmbus.worker.constraining import Constrainer, Warn
+from llmbus.worker.offers import Offer, make_offer
+from llmbus.worker.sampling_defaults import sampling_defaults
 
-COMPILE_SECONDS = 10
 _INLINE_BYTES = 4096  # tokenizing this much takes about as long as a trip to another thread
 _LARGE_BYTES = 128 << 10
-_CONSTRAINTS: tuple[ConstraintKind, ...] = ("json_schema", "regex", "choices", "grammar")
+_MOST_WARNINGS = 10
 T = TypeVar("T")
 
 
@@ -29,14 +34,19 @@ class Plan:
     request: Request
     prompter: Prompter
     prompt: Prompt
-    job: Job  # for the first turn of the first output; the others are variations of it
+    job: Job  # with the answer's constraint; every job of the request is a variation of it
     context: int  # for the prompt and all that follows it
     continues_prompt: bool  # false for an encoder-decoder
     end_ids: frozenset[int]  # never text, even when they are not to stop the reply
-    stop_words: tuple[str, ...]
+    rules: Rules
+    reasoning_budget: int | None
+    functions: list[Function]
     plugins: frozenset[str]
     callers_tools: frozenset[str]
-    forced_call: bool
+    forced_call: Constraint | None  # for the first turn
+    strict_calls: Constraint | None  # for any that the model chooses to make
+    salt: str
+    warnings: list[str]
 
 
 class Planner:
@@ -47,9 +57,11 @@ class Planner:
         self._model = model
         self._prompters = prompters
         self._plugins = plugins
-        # Lanes of their own, so that neither huge texts nor grammars hold up ordinary requests.
+        self._constrainer = Constrainer(model)
+        thinks = prompters.messages.format.thinking is not None
+        self._defaults = sampling_defaults(settings, model.generation_config, thinks=thinks)
+        # Two lanes, so that huge texts do not hold up ordinary requests.
         self._usual, self._large = ThreadPoolExecutor(2), ThreadPoolExecutor(1)
-        self._compiling = ThreadPoolExecutor(2)
 
     async def off_loop(self, size: int, work: Callable[[], T]) -> T:
         """Runs work that takes time in proportion to `size` bytes of text."""
@@ -61,20 +73,32 @@ class Planner:
     async def whole_prompt(self, request: Request, size: int) -> Prompt:
         """However long it is."""
         prompter = self._prompters.choose(request)
-        functions = list(self._functions(request, prompter).values())
+        functions = list(
+            make_offer(request, self._plugins, prompter.calling.dialect).functions.values()
+        )
         return await self.off_loop(size, lambda: prompter.prompt(request, functions, 2**62, 0))
 
-    async def plan(self, request: Request, size: int, serial: str) -> Plan:
+    async def plan(self, delivery: Delivery, in_format_1: bool) -> Plan:
+        """`in_format_1` is for a request whose journal an earlier release began."""
+        request, size = delivery.incoming.request, delivery.incoming.size
         model, prompter = self._model, self._prompters.choose(request)
-        sampling = self._sampling(request, serial)
-        functions = self._functions(request, prompter)
-        forced = self._forced(request, functions, prompter)
+        if in_format_1:
+            prompter = prompter.as_in_format_1()
+        sampling = self._sampling(request, delivery.serial)
+        offer = make_offer(request, self._plugins, prompter.calling.dialect)
         adapter = await model.adapters.get(request.adapter)
-        constraint = await self._constraint(request, prompter, forced)
+
+        warnings: list[str] = []
+        warn, forced, strict = warnings.append, None, None
+        constraint = await self._constrainer.answer(request, warn)
+        if offer.forced:
+            forced = await self._constrainer.calls(prompter, offer.forced, several=False, warn=warn)
+        if not in_format_1:
+            strict = await self._strict_calls(request, prompter, offer, warn)
 
         wanted = request.max_new_tokens or self._settings.max_new_tokens
         kept_free = 0 if model.encoder_decoder else min(wanted, model.context // 4)
-        offered = list(functions.values())
+        offered = list(offer.functions.values())
         prompt = await self.off_loop(
             size, lambda: prompter.prompt(request, offered, model.context, kept_free)
         )
@@ -83,8 +107,17 @@ class Planner:
                 raise RequestError("bad_request", "the prompt is empty")
             prompt = Prompt("", [min(model.tokenizer.eos_ids)])  # what stands between documents
 
-        end_ids, stop_words = self._stops(request, prompter, constrained=constraint is not None)
-        callers = frozenset(tool.function.name for tool in request.tools or ()) & functions.keys()
+        end_ids, stop_words = self._stops(request, prompter)
+        # Inline thinking would spoil the text that a constraint promises, so there is none.
+        inline, bound = self._settings.reasoning == "inline", bool(constraint or forced)
+        thinks = request.reasoning_effort != "none" and not (inline and bound)
+        rules = Rules(
+            stop_words,
+            prompter.format.thinking,
+            inline=inline and not bound,
+            dialect=prompter.calling.dialect if offered else None,
+            schemas={function.name: function.parameters or {} for function in offered},
+        )
         job = Job(
             prompt.ids,
             wanted,
@@ -103,16 +136,39 @@ class Planner:
             context=model.context + (len(prompt.ids) if model.encoder_decoder else 0),
             continues_prompt=not model.encoder_decoder,
             end_ids=end_ids,
-            stop_words=stop_words,
-            plugins=frozenset(functions.keys() - callers),
-            callers_tools=frozenset(callers),
-            forced_call=bool(forced),
+            rules=rules,
+            reasoning_budget=request.reasoning_budget if thinks else 0,
+            functions=offered,
+            plugins=frozenset(offer.functions.keys() - offer.callers),
+            callers_tools=offer.callers,
+            forced_call=forced,
+            strict_calls=strict,
+            salt=delivery.salt,
+            warnings=list(dict.fromkeys(warnings))[:_MOST_WARNINGS],
         )
+
+    async def _strict_calls(
+        self, request: Request, prompter: Prompter, offer: Offer, warn: Warn
+    ) -> Constraint | None:
+        """Beside a constrained answer every call is held to its schema, if that can be done."""
+        functions = list(offer.functions.values())
+        if offer.forced and offer.forced[0].name in offer.callers:
+            return None  # that call ends the request
+        strict = [function for function in functions if function.strict]
+        free = [function for function in functions if not function.strict]
+        if request.constraint and free:
+            try:
+                return await self._constrainer.calls(prompter, functions, several=True, warn=warn)
+            except RequestError as error:
+                warn(f"only strict tools are held to their schemas: {error}")
+        elif not strict:
+            return None
+        return await self._constrainer.calls(prompter, strict, free, several=True, warn=warn)
 
     def _sampling(self, request: Request, serial: str) -> Sampling:
         def setting(name: str) -> Any:
             given = getattr(request, name)
-            return getattr(self._settings, name) if given is None else given
+            return self._defaults[name] if given is None else given
 
         if request.num_beams > 1 and (request.temperature or request.logprobs is not None):
             problem = "beam search does not sample and has no logprobs; leave those fields out"
@@ -126,7 +182,7 @@ class Planner:
             temperature=setting("temperature"),
             top_k=max(0, setting("top_k")),
             top_p=setting("top_p"),
-            min_p=request.min_p,
+            min_p=setting("min_p"),
             repetition_penalty=setting("repetition_penalty"),
             repetition_in_prompt=not self._model.encoder_decoder,
             presence_penalty=request.presence_penalty,
@@ -135,71 +191,14 @@ class Planner:
             logit_bias={int(key): bias for key, bias in (request.logit_bias or {}).items()},
         )
 
-    def _functions(self, request: Request, prompter: Prompter) -> dict[str, Function]:
-        """The tools on offer. The worker's own are left out where a call could not be made."""
-        if request.tool_choice == "none" or request.prompt is not None:
-            return {}
-        callers = {tool.function.name: tool.function for tool in request.tools or ()}
-        constrained = any(getattr(request, kind) is not None for kind in _CONSTRAINTS)
-        if callers and constrained:
-            problem = 'a constraint leaves no room for tool calls; set "tool_choice": "none"'
-            raise RequestError("unsupported", problem)
-        if callers and prompter.dialect.name == "moss":
-            raise RequestError("unsupported", "the MOSS format knows only its three built-in tools")
-        if constrained or request.is_scoring or request.num_beams > 1:
-            return {}
-        return {name: plugin.function for name, plugin in self._plugins.items()} | callers
-
-    def _forced(
-        self, request: Request, functions: dict[str, Function], prompter: Prompter
-    ) -> list[Function]:
-        choice = request.tool_choice
-        if choice in (None, "auto", "none"):
-            return []
-        if prompter.dialect.name == "moss":
-            raise RequestError("unsupported", "tool_choice cannot force a call in the MOSS format")
-        name = choice.function.name if isinstance(choice, Tool) else choice
-        if choice == "required" and functions:
-            return list(functions.values())
-        if name not in functions:
-            known = ", ".join(functions) or "none are given"
-            raise RequestError(
-                "bad_request", f'tool_choice "{name}" needs one of the tools: {known}'
-            )
-        return [functions[name]]
-
-    async def _constraint(
-        self, request: Request, prompter: Prompter, forced: list[Function]
-    ) -> Constraint | None:
-        given = [(k, getattr(request, k)) for k in _CONSTRAINTS if getattr(request, k) is not None]
-        if forced:
-            given = [("json_schema", prompter.dialect.schema(forced))]
-        if not given:
-            return None
-        loop, began = asyncio.get_running_loop(), asyncio.Event()
-
-        def compile_() -> Constraint:
-            loop.call_soon_threadsafe(began.set)
-            return self._model.compile(*given[0])
-
-        compiled = loop.run_in_executor(self._compiling, compile_)
-        try:
-            await began.wait()  # time spent behind other grammars is not this one's fault
-            return await asyncio.wait_for(compiled, COMPILE_SECONDS)
-        except TimeoutError:
-            problem = f"{given[0][0]} took over {COMPILE_SECONDS} s to compile; simplify it"
-            raise RequestError("too_large", problem) from None
-        finally:
-            compiled.cancel()
-
     def _stops(
-        self, request: Request, prompter: Prompter, *, constrained: bool
+        self, request: Request, prompter: Prompter
     ) -> tuple[frozenset[int], tuple[str, ...]]:
         """A template's marker that is one token stops as that token, not wherever it is spelled."""
         controls, markers = prompter.codec.controls, prompter.format.stop_words
-        ids = self._model.tokenizer.eos_ids | {controls[m] for m in markers if m in controls}
+        ids = prompter.eos_ids | {controls[m] for m in markers if m in controls}
         words = [request.stop] if isinstance(request.stop, str) else list(request.stop or ())
-        if not constrained:  # or they could cut short what the constraint promises
+        if not request.constraint:  # or they could cut short what the constraint promises
             words += self._settings.stop_words
             words += [m for m in markers if m not in controls and not request.ignore_eos]
         return ids, tuple(words)

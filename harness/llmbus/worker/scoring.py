@@ -1,11 +1,12 @@
 """The log-probability of each continuation of one prompt, or of the prompt itself."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from llmbus.engine.jobs import Job, Output
 from llmbus.protocol import Reply, RequestError
-from llmbus.protocol.replies import Score, Usage
-from llmbus.worker.completion import describe_scores
+from llmbus.protocol.replies import Alternative, Score, TokenLogprob, Usage
+from llmbus.text.codec import Tokenizer
 from llmbus.worker.plan import Plan
 
 MAX_SCORED_TOKENS = 4 << 20  # prompt and continuation, over all continuations
@@ -55,6 +56,23 @@ def scores_reply(plan: Plan, results: list[list[Output]]) -> Reply:
     cached = min((outputs[0].cached_tokens for outputs in results if outputs), default=0)
     usage = Usage(len(plan.prompt.ids), 0, cached)
     return Reply(text="", finish_reason="stop", scores=scores, usage=usage)
+
+
+def describe_scores(
+    tokenizer: Tokenizer,
+    tokens: Iterable[int],
+    scores: Iterable[tuple[float, Sequence[tuple[int, float]]]],
+) -> list[TokenLogprob]:
+    def spell(token: int) -> str:
+        # Behind another token, or some tokenizers would drop its leading space.
+        return tokenizer.decode([anchor, token]).removeprefix(before)
+
+    anchor = min(tokenizer.eos_ids, default=0)
+    before = tokenizer.decode([anchor])
+    return [
+        TokenLogprob(spell(token), token, logprob, [Alternative(spell(i), i, p) for i, p in others])
+        for token, (logprob, others) in zip(tokens, scores, strict=True)
+    ]
 
 
 def _join(plan: Plan, text: str) -> tuple[int, list[int]]:

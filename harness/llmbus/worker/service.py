@@ -18,8 +18,8 @@ from llmbus.engine.thread import Engine
 from llmbus.keys import Keys
 from llmbus.protocol import LlmbusError, RequestError, StartupError
 from llmbus.settings import Settings
-from llmbus.text.catalog import load_catalog
-from llmbus.text.prompter import Prompters
+from llmbus.text.compat.catalog import load_catalog
+from llmbus.text.prompters import Prompters
 from llmbus.tools.plugins import find_plugins
 from llmbus.tools.pool import ToolPool
 from llmbus.transport.pubsub import PubSubTransport
@@ -121,7 +121,7 @@ class Worker:
 
         log.info("loading %s", settings.model)
         model = await in_own_thread(lambda: self._load(settings))
-        prompters = Prompters(settings, catalog, model.tokenizer)
+        prompters = Prompters(settings, catalog, model.tokenizer, model.response_template)
         engine = Engine(model.backend)
         cleanup.callback(engine.stop)
         self._spawn(self._watch(engine))

@@ -26,7 +26,13 @@ class ChatTemplates:
         self.text = "".join(sources.values()) or None
 
     def render(
-        self, messages: list[dict[str, Any]], tools: list[dict[str, Any]] | None, *, prompt: bool
+        self,
+        messages: list[dict[str, Any]],
+        tools: list[dict[str, Any]] | None,
+        /,
+        *,
+        prompt: bool,
+        **variables: Any,
     ) -> str:
         name = "tool_use" if tools is not None and "tool_use" in self._sources else "default"
         if name not in self._sources:
@@ -34,10 +40,9 @@ class ChatTemplates:
         if not messages:
             raise ValueError("there are no messages")
         return self._compile(self._sources[name]).render(
-            self._variables,
+            {"documents": None, **self._variables, **variables},
             messages=[_as_templates_expect(message) for message in messages],
             tools=tools,
-            documents=None,
             add_generation_prompt=prompt,
         )
 

@@ -8,26 +8,18 @@ from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
-from llguidance import LLMatcher, LLTokenizer, grammar_from
+from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper, grammar_from
 from numpy.typing import NDArray
 
-from llmbus.backends.interface import ConstraintKind
 from llmbus.protocol import RequestError
+from llmbus.protocol.requests import ConstraintKind
+from llmbus.protocol.schemas import JSON_STYLE
 from llmbus.protocol.values import shorten
 
 MAX_CONSTRAINT_BYTES = 256 << 10
 MAX_GBNF_RULES = 500  # its converter is quadratic, and holds the GIL
 _CACHED = 64
 _STACK_BYTES = 256 << 20
-# One space after a comma or colon and none elsewhere, so a model cannot spend its reply on them.
-_JSON_OPTIONS: Any = {
-    "whitespace_flexible": False,
-    "whitespace_pattern": None,
-    "item_separator": ", ",
-    "key_separator": ": ",
-    "lenient": False,
-    "coerce_one_of": False,
-}
 
 
 def _to_grammar(kind: ConstraintKind, value: Any) -> str:
@@ -38,7 +30,7 @@ def _to_grammar(kind: ConstraintKind, value: Any) -> str:
         )
     try:
         if kind == "json_schema":
-            return LLMatcher.grammar_from_json_schema(value, overrides=_JSON_OPTIONS)
+            return LLMatcher.grammar_from_json_schema(value, overrides=JSON_STYLE)
         if kind == "regex":
             return LLMatcher.grammar_from_regex(value)
         if kind == "choices":
@@ -53,9 +45,36 @@ def _refusal(kind: ConstraintKind, problem: str) -> RequestError:
     code: Any = (
         "unsupported" if re.search("(?i)unimplemented|not supported", problem) else "bad_request"
     )
+    if "oneOf" in problem:  # its own advice names an option that a request does not have
+        problem = "the branches of a oneOf may overlap; use anyOf"
     return RequestError(
         code, f"{kind} cannot be enforced: {shorten(' '.join(problem.split()), 400)}"
     )
+
+
+class _ExactSpelling:
+    """llguidance tokenizes the text that a grammar forces, and needs those very bytes back. A
+    model's tokenizer may normalize them, or find a special token in them."""
+
+    bos_token_id = None
+
+    def __init__(self, tokenizer: LLTokenizer) -> None:
+        self._tokenizer = tokenizer
+        ids = range(tokenizer.vocab_size)
+        self.eos_token_id = tokenizer.eos_token
+        self.tokens = [tokenizer.decode_bytes([token]) for token in ids]
+        self.special_token_ids = list(filter(tokenizer.is_special_token, ids))
+
+    def __call__(self, text: bytes) -> list[int]:
+        tokenizer = self._tokenizer
+        ids = tokenizer.tokenize_bytes(text)
+        if tokenizer.decode_bytes(ids) == text and not any(map(tokenizer.is_special_token, ids)):
+            return ids
+        return tokenizer.greedy_tokenize(text.decode())
+
+
+def _exact(tokenizer: LLTokenizer) -> LLTokenizer:
+    return LLTokenizer(TokenizerWrapper(_ExactSpelling(tokenizer)), eos_token=tokenizer.eos_tokens)
 
 
 class Compiler:
@@ -75,7 +94,7 @@ class Compiler:
     @cached_property
     def _tokenizer(self) -> LLTokenizer:
         try:
-            return self._make_tokenizer()
+            return _exact(self._make_tokenizer())
         except (ValueError, AttributeError) as error:
             problem = f"constraints do not work with this model's tokenizer: {error}"
             raise RequestError("unsupported", shorten(problem, 300)) from None

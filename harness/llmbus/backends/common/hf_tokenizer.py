@@ -43,12 +43,18 @@ class HfTokenizer(SpecTokenizer):
         return super().decode(ids)
 
     def render_chat(
-        self, messages: list[dict[str, Any]], tools: list[dict[str, Any]] | None, *, prompt: bool
+        self,
+        messages: list[dict[str, Any]],
+        tools: list[dict[str, Any]] | None,
+        /,
+        *,
+        prompt: bool,
+        **variables: Any,
     ) -> str:
         if self._renders_for_itself:
             options = {"tools": tools, "add_generation_prompt": prompt, "tokenize": False}
-            return str(self._tokenizer.apply_chat_template(messages, **options))
-        return super().render_chat(messages, tools, prompt=prompt)
+            return str(self._tokenizer.apply_chat_template(messages, **variables | options))
+        return super().render_chat(messages, tools, prompt=prompt, **variables)
 
 
 def _describe(tokenizer: Any, eos_ids: EosIds, rows: int | None) -> TokenizerSpec:

@@ -49,9 +49,15 @@ class SpecTokenizer:
         return str(self._backend.decode(ids, skip_special_tokens=False))
 
     def render_chat(
-        self, messages: list[dict[str, Any]], tools: list[dict[str, Any]] | None, *, prompt: bool
+        self,
+        messages: list[dict[str, Any]],
+        tools: list[dict[str, Any]] | None,
+        /,
+        *,
+        prompt: bool,
+        **variables: Any,
     ) -> str:
-        return self._templates.render(messages, tools, prompt=prompt)
+        return self._templates.render(messages, tools, prompt=prompt, **variables)
 
     def get_vocab(self) -> dict[str, int]:
         return dict(self._backend.get_vocab())

@@ -60,9 +60,15 @@ class GgufTokenizer:
         return text.removeprefix(" ") if self._adds_space else text
 
     def render_chat(
-        self, messages: list[dict[str, Any]], tools: list[dict[str, Any]] | None, *, prompt: bool
+        self,
+        messages: list[dict[str, Any]],
+        tools: list[dict[str, Any]] | None,
+        /,
+        *,
+        prompt: bool,
+        **variables: Any,
     ) -> str:
-        return self._templates.render(messages, tools, prompt=prompt)
+        return self._templates.render(messages, tools, prompt=prompt, **variables)
 
     def for_constraints(self) -> LLTokenizer:
         return lltokenizer_from_vocab(self._vocab, eos_token=sorted(self.eos_ids) or None)

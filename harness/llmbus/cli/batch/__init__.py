@@ -96,11 +96,13 @@ def _run(
     total, names = _survey(rows, flags.prompt, name)
 
     client = cleanup.enter_context(shared.open_client(flags))
-    client.info()  # with no worker, say so before the output is touched
+    info = client.info()  # with no worker, say so before the output is touched
     delimiter = {".csv": ",", ".tsv": "\t"}.get(output.suffix.lower()) if output else None
-    layout = Table(names, delimiter) if delimiter else JsonLines()
     results = Results(output, digest.hexdigest(), cleanup, overwrite=flags.overwrite)
     place = results.place
+    if not place.bytes:
+        place.reasoning = bool(info.get("reasoning_markers"))
+    layout = Table(names, delimiter, reasoning=place.reasoning) if delimiter else JsonLines()
     if place.rows:
         remark(f"going on after row {place.rows:,} of {total:,}")
     if not place.bytes:

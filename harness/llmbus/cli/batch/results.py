@@ -35,17 +35,19 @@ class JsonLines:
 
 
 class Table:
-    def __init__(self, columns: Sequence[str], delimiter: str) -> None:
+    def __init__(self, columns: Sequence[str], delimiter: str, *, reasoning: bool) -> None:
         self._columns = columns
         self._delimiter = delimiter
-        names = [f"input_{name}" if name in _OWN_COLUMNS else name for name in columns]
+        self._own = [*_OWN_COLUMNS, *["reasoning"] * reasoning]
+        names = [f"input_{name}" if name in self._own else name for name in columns]
         # The mark is what makes Excel read UTF-8.
-        self.header = "\ufeff".encode() + self._record(["line", *names, *_OWN_COLUMNS[1:]])
+        self.header = "\ufeff".encode() + self._record(["line", *names, *self._own[1:]])
 
     def encode(self, row: Row, reply: Reply) -> bytes:
         given = [row.fields.get(name) for name in self._columns]
-        error = reply.error and reply.error.message
-        return self._record([row.line, *given, reply.text, reply.finish_reason, error])
+        own = [reply.text, reply.finish_reason, reply.error and reply.error.message]
+        own += [reply.reasoning] * ("reasoning" in self._own)
+        return self._record([row.line, *given, *own])
 
     def _record(self, values: Sequence[Any]) -> bytes:
         # Always quoted, or a spreadsheet that splits at semicolons would find new cells inside.
@@ -68,6 +70,7 @@ class Place(msgspec.Struct):
     rows: int = 0
     failed: int = 0
     bytes: int = 0
+    reasoning: bool = False  # whether a table has that column
 
 
 class Results:

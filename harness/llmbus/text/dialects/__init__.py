@@ -1,0 +1,1 @@
+"""How models write tool calls: finding out, reading them, and enforcing them."""

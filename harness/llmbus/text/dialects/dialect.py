@@ -1,0 +1,114 @@
+"""A dialect is the markup around calls, and a notation for their arguments."""
+
+import json
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from llmbus.protocol.requests import MAX_DEPTH
+from llmbus.protocol.schemas import Schema
+from llmbus.protocol.values import deeper_than
+from llmbus.text.dialects.arguments import typed
+from llmbus.text.dialects.notations import Json, Notation
+from llmbus.text.dialects.patterns import fill, loosely
+from llmbus.text.markup import any_of
+
+MAX_CALLS = 16  # in one round
+Schemas = Mapping[str, Schema]  # of the parameters, by function
+
+
+@dataclass(frozen=True)
+class Call:
+    name: str
+    arguments: dict[str, Any]
+    spelling: str = ""  # as the model wrote it, where results must repeat it
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """Calls are `first`, arguments, any number of `then` and arguments, and `last`."""
+
+    name: str
+    openers: tuple[str, ...]  # from one of these on, the output is calls and not text
+    first: str
+    last: str = ""
+    then: str | None = None  # None if a turn holds one call
+    notation: Notation = field(default_factory=Json)
+    spellings: tuple[str, ...] = ()  # what the model may write in place of `first`
+    anchored: bool = False  # an opener is everyday text, and counts only where a message begins
+    labels: tuple[str, ...] = ()  # left out of the text
+    closers: tuple[str, ...] = ()  # end the calls, where the end of the turn does not
+
+    @property
+    def lead(self) -> str:
+        """The beginning of `first` that we write for a model that is made to call."""
+        opener = re.search(any_of(self.openers), self.first)
+        return self.first[: opener.end()] if opener and not self.anchored else ""
+
+    def sure_openers(self, names: Collection[str]) -> tuple[str, ...]:
+        """Those after which nothing but a call of one of these functions can be meant."""
+        return self.openers
+
+    def write(self, calls: Sequence[Call]) -> str:
+        if self.then is None and len(calls) > 1:
+            return "\n".join(self.write([call]) for call in calls)
+        heads = [self.first, *[self.then or ""] * len(calls)]
+        written = (
+            fill(head, name=call.name) + self.notation.write(call.arguments)
+            for head, call in zip(heads, calls, strict=False)
+        )
+        return fill("".join(written) + self.last, id="call00000")
+
+    def read(self, text: str, schemas: Schemas) -> tuple[list[Call], str]:
+        """The calls from an opener on, or else what turns out to be text. Raises ValueError."""
+        calls, prose = self.parse(text, schemas)
+        if len(calls) > MAX_CALLS:
+            raise ValueError(f"make at most {MAX_CALLS} calls at once")
+        # Prose after a real call is only the model's guess at the result.
+        return [
+            _checked(call, schemas.get(call.name, {})) for call in calls
+        ], "" if calls else prose
+
+    def parse(self, text: str, schemas: Schemas) -> tuple[list[Call], str]:
+        firsts = [self.first, *self.spellings]
+        thens = [self.then, *self._respelled(self.then)] if self.then else []
+        opener, calls = re.compile(any_of(self.openers)), list[Call]()
+        position, heads = 0, firsts
+        while len(calls) <= MAX_CALLS:
+            if head := _match(heads, text, position):
+                arguments, position = self.notation.read(text, head.end())
+                calls.append(Call(head["name"], arguments))
+                heads = thens
+                continue
+            ending = loosely(self.last).match(text, position)
+            if heads is firsts or not (ending or self._may_end(text[position:])):
+                raise ValueError(f"a call must look like {self.write([EXAMPLE]).strip()}")
+            if not (again := opener.search(text, ending.end() if ending else position)):
+                break
+            position, heads = again.start(), firsts
+        return calls, ""
+
+    def _respelled(self, then: str) -> list[str]:
+        return [then.removesuffix(self.first) + spelling for spelling in self.spellings]
+
+    def _may_end(self, rest: str) -> bool:
+        """Whether the turn ended within `last`, and surely after the arguments."""
+        written, last = "".join(rest.split()), "".join(self.last.split())
+        return last.startswith(written) and (bool(written) or isinstance(self.notation, Json))
+
+
+EXAMPLE = Call("function_name", {"argument_name": "value"})
+
+
+def _match(markups: Iterable[str], text: str, position: int) -> re.Match[str] | None:
+    return next(filter(None, (loosely(markup).match(text, position) for markup in markups)), None)
+
+
+def _checked(call: Call, schema: Schema) -> Call:
+    if deeper_than(call.arguments, MAX_DEPTH):
+        raise ValueError(f"a call's arguments may be nested at most {MAX_DEPTH} levels deep")
+    arguments = typed(call.arguments, schema, schema)
+    # Refuses what no reply could carry: a NaN, or half an emoji.
+    json.dumps([call.name, arguments], ensure_ascii=False, allow_nan=False).encode()
+    return replace(call, arguments=arguments)

@@ -1,0 +1,128 @@
+"""Reads a dialect off a chat template, by having it write calls that are made of stand-ins."""
+
+import os
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from llmbus.text.dialects.dialect import Call, Dialect
+from llmbus.text.dialects.notations import Json, Keywords, Notation, Tags
+from llmbus.text.dialects.objects import NAME_KEY, ObjectDialect
+from llmbus.text.formats import Messages, OwnFormat
+from llmbus.text.markup import ANSWER, TAG, USER, any_of, shared_start, stand_in
+
+NAMES = stand_in("first"), stand_in("second")
+_IDS = "zqcallaqz", "zqcallbqz"  # nine characters, as Mistral's templates demand
+_KEY, _LAST_KEY, _VALUE, _LAST_VALUE = map(stand_in, ("a", "b", "c", "d"))
+_STRINGS = {_KEY: _VALUE, _LAST_KEY: _LAST_VALUE}
+_OTHER_TYPES = {"integer": 1, "number": 1.5, "boolean": True, "array": [1], "object": {"a": 1}}
+_LONGEST_MARKUP = 200  # more than that is the next turn's
+_ASKED = {"role": "user", "content": USER}
+
+
+def tools_named(names: Sequence[str], parameters: dict[str, Any]) -> list[dict[str, Any]]:
+    described = {"description": "A tool.", "parameters": parameters}
+    return [{"type": "function", "function": {"name": name, **described}} for name in names]
+
+
+TOOLS = tools_named(NAMES, {"type": "object", "properties": {}})
+
+
+def call_message(calls: Sequence[Call], ids: Sequence[str]) -> dict[str, Any]:
+    made = [
+        {"id": id_, "type": "function", "function": {"name": c.name, "arguments": c.arguments}}
+        for c, id_ in zip(calls, ids, strict=False)
+    ]
+    return {"role": "assistant", "content": "", "reasoning_content": "", "tool_calls": made}
+
+
+class Sampler:
+    """Has a template write calls, and keeps the part that a model would write."""
+
+    def __init__(self, template: OwnFormat, ends: Sequence[str]) -> None:
+        self.template = template
+        self._end = re.compile(any_of(ends))
+        answer = {"role": "assistant", "content": ANSWER, "reasoning_content": ""}
+        self._prompt = self._turn([], prompt=True)
+        self.plain = self._turn([answer])
+
+    def written(self, calls: Sequence[Call]) -> str:
+        """Empty if the template refuses them, or leaves any out."""
+        turn = self._turn([call_message(calls, _IDS)])
+        like_an_answer = re.sub(r"[^>\]\n]*\Z", "", shared_start(turn, self.plain))
+        turn = turn[max(len(shared_start(turn, self._prompt)), len(like_an_answer)) :]
+        if thinking := self.template.thinking:
+            turn = thinking.without_markers(turn)
+        turn = self._end.split(turn)[0]
+        if thinking and thinking.breaks:
+            turn = re.sub(rf"(?:{any_of(thinking.breaks)})+\Z", "", turn)
+        return turn.lstrip() if all(call.name in turn for call in calls) else ""
+
+    def _turn(self, messages: Messages, *, prompt: bool = False) -> str:
+        return self.template.sample([_ASKED, *messages], TOOLS, prompt=prompt).partition(USER)[2]
+
+
+def learn_dialect(sampler: Sampler) -> Dialect | None:
+    """A guess, which the caller has to prove."""
+    one = _with_holes(sampler.written([Call(NAMES[0], _STRINGS)]))
+    parts = re.fullmatch(f"(?s)(.*){_KEY}(.*){_VALUE}(.*){_LAST_KEY}.*{_LAST_VALUE}(.*)", one)
+    if not parts or not (found := _notation(sampler, *parts.groups())):
+        return None
+    notation, opening, closing = found
+
+    def between_arguments(text: str) -> str:
+        return re.sub(rf"\A{closing}|{opening}\Z", "", text)
+
+    first, last = between_arguments(parts[1]), between_arguments(parts[4])
+    two = _with_holes(sampler.written([Call(name, _STRINGS) for name in NAMES]))
+    then = between_arguments(two.partition(_LAST_VALUE)[2].partition(_KEY)[0]) or None
+    opener = _opener(first, sampler.plain)
+    if not opener or "{name}" not in first or len(first + last) > 2 * _LONGEST_MARKUP:
+        return None
+    is_object = first.count("{name}") == 1 and f'{NAME_KEY} "{{name}}"' in first
+    kind = ObjectDialect if is_object and isinstance(notation, Json) else Dialect
+    anchored = not re.search(r"[<\[]", opener)
+    return kind(notation.name, (opener,), first, last, then, notation, anchored=anchored)
+
+
+def _with_holes(text: str) -> str:
+    return re.sub(any_of(_IDS), "{id}", re.sub(any_of(NAMES), "{name}", text))
+
+
+def _notation(
+    sampler: Sampler, before: str, assign: str, between: str, after: str
+) -> tuple[Notation, str, str] | None:
+    """From the text around two arguments. With patterns for what it writes first and last."""
+    if re.fullmatch(r'":\s*"', assign):
+        return Json(), r'\{\s*"', r'"\s*\}'
+    if found := re.fullmatch(r"""([=:] ?)(["']|<\S+>)""", assign):
+        quote = found[2]
+        closer = after.removeprefix(quote)[:1]
+        return Keywords(found[1], between.removeprefix(quote), quote, closer), "", re.escape(quote)
+
+    # What stands before both keys opens an argument, and the rest of what is between closes one.
+    shared = os.path.commonprefix([before[::-1], between[::-1]])[::-1]  # noqa: RUF071
+    opening = re.sub(r"\A[^<\s]*", "", shared)
+    close = between.removesuffix(opening)
+    if not (opening.strip() and close.strip()):
+        return None
+    others = {}
+    any_words = re.sub(r"(?<!\\)[a-z]+", r"\\w+", re.escape(assign))
+    for kind, value in _OTHER_TYPES.items():
+        text = sampler.written([Call(NAMES[0], {_KEY: value})]).partition(_KEY)[2]
+        if (typed := re.match(any_words, text)) and typed[0] != assign:
+            others[kind] = f"{opening}{{key}}{typed[0]}"
+    if others:
+        text = sampler.written([Call(NAMES[0], {_KEY: None})]).partition(_KEY)[2]
+        typed = re.match(any_words, text)
+        others["null"] = f"{opening}{{key}}{typed[0]}" if typed else others["integer"]
+    cdata = "CDATA" in sampler.template.markup
+    tags = Tags(f"{opening}{{key}}{assign}", close, tuple(others.items()), cdata)
+    return tags, re.escape(opening), re.escape(close)
+
+
+def _opener(first: str, plain: str) -> str:
+    """The shortest beginning that ends with a tag and is in no plain answer; else all of it."""
+    fixed = first.partition("{")[0].rstrip("[ \n")
+    beginnings = (fixed[: tag.end()] for tag in TAG.finditer(fixed))
+    return next((each for each in beginnings if each not in plain), fixed)

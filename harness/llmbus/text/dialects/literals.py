@@ -1,0 +1,107 @@
+"""Values as models write them outside JSON: in Python's way, or with bare keys and odd quotes."""
+
+import json
+import re
+from typing import Any
+
+from llmbus.protocol.requests import MAX_DEPTH
+
+_SPACE = re.compile(r"\s*")
+_STRING = re.compile(r""""((?:[^"\\]|\\.)*+)"|'((?:[^'\\]|\\.)*+)'""", re.DOTALL)
+_ESCAPE = re.compile(r"\\(x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U000[0-9a-fA-F]{5}|.)", re.DOTALL)
+_ESCAPED = dict(zip("nrtbf\\/'\"", "\n\r\t\b\f\\/'\"", strict=True))
+_WORD = re.compile(r"[\w.+-]+")
+_BARE_KEY = re.compile(r"""([^\s:=,()\[\]{}<>"'][^:=,()\[\]{}<>\n]{0,127})[:=]""")
+_CONSTANTS = {"true": True, "false": False, "null": None, "none": None}
+
+
+class Literals:
+    """Reads from `position` on, and raises ValueError. Strings may also stand between `quote`s."""
+
+    def __init__(self, text: str, position: int = 0, quote: str = "") -> None:
+        self._text = text
+        self._quote = quote if len(quote) > 1 else ""
+        self.position = position
+
+    def value(self, depth: int = 0) -> Any:
+        if depth > MAX_DEPTH:
+            raise ValueError(f"a call's arguments may be nested at most {MAX_DEPTH} levels deep")
+        if (string := self._string()) is not None:
+            return string
+        if self._take("["):
+            items = []
+            while not self._take("]"):
+                items.append(self.value(depth + 1))
+                self._comma("]")
+            return items
+        if self._take("{"):
+            pairs = self.pairs("}", depth + 1)
+            self._take("}")
+            return pairs
+        word = self._match(_WORD, "a value")[0]
+        if word.lower() in _CONSTANTS:
+            return _CONSTANTS[word.lower()]
+        try:
+            return json.loads(word, parse_constant=int)  # which refuses NaN
+        except ValueError:
+            raise ValueError(f"{word[:40]} is no value; a string needs quotes") from None
+
+    def pairs(self, closer: str, depth: int = 0) -> dict[str, Any]:
+        """Up to the `closer`, which is left unread."""
+        pairs = {}
+        while not self._at(closer):
+            if (key := self._string()) is None:
+                key = self._match(_BARE_KEY, "the name of an argument")[1].strip()
+            elif not (self._take(":") or self._take("=")):
+                raise self._expected(f"a value for {key[:40]}")
+            pairs[key] = self.value(depth)
+            self._comma(closer)
+        return pairs
+
+    def _string(self) -> str | None:
+        if self._quote and self._take(self._quote):
+            start, end = self.position, self._text.find(self._quote, self.position)
+            if end < 0:
+                raise self._expected(self._quote)
+            self.position = end + len(self._quote)
+            return self._text[start:end]
+        if not (self._at('"') or self._at("'")):
+            return None
+        body = self._match(_STRING, "a whole string")[0][1:-1]
+        halves = _ESCAPE.sub(_unescape, body).encode("utf-16", "surrogatepass")
+        return halves.decode("utf-16")  # JSON spells an emoji as two escapes
+
+    def _comma(self, closer: str) -> None:
+        if not (self._take(",") or self._at(closer)):
+            raise self._expected(f"a comma or {closer}")
+
+    def _at(self, marker: str) -> bool:
+        self._match(_SPACE, "")
+        return self._text.startswith(marker, self.position)
+
+    def _take(self, marker: str) -> bool:
+        if found := self._at(marker):
+            self.position += len(marker)
+        return found
+
+    def _match(self, pattern: re.Pattern[str], what: str) -> re.Match[str]:
+        if not (found := pattern.match(self._text, self.position)):
+            raise self._expected(what)
+        self.position = found.end()
+        return found
+
+    def _expected(self, what: str) -> ValueError:
+        return ValueError(f"expected {what} at {self._text[self.position :][:20]!r}")
+
+
+def read_literal(text: str) -> Any:
+    literals = Literals(text)
+    value = literals.value()
+    if text[literals.position :].strip():
+        raise ValueError("more follows the value")
+    return value
+
+
+def _unescape(found: re.Match[str]) -> str:
+    code = found[1]
+    return chr(int(code[1:], 16)) if len(code) > 1 else _ESCAPED.get(code, found[0])

@@ -1,0 +1,63 @@
+"""A request's messages as chat templates expect them: plain data, with every text escaped."""
+
+from typing import Any
+
+import msgspec
+
+from llmbus.protocol import Message, RequestError
+from llmbus.protocol.requests import MAX_DEPTH, ToolCall
+from llmbus.protocol.values import deeper_than
+from llmbus.text.codec import Codec, Escape
+from llmbus.text.formats import Messages
+
+_ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {"developer": "system"}
+
+
+def for_template(given: list[Message], codec: Codec, escape: Escape) -> Messages:
+    """Content is a string, arguments are an object, and a result names its call."""
+    # The model's own markup, such as <think>, is for the template to read. It opens no turn.
+    own = set(codec.tokenizer.added_tokens.values())
+    messages: Messages = []
+    unanswered: dict[str, str] = {}  # the last calls' ids, and their functions
+    for message in given:
+        role = _ROLES.get(message.role.strip().lower())
+        if role is None:
+            raise RequestError("bad_request", f"a role must be one of {', '.join(_ROLES)}")
+        fields: dict[str, Any] = {"name": message.name, "tool_call_id": message.tool_call_id}
+        if role == "assistant":
+            thought = message.reasoning_content or message.reasoning or message.thinking
+            fields["reasoning_content"] = thought if isinstance(thought, str) else None
+        if message.tool_calls:
+            calls = fields["tool_calls"] = list(map(_call, message.tool_calls, range(10**6)))
+            unanswered = {call["id"]: call["function"]["name"] for call in calls}
+        elif role == "tool":
+            answers = message.tool_call_id or next(iter(unanswered), "")
+            fields |= {"tool_call_id": answers, "name": unanswered.pop(answers, message.name)}
+        present = codec.escape_all({key: value for key, value in fields.items() if value})
+        content = escape(_content(message), own if role == "assistant" else ())
+        messages.append({"role": role, "content": content, **present})
+    return messages
+
+
+def _content(message: Message) -> str:
+    content = message.content or message.refusal or ""
+    parts = content if isinstance(content, list) else [content]
+    if any(not isinstance(part, str) and part.type != "text" for part in parts):
+        raise RequestError("unsupported", 'only content parts of type "text" can be read')
+    return "\n".join(part if isinstance(part, str) else part.text for part in parts)
+
+
+def _call(call: ToolCall, number: int) -> dict[str, Any]:
+    function = {"name": call.function.name, "arguments": _arguments(call.function.arguments)}
+    return {"id": call.id or f"call{number:05}", "type": "function", "function": function}
+
+
+def _arguments(given: str | dict[str, Any] | None) -> dict[str, Any]:
+    """A client sends back whatever some model once wrote, and that need not be an object."""
+    if not isinstance(given, str):
+        return given or {}
+    try:
+        read = msgspec.json.decode(given.strip() or "{}", type=dict[str, Any] | None) or {}
+    except (msgspec.DecodeError, RecursionError):
+        return {"arguments": given}
+    return {"arguments": given} if deeper_than(read, MAX_DEPTH) else read

@@ -1,0 +1,227 @@
+"""One turn of the model: its thinking, and then an answer or calls.
+
+A constraint applies to one part of a turn. So the model writes freely until it begins that part.
+What it wrote of it is taken back, and a second job writes it again under the constraint. All of
+that follows from the tokens alone, so a takeover replays it from the journal.
+"""
+
+import time
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from dataclasses import dataclass, field, replace
+
+from llmbus.engine.jobs import Constraint, Job
+from llmbus.engine.thread import Engine
+from llmbus.protocol.replies import FinishReason, TokenLogprob
+from llmbus.text.dialects.dialect import Call
+from llmbus.text.reader import BadCall, Event, Phase, Reader, Reasoning, Rules, Text
+from llmbus.text.reasoning import Place
+from llmbus.text.transcript import Transcript
+from llmbus.worker.plan import Plan, derive_seed
+from llmbus.worker.progress import Progress, Step
+from llmbus.worker.scoring import describe_scores
+
+Steps = AsyncGenerator[Step]
+
+
+@dataclass
+class Turn:
+    finish: FinishReason = "length"
+    texts: list[str] = field(default_factory=list)
+    calls: list[Call] = field(default_factory=list)
+    bad_call: str | None = None
+    stop_word: str | None = None
+    end_token: str = ""
+
+
+class Turns:
+    """Takes the turns of one output, and sends their text and reasoning as it comes."""
+
+    def __init__(self, plan: Plan, index: int, progress: Progress, engine: Engine) -> None:
+        self._plan = plan
+        self._index = index
+        self._progress = progress
+        self._engine = engine
+        self._tokenizer = plan.prompter.codec.tokenizer
+        self._reader: Reader | None = None
+        self._has_thought = False
+        self._gap = ""  # between the thoughts of two turns
+        self.transcript = Transcript(
+            plan.prompter.codec, plan.prompt, continues_prompt=plan.continues_prompt
+        )
+        self.latest = Turn()
+        self.logprobs: list[TokenLogprob] = []
+        self.generated = self.reasoning_tokens = 0
+        self.cached: int | None = None
+
+    @property
+    def text(self) -> str:
+        """The prompt and all that has followed it."""
+        return self.transcript.text(self._reader.length if self._reader else 0)
+
+    async def take(self, place: Place, forced: Constraint | None = None) -> Turn:
+        plan, self.latest = self._plan, Turn()
+        answer, calls = plan.job.constraint, forced or plan.strict_calls
+        pause_at = [Phase.ANSWER] * bool(forced or answer) + [Phase.CALLS] * bool(calls)
+        rules = replace(plan.rules, pause_at=pause_at)
+        may_call = bool(rules.dialect and not forced)
+
+        paused, peeked = None, False
+        while True:
+            if place is Place.INSIDE and self._has_thought_enough():
+                place = self._end_thinking(to_answer=not rules.dialect)
+            may_think = bool(rules.thinking) and place in (Place.BEFORE, Place.INSIDE)
+            if Phase.ANSWER in pause_at and not (may_think or may_call):
+                paused = Phase.ANSWER
+                break
+            reader, peeked = Reader(rules, place), True
+            await self._read(reader, self._steps(self._job(None)), place)
+            paused, turn = reader.paused, self.latest
+            owes_more = Phase.ANSWER in pause_at and turn.end_token
+            cut_short = turn.finish == "stop" and not (turn.end_token or turn.stop_word)
+            if reader.phase is not Phase.REASONING or not (owes_more or cut_short):
+                break
+            place = self._end_thinking(to_answer=not rules.dialect)
+
+        if paused is Phase.CALLS or (paused and forced):
+            await self._call_under(calls, again=peeked)
+        elif paused:
+            await self._answer_under(answer, place, again=peeked)
+        return self.latest
+
+    async def adopt(self, tokens: list[int], *, stopped: bool) -> Turn:
+        """Takes the tokens that beam search found as the turn."""
+
+        async def steps() -> Steps:
+            yield Step(self._index, tokens, 0, "stop" if stopped else "length")
+
+        await self._read(Reader(Rules(self._plan.rules.stop_words)), steps())
+        return self.latest
+
+    def forget_latest(self) -> None:
+        self.latest = Turn()
+
+    def _has_thought_enough(self) -> bool:
+        budget = self._plan.reasoning_budget
+        return budget is not None and self.reasoning_tokens >= budget
+
+    def _end_thinking(self, *, to_answer: bool) -> Place:
+        thinking, inline = self._plan.rules.thinking, self._plan.rules.inline
+        assert thinking is not None
+        ending = thinking.ending + (thinking.way_to_answer("") if to_answer else "")
+        self.transcript.append(ending)
+        if inline and self.generated:
+            self._pass_on([Text(ending)])
+        return Place.AFTER
+
+    async def _call_under(self, constraint: Constraint | None, *, again: bool) -> None:
+        rules = self._plan.rules
+        assert rules.dialect is not None
+        way_out = rules.thinking.way_out(self.text) if rules.thinking else ""
+        self.transcript.append(way_out + rules.dialect.lead)
+        reader = Reader(rules, opened=rules.dialect.lead)
+        await self._read(reader, self._steps(self._job(constraint, again=again)))
+
+    async def _answer_under(
+        self, constraint: Constraint | None, place: Place, *, again: bool
+    ) -> None:
+        rules = self._plan.rules
+        if rules.thinking and place is not Place.ANSWERING:
+            self.transcript.append(rules.thinking.way_to_answer(self.text))
+        reader = Reader(Rules(rules.stop_words))  # whatever the constraint allows is text
+        await self._read(reader, self._steps(self._job(constraint, again=again)))
+
+    def _job(self, constraint: Constraint | None, *, again: bool = False) -> Job:
+        job, tokens = self._plan.job, self.transcript.tokens
+        seed = derive_seed(job.sampling.seed, self._index) if self._index else job.sampling.seed
+        if again:  # a draw depends on its position, and one there has been seen and rejected
+            seed = derive_seed(seed, "again")
+        return replace(
+            job,
+            prompt=tuple(tokens),
+            max_new_tokens=min(
+                job.max_new_tokens - self.generated, self._plan.context - len(tokens)
+            ),
+            sampling=replace(job.sampling, seed=seed),
+            constraint=constraint,
+        )
+
+    async def _steps(self, job: Job) -> Steps:
+        """First the steps that an earlier worker recorded, then new ones."""
+        earlier: list[int] = []
+        while step := self._progress.replay(self._index, Step):
+            earlier += step.tokens
+            yield step
+        if job.max_new_tokens <= len(earlier):
+            return
+        job = replace(job, generated=earlier, max_new_tokens=job.max_new_tokens - len(earlier))
+        async with aclosing(self._engine.run(job)) as outputs:
+            async for output in outputs:
+                self._progress.first_token_at = self._progress.first_token_at or time.monotonic()
+                scores = [(score.logprob, list(score.alternatives)) for score in output.scores]
+                step = Step(
+                    self._index, list(output.tokens), output.cached_tokens, output.finish, scores
+                )
+                self._progress.record(step)
+                yield step
+
+    async def _read(self, reader: Reader, steps: Steps, place: Place = Place.ANSWERING) -> None:
+        """Reads one job's tokens, until it ends or the reader has heard enough."""
+        turn, self._reader = self.latest, reader
+        turn.finish, turn.end_token = "length", ""
+        self._gap = "\n\n" if self._has_thought else ""
+        first = self._plan.prompter.is_chat and place is Place.BEFORE
+        async with aclosing(steps):
+            async for step in steps:
+                self.cached = step.cached_tokens if self.cached is None else self.cached
+                if self._read_step(reader, step, first=first):
+                    turn.finish = "stop"
+                    break
+                if step.finish:
+                    turn.finish = step.finish
+                    break
+                first = False
+        self._pass_on(reader.finish(whole=turn.finish == "stop"))
+        turn.stop_word, self._reader = reader.stop_word, None
+        if reader.paused:
+            gone = self.transcript.cut(reader.kept)
+            self.generated -= gone + bool(turn.end_token)
+            del self.logprobs[max(0, len(self.logprobs) - gone) :]
+        else:
+            self.transcript.end_stretch(reader.length)
+
+    def _read_step(self, reader: Reader, step: Step, *, first: bool) -> bool:
+        """Whether there is no need to read on."""
+        for position, token in enumerate(step.tokens):
+            self.generated += 1
+            if token in self._plan.job.stop_ids:
+                self.latest.end_token = self._tokenizer.decode([token])
+                return True
+            self.reasoning_tokens += reader.phase is Phase.REASONING
+            if step.scores:
+                self.logprobs += describe_scores(self._tokenizer, [token], [step.scores[position]])
+            piece = self.transcript.push(token, silent=token in self._plan.end_ids)
+            if first and not position and self._begins_a_word(token, piece):
+                piece, reader.length = piece[1:], 1
+            self._pass_on(reader.feed(piece))
+            if reader.done or (reader.phase is Phase.REASONING and self._has_thought_enough()):
+                return True
+        return False
+
+    def _begins_a_word(self, token: int, piece: str) -> bool:
+        """SentencePiece marks that with a space, which is no part of a reply that it begins."""
+        return piece.startswith(" ") and self._tokenizer.decode([token]) == piece[1:]
+
+    def _pass_on(self, events: list[Event]) -> None:
+        for event in events:
+            match event:
+                case Text(text):
+                    self.latest.texts.append(text)
+                    self._progress.emit(self._index, text)
+                case Reasoning(text):
+                    self._progress.emit(self._index, self._gap + text, "reasoning")
+                    self._gap, self._has_thought = "", True
+                case BadCall(problem):
+                    self.latest.bad_call = problem
+                case Call():
+                    self.latest.calls.append(event)
