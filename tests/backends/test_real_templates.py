@@ -266,10 +266,9 @@ BARE_TOOLS = [
 ]
 
 
-@pytest.mark.parametrize("name", CHATS)
+# Qwen3-ASR transcribes, and writes no user's text.
+@pytest.mark.parametrize("name", [name for name in CHATS if name != "Qwen3-ASR"])
 def test_no_message_is_refused_or_lost(server, name):
-    if name == "Qwen3-ASR":  # it transcribes, and writes no user's text
-        return
     with serving(server, name, Says("")) as bus:
         for messages in CONVERSATIONS:
             for tools in None, BARE_TOOLS:

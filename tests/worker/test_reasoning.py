@@ -224,6 +224,15 @@ def test_a_takeover(server, start, steps, chunks):
     )
 
 
+def test_a_calls_id_is_the_same_on_the_worker_that_takes_over(server, start):
+    model, request = Says(f"Hm.{CLOSED}{call('weather', 'city', 'Oslo')}"), {"tools": [WEATHER]}
+    early, late = (
+        take_over(server, start, model, request, steps, [], [2])[-1]["tool_calls"][0]["id"]
+        for steps in (["H"], ["H", f"m.{CLOSED}<tool_call>"])
+    )
+    assert early == late
+
+
 def test_a_journal_of_format_1_is_finished_as_it_was_begun(server, start):
     events = take_over(server, start, Says(EASY), {}, ["Ea", "sy"], [{"delta": "Ea"}], [])
     assert checked(events)[1]["text"] == EASY
