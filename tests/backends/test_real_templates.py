@@ -211,9 +211,8 @@ def test_history_gives_the_prompt_that_messages_give(server, name):
                 text=question, history=reply["history"], turns=reply["turns"], **steering
             )
             messages.append({"role": "user", "content": question})
-            assert (
-                model.prompts[-1] == bus.ask(op="tokenize", messages=messages, **steering)["text"]
-            )
+            tokens = bus.ask(op="tokenize", messages=messages, **steering)["tokens"]
+            assert model.prompts[-1] == source_of(name).decode(tokens)
             assert reply["text"].strip() == ANSWER or name in WRITES_MORE
             messages.append({"role": "assistant", "content": reply["text"]})
 

@@ -128,11 +128,11 @@ def test_one_log_line_a_request_and_no_prompt_unless_verbose(bus, spawn, flags):
     bus.ask(text="hi", temperature="confidential")
     worker.process.terminate()
     worker.process.wait()
-    lines = worker.log.splitlines()[2:-1]
+    lines = worker.log.partition("ready after")[2].splitlines()[1:-1]
     assert len(lines) == 2
     assert ("confidential" in worker.log) == ("--verbose" in flags)
     if "json" in flags:
-        events = [json.loads(line) for line in worker.log.splitlines()][2:-1]
+        events = [json.loads(line) for line in worker.log.splitlines()][-3:-1]
         assert [event["outcome"] for event in events] == ["stop", "bad_request"]
 
 
