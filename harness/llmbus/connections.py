@@ -27,6 +27,7 @@ _SCHEMES = "redis://, rediss://, unix://, redis+sentinel:// or redis+cluster://"
 _PASSING_REPLIES = re.compile(
     r"\b(NOGROUP|UNBLOCKED|BUSY|MISCONF|OOM|LOADING|READONLY|NOREPLICAS|REDIRECT)\b"
 )
+_ALWAYS_TAKEN = 1_000_000  # bytes; no limit on a command's size can be set lower
 
 
 def connect(url: str, password: str | None = None, *, one_node: bool = False) -> Any:
@@ -133,6 +134,34 @@ def refusal(error: BaseException) -> str | None:
     if plain and not _PASSING_REPLIES.search(str(error)):
         return f"Redis refused: {error}"
     return None
+
+
+async def server_time(redis: Any) -> int:
+    """In milliseconds, as entry ids and leases are."""
+    seconds, microseconds = await redis.time()
+    return int(seconds * 1000 + microseconds // 1000)
+
+
+async def refuses_size(redis: Any, size: int) -> bool:
+    """Whether a command has just failed for its size.
+
+    Redis hangs up on one that is over `proto-max-bulk-len`, which looks like any broken link, and
+    CONFIG is rarely allowed. So this tries: a command of that size fails between two that work.
+    """
+    if size <= _ALWAYS_TAKEN:
+        return False
+    with contextlib.suppress(*REDIS_ERRORS):
+        for _ in range(2):
+            await redis.ping()
+            try:
+                await redis.execute_command("PING", bytes(size))
+                return False
+            except exceptions.TimeoutError:  # a slow link is no refusal
+                return False
+            except REDIS_ERRORS:
+                await redis.ping()
+        return True
+    return False
 
 
 class Patience:

@@ -19,7 +19,9 @@ _INTERNAL = {
     "journal": "journal:",  # string: its tokens and tool results so far
     "named": "id:",  # set: the entries that a cancel of this id means
     "cancel": "cancel:",  # string: a cancel that may have overtaken its request
-    "worker": "worker:",  # hash: the numbers of a worker's last call and last added request
+    "worker": "worker:",  # hash: its last call, its fingerprint, whether it may hold the channel
+    "orphans": "orphans",  # sorted set: entries deleted in a worker's hands, by when to look again
+    "draft": "draft",  # stream: a reply on its way to its own key, within one call
     "relayed": "channel-reply:",  # stream: events of a request that came by pub/sub
     "channel": "channel:",  # string: the worker elected to serve this channel pattern
 }
@@ -56,6 +58,11 @@ class Keys:
         """A sorted set: workers by when they count as dead, in the server's milliseconds."""
         return self._key("leases")
 
+    @property
+    def model(self) -> str:
+        """A hash: the latest description of any worker, which outlives them all."""
+        return self._key("model")
+
     def reply(self, request_id: str | int) -> str:
         return self._key(f"reply:{request_id}")
 
@@ -64,7 +71,7 @@ class Keys:
         return self._key(_INTERNAL["worker"] + worker), self._key(_INTERNAL["channel"] + pattern)
 
     def for_script(self) -> dict[str, str]:
-        public = ("requests", "dead", "signals", "workers", "leases")
+        public = ("requests", "dead", "signals", "workers", "leases", "model")
         names = _INTERNAL | {name: name for name in public} | {"reply": "reply:"}
         return {role: self._key(name) for role, name in names.items()}
 

@@ -8,6 +8,7 @@ from msgspec import Meta
 
 from llmbus.protocol.requests import (
     Count,
+    Name,
     Positive,
     Probability,
     RepetitionPenalty,
@@ -51,6 +52,9 @@ class Settings:
 
     backend: Literal["auto", "native", "transformers", "llamacpp", "vllm"] = _flag(
         MODEL, "auto", "auto is native where it can be, else llamacpp for GGUF, else transformers"
+    )
+    served_model_name: Name | None = _flag(
+        MODEL, None, "the name that the queue, replies and the gateway use", "NAME"
     )
     torch_dtype: Literal["fp16", "bf16", "fp32", "auto"] | None = _flag(
         MODEL, None, "auto is the checkpoint's; unset is fp16 on CUDA and the best fit on a CPU"
@@ -166,7 +170,7 @@ class Settings:
     max_waiting: Positive = _flag(OPERATION, 100_000, "requests that may wait", "N")
     max_waiting_bytes: Bytes = _flag(OPERATION, 256 << 20, "their total size", "SIZE")
     drain_timeout: Annotated[float, Meta(ge=0, le=86_400)] = _flag(
-        OPERATION, 25.0, "how long pub/sub requests may take to finish on SIGTERM", "SECONDS"
+        OPERATION, 25.0, "on SIGTERM, for requests that no other worker can finish", "SECONDS"
     )
     step_timeout: Seconds = _flag(OPERATION, 300.0, "a longer step is a hung model", "SECONDS")
     metrics_port: Port | None = _flag(OPERATION, None, "serves /metrics, /live and /ready", "PORT")
@@ -179,6 +183,10 @@ class Settings:
         """Whether a flag asks for the fused decoder, so that no other way of running will do."""
         named_kernels = self.kernels not in ("auto", "torch")
         return named_kernels or "native" in (self.backend, self.quantizer)
+
+    @property
+    def model_name(self) -> str:
+        return self.served_model_name or self.model
 
     @property
     def redis_address(self) -> str:

@@ -11,6 +11,7 @@ SERPER_URL = "https://google.serper.dev/search"
 TIMEOUT_SECONDS = 5
 MAX_RESPONSE_BYTES = 2 << 20
 MAX_QUERY_CHARACTERS = 500
+USER_AGENT = "llmbus"  # SearXNG's limiter takes urllib's own for a bot
 MAX_HITS = 10
 MAX_HIT_CHARACTERS = 400
 
@@ -79,6 +80,7 @@ class _NoRedirects(urllib.request.HTTPRedirectHandler):
 
 
 def _fetch(request: urllib.request.Request, hints: dict[int, str]) -> dict[str, Any]:
+    request.add_header("User-Agent", USER_AGENT)
     try:
         with urllib.request.build_opener(_NoRedirects).open(
             request, None, TIMEOUT_SECONDS

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from llmbus.engine.jobs import Job, Sampling
+from llmbus.tools.grammars import to_grammar
 from tests.decoding.test_constraints import DIGIT, SCHEMAS, SHORT, record
 from tests.support.models import SMOL, load, run_jobs, tiny_tokenizer
 
@@ -32,7 +33,9 @@ def steps_of_equal_runs(pair, jobs):
 
 
 def constrained(pair, kind, value, limit=200, **fields):
-    return Job([5, 6, 7], limit, constraint=pair[0].compile(kind, value), **fields)
+    return Job(
+        [5, 6, 7], limit, constraint=pair[0].compile(kind, to_grammar(kind, value)), **fields
+    )
 
 
 @pytest.mark.parametrize("temperature", [0, 1.5])
@@ -95,7 +98,10 @@ def real_pair():
 @pytest.mark.parametrize("schema", [PERSON, *SCHEMAS])
 def test_asking_for_forced_tokens_changes_no_mask(real_pair, schema):
     """On a real vocabulary, where forced text can end in the middle of a token."""
-    grammar, chance = real_pair[0].compile("json_schema", schema), random.Random(0)
+    grammar, chance = (
+        real_pair[0].compile("json_schema", to_grammar("json_schema", schema)),
+        random.Random(0),
+    )
     width = real_pair[0].tokenizer.size
     for _ in range(3):
         plain, asked = grammar.follow([], EOS), grammar.follow([], EOS)

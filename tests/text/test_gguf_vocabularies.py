@@ -12,6 +12,7 @@ from llmbus.backends.common.constraints import Compiler
 from llmbus.backends.common.tokenizer_spec import SpecTokenizer
 from llmbus.backends.interface import NotFused
 from llmbus.backends.native.gguf_tokenizer import spec_from_gguf
+from llmbus.tools.grammars import to_grammar
 from tests.support.chats import rendered_by_both
 from tests.support.gguf_vocabulary import (
     add_sentencepiece,
@@ -116,7 +117,7 @@ def test_the_ends_of_a_reply_and_the_bos(tiny):
 def test_any_tokens_that_a_constraint_allows_spell_a_match(request, kind):
     ours = tokenizer(extended(request.getfixturevalue(kind), {"xyz": UNUSED, "東京": USER_DEFINED}))
     pattern, dice = r"[a-z]{3} (ü|東京|🙂)[ \n]\d", random.Random(0)
-    grammar = Compiler(ours.for_constraints)("regex", pattern)
+    grammar = Compiler(ours.for_constraints)("regex", to_grammar("regex", pattern))
     for _ in range(100):
         cursor, ids = grammar.follow([], ours.eos_ids), []
         while not cursor.complete:

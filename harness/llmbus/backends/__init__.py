@@ -74,8 +74,11 @@ def choose_backend(settings: Settings) -> str:
 def _load(name: str, settings: Settings) -> Model:
     _check_flags(name, settings)
     model: Model = _import(name).load(settings)
+    from llmbus.backends.digests import files_digest  # which needs what a back end has imported
+
     return replace(
         model,
+        digest=files_digest(settings),
         generation_config=partial(suggestions.generation_config, settings.model),
         response_template=suggestions.response_template(settings.model),
     )

@@ -21,8 +21,9 @@ class Model:
     tokenizer: Tokenizer
     context: int
     adapters: Adapters
-    compile: Callable[[ConstraintKind, Any], Constraint]  # slow; raises RequestError
+    compile: Callable[[ConstraintKind, str], Constraint]  # of a grammar; raises RequestError
     facts: dict[str, Any]  # for the log and `op: "info"`: back end, path, dtype, device
     encoder_decoder: bool = False  # its output does not go on from the prompt's text
     generation_config: Callable[[], Mapping[str, Any]] = dict  # slow for a GGUF file
     response_template: Any = None
+    digest: str = ""  # of the files that it was loaded from, adapters included

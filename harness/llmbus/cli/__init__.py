@@ -21,6 +21,8 @@ _GROUPS = {
         "serve": "run a worker",
         "gateway": "serve OpenAI's HTTP API and a chat page in front of a queue",
         "status": "show a queue's workers and backlog",
+        "purge": "cancel a queue's waiting requests",
+        "dead": "list, retry or drop the requests on which workers died",
         "templates": "list the prompt formats, or show a conversation's exact prompt",
     },
 }
@@ -32,8 +34,8 @@ examples:
   git diff | llmbus ask "Write a commit message for this"
 
 `llmbus COMMAND --help` describes a command."""
-_EXTRAS = dict.fromkeys(["rdh", "psutil", "prometheus_client", "uvloop"], "worker")
-_EXTRAS |= dict.fromkeys(["starlette", "uvicorn"], "gateway")
+_EXTRAS = dict.fromkeys(["rdh", "psutil", "uvloop"], "worker")
+_EXTRAS |= dict.fromkeys(["prometheus_client", "starlette", "uvicorn"], "gateway")
 _INTERRUPTED = 130
 
 

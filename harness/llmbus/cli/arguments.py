@@ -10,7 +10,7 @@ from typing import Any, cast, get_args
 from llmbus.client import Client, Options
 from llmbus.client.asynchronous import DEFAULT_TIMEOUT, DEFAULT_URL
 from llmbus.client.options import prepare
-from llmbus.protocol import RequestError
+from llmbus.protocol import LlmbusError, RequestError
 from llmbus.protocol.requests import MAX_MESSAGE_BYTES, Effort
 from llmbus.settings import DEFAULT_QUEUE
 
@@ -55,7 +55,14 @@ def add_url_flag(group: Any) -> None:
     add_flag(group, "redis_url", metavar="URL", help=text)
 
 
-def add_bus_flags(parser: argparse.ArgumentParser, *, channels: bool = True) -> None:
+def add_wait_flag(group: Any) -> None:
+    text = "queue the work although no worker is up"
+    add_flag(group, "wait_for_worker", action="store_true", help=text)
+
+
+def add_bus_flags(
+    parser: argparse.ArgumentParser, *, channels: bool = True, waiting: bool = False
+) -> None:
     group = parser.add_argument_group("Redis")
     add_url_flag(group)
     route = group.add_mutually_exclusive_group()
@@ -63,6 +70,8 @@ def add_bus_flags(parser: argparse.ArgumentParser, *, channels: bool = True) -> 
     if channels:
         text = "use pub/sub: the worker's --redis_in and --redis_out"
         add_flag(route, "channels", nargs=2, metavar=("IN", "OUT"), help=text)
+    if waiting:
+        add_wait_flag(group)
 
 
 def add_request_flags(
@@ -103,7 +112,10 @@ def read_json(source: str) -> Any:
 def open_client(flags: argparse.Namespace) -> Client:
     channels: Sequence[str] | None = getattr(flags, "channels", None)
     pair = (channels[0], channels[1]) if channels else None
-    return Client(flags.redis_url, queue=flags.queue, channels=pair)
+    waits = getattr(flags, "wait_for_worker", False)
+    if pair and waits:
+        raise LlmbusError("channels keep no request; --wait-for-worker needs a queue")
+    return Client(flags.redis_url, queue=flags.queue, channels=pair, wait_for_worker=waits)
 
 
 def whole_number(least: int, most: int) -> Callable[[str], int]:

@@ -25,7 +25,7 @@ def main(arguments: Sequence[str]) -> int:
     parser.add_argument("--json", action="store_true", help="write the whole reply as JSON")
     parser.add_argument("--raw", action="store_true", help="send a prompt, with no template")
     parser.add_argument("-n", "--no-stdin", action="store_true", help="leave standard input unread")
-    shared.add_bus_flags(parser)
+    shared.add_bus_flags(parser, waiting=True)
     shared.add_request_flags(parser)
     flags = parser.parse_intermixed_args(arguments)
     options = shared.request_options(parser, flags)

@@ -47,17 +47,25 @@ def main(arguments: Sequence[str]) -> int:
     shared.add_url_flag(group)
     text = f"repeatable; the first is the default (default: LLMBUS_QUEUE, or {DEFAULT_QUEUE})"
     group.add_argument("--queue", metavar="NAME", action="append", help=text)
+    shared.add_wait_flag(group)
     flags = parser.parse_args(arguments)
 
     queues = flags.queue or [shared.from_environment("QUEUE") or DEFAULT_QUEUE]
-    clients = {q: AsyncClient(flags.redis_url, queue=q, timeout=flags.timeout) for q in queues}
+    waits = flags.wait_for_worker
+    clients = {
+        queue: AsyncClient(
+            flags.redis_url, queue=queue, timeout=flags.timeout, wait_for_worker=waits
+        )
+        for queue in queues
+    }
     key = (flags.api_key or shared.from_environment("API_KEY") or "").strip() or None
     with _listen(flags.host, flags.port) as listener:
         host, port = listener.getsockname()[:2]
         local = ipaddress.ip_address(host).is_loopback
         if not (local or key):
             remark("llmbus: there is no LLMBUS_API_KEY, so whoever reaches this port is served")
-        app = create_app(clients, Rules(key, flags.max_requests, local_only=local and not key))
+        rules = Rules(key, flags.max_requests, local_only=local and not key)
+        app = create_app(clients, rules, wait_for_worker=waits)
         config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=_DRAIN_SECONDS)
         place = f"[{host}]" if ":" in host else host
         remark(f"serving {', '.join(queues)} at http://{place}:{port}/v1, with a chat page at /")

@@ -19,6 +19,10 @@ from llmbus.settings import Settings
 from llmbus.worker.logs import configure_logging
 from llmbus.worker.service import Worker
 
+log = logging.getLogger("llmbus")
+
+_LAST_SECONDS = 15  # from a failure until the process ends, whatever is still under way
+
 
 def main(
     arguments: Sequence[str],
@@ -32,7 +36,10 @@ def main(
     try:
         uvloop.run(_serve(settings, load))
     except LlmbusError as error:
-        logging.getLogger("llmbus").error("%s", error)
+        log.error("%s", error)
+        status = 1
+    except Exception:
+        log.exception("the worker failed")
         status = 1
     # A thread that is still loading, or hung, inside torch would block or crash a tidy exit.
     if any(thread.name in ("model", "slow work") for thread in threading.enumerate()):
@@ -49,7 +56,14 @@ async def _serve(settings: Settings, load: Callable[[Settings], Model]) -> None:
         gc.freeze()
         return model
 
+    def give_up() -> None:
+        log.error("%s", worker.failure.exception())
+        os._exit(1)
+
     worker = Worker(settings, load_for_good)
+    last_resort = threading.Timer(_LAST_SECONDS, give_up)
+    last_resort.daemon = True
+    worker.failure.add_done_callback(lambda _: last_resort.start())
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, worker.stop)
     await worker.run()

@@ -74,11 +74,15 @@ def _render(status: Status) -> RenderableType:
     if not count:
         return _plain(f"{summary}\nStart one with `llmbus serve --queue {status.queue}`.")
     table = Table(box=None, pad_edge=False)
-    for title in ("worker", "model", "back end", "adapters", "load", "served", "channel"):
+    titles = "worker", "model", "fingerprint", "back end", "adapters", "load", "served", "channel"
+    for title in titles:
         table.add_column(title, overflow="fold")
     for worker in status.workers:
         load = f"{worker.running}/{worker.limits.get('max_batch', '?')}"
-        cells = [worker.name, worker.model, worker.backend, ", ".join(worker.adapters), load]
+        is_renamed = worker.source not in ("", worker.model)
+        model = f"{worker.model} ({worker.source})" if is_renamed else worker.model
+        cells = [worker.name, model, worker.fingerprint, worker.backend]
+        cells += [", ".join(worker.adapters), load]
         cells += [f"{worker.served:,}", "holds" if worker.holds_channel else ""]
         table.add_row(*map(_plain, cells))
     return Group(_plain(summary), table)

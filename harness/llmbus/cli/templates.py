@@ -13,6 +13,7 @@ from llmbus.protocol.values import shorten
 from llmbus.settings import Settings
 from llmbus.text.codec import MARK
 from llmbus.text.compat.catalog import Catalog, load_catalog
+from llmbus.text.prompter import UNLIMITED
 from llmbus.text.prompters import Prompters
 
 _SAMPLE = ["Hello!", "Hi. How can I help?", "Name a colour."]
@@ -88,7 +89,7 @@ def main(arguments: Sequence[str]) -> int:
     elif flags.name or flags.model:
         prompters = _prompters(flags)
         request = read_request(prepare(messages, {"system": flags.system}).data).request
-        prompt = prompters.messages.prompt(request, [], 2**62, 0).text
+        prompt = prompters.messages.prompt(request, [], UNLIMITED, 0).text
         if flags.model:
             _describe(prompters.describe())
     elif flags.turns or flags.messages or flags.system or flags.system_template:

@@ -3,8 +3,10 @@
 import asyncio
 import contextlib
 import os
+import secrets
 from collections import deque
-from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Mapping, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any, Self, TypeVar, Unpack, overload
 
 from llmbus.client.conversations import AsyncConversation
@@ -27,7 +29,7 @@ T = TypeVar("T")
 
 
 class AsyncClient:
-    """Connects on first use, and belongs to the event loop that it is then in.
+    """Connects on first use, and again in each later event loop. It serves one at a time.
 
     `url`, `password` and `queue` default to LLMBUS_REDIS_URL, LLMBUS_REDIS_PASSWORD and
     LLMBUS_QUEUE. `channels`, a worker's `(redis_in, redis_out)`, chooses pub/sub in place of the
@@ -50,9 +52,13 @@ class AsyncClient:
         url = url or os.environ.get("LLMBUS_REDIS_URL") or DEFAULT_URL
         queue = queue or os.environ.get("LLMBUS_QUEUE") or DEFAULT_QUEUE
         password = password or os.environ.get("LLMBUS_REDIS_PASSWORD") or None
-        self._link: Link = (
-            ChannelLink(url, password, *channels) if channels else QueueLink(url, password, queue)
-        )
+        self._address: dict[str, str] = {}  # fields that every request needs
+        self._new_link: Callable[[], Link] = partial(QueueLink, url, password, queue)
+        if channels:
+            reply_to = self._address["reply_to"] = f"{channels[1]}:{secrets.token_hex(12)}"
+            self._new_link = partial(ChannelLink, url, password, channels[0], reply_to)
+        self._latest_link: Link = self._new_link()
+        self._loop: asyncio.AbstractEventLoop | None = None
         self._timeout = timeout
         self._needs_worker = not wait_for_worker
         self._open: set[str] = set()  # requests that only this client could collect
@@ -60,10 +66,10 @@ class AsyncClient:
 
     async def ask(self, given: Input | None = None, /, **options: Unpack[Options]) -> Reply:
         """Sends the user's text or a list of messages, and returns the reply."""
-        return await self._ask(given, options)
+        return await self._ask(given, _with_history(given, options))
 
     def stream(self, given: Input | None = None, /, **options: Unpack[Options]) -> AsyncStream:
-        request = self._prepare(given, {**options, "stream": True})
+        request = self._prepare(given, {**_with_history(given, options), "stream": True})
         return AsyncStream(request.id, self._exchange(request))
 
     def conversation(self, **options: Unpack[Options]) -> AsyncConversation:
@@ -133,6 +139,10 @@ class AsyncClient:
         """The queue's live workers and backlog. It needs no worker."""
         return await self._link.status()
 
+    async def oldest_waiting(self) -> float:
+        """Seconds since the queue's oldest waiting request was submitted, or 0 if none waits."""
+        return await self._link.oldest_waiting()
+
     async def aclose(self) -> None:
         for request_id in list(self._open):
             self._abandon(request_id)
@@ -146,8 +156,20 @@ class AsyncClient:
     async def __aexit__(self, *_: object) -> None:
         await self.aclose()
 
+    @property
+    def _link(self) -> Link:
+        """Connections belong to the event loop that made them."""
+        loop = asyncio.get_running_loop()
+        if self._loop not in (None, loop):
+            if self._loop and self._loop.is_running():
+                cure = "make one for each thread, or share a Client"
+                raise LlmbusError(f"another event loop is using this AsyncClient; {cure}")
+            self._latest_link, self._cancels = self._new_link(), set()
+        self._loop = loop
+        return self._latest_link
+
     def _prepare(self, given: Input | None, fields: Mapping[str, Any]) -> Outgoing:
-        return prepare(given, {"timeout": self._timeout, **fields, **self._link.address})
+        return prepare(given, {"timeout": self._timeout, **fields, **self._address})
 
     async def _ask(self, given: Input | None, fields: Mapping[str, Any]) -> Reply:
         return succeeded(await _last(self._exchange(self._prepare(given, fields))))
@@ -204,6 +226,12 @@ class AsyncClient:
     async def _cancel_quietly(self, request_id: str) -> None:
         with contextlib.suppress(LlmbusError, TimeoutError):
             await asyncio.wait_for(self.cancel(request_id), _FAREWELL_SECONDS)
+
+
+def _with_history(given: Input | None, options: Options) -> Mapping[str, Any]:
+    """A user's text may begin a conversation, and an empty history asks for one in the reply."""
+    is_first_turn = isinstance(given, str) and options.get("history") is None
+    return {**options, "history": ""} if is_first_turn else options
 
 
 @contextlib.asynccontextmanager

@@ -176,6 +176,10 @@ class Client:
         """The queue's live workers and backlog. It needs no worker."""
         return self._run(self._core.status())
 
+    def oldest_waiting(self) -> float:
+        """Seconds since the queue's oldest waiting request was submitted, or 0 if none waits."""
+        return self._run(self._core.oldest_waiting())
+
     def close(self) -> None:
         self._background.close()
 

@@ -1,5 +1,7 @@
 """The client's branches of the exception tree."""
 
+from redis.exceptions import OutOfMemoryError
+
 from llmbus.connections import refusal, without_secrets
 from llmbus.protocol import LlmbusError, Reply
 
@@ -24,5 +26,8 @@ class ParseError(LlmbusError):
 
 
 def bus_error(url: str, error: BaseException) -> BusError:
+    if isinstance(error, OutOfMemoryError):
+        cure = "raise maxmemory, shorten the workers' --reply-ttl, or run `llmbus purge`"
+        return BusError(f"Redis at {without_secrets(url)} is out of memory; {cure}")
     unreachable = f"Redis does not answer at {without_secrets(url)}; start it, or check the URL"
     return BusError(refusal(error) or unreachable)

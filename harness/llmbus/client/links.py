@@ -1,21 +1,22 @@
 """The two ways to reach a worker: the durable queue, and a pair of channels."""
 
 import asyncio
+import contextlib
 import logging
-import secrets
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from typing import Any, Protocol, TypeVar
 
 import msgspec
+from redis.exceptions import OutOfMemoryError
 
-from llmbus.client.batching import Reader, Writer
+from llmbus.client.batching import Entries, Reader, Writer
 from llmbus.client.errors import BusError, NoWorkerError, bus_error
 from llmbus.client.options import Outgoing
-from llmbus.client.status import Status, read_status
+from llmbus.client.status import Status, read_oldest_waiting, read_status
 from llmbus.connections import REDIS_ERRORS, SOCKET_TIMEOUT, connect, refusal, without_secrets
 from llmbus.keys import Keys
-from llmbus.protocol import Chunk, LlmbusError, Reply
+from llmbus.protocol import Chunk, LlmbusError, Reply, RequestError
 
 log = logging.getLogger(__name__)
 
@@ -24,12 +25,14 @@ T = TypeVar("T")
 
 _TRUSTED_SECONDS = 1.0  # for which a sighting of a worker spares further looks
 _RETRY_SECONDS = 0.2
+_FULL_SECONDS = 2.0  # for workers to relieve a Redis that is out of memory
+_SILENT_SECONDS = 3.0  # in the middle of a reply, before a look at whether Redis still has it
+_MOST_LOOKS = 10  # that find it gone, while a busy worker might yet write it again
 _START = b"0"
+_ONLY_IN_A_QUEUE = "workers announce themselves in a queue only; connect without channels"
 
 
 class Link(Protocol):
-    address: dict[str, str]  # fields that every request needs
-
     async def check(self, *, needs_worker: bool) -> None:
         """Raises at once if a request would be sent in vain."""
 
@@ -41,6 +44,8 @@ class Link(Protocol):
     async def cancel(self, request_id: str) -> None: ...
 
     async def status(self) -> Status: ...
+
+    async def oldest_waiting(self) -> float: ...
 
     async def close(self) -> None: ...
 
@@ -77,7 +82,6 @@ class QueueLink:
     """Outlasts an outage: an id runs only once, so sending twice is safe, and replies are kept."""
 
     def __init__(self, url: str, password: str | None, queue: str) -> None:
-        self.address: dict[str, str] = {}
         self._url = url
         self._keys = Keys(queue)
         self._redis = connect(url, password)
@@ -103,24 +107,35 @@ class QueueLink:
     async def status(self) -> Status:
         return await _promptly(self._url, lambda: read_status(self._redis, self._keys))
 
+    async def oldest_waiting(self) -> float:
+        return await _promptly(self._url, lambda: read_oldest_waiting(self._redis, self._keys))
+
     async def send(self, request: Outgoing) -> None:
+        began = time.monotonic()
         while True:
             try:
                 return await self._writer.add(request.data)
             except REDIS_ERRORS as error:
+                if isinstance(error, OutOfMemoryError) and time.monotonic() > began + _FULL_SECONDS:
+                    raise bus_error(self._url, error) from None
                 await self._wait_out(error)
 
     async def follow(self, request_id: str, request: Outgoing | None) -> AsyncGenerator[Event]:
         key, place = self._keys.reply(request_id), _START
         while True:
             try:
-                entries = await self._reader.read(key, place)
+                read = self._reader.read if place == _START else self._read_on
+                entries = await read(key, place)
             except REDIS_ERRORS as error:
                 await self._wait_out(error)
                 if request and place == _START:  # the server may have come back empty
                     await self.send(request)
                 continue
             place = entries[-1][0]
+            digest = entries[0][1].get(b"digest")
+            if request and digest and digest.decode() != request.digest:
+                problem = f"the id {request_id} belongs to another request, whose reply is kept"
+                raise RequestError("bad_request", f"{problem}; use a new id")
             for _, fields in entries:
                 yield (event := _decode(fields.get(b"json", b"")))
                 if isinstance(event, Reply):
@@ -134,6 +149,18 @@ class QueueLink:
         await self._writer.close()
         await self._redis.aclose()
 
+    async def _read_on(self, key: str, place: bytes) -> Entries:
+        """When Redis loses a reply, the worker that had it writes it again, if that one is up."""
+        looks = 0
+        while True:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_SILENT_SECONDS):
+                    return await self._reader.read(key, place)
+            looks = 0 if await self._redis.xlen(key) else looks + 1
+            is_idle = looks > 1 and not await self._redis.xlen(self._keys.requests)
+            if looks == _MOST_LOOKS or (is_idle and not await self._redis.xlen(key)):
+                raise BusError("Redis has lost the reply, and no worker has it either; ask again")
+
     async def _wait_out(self, error: BaseException) -> None:
         if refusal(error):
             raise bus_error(self._url, error) from None
@@ -145,10 +172,10 @@ class QueueLink:
 class ChannelLink:
     """Replies come on a channel of this client's own. Nothing is stored, so nothing is retried."""
 
-    def __init__(self, url: str, password: str | None, channel_in: str, channel_out: str) -> None:
-        self.address = {"reply_to": f"{channel_out}:{secrets.token_hex(12)}"}
+    def __init__(self, url: str, password: str | None, channel: str, reply_to: str) -> None:
         self._url = url
-        self._channel = channel_in
+        self._channel = channel
+        self._reply_to = reply_to
         self._redis = connect(url, password, one_node=True)
         self._mailboxes: dict[str, asyncio.Queue[Event | BusError]] = {}
         self._listener: asyncio.Task[None] | None = None
@@ -158,7 +185,10 @@ class ChannelLink:
         """Only publishing tells whether anybody listens."""
 
     async def status(self) -> Status:
-        raise LlmbusError("workers announce themselves in a queue only; connect without channels")
+        raise LlmbusError(_ONLY_IN_A_QUEUE)
+
+    async def oldest_waiting(self) -> float:
+        raise LlmbusError(_ONLY_IN_A_QUEUE)
 
     async def send(self, request: Outgoing) -> None:
         if request.id in self._mailboxes:
@@ -212,7 +242,7 @@ class ChannelLink:
     async def _subscribe(self) -> Any:
         subscription = self._redis.pubsub()
         try:
-            await subscription.subscribe(self.address["reply_to"])
+            await subscription.subscribe(self._reply_to)
             if await subscription.get_message(timeout=SOCKET_TIMEOUT) is None:
                 raise TimeoutError
         except BaseException:

@@ -70,6 +70,7 @@ class Outgoing:
     data: bytes
     timeout: float | None
     named: bool  # by the caller, who can therefore come back for the reply
+    digest: str | None
 
 
 def as_messages(given: Input) -> list[Any]:
@@ -101,4 +102,6 @@ def prepare(given: Input | None, fields: Mapping[str, Any]) -> Outgoing:
         raise RequestError(incoming.error.code, incoming.error.message.removesuffix(EXAMPLE))
     if incoming.warnings:
         raise RequestError("bad_request", incoming.warnings[0].replace(" was ignored", ""))
-    return Outgoing(str(incoming.request.id), data, incoming.request.timeout, named)
+    return Outgoing(
+        str(incoming.request.id), data, incoming.request.timeout, named, incoming.digest
+    )

@@ -1,12 +1,17 @@
 """Who serves a queue, and how much work it holds."""
 
+import contextlib
 from typing import Any
 
 import msgspec
 from msgspec import Struct
-from redis.exceptions import ResponseError
+from redis.exceptions import NoPermissionError, ResponseError
 
+from llmbus.connections import server_time
 from llmbus.keys import GROUP, Keys
+
+_MOST_RUNNING = 100_000
+_PAGE = 16  # entries, which come with their bodies
 
 
 class WorkerStatus(Struct, kw_only=True):
@@ -14,7 +19,10 @@ class WorkerStatus(Struct, kw_only=True):
 
     name: str
     model: str = ""
+    source: str = ""  # what it loaded, which `model` may be another name for
+    fingerprint: str = ""
     backend: str = ""
+    reasoning_markers: list[str] | None = None
     adapters: list[str] = []
     limits: dict[str, Any] = {}
     running: int = 0
@@ -28,10 +36,11 @@ class Status(Struct, kw_only=True):
     waiting: int
     running: int
     dead: int  # requests in the dead-letter stream
+    last_worker: WorkerStatus | None = None  # while there is no live one
 
 
 async def read_status(redis: Any, keys: Keys) -> Status:
-    seconds, microseconds = await redis.time()  # leases are in the server's time
+    now = await server_time(redis)
     pipeline = redis.pipeline(transaction=False)
     pipeline.zrange(keys.leases, 0, -1, withscores=True)
     pipeline.hgetall(keys.workers)
@@ -44,11 +53,31 @@ async def read_status(redis: Any, keys: Keys) -> Status:
             raise result
     leases, descriptions, unfinished, dead, pending = results
     running = 0 if isinstance(pending, ResponseError) else pending["pending"]  # no worker ever came
-    now = seconds * 1000 + microseconds // 1000
     workers = [
         msgspec.json.decode(descriptions[name], type=WorkerStatus)
         for name, expiry in sorted(leases)
         if expiry > now and name in descriptions
     ]
     waiting = max(0, unfinished - running)
-    return Status(queue=keys.queue, workers=workers, waiting=waiting, running=running, dead=dead)
+    status = Status(queue=keys.queue, workers=workers, waiting=waiting, running=running, dead=dead)
+    if not workers:
+        with contextlib.suppress(NoPermissionError):  # an ACL need not allow this key
+            if last := (await redis.hgetall(keys.model)).get(b"description"):
+                status.last_worker = msgspec.json.decode(last, type=WorkerStatus)
+    return status
+
+
+async def read_oldest_waiting(redis: Any, keys: Keys) -> float:
+    """The age of the stream's first entry that is in no worker's hands."""
+    try:
+        pending = await redis.xpending_range(keys.requests, GROUP, "-", "+", _MOST_RUNNING)
+    except ResponseError as error:
+        if "NOGROUP" not in str(error):
+            raise
+        pending = []
+    running, place = {each["message_id"] for each in pending}, b"0"
+    while found := await redis.xread({keys.requests: place}, _PAGE if running else 1):
+        for place, _ in found[0][1]:
+            if place not in running:
+                return max(0, await server_time(redis) - int(place.split(b"-")[0])) / 1000
+    return 0.0

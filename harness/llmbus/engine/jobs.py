@@ -48,6 +48,7 @@ class Job:
     logprobs: int | None = None  # alternatives to report with each token
     score_from: int | None = None  # report the log-probabilities of the prompt from here on
     branches: int = 0  # for beam search: report this many best tokens after biases and masks
+    request: str | None = None  # jobs of one request share its part of the model
 
     @property
     def cache_key(self) -> str | None:

@@ -3,7 +3,8 @@
 import math
 import time
 from bisect import insort
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 from itertools import count
 
@@ -26,14 +27,17 @@ class Sequence:
         # The first position whose logits are still wanted. Cached pages hold no logits.
         self.wanted = len(self.tokens) - 1 if job.score_from is None else job.score_from - 1
         self.turn = turn
+        self.request = job.request or turn
+        self.place = 0  # among the sequences of its request
         self.slice_began: float | None = None  # at its first output since it was admitted
         self.yielded = -math.inf  # when its last time slice ended
         self.drafter: Drafter | None = None
         self.draft: tuple[int, ...] = ()  # what this step computes behind `tokens`
 
     @property
-    def rank(self) -> tuple[int, int]:
-        return -self.job.priority, self.turn
+    def rank(self) -> tuple[int, int, int]:
+        """Every request's first job goes before any request's second."""
+        return -self.job.priority, self.place, self.turn
 
     @property
     def inputs(self) -> int:
@@ -49,6 +53,26 @@ class Budget:
     time_slice: float | None = None
     free_rows: int = 0  # a step of this many costs little more than one; 0 for no drafts
     step_seconds: float = 0.0  # how long further tokens may make a step that streams wait for
+
+
+class _Shares:
+    """Keeps a request of many jobs from lengthening the steps that another request waits for.
+
+    It has as many rows as the smallest other request that is streaming has jobs, and a few more.
+    """
+
+    def __init__(self, streaming: dict[str | int, int], spare: int) -> None:
+        self._smallest = sorted(streaming.items(), key=lambda pair: pair[1])[:2]
+        self._spare = spare
+        self._granted: Counter[str | int] = Counter()
+
+    def grant(self, sequence: Sequence, rows: int) -> int:
+        """A first job gets what it would get as a request of its own."""
+        request = sequence.request
+        if sequence.place and (others := [n for other, n in self._smallest if other != request]):
+            rows = max(0, min(rows, others[0] + self._spare - self._granted[request]))
+        self._granted[request] += rows
+        return rows
 
 
 class Scheduler:
@@ -67,6 +91,7 @@ class Scheduler:
         self.running: list[Sequence] = []  # best rank first
         self.waiting: list[Sequence] = []  # likewise; these hold no pages
         self.sequences: dict[int, Sequence] = {}  # both, by id
+        self._requests: dict[object, list[Sequence]] = {}
         self._release = release
         self._clock = clock
         self._turns = count()
@@ -75,15 +100,18 @@ class Scheduler:
     def add(self, job: Job) -> Sequence:
         sequence = Sequence(job, next(self._turns))
         self.sequences[sequence.id] = sequence
+        siblings = self._requests.setdefault(sequence.request, [])
+        sequence.place = len(siblings)
+        siblings.append(sequence)
         insort(self.waiting, sequence, key=_rank)
         return sequence
 
     def remove(self, sequence: Sequence) -> None:
-        del self.sequences[sequence.id]
         if sequence in self.running:
             self._vacate(sequence)
         else:
             self.waiting.remove(sequence)
+        self._forget(sequence)
 
     def finish(self, sequence: Sequence) -> None:
         """Removes a sequence that has ended well, so that others may go on from its tokens."""
@@ -91,23 +119,28 @@ class Scheduler:
         # One page is cheap to keep. A whole state is worth it only for a beam, which will go on.
         worth_keeping = self.cache.shares_prefix or sequence.job.branches
         if self.cache.forks and unshared and worth_keeping:
-            del self.sequences[sequence.id]
             self.running.remove(sequence)
+            self._forget(sequence)
             self.snapshots.keep(sequence.id, sequence.tokens[: sequence.computed], sequence.blocks)
         else:
             self.remove(sequence)
 
-    def schedule(self) -> StepBatch:
-        """Running streams get their token first; prompts fill the rest of the step in chunks."""
+    def schedule(self, resting: Container[int] = ()) -> StepBatch:
+        """Running streams get their token first; prompts fill the rest of the step in chunks.
+
+        The `resting` sequences keep their pages, and sit this step out.
+        """
         before = set(self.running)
         self._admit()
         self._make_room()
+        active = [s for s in self.running if s.id not in resting]
         # Only now, since making room may drop a snapshot or suspend a newcomer.
-        forks, copies = self._fork([s for s in self.running if s not in before])
-        streams = [s for s in self.running if s.inputs - s.computed == 1]
+        forks, copies = self._fork([s for s in active if s not in before])
+        shares = self._shares(active)
+        streams = [s for s in active if s.inputs - s.computed == 1 and shares.grant(s, 1)]
         spans = [self._span(sequence, 1) for sequence in streams]
         room = self._room(beside=spans)
-        spans += self._chunks(room)
+        spans += self._chunks(active, room, shares)
         if self.cache.rolls_back and self.budget.free_rows:
             # A guess is worth only a row that is free; a forced token is worth any that is left.
             quiet = len(spans) == len(streams) and not self.waiting
@@ -131,6 +164,28 @@ class Scheduler:
         if self.cache.shares_prefix:
             self.table.publish(sequence.blocks, sequence.tokens, sequence.computed)
 
+    def _forget(self, sequence: Sequence) -> None:
+        del self.sequences[sequence.id]
+        siblings = self._requests[sequence.request]
+        siblings.remove(sequence)
+        if not siblings:
+            del self._requests[sequence.request]
+            return
+        for place, sibling in enumerate(siblings):
+            sibling.place = place
+        if sequence.place == 0:  # the request has had its turn
+            siblings[0].turn = next(self._turns)
+        self.running.sort(key=_rank)
+        self.waiting.sort(key=_rank)
+
+    def _shares(self, active: list[Sequence]) -> _Shares:
+        streaming = {
+            s.request: len(self._requests[s.request])
+            for s in active
+            if s.inputs - s.computed == 1 and s.job.score_from is None
+        }
+        return _Shares(streaming, self.budget.tokens_beside_streams)
+
     def _room(self, beside: list[Span]) -> Room:
         budget = self.budget
         if not beside:
@@ -139,11 +194,11 @@ class Scheduler:
         least = min(max(budget.tokens_beside_streams, len(beside)), budget.tokens)
         return self._pacer.room(budget.step_seconds, beside, least=least, most=budget.tokens)
 
-    def _chunks(self, room: Room) -> list[Span]:
+    def _chunks(self, active: list[Sequence], room: Room, shares: _Shares) -> list[Span]:
         """Of prompts, by rank, until the step is full."""
         spans = []
         filling: set[tuple[object, ...]] = set()
-        for sequence in self.running:
+        for sequence in active:
             if sequence.inputs - sequence.computed == 1:
                 continue
             self._catch_up(sequence)
@@ -153,7 +208,7 @@ class Scheduler:
                 continue
             if next_page is not None:
                 filling.add(next_page)
-            left = sequence.inputs - sequence.computed
+            left = shares.grant(sequence, sequence.inputs - sequence.computed)
             if length := room.fitting(sequence.computed, left):
                 if not self.cache.takes_chunks:
                     length = max(length, sequence.wanted + 1 - sequence.computed)
@@ -212,8 +267,8 @@ class Scheduler:
         return self.table.grow(sequence.blocks, sequence.inputs)
 
     def _give_way_to(self, first: Sequence) -> bool:
-        """Suspends work of lower priority, or equal work whose time slice is over."""
-        if self.running[-1].job.priority < first.job.priority:
+        """Suspends work of lower priority or a later place, or whose time slice is over."""
+        if self.running[-1].rank[:2] > first.rank[:2]:
             self._suspend(self.running[-1])
             return True
         if self.budget.time_slice is None:
@@ -278,5 +333,5 @@ class Scheduler:
         return self.table.next_key(sequence.blocks, sequence.tokens)
 
 
-def _rank(sequence: Sequence) -> tuple[int, int]:
+def _rank(sequence: Sequence) -> tuple[int, int, int]:
     return sequence.rank

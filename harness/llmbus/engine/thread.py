@@ -12,6 +12,8 @@ from llmbus.concurrency import together
 from llmbus.engine.jobs import Backend, Job, Output
 from llmbus.protocol import RequestError
 
+_AT_ONCE = 64  # of one request's jobs, which also holds where a back end serves them in order
+
 
 class Engine:
     def __init__(self, backend: Backend) -> None:
@@ -42,11 +44,16 @@ class Engine:
             self._commands.put(partial(self._abort, job))
 
     async def run_all(self, jobs: Sequence[Job]) -> list[list[Output]]:
-        async def collect(job: Job) -> list[Output]:
-            async with contextlib.aclosing(self.run(job)) as outputs:
-                return [output async for output in outputs]
+        results: list[list[Output]] = [[] for _ in jobs]
+        left = iter(zip(jobs, results, strict=True))
 
-        return await together([collect(job) for job in jobs])
+        async def collect() -> None:
+            for job, result in left:
+                async with contextlib.aclosing(self.run(job)) as outputs:
+                    result += [output async for output in outputs]
+
+        await together([collect() for _ in jobs[:_AT_ONCE]])
+        return results
 
     async def watch(self, step_timeout: float) -> None:
         """Never returns; raises once the model has died or hangs."""

@@ -23,14 +23,17 @@ from llmbus.gateway.answers import Json
 from llmbus.gateway.bodies import read_chat, read_completion
 from llmbus.gateway.errors import ApiError, as_api_error, json_response
 from llmbus.gateway.guard import Guard, Rules
+from llmbus.gateway.metrics import metrics_page
 from llmbus.gateway.models import Models
 
 log = logging.getLogger(__name__)
 
 
-def create_app(clients: Mapping[str, AsyncClient], rules: Rules) -> Starlette:
+def create_app(
+    clients: Mapping[str, AsyncClient], rules: Rules, *, wait_for_worker: bool = False
+) -> Starlette:
     """`clients` has one for each queue, by name. The app closes them when it stops."""
-    models = Models(clients)
+    models = Models(clients, wait_for_worker=wait_for_worker)
     started = int(time.time())
 
     def record(name: str) -> Json:
@@ -59,6 +62,9 @@ def create_app(clients: Mapping[str, AsyncClient], rules: Rules) -> Starlette:
     async def status(_: Request) -> Response:
         return json_response({"queues": await models.statuses()})
 
+    async def metrics(_: Request) -> Response:
+        return await metrics_page(clients)
+
     async def health(_: Request) -> Response:
         return json_response({"status": "ok"})  # a restart would mend neither Redis nor a worker
 
@@ -73,6 +79,7 @@ def create_app(clients: Mapping[str, AsyncClient], rules: Rules) -> Starlette:
             Route("/", _page()),
             Route("/health", health),
             Route("/status", status),
+            Route("/metrics", metrics),
             Route("/v1/models", list_models),
             Route("/v1/models/{name:path}", one_model),
             Route("/v1/chat/completions", chat_completions, methods=["POST"]),

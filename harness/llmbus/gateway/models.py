@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from llmbus.client import AsyncClient, NoWorkerError, Status
+from llmbus.client.status import WorkerStatus
 from llmbus.gateway.errors import ApiError
 from llmbus.protocol.values import shorten
 
@@ -19,8 +20,9 @@ class Route:
 
 
 class Models:
-    def __init__(self, clients: Mapping[str, AsyncClient]) -> None:
+    def __init__(self, clients: Mapping[str, AsyncClient], *, wait_for_worker: bool) -> None:
         self._clients = clients
+        self._waits = wait_for_worker
         self._listed: dict[str, Route] = {}
         self._aliases: dict[str, Route] = {}
         self._unserved = False
@@ -49,13 +51,16 @@ class Models:
         self._fresh_until = time.monotonic() + _FRESH_SECONDS
         statuses = await self.statuses()
         self._listed, self._aliases = {}, {}
-        self._unserved = not all(status.workers for status in statuses)
+        self._unserved = not (self._waits or all(status.workers for status in statuses))
         for status in statuses:
-            if not status.workers:
+            workers = status.workers
+            if self._waits and not workers:  # a queue that has never had one goes by its own name
+                workers = [status.last_worker or WorkerStatus(name="", model=status.queue)]
+            if not workers:
                 continue
-            self._add(status.workers[0].model, status.queue, status.queue, None)
+            self._add(workers[0].model, status.queue, status.queue, None)
             # Any worker may get the request, so all must have the adapter.
-            for adapter in sorted(set.intersection(*(set(w.adapters) for w in status.workers))):
+            for adapter in sorted(set.intersection(*(set(w.adapters) for w in workers))):
                 self._add(adapter, f"{status.queue}:{adapter}", status.queue, adapter)
 
     def _add(self, name: str, alias: str, queue: str, adapter: str | None) -> None:

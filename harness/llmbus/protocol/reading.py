@@ -1,24 +1,27 @@
 """Turns bytes, as people and their tools really send them, into a request."""
 
-import contextlib
-import json
+import hashlib
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any, NoReturn
+from typing import Any
 
 import msgspec
+from msgspec import Raw
 
+from llmbus.protocol import splitting
 from llmbus.protocol.errors import RequestError
 from llmbus.protocol.requests import (
-    MAX_DEPTH,
-    MAX_ID_LENGTH,
+    MAX_CONTAINERS,
+    MAX_FIELDS,
     MAX_MESSAGE_BYTES,
+    MAX_STRINGS,
     Request,
     check_variables,
 )
 from llmbus.protocol.unknown_fields import inside, unknown_field
-from llmbus.protocol.values import check, deeper_than, shorten
+from llmbus.protocol.values import check
 
 EXAMPLE = '. A valid message is {"text": "Hello"}'
 _MOST_WARNINGS = 10
@@ -27,8 +30,8 @@ _ALIASES = {"max_tokens": "max_new_tokens"}
 _SPELLINGS = {name.replace("_", ""): name for name in _TYPES} | {
     alias.replace("_", ""): name for alias, name in _ALIASES.items()
 }
-_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
-_ID = re.compile(rf'"id"\s*:\s*("(?:[^"\\]|\\.){{1,{MAX_ID_LENGTH}}}")')
+_MAY_BE_EMPTY = ("text", "prompt", "system", "history")  # in the others, "" means unset
+_OF_DELIVERY = ("id", "priority", "reply_to", "stream", "timeout")  # these decide no word
 
 
 @dataclass(frozen=True)
@@ -40,24 +43,27 @@ class Incoming:
     warnings: tuple[str, ...] = ()
     error: RequestError | None = None
     inner_warnings: tuple[str, ...] = ()  # about messages and tools, which libraries write too
+    digest: str | None = None  # tells two requests with one id apart
 
 
 def read_request(data: bytes) -> Incoming:
     """Never raises: a bad message deserves a reply too."""
+    if len(data) > MAX_MESSAGE_BYTES:
+        return too_large(data[: splitting.END_BYTES], data[-splitting.END_BYTES :], len(data))
     try:
-        fields = _read_object(data)
+        fields, metadata = _read_fields(data)
     except RequestError as error:
-        return Incoming(Request(id=_find_id(data)), len(data), error=error)
+        return Incoming(Request(id=splitting.find_id(data)), len(data), error=error)
 
     values: dict[str, Any] = {}
     problems: list[str] = []
     unknown: list[str] = []
     inner: list[str] = []
     for key, value in fields.items():
-        name = key if key in _TYPES else _SPELLINGS.get(re.sub(r"[\s_-]", "", key.lower()))
+        name = _name_of(key)
         if name is None:
             unknown.append(key)
-        elif value is not None and (value != "" or name in ("text", "prompt", "system")):
+        elif value is not None and (value != "" or name in _MAY_BE_EMPTY):
             try:
                 checked = check(name, value, _TYPES[name])
                 if values.setdefault(name, checked) != checked:
@@ -68,55 +74,59 @@ def read_request(data: bytes) -> Incoming:
             except ValueError as error:
                 problems.append(str(error))
 
-    request = Request(**values)
+    request = Request(**values, metadata=metadata)
     warnings = tuple(unknown_field(key, [*_TYPES, *_ALIASES]) for key in unknown[:_MOST_WARNINGS])
     problem = problems[0] if problems else _conflict(request)
-    return Incoming(request, len(data), warnings, _bad(problem) if problem else None, tuple(inner))
+    failure = _bad(problem) if problem else None
+    digest = None if request.id is None else _digest(fields)
+    return Incoming(request, len(data), warnings, failure, tuple(inner), digest)
+
+
+def too_large(head: bytes, tail: bytes, size: int) -> Incoming:
+    limit = f"the limit is {MAX_MESSAGE_BYTES:,}. Send less text"
+    error = RequestError("too_large", f"the message has {size:,} bytes; {limit}")
+    return Incoming(Request(id=splitting.find_id(head, tail)), error=error)
 
 
 def _bad(problem: str) -> RequestError:
     return RequestError("bad_request", f"{problem}{EXAMPLE}")
 
 
-def _read_object(data: bytes) -> dict[str, Any]:
-    if len(data) > MAX_MESSAGE_BYTES:
-        limit = f"the limit is {MAX_MESSAGE_BYTES:,}. Send less text"
-        raise RequestError("too_large", f"the message has {len(data):,} bytes; {limit}")
-    too_deep = _bad(f"the message is nested more than {MAX_DEPTH} levels deep")
+def _name_of(key: str) -> str | None:
+    return key if key in _TYPES else _SPELLINGS.get(re.sub(r"[\s_-]", "", key[:64].lower()))
+
+
+def _read_fields(data: bytes) -> tuple[dict[str, Any], Raw | None]:
+    """The metadata is only ever echoed, so it stays bytes."""
     try:
-        text = data.decode(json.detect_encoding(data)).strip().strip("\ufeff\x00\x1a")
-        value = _DECODER.decode(text)
-    except UnicodeDecodeError as error:
-        raise _bad(f"byte {error.start} is not UTF-8 or UTF-16; save the text as UTF-8") from None
+        raws = splitting.split(data)
     except ValueError as error:
-        raise _bad(f"the message is not JSON ({shorten(str(error), 120)})") from None
-    except RecursionError:
-        raise too_deep from None
-    if not isinstance(value, dict):
-        kind = "a list" if isinstance(value, list) else "a bare value"
-        raise _bad(f"the message must be one JSON object, not {kind}")
-    if text.count("{") + text.count("[") > MAX_DEPTH and deeper_than(value, MAX_DEPTH):
-        raise too_deep
-    if _SURROGATE.search(text):  # half an emoji, left by a client that cut a string, is U+FFFD
-        halves = json.dumps(value, ensure_ascii=False).encode("utf-16", "surrogatepass")
-        return dict(json.loads(halves.decode("utf-16", "replace")))
-    return value
+        raise _bad(str(error)) from None
+    _check_count(len(raws), MAX_FIELDS, "fields")
+    metadata = None
+    for key in [key for key in raws if _name_of(key) == "metadata"]:
+        compact = msgspec.json.format(raws.pop(key), indent=-1)
+        if compact not in (b"null", b'""'):
+            metadata = Raw(compact)
+    if len(data) > MAX_CONTAINERS:
+        containers, strings = splitting.count(raws.values())
+        _check_count(containers, MAX_CONTAINERS, "lists and objects outside metadata")
+        _check_count(strings, MAX_STRINGS, "strings outside metadata")
+    try:
+        return {key: msgspec.json.decode(raw) for key, raw in raws.items()}, metadata
+    except msgspec.DecodeError as error:  # such as 1e999
+        raise _bad(f"the message holds a value that cannot be read ({error})") from None
 
 
-def _refuse_constant(name: str) -> NoReturn:
-    raise ValueError(f"{name} is not a JSON number")
+def _check_count(count: int, most: int, what: str) -> None:
+    if count > most:
+        problem = f"the message has {count:,} {what}; the limit is {most:,}. Send less at once"
+        raise RequestError("too_large", problem)
 
 
-_DECODER = json.JSONDecoder(strict=False, parse_constant=_refuse_constant)
-
-
-def _find_id(data: bytes) -> str | None:
-    """The id of a message that cannot be parsed, if one stands near either end."""
-    for part in (data[:4096], data[-4096:]):
-        if found := _ID.search(part.replace(b"\0", b"").decode(errors="replace")):
-            with contextlib.suppress(msgspec.DecodeError):
-                return msgspec.json.decode(found[1], type=str)
-    return None
+def _digest(fields: Mapping[str, Any]) -> str:
+    deciding = {k: v for k, v in fields.items() if k not in _OF_DELIVERY and v not in (None, "")}
+    return hashlib.sha256(msgspec.json.encode(deciding, order="sorted")).hexdigest()[:16]
 
 
 def _conflict(request: Request) -> str | None:
@@ -127,8 +137,8 @@ def _conflict(request: Request) -> str | None:
     for rivals in (given("text", "messages", "prompt"), constraints):
         if len(rivals) > 1:
             return f"give only one of {' and '.join(rivals)}"
-    if request.history and given("messages", "prompt"):
-        return "history goes with text, not with messages or prompt"
+    if request.history and given("messages", "prompt") and request.next_turn is None:
+        return "history goes with text or a single user's message, not with more or with prompt"
     if request.prompt is not None and (extra := given("system", "tools")):
         return f"a raw prompt has no place for {extra[0]}; use text or messages"
     if isinstance(request.prompt, list) and (request.score or request.truncate):

@@ -7,6 +7,10 @@ from msgspec import Struct
 from llmbus.protocol.errors import ErrorCode
 from llmbus.protocol.requests import ToolCall
 
+MAX_REPLY_BYTES = 60 << 20  # within a `proto-max-bulk-len` of 64mb
+MAX_PUBLISHED_BYTES = 30 << 20  # at 32 MB, Redis drops every subscriber of the channel
+MAX_GENERATED_LOGPROBS = 1 << 20  # in one reply, alternatives included
+
 FinishReason = Literal["stop", "length", "tool_calls", "cancelled"]
 
 
@@ -69,6 +73,7 @@ class Reply(Generated, kw_only=True, omit_defaults=True):
     """Has either `finish_reason` or `error`."""
 
     id: str | int | None = None
+    model: str | None = None
     history: str | None = None
     turns: int | None = None
     error: Failure | None = None

@@ -7,6 +7,9 @@ from msgspec import Meta, Struct
 
 MAX_MESSAGE_BYTES = 4 << 20
 MAX_DEPTH = 64
+MAX_FIELDS = 1000
+MAX_CONTAINERS = 100_000
+MAX_STRINGS = 500_000
 MAX_ID_LENGTH = 256
 MAX_VARIABLES_BYTES = 256 << 10
 NO_SUCH_TOOL = "there is no such tool"
@@ -88,14 +91,14 @@ class Request(Struct, kw_only=True, omit_defaults=True):
     """One of `text`, `messages` or `prompt`; all else is optional."""
 
     text: str | None = None
-    history: str = ""
+    history: str | None = None
     turns: Count = 0
     messages: Annotated[list[Message], Meta(min_length=1, max_length=10_000)] | None = None
     prompt: str | list[Count] | None = None  # text, or token ids
     system: str | None = None
 
     id: Name | int | None = None
-    metadata: Any = None
+    metadata: Any = None  # once read, its JSON as `msgspec.Raw`
     reply_to: Annotated[str, Meta(max_length=1024)] | None = None
     stream: bool = False
     op: Literal["cancel", "tokenize", "info"] | None = None
@@ -146,8 +149,22 @@ class Request(Struct, kw_only=True, omit_defaults=True):
 
     @property
     def is_text(self) -> bool:
-        """Whether this is the kind of request whose reply carries `history` and `turns`."""
+        """Whether this is the original's kind of request."""
         return self.messages is None and self.prompt is None and self.op is None
+
+    @property
+    def next_turn(self) -> str | None:
+        """The user's text that follows `history`, where a request goes on from one."""
+        if self.messages is None:
+            return (self.text or "") if self.prompt is None else None
+        first, *more = self.messages
+        is_a_turn = self.history is not None and first.role == "user" and not more
+        return first.content if is_a_turn and isinstance(first.content, str) else None
+
+    @property
+    def keeps_history(self) -> bool:
+        """Whether its reply carries `history` and `turns`."""
+        return self.op is None and self.next_turn is not None
 
 
 # What the worker itself gives a chat template, or the function that renders one.

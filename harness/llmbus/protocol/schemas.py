@@ -1,9 +1,11 @@
 """JSON Schemas: taking one apart, and adapting those that libraries write."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 from urllib.parse import unquote
 
+from llmbus.protocol.errors import RequestError
 from llmbus.protocol.values import shorten
 
 Schema = dict[str, Any]
@@ -21,6 +23,9 @@ JSON_STYLE: Any = {
     "lenient": False,
     "coerce_one_of": False,
 }
+# llguidance recurses once for each rule in a chain, and a full stack kills the process. Unused
+# stack takes no memory.
+STACK_BYTES = 256 << 20
 _FORMATS = (
     *("date-time", "date", "time", "duration"),
     *("email", "hostname", "ipv4", "ipv6", "uuid", "uri"),
@@ -120,6 +125,15 @@ def enforceable(schema: Schema, warn: Callable[[str], None]) -> Schema:
         return part
 
     return _rewritten(schema, adapt)
+
+
+def cannot_enforce(kind: str, problem: str) -> RequestError:
+    """`problem` is in llguidance's words."""
+    is_lacking = re.search("(?i)unimplemented|not supported", problem)
+    if "oneOf" in problem:  # its own advice names an option that a request does not have
+        problem = "the branches of a oneOf may overlap; use anyOf"
+    message = f"{kind} cannot be enforced: {shorten(' '.join(problem.split()), 400)}"
+    return RequestError("unsupported" if is_lacking else "bad_request", message)
 
 
 def closed(schema: Schema) -> Schema:

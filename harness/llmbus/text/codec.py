@@ -6,13 +6,21 @@ tokenizer never sees the token whole and the model never sees the mark.
 """
 
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
+from llmbus.lanes import checkpoint
 from llmbus.text.markup import any_of
 
 MARK = "\u2060"  # WORD JOINER
 Escape = Callable[[str, Collection[int]], str]  # of a text, but for the tokens to keep
+
+# A tokenizer takes 300 bytes for each token, and cannot be stopped. So it gets a longer text than
+# this in pieces first, and whole only once that is known to be of use.
+LONG_CHARACTERS = 32 << 10
+MOST_EXACT_TOKENS = 256 << 10
+_PIECE_CHARACTERS = 4096
+_SEAMS = [re.compile(seam) for seam in (r"\S(?= )", r"(?s).(?=[\n<\[])")]  # the best first
 
 
 class Tokenizer(Protocol):
@@ -64,24 +72,45 @@ class Codec:
     def escape(self, text: str, *, keep: Collection[int] = ()) -> str:
         """Marks spelled-out control tokens, other than those whose id is in `keep`."""
         kept = tuple(token for token, id_ in self.controls.items() if id_ in keep) if keep else ()
-        return self._place.sub(
-            lambda found: found[0] + ("" if text.startswith(kept, found.start()) else MARK), text
-        )
+
+        def marked(found: re.Match[str]) -> str:
+            checkpoint()
+            return found[0] + ("" if text.startswith(kept, found.start()) else MARK)
+
+        return self._place.sub(marked, text)
 
     def escape_all(self, value: Any) -> Any:
         """Escapes every string in a JSON value, keys included."""
+        checkpoint()
         if isinstance(value, str):
             return self.escape(value)
         if isinstance(value, dict):
             return {self.escape(key): self.escape_all(item) for key, item in value.items()}
         return [self.escape_all(item) for item in value] if isinstance(value, list) else value
 
-    def encode(self, text: str, *, continues: bool = False) -> list[int]:
-        """With `continues`, the text follows other tokens and gets no leading space."""
+    def encode(self, text: str, *, continues: bool = False, most: int | None = None) -> list[int]:
+        """With `continues`, the text follows other tokens and gets no leading space.
+
+        Of a long text with more than `most` tokens, it may return no more than shows that.
+        """
+        if len(text) > LONG_CHARACTERS:
+            ids: list[int] = []
+            shared: dict[int, int] = {}  # one object for each id
+            for seams, piece in enumerate(_pieces(text)):
+                part = self._encode(piece, continues=continues or bool(seams))
+                ids += map(shared.setdefault, part, part)
+                if most is not None and len(ids) > most + 4 * seams:  # a seam may add a few
+                    return ids
+            if most is None and len(ids) > MOST_EXACT_TOKENS:
+                return ids
+        return self._encode(text, continues=continues)
+
+    def _encode(self, text: str, *, continues: bool) -> list[int]:
         ids: list[int] = []
         start = 0
         cuts = [found.end() for found in self._place.finditer(text)] if MARK in text else []
         for cut in [*(cut for cut in cuts if text[cut] == MARK), len(text)]:
+            checkpoint()
             # Some tokenizers put a space before a text, but not after a control token.
             anchor = self._anchor if continues or start else ""
             ids += self.tokenizer.encode(anchor + text[start:cut])[bool(anchor) :]
@@ -90,12 +119,24 @@ class Codec:
 
     def frame(self, ids: list[int], *, add_prefix: bool) -> list[int]:
         """Makes a whole prompt of `ids`: it has one BOS, whoever wrote it."""
-        prefix = list(self.tokenizer.prefix)
-        while prefix and ids[: 2 * len(prefix)] == 2 * prefix:
-            ids = ids[len(prefix) :]
+        prefix, start = list(self.tokenizer.prefix), 0
+        while prefix and ids[start : start + 2 * len(prefix)] == 2 * prefix:
+            start += len(prefix)
+        ids = ids[start:]
         if add_prefix and ids[: len(prefix)] != prefix:
             ids = prefix + ids
         return [*ids, *self.tokenizer.suffix] if add_prefix else ids
+
+
+def _pieces(text: str) -> Iterator[str]:
+    """Cut where a tokenizer would cut anyway, if there is such a place near."""
+    start = 0
+    while start < len(text):
+        end = start + _PIECE_CHARACTERS
+        seams = (seam.search(text, end, end + _PIECE_CHARACTERS) for seam in _SEAMS)
+        end = next((found.end() for found in seams if found), end)
+        yield text[start:end]
+        start = end
 
 
 def _cut(token: str) -> int:

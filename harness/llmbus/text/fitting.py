@@ -3,8 +3,7 @@
 import re
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from functools import cache
+from dataclasses import dataclass
 
 from llmbus.text.codec import Codec
 from llmbus.text.markup import any_of
@@ -25,13 +24,9 @@ class Rendering:
     without: Callable[[int], str]  # the conversation without that many of them
 
 
-def drop_oldest(whole: Prompt, turns: int, without: Callable[[int], Prompt], room: int) -> Prompt:
+def drop_oldest(turns: int, without: Callable[[int], Prompt], room: int) -> Prompt:
     """Drops the fewest of `turns` that bring the prompt within `room`, or all of them."""
-    if not turns:
-        return whole
-    without = cache(without)
-    dropped = bisect_left(range(turns), True, lo=1, key=lambda n: len(without(n).ids) <= room)
-    return replace(without(dropped), truncated=len(whole.ids) - len(without(dropped).ids))
+    return without(bisect_left(range(turns), True, lo=1, key=lambda n: len(without(n).ids) <= room))
 
 
 def drop_middle(whole: Prompt, codec: Codec, markers: Sequence[str], room: int) -> Prompt:

@@ -10,7 +10,7 @@ import msgspec
 
 from llmbus.protocol import Message, Request, RequestError
 from llmbus.protocol.requests import Function, Tool
-from llmbus.text.codec import Codec, Tokenizer
+from llmbus.text.codec import LONG_CHARACTERS, Codec, Tokenizer
 from llmbus.text.compat import history
 from llmbus.text.compat.formats import RawFormat
 from llmbus.text.dialects.dialect import Dialect
@@ -21,6 +21,8 @@ from llmbus.text.formats import ChatFormat, Messages, OwnFormat, Tools
 from llmbus.text.messages import for_template
 from llmbus.text.reasoning import Place
 from llmbus.text.tool_prompts import ToolPrompts
+
+UNLIMITED = 2**62  # a context for a prompt that no model is to read
 
 
 class Prompter:
@@ -92,10 +94,11 @@ class Prompter:
         if isinstance(request.prompt, list):
             prompt = self._from_ids(request.prompt)
         else:
-            prompt = self._fitted(request, functions, mode, context - max(1, reply_tokens))
+            prompt = self._fitted(request, functions, mode, context, context - max(1, reply_tokens))
         if len(prompt.ids) >= context:
             cure = "Shorten it" + ("" if mode == "middle" else ', or set "truncate": "middle"')
-            counts = f"{len(prompt.ids)} tokens, and the context holds {context} with the reply"
+            count = f"{'at least ' * (len(prompt.text) > LONG_CHARACTERS)}{len(prompt.ids)}"
+            counts = f"{count} tokens, and the context holds {context} with the reply"
             raise RequestError("context_overflow", f"the prompt has {counts}. {cure}")
         return prompt
 
@@ -121,12 +124,12 @@ class Prompter:
             return None
 
     def _fitted(
-        self, request: Request, functions: Sequence[Function], mode: str, room: int
+        self, request: Request, functions: Sequence[Function], mode: str, context: int, room: int
     ) -> Prompt:
         prefill = None
         if isinstance(request.prompt, str):
             rendering = history.with_turn(self.format, request.prompt, "", None)
-        elif request.messages is not None:
+        elif request.messages is not None and not request.history:
             messages = self._messages(request, request.messages)
             if self.is_chat:
                 prefill = _take_prefill(messages)
@@ -136,13 +139,18 @@ class Prompter:
 
         whole = rendering.without(0)
         ending, place = self._ending(request, whole, prefill)
-        prompt = self._encode(whole + ending)
+        prompt = self._encode(whole + ending, None if mode == "middle" else context)
         if len(prompt.ids) > room and mode == "middle":
             prompt = drop_middle(prompt, self.codec, self.format.marker_patterns(), room)
-        elif len(prompt.ids) > room and mode == "oldest":
+        elif len(prompt.ids) > room and mode == "oldest" and rendering.turns:
             prompt = drop_oldest(
-                prompt, rendering.turns, lambda n: self._encode(rendering.without(n) + ending), room
+                rendering.turns,
+                lambda n: self._encode(rendering.without(n) + ending, context),
+                room,
             )
+            if len(prompt.ids) < context:
+                dropped = len(self._encode(whole + ending, None).ids) - len(prompt.ids)
+                prompt = replace(prompt, truncated=dropped)
         return replace(prompt, place=place)
 
     def _ending(
@@ -173,16 +181,19 @@ class Prompter:
             raise RequestError("bad_request", f"token ids go from 0 to {tokenizer.size - 1}")
         return Prompt(tokenizer.decode(ids), ids)
 
-    def _encode(self, text: str) -> Prompt:
-        ids = self.codec.frame(self.codec.encode(text), add_prefix=self.format.adds_bos)
-        return Prompt(text, ids)
+    def _encode(self, text: str, most: int | None) -> Prompt:
+        most = None if most is None or most >= UNLIMITED else most
+        ids = self.codec.encode(text, most=most)
+        if most is not None and len(ids) > most and len(text) > LONG_CHARACTERS:
+            return Prompt(text, ids)  # only its first tokens, which framing might make to fit
+        return Prompt(text, self.codec.frame(ids, add_prefix=self.format.adds_bos))
 
     def _system_text(self, request: Request) -> str | None:
         return self._system if request.system is None else self.escape(request.system)
 
     def _from_text(self, request: Request, tools: Tools) -> Rendering:
-        text = self.escape(request.text or "")
-        introduction = self.tool_prompts.introduce(request.history, tools)
+        text = self.escape(request.next_turn or "")
+        introduction = self.tool_prompts.introduce(request.history or "", tools)
         system, listed = self.tool_prompts.advertise(self._system_text(request), tools)
         if request.history:
             turn = self.format.user_turn(introduction + text, request.turns + 1)

@@ -1,13 +1,10 @@
 """The process that runs plugins: one line of JSON in for each call, and one out."""
 
 import asyncio
-import contextlib
 import inspect
 import json
 import math
-import os
 import pkgutil
-import resource
 import signal
 import sys
 from typing import Any
@@ -15,6 +12,7 @@ from typing import Any
 import msgspec
 
 from llmbus.tools.plugins import argument_type
+from llmbus.tools.serving import serve
 
 MAX_RESULT_CHARACTERS = 8000
 
@@ -37,21 +35,13 @@ def _call(target: str, arguments: dict[str, Any]) -> dict[str, Any]:
 
 
 def main(memory: int, seconds: float, targets: list[str]) -> None:
-    calls, answers = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    os.dup2(2, 1)  # what a plugin prints is log, not answer
-    with contextlib.suppress(ValueError, OSError):  # macOS has no such limit
-        resource.setrlimit(resource.RLIMIT_DATA, (memory, memory))
-    for target in targets:
-        pkgutil.resolve_name(target)
-    answers.write(b"ready\n")
-    answers.flush()
-    for line in calls:
+    def call(target: str, arguments: dict[str, Any]) -> dict[str, Any]:
         signal.alarm(math.ceil(seconds) + 5)  # ends a stuck call even if the worker is gone
-        answer = json.dumps(_call(**json.loads(line)), ensure_ascii=False)
+        outcome = _call(target, arguments)
         signal.alarm(0)
-        answers.write(answer.encode(errors="replace") + b"\n")
-        answers.flush()
+        return outcome
+
+    serve(memory, call, prepare=lambda: list(map(pkgutil.resolve_name, targets)))
 
 
 if __name__ == "__main__":

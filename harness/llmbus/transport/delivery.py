@@ -6,7 +6,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine, Iterable, Sequence
 from typing import Any, TypeVar
 
+import msgspec
+
 from llmbus.protocol import Chunk, Incoming, Reply, RequestError
+from llmbus.protocol.replies import MAX_PUBLISHED_BYTES, Failure
 from llmbus.settings import Settings
 from llmbus.transport.exchange import BATCH, BATCH_BYTES
 
@@ -15,6 +18,9 @@ T = TypeVar("T")
 _TAKING_TURNS = 4  # batches' worth of requests that share a worker under --time-slice
 _CROWDING = 4  # times its capacity, and a room admits nobody more, however urgent
 _SHORT_BYTES = 4096
+_ASK_LESS = "ask for fewer outputs, tokens or logprobs"
+
+Otherwise = Callable[[RequestError], bytes]  # gives the error to send, if Redis refuses a reply
 
 
 class Delivery(ABC):
@@ -22,6 +28,9 @@ class Delivery(ABC):
 
     sent: Sequence[Chunk] = ()  # by an earlier worker
     journal: bytes = b""  # what an earlier worker recorded
+    is_seen = False  # an earlier worker sent chunks, even if Redis has them no more
+    begun_by: str | None = None  # that worker's fingerprint
+    most_bytes = MAX_PUBLISHED_BYTES  # of its reply
 
     def __init__(self, incoming: Incoming, serial: str, age: float = 0.0) -> None:
         self.incoming = incoming
@@ -47,11 +56,43 @@ class Delivery(ABC):
     def record(self, entry: bytes) -> None:  # noqa: B027
         """Adds to the journal, which is stored no later than the next chunk. Pub/sub keeps none."""
 
+    def forget_journal(self) -> None:
+        self.journal = b""
+
     @abstractmethod
     def send(self, chunk: Chunk) -> None: ...
 
+    def address(self, reply: Reply, warnings: Sequence[str] = ()) -> None:
+        """Adds what every reply says of its request."""
+        incoming, request = self.incoming, self.incoming.request
+        reply.id, reply.metadata = request.id, request.metadata
+        reply.warnings = [*incoming.warnings, *incoming.inner_warnings, *warnings] or None
+        if not request.keeps_history:
+            reply.history = reply.turns = None
+        elif reply.history is None:  # no turn was added, and the client loses none
+            reply.history, reply.turns = request.history or "", request.turns
+
+    def finish(self, reply: Reply) -> Reply:
+        """Returns what it sends, which is an error if the reply is too large."""
+        data = msgspec.json.encode(reply)
+        if len(data) > self.most_bytes:
+            problem = f"the reply has {len(data):,} bytes, and the limit is {self.most_bytes:,}"
+            reply = self.instead_of(reply, RequestError("too_large", f"{problem}; {_ASK_LESS}"))
+            data = msgspec.json.encode(reply)
+        self._send_final(data, lambda error: msgspec.json.encode(self.instead_of(reply, error)))
+        return reply
+
+    def instead_of(self, reply: Reply | None, error: RequestError) -> Reply:
+        failed = Reply(text="", error=Failure(error.code, error.message))
+        self.address(failed)
+        if reply:
+            failed.model = reply.model
+        if reply is None or reply.history is None:
+            failed.history = failed.turns = None
+        return failed
+
     @abstractmethod
-    def finish(self, reply: Reply) -> None: ...
+    def _send_final(self, data: bytes, otherwise: Otherwise) -> None: ...
 
 
 Serve = Callable[[Delivery], Coroutine[Any, Any, None]]
@@ -86,6 +127,10 @@ class Room:
         if task := self.tasks.pop(delivery, None):
             task.cancel()
 
+    async def emptied(self) -> None:
+        while self.tasks:
+            await asyncio.wait(self.tasks.values())
+
     async def _host(self, delivery: Delivery) -> None:
         try:
             await self._serve(delivery)
@@ -113,3 +158,8 @@ def first_batch(items: Iterable[T], size_of: Callable[[T], int]) -> list[T]:
 
 def overloaded() -> RequestError:
     return RequestError("overloaded", "too many requests are waiting; try again later")
+
+
+def refused_for_size(size: int) -> RequestError:
+    problem = f"Redis refuses a write of {size:,} bytes for this request"
+    return RequestError("too_large", f"{problem}; {_ASK_LESS}, or raise proto-max-bulk-len")

@@ -5,7 +5,8 @@
 -- so the pending list holds only work in hand, and an entry's idle time there is its lease.
 --
 -- A worker that missed an answer says everything again in its next call, which does no harm.
--- ARGV[1] is the call (exchange.py has its fields), ARGV[2] the keys, the rest requests to add.
+-- ARGV[1] is the call (exchange.py has its fields), ARGV[2] the keys. The rest are each write's
+-- events and journal, and then the requests to add.
 
 local call, K = cjson.decode(ARGV[1]), cjson.decode(ARGV[2])
 local me, group, limits = call.worker, call.group, call.limits
@@ -13,8 +14,9 @@ local clock = redis.call('TIME')
 local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
 local AT_ONCE = '-inf' -- the rank of an entry that needs no room, only a reply
 local SUSPECT = 2 -- strikes from which a request runs alone
-local lost, missing, cancelled, unfiled, taken = {}, {}, {}, {}, {}
-local answer_bytes, work_added = 0, false
+local ORPHAN_MS = 300000 -- for which a deleted request whose worker has died may be sent again
+local refused, lost, missing, cancelled, unfiled, taken = {}, {}, {}, {}, {}, {}
+local answer_bytes, work_added, next_part = 0, false, 3
 
 local function signal(kind)
   redis.call('XADD', K.signals, 'MAXLEN', '~', 100, '*', 'kind', kind)
@@ -42,7 +44,8 @@ local function milliseconds(entry) return tonumber(entry:match('%d+')) end
 
 -- Gives { id, size, format, json }. Of an entry that is too large, only the ends leave the server.
 local function body(entry, flat)
-  flat = flat or (redis.call('XRANGE', K.requests, entry, entry)[1] or {})[2] or {}
+  flat = flat or (redis.call('XRANGE', K.requests, entry, entry)[1] or {})[2]
+  if not flat then return { entry, -1, '', false } end
   local fields = as_table(flat)
   local json, size = fields.json or false, #(fields.json or '')
   if size > limits.message_bytes then json = json:sub(1, 4096) .. json:sub(-4096) end
@@ -58,6 +61,21 @@ local function enqueue(entry, job)
   work_added = true
 end
 
+local function dequeue(entry, job)
+  if redis.call('ZREM', K.waiting, sortable(entry)) == 0 then return end
+  if job.deadline then redis.call('ZREM', K.deadlines, entry) end
+  redis.call('HINCRBY', K.meta, 'waiting_bytes', 0 - job.bytes)
+end
+
+-- A deleted entry cannot be pending, so nothing else would show that its worker has died.
+local function watch_orphan(entry) redis.call('ZADD', K.orphans, 'NX', now + ORPHAN_MS, entry) end
+
+local function claim(entry)
+  if #redis.call('XCLAIM', K.requests, group, me, 0, entry, 'FORCE', 'JUSTID') == 0 then
+    watch_orphan(entry)
+  end
+end
+
 local function release(entry, job)
   redis.call('XACK', K.requests, group, entry)
   redis.call('HDEL', K.job .. entry, 'holder', 'progressed')
@@ -71,7 +89,7 @@ local function strike(entry, job)
     job.refusal = 'dead'
     redis.call('HSET', K.job .. entry, 'refusal', job.refusal)
     redis.call('XADD', K.dead, 'MAXLEN', 1000, '*',
-      'id', job.id, 'json', body(entry)[4] or '', 'v', call.format)
+      'id', job.id, 'json', body(entry)[4] or '', 'v', call.format, 'channel', job.channel or '')
   end
   release(entry, job)
 end
@@ -89,13 +107,27 @@ end
 local function join(beat)
   local meta = redis.call('HMGET', K.meta, 'model', 'format')
   if meta[2] and tonumber(meta[2]) > call.format then return 'data of format ' .. meta[2] end
+  if not beat then return end
   if meta[1] and meta[1] ~= beat.model then
     local staffed = redis.call('ZCOUNT', K.leases, now, '+inf') > 0
     if staffed or redis.call('XLEN', K.requests) > 0 then return meta[1] end
   end
   redis.call('HSET', K.meta, 'model', beat.model, 'format', call.format)
-  redis.call('ZADD', K.leases, now + limits.lease, me)
+  if redis.call('ZADD', K.leases, now + limits.lease, me) == 1 then signal('joined') end
   redis.call('HSET', K.workers, me, beat.description)
+  redis.call('HSET', K.model, 'description', beat.description)
+  redis.call('HSET', K.worker .. me, 'fingerprint', call.taking and call.fingerprint or '')
+end
+
+local others -- the fingerprints, besides this one's, of the live workers that take requests
+local function other_fingerprints()
+  if others then return others end
+  others = {}
+  for _, worker in ipairs(redis.call('ZRANGEBYSCORE', K.leases, now, '+inf')) do
+    local found = redis.call('HGET', K.worker .. worker, 'fingerprint')
+    if found and found ~= '' and found ~= call.fingerprint then others[found] = true end
+  end
+  return others
 end
 
 local function forget(worker)
@@ -113,11 +145,23 @@ local function is_subscribed(worker)
   return redis.call('PUBSUB', 'NUMSUB', K.worker .. worker)[2] > 0
 end
 
+-- Whether everyone who hears the channel's markers is known not to serve it.
+local function is_vacant(key)
+  if not is_subscribed(me) then return false end
+  local unknown = redis.call('PUBSUB', 'NUMSUB', key)[2] - 1
+  for _, worker in ipairs(redis.call('ZRANGEBYSCORE', K.leases, now, '+inf')) do
+    local is_idle = worker ~= me and redis.call('HGET', K.worker .. worker, 'idle_on') == key
+    if is_idle and is_subscribed(worker) then unknown = unknown - 1 end
+  end
+  return unknown == 0
+end
+
 -- Chooses who should serve the channel, and returns whether that is another worker. The change
 -- itself is made on the channel (subscriber.py), so a wrong choice doubles no reply.
 local function elect(beat)
   local key = K.channel .. beat.channel
   local holder = redis.call('GET', key)
+  redis.call('HSET', K.worker .. me, 'idle_on', (beat.serving or holder == me) and '' or key)
   if not beat.candidate then
     if holder == me then
       redis.call('DEL', key)
@@ -129,11 +173,40 @@ local function elect(beat)
   -- see nobody's subscription, and then only the lease tells.
   if holder and holder ~= me and (is_subscribed(holder) or not is_subscribed(me)) then return true end
   redis.call('SET', key, me, 'PX', limits.lease)
-  if not beat.serving then redis.call('PUBLISH', K.worker .. me, 'elected') end
+  if not beat.serving then
+    redis.call('HSET', K.worker .. me, 'idle_on', '')
+    redis.call('PUBLISH', K.worker .. me, is_vacant(key) and 'vacant' or 'elected')
+  end
   return false
 end
 
+local function failure_of(result) return type(result) == 'table' and result.err end
+
+-- An event's id follows from its number, so a reader's place outlives even a loss of data.
+-- Returns why Redis refused it, if it did.
+local function store(w, job, number, event, is_final)
+  -- An error may end a reply short of the chunks that a reader has had.
+  local place = is_final and math.max(number, tonumber(job.published or 0)) or number
+  local entry = { '1-' .. place, 'json', event, 'v', call.format }
+  if number == 0 and job.digest then
+    entry = { '1-' .. place, 'json', event, 'v', call.format, 'digest', job.digest, 'entry', job.origin }
+  end
+  if is_final and number == 0 and #event < 4096 then
+    -- A stream sets 4 KB aside for entries to come, and a copy of it does not. An ACL may lack COPY.
+    redis.call('XADD', K.draft, unpack(entry))
+    local is_copied = redis.pcall('COPY', K.draft, job.reply) == 1
+    redis.call('DEL', K.draft)
+    if is_copied then return end
+  end
+  local problem = failure_of(redis.pcall('XADD', job.reply, unpack(entry)))
+  if not (problem and w.insists) then return problem end
+  redis.call('DEL', job.reply)
+  redis.call('XADD', job.reply, unpack(entry))
+end
+
 local function write(w)
+  local first = next_part
+  next_part = first + w.events + (w.journal and 1 or 0)
   local job, key = job_of(w.entry), K.job .. w.entry
   if job.holder ~= w.holder then
     local traceless = not job.reply and redis.call('EXISTS', w.reply) == 0
@@ -149,12 +222,23 @@ local function write(w)
     return table.insert(lost, w.holder)
   end
 
-  local final, events = w.outcome == 'finished', w.events_before + #w.events
+  local problem
+  if w.journal and w.journal_before == 0 then -- which replaces one that was of no use
+    redis.call('SET', K.journal .. w.entry, ARGV[next_part - 1])
+  elseif w.journal then
+    problem = failure_of(redis.pcall('SETRANGE', K.journal .. w.entry, w.journal_before, ARGV[next_part - 1]))
+  end
+  if problem then return table.insert(refused, { w.holder, problem }) end
+
+  local final, events = w.outcome == 'finished', w.events_before + w.events
+  -- Chunks that were stored by a call whose answer was lost are not undone by a later failure.
+  local ahead = w.insists and math.max(0, stored - w.events_before) or 0
+  first, events = first - ahead, events + ahead
   for number = stored, events - 1 do
-    -- An event's id follows from its number, so a reader's place outlives even a loss of data.
-    local event = w.events[number - w.events_before + 1]
+    local event = ARGV[first + number - w.events_before]
     if not (final and job.channel) then
-      redis.call('XADD', job.reply, '1-' .. number, 'json', event, 'v', call.format)
+      problem = store(w, job, number, event, final and number == events - 1)
+      if problem then return table.insert(refused, { w.holder, problem }) end
     end
     local unheard = number >= tonumber(job.published or 0) or (final and number == events - 1)
     -- One client's forbidden `reply_to` must not stop the replies to others.
@@ -166,22 +250,22 @@ local function write(w)
     return remove(w.entry, job)
   end
 
-  if #w.journal > 0 then
+  if events > stored then
+    redis.call('HSET', key, 'events', events, 'fingerprint', job.fingerprint or call.fingerprint)
+  end
+  if w.journal and not job.progressed then
     job.progressed = 1
-    redis.call('SETRANGE', K.journal .. w.entry, w.journal_before, w.journal)
-    redis.call('HSET', key, 'events', events, 'progressed', 1)
-  elseif events > stored then
-    redis.call('HSET', key, 'events', events)
+    redis.call('HSET', key, 'progressed', 1)
   end
   if w.outcome == 'returned' then return release(w.entry, job) end
   if w.outcome == 'crashed' then return strike(w.entry, job) end
-  redis.call('XCLAIM', K.requests, group, me, 0, w.entry, 'JUSTID')
+  claim(w.entry)
   if job.cancelled then table.insert(cancelled, w.holder) end
 end
 
 local function add(addition, data)
   local entry = redis.call('XADD', K.requests, '*', 'json', data, 'v', call.format)
-  for _, field in ipairs({ 'channel', 'origin', 'published' }) do
+  for _, field in ipairs({ 'channel', 'origin', 'published', 'fingerprint' }) do
     if addition[field] then redis.call('HSET', K.job .. entry, field, addition[field]) end
   end
 end
@@ -213,6 +297,26 @@ local function is_full(bytes)
   return excess > 0
 end
 
+-- An id runs once at a time. But if the entry that runs under it has been deleted, this one takes
+-- its place, and goes on from any chunks. Returns whether it has.
+local function succeed(entry, job, reply)
+  local earlier = redis.call('HGET', K.active, reply)
+  if #redis.call('XRANGE', K.requests, earlier, earlier) > 0 then return false end
+  local old = job_of(earlier)
+  if tonumber(old.events or 0) + tonumber(old.published or 0) > 0 then
+    if old.digest and old.digest ~= job.digest then return false end
+    for _, field in ipairs({ 'origin', 'call', 'events', 'published', 'fingerprint' }) do
+      job[field] = old[field]
+    end
+    redis.call('SET', K.journal .. entry, redis.call('GET', K.journal .. earlier) or '')
+  end
+  if old.reply then dequeue(earlier, old) end
+  redis.call('XACK', K.requests, group, earlier)
+  remove(earlier, old)
+  redis.call('HSET', K.active, reply, entry)
+  return true
+end
+
 local function file(arrival)
   local entry = arrival.entry
   local job = job_of(entry)
@@ -225,11 +329,17 @@ local function file(arrival)
   job.origin = job.origin or entry
   job.id = arrival.id or job.origin
   local reply = job.channel and K.relayed .. job.origin or K.reply .. job.id
-  if redis.call('EXISTS', reply) == 1 or redis.call('HSETNX', K.active, reply, entry) == 0 then
-    return remove(entry, job) -- this id has run, or is running
-  end
-  job.reply, job.priority, job.bytes = reply, arrival.priority, arrival.bytes
+  job.digest = arrival.digest
   job.deadline = arrival.timeout and milliseconds(job.origin) + arrival.timeout
+  local is_new
+  if redis.call('HSETNX', K.active, reply, entry) == 0 then
+    is_new = succeed(entry, job, reply)
+  else
+    is_new = redis.call('EXISTS', reply) == 0
+    if not is_new then redis.call('HDEL', K.active, reply) end
+  end
+  if not is_new then return remove(entry, job) end -- this id has run, or is running
+  job.reply, job.priority, job.bytes = reply, arrival.priority, arrival.bytes
   job.quick = arrival.quick and 1
   job.refusal = not job.quick and is_full(job.bytes) and 'overloaded' or nil
   if job.quick or job.refusal then job.bytes = 0 end -- answered at once, it crowds nobody out
@@ -275,21 +385,28 @@ local function reclaim()
   for _, worker in ipairs(redis.call('ZRANGEBYSCORE', K.leases, '-inf', '(' .. now)) do
     forget(worker)
   end
+  for _, entry in ipairs(redis.call('ZRANGEBYSCORE', K.orphans, '-inf', now, 'LIMIT', 0, 1000)) do
+    redis.call('ZREM', K.orphans, entry)
+    local job = job_of(entry)
+    if job.holder and redis.call('HGET', K.workers, job.holder:match('(.*)/.*/')) then
+      watch_orphan(entry)
+    elseif job.holder then
+      release(entry, job)
+    end
+  end
 end
 
-local function take(member, job, alone)
-  local entry = entry_of(member)
-  redis.call('ZREM', K.waiting, member)
-  if job.deadline then redis.call('ZREM', K.deadlines, entry) end
-  redis.call('HINCRBY', K.meta, 'waiting_bytes', 0 - job.bytes)
-  redis.call('XCLAIM', K.requests, group, me, 0, entry, 'FORCE', 'JUSTID')
+local function take(entry, job, alone)
+  dequeue(entry, job)
+  claim(entry)
 
   local chunks, journal = {}, ''
   if job.call then -- it has been taken before
     journal = redis.call('GET', K.journal .. entry) or ''
-    for i, event in ipairs(redis.call('XRANGE', job.reply, '-', '+')) do chunks[i] = event[2][2] end
+    for i, event in ipairs(redis.pcall('XRANGE', job.reply, '-', '+')) do chunks[i] = event[2][2] end
     if #chunks ~= tonumber(job.events) then -- trimmed or expired: the journal writes it again
-      redis.call('HSET', K.job .. entry, 'published', job.events)
+      job.published = tostring(math.max(job.events, job.published or 0))
+      redis.call('HSET', K.job .. entry, 'published', job.published)
       redis.call('DEL', job.reply)
       chunks = {}
     end
@@ -308,15 +425,20 @@ local function take_all()
     redis.call('ZADD', K.waiting, 'XX', AT_ONCE, sortable(entry))
     redis.call('ZREM', K.deadlines, entry)
   end
-  local seated = 0
+  local seated, passed = 0, 0
   while #taken < limits.batch and answer_bytes < limits.batch_bytes do
-    local member, rank = unpack(redis.call('ZRANGE', K.waiting, 0, 0, 'WITHSCORES'))
+    local member, rank = unpack(redis.call('ZRANGE', K.waiting, passed, passed, 'WITHSCORES'))
     if not member then return false end
-    local job = job_of(entry_of(member))
+    local entry = entry_of(member)
+    local job = job_of(entry)
     if not job.reply then -- someone deleted its record
       redis.call('ZREM', K.waiting, member)
-    elseif rank == AT_ONCE then
-      take(member, job, false)
+    elseif call.purge and milliseconds(entry) > call.purge.before then
+      passed = passed + 1
+    elseif call.purge or rank == AT_ONCE then
+      take(entry, job, false)
+    elseif job.fingerprint and other_fingerprints()[job.fingerprint] then
+      passed = passed + 1 -- a reader has part of it, and the model that wrote that is still up
     else
       seated = seated + 1
       local bar = call.bars[seated - call.room]
@@ -324,11 +446,22 @@ local function take_all()
       -- Alone, it cannot take others along if it is what kills workers.
       local alone = tonumber(job.strikes or 0) >= SUSPECT
       if alone and not (call.idle and seated == 1) then return false end
-      take(member, job, alone)
+      take(entry, job, alone)
       if alone then return false end
     end
   end
   return true
+end
+
+-- Their workers find out at their next call, and stop.
+local function seize_running()
+  for _, entry in pairs(as_table(redis.call('HGETALL', K.active))) do
+    if redis.call('HGET', K.job .. entry, 'holder') then
+      redis.call('HSET', K.job .. entry, 'cancelled', 1)
+      release(entry, job_of(entry))
+    end
+  end
+  signal('cancel')
 end
 
 -- One at a time, since nothing tells an entry's size before it is read.
@@ -351,19 +484,20 @@ if latest < call.last_answered then forgot_at = call.number end
 
 if redis.pcall('XPENDING', K.requests, group, '-', '+', 1).err then
   redis.call('XGROUP', 'CREATE', K.requests, group, 0, 'MKSTREAM')
+  for _, entry in pairs(as_table(redis.call('HGETALL', K.active))) do -- the stream was deleted
+    if redis.call('HGET', K.job .. entry, 'holder') then watch_orphan(entry) end
+  end
 end
-local beat, standing_by, more = call.beat, false, false
-if beat then
-  local other = join(beat)
-  if other then return { other } end
-  standing_by = elect(beat)
-end
+local beat, standing_by, rivalled, more = call.beat, false, false, false
+local other = (beat or call.purge) and join(beat)
+if other then return { other } end
+if beat then standing_by, rivalled = elect(beat), next(other_fingerprints()) ~= nil end
 
 for _, w in ipairs(call.writes) do write(w) end
 local added = tonumber(log.added or 0)
 for i, addition in ipairs(call.additions) do
   if addition.number > added then
-    add(addition, ARGV[2 + i])
+    add(addition, ARGV[next_part + i - 1])
     added = addition.number
   end
 end
@@ -372,10 +506,11 @@ redis.call('EXPIRE', K.worker .. me, 86400)
 for _, arrival in ipairs(call.arrivals) do file(arrival) end
 if beat then recover() end
 if beat and beat.reclaim then reclaim() end
+if call.purge and call.purge.running then seize_running() end
 if call.taking then
   more = take_all()
   read_new()
-elseif beat and beat.leaving then
+elseif call.purge or (beat and beat.leaving) then
   forget(me)
 end
 
@@ -385,4 +520,5 @@ if beat and waiting == 0 then redis.call('HSET', K.meta, 'waiting_bytes', 0) end
 local due = redis.call('ZRANGE', K.deadlines, 0, 0, 'WITHSCORES')[2]
 local call_again = (more and 0) or (due and math.max(0, due - now)) or -1
 local forgot = forgot_at > call.last_answered
-return { false, forgot, standing_by, lost, missing, cancelled, unfiled, taken, waiting, call_again }
+local state = { forgot, standing_by, rivalled, waiting, call_again }
+return { false, state, refused, lost, missing, cancelled, unfiled, taken }

@@ -51,10 +51,11 @@ class Write(Struct, omit_defaults=True):
     holder: str
     reply: str
     events_before: int
-    events: list[str]
+    events: int  # they follow the call as arguments of their own, and then any journal does
     journal_before: int
-    journal: str
+    journal: bool = False
     outcome: Outcome | None = None
+    insists: bool = False  # it was refused once: whatever is in the way of its reply goes
 
 
 class Addition(Struct, omit_defaults=True):
@@ -62,6 +63,7 @@ class Addition(Struct, omit_defaults=True):
     channel: str | None = None  # it came by pub/sub, and is answered there
     origin: str | None = None  # the entry that it was before the server lost its data
     published: int | None = None  # chunks that its channel had carried by then
+    fingerprint: str | None = None  # of the worker that wrote those
 
 
 class Arrival(Struct, omit_defaults=True):
@@ -72,6 +74,14 @@ class Arrival(Struct, omit_defaults=True):
     timeout: int | None = None  # milliseconds
     quick: bool = False  # it needs no room
     cancels: bool = False
+    digest: str | None = None
+
+
+class Purge(Struct):
+    """Takes what was submitted before a moment, in order to cancel it."""
+
+    before: int  # the server's milliseconds
+    running: bool  # also takes what workers hold away from them
 
 
 class Call(Struct, kw_only=True):
@@ -79,14 +89,16 @@ class Call(Struct, kw_only=True):
     number: int
     last_answered: int
     limits: Limits
-    beat: Beat | Literal[False]  # not None, since JSON null is true in Lua
+    beat: Beat | Literal[False] = False  # not None, since JSON null is true in Lua
+    purge: Purge | Literal[False] = False
+    fingerprint: str | Literal[False] = False
     writes: list[Write]
-    additions: list[Addition]
+    additions: list[Addition] = []
     arrivals: list[Arrival]
     taking: bool
-    room: int
-    bars: list[int]
-    idle: bool
+    room: int = 0
+    bars: list[int] = []
+    idle: bool = False
     group: str = GROUP
     format: int = FORMAT
 
@@ -95,7 +107,7 @@ class Entry(NamedTuple):
     """Of the requests stream."""
 
     id: bytes
-    size: int
+    size: int  # -1 if someone has deleted it
     format: bytes
     json: bytes | None  # only its two ends, if it is too large
 
@@ -104,11 +116,14 @@ class Record(Struct):
     """What the queue knows about a request that it hands out."""
 
     holder: str
+    id: str
     origin: str
     reply: str
     age: float  # milliseconds
     alone: bool
     channel: str | None = None
+    fingerprint: str | None = None  # of the worker that sent its first chunks
+    published: str | None = None  # chunks that were sent, and are gone from Redis
     cancelled: str | None = None
     refusal: Literal["overloaded", "dead"] | None = None
 
@@ -123,6 +138,8 @@ class Taken(NamedTuple):
 class Answer(NamedTuple):
     forgot: bool  # the server has lost something that it had confirmed
     standing_by: bool  # another worker holds the channel
+    rivalled: bool  # a worker with another fingerprint is up
+    refused: dict[str, str]  # why Redis did not take these holders' writes
     lost: list[str]  # holders whose request is another worker's now, or has ended
     missing: list[str]  # the same, but of the request and its reply there is no trace
     cancelled: list[str]
@@ -143,21 +160,26 @@ class Exchange:
         self._source = (resources.files(__package__) / "exchange.lua").read_bytes()
         self._digest = hashlib.sha1(self._source, usedforsecurity=False).hexdigest()
 
-    async def __call__(self, call: Call, added: Sequence[bytes]) -> Answer:
-        arguments = (1, self._keys.requests, msgspec.json.encode(call), self._key_names, *added)
+    async def __call__(self, call: Call, parts: Sequence[bytes]) -> Answer:
+        """`parts` are those of the writes, and then the requests to add."""
+        arguments = (1, self._keys.requests, msgspec.json.encode(call), self._key_names, *parts)
         try:
             reply = await self._redis.evalsha(self._digest, *arguments)
         except NoScriptError:  # SCRIPT LOAD would need every node of a Cluster to be up
             reply = await self._redis.eval(self._source, *arguments)
         if reply[0]:
             raise StartupError(
-                f"queue {self._keys.queue} serves {reply[0].decode()}; choose another --queue, "
-                "or let its requests finish and stop its workers first"
+                f"queue {self._keys.queue} serves {reply[0].decode()}; choose another --queue, or "
+                "let its requests finish and stop its workers first (to replace a model in "
+                "service, give the new one that name with --served-model-name)"
             )
-        _, forgot, standing_by, lost, missing, cancelled, unfiled, taken, waiting, again = reply
+        forgot, standing_by, rivalled, waiting, again = reply[1]
+        refused, lost, missing, cancelled, unfiled, taken = reply[2:]
         return Answer(
             forgot=bool(forgot),
             standing_by=bool(standing_by),
+            rivalled=bool(rivalled),
+            refused={holder.decode(): why.decode(errors="replace") for holder, why in refused},
             lost=[holder.decode() for holder in lost],
             missing=[holder.decode() for holder in missing],
             cancelled=[holder.decode() for holder in cancelled],

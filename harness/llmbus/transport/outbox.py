@@ -4,24 +4,25 @@ import asyncio
 import logging
 from collections import deque
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any
 
 from redis.exceptions import NoPermissionError
 
-from llmbus.connections import REDIS_ERRORS, RESUBSCRIBE_SECONDS, Patience
-from llmbus.transport.delivery import first_batch
+from llmbus.connections import REDIS_ERRORS, RESUBSCRIBE_SECONDS, Patience, refuses_size
+from llmbus.transport.delivery import Otherwise, first_batch, refused_for_size
 
 log = logging.getLogger(__name__)
 
 _OVERHEAD = 200  # bytes of memory for a message, besides its own
+_LARGE_BYTES = 512 << 10  # such a message is sent alone, so that a failure tells whose it is
 
 
-@dataclass
-class Place:
-    """A reply's place in its channel's order of arrival."""
-
+@dataclass(slots=True)
+class Message:
     channel: str
-    data: bytes | None = None
+    data: bytes | None = None  # until then, it holds a place in its channel's order of arrival
+    otherwise: Otherwise | None = None
 
 
 class Outbox:
@@ -29,28 +30,28 @@ class Outbox:
         self._redis = redis
         self._most_bytes = most_bytes
         self._bytes = 0
-        self._ready: deque[tuple[str, bytes]] = deque()
-        self._lines: dict[str, deque[Place]] = {}
+        self._ready: deque[Message] = deque()
+        self._lines: dict[str, deque[Message]] = {}
         self._wake = asyncio.Event()
         self._sent = asyncio.Event()
 
-    def publish(self, channel: str, data: bytes) -> None:
-        self._bytes += len(data) + _OVERHEAD
-        self._ready.append((channel, data))
+    def publish(self, message: Message) -> None:
+        self._bytes += _size(message)
+        self._ready.append(message)
         self._wake.set()
 
-    def reserve(self, channel: str) -> Place:
-        place = Place(channel)
+    def reserve(self, channel: str) -> Message:
+        place = Message(channel)
         self._lines.setdefault(channel, deque()).append(place)
         return place
 
-    def fill(self, place: Place, data: bytes) -> None:
+    def fill(self, place: Message, data: bytes, otherwise: Otherwise) -> None:
         """Publishes `data` once every earlier place is filled."""
-        place.data = data
-        self._bytes += len(data) + _OVERHEAD
+        place.data, place.otherwise = data, otherwise
+        self._bytes += _size(place)
         line = self._lines[place.channel]
-        while line and (first := line[0].data) is not None:
-            self._ready.append((line.popleft().channel, first))
+        while line and line[0].data is not None:
+            self._ready.append(line.popleft())
             self._wake.set()
         if not line:
             del self._lines[place.channel]
@@ -69,24 +70,41 @@ class Outbox:
             await self._wake.wait()
             self._wake.clear()
             while self._ready:
-                batch = first_batch(self._ready, lambda message: len(message[1]))
+                batch = self._first_batch()
                 try:
                     if patience.in_outage:
                         await self._redis.ping()
                         await asyncio.sleep(RESUBSCRIBE_SECONDS)
                     await self._publish(batch)
                 except REDIS_ERRORS as error:
-                    await patience.wait(error)
+                    if await refuses_size(self._redis, _size(batch[0]) - _OVERHEAD):
+                        self._replace_first()
+                    else:
+                        await patience.wait(error)
                     continue
                 patience.recovered()
                 for _ in batch:
-                    self._bytes -= len(self._ready.popleft()[1]) + _OVERHEAD
+                    self._bytes -= _size(self._ready.popleft())
                 self._sent.set()
 
-    async def _publish(self, batch: list[tuple[str, bytes]]) -> None:
+    def _first_batch(self) -> list[Message]:
+        small = takewhile(lambda message: _size(message) < _LARGE_BYTES, self._ready)
+        return first_batch(small, _size) or [self._ready[0]]
+
+    def _replace_first(self) -> None:
+        refused = self._ready.popleft()
+        self._bytes -= _size(refused)
+        error = refused_for_size(len(refused.data or b""))
+        log.error("a reply was not published: %s", error)
+        if refused.otherwise:
+            self._ready.appendleft(Message(refused.channel, refused.otherwise(error)))
+            self._bytes += _size(self._ready[0])
+        self._sent.set()
+
+    async def _publish(self, batch: list[Message]) -> None:
         pipeline = self._redis.pipeline(transaction=False)
-        for channel, data in batch:
-            pipeline.publish(channel, data)
+        for message in batch:
+            pipeline.publish(message.channel, message.data)
         for result in await pipeline.execute(raise_on_error=False):
             # One client's forbidden `reply_to` must not stop the replies to others.
             if isinstance(result, NoPermissionError):
@@ -97,3 +115,7 @@ class Outbox:
     async def _next_batch(self) -> None:
         self._sent.clear()
         await self._sent.wait()
+
+
+def _size(message: Message) -> int:
+    return len(message.data or b"") + _OVERHEAD

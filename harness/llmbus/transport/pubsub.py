@@ -10,10 +10,10 @@ from typing import Any
 import msgspec
 
 from llmbus.keys import PREFIX
-from llmbus.protocol import Chunk, Incoming, Reply, RequestError, read_request
+from llmbus.protocol import Chunk, Incoming, RequestError, read_request
 from llmbus.settings import Settings
-from llmbus.transport.delivery import Delivery, Room, Serve, is_quick, overloaded
-from llmbus.transport.outbox import Outbox
+from llmbus.transport.delivery import Delivery, Otherwise, Room, Serve, is_quick, overloaded
+from llmbus.transport.outbox import Message, Outbox
 from llmbus.transport.queue import QueueTransport
 from llmbus.transport.subscriber import Subscriber
 
@@ -29,13 +29,13 @@ class _ChannelDelivery(Delivery):
         self.timer: asyncio.TimerHandle | None = None
 
     def send(self, chunk: Chunk) -> None:
-        self._outbox.publish(self._channel, msgspec.json.encode(chunk))
+        self._outbox.publish(Message(self._channel, msgspec.json.encode(chunk)))
 
-    def finish(self, reply: Reply) -> None:
+    def _send_final(self, data: bytes, otherwise: Otherwise) -> None:
         if self._place:
-            self._outbox.fill(self._place, msgspec.json.encode(reply))
+            self._outbox.fill(self._place, data, otherwise)
         else:
-            self._outbox.publish(self._channel, msgspec.json.encode(reply))
+            self._outbox.publish(Message(self._channel, data, otherwise))
 
 
 class PubSubTransport:
@@ -60,8 +60,7 @@ class PubSubTransport:
 
     async def finished(self) -> None:
         """Waits until every request has been answered."""
-        while self._room.tasks:
-            await asyncio.wait(self._room.tasks.values())
+        await self._room.emptied()
 
     def give_up(self, failure: RequestError) -> None:
         for delivery in self._room.tasks:

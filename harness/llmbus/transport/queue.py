@@ -17,11 +17,12 @@ from typing import Any, Literal
 
 import msgspec
 
-from llmbus.connections import BLOCK_MS, REDIS_ERRORS, RESUBSCRIBE_SECONDS, Patience
+from llmbus.connections import BLOCK_MS, REDIS_ERRORS, RESUBSCRIBE_SECONDS, Patience, refuses_size
 from llmbus.keys import GROUP, Keys
+from llmbus.protocol import RequestError
 from llmbus.settings import Settings
-from llmbus.transport.delivery import Room, Serve, first_batch
-from llmbus.transport.entries import QueueDelivery, describe
+from llmbus.transport.delivery import Room, Serve, first_batch, refused_for_size
+from llmbus.transport.entries import QueueDelivery, Unstored, describe
 from llmbus.transport.exchange import (
     BATCH,
     BATCH_BYTES,
@@ -33,11 +34,12 @@ from llmbus.transport.exchange import (
     Entry,
     Exchange,
     Limits,
-    Write,
 )
 from llmbus.transport.subscriber import Seat
 
 log = logging.getLogger(__name__)
+
+Handback = Literal["returned", "crashed"]
 
 
 class QueueTransport:
@@ -57,6 +59,7 @@ class QueueTransport:
         self._keys = keys
         self._settings = settings
         self._describe_worker = describe_worker
+        self._fingerprint: str = describe_worker()["fingerprint"]
         self._exchange = Exchange(redis, keys)
         self._limits = Limits(
             lease=int(settings.lease * 1000),
@@ -79,6 +82,7 @@ class QueueTransport:
         self._publish_after = self._reclaim_after = 0.0
         self._taking = True
         self._leaving = False
+        self._rivalled = False  # by a worker with another fingerprint
 
     @property
     def is_forwarding(self) -> bool:
@@ -93,13 +97,21 @@ class QueueTransport:
         self._add(Addition(next(self._numbers), channel), data)
         return True
 
-    def hand_back(self, outcome: Literal["returned", "crashed"]) -> None:
-        """Takes no more, and returns what it holds for other workers to continue."""
+    def hand_back(self, outcome: Handback, *, everything: bool) -> None:
+        """Takes no more, and returns what it holds for other workers to continue.
+
+        While the model is being replaced, there may soon be none that can continue a reply that a
+        reader has begun. Those it finishes, unless it is to return `everything`.
+        """
         self._taking = False
         for delivery in self._held.values():
-            self._room.evict(delivery)
-            delivery.outcome = delivery.outcome or outcome
+            if everything or not (self._rivalled and delivery.has_chunks):
+                self._room.evict(delivery)
+                delivery.outcome = delivery.outcome or outcome
         self._beat_now()
+
+    async def finished(self) -> None:
+        await self._room.emptied()
 
     def leave(self) -> None:
         """Makes `run` return once everything is stored."""
@@ -186,8 +198,8 @@ class QueueTransport:
             beat = self._beat(reclaim=self._taking and began >= self._reclaim_after)
         if began < self._publish_after and self._taking:  # a later beat lists the others again
             self._to_write = {each: None for each in self._to_write if not each.stored.channel}
-        writes = first_batch((each.unstored() for each in self._to_write), _size_of)
-        for write in writes:  # after a failure comes a beat, which lists them again
+        writes = first_batch((each.unstored() for each in self._to_write), lambda each: each.size)
+        for write, _ in writes:  # after a failure comes a beat, which lists them again
             del self._to_write[self._held[write.holder]]
         additions = first_batch(self._additions, lambda addition: len(addition[1]))
         alone = any(delivery.stored.alone for delivery in self._held.values())
@@ -197,7 +209,8 @@ class QueueTransport:
             last_answered=self._last_answered,
             limits=self._limits,
             beat=beat or False,
-            writes=writes,
+            fingerprint=self._fingerprint,
+            writes=[write for write, _ in writes],
             additions=[addition for addition, _ in additions],
             arrivals=list(self._arrivals),
             taking=self._taking,
@@ -205,11 +218,18 @@ class QueueTransport:
             bars=[] if alone else self._room.bars(),
             idle=not self._room.tasks,
         )
-        answer = await self._exchange(call, [data for _, data in additions])
+        parts = [part for _, each in writes for part in each] + [data for _, data in additions]
+        try:
+            answer = await self._exchange(call, parts)
+        except REDIS_ERRORS:
+            if not await self._fail_if_too_large(writes):
+                raise
+            self._beat_now()
+            return 0
 
         self._last_answered, self.connected, self.waiting = call.number, True, answer.waiting
         if beat:
-            self.seat.standing_by = answer.standing_by
+            self.seat.standing_by, self._rivalled = answer.standing_by, answer.rivalled
         for _ in additions:
             self._addition_bytes -= len(self._additions.popleft()[1])
         self._arrivals[: len(call.arrivals)] = []
@@ -236,7 +256,20 @@ class QueueTransport:
             leaving=self._leaving,
         )
 
-    def _settle(self, writes: list[Write], answer: Answer) -> None:
+    async def _fail_if_too_large(self, writes: list[Unstored]) -> bool:
+        sizes = {write.holder: max(map(len, parts), default=0) for write, parts in writes}
+        holder = max(sizes, key=sizes.__getitem__, default=None)
+        if holder is None or not await refuses_size(self._redis, sizes[holder]):
+            return False
+        self._fail(self._held[holder], refused_for_size(sizes[holder]))
+        return True
+
+    def _fail(self, delivery: QueueDelivery, error: RequestError) -> None:
+        log.error("request %r failed: %s", delivery.name, error)
+        self._room.evict(delivery)
+        delivery.fail(error)
+
+    def _settle(self, writes: list[Unstored], answer: Answer) -> None:
         if answer.forgot:
             log.warning("Redis has lost data; adding this worker's requests again where needed")
             for delivery in self._held.values():
@@ -248,12 +281,17 @@ class QueueTransport:
             # Otherwise it was answered, and the reply has expired or been deleted.
             if (delivery := self._held[holder]).in_doubt:
                 channel, origin = delivery.stored.channel, delivery.stored.origin
-                again = Addition(next(self._numbers), channel, origin, delivery.events_stored)
+                sent = max(delivery.events_stored, int(delivery.stored.published or 0))
+                begun_by = (delivery.begun_by or self._fingerprint) if sent else None
+                again = Addition(next(self._numbers), channel, origin, sent, begun_by)
                 self._add(again, delivery.entry.json or b"")
         ended = {*answer.lost, *answer.missing}
-        for write in writes:
-            delivery = self._held[write.holder]
-            delivery.confirm(write)
+        for stored in writes:
+            write, delivery = stored.write, self._held[stored.write.holder]
+            if why := answer.refused.get(write.holder):
+                self._fail(delivery, RequestError("internal", f"Redis refuses its reply: {why}"))
+                continue
+            delivery.confirm(stored)
             if write.outcome or write.holder in ended:
                 del self._held[write.holder]
                 self._to_write.pop(delivery, None)
@@ -267,7 +305,3 @@ class QueueTransport:
             else:
                 delivery.outcome = "returned"
                 self._on_event(delivery)
-
-
-def _size_of(write: Write) -> int:
-    return len(write.journal) + sum(map(len, write.events))

@@ -3,16 +3,19 @@
 Of the workers that share a queue, one serves the channel. The queue elects it; it then subscribes
 to the pattern and publishes a marker that all of them hear. Redis shows every subscriber the same
 order, so the old holder serves what came before the marker, and the new one what comes after.
+If the queue knows that there is no old holder, the new one serves all that it hears.
 """
 
 import asyncio
 import contextlib
+import re
 import secrets
 from collections import deque
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
 
+from redis.exceptions import ResponseError
 from redis.exceptions import TimeoutError as RedisTimeoutError
 
 from llmbus.connections import REDIS_ERRORS, Patience
@@ -55,7 +58,9 @@ class Subscriber:
         self._pubsub: Any = None
         self._linked = False
         self._serving = False
-        self._marker: bytes | None = None  # this worker's, from its election until it is heard
+        self._by_name = False  # SUBSCRIBE stands in for PSUBSCRIBE
+        # This worker's, from its election until it serves. For a vacant channel it is empty.
+        self._marker: bytes | None = None
         self._stopping = False
         self._ended = asyncio.Event()
 
@@ -73,7 +78,10 @@ class Subscriber:
             except REDIS_ERRORS as error:
                 self._marker = None
                 self._update(linked=False, serving=False)
-                await patience.wait(error)
+                if self._can_do_without(error):
+                    self._by_name = True
+                else:
+                    await patience.wait(error)
             finally:
                 await self._pubsub.aclose()
         self._ended.set()
@@ -82,7 +90,7 @@ class Subscriber:
         """Returns once every message that is this worker's to answer has been received."""
         self._stopping = True
         self._update(linked=self._linked, serving=self._serving)
-        if not (self._serving or self._marker):
+        if not self._serving and self._marker is None:
             return
         with contextlib.suppress(*REDIS_ERRORS):
             if self._seat:
@@ -91,8 +99,26 @@ class Subscriber:
                     async with asyncio.timeout(_HANDOVER_SECONDS if workers > 1 else 0):
                         await self._ended.wait()
             if not self._ended.is_set():
-                await self._pubsub.punsubscribe()
+                await self._unsubscribe()
                 await self._ended.wait()
+
+    def _can_do_without(self, error: BaseException) -> bool:
+        """Some services lack PSUBSCRIBE. It is tried first, since an ACL may allow nothing else."""
+        is_lacking = isinstance(error, ResponseError) and "psubscribe" in str(error).lower()
+        return is_lacking and not self._by_name and not re.search(r"[*?[\\]", self._pattern)
+
+    async def _subscribe(self) -> None:
+        await (self._pubsub.subscribe if self._by_name else self._pubsub.psubscribe)(self._pattern)
+
+    async def _unsubscribe(self) -> None:
+        leave = self._pubsub.unsubscribe if self._by_name else self._pubsub.punsubscribe
+        await leave(self._pattern)
+
+    async def _next(self, seconds: float) -> Any:
+        message = await self._pubsub.get_message(timeout=seconds)
+        if self._by_name and message and message["channel"] == self._pattern.encode():
+            message["type"] = f"p{message['type']}"
+        return message
 
     def _update(self, *, linked: bool, serving: bool) -> None:
         self._linked, self._serving = linked, serving
@@ -105,10 +131,10 @@ class Subscriber:
         if self._seat:
             await self._pubsub.subscribe(self._seat.marker_channel, self._seat.own_channel)
         else:
-            await self._pubsub.psubscribe(self._pattern)
+            await self._subscribe()
         quiet_spells = 0
         while True:
-            message = await self._pubsub.get_message(timeout=_QUIET_SECONDS)
+            message = await self._next(_QUIET_SECONDS)
             quiet_spells = 0 if message else quiet_spells + 1
             if quiet_spells == _QUIET_SPELLS:
                 raise RedisTimeoutError("no answer to a PING")
@@ -133,7 +159,7 @@ class Subscriber:
                 size += len(message["data"])
                 if len(message["data"]) < _LARGE_BYTES or size > _BURST_BYTES:
                     return None
-                message = await self._pubsub.get_message(timeout=_BURST_PAUSE_SECONDS)
+                message = await self._next(_BURST_PAUSE_SECONDS)
             return message
         finally:  # also when the link has broken
             while burst and self._serving:
@@ -146,14 +172,15 @@ class Subscriber:
         if kind == "subscribe" and is_own:
             self._update(linked=True, serving=False)
         elif kind == "message" and is_own:
-            if not (self._serving or self._marker or self._stopping):
-                self._marker = secrets.token_hex(8).encode()
-                await self._pubsub.psubscribe(self._pattern)
+            if self._marker is None and not (self._serving or self._stopping):
+                is_vacant = message["data"] == b"vacant"
+                self._marker = b"" if is_vacant else secrets.token_hex(8).encode()
+                await self._subscribe()
         elif kind == "psubscribe" and self._marker:
             await self._redis.publish(seat.marker_channel, self._marker)
-        elif kind == "message" and message["data"] == self._marker:
+        elif (kind, self._marker) in (("psubscribe", b""), ("message", message["data"])):
             self._marker = None
             self._update(linked=True, serving=True)
         elif kind == "message" and self._serving:
             self._update(linked=True, serving=False)
-            await self._pubsub.punsubscribe()
+            await self._unsubscribe()

@@ -13,6 +13,7 @@ import msgspec
 from llmbus.backends.interface import Model
 from llmbus.concurrency import together
 from llmbus.engine.thread import Engine
+from llmbus.lanes import Lanes
 from llmbus.protocol import Reply, Request, RequestError, requests
 from llmbus.protocol.replies import Failure, Usage
 from llmbus.settings import Settings
@@ -23,7 +24,7 @@ from llmbus.worker import beams, scoring
 from llmbus.worker.completion import Completion
 from llmbus.worker.monitoring import Monitor
 from llmbus.worker.plan import Plan, Planner
-from llmbus.worker.progress import Progress
+from llmbus.worker.progress import Progress, check_logprobs
 
 log = logging.getLogger(__name__)
 
@@ -47,6 +48,7 @@ class Handler:
         engine: Engine,
         tools: ToolPool,
         monitor: Monitor,
+        fingerprint: str,
     ) -> None:
         self._settings = settings
         self._model = model
@@ -54,10 +56,15 @@ class Handler:
         self._tools = tools
         self._monitor = monitor
         self._prompters = prompters
-        self._planner = Planner(settings, model, prompters, tools.plugins)
+        self._fingerprint = fingerprint
+        self._lanes = Lanes()
+        self._planner = Planner(settings, model, prompters, tools.plugins, self._lanes)
+
+    async def close(self) -> None:
+        await self._planner.close()
 
     async def serve(self, delivery: Delivery) -> None:
-        work = _Work(delivery, Progress(delivery))
+        work, began = _Work(delivery, Progress(delivery)), time.monotonic()
         request = delivery.incoming.request
         with self._monitor.running():
             try:
@@ -69,15 +76,12 @@ class Handler:
                 problem = f"the worker failed on this request ({type(error).__name__}); see its log"
                 reply = Reply(text="", error=Failure("internal", problem))
 
-        reply.id, reply.metadata = request.id, request.metadata
-        incoming, planned = delivery.incoming, work.plan.warnings if work.plan else ()
-        reply.warnings = [*incoming.warnings, *incoming.inner_warnings, *planned] or None
-        if self._settings.no_history or not request.is_text:
+        delivery.address(reply, work.plan.warnings if work.plan else ())
+        reply.model = self._settings.model_name
+        if self._settings.no_history:
             reply.history = reply.turns = None
-        elif reply.history is None:  # no turn was added, and the client loses none
-            reply.history, reply.turns = request.history, request.turns
-        delivery.finish(reply)
-        self._monitor.finished(delivery, reply, work.progress.first_token_at)
+        sent = delivery.finish(reply)
+        self._monitor.finished(delivery, sent, began, work.progress.first_token_at)
 
     async def _answer_in_time(self, work: _Work) -> Reply:
         delivery = work.delivery
@@ -93,7 +97,9 @@ class Handler:
                 seconds = delivery.incoming.request.timeout
                 raise RequestError("timeout", f"no reply within its {seconds:g} s") from None
         if work.plan and work.completions:
-            return _reply(work.plan, work.completions, cancelled=True)
+            reply = await self._reply(work.plan, work.completions)
+            reply.finish_reason = "cancelled"
+            return reply
         return Reply(text=work.progress.text(0), finish_reason="cancelled", usage=Usage(0, 0, 0))
 
     async def _answer(self, work: _Work) -> Reply:
@@ -109,15 +115,16 @@ class Handler:
             work.progress.emit(0, reply.text)
             return reply
 
-        plan = work.plan = await self._planner.plan(work.delivery, work.progress.in_format_1)
+        adapter = await self._model.adapters.get(request.adapter)
+        digest = adapter.digest if adapter else None
+        work.progress.resume(self._fingerprint, digest, self._model.tokenizer.size)
+        plan = await self._planner.plan(work.delivery, adapter, work.progress.in_format_1)
+        work.plan = plan
         if request.is_scoring:
-            size += 1024 * len(request.score or ())
-            jobs = await self._planner.off_loop(size, lambda: scoring.scoring_jobs(plan))
-            results = await self._engine.run_all(jobs)
-            size *= 1 + (request.logprobs or 0)
-            reply = await self._planner.off_loop(size, lambda: scoring.scores_reply(plan, results))
-            reply.truncated = plan.prompt.truncated or None
-            return reply
+            return await self._score(plan, size)
+        if request.ignore_eos and request.logprobs is not None:  # its length is known already
+            tokens = min(plan.job.max_new_tokens, plan.context - len(plan.prompt.ids))
+            check_logprobs(request.n * tokens * (1 + request.logprobs))
 
         def completion(index: int) -> Completion:
             return Completion(plan, index, work.progress, self._engine, self._tools, self._settings)
@@ -132,7 +139,21 @@ class Handler:
         else:
             work.completions = [completion(index) for index in range(request.n)]
             await together([each.run() for each in work.completions])
-        return _reply(plan, work.completions)
+        return await self._reply(plan, work.completions)
+
+    async def _score(self, plan: Plan, size: int) -> Reply:
+        size += 1024 * len(plan.request.score or ())
+        jobs = await self._lanes.run(size, lambda: scoring.scoring_jobs(plan))
+        results = await self._engine.run_all(jobs)
+        size *= 1 + (plan.request.logprobs or 0)
+        reply = await self._lanes.run(size, lambda: scoring.scores_reply(plan, results))
+        reply.truncated = plan.prompt.truncated or None
+        return reply
+
+    async def _reply(self, plan: Plan, completions: list[Completion]) -> Reply:
+        """Writing its history renders the template again."""
+        size = len(plan.prompt.text) if plan.request.keeps_history else 0
+        return await self._lanes.run(size, lambda: _reply(plan, completions))
 
     def _without_model(self, request: Request) -> Reply | None:
         """The original's two replies that involve no model."""
@@ -147,7 +168,9 @@ class Handler:
     def info(self) -> dict[str, Any]:
         settings = self._settings
         return {
-            "model": settings.model,
+            "model": settings.model_name,
+            "source": settings.model,
+            "fingerprint": self._fingerprint,
             **self._model.facts,
             "template": settings.prompt_template,
             **self._prompters.describe(),
@@ -179,14 +202,12 @@ async def _until_interrupted(delivery: Delivery) -> AsyncIterator[None]:
             delivery.on_interrupt = None
 
 
-def _reply(plan: Plan, completions: list[Completion], *, cancelled: bool = False) -> Reply:
+def _reply(plan: Plan, completions: list[Completion]) -> Reply:
     first = completions[0]
     reply = Reply(**msgspec.structs.asdict(first.result))
-    if cancelled:
-        reply.finish_reason = "cancelled"
     if plan.request.n > 1 or plan.request.num_beams > 1:
         reply.outputs = [completion.result for completion in completions]
-    if plan.request.is_text:
+    if plan.request.keeps_history:
         reply.history, reply.turns = first.history, plan.request.turns + 1
     reply.truncated = plan.prompt.truncated or None
     prompt_tokens = len(plan.prompt.ids)

@@ -50,6 +50,7 @@ class Monitor:
         self._prompt = counter("prompt_tokens", "Tokens in prompts")
         self._cached = counter("cached_tokens", "Prompt tokens that the prefix cache supplied")
         self._completion = counter("completion_tokens", "Tokens generated")
+        self._wait = histogram("wait", "From submission until this worker took the request up")
         self._first_token = histogram("time_to_first_token", "From submission to the first token")
         self._duration = histogram("request_duration", "From submission to the final message")
         self.gauge("running", "Requests being served", lambda: self.running_now)
@@ -65,16 +66,20 @@ class Monitor:
         finally:
             self.running_now -= 1
 
-    def finished(self, delivery: Delivery, reply: Reply, first_token_at: float | None) -> None:
+    def finished(
+        self, delivery: Delivery, reply: Reply, began: float, first_token_at: float | None
+    ) -> None:
         self.served += 1
         seconds = time.monotonic() - delivery.submitted
         self._duration.observe(seconds)
+        self._wait.observe(began - delivery.submitted)
         outcome = reply.error.code if reply.error else reply.finish_reason
         self._outcomes[outcome].inc()
         facts: dict[str, object] = {
             "id": reply.id,
             "outcome": outcome,
             "seconds": round(seconds, 3),
+            "waited": round(began - delivery.submitted, 3),
         }
         if first_token_at is not None:
             self._first_token.observe(first_token_at - delivery.submitted)

@@ -1,20 +1,19 @@
 """Settles everything about a request before any token is generated."""
 
-import asyncio
 import hashlib
-from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 from llmbus.backends.interface import Model
-from llmbus.engine.jobs import Constraint, Job, Sampling
-from llmbus.protocol import Request, RequestError
+from llmbus.engine.jobs import Adapter, Constraint, Job, Sampling
+from llmbus.lanes import Lanes
+from llmbus.protocol import Incoming, Request, RequestError
 from llmbus.protocol.requests import Function
 from llmbus.protocol.values import shorten
 from llmbus.settings import Settings
 from llmbus.text.fitting import Prompt
-from llmbus.text.prompter import Prompter
+from llmbus.text.prompter import UNLIMITED, Prompter
 from llmbus.text.prompters import Prompters
 from llmbus.text.reader import Rules
 from llmbus.tools.plugins import Plugin
@@ -23,10 +22,7 @@ from llmbus.worker.constraining import Constrainer, Warn
 from llmbus.worker.offers import Offer, make_offer
 from llmbus.worker.sampling_defaults import sampling_defaults
 
-_INLINE_BYTES = 4096  # tokenizing this much takes about as long as a trip to another thread
-_LARGE_BYTES = 128 << 10
 _MOST_WARNINGS = 10
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -51,55 +47,56 @@ class Plan:
 
 class Planner:
     def __init__(
-        self, settings: Settings, model: Model, prompters: Prompters, plugins: Mapping[str, Plugin]
+        self,
+        settings: Settings,
+        model: Model,
+        prompters: Prompters,
+        plugins: Mapping[str, Plugin],
+        lanes: Lanes,
     ) -> None:
         self._settings = settings
         self._model = model
         self._prompters = prompters
         self._plugins = plugins
-        self._constrainer = Constrainer(model)
+        self._lanes = lanes
+        self._constrainer = Constrainer(settings, model, lanes)
         thinks = prompters.messages.format.thinking is not None
         self._defaults = sampling_defaults(settings, model.generation_config, thinks=thinks)
-        # Two lanes, so that huge texts do not hold up ordinary requests.
-        self._usual, self._large = ThreadPoolExecutor(2), ThreadPoolExecutor(1)
 
-    async def off_loop(self, size: int, work: Callable[[], T]) -> T:
-        """Runs work that takes time in proportion to `size` bytes of text."""
-        if size <= _INLINE_BYTES:
-            return work()
-        lane = self._usual if size <= _LARGE_BYTES else self._large
-        return await asyncio.get_running_loop().run_in_executor(lane, work)
+    async def close(self) -> None:
+        await self._constrainer.close()
 
     async def whole_prompt(self, request: Request, size: int) -> Prompt:
         """However long it is."""
-        prompter = self._prompters.choose(request)
-        functions = list(
-            make_offer(request, self._plugins, prompter.calling.dialect).functions.values()
-        )
-        return await self.off_loop(size, lambda: prompter.prompt(request, functions, 2**62, 0))
+        prompter = await self._prompter(request, size)
+        offer = make_offer(request, self._plugins, prompter.calling.dialect)
+        offered = list(offer.functions.values())
+        return await self._lanes.run(size, lambda: prompter.prompt(request, offered, UNLIMITED, 0))
 
-    async def plan(self, delivery: Delivery, in_format_1: bool) -> Plan:
+    async def plan(self, delivery: Delivery, adapter: Adapter | None, in_format_1: bool) -> Plan:
         """`in_format_1` is for a request whose journal an earlier release began."""
-        request, size = delivery.incoming.request, delivery.incoming.size
-        model, prompter = self._model, self._prompters.choose(request)
+        incoming, model = delivery.incoming, self._model
+        request, size = incoming.request, incoming.size
+        prompter = await self._prompter(request, size)
         if in_format_1:
             prompter = prompter.as_in_format_1()
         sampling = self._sampling(request, delivery.serial)
         offer = make_offer(request, self._plugins, prompter.calling.dialect)
-        adapter = await model.adapters.get(request.adapter)
 
         warnings: list[str] = []
         warn, forced, strict = warnings.append, None, None
-        constraint = await self._constrainer.answer(request, warn)
+        constraint = await self._constrainer.answer(incoming, warn)
         if offer.forced:
-            forced = await self._constrainer.calls(prompter, offer.forced, several=False, warn=warn)
+            forced = await self._constrainer.calls(
+                size, prompter, offer.forced, several=False, warn=warn
+            )
         if not in_format_1:
-            strict = await self._strict_calls(request, prompter, offer, warn)
+            strict = await self._strict_calls(incoming, prompter, offer, warn)
 
         wanted = request.max_new_tokens or self._settings.max_new_tokens
         kept_free = 0 if model.encoder_decoder else min(wanted, model.context // 4)
         offered = list(offer.functions.values())
-        prompt = await self.off_loop(
+        prompt = await self._lanes.run(
             size, lambda: prompter.prompt(request, offered, model.context, kept_free)
         )
         if not prompt.ids:
@@ -127,6 +124,7 @@ class Planner:
             adapter=adapter,
             constraint=constraint,
             logprobs=request.logprobs,
+            request=delivery.salt,
         )
         return Plan(
             request,
@@ -147,10 +145,15 @@ class Planner:
             warnings=list(dict.fromkeys(warnings))[:_MOST_WARNINGS],
         )
 
+    async def _prompter(self, request: Request, size: int) -> Prompter:
+        size = size if request.chat_template_kwargs else 0
+        return await self._lanes.run(size, lambda: self._prompters.choose(request))
+
     async def _strict_calls(
-        self, request: Request, prompter: Prompter, offer: Offer, warn: Warn
+        self, incoming: Incoming, prompter: Prompter, offer: Offer, warn: Warn
     ) -> Constraint | None:
         """Beside a constrained answer every call is held to its schema, if that can be done."""
+        request, size = incoming.request, incoming.size
         functions = list(offer.functions.values())
         if offer.forced and offer.forced[0].name in offer.callers:
             return None  # that call ends the request
@@ -158,12 +161,14 @@ class Planner:
         free = [function for function in functions if not function.strict]
         if request.constraint and free:
             try:
-                return await self._constrainer.calls(prompter, functions, several=True, warn=warn)
+                return await self._constrainer.calls(
+                    size, prompter, functions, several=True, warn=warn
+                )
             except RequestError as error:
                 warn(f"only strict tools are held to their schemas: {error}")
         elif not strict:
             return None
-        return await self._constrainer.calls(prompter, strict, free, several=True, warn=warn)
+        return await self._constrainer.calls(size, prompter, strict, free, several=True, warn=warn)
 
     def _sampling(self, request: Request, serial: str) -> Sampling:
         def setting(name: str) -> Any:

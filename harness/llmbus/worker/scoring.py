@@ -4,9 +4,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from llmbus.engine.jobs import Job, Output
+from llmbus.lanes import checkpoint
 from llmbus.protocol import Reply, RequestError
 from llmbus.protocol.replies import Alternative, Score, TokenLogprob, Usage
-from llmbus.text.codec import Tokenizer
+from llmbus.text.codec import LONG_CHARACTERS, Tokenizer
 from llmbus.worker.plan import Plan
 
 MAX_SCORED_TOKENS = 4 << 20  # prompt and continuation, over all continuations
@@ -32,7 +33,8 @@ def _jobs(plan: Plan) -> list[Job]:
     for number, text in enumerate(plan.request.score or ()):
         kept, ids = _join(plan, plan.prompter.escape(text))
         if len(ids) > plan.context:
-            counts = f"{len(ids)} tokens with the prompt, and the context holds {plan.context}"
+            count = f"{'at least ' * (len(text) > LONG_CHARACTERS)}{len(ids)}"
+            counts = f"{count} tokens with the prompt, and the context holds {plan.context}"
             raise RequestError("context_overflow", f"score[{number}] has {counts}. Shorten it")
         if len(ids) == kept:
             raise RequestError("bad_request", f"score[{number}] has no tokens")
@@ -64,6 +66,7 @@ def describe_scores(
     scores: Iterable[tuple[float, Sequence[tuple[int, float]]]],
 ) -> list[TokenLogprob]:
     def spell(token: int) -> str:
+        checkpoint()
         # Behind another token, or some tokenizers would drop its leading space.
         return tokenizer.decode([anchor, token]).removeprefix(before)
 
@@ -83,10 +86,11 @@ def _join(plan: Plan, text: str) -> tuple[int, list[int]]:
     """
     codec, prompt = plan.prompter.codec, plan.prompt
     if not plan.continues_prompt or not prompt.text:
-        return len(prompt.ids), [*prompt.ids, *codec.encode(text)]
+        return len(prompt.ids), [*prompt.ids, *codec.encode(text, most=plan.context)]
     # Only the end of the prompt can merge with what follows.
     seam = prompt.text[-_SEAM_CHARACTERS:]
-    alone, joined = codec.encode(seam), codec.encode(seam + text)
+    alone = codec.encode(seam)
+    joined = codec.encode(seam + text, most=plan.context + len(alone))
     pairs = zip(alone, joined, strict=False)
     same = next((i for i, (a, b) in enumerate(pairs) if a != b), min(len(alone), len(joined)))
     kept = (

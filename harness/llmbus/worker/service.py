@@ -6,11 +6,9 @@ import logging
 import time
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
-from pathlib import PurePath
-from typing import Any, Literal
+from typing import Any
 
 from llmbus.backends import load_model
-from llmbus.backends.common.adapters import named_sources
 from llmbus.backends.interface import Model
 from llmbus.concurrency import in_own_thread
 from llmbus.connections import REDIS_ERRORS, connect, refusal, without_secrets
@@ -23,8 +21,9 @@ from llmbus.text.prompters import Prompters
 from llmbus.tools.plugins import find_plugins
 from llmbus.tools.pool import ToolPool
 from llmbus.transport.pubsub import PubSubTransport
-from llmbus.transport.queue import QueueTransport
+from llmbus.transport.queue import Handback, QueueTransport
 from llmbus.worker.handler import Handler
+from llmbus.worker.identity import fingerprint, identity
 from llmbus.worker.monitoring import Monitor
 
 log = logging.getLogger(__name__)
@@ -40,15 +39,16 @@ class _Transports:
     awaiting_entries: asyncio.Task[None] | None
     exchanging: asyncio.Task[None] | None
 
-    def stop_taking(self, outcome: Literal["returned", "crashed"]) -> None:
+    def stop_taking(self, outcome: Handback, *, for_good: bool) -> None:
         if self.queue and self.awaiting_entries:
             self.awaiting_entries.cancel()
-            self.queue.hand_back(outcome)
+            self.queue.hand_back(outcome, everything=for_good)
 
     async def leave(self) -> None:
         """Returns once the queue has everything back, and every other request has its reply."""
         self.subscribing.cancel()
         if self.queue and self.exchanging:
+            await self.queue.finished()
             self.queue.leave()
             # What the queue has already stored outlives this worker, even if Redis is down.
             await asyncio.wait([self.exchanging], timeout=_FAREWELL_SECONDS)
@@ -59,7 +59,7 @@ class _Transports:
         await self.pubsub.outbox.emptied()
 
     async def abandon(self, failure: RequestError) -> None:
-        self.stop_taking("crashed")
+        self.stop_taking("crashed" if failure.code == "internal" else "returned", for_good=True)
         self.pubsub.give_up(failure)
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_FAREWELL_SECONDS):
@@ -75,7 +75,7 @@ class Worker:
         self._stopping = asyncio.Event()
         self._hurry = asyncio.Event()
         self._tasks: list[asyncio.Task[Any]] = []
-        self._failure: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self.failure: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._transports: _Transports | None = None
         self.monitor = Monitor()
 
@@ -95,9 +95,7 @@ class Worker:
             finally:
                 if self._transports:
                     await self._transports.abandon(failure)
-                for task in self._tasks:
-                    task.cancel()
-                await asyncio.wait(self._tasks, timeout=1)
+                await _cancel(self._tasks)
 
     async def _start(self, cleanup: contextlib.AsyncExitStack) -> None:
         settings, began = self._settings, time.monotonic()
@@ -125,7 +123,9 @@ class Worker:
         engine = Engine(model.backend)
         cleanup.callback(engine.stop)
         self._spawn(self._watch(engine))
-        handler = Handler(settings, model, prompters, engine, tools, self.monitor)
+        mark = fingerprint(settings, model, catalog)
+        handler = Handler(settings, model, prompters, engine, tools, self.monitor, mark)
+        cleanup.push_async_callback(handler.close)
 
         queue = awaiting_entries = exchanging = None
         if keys:
@@ -171,11 +171,8 @@ class Worker:
         )
 
     def _describe(self, handler: Handler) -> dict[str, Any]:
-        settings = self._settings
-        # By last name alone, since the same model may lie at different paths on two machines.
-        parts = [settings.model, named_sources(settings).get(None)]
         return handler.info() | {
-            "identity": " + ".join(PurePath(part).name for part in parts if part),
+            "identity": identity(self._settings),
             "running": self.monitor.running_now,
             "served": self.monitor.served,
         }
@@ -190,7 +187,7 @@ class Worker:
     async def _drain(self, transports: _Transports) -> None:
         log.info("stopping; a second signal gives up on running requests")
         deadline = time.monotonic() + self._settings.drain_timeout
-        transports.stop_taking("returned")
+        transports.stop_taking("returned", for_good=False)
         await self._wait(transports.pubsub.subscriber.stop(), seconds=_FAREWELL_SECONDS)
         seconds = max(0, deadline - time.monotonic())
         await self._wait(transports.leave(), self._hurry.wait(), seconds=seconds)
@@ -199,8 +196,8 @@ class Worker:
         """Runs `work` in the background. If it fails, so does the worker."""
 
         def report(task: asyncio.Task[Any]) -> None:
-            if not task.cancelled() and (error := task.exception()) and not self._failure.done():
-                self._failure.set_exception(error)
+            if not task.cancelled() and (error := task.exception()) and not self.failure.done():
+                self.failure.set_exception(error)
 
         task = asyncio.create_task(work)
         task.add_done_callback(report)
@@ -209,10 +206,17 @@ class Worker:
 
     async def _wait(self, *work: Coroutine[Any, Any, Any], seconds: float | None = None) -> None:
         """Waits for the first of `work` to end, or for the worker to fail."""
-        waiting = [self._failure, *map(self._spawn, work)]
+        waiting = [self.failure, *map(self._spawn, work)]
         await asyncio.wait(waiting, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
-        if self._failure.done():
-            self._failure.result()
+        if self.failure.done():
+            self.failure.result()
+
+
+async def _cancel(tasks: list[asyncio.Task[Any]]) -> None:
+    """Again and again, since redis-py swallows a cancel that meets one of its own timeouts."""
+    for _ in range(20):
+        if left := [task for task in tasks if task.cancel()]:
+            await asyncio.wait(left, timeout=0.05)
 
 
 async def _check_login(redis: Any) -> None:

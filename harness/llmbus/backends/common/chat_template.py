@@ -1,5 +1,6 @@
 """Renders a model's chat templates as transformers does. They are untrusted, hence the sandbox."""
 
+import io
 import json
 from collections.abc import Mapping
 from datetime import datetime
@@ -13,6 +14,9 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
+from llmbus.lanes import checkpoint
+
+MOST_CHARACTERS = 32 << 20
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
 
@@ -39,12 +43,18 @@ class ChatTemplates:
             raise ValueError("the model has no default chat template")
         if not messages:
             raise ValueError("there are no messages")
-        return self._compile(self._sources[name]).render(
+        parts = self._compile(self._sources[name]).generate(
             {"documents": None, **self._variables, **variables},
             messages=[_as_templates_expect(message) for message in messages],
             tools=tools,
             add_generation_prompt=prompt,
         )
+        text = io.StringIO(newline="")
+        for part in parts:
+            text.write(part)
+            if text.tell() > MOST_CHARACTERS:
+                raise ValueError(f"it writes over {MOST_CHARACTERS:,} characters; send less")
+        return text.getvalue()
 
 
 def _as_templates_expect(message: dict[str, Any]) -> dict[str, Any]:
@@ -56,8 +66,20 @@ def _as_templates_expect(message: dict[str, Any]) -> dict[str, Any]:
     return present
 
 
-def _environment() -> ImmutableSandboxedEnvironment:
-    environment = ImmutableSandboxedEnvironment(
+class _Sandbox(ImmutableSandboxedEnvironment):
+    """Some templates take time with the square of the messages. Every loop looks into those."""
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        checkpoint()
+        return super().getattr(obj, attribute)
+
+    def getitem(self, obj: Any, argument: Any) -> Any:
+        checkpoint()
+        return super().getitem(obj, argument)
+
+
+def _environment() -> _Sandbox:
+    environment = _Sandbox(
         trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
     )
     environment.filters["tojson"] = _tojson

@@ -3,6 +3,7 @@
 import logging
 import pkgutil
 from collections.abc import Sequence as Many
+from concurrent.futures import FIRST_COMPLETED, wait
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -20,6 +21,8 @@ from llmbus.protocol import RequestError, StartupError
 from llmbus.settings import Settings
 
 log = logging.getLogger(__name__)
+
+_IDLE_SECONDS = 0.002  # that a new job may wait, while all others wait for their masks
 
 
 @dataclass
@@ -68,7 +71,9 @@ class _Progress:
             self.finish = "stop"
         elif len(sequence.tokens) + len(self.tokens) >= sequence.limit:
             self.finish = "length"
-        return not self.finish and tuple(self.tokens) == sequence.draft[: len(self.tokens)]
+        if self.finish or (cursor and cursor.is_slow):
+            return False
+        return tuple(self.tokens) == sequence.draft[: len(self.tokens)]
 
 
 class SteppedBackend:
@@ -89,7 +94,7 @@ class SteppedBackend:
         tokens = len(job.prompt) + len(job.generated) + job.max_new_tokens
         if tokens - 1 > self.runner.cache.tokens:
             raise RequestError("context_overflow", f"{tokens} tokens do not fit --cache-memory")
-        if (highest := max(job.prompt)) >= self._vocabulary:
+        if (highest := max([*job.prompt, *job.generated])) >= self._vocabulary:
             raise RequestError("bad_request", f"the model lacks its tokenizer's token {highest}")
         try:
             self.runner.admit(job)
@@ -103,11 +108,22 @@ class SteppedBackend:
         self._tasks[job] = _Task(sequence, cursor)
 
     def abort(self, job: Job) -> None:
-        self.scheduler.remove(self._tasks.pop(job).sequence)
+        task = self._tasks.pop(job)
+        self.scheduler.remove(task.sequence)
+        if task.cursor:
+            task.cursor.close()
 
     @torch.inference_mode()
     def step(self) -> list[Output]:
-        batch = self.scheduler.schedule()
+        masks = {
+            task.sequence.id: mask
+            for task in self._tasks.values()
+            if task.cursor and (mask := task.cursor.look_ahead())
+        }
+        batch = self.scheduler.schedule(resting=masks)
+        if not batch.spans:
+            wait(masks.values(), _IDLE_SECONDS, FIRST_COMPLETED)
+            return []
         result = self.runner.forward(batch)
         logits = result.logits
         yielding, row = [], 0

@@ -26,7 +26,7 @@ from llmbus.backends.interface import Model, NotFused
 from llmbus.backends.native import hardware, store
 from llmbus.backends.native.checkpoint import Checkpoint
 from llmbus.backends.native.decoder import FusedDecoder
-from llmbus.backends.native.disk_cache import DiskCache, default_folder
+from llmbus.backends.native.disk_cache import DiskCache, disk_cache
 from llmbus.backends.native.gguf_source import GgufSource
 from llmbus.backends.native.lora import to_lora
 from llmbus.backends.native.packing import Packer
@@ -50,7 +50,7 @@ def load(settings: Settings) -> Model:
     processors = import_processors(settings)
     gguf = is_gguf(settings.model)
     device = hardware.device_for(settings, gguf=gguf)
-    disk = _disk_cache(settings)
+    disk = disk_cache(settings)
     with explained(settings.model):
         source: Source = GgufSource(find_gguf(settings.model)) if gguf else Checkpoint(settings)
         spec = source.spec
@@ -106,13 +106,6 @@ def load(settings: Settings) -> Model:
             "weight_bytes": packer.size,
         },
     )
-
-
-def _disk_cache(settings: Settings) -> DiskCache | None:
-    if settings.no_weight_cache:
-        return None
-    folder = Path(settings.weight_cache).expanduser() if settings.weight_cache else default_folder()
-    return DiskCache(folder, settings.weight_cache_size)
 
 
 def _context(settings: Settings, spec: ModelSpec) -> int:

@@ -20,7 +20,7 @@ from llmbus.cli.batch.answers import answer_rows, columns_of, request_of
 from llmbus.cli.batch.results import JsonLines, Results, Table
 from llmbus.cli.batch.rows import Rows
 from llmbus.cli.terminal import remark
-from llmbus.client import LlmbusError, Options, RequestError
+from llmbus.client import Client, LlmbusError, Options, RequestError
 
 _SOME_FAILED = 3
 _MOST_COLUMNS = 1000
@@ -68,7 +68,7 @@ def _parser() -> argparse.ArgumentParser:
         "--concurrency", metavar="N", type=shared.whole_number(1, 10_000), default=128,
         help="rows in the queue at once (default: 128)",
     )  # fmt: skip
-    shared.add_bus_flags(parser)
+    shared.add_bus_flags(parser, waiting=True)
     shared.add_request_flags(parser, timeout=None)
     return parser
 
@@ -96,12 +96,12 @@ def _run(
     total, names = _survey(rows, flags.prompt, name)
 
     client = cleanup.enter_context(shared.open_client(flags))
-    info = client.info()  # with no worker, say so before the output is touched
+    thinks = _may_think(client, waits=flags.wait_for_worker)  # before the output is touched
     delimiter = {".csv": ",", ".tsv": "\t"}.get(output.suffix.lower()) if output else None
     results = Results(output, digest.hexdigest(), cleanup, overwrite=flags.overwrite)
     place = results.place
     if not place.bytes:
-        place.reasoning = bool(info.get("reasoning_markers"))
+        place.reasoning = thinks
     layout = Table(names, delimiter, reasoning=place.reasoning) if delimiter else JsonLines()
     if place.rows:
         remark(f"going on after row {place.rows:,} of {total:,}")
@@ -134,6 +134,14 @@ def _run(
     results.finish()
     remark(f"{place.rows - place.failed:,} rows answered, {place.failed:,} failed")
     return _SOME_FAILED if place.failed else 0
+
+
+def _may_think(client: Client, *, waits: bool) -> bool:
+    """Raises if there is no worker, unless the rows are to wait for one."""
+    if waits and not (status := client.status()).workers:
+        remark(f"queue {status.queue} has no worker yet; the rows will wait for one")
+        return status.last_worker is None or bool(status.last_worker.reasoning_markers)
+    return bool(client.info().get("reasoning_markers"))
 
 
 def _open_input(name: str, cleanup: ExitStack) -> BinaryIO:

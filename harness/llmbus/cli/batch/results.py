@@ -1,7 +1,6 @@
 """Writes a batch's results, and remembers how far it got."""
 
 import csv
-import fcntl
 import io
 import json
 import os
@@ -14,6 +13,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import msgspec
+from filelock import FileLock, Timeout
 
 from llmbus.cli.batch.rows import Row
 from llmbus.cli.terminal import harmless
@@ -90,10 +90,7 @@ class Results:
 
         note = path.with_name(path.name + ".resume")
         self._file = cleanup.enter_context(path.open("ab"))
-        try:
-            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise LlmbusError(f"another batch is writing {path}") from None
+        _lock(path, cleanup)
         size = path.stat().st_size
         if not overwrite and note.exists() and note.stat().st_size:
             self.place = _resumed(note, job, size)
@@ -101,7 +98,7 @@ class Results:
             raise LlmbusError(f"{path} exists, and no batch is unfinished; pass --overwrite")
         self._file.truncate(self.place.bytes)
         note.touch()
-        self._note = cleanup.enter_context(note.open("r+b"))
+        self._note = cleanup.enter_context(note.open("r+b", buffering=0))
         self._save()
 
     @property
@@ -119,11 +116,25 @@ class Results:
     def finish(self) -> None:
         if self._note:
             os.fsync(self._file.fileno())
+            self._note.close()  # Windows deletes no open file
             Path(self._note.name).unlink()
 
     def _save(self) -> None:
         if self._note:  # one small write in place, which a kill cannot tear
-            os.pwrite(self._note.fileno(), msgspec.json.encode(self.place).ljust(_PLACE_BYTES), 0)
+            self._note.seek(0)
+            self._note.write(msgspec.json.encode(self.place).ljust(_PLACE_BYTES))
+
+
+def _lock(output: Path, cleanup: ExitStack) -> None:
+    real = output.resolve()
+    lock = real.with_name(real.name + ".lock")
+    try:
+        held = FileLock(lock).acquire(timeout=0)
+    except Timeout:
+        raise LlmbusError(f"another batch is writing {output}") from None
+    cleanup.enter_context(held)
+    if os.name == "posix":  # on Windows, releasing it does that
+        cleanup.callback(lock.unlink, missing_ok=True)
 
 
 def _resumed(note: Path, job: str, size: int) -> Place:

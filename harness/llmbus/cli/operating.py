@@ -1,0 +1,33 @@
+"""What the commands that change a queue share."""
+
+import argparse
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
+
+from llmbus.cli.arguments import from_environment
+from llmbus.client.asynchronous import DEFAULT_URL
+from llmbus.client.errors import bus_error
+from llmbus.connections import REDIS_ERRORS, connect
+from llmbus.keys import Keys
+from llmbus.settings import DEFAULT_QUEUE
+
+T = TypeVar("T")
+
+
+def on_queue(flags: argparse.Namespace, work: Callable[[Any, Keys], Awaitable[T]]) -> T:
+    url = flags.redis_url or from_environment("REDIS_URL") or DEFAULT_URL
+    keys = Keys(flags.queue or from_environment("QUEUE") or DEFAULT_QUEUE)
+
+    async def run() -> T:
+        redis = connect(url, from_environment("REDIS_PASSWORD"))
+        try:
+            return await work(redis, keys)
+        except BrokenPipeError:  # of the output; redis-py has an error of its own
+            raise
+        except REDIS_ERRORS as error:
+            raise bus_error(url, error) from None
+        finally:
+            await redis.aclose()
+
+    return asyncio.run(run())

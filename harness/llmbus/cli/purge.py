@@ -1,0 +1,40 @@
+"""`llmbus purge`: ends a queue's requests as cancelled."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from llmbus.cli import arguments as shared
+from llmbus.cli.operating import on_queue
+from llmbus.cli.terminal import write
+from llmbus.client.status import read_status
+from llmbus.keys import Keys
+from llmbus.settings import Settings
+from llmbus.transport.purging import purge
+
+
+def main(arguments: Sequence[str]) -> int:
+    parser = shared.new_parser(
+        "purge",
+        "Ends every waiting request as cancelled, so that its reader is told. It needs no worker.",
+        "llmbus purge --queue summaries",
+        "llmbus purge --all",
+    )
+    parser.add_argument("--all", action="store_true", help="end the running requests too")
+    shared.add_flag(
+        parser, "reply_ttl", metavar="SECONDS", type=shared.whole_number(1, 10**9),
+        default=Settings.reply_ttl,
+        help=f"how long their replies are kept (default: {Settings.reply_ttl})",
+    )  # fmt: skip
+    shared.add_bus_flags(parser, channels=False)
+    flags = parser.parse_args(arguments)
+
+    async def run(redis: Any, keys: Keys) -> str:
+        ended, status = 0, await read_status(redis, keys)
+        if status.waiting or status.running:  # or a mistyped name would create a queue
+            ended = await purge(redis, keys, flags.reply_ttl, running=flags.all)
+        running = 0 if flags.all else (await read_status(redis, keys)).running
+        rest = f", {running:,} still running (--all ends those too)" if running else ""
+        return f"queue {keys.queue}: {ended:,} cancelled{rest}\n"
+
+    write(on_queue(flags, run))
+    return 0

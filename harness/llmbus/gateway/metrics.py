@@ -1,0 +1,49 @@
+"""Each queue's backlog for Prometheus. It is read from Redis, so it needs no worker."""
+
+import logging
+from collections.abc import Mapping
+
+from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Gauge, generate_latest
+from starlette.responses import Response
+
+from llmbus.client import AsyncClient, BusError
+
+log = logging.getLogger(__name__)
+
+_MEANINGS = {
+    "up": "Whether the queue could be read",
+    "workers": "Live workers",
+    "waiting": "Requests that no worker has in hand",
+    "running": "Requests that workers have in hand",
+    "oldest_waiting_seconds": "Since the oldest waiting request was submitted",
+    "dead_letters": "Requests in the dead-letter stream",
+}
+
+
+async def metrics_page(clients: Mapping[str, AsyncClient]) -> Response:
+    registry = CollectorRegistry()
+    gauges = {
+        name: Gauge(f"llmbus_queue_{name}", meaning, ["queue"], registry=registry)
+        for name, meaning in _MEANINGS.items()
+    }
+    for queue, client in clients.items():
+        for name, value in (await _read(client)).items():
+            gauges[name].labels(queue).set(value)
+    return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
+
+
+async def _read(client: AsyncClient) -> dict[str, float]:
+    try:
+        status = await client.status()
+        oldest = await client.oldest_waiting() if status.waiting else 0
+    except BusError as error:
+        log.warning("%s", error)
+        return {"up": 0}
+    return {
+        "up": 1,
+        "workers": len(status.workers),
+        "waiting": status.waiting,
+        "running": status.running,
+        "oldest_waiting_seconds": oldest,
+        "dead_letters": status.dead,
+    }

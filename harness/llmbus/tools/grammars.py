@@ -1,0 +1,59 @@
+"""The process that writes a constraint as llguidance's grammar, and tries how long it compiles.
+
+Nothing can stop llguidance once it has begun, and 150 KB of regex can take it minutes. So a worker
+compiles only what has compiled here in time.
+"""
+
+import json
+import os
+import re
+import signal
+import sys
+import threading
+from typing import Any
+
+from llguidance import LLMatcher, grammar_from
+
+from llmbus.protocol import RequestError
+from llmbus.protocol.requests import ConstraintKind
+from llmbus.protocol.schemas import JSON_STYLE, STACK_BYTES, cannot_enforce
+from llmbus.tools.serving import serve
+
+MAX_GBNF_RULES = 500  # its converter is quadratic
+MEMORY_BYTES = 1 << 30
+
+
+def to_grammar(kind: ConstraintKind, value: Any) -> str:
+    is_gbnf = kind == "grammar" and re.search(r"(?m)^[ \t]*root\s*::=", value)
+    if is_gbnf and value.count("::=") > MAX_GBNF_RULES:
+        problem = f"a GBNF grammar has at most {MAX_GBNF_RULES} rules; use Lark"
+        raise RequestError("too_large", problem)
+    try:
+        if kind == "json_schema":
+            return LLMatcher.grammar_from_json_schema(value, overrides=JSON_STYLE)
+        if kind == "regex":
+            return LLMatcher.grammar_from_regex(value)
+        if kind == "choices":
+            options = " | ".join(json.dumps(choice, ensure_ascii=False) for choice in value)
+            return LLMatcher.grammar_from_lark(f"start: CHOICE\nCHOICE: {options}")
+        return grammar_from("gbnf", value) if is_gbnf else LLMatcher.grammar_from_lark(value)
+    except Exception as error:  # the GBNF converter raises bare exceptions
+        raise cannot_enforce(kind, str(error)) from None
+
+
+def _try(kind: ConstraintKind, value: Any, seconds: float) -> dict[str, str]:
+    signal.setitimer(signal.ITIMER_PROF, seconds)  # of processor time, after which it is killed
+    try:
+        source = to_grammar(kind, value)
+        LLMatcher.validate_grammar(source)  # its verdict needs the model's vocabulary
+    except RequestError as error:
+        return {"code": error.code, "message": error.message}
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
+    return {"source": source}
+
+
+if __name__ == "__main__":
+    os.nice(int(sys.argv[1]))
+    threading.stack_size(STACK_BYTES)
+    threading.Thread(target=serve, args=(STACK_BYTES + MEMORY_BYTES, _try)).start()

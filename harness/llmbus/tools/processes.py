@@ -1,0 +1,80 @@
+"""Keeps a few child processes for work that may have to be killed: a line in, and a line out."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import sys
+from asyncio.subprocess import PIPE, Process
+from collections.abc import Sequence
+
+from llmbus.settings import Settings
+
+_START_SECONDS = 60
+_LINE_BYTES = 16 << 20
+
+
+class Died(Exception):
+    """The process ended instead of answering."""
+
+
+class Processes:
+    def __init__(
+        self, module: str, arguments: Sequence[str], most: int, settings: Settings
+    ) -> None:
+        """`module` serves with `tools.serving.serve`."""
+        self._command = (sys.executable, "-P", "-m", module, *arguments)
+        self._password = settings.redis_password
+        self._idle: list[Process] = []
+        self._slots = asyncio.Semaphore(most)
+
+    async def ask(self, line: bytes, seconds: float | None) -> bytes:
+        """Kills the process if it takes too long (TimeoutError), or if the caller gives up."""
+        async with self._slots:
+            self._idle = [process for process in self._idle if process.returncode is None]
+            is_new = not self._idle
+            process = await self._spawn() if is_new else self._idle.pop()
+            try:
+                if is_new:
+                    await _talk(process, b"", _START_SECONDS)
+                answer = await _talk(process, line + b"\n", seconds)
+            except BaseException as error:
+                await _kill(process)
+                if isinstance(error, asyncio.IncompleteReadError | ConnectionError):
+                    raise Died from None
+                raise
+            self._idle.append(process)
+            return answer
+
+    async def close(self) -> None:
+        while self._idle:
+            await _kill(self._idle.pop())
+
+    async def _spawn(self) -> Process:
+        environment = {
+            name: value
+            for name, value in os.environ.items()
+            if not name.startswith("LLMBUS_REDIS") and value != self._password
+        }
+        return await asyncio.create_subprocess_exec(
+            *self._command,
+            stdin=PIPE,
+            stdout=PIPE,
+            env=environment | {"PYTHONPATH": os.pathsep.join(sys.path)},
+            limit=_LINE_BYTES,
+            start_new_session=True,  # so that whatever it starts can be killed with it
+        )
+
+
+async def _talk(process: Process, line: bytes, seconds: float | None) -> bytes:
+    assert process.stdin and process.stdout
+    async with asyncio.timeout(seconds):
+        process.stdin.write(line)
+        await process.stdin.drain()
+        return await process.stdout.readuntil()
+
+
+async def _kill(process: Process) -> None:
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
+    await process.wait()

@@ -1,0 +1,70 @@
+"""The requests on which workers died again and again."""
+
+from collections.abc import AsyncIterator
+from typing import Any, NamedTuple
+
+from llmbus.connections import server_time
+from llmbus.keys import Keys
+from llmbus.protocol import LlmbusError, read_request
+
+_PAGE = 16  # each can have 4 MiB
+# Atomic, so that two operators cannot both send it, and a crash cannot lose it.
+_RETRY = """
+local dead, requests, reply, active = unpack(KEYS)
+local letter, json, format, channel, job = unpack(ARGV)
+if redis.call('HGET', active, reply) then return 'running' end
+if #redis.call('XRANGE', dead, letter, letter) == 0 then return 'gone' end
+local entry = redis.call('XADD', requests, '*', 'json', json, 'v', format)
+if channel ~= '' then redis.call('HSET', job .. entry, 'channel', channel) end
+redis.call('DEL', reply)
+redis.call('XDEL', dead, letter)
+return entry
+"""
+
+
+class Letter(NamedTuple):
+    entry: str  # of the dead-letter stream
+    id: str
+    json: bytes
+    format: bytes
+    channel: bytes  # where it is answered, if it came by pub/sub
+
+    @property
+    def seconds(self) -> float:
+        """When it was given up on, since the epoch."""
+        return int(self.entry.split("-")[0]) / 1000
+
+
+class DeadLetters:
+    def __init__(self, redis: Any, keys: Keys) -> None:
+        self._redis = redis
+        self._keys = keys
+
+    async def __aiter__(self) -> AsyncIterator[Letter]:
+        """Oldest first, and none that comes meanwhile: a retried one may well come back."""
+        start, end = "-", await server_time(self._redis)
+        while page := await self._redis.xrange(self._keys.dead, start, end, _PAGE):
+            for entry, fields in page:
+                yield Letter(
+                    entry.decode(),
+                    fields.get(b"id", b"").decode(errors="replace"),
+                    fields.get(b"json", b""),
+                    fields.get(b"v", b"1"),
+                    fields.get(b"channel", b""),
+                )
+            start = f"({page[-1][0].decode()}"
+
+    async def retry(self, letter: Letter) -> str:
+        """Sends it again in place of its error, and returns the id that it is answered under."""
+        keys, names = self._keys, self._keys.for_script()
+        declared = keys.dead, keys.requests, keys.reply(letter.id), names["active"]
+        arguments = letter.entry, letter.json, letter.format, letter.channel, names["job"]
+        outcome = (await self._redis.eval(_RETRY, len(declared), *declared, *arguments)).decode()
+        if outcome == "running":
+            raise LlmbusError(f"the queue holds a request {letter.id}; retry once that has ended")
+        if outcome == "gone":
+            raise LlmbusError(f"someone else has just retried or dropped {letter.id}")
+        return str(outcome) if read_request(letter.json).request.id is None else letter.id
+
+    async def drop(self, letter: Letter) -> None:
+        await self._redis.xdel(self._keys.dead, letter.entry)

@@ -1,0 +1,55 @@
+"""Empties a queue, as a worker would that cancels all it takes. It needs no real worker."""
+
+import secrets
+from itertools import count
+from typing import Any
+
+from llmbus.connections import server_time
+from llmbus.keys import Keys
+from llmbus.protocol import Reply
+from llmbus.protocol.replies import Usage
+from llmbus.settings import Settings
+from llmbus.transport.entries import QueueDelivery, Unstored, describe
+from llmbus.transport.exchange import Arrival, Call, Exchange, Limits, Purge, Taken
+
+_NO_LIMIT = 1 << 40
+
+
+async def purge(redis: Any, keys: Keys, reply_ttl: int, *, running: bool) -> int:
+    """Ends what was submitted until now, and returns how many requests that were."""
+    before = await server_time(redis)
+    exchange, name = Exchange(redis, keys), f"purge-{secrets.token_hex(4)}"
+    limits = Limits(int(Settings.lease * 1000), reply_ttl, _NO_LIMIT, _NO_LIMIT, _NO_LIMIT)
+    writes: list[Unstored] = []
+    arrivals: list[Arrival] = []
+    ended, taking = 0, True
+    for number in count(1):
+        call = Call(
+            worker=name,
+            number=number,
+            last_answered=number - 1,
+            limits=limits,
+            purge=Purge(before, running and number == 1),
+            writes=[write for write, _ in writes],
+            arrivals=arrivals,
+            taking=taking,
+        )
+        answer = await exchange(call, [part for _, parts in writes for part in parts])
+        if not taking:
+            break
+        writes = [_cancelled(taken) for taken in answer.taken]
+        arrivals = [describe(entry) for entry in answer.unfiled]
+        ended += len(writes)
+        taking = bool(writes) or any(int(each.entry.split("-")[0]) <= before for each in arrivals)
+    return ended
+
+
+def _cancelled(taken: Taken) -> Unstored:
+    delivery = QueueDelivery(taken, lambda _: None)
+    text = "".join(chunk.delta for chunk in delivery.sent if not chunk.index)
+    reply = Reply(text=text, finish_reason="cancelled", usage=Usage(0, 0, 0))
+    delivery.address(reply)
+    delivery.finish(reply)
+    unstored = delivery.unstored()
+    unstored.write.insists = True
+    return unstored
