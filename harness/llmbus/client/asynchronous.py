@@ -100,7 +100,7 @@ class AsyncClient:
         request = self._prepare(given, {"timeout": None, **options})
         await self._link.check(needs_worker=False)
         async with _within(self._timeout, "Redis did not take the request"):
-            await self._link.send(request)
+            await self._link.submit(request)
         return request.id
 
     async def result(self, request_id: str, /, *, timeout: float | None = None) -> Reply:

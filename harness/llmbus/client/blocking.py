@@ -1,6 +1,7 @@
 """`AsyncClient` on an event loop of its own, for code that blocks."""
 
 import asyncio
+import contextlib
 import os
 import threading
 import weakref
@@ -20,6 +21,7 @@ from llmbus.protocol.replies import Score
 
 T = TypeVar("T")
 _CLOSED = "the client is closed"
+_WAKE_SECONDS = 0.2  # on Windows, Ctrl-C takes effect only between waits
 
 
 class _Background:
@@ -77,6 +79,9 @@ class _Background:
 
 def _wait(future: Future[T]) -> T:
     try:
+        while not future.done():
+            with contextlib.suppress(TimeoutError):
+                future.exception(_WAKE_SECONDS)
         return future.result()
     except CancelledError:
         raise LlmbusError(_CLOSED) from None

@@ -25,8 +25,13 @@ class ParseError(LlmbusError):
         return str(self.args[0])
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    # From inside a script, Redis 6 reports it as a plain error.
+    return isinstance(error, OutOfMemoryError) or "OOM command not allowed" in str(error)
+
+
 def bus_error(url: str, error: BaseException) -> BusError:
-    if isinstance(error, OutOfMemoryError):
+    if is_out_of_memory(error):
         cure = "raise maxmemory, shorten the workers' --reply-ttl, or run `llmbus purge`"
         return BusError(f"Redis at {without_secrets(url)} is out of memory; {cure}")
     unreachable = f"Redis does not answer at {without_secrets(url)}; start it, or check the URL"

@@ -4,14 +4,14 @@ import asyncio
 import contextlib
 import logging
 import time
+from collections import OrderedDict
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from typing import Any, Protocol, TypeVar
 
 import msgspec
-from redis.exceptions import OutOfMemoryError
 
 from llmbus.client.batching import Entries, Reader, Writer
-from llmbus.client.errors import BusError, NoWorkerError, bus_error
+from llmbus.client.errors import BusError, NoWorkerError, bus_error, is_out_of_memory
 from llmbus.client.options import Outgoing
 from llmbus.client.status import Status, read_oldest_waiting, read_status
 from llmbus.connections import REDIS_ERRORS, SOCKET_TIMEOUT, connect, refusal, without_secrets
@@ -28,6 +28,8 @@ _RETRY_SECONDS = 0.2
 _FULL_SECONDS = 2.0  # for workers to relieve a Redis that is out of memory
 _SILENT_SECONDS = 3.0  # in the middle of a reply, before a look at whether Redis still has it
 _MOST_LOOKS = 10  # that find it gone, while a busy worker might yet write it again
+_LOOKS_AT_ONCE = 8  # at single replies; each takes a connection
+_REMEMBERED = 10_000  # named requests that were submitted, and not collected yet
 _START = b"0"
 _ONLY_IN_A_QUEUE = "workers announce themselves in a queue only; connect without channels"
 
@@ -37,6 +39,9 @@ class Link(Protocol):
         """Raises at once if a request would be sent in vain."""
 
     async def send(self, request: Outgoing) -> None: ...
+
+    async def submit(self, request: Outgoing) -> None:
+        """Sends a request that is followed later, if at all."""
 
     def follow(self, request_id: str, request: Outgoing | None) -> AsyncGenerator[Event]:
         """A request's events, up to and including its reply."""
@@ -67,6 +72,14 @@ def _cancellation(request_id: str) -> bytes:
     return msgspec.json.encode({"op": "cancel", "id": request_id})
 
 
+def _check_owner(request_id: str, digest: str | None, entries: Entries) -> None:
+    """The first entry of a reply says which request it answers."""
+    found = entries[0][1].get(b"digest")
+    if digest and found and found.decode() != digest:
+        problem = f"the id {request_id} belongs to another request, whose reply is kept"
+        raise RequestError("bad_request", f"{problem}; use a new id")
+
+
 async def _promptly(url: str, command: Callable[[], Awaitable[T]]) -> T:
     """Tries twice, since a pooled connection may have died while it lay idle."""
     try:
@@ -89,6 +102,8 @@ class QueueLink:
         self._reader = Reader(self._redis)
         self._look: asyncio.Task[Status] | None = None
         self._trusted_until = 0.0
+        self._looking = asyncio.Semaphore(_LOOKS_AT_ONCE)
+        self._submitted: OrderedDict[str, str] = OrderedDict()  # digests by id
 
     async def check(self, *, needs_worker: bool) -> None:
         if time.monotonic() < self._trusted_until:
@@ -116,9 +131,22 @@ class QueueLink:
             try:
                 return await self._writer.add(request.data)
             except REDIS_ERRORS as error:
-                if isinstance(error, OutOfMemoryError) and time.monotonic() > began + _FULL_SECONDS:
+                if is_out_of_memory(error) and time.monotonic() > began + _FULL_SECONDS:
                     raise bus_error(self._url, error) from None
                 await self._wait_out(error)
+
+    async def submit(self, request: Outgoing) -> None:
+        if request.digest:
+            with contextlib.suppress(*REDIS_ERRORS):  # sending needs no right to read
+                async with self._looking:
+                    found = await self._redis.xread({self._keys.reply(request.id): _START}, 1)
+                for _, entries in found:
+                    _check_owner(request.id, request.digest, entries)
+            # An earlier request with this id may have no reply yet, and then `follow` finds out.
+            self._submitted[request.id] = request.digest
+            if len(self._submitted) > _REMEMBERED:
+                self._submitted.popitem(last=False)
+        await self.send(request)
 
     async def follow(self, request_id: str, request: Outgoing | None) -> AsyncGenerator[Event]:
         key, place = self._keys.reply(request_id), _START
@@ -132,10 +160,8 @@ class QueueLink:
                     await self.send(request)
                 continue
             place = entries[-1][0]
-            digest = entries[0][1].get(b"digest")
-            if request and digest and digest.decode() != request.digest:
-                problem = f"the id {request_id} belongs to another request, whose reply is kept"
-                raise RequestError("bad_request", f"{problem}; use a new id")
+            submitted = self._submitted.pop(request_id, None)
+            _check_owner(request_id, request.digest if request else submitted, entries)
             for _, fields in entries:
                 yield (event := _decode(fields.get(b"json", b"")))
                 if isinstance(event, Reply):
@@ -156,9 +182,11 @@ class QueueLink:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_SILENT_SECONDS):
                     return await self._reader.read(key, place)
-            looks = 0 if await self._redis.xlen(key) else looks + 1
-            is_idle = looks > 1 and not await self._redis.xlen(self._keys.requests)
-            if looks == _MOST_LOOKS or (is_idle and not await self._redis.xlen(key)):
+            async with self._looking:
+                # In this order, since a request leaves the queue only once its reply is stored.
+                has_work = await self._redis.xlen(self._keys.requests)
+                looks = 0 if await self._redis.xlen(key) else looks + 1
+            if looks == _MOST_LOOKS or (looks > 1 and not has_work):
                 raise BusError("Redis has lost the reply, and no worker has it either; ask again")
 
     async def _wait_out(self, error: BaseException) -> None:
@@ -204,6 +232,9 @@ class ChannelLink:
         except BaseException:
             del self._mailboxes[request.id]
             raise
+
+    async def submit(self, request: Outgoing) -> None:
+        await self.send(request)
 
     async def follow(self, request_id: str, request: Outgoing | None) -> AsyncGenerator[Event]:
         mailbox = self._mailboxes.get(request_id)

@@ -70,7 +70,7 @@ class Outgoing:
     data: bytes
     timeout: float | None
     named: bool  # by the caller, who can therefore come back for the reply
-    digest: str | None
+    digest: str | None  # of a named one, whose id may have been used before
 
 
 def as_messages(given: Input) -> list[Any]:
@@ -102,6 +102,5 @@ def prepare(given: Input | None, fields: Mapping[str, Any]) -> Outgoing:
         raise RequestError(incoming.error.code, incoming.error.message.removesuffix(EXAMPLE))
     if incoming.warnings:
         raise RequestError("bad_request", incoming.warnings[0].replace(" was ignored", ""))
-    return Outgoing(
-        str(incoming.request.id), data, incoming.request.timeout, named, incoming.digest
-    )
+    digest = incoming.digest if named else None
+    return Outgoing(str(incoming.request.id), data, incoming.request.timeout, named, digest)

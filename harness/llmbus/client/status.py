@@ -52,12 +52,13 @@ async def read_status(redis: Any, keys: Keys) -> Status:
         if isinstance(result, Exception) and "NOGROUP" not in str(result):
             raise result
     leases, descriptions, unfinished, dead, pending = results
-    running = 0 if isinstance(pending, ResponseError) else pending["pending"]  # no worker ever came
     workers = [
         msgspec.json.decode(descriptions[name], type=WorkerStatus)
         for name, expiry in sorted(leases)
         if expiry > now and name in descriptions
     ]
+    # What a killed worker had in hand stays pending, but only waits for the next one.
+    running = pending["pending"] if workers and not isinstance(pending, ResponseError) else 0
     waiting = max(0, unfinished - running)
     status = Status(queue=keys.queue, workers=workers, waiting=waiting, running=running, dead=dead)
     if not workers:
@@ -68,16 +69,22 @@ async def read_status(redis: Any, keys: Keys) -> Status:
 
 
 async def read_oldest_waiting(redis: Any, keys: Keys) -> float:
-    """The age of the stream's first entry that is in no worker's hands."""
-    try:
-        pending = await redis.xpending_range(keys.requests, GROUP, "-", "+", _MOST_RUNNING)
-    except ResponseError as error:
-        if "NOGROUP" not in str(error):
-            raise
-        pending = []
-    running, place = {each["message_id"] for each in pending}, b"0"
+    """The age of the stream's first entry that is in no live worker's hands."""
+    running, place = await _running_entries(redis, keys), b"0"
     while found := await redis.xread({keys.requests: place}, _PAGE if running else 1):
         for place, _ in found[0][1]:
             if place not in running:
                 return max(0, await server_time(redis) - int(place.split(b"-")[0])) / 1000
     return 0.0
+
+
+async def _running_entries(redis: Any, keys: Keys) -> set[bytes]:
+    if not (await read_status(redis, keys)).running:
+        return set()
+    try:
+        pending = await redis.xpending_range(keys.requests, GROUP, "-", "+", _MOST_RUNNING)
+    except ResponseError as error:
+        if "NOGROUP" not in str(error):
+            raise
+        return set()
+    return {each["message_id"] for each in pending}

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, Iterator
 from contextlib import aclosing, suppress
+from functools import partial
 from typing import Any, Protocol, Self, TypeVar
 
 from llmbus.protocol import Chunk, LlmbusError, Reply, RequestError
@@ -20,12 +21,35 @@ def succeeded(reply: Reply) -> Reply:
     return reply
 
 
+async def _always_in_pieces(events: AsyncGenerator[Chunk | Reply]) -> AsyncGenerator[Chunk | Reply]:
+    """If its id was first asked without streaming, the kept reply has no chunks of its own."""
+    is_first = True
+    async with aclosing(events):
+        async for event in events:
+            if is_first and isinstance(event, Reply):
+                for chunk in _pieces_of(event):
+                    yield chunk
+            is_first = False
+            yield event
+
+
+def _pieces_of(reply: Reply) -> list[Chunk]:
+    pieces: list[Chunk] = []
+    for number, output in enumerate(reply.outputs or [reply]):
+        piece = partial(Chunk, id=reply.id, index=number if reply.outputs else None)
+        if output.reasoning:
+            pieces.append(piece(delta="", reasoning=output.reasoning, seq=len(pieces)))
+        if output.text:
+            pieces.append(piece(delta=output.text, seq=len(pieces)))
+    return pieces
+
+
 class AsyncStream:
     """Yields pieces of text. The request is sent on first use, and cancelled if left early."""
 
     def __init__(self, request_id: str, events: AsyncGenerator[Chunk | Reply]) -> None:
         self.id = request_id
-        self._events = events
+        self._events = _always_in_pieces(events)
         self._reading = asyncio.Lock()  # after Ctrl-C, a close can overtake the read it stopped
         self._reply: Reply | None = None
         self._on_reply: Callable[[Reply], object] | None = None
