@@ -9,7 +9,7 @@ from tests.support.scripted import counted, scripted
 from tests.support.servers import free_port, wait_until
 from tests.support.workers import ROOT, thread_worker
 
-COMMANDS = ["demo", "chat", "ask", "batch", "gateway", "status", "templates"]
+COMMANDS = ["demo", "chat", "ask", "batch", "gateway", "status", "purge", "dead", "templates"]
 
 
 def turns_so_far(prompt):

@@ -18,10 +18,10 @@ def environment(bus=None, **more):
     return clean | ({"LLMBUS_REDIS_URL": bus.url, "LLMBUS_QUEUE": bus.queue} if bus else {}) | more
 
 
-def llmbus(*arguments, bus=None, stdin=b"", **variables):
+def llmbus(*arguments, bus=None, stdin=b"", command=LLMBUS, **variables):
     """Runs to its end. The output is decoded with its line ends left alone."""
     done = subprocess.run(
-        [*LLMBUS, *map(str, arguments)],
+        [*command, *map(str, arguments)],
         input=stdin.encode() if isinstance(stdin, str) else stdin,
         capture_output=True,
         env=environment(bus, **variables),
@@ -86,10 +86,10 @@ def at_terminal(*arguments, command=LLMBUS, **options):
 
 
 @contextmanager
-def gateway(*flags, bus=None, **variables):
+def gateway(*flags, bus=None, command=LLMBUS, **variables):
     """Yields its address."""
     options = {"bus": bus, "variables": variables, "stderr": subprocess.PIPE, "text": True}
-    with running("gateway", "--port", 0, *flags, **options) as process:
+    with running("gateway", "--port", 0, *flags, command=command, **options) as process:
         line = process.stderr.readline()
         found = re.search(r"http://[\d.:]+", line)
         assert found, line + process.stderr.read()

@@ -5,6 +5,7 @@ import importlib
 import os
 import sys
 from collections.abc import Callable, Sequence
+from types import ModuleType
 
 from llmbus.protocol import LlmbusError
 
@@ -36,6 +37,7 @@ examples:
 `llmbus COMMAND --help` describes a command."""
 _EXTRAS = dict.fromkeys(["rdh", "psutil", "uvloop"], "worker")
 _EXTRAS |= dict.fromkeys(["prometheus_client", "starlette", "uvicorn"], "gateway")
+_POSIX_ONLY = ("demo", "serve")
 _INTERRUPTED = 130
 
 
@@ -65,14 +67,19 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if chosen.command is None:
         parser.print_help(sys.stderr)
         return 2
-    module = f"llmbus.cli.{chosen.command}"
-    return _run(lambda: importlib.import_module(module).main(arguments[1:]))
+    return _run(lambda: _load(chosen.command).main(arguments[1:]))
 
 
 def predict_redis() -> int:
     """`llmbus serve` with the original's defaults."""
-    module = "llmbus.cli.serve"
-    return _run(lambda: importlib.import_module(module).main(sys.argv[1:], as_original=True))
+    return _run(lambda: _load("serve").main(sys.argv[1:], as_original=True))
+
+
+def _load(command: str) -> ModuleType:
+    if command in _POSIX_ONLY and sys.platform.startswith("win"):
+        cure = "run it in WSL or Docker; the other commands work here"
+        raise LlmbusError(f"{command} starts a worker, which does not run on Windows: {cure}")
+    return importlib.import_module(f"llmbus.cli.{command}")
 
 
 def _run(command: Callable[[], int]) -> int:

@@ -7,7 +7,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, cast, get_args
 
-from llmbus.client import Client, Options
+from llmbus.cli.terminal import remark
+from llmbus.client import Client, Options, Status
 from llmbus.client.asynchronous import DEFAULT_TIMEOUT, DEFAULT_URL
 from llmbus.client.options import prepare
 from llmbus.protocol import LlmbusError, RequestError
@@ -116,6 +117,14 @@ def open_client(flags: argparse.Namespace) -> Client:
     if pair and waits:
         raise LlmbusError("channels keep no request; --wait-for-worker needs a queue")
     return Client(flags.redis_url, queue=flags.queue, channels=pair, wait_for_worker=waits)
+
+
+def announce_wait(client: Client, flags: argparse.Namespace) -> Status | None:
+    """Says so if the work is about to wait for a worker, and then returns the queue's status."""
+    if not flags.wait_for_worker or (status := client.status()).workers:
+        return None
+    remark(f"queue {status.queue} has no worker; waiting for one")
+    return status
 
 
 def whole_number(least: int, most: int) -> Callable[[str], int]:

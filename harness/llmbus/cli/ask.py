@@ -40,6 +40,7 @@ def main(arguments: Sequence[str]) -> int:
         options["prompt"] = text
 
     with shared.open_client(flags) as client:
+        shared.announce_wait(client, flags)
         if not flags.json:
             reply = show(client.stream(given, **options))
         else:
@@ -50,7 +51,7 @@ def main(arguments: Sequence[str]) -> int:
                 raise
             _write_json(reply)
     if reply.finish_reason == "cancelled":
-        raise LlmbusError("another client cancelled the request")
+        raise LlmbusError("another client cancelled the request, or the queue was purged")
     return 0
 
 

@@ -33,6 +33,8 @@ def main(arguments: Sequence[str]) -> int:
     flags = parser.parse_intermixed_args(arguments)
     if flags.action != "list" and bool(flags.ids) == flags.all:
         parser.error(f"give either the ids to {flags.action}, or --all")
+    if flags.action != "list" and flags.json:
+        parser.error("--json goes with list")
     return on_queue(flags, partial(_run, flags))
 
 

@@ -31,7 +31,9 @@ def main(arguments: Sequence[str]) -> int:
     async def run(redis: Any, keys: Keys) -> str:
         ended, status = 0, await read_status(redis, keys)
         if status.waiting or status.running:  # or a mistyped name would create a queue
-            ended = await purge(redis, keys, flags.reply_ttl, running=flags.all)
+            # With no live worker, what the last one had in hand is waiting too.
+            everything = flags.all or not status.workers
+            ended = await purge(redis, keys, flags.reply_ttl, running=everything)
         running = 0 if flags.all else (await read_status(redis, keys)).running
         rest = f", {running:,} still running (--all ends those too)" if running else ""
         return f"queue {keys.queue}: {ended:,} cancelled{rest}\n"

@@ -13,6 +13,7 @@ from rich.text import Text
 from llmbus.cli import arguments as shared
 from llmbus.cli.terminal import harmless, remark, write
 from llmbus.client import BusError, Client, Status
+from llmbus.client.status import WorkerStatus
 
 _WATCH_SECONDS = 1
 _NO_WORKER = 3
@@ -65,6 +66,11 @@ def _plain(value: object) -> Text:
     return Text(harmless(str(value)))
 
 
+def _model(worker: WorkerStatus) -> str:
+    is_renamed = worker.source not in ("", worker.model)
+    return f"{worker.model} ({worker.source})" if is_renamed else worker.model
+
+
 def _render(status: Status) -> RenderableType:
     count = len(status.workers)
     summary = (
@@ -72,16 +78,16 @@ def _render(status: Status) -> RenderableType:
         f"{status.running:,} running, {status.waiting:,} waiting, {status.dead:,} dead letters"
     )
     if not count:
-        return _plain(f"{summary}\nStart one with `llmbus serve --queue {status.queue}`.")
+        last = f"The last one served {_model(status.last_worker)}. " if status.last_worker else ""
+        return _plain(f"{summary}\n{last}Start one with `llmbus serve --queue {status.queue}`.")
     table = Table(box=None, pad_edge=False)
     titles = "worker", "model", "fingerprint", "back end", "adapters", "load", "served", "channel"
     for title in titles:
-        table.add_column(title, overflow="fold")
+        # On a narrow screen the names fold, so that fingerprints can still be compared.
+        table.add_column(title, overflow="fold", no_wrap=title == "fingerprint")
     for worker in status.workers:
         load = f"{worker.running}/{worker.limits.get('max_batch', '?')}"
-        is_renamed = worker.source not in ("", worker.model)
-        model = f"{worker.model} ({worker.source})" if is_renamed else worker.model
-        cells = [worker.name, model, worker.fingerprint, worker.backend]
+        cells = [worker.name, _model(worker), worker.fingerprint, worker.backend]
         cells += [", ".join(worker.adapters), load]
         cells += [f"{worker.served:,}", "holds" if worker.holds_channel else ""]
         table.add_row(*map(_plain, cells))

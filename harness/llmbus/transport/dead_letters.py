@@ -11,15 +11,29 @@ _PAGE = 16  # each can have 4 MiB
 # Atomic, so that two operators cannot both send it, and a crash cannot lose it.
 _RETRY = """
 local dead, requests, reply, active = unpack(KEYS)
-local letter, json, format, channel, job = unpack(ARGV)
-if redis.call('HGET', active, reply) then return 'running' end
+local letter, json, format, channel, job, digest = unpack(ARGV)
 if #redis.call('XRANGE', dead, letter, letter) == 0 then return 'gone' end
+-- Only a request with an id of its own, from the queue, is answered in the same place again.
+local replaces = digest ~= '' and channel == ''
+if replaces then
+  if redis.call('HGET', active, reply) then return 'running' end
+  local first = redis.call('XRANGE', reply, '-', '+', 'COUNT', 1)[1]
+  local fields = first and first[2] or {}
+  for i = 1, #fields, 2 do
+    if fields[i] == 'digest' and fields[i + 1] ~= digest then return 'reused' end
+  end
+end
 local entry = redis.call('XADD', requests, '*', 'json', json, 'v', format)
 if channel ~= '' then redis.call('HSET', job .. entry, 'channel', channel) end
-redis.call('DEL', reply)
+if replaces then redis.call('DEL', reply) end
 redis.call('XDEL', dead, letter)
 return entry
 """
+_PROBLEMS = {
+    "gone": "someone else has just retried or dropped {}",
+    "running": "the queue still holds a request {}; retry once a worker or purge has ended it",
+    "reused": "the id {} now belongs to another request; retry once that reply has expired",
+}
 
 
 class Letter(NamedTuple):
@@ -58,13 +72,12 @@ class DeadLetters:
         """Sends it again in place of its error, and returns the id that it is answered under."""
         keys, names = self._keys, self._keys.for_script()
         declared = keys.dead, keys.requests, keys.reply(letter.id), names["active"]
-        arguments = letter.entry, letter.json, letter.format, letter.channel, names["job"]
+        digest = read_request(letter.json).digest or ""  # a request without an id has none
+        arguments = letter.entry, letter.json, letter.format, letter.channel, names["job"], digest
         outcome = (await self._redis.eval(_RETRY, len(declared), *declared, *arguments)).decode()
-        if outcome == "running":
-            raise LlmbusError(f"the queue holds a request {letter.id}; retry once that has ended")
-        if outcome == "gone":
-            raise LlmbusError(f"someone else has just retried or dropped {letter.id}")
-        return str(outcome) if read_request(letter.json).request.id is None else letter.id
+        if outcome in _PROBLEMS:
+            raise LlmbusError(_PROBLEMS[outcome].format(letter.id))
+        return letter.id if digest else str(outcome)
 
     async def drop(self, letter: Letter) -> None:
         await self._redis.xdel(self._keys.dead, letter.entry)

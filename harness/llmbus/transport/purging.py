@@ -17,6 +17,12 @@ _NO_LIMIT = 1 << 40
 
 async def purge(redis: Any, keys: Keys, reply_ttl: int, *, running: bool) -> int:
     """Ends what was submitted until now, and returns how many requests that were."""
+    # The running ones go last, or workers would fill their places from the backlog.
+    ended = await _sweep(redis, keys, reply_ttl, running=False)
+    return ended + (await _sweep(redis, keys, reply_ttl, running=True) if running else 0)
+
+
+async def _sweep(redis: Any, keys: Keys, reply_ttl: int, *, running: bool) -> int:
     before = await server_time(redis)
     exchange, name = Exchange(redis, keys), f"purge-{secrets.token_hex(4)}"
     limits = Limits(int(Settings.lease * 1000), reply_ttl, _NO_LIMIT, _NO_LIMIT, _NO_LIMIT)

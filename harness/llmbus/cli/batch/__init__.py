@@ -96,7 +96,7 @@ def _run(
     total, names = _survey(rows, flags.prompt, name)
 
     client = cleanup.enter_context(shared.open_client(flags))
-    thinks = _may_think(client, waits=flags.wait_for_worker)  # before the output is touched
+    thinks = _may_think(client, flags)  # before the output is touched
     delimiter = {".csv": ",", ".tsv": "\t"}.get(output.suffix.lower()) if output else None
     results = Results(output, digest.hexdigest(), cleanup, overwrite=flags.overwrite)
     place = results.place
@@ -123,6 +123,7 @@ def _run(
         with _progress_bar(shown=output is not None) as bar, closing(answers):
             task = bar.add_task("", total=total, completed=place.rows)
             for row, reply in answers:
+                place.cancelled += reply.finish_reason == "cancelled"
                 results.write(layout.encode(row, reply), failed=reply.error is not None)
                 if reply.error and place.failed <= _MOST_SHOWN:
                     remark(f"{name}, line {row.line}: {reply.error.message}")
@@ -132,14 +133,15 @@ def _run(
             remark(f"stopped after row {place.rows:,} of {total:,}; the same command goes on")
         raise
     results.finish()
-    remark(f"{place.rows - place.failed:,} rows answered, {place.failed:,} failed")
+    answered = place.rows - place.failed - place.cancelled
+    cancelled = f", {place.cancelled:,} cancelled by another client" if place.cancelled else ""
+    remark(f"{answered:,} rows answered, {place.failed:,} failed{cancelled}")
     return _SOME_FAILED if place.failed else 0
 
 
-def _may_think(client: Client, *, waits: bool) -> bool:
+def _may_think(client: Client, flags: argparse.Namespace) -> bool:
     """Raises if there is no worker, unless the rows are to wait for one."""
-    if waits and not (status := client.status()).workers:
-        remark(f"queue {status.queue} has no worker yet; the rows will wait for one")
+    if status := shared.announce_wait(client, flags):
         return status.last_worker is None or bool(status.last_worker.reasoning_markers)
     return bool(client.info().get("reasoning_markers"))
 

@@ -69,6 +69,7 @@ class Place(msgspec.Struct):
     run: str  # requests are named after it, so that a later start finds their replies
     rows: int = 0
     failed: int = 0
+    cancelled: int = 0
     bytes: int = 0
     reasoning: bool = False  # whether a table has that column
 
@@ -127,7 +128,7 @@ class Results:
 
 def _lock(output: Path, cleanup: ExitStack) -> None:
     real = output.resolve()
-    lock = real.with_name(real.name + ".lock")
+    lock = real.with_name(real.name + ".resume.lock")  # OUT.lock might be the user's own
     try:
         held = FileLock(lock).acquire(timeout=0)
     except Timeout:
