@@ -112,6 +112,8 @@ async def _event_stream(events: AsyncGenerator[Json]) -> Response:
                 async for event in events:
                     yield _line(event)
             except LlmbusError as error:
+                if isinstance(error, BusError):  # the caller is only told to look here
+                    log.warning("%s", error)
                 yield _line(as_api_error(error).body)
         yield b"data: [DONE]\n\n"
 

@@ -13,6 +13,7 @@ from llmbus.gateway.errors import ApiError
 from llmbus.protocol.requests import MAX_MESSAGE_BYTES
 
 _OPEN_PATHS = ("/", "/health")  # they hold nothing private
+_SPARE_FOR_METRICS = 16  # requests; they matter most when the gateway is full
 _UPLOAD_SECONDS = 60
 
 
@@ -34,7 +35,7 @@ class Guard:
             return await self._app(scope, receive, send)
         self._open += 1
         try:
-            self._admit(Headers(scope=scope))
+            self._admit(Headers(scope=scope), scope["path"])
             await self._serve(scope, await _read_body(Request(scope, receive)), receive, send)
         except ApiError as error:
             await error.response()(scope, receive, send)
@@ -44,7 +45,7 @@ class Guard:
             self._open -= 1
         return None
 
-    def _admit(self, headers: Headers) -> None:
+    def _admit(self, headers: Headers, path: str) -> None:
         rules, host = self._rules, headers.get("host", "localhost")
         if rules.api_key:
             scheme, _, key = headers.get("authorization", "").partition(" ")
@@ -57,7 +58,7 @@ class Guard:
         elif rules.local_only and not _is_local(host):
             problem = "without LLMBUS_API_KEY, this gateway answers only as localhost"
             raise ApiError(403, "forbidden", problem)
-        if self._open > rules.max_requests:
+        if self._open > rules.max_requests + (_SPARE_FOR_METRICS if path == "/metrics" else 0):
             raise ApiError(429, "overloaded", "too many requests are open; try again later")
 
     async def _serve(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:

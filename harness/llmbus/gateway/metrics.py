@@ -1,5 +1,6 @@
 """Each queue's backlog for Prometheus. It is read from Redis, so it needs no worker."""
 
+import asyncio
 import logging
 from collections.abc import Mapping
 
@@ -10,10 +11,11 @@ from llmbus.client import AsyncClient, BusError
 
 log = logging.getLogger(__name__)
 
+_READ_SECONDS = 5  # Prometheus gives a scrape 10, and would then lose `up` as well
 _MEANINGS = {
     "up": "Whether the queue could be read",
     "workers": "Live workers",
-    "waiting": "Requests that no worker has in hand",
+    "waiting": "Requests that no live worker has in hand",
     "running": "Requests that workers have in hand",
     "oldest_waiting_seconds": "Since the oldest waiting request was submitted",
     "dead_letters": "Requests in the dead-letter stream",
@@ -26,18 +28,20 @@ async def metrics_page(clients: Mapping[str, AsyncClient]) -> Response:
         name: Gauge(f"llmbus_queue_{name}", meaning, ["queue"], registry=registry)
         for name, meaning in _MEANINGS.items()
     }
-    for queue, client in clients.items():
-        for name, value in (await _read(client)).items():
+    readings = await asyncio.gather(*map(_read, clients.values()))
+    for queue, reading in zip(clients, readings, strict=True):
+        for name, value in reading.items():
             gauges[name].labels(queue).set(value)
     return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
 
 
 async def _read(client: AsyncClient) -> dict[str, float]:
     try:
-        status = await client.status()
-        oldest = await client.oldest_waiting() if status.waiting else 0
-    except BusError as error:
-        log.warning("%s", error)
+        async with asyncio.timeout(_READ_SECONDS):
+            status = await client.status()
+            oldest = await client.oldest_waiting() if status.waiting else 0
+    except (BusError, TimeoutError) as error:
+        log.warning("%s", str(error) or f"Redis gave no metrics within {_READ_SECONDS} s")
         return {"up": 0}
     return {
         "up": 1,

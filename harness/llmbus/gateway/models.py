@@ -20,7 +20,9 @@ class Route:
 
 
 class Models:
-    def __init__(self, clients: Mapping[str, AsyncClient], *, wait_for_worker: bool) -> None:
+    def __init__(
+        self, clients: Mapping[str, AsyncClient], *, wait_for_worker: bool = False
+    ) -> None:
         self._clients = clients
         self._waits = wait_for_worker
         self._listed: dict[str, Route] = {}
