@@ -56,7 +56,11 @@ def _serper(query: str) -> list[str]:
 def _searxng(query: str) -> list[str]:
     url = os.environ["SEARXNG_URL"].rstrip("/").removesuffix("/search")
     request = urllib.request.Request(f"{url}/search?{urlencode({'q': query, 'format': 'json'})}")
-    reply = _fetch(request, {403: "add json to search.formats in SearXNG's settings"})
+    hints = {
+        403: "add json to search.formats in SearXNG's settings",
+        429: "SearXNG's limiter refuses; turn it off, or add this host to its pass_ip",
+    }
+    reply = _fetch(request, hints)
     return [
         *_texts(reply.get("answers"), "answer"),
         *_texts(reply.get("results"), "content", "title"),

@@ -74,6 +74,7 @@ def service(monkeypatch):
         def do_GET(self):
             sent = self.rfile.read(int(self.headers.get("Content-Length", 0)))
             state.requests.append((self.path, self.headers.get("X-API-KEY"), sent))
+            state.agent = self.headers.get("User-Agent")
             state.answer.wait()
             self.send_response(state.status)
             self.send_header("Location", "/elsewhere")
@@ -114,9 +115,10 @@ def test_searxng(service, monkeypatch):
         {"q": ["a&format=csv"], "format": ["json"]},
         None,
     )
-    service.status = 403
-    with pytest.raises(ValueError, match=r"search\.formats"):
-        web_search.search("x")
+    assert service.agent == "llmbus"  # its limiter refuses any with "Python" in it
+    for service.status, cure in [(403, r"search\.formats"), (429, "pass_ip")]:
+        with pytest.raises(ValueError, match=cure):
+            web_search.search("x")
 
 
 @pytest.mark.parametrize(
