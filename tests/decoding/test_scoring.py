@@ -7,6 +7,7 @@ import torch
 import transformers
 
 from llmbus.engine.jobs import Job
+from llmbus.worker import scoring
 from tests.support.models import SMOL, load, reference, reference_logprobs, run_jobs
 
 
@@ -102,3 +103,12 @@ def test_beams_under_a_constraint_rank_the_choices(babbler):
 def test_the_size_of_a_reply_with_scores_is_limited(babbler):
     reply = babbler.ask(prompt="a", score=["b" * 1000] * 13, logprobs=20)
     assert reply["error"]["code"] == "too_large"
+
+
+@pytest.mark.parametrize(("limit", "edge"), [("MAX_SCORED_TOKENS", 10), ("MAX_LOGPROBS", 12)])
+def test_the_limits_of_scoring_at_their_edges(babbler, monkeypatch, limit, edge):
+    request = {"prompt": "abc", "score": ["de", "fg"], "logprobs": 2}
+    monkeypatch.setattr(scoring, limit, edge)
+    assert len(babbler.ask(**request)["scores"]) == 2
+    monkeypatch.setattr(scoring, limit, edge - 1)
+    assert babbler.ask(**request)["error"]["code"] == "too_large"

@@ -129,6 +129,7 @@ jobs = st.builds(
     priority=st.integers(0, 1),
     adapter=adapters,
     branches=st.integers(0, 1),
+    request=st.sampled_from([None, "a", "b"]),
 )
 # Jobs that go on from an ended one's tokens, as beams and a conversation's next turn do.
 sequels = st.lists(

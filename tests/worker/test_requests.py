@@ -28,11 +28,12 @@ def test_replies_without_an_id_leave_in_arrival_order_and_others_do_not_wait(sta
 
 
 def test_id_metadata_usage_and_reply_to(start):
-    bus = start(*NO_QUEUE)
+    bus = start(*NO_QUEUE, "--served-model-name", "ours")
     reply = bus.ask(prompt="x", id="a", metadata={"k": [1, None]}, reply_to=f"{bus.channel_out}:me")
     assert bus.last_channel == f"{bus.channel_out}:me"
     assert reply == {
         "id": "a",
+        "model": "ours",
         "text": "x",
         "metadata": {"k": [1, None]},
         "finish_reason": "stop",
@@ -94,8 +95,19 @@ def test_a_control_token_that_the_model_only_spells_stays_text(start):
 
 
 def test_reset_is_ordinary_text_without_history(start):
-    assert start("--no_history").ask(text="RESET").keys() == {"text", "finish_reason", "usage"}
-    assert start("--no_history").ask(text="RESET")["text"] == "RESET"
+    reply = start("--no_history").ask(text="RESET")
+    assert reply.keys() == {"text", "finish_reason", "model", "usage"}
+    assert reply["text"] == "RESET"
+
+
+def test_history_goes_with_a_single_users_message_as_with_text(start):
+    bus, user = start(), {"role": "user", "content": "say b"}
+    first = bus.ask(messages=[{"role": "user", "content": "say a"}], history="")
+    earlier = {"history": first["history"], "turns": first["turns"]}
+    as_message, as_text = bus.ask(messages=[user], **earlier), bus.ask(text="say b", **earlier)
+    assert as_message == as_text and "say a" in as_text["history"] and as_text["turns"] == 2
+    assert "history" not in bus.ask(messages=[user])
+    assert "history goes with" in bus.ask(messages=[user, user], **earlier)["error"]["message"]
 
 
 def test_cancel_ends_running_and_waiting_requests(start):

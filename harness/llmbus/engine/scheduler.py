@@ -278,7 +278,7 @@ class Scheduler:
             return False
         for sequence in self.running:
             began = sequence.slice_began
-            if sequence.job.priority == first.job.priority and began is not None and began <= over:
+            if sequence.rank[:2] == first.rank[:2] and began is not None and began <= over:
                 sequence.turn, sequence.yielded = next(self._turns), self._clock()
                 self._suspend(sequence)
                 return True

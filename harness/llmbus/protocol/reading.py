@@ -1,8 +1,9 @@
 """Turns bytes, as people and their tools really send them, into a request."""
 
+import contextlib
 import hashlib
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -31,6 +32,8 @@ _SPELLINGS = {name.replace("_", ""): name for name in _TYPES} | {
     alias.replace("_", ""): name for alias, name in _ALIASES.items()
 }
 _MAY_BE_EMPTY = ("text", "prompt", "system", "history")  # in the others, "" means unset
+_VALUE = msgspec.json.Decoder(float_hook=float)  # for which 1e999 is infinity, not an error
+_ADDRESS_BYTES = 16 << 10
 _OF_DELIVERY = ("id", "priority", "reply_to", "stream", "timeout")  # these decide no word
 
 
@@ -51,9 +54,13 @@ def read_request(data: bytes) -> Incoming:
     if len(data) > MAX_MESSAGE_BYTES:
         return too_large(data[: splitting.END_BYTES], data[-splitting.END_BYTES :], len(data))
     try:
-        fields, metadata = _read_fields(data)
+        raws = splitting.split(data)
+    except ValueError as error:
+        return Incoming(Request(id=splitting.find_id(data)), len(data), error=_bad(str(error)))
+    try:
+        fields, metadata = _read_fields(raws, len(data))
     except RequestError as error:
-        return Incoming(Request(id=splitting.find_id(data)), len(data), error=error)
+        return Incoming(_address(raws), len(data), error=error)
 
     values: dict[str, Any] = {}
     problems: list[str] = []
@@ -96,26 +103,38 @@ def _name_of(key: str) -> str | None:
     return key if key in _TYPES else _SPELLINGS.get(re.sub(r"[\s_-]", "", key[:64].lower()))
 
 
-def _read_fields(data: bytes) -> tuple[dict[str, Any], Raw | None]:
+def _address(raws: Mapping[str, Raw]) -> Request:
+    """Where to answer a message that is JSON, but too much to read."""
+    values = {}
+    for name in ("id", "reply_to"):
+        if name in raws and len(raws[name]) <= _ADDRESS_BYTES:
+            with contextlib.suppress(ValueError):
+                values[name] = check(name, _VALUE.decode(raws[name]), _TYPES[name])
+    return Request(**values)
+
+
+def _read_fields(raws: dict[str, Raw], size: int) -> tuple[dict[str, Any], Raw | None]:
     """The metadata is only ever echoed, so it stays bytes."""
-    try:
-        raws = splitting.split(data)
-    except ValueError as error:
-        raise _bad(str(error)) from None
     _check_count(len(raws), MAX_FIELDS, "fields")
     metadata = None
     for key in [key for key in raws if _name_of(key) == "metadata"]:
         compact = msgspec.json.format(raws.pop(key), indent=-1)
         if compact not in (b"null", b'""'):
             metadata = Raw(compact)
-    if len(data) > MAX_CONTAINERS:
-        containers, strings = splitting.count(raws.values())
-        _check_count(containers, MAX_CONTAINERS, "lists and objects outside metadata")
-        _check_count(strings, MAX_STRINGS, "strings outside metadata")
+    if size > MAX_CONTAINERS:
+        check_size(raws.values(), "outside metadata")
     try:
-        return {key: msgspec.json.decode(raw) for key, raw in raws.items()}, metadata
-    except msgspec.DecodeError as error:  # such as 1e999
-        raise _bad(f"the message holds a value that cannot be read ({error})") from None
+        splitting.check_numbers(bytes(metadata or b""))
+        return {key: _VALUE.decode(raw) for key, raw in raws.items()}, metadata
+    except ValueError as error:
+        raise _bad(f"the message holds a number that cannot be read ({error}); quote it") from None
+
+
+def check_size(values: Iterable[Raw], where: str) -> None:
+    """Refuses JSON that would take too much memory as objects."""
+    containers, strings = splitting.count(values)
+    _check_count(containers, MAX_CONTAINERS, f"lists and objects {where}")
+    _check_count(strings, MAX_STRINGS, f"strings {where}")
 
 
 def _check_count(count: int, most: int, what: str) -> None:

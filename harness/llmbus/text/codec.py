@@ -68,6 +68,8 @@ class Codec:
         places = [f"{re.escape(head)}(?={MARK}*(?:{any_of(rest)}))" for head, rest in tails.items()]
         self._place = re.compile("|".join(places) or "(?!)")  # matches up to where a mark goes
         self._anchor = next(iter(self.controls), "")
+        bos = any_of(t for t, id_ in self.controls.items() if [id_] == list(tokenizer.prefix))
+        self._spare_bos = re.compile(f"(?:(?:{bos})(?={bos}))++")
 
     def escape(self, text: str, *, keep: Collection[int] = ()) -> str:
         """Marks spelled-out control tokens, other than those whose id is in `keep`."""
@@ -117,6 +119,10 @@ class Codec:
             start = cut + 1
         return ids
 
+    def with_one_bos(self, text: str) -> str:
+        """Without the repeats that `frame` would drop, so that they count against no limit."""
+        return text[found.end() :] if (found := self._spare_bos.match(text)) else text
+
     def frame(self, ids: list[int], *, add_prefix: bool) -> list[int]:
         """Makes a whole prompt of `ids`: it has one BOS, whoever wrote it."""
         prefix, start = list(self.tokenizer.prefix), 0
@@ -131,12 +137,13 @@ class Codec:
 def _pieces(text: str) -> Iterator[str]:
     """Cut where a tokenizer would cut anyway, if there is such a place near."""
     start = 0
-    while start < len(text):
+    while len(text) - start > 2 * _PIECE_CHARACTERS:
         end = start + _PIECE_CHARACTERS
         seams = (seam.search(text, end, end + _PIECE_CHARACTERS) for seam in _SEAMS)
         end = next((found.end() for found in seams if found), end)
         yield text[start:end]
         start = end
+    yield text[start:]
 
 
 def _cut(token: str) -> int:

@@ -32,10 +32,11 @@ def drop_oldest(turns: int, without: Callable[[int], Prompt], room: int) -> Prom
 def drop_middle(whole: Prompt, codec: Codec, markers: Sequence[str], room: int) -> Prompt:
     """Drops tokens from the middle, sparing control tokens and the `markers` patterns."""
     spared = [pattern for pattern in markers if pattern.replace("\\", "").strip()]
-    texts = re.split(f"({'|'.join([*spared, any_of(codec.controls)])})", whole.text)
-    pieces = [codec.encode(text, continues=bool(i)) if text else [] for i, text in enumerate(texts)]
+    text = codec.with_one_bos(whole.text)
+    texts = re.split(f"({'|'.join([*spared, any_of(codec.controls)])})", text)
+    pieces = [codec.encode(each, continues=bool(i)) if each else [] for i, each in enumerate(texts)]
     # Whatever framed the whole prompt frames the shorter one.
-    bare = codec.encode(whole.text)
+    bare = codec.encode(text)
     suffix = list(codec.tokenizer.suffix) if len(whole.ids) > len(bare) else []
     prefix = whole.ids[: max(0, len(whole.ids) - len(bare) - len(suffix))]
 

@@ -5,6 +5,7 @@ from typing import Any
 import msgspec
 
 from llmbus.protocol import Message, RequestError
+from llmbus.protocol.reading import check_size
 from llmbus.protocol.requests import MAX_DEPTH, ToolCall
 from llmbus.protocol.values import deeper_than
 from llmbus.text.codec import Codec, Escape
@@ -15,6 +16,7 @@ _ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {"de
 
 def for_template(given: list[Message], codec: Codec, escape: Escape) -> Messages:
     """Content is a string, arguments are an object, and a result names its call."""
+    _check_arguments(given)
     # The model's own markup, such as <think>, is for the template to read. It opens no turn.
     own = set(codec.tokenizer.added_tokens.values())
     messages: Messages = []
@@ -37,6 +39,14 @@ def for_template(given: list[Message], codec: Codec, escape: Escape) -> Messages
         content = escape(_content(message), own if role == "assistant" else ())
         messages.append({"role": role, "content": content, **present})
     return messages
+
+
+def _check_arguments(given: list[Message]) -> None:
+    """They are JSON in a string, so they were not measured with the message."""
+    written = [call.function.arguments for m in given for call in m.tool_calls or ()]
+    check_size(
+        [msgspec.Raw(text) for text in written if isinstance(text, str)], "in calls' arguments"
+    )
 
 
 def _content(message: Message) -> str:

@@ -10,7 +10,7 @@ import msgspec
 
 from llmbus.protocol import Message, Request, RequestError
 from llmbus.protocol.requests import Function, Tool
-from llmbus.text.codec import LONG_CHARACTERS, Codec, Tokenizer
+from llmbus.text.codec import LONG_CHARACTERS, MOST_EXACT_TOKENS, Codec, Tokenizer
 from llmbus.text.compat import history
 from llmbus.text.compat.formats import RawFormat
 from llmbus.text.dialects.dialect import Dialect
@@ -97,7 +97,7 @@ class Prompter:
             prompt = self._fitted(request, functions, mode, context, context - max(1, reply_tokens))
         if len(prompt.ids) >= context:
             cure = "Shorten it" + ("" if mode == "middle" else ', or set "truncate": "middle"')
-            count = f"{'at least ' * (len(prompt.text) > LONG_CHARACTERS)}{len(prompt.ids)}"
+            count = len(prompt.ids) if isinstance(request.prompt, list) else self._count(prompt)
             counts = f"{count} tokens, and the context holds {context} with the reply"
             raise RequestError("context_overflow", f"the prompt has {counts}. {cure}")
         return prompt
@@ -183,10 +183,16 @@ class Prompter:
 
     def _encode(self, text: str, most: int | None) -> Prompt:
         most = None if most is None or most >= UNLIMITED else most
-        ids = self.codec.encode(text, most=most)
+        ids = self.codec.encode(self.codec.with_one_bos(text), most=most)
         if most is not None and len(ids) > most and len(text) > LONG_CHARACTERS:
             return Prompt(text, ids)  # only its first tokens, which framing might make to fit
         return Prompt(text, self.codec.frame(ids, add_prefix=self.format.adds_bos))
+
+    def _count(self, prompt: Prompt) -> str:
+        """Of a prompt that does not fit, and so may hold only its first tokens."""
+        if len(prompt.text) > MOST_EXACT_TOKENS:
+            return f"at least {len(prompt.ids)}"
+        return str(len(self._encode(prompt.text, None).ids))
 
     def _system_text(self, request: Request) -> str | None:
         return self._system if request.system is None else self.escape(request.system)

@@ -3,8 +3,10 @@
 import json
 import re
 from collections.abc import Sequence
+from itertools import groupby
 from typing import Any
 
+from llmbus.lanes import checkpoint
 from llmbus.protocol import RequestError
 from llmbus.protocol.requests import ToolOutcome
 from llmbus.text.codec import Codec
@@ -66,9 +68,7 @@ class ToolPrompts:
     def introduce(self, history: str, tools: Tools) -> str:
         """What to put before the user's text, if the conversation has yet to name these tools."""
         names = [tool["function"]["name"] for tool in tools or ()]
-        # As JSON, tags or TypeScript declare it; the bare word may be the user's.
-        quoted = (rf'"{name}"|[:<>]{name}[{{<]|type {name} =' for name in map(re.escape, names))
-        if not tools or self._is_moss or all(re.search(name, history) for name in quoted):
+        if not tools or self._is_moss or all(_is_declared(name, history) for name in names):
             return ""
         return self._describe(tools) + "\n\n"
 
@@ -145,15 +145,20 @@ class ToolPrompts:
 
     def _spell_out(self, messages: Messages) -> Messages:
         plain: Messages = []
-        for previous, message in zip([None, *messages], messages, strict=False):
-            if message["role"] != "tool":
-                plain.append(self._spell_calls(message))
-                continue
-            content = _response(message["content"]) + GO_ON
-            if previous and previous["role"] == "tool":
-                content = plain.pop()["content"].removesuffix(GO_ON) + "\n" + content
-            plain.append({"role": "user", "content": content})
+        for is_result, run in groupby(messages, lambda message: message["role"] == "tool"):
+            if is_result:
+                results = "\n".join(_response(message["content"]) for message in run)
+                plain.append({"role": "user", "content": results + GO_ON})
+            else:
+                plain += map(self._spell_calls, run)
         return plain
+
+
+def _is_declared(name: str, history: str) -> bool:
+    """As JSON, tags or TypeScript declare a tool; the bare word may be the user's."""
+    checkpoint()
+    tags = (f"{before}{name}{after}" for before in ":<>" for after in "{<")
+    return any(form in history for form in (f'"{name}"', *tags, f"type {name} ="))
 
 
 def _filled_in(tools: list[dict[str, Any]]) -> list[dict[str, Any]]:

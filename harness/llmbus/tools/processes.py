@@ -18,6 +18,10 @@ class Died(Exception):
     """The process ended instead of answering."""
 
 
+class NotStarted(Died):
+    """Which is no fault of the work."""
+
+
 class Processes:
     def __init__(
         self, module: str, arguments: Sequence[str], most: int, settings: Settings
@@ -32,23 +36,22 @@ class Processes:
         """Kills the process if it takes too long (TimeoutError), or if the caller gives up."""
         async with self._slots:
             self._idle = [process for process in self._idle if process.returncode is None]
-            is_new = not self._idle
-            process = await self._spawn() if is_new else self._idle.pop()
-            try:
-                if is_new:
-                    await _talk(process, b"", _START_SECONDS)
-                answer = await _talk(process, line + b"\n", seconds)
-            except BaseException as error:
-                await _kill(process)
-                if isinstance(error, asyncio.IncompleteReadError | ConnectionError):
-                    raise Died from None
-                raise
+            process = self._idle.pop() if self._idle else await self._start()
+            answer = await _talk(process, line + b"\n", seconds)
             self._idle.append(process)
             return answer
 
     async def close(self) -> None:
         while self._idle:
             await _kill(self._idle.pop())
+
+    async def _start(self) -> Process:
+        try:
+            process = await self._spawn()
+            await _talk(process, b"", _START_SECONDS)
+        except (Died, OSError) as error:  # a timeout is an OSError too
+            raise NotStarted from error
+        return process
 
     async def _spawn(self) -> Process:
         environment = {
@@ -68,10 +71,16 @@ class Processes:
 
 async def _talk(process: Process, line: bytes, seconds: float | None) -> bytes:
     assert process.stdin and process.stdout
-    async with asyncio.timeout(seconds):
-        process.stdin.write(line)
-        await process.stdin.drain()
-        return await process.stdout.readuntil()
+    try:
+        async with asyncio.timeout(seconds):
+            process.stdin.write(line)
+            await process.stdin.drain()
+            return await process.stdout.readuntil()
+    except BaseException as error:
+        await _kill(process)
+        if isinstance(error, asyncio.IncompleteReadError | ConnectionError):
+            raise Died from None
+        raise
 
 
 async def _kill(process: Process) -> None:

@@ -16,7 +16,7 @@ from llmbus.protocol.schemas import Schema, enforceable
 from llmbus.settings import Settings
 from llmbus.text.dialects.grammar import calls_grammar
 from llmbus.text.prompter import Prompter
-from llmbus.tools.processes import Died, Processes
+from llmbus.tools.processes import Died, NotStarted, Processes
 
 MAX_CONSTRAINT_BYTES = 256 << 10
 COMPILE_SECONDS = 10  # of processor time
@@ -121,6 +121,9 @@ class Constrainer:
             line = b'{"kind": "%b", "value": %b, "seconds": %f}'
             try:
                 answer = await lane.trials.ask(line % (kind.encode(), written, lane.seconds), None)
+            except NotStarted:  # raised, so that it is not kept as the constraint's result
+                problem = "the process that compiles constraints did not start; try again"
+                raise RequestError("overloaded", problem) from None
             except Died:
                 continue
             trial = json.loads(answer)

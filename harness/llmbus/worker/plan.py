@@ -165,6 +165,8 @@ class Planner:
                     size, prompter, functions, several=True, warn=warn
                 )
             except RequestError as error:
+                if error.code == "overloaded":  # which says nothing about the schemas
+                    raise
                 warn(f"only strict tools are held to their schemas: {error}")
         elif not strict:
             return None

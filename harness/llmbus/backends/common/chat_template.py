@@ -2,7 +2,7 @@
 
 import io
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from datetime import datetime
 from functools import cache
 from typing import Any, NoReturn
@@ -49,12 +49,17 @@ class ChatTemplates:
             tools=tools,
             add_generation_prompt=prompt,
         )
-        text = io.StringIO(newline="")
-        for part in parts:
-            text.write(part)
-            if text.tell() > MOST_CHARACTERS:
-                raise ValueError(f"it writes over {MOST_CHARACTERS:,} characters; send less")
-        return text.getvalue()
+        return _joined(parts)
+
+
+def _joined(parts: Iterable[str]) -> str:
+    text = io.StringIO(newline="")
+    for part in parts:
+        checkpoint()
+        text.write(part)
+        if text.tell() > MOST_CHARACTERS:
+            raise ValueError(f"it writes over {MOST_CHARACTERS:,} characters; send less")
+    return text.getvalue()
 
 
 def _as_templates_expect(message: dict[str, Any]) -> dict[str, Any]:
@@ -134,9 +139,11 @@ def _tojson(
     sort_keys: bool = False,
 ) -> str:
     """Jinja's own escapes HTML and sorts keys, which no model was trained on."""
-    return json.dumps(
-        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    encoder = json.JSONEncoder(
+        ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
     )
+    # Indented, deep JSON grows a hundredfold, and is written by slow Python code.
+    return encoder.encode(value) if indent is None else _joined(encoder.iterencode(value))
 
 
 def _raise_exception(message: str) -> NoReturn:

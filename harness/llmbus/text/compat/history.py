@@ -1,8 +1,11 @@
 """`history`: a conversation as one string, to which turns are added and from which they are cut."""
 
 import re
-from collections.abc import Callable
+from array import array
+from collections.abc import Callable, Iterator
+from itertools import takewhile
 
+from llmbus.lanes import checkpoint
 from llmbus.text.compat.formats import NamedFormat, RawFormat
 from llmbus.text.fitting import Rendering
 from llmbus.text.formats import ChatFormat, Messages, OwnFormat, Tools
@@ -17,10 +20,13 @@ def with_turn(
     if isinstance(chat_format, OwnFormat):
         history = _without_overlap(history, turn)
     whole = history + turn
-    starts = [s for s in _turn_starts(chat_format, whole, system, tools) if s <= len(history)]
-    if turn and (own := _turn_starts(chat_format, turn, None, None)):
-        starts = sorted({*starts, len(history) + own[0]})
-    starts = [start for start in starts if start < len(whole)]
+    found = _turn_starts(chat_format, whole, system, tools)
+    starts = array("i", takewhile(lambda start: start <= len(history), found))  # maybe millions
+    own = next(_turn_starts(chat_format, turn, None, None), None) if turn else None
+    if own is not None and len(history) + own not in starts[-1:]:
+        starts.append(len(history) + own)
+    if len(whole) in starts[-1:]:
+        starts.pop()
 
     def without(turns: int) -> str:
         return whole[: starts[0]] + whole[starts[turns] :] if turns else whole
@@ -52,15 +58,20 @@ def _without_overlap(history: str, turn: str) -> str:
 
 def _turn_starts(
     chat_format: ChatFormat, history: str, system: str | None, tools: Tools
-) -> list[int]:
+) -> Iterator[int]:
     """Where the user's text begins in each turn. Cutting from one to another drops turns."""
     head = _head(chat_format, history, system, tools)
     if isinstance(chat_format, RawFormat):  # turns leave no trace; sentences stand in for them
-        return [head or 0, *(found.end() for found in _SENTENCE_END.finditer(history, head or 0))]
-    if not (before := chat_format.marker_patterns()[0]):
-        return []
-    later = [found.end() for found in re.compile(before).finditer(history, head or 0)]
-    return later if head is None else [head, *later]
+        head, marker = head or 0, _SENTENCE_END
+    elif before := chat_format.marker_patterns()[0]:
+        marker = re.compile(before)
+    else:
+        return
+    if head is not None:
+        yield head
+    for found in marker.finditer(history, head or 0):
+        checkpoint()
+        yield found.end()
 
 
 def _head(chat_format: ChatFormat, history: str, system: str | None, tools: Tools) -> int | None:
