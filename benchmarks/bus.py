@@ -46,6 +46,7 @@ def submit_all(bus, count, request):
 def backlog(count):
     with serving() as (bus, worker, server):
         worker.send_signal(signal.SIGSTOP)
+        empty = bus.redis.info("memory")["used_memory"]
         names = submit_all(bus, count, REQUEST)
         began, used = time.perf_counter(), [cpu_seconds(worker), cpu_seconds(server)]
         worker.send_signal(signal.SIGCONT)
@@ -54,10 +55,13 @@ def backlog(count):
         seconds = time.perf_counter() - began
         used = [cpu_seconds(worker) - used[0], cpu_seconds(server) - used[1]]
         assert all(bus.result(name)["finish_reason"] == "stop" for name in names)
+        kept = (bus.redis.info("memory")["used_memory"] - empty) / count
+        size = len(bus.redis.xrange(bus.key(f"reply:{names[0]}"))[0][1][b"json"])
     ours, theirs = (each / count * 1e6 for each in used)
     print(
         f"{count:,} queued: {count / seconds:,.0f} requests a second; "
-        f"CPU a request: {ours:.0f} us in the worker, {theirs:.0f} us in Redis"
+        f"CPU a request: {ours:.0f} us in the worker, {theirs:.0f} us in Redis; "
+        f"Redis keeps {kept:,.0f} bytes for a reply of {size}"
     )
 
 

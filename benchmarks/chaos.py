@@ -3,6 +3,7 @@
     python -m benchmarks.chaos
     python -m benchmarks.chaos --model HuggingFaceTB/SmolLM2-135M-Instruct --requests 24 --faults 4
 
+A hostile request goes in with each fault. `benchmarks.hostile` measures what those cost a neighbour.
 The seed fixes the requests and the order of faults. Where a fault lands is up to the machine.
 """
 
@@ -13,15 +14,23 @@ import signal
 import sys
 import tempfile
 from collections import Counter
+from itertools import cycle
 
 import redis
 
+from benchmarks.hostile import HOSTILE
 from tests.support.scripted import counted
 from tests.support.servers import RedisServer, wait_until
 from tests.support.workers import Bus, ProcessWorker, encode, is_final
 
 FAULTS = ("sigkill", "sigstop", "sigterm", "restart_redis")
 PATIENCE = 900  # seconds; it only ends a run that hangs
+
+
+def held_by(bus, worker):
+    consumers = bus.redis.xpending(bus.key("requests"), "workers")["consumers"]
+    mark = f"-{worker.process.pid}-".encode()
+    return sum(each["pending"] for each in consumers if mark in each["name"])
 
 
 class Chaos:
@@ -47,9 +56,7 @@ class Chaos:
         return worker
 
     def in_hand(self, worker):
-        consumers = self.bus.redis.xpending(self.bus.key("requests"), "workers")["consumers"]
-        mark = f"-{worker.process.pid}-".encode()
-        return sum(each["pending"] for each in consumers if mark in each["name"])
+        return held_by(self.bus, worker)
 
     def backlog(self):
         for worker in self.workers:
@@ -137,8 +144,9 @@ def main(arguments=None):
     generator.shuffle(faults)
 
     with contextlib.ExitStack() as stack:
-        chaos, hit = Chaos(options, stack), Counter()
-        for n, fault in enumerate(faults):
+        chaos, hit, hostile = Chaos(options, stack), Counter(), []
+        for n, (fault, message) in enumerate(zip(faults, cycle(HOSTILE.values()))):
+            hostile.append(chaos.bus.submit(message(n)))
             hit[fault] += chaos.inflict(fault, requests[n :: len(faults)], generator)
         wait_until(lambda: not chaos.backlog(), PATIENCE)
         bus = chaos.bus
@@ -149,11 +157,13 @@ def main(arguments=None):
             texts = [counted(int(request["text"].split()[1])) for request in requests]
         stored = [bus.stored(request["id"]) for request in requests]
         verdicts, leftovers = Counter(map(verdict, stored, texts)), bus.leftovers()
+        ends = Counter(sum(map(is_final, bus.stored(name))) for name in hostile)
 
     for fault, times in Counter(faults).items():
         print(f"{fault}: {times} times, with {hit[fault]} requests in the chosen worker's hands")
     print(f"{sum(map(len, stored))} events; {dict(verdicts)}; left in the queue: {leftovers}")
-    return int(set(verdicts) != {"right"} or bool(leftovers) or not hit.total())
+    print(f"{ends[1]} of {len(hostile)} hostile requests got exactly one final message")
+    return int(set(verdicts) != {"right"} or set(ends) != {1} or bool(leftovers) or not hit.total())
 
 
 if __name__ == "__main__":

@@ -26,6 +26,7 @@ REDIS_ERRORS = (exceptions.RedisError, exceptions.RedisClusterException, OSError
 _SCHEMES = "redis://, rediss://, unix://, redis+sentinel:// or redis+cluster://"
 _PASSING_REPLIES = re.compile(
     r"\b(NOGROUP|UNBLOCKED|BUSY|MISCONF|OOM|LOADING|READONLY|NOREPLICAS|REDIRECT)\b"
+    r"|invalid bulk length"  # one command was too large: see `refuses_size`
 )
 _ALWAYS_TAKEN = 1_000_000  # bytes; no limit on a command's size can be set lower
 
@@ -131,6 +132,8 @@ def refusal(error: BaseException) -> str | None:
     if "CERTIFICATE_VERIFY_FAILED" in str(error):
         return "Redis's certificate is not trusted; add ?ssl_ca_certs=FILE to the URL"
     plain = type(error) is exceptions.ResponseError
+    if plain and "psubscribe" in str(error).lower():
+        return "this Redis has no PSUBSCRIBE; give --redis_in a plain name, without * ? [ or \\"
     if plain and not _PASSING_REPLIES.search(str(error)):
         return f"Redis refused: {error}"
     return None
@@ -150,17 +153,23 @@ async def refuses_size(redis: Any, size: int) -> bool:
     """
     if size <= _ALWAYS_TAKEN:
         return False
-    with contextlib.suppress(*REDIS_ERRORS):
-        for _ in range(2):
-            await redis.ping()
-            try:
-                await redis.execute_command("PING", bytes(size))
-                return False
-            except exceptions.TimeoutError:  # a slow link is no refusal
-                return False
-            except REDIS_ERRORS:
-                await redis.ping()
-        return True
+    for _ in range(2):
+        if not await _is_up(redis):
+            return False
+        try:
+            await redis.execute_command("PING", bytes(size))
+            return False
+        except exceptions.TimeoutError:  # a slow link is no refusal
+            return False
+        except REDIS_ERRORS:
+            pass
+    return await _is_up(redis)
+
+
+async def _is_up(redis: Any) -> bool:
+    for _ in range(2):  # the first may go to a connection that Redis has just hung up on
+        with contextlib.suppress(*REDIS_ERRORS):
+            return bool(await redis.ping())
     return False
 
 

@@ -27,7 +27,7 @@ class ByteTokenizer:
         self.special_tokens = {token: 256 + i for i, token in enumerate(specials)}
         self.eos_ids = frozenset({256})
         self.size = 256 + len(specials)
-        self._spellings = [bytes([i]) for i in range(256)] + [s.encode() for s in specials]
+        self.spellings = [bytes([i]) for i in range(256)] + [s.encode() for s in specials]
         self._split = re.compile(f"({'|'.join(map(re.escape, specials))})").split
 
     def encode(self, text):
@@ -37,7 +37,7 @@ class ByteTokenizer:
         return ids
 
     def decode(self, ids):
-        return b"".join(self._spellings[i] for i in ids).decode(errors="replace")
+        return b"".join(self.spellings[i] for i in ids).decode(errors="replace")
 
     def render_chat(self, messages, tools, *, prompt):
         turns = "".join(f"{START}{m['role']}\n{m['content']}{END}\n" for m in messages)
@@ -99,7 +99,7 @@ def _no_constraints(kind, value):
     raise RequestError("unsupported", "the scripted model has no constraints")
 
 
-def scripted(script=obey, tokenizer=None):
+def scripted(script=obey, tokenizer=None, digest=""):
     """A loader for `Worker`. `script` maps the prompt to the reply."""
     tokenizer = tokenizer or ByteTokenizer()
     backend = ScriptedBackend(tokenizer, script)
@@ -107,9 +107,8 @@ def scripted(script=obey, tokenizer=None):
     def load(settings):
         context = settings.max_context or 16384
         adapters = Adapters({None: None, BASE: None})
-        return Model(
-            backend, tokenizer, context, adapters, _no_constraints, {"backend": "scripted"}
-        )
+        facts = {"backend": "scripted"}
+        return Model(backend, tokenizer, context, adapters, _no_constraints, facts, digest=digest)
 
     load.backend = backend
     return load

@@ -1,10 +1,14 @@
 import pytest
 
-from benchmarks import chaos
+from benchmarks import chaos, rollout
 
 
 def test_a_short_chaos_run():
     assert chaos.main(["--requests", "200", "--faults", "8"]) == 0
+
+
+def test_a_short_rollout():
+    assert rollout.main(["--requests", "40"]) == 0
 
 
 CHUNKS = [{"delta": "a", "seq": 0}, {"delta": "b", "seq": 1}]

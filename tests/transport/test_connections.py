@@ -89,12 +89,12 @@ def test_tls_with_a_client_certificate(own_server, tmp_path, spawn):
     assert_serves(bus)
 
 
-def documented_users(server, *more_rules):
+def documented_users(server, *more_rules, lacking=""):
     """Creates them, and returns a URL for each."""
     urls = {}
     page = (ROOT / "docs/deployment.md").read_text("utf-8")
     for command in re.findall(r"^ACL SETUSER .*(?:\n  .*)*", page, re.MULTILINE):
-        words = command.split()
+        words = [word for word in command.split() if word[1:] not in lacking.split()]
         server.client().execute_command(*words, *more_rules)
         urls[words[2]] = server.url.replace("//", f"//{words[2]}:{words[4][1:]}@")
     return urls
@@ -135,6 +135,22 @@ def test_the_documented_acl_is_enough_for_workers_and_clients(own_server, spawn)
 
     weak = spawn(bus, "--redis-url", users["llmbus-client"], wait=False)
     assert_refused(weak, "docs/deployment.md has the ACL")
+
+
+@pytest.mark.parametrize("queue", [[], ["--queue", ""]])
+def test_a_redis_without_psubscribe_serves_a_plain_name(own_server, spawn, queue):
+    server = own_server(
+        "--rename-command", "psubscribe", "", "--rename-command", "punsubscribe", ""
+    )
+    users = documented_users(server, lacking="psubscribe punsubscribe")
+    url = users["llmbus-pubsub-worker" if queue else "llmbus-worker"]
+    worker = spawn(default_bus(url), *queue)
+    with Client(users["llmbus-client"], channels=("llmbus:in", "llmbus:out")) as client:
+        assert client.ask("hi").text == "hi"
+    worker.process.terminate()
+    assert worker.process.wait() == 0
+    pattern = spawn(Bus(server.url), "--redis_in", "in*", *queue, wait=False)
+    assert_refused(pattern, "a plain name")
 
 
 def test_the_documented_acl_has_every_command_of_the_script():

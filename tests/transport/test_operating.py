@@ -18,6 +18,16 @@ NEVER_LOADS = (
     "import sys, time; from llmbus.cli.serve import main;"
     "sys.exit(main(sys.argv[1:], load=lambda settings: time.sleep(3600)))"
 )
+NEVER_CLEANS_UP = """
+import sys, time
+from llmbus.cli import serve
+from llmbus.engine.thread import Engine
+from tests.support.scripted import scripted
+
+serve._LAST_SECONDS = 1
+Engine.stop = lambda self: time.sleep(3600)
+sys.exit(serve.main(sys.argv[1:], load=scripted()))
+"""
 
 
 def get(port, path):
@@ -96,6 +106,22 @@ def test_a_dead_or_hung_model_ends_the_worker_and_loses_nothing(bus, spawn, faul
     assert bus.result("queued")["text"] == counted(200)
 
 
+def test_a_model_that_fails_on_its_first_step_always_ends_the_worker(server, spawn):
+    buses = [Bus(server.url) for _ in range(6)]
+    for bus in buses:
+        bus.submit(text="raise")
+    workers = [spawn(bus, wait=False) for bus in buses]
+    assert [worker.process.wait() for worker in workers] == [1] * 6
+    assert all("model broke" in worker.log.splitlines()[-1] for worker in workers)
+
+
+def test_a_failed_worker_ends_even_if_its_clean_up_hangs(bus, spawn):
+    bus.submit(text="raise")
+    worker = spawn(bus, command=(sys.executable, "-c", NEVER_CLEANS_UP), wait=False)
+    assert worker.process.wait() == 1
+    assert "model broke" in worker.log.splitlines()[-1]
+
+
 def test_metrics(start):
     port = free_port()
     bus = start("--metrics-port", port, "--max-batch", 1)
@@ -114,6 +140,7 @@ def test_metrics(start):
         "llmbus_completion_tokens_total": 6,
         "llmbus_time_to_first_token_seconds_count": 1,
         "llmbus_request_duration_seconds_count": 2,
+        "llmbus_wait_seconds_count": 2,
     }
     assert {name: found[name] for name in expected} == expected
     documented = re.findall(r"^\| `(llmbus_\w+)", (ROOT / "docs/deployment.md").read_text(), re.M)

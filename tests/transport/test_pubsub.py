@@ -1,6 +1,8 @@
 """The channel: alone, shared by several workers, and changing hands."""
 
+import json
 import signal
+import threading
 import time
 
 from tests.support.scripted import counted
@@ -62,7 +64,7 @@ def test_several_workers_answer_each_message_once_and_share_those_with_an_id(bus
     workers = [spawn(bus, "--max-batch", 2, wait=False) for _ in range(3)]
     for worker in workers:
         worker.ready()
-    wait_until(lambda: any(b'"holds_channel":true' in each for each in descriptions(bus)))
+    wait_until(lambda: any(holds_channel(bus, worker) for worker in workers))
     for n in range(12):
         bus.publish({"text": f"say {n}"})
         bus.publish({"text": "slow 40", "id": "reused"})
@@ -107,25 +109,39 @@ def test_a_killed_holder_is_replaced_long_before_its_lease_ends(bus, spawn):
     assert bus.publish({"text": "at once"}) == 1  # ready means listening
     assert texts(bus, 1) == ["at once"]
 
-    spawn(bus, "--lease", 3600)
+    standby = spawn(bus, "--lease", 3600)
     restarted.kill()
-    wait_until(lambda: any(b'"holds_channel":true' in each for each in descriptions(bus)[2:]))
+    wait_until(lambda: holds_channel(bus, standby))
     assert bus.ask(text="standby")["text"] == "standby"
 
 
-def descriptions(bus):
-    """Of the workers, the one heard from last at the end."""
-    return bus.redis.hmget(bus.key("workers"), bus.redis.zrange(bus.key("leases"), 0, -1))
+def holds_channel(bus, worker):
+    described = map(json.loads, bus.redis.hvals(bus.key("workers")))
+    return any(
+        f"-{worker.process.pid}-" in each["name"] for each in described if each["holds_channel"]
+    )
 
 
 def test_a_holder_that_stalls_answers_just_what_its_successor_never_saw(bus, spawn):
     stalled = spawn(bus, "--lease", 0.5)
     stalled.process.send_signal(signal.SIGSTOP)
     bus.publish({"text": "before"})
-    spawn(bus)
-    wait_until(lambda: b'"holds_channel":true' in descriptions(bus)[-1])
+    successor = spawn(bus)
+    wait_until(lambda: holds_channel(bus, successor))
     assert bus.ask(text="after")["text"] == "after"
     stalled.process.send_signal(signal.SIGCONT)
     assert texts(bus, 1) == ["before"]
     assert bus.ask(text="then")["text"] == "then"
     assert bus.receive(0.3) is None
+
+
+def test_what_a_lone_worker_hears_in_its_first_moments_is_answered(bus, relay, start):
+    relay.held_back = b"PUBLISH"  # widens the moment between subscribing and anything after it
+    bus.listen()
+    starting = threading.Thread(target=start, args=(*bus.flags, "--redis-url", relay.url))
+    starting.start()
+    wait_until(lambda: bus.publish({"text": "first"}))
+    relay.let_through.set()
+    starting.join()
+    bus.publish({"text": "second"})
+    assert texts(bus, 1) == ["first"]

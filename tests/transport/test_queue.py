@@ -174,3 +174,27 @@ def test_workers_announce_themselves_and_are_forgotten(bus, spawn):
     staying.process.wait()
     assert described() == []
     assert bus.redis.xinfo_consumers(bus.key("requests"), "workers") == []
+
+
+def test_a_short_reply_keeps_little_besides_itself(start):
+    bus = start()
+    key = bus.key(f"reply:{bus.result(bus.submit(text='count 20'))['id']}")
+    [(_, fields)] = bus.redis.xrange(key)
+    assert bus.redis.memory_usage(key) - len(fields[b"json"]) < 1000
+
+
+def test_a_reader_can_tell_which_request_a_reply_is_for(start):
+    def answered(body):
+        entry = bus.submit(body)
+        wait_until(lambda: not bus.leftovers())
+        [(_, fields)] = bus.redis.xrange(bus.key("reply:a"))
+        return fields[b"entry"].decode() == entry, fields[b"digest"]
+
+    bus = start()
+    is_its_own, digest = answered({"id": "a", "text": "say first"})
+    assert is_its_own
+    assert answered({"id": "a", "text": "say second"}) == (False, digest)
+    bus.redis.delete(bus.key("reply:a"))
+    assert answered({"text": "say first", "id": "a"}) == (True, digest)
+    bus.redis.delete(bus.key("reply:a"))
+    assert answered({"id": "a", "text": "say second"})[1] != digest

@@ -7,11 +7,12 @@ from llmbus.backends.common.adapters import named_sources
 from llmbus.backends.interface import Model
 from llmbus.settings import Settings
 from llmbus.text.compat.catalog import Catalog
+from llmbus.text.prompters import Prompters
 
 # With the same files, these still change the prompt, or how stored tokens are read.
 _DECIDING = (
     *("bits", "engine_args", "logits_processors"),
-    *("system", "bot_name", "chat_template_kwargs", "reasoning", "stop_words", "keep_stop_words"),
+    *("system", "bot_name", "chat_template_kwargs", "stop_words", "keep_stop_words"),
     *("with_plugins", "tool_dialect"),
 )
 
@@ -23,7 +24,7 @@ def identity(settings: Settings) -> str:
     return settings.served_model_name or " + ".join(PurePath(part).name for part in parts if part)
 
 
-def fingerprint(settings: Settings, model: Model, catalog: Catalog) -> str:
+def fingerprint(settings: Settings, model: Model, catalog: Catalog, prompters: Prompters) -> str:
     """Workers with the same one can go on with each other's replies."""
     template, system = settings.prompt_template, settings.system_template
     deciding = (
@@ -31,6 +32,7 @@ def fingerprint(settings: Settings, model: Model, catalog: Catalog) -> str:
         settings.bits and model.facts.get("dtype"),  # which tells the quantizers apart
         template if template in ("auto", "raw") else catalog.prompt_template(template),
         system and catalog.system_text(system),
+        prompters.describe()["reasoning_markers"] and settings.reasoning,
         *(getattr(settings, name) for name in _DECIDING),
     )
     return hashlib.sha256(repr(deciding).encode()).hexdigest()[:12]

@@ -23,7 +23,7 @@ from llmbus.transport.delivery import Delivery
 
 log = logging.getLogger("llmbus.requests")
 
-_SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
+_SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 900, 3600)
 _PROBE_SECONDS = 5
 
 

@@ -123,7 +123,7 @@ class Worker:
         engine = Engine(model.backend)
         cleanup.callback(engine.stop)
         self._spawn(self._watch(engine))
-        mark = fingerprint(settings, model, catalog)
+        mark = fingerprint(settings, model, catalog, prompters)
         handler = Handler(settings, model, prompters, engine, tools, self.monitor, mark)
         cleanup.push_async_callback(handler.close)
 
