@@ -3,7 +3,7 @@
     python -m benchmarks.chaos
     python -m benchmarks.chaos --model HuggingFaceTB/SmolLM2-135M-Instruct --requests 24 --faults 4
 
-A hostile request goes in with each fault. `benchmarks.hostile` measures what those cost a neighbour.
+A hostile request goes in with each fault; `benchmarks.hostile` measures their cost to others.
 The seed fixes the requests and the order of faults. Where a fault lands is up to the machine.
 """
 

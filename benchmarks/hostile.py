@@ -14,7 +14,7 @@ import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from itertools import count, pairwise
+from itertools import chain, count, pairwise
 
 import psutil
 
@@ -100,8 +100,8 @@ def spell(bus, worker, seconds, message=None):
             peak = max(peak, worker.memory_info().rss >> 20)
             time.sleep(0.05)
         done.set()
-    gaps, wholes = (sum(each, []) for each in zip(*(n.result() for n in neighbours), strict=True))
-    return p99(gaps), p99(wholes), peak, attacker.result()
+    gaps, wholes = zip(*(each.result() for each in neighbours), strict=True)
+    return p99(chain(*gaps)), p99(chain(*wholes)), peak, attacker.result()
 
 
 def p99(seconds):

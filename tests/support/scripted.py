@@ -68,6 +68,8 @@ class ScriptedBackend:
         self.jobs = []  # the last few, for tests to look at
 
     def add(self, job):
+        if job.score_from is not None:
+            raise RequestError("unsupported", "the scripted model has no probabilities")
         self.jobs = [*self.jobs[-63:], job]
         prompt = self._tokenizer.decode(job.prompt)
         reply = [*self._tokenizer.encode(self._script(prompt)), *self._tokenizer.eos_ids]
