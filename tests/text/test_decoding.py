@@ -68,5 +68,5 @@ def test_escaped_text_reaches_the_model_unchanged_and_as_text(text):
 @pytest.mark.parametrize(("token", "is_control"), [("<tool_call>", True), ("<gene>", False)])
 def test_an_added_token_is_a_control_token_only_if_the_template_uses_it(token, is_control):
     tokenizer = ByteTokenizer((END, token))
-    learned = SimpleNamespace(special_tokens={}, added_tokens={token: 257})
+    learned = SimpleNamespace(special_tokens={}, added_tokens={token: 257}, prefix=())
     assert (257 not in tokenizer.encode(Codec(learned, "<tool_call>").escape(token))) == is_control
