@@ -40,15 +40,14 @@ class _Spent(BaseException):
 
 
 class _Allowance:
-    """In processor time, since a busy machine is no request's fault."""
-
-    def __init__(self, seconds: float) -> None:
+    def __init__(self, seconds: float, clock: Callable[[], float]) -> None:
         self.abandoned = False
         self._seconds = seconds
+        self._clock = clock
         self._ends = self._turn_ends = 0.0
 
     def spend(self, work: Callable[[], T]) -> T:
-        self._ends = time.thread_time() + self._seconds
+        self._ends = self._clock() + self._seconds
         self._turn_ends = time.monotonic() + _TURN_SECONDS
         token = _ALLOWANCE.set(self)
         try:
@@ -58,7 +57,7 @@ class _Allowance:
 
     def check(self) -> None:
         if time.monotonic() > self._turn_ends:
-            if self.abandoned or time.thread_time() > self._ends:
+            if self.abandoned or self._clock() > self._ends:
                 raise _Spent
             time.sleep(0)
             self._turn_ends = time.monotonic() + _TURN_SECONDS
@@ -77,12 +76,14 @@ class _Lane(NamedTuple):
     most_bytes: float
     seconds: float
     threads: ThreadPoolExecutor | None  # None is the event loop itself
+    clock: Callable[[], float] = time.thread_time  # a busy machine is no request's fault
 
 
 class Lanes:
     def __init__(self) -> None:
         self._lanes = [
-            _Lane(4096, 0.02, None),  # which takes about as long as a trip to another thread
+            # This much takes about as long as a trip to another thread. Its clock is no system call.
+            _Lane(4096, 0.02, None, time.monotonic),
             _Lane(512 << 10, 1.0, background(2)),
             _Lane(float("inf"), MOST_SECONDS, background(1)),
         ]
@@ -92,7 +93,7 @@ class Lanes:
         for lane in self._lanes:
             if size > lane.most_bytes:
                 continue
-            allowance = _Allowance(lane.seconds)
+            allowance = _Allowance(lane.seconds, lane.clock)
             try:
                 if lane.threads is None:
                     return allowance.spend(work)

@@ -1,5 +1,6 @@
 """A constraint that is slow to compile or to follow costs its own request alone."""
 
+import os
 import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -61,6 +62,7 @@ def test_huge_regexes_hold_up_no_other_and_end_with_their_requests(start, spawne
     [compiling] = alive(spawned)
     for pattern in "yes|no", "yes|never":  # one that is kept, and a new one
         assert bus.ask(text="x", regex=pattern)["text"] == "yes"
+    assert os.getsid(compiling.pid) == os.getsid(0)  # or Linux would ignore its low priority
     assert compiling.returncode is None and not any(map(bus.stored, names))
     for name in reversed(names):
         bus.submit(op="cancel", id=name)

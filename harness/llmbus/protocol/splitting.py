@@ -22,8 +22,9 @@ TOO_DEEP = f"the message is nested more than {MAX_DEPTH} levels deep"
 _FIELDS = msgspec.json.Decoder(dict[str, Raw])
 # Stand-ins for the two escapes that would mislead a search. UTF-8 has no such bytes.
 _BACKSLASH, _QUOTE, _SEPARATOR = b"\xff\xff", b"\xfe\xfe", b"\xfd"
-_HIGH, _LOW = rb"\\u[dD][89abAB]\w\w", rb"\\u[dD][c-fC-F]\w\w"
-_HALF_A_PAIR = re.compile(rb"%b(?!%b)|(?<!%b)%b" % (_HIGH, _LOW, _HIGH, _LOW))
+_HIGH, _LOW = rb"[dD][89abAB]\w\w", rb"[dD][c-fC-F]\w\w"
+# It begins with a literal, which makes the search many times as fast.
+_HALF_A_PAIR = re.compile(rb"\\u(?:%b(?!\\u%b)|(?<!\\u%b\\u)%b)" % (_HIGH, _LOW, _HIGH, _LOW))
 _ID = re.compile(rb'"id"\s*:\s*("(?:[^"\\]|\\.){1,%d}")' % (6 * MAX_ID_LENGTH))
 _ID_SEARCH_BYTES = 1 << 20  # each id that is tried costs a pass over the message
 _OPENING = re.compile(rb'[^"{}\[\]]*+\{\s*')  # behind any byte-order mark, comment or fence
@@ -137,6 +138,8 @@ def _mended(text: bytes) -> bytes:
 
 
 def _masked(text: bytes) -> bytes:
+    if b"\\" not in text:  # one byte is found much faster than two
+        return text
     return text.replace(b"\\\\", _BACKSLASH).replace(b'\\"', _QUOTE)
 
 

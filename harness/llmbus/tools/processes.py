@@ -65,7 +65,6 @@ class Processes:
             stdout=PIPE,
             env=environment | {"PYTHONPATH": os.pathsep.join(sys.path)},
             limit=_LINE_BYTES,
-            start_new_session=True,  # so that whatever it starts can be killed with it
         )
 
 
@@ -86,4 +85,6 @@ async def _talk(process: Process, line: bytes, seconds: float | None) -> bytes:
 async def _kill(process: Process) -> None:
     with contextlib.suppress(ProcessLookupError):
         os.killpg(process.pid, signal.SIGKILL)
+    with contextlib.suppress(ProcessLookupError):
+        process.kill()  # if it has not made its group yet
     await process.wait()

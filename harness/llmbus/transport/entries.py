@@ -18,7 +18,7 @@ from llmbus.transport.exchange import Arrival, Entry, Outcome, Taken, Write
 _FORMAT = str(FORMAT).encode()
 
 
-def _read(entry: Entry) -> Incoming:
+def read_entry(entry: Entry) -> Incoming:
     if entry.size < 0:
         problem = "someone deleted the request from the queue's stream before it was answered"
         cure = "send it again under a new id. `llmbus purge` is the way to empty a queue"
@@ -37,9 +37,8 @@ def _read(entry: Entry) -> Incoming:
     return incoming
 
 
-def describe(entry: Entry) -> Arrival:
+def describe(entry: Entry, incoming: Incoming) -> Arrival:
     """What the queue must know of a new entry to put it in its place."""
-    incoming = _read(entry)
     request = incoming.request
     return Arrival(
         entry.id.decode(),
@@ -65,10 +64,11 @@ class Unstored(NamedTuple):
 class QueueDelivery(Delivery):
     """Holds what has not been stored yet, until the queue confirms that it is."""
 
-    def __init__(self, taken: Taken, on_event: Callable[["QueueDelivery"], None]) -> None:
+    def __init__(
+        self, taken: Taken, incoming: Incoming, on_event: Callable[["QueueDelivery"], None]
+    ) -> None:
         self.stored = taken.record
         self.entry = taken.entry
-        incoming = _read(taken.entry)
         if incoming.request.id is None:
             incoming.request.id = self.stored.id if taken.entry.size < 0 else self.stored.origin
         super().__init__(incoming, self.stored.origin, max(0, self.stored.age) / 1000)

@@ -9,7 +9,7 @@ from llmbus.keys import Keys
 from llmbus.protocol import Reply
 from llmbus.protocol.replies import Usage
 from llmbus.settings import Settings
-from llmbus.transport.entries import QueueDelivery, Unstored, describe
+from llmbus.transport.entries import QueueDelivery, Unstored, describe, read_entry
 from llmbus.transport.exchange import Arrival, Call, Exchange, Limits, Purge, Taken
 
 _NO_LIMIT = 1 << 40
@@ -44,14 +44,14 @@ async def _sweep(redis: Any, keys: Keys, reply_ttl: int, *, running: bool) -> in
         if not taking:
             break
         writes = [_cancelled(taken) for taken in answer.taken]
-        arrivals = [describe(entry) for entry in answer.unfiled]
+        arrivals = [describe(entry, read_entry(entry)) for entry in answer.unfiled]
         ended += len(writes)
         taking = bool(writes) or any(int(each.entry.split("-")[0]) <= before for each in arrivals)
     return ended
 
 
 def _cancelled(taken: Taken) -> Unstored:
-    delivery = QueueDelivery(taken, lambda _: None)
+    delivery = QueueDelivery(taken, read_entry(taken.entry), lambda _: None)
     text = "".join(chunk.delta for chunk in delivery.sent if not chunk.index)
     reply = Reply(text=text, finish_reason="cancelled", usage=Usage(0, 0, 0))
     delivery.address(reply)

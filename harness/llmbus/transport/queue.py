@@ -19,16 +19,15 @@ import msgspec
 
 from llmbus.connections import BLOCK_MS, REDIS_ERRORS, RESUBSCRIBE_SECONDS, Patience, refuses_size
 from llmbus.keys import GROUP, Keys
-from llmbus.protocol import RequestError
+from llmbus.protocol import Incoming, RequestError
 from llmbus.settings import Settings
 from llmbus.transport.delivery import Room, Serve, first_batch, refused_for_size
-from llmbus.transport.entries import QueueDelivery, Unstored, describe
+from llmbus.transport.entries import QueueDelivery, Unstored, describe, read_entry
 from llmbus.transport.exchange import (
     BATCH,
     BATCH_BYTES,
     Addition,
     Answer,
-    Arrival,
     Beat,
     Call,
     Entry,
@@ -73,7 +72,7 @@ class QueueTransport:
         self._last_answered = 0
         self._held: dict[str, QueueDelivery] = {}  # by holder name
         self._to_write: dict[QueueDelivery, None] = {}  # oldest first
-        self._arrivals: list[Arrival] = []
+        self._arrivals: list[tuple[Entry, Incoming]] = []
         self._additions: deque[tuple[Addition, bytes]] = deque()
         self._addition_bytes = 0
         self._wake = asyncio.Event()
@@ -150,7 +149,7 @@ class QueueTransport:
             ):
                 data = fields.get(b"json")
                 found = Entry(entry, len(data or b""), fields.get(b"v", b"1"), data)
-                self._arrivals.append(describe(found))
+                self._arrivals.append((found, read_entry(found)))
                 self._caught_up.clear()
                 self._wake.set()
 
@@ -212,7 +211,7 @@ class QueueTransport:
             fingerprint=self._fingerprint,
             writes=[write for write, _ in writes],
             additions=[addition for addition, _ in additions],
-            arrivals=list(self._arrivals),
+            arrivals=[describe(*arrival) for arrival in self._arrivals],
             taking=self._taking,
             room=0 if alone else self._room.free,
             bars=[] if alone else self._room.bars(),
@@ -232,10 +231,11 @@ class QueueTransport:
             self.seat.standing_by, self._rivalled = answer.standing_by, answer.rivalled
         for _ in additions:
             self._addition_bytes -= len(self._additions.popleft()[1])
+        filed = {entry.id: incoming for entry, incoming in self._arrivals[: len(call.arrivals)]}
         self._arrivals[: len(call.arrivals)] = []
-        self._arrivals += map(describe, answer.unfiled)
+        self._arrivals += [(entry, read_entry(entry)) for entry in answer.unfiled]
         self._settle(writes, answer)
-        self._start(answer)
+        self._start(answer, filed)
         (self._caught_up.clear if self._arrivals else self._caught_up.set)()
         pause = self._next_beat - time.monotonic()
         due = answer.call_again if self._taking else None
@@ -297,9 +297,12 @@ class QueueTransport:
                 self._to_write.pop(delivery, None)
                 self._room.evict(delivery)
 
-    def _start(self, answer: Answer) -> None:
+    def _start(self, answer: Answer, filed: dict[bytes, Incoming]) -> None:
+        """What this call has `filed` is not read again: a large message holds up every stream."""
         for taken in answer.taken:
-            delivery = self._held[taken.record.holder] = QueueDelivery(taken, self._on_event)
+            incoming = filed.get(taken.entry.id) if taken.entry.json else None
+            delivery = QueueDelivery(taken, incoming or read_entry(taken.entry), self._on_event)
+            self._held[taken.record.holder] = delivery
             if self._taking:
                 self._room.start(delivery)
             else:

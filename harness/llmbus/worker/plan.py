@@ -146,7 +146,8 @@ class Planner:
         )
 
     async def _prompter(self, request: Request, size: int) -> Prompter:
-        size = size if request.chat_template_kwargs else 0
+        if not request.chat_template_kwargs:
+            return self._prompters.choose(request)
         return await self._lanes.run(size, lambda: self._prompters.choose(request))
 
     async def _strict_calls(
