@@ -59,8 +59,8 @@ def read_request(data: bytes) -> Incoming:
         return Incoming(Request(id=splitting.find_id(data)), len(data), error=_bad(str(error)))
     try:
         fields, metadata = _read_fields(raws, len(data))
-    except RequestError as error:
-        return Incoming(_address(raws), len(data), error=error)
+    except RequestError as error:  # a copy, since its traceback holds the whole message
+        return Incoming(_address(raws), len(data), error=RequestError(error.code, error.message))
 
     values: dict[str, Any] = {}
     problems: list[str] = []

@@ -64,35 +64,42 @@ class Delivery(ABC):
 
     def address(self, reply: Reply, warnings: Sequence[str] = ()) -> None:
         """Adds what every reply says of its request."""
-        incoming, request = self.incoming, self.incoming.request
-        reply.id, reply.metadata = request.id, request.metadata
-        reply.warnings = [*incoming.warnings, *incoming.inner_warnings, *warnings] or None
-        if not request.keeps_history:
-            reply.history = reply.turns = None
-        elif reply.history is None:  # no turn was added, and the client loses none
-            reply.history, reply.turns = request.history or "", request.turns
+        _address(self.incoming, reply, warnings)
 
     def finish(self, reply: Reply) -> Reply:
         """Returns what it sends, which is an error if the reply is too large."""
-        data = msgspec.json.encode(reply)
+        incoming, data = self.incoming, msgspec.json.encode(reply)
         if len(data) > self.most_bytes:
             problem = f"the reply has {len(data):,} bytes, and the limit is {self.most_bytes:,}"
-            reply = self.instead_of(reply, RequestError("too_large", f"{problem}; {_ASK_LESS}"))
+            reply = failed(incoming, reply, RequestError("too_large", f"{problem}; {_ASK_LESS}"))
             data = msgspec.json.encode(reply)
-        self._send_final(data, lambda error: msgspec.json.encode(self.instead_of(reply, error)))
+        # Without `self`: a cycle would keep megabytes until the next full collection.
+        self._send_final(data, lambda error: msgspec.json.encode(failed(incoming, reply, error)))
         return reply
-
-    def instead_of(self, reply: Reply | None, error: RequestError) -> Reply:
-        failed = Reply(text="", error=Failure(error.code, error.message))
-        self.address(failed)
-        if reply:
-            failed.model = reply.model
-        if reply is None or reply.history is None:
-            failed.history = failed.turns = None
-        return failed
 
     @abstractmethod
     def _send_final(self, data: bytes, otherwise: Otherwise) -> None: ...
+
+
+def _address(incoming: Incoming, reply: Reply, warnings: Sequence[str] = ()) -> None:
+    request = incoming.request
+    reply.id, reply.metadata = request.id, request.metadata
+    reply.warnings = [*incoming.warnings, *incoming.inner_warnings, *warnings] or None
+    if not request.keeps_history:
+        reply.history = reply.turns = None
+    elif reply.history is None:  # no turn was added, and the client loses none
+        reply.history, reply.turns = request.history or "", request.turns
+
+
+def failed(incoming: Incoming, reply: Reply | None, error: RequestError) -> Reply:
+    """What is sent in place of `reply`."""
+    instead = Reply(text="", error=Failure(error.code, error.message))
+    _address(incoming, instead)
+    if reply:
+        instead.model = reply.model
+    if reply is None or reply.history is None:
+        instead.history = instead.turns = None
+    return instead
 
 
 Serve = Callable[[Delivery], Coroutine[Any, Any, None]]

@@ -12,7 +12,7 @@ from llmbus.protocol.reading import too_large
 from llmbus.protocol.replies import MAX_REPLY_BYTES
 from llmbus.protocol.requests import MAX_MESSAGE_BYTES
 from llmbus.protocol.splitting import END_BYTES
-from llmbus.transport.delivery import Delivery, Otherwise, is_quick, overloaded
+from llmbus.transport.delivery import Delivery, Otherwise, failed, is_quick, overloaded
 from llmbus.transport.exchange import Arrival, Entry, Outcome, Taken, Write
 
 _FORMAT = str(FORMAT).encode()
@@ -127,7 +127,7 @@ class QueueDelivery(Delivery):
         if self._otherwise:
             self._send_final(self._otherwise(error), self._otherwise)
         else:
-            self.finish(self.instead_of(None, error))
+            self.finish(failed(self.incoming, None, error))
 
     def unstored(self) -> Unstored:
         write = Write(

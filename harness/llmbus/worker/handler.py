@@ -70,6 +70,7 @@ class Handler:
             try:
                 reply = await self._answer_in_time(work)
             except RequestError as error:
+                error.__traceback__ = None  # the delivery may hold the error, and so itself
                 reply = Reply(text="", error=Failure(error.code, error.message))
             except Exception as error:
                 log.exception("request %r failed", request.id)
