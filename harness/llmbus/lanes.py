@@ -82,7 +82,7 @@ class _Lane(NamedTuple):
 class Lanes:
     def __init__(self) -> None:
         self._lanes = [
-            # This much takes about as long as a trip to another thread. Its clock is no system call.
+            # This much takes about as long as a trip to another thread. This clock is cheap.
             _Lane(4096, 0.02, None, time.monotonic),
             _Lane(512 << 10, 1.0, background(2)),
             _Lane(float("inf"), MOST_SECONDS, background(1)),
