@@ -9,9 +9,10 @@ from http.client import HTTPConnection
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.support.scripted import counted
+from llmbus.transport.queue import QueueTransport
+from tests.support.scripted import counted, scripted
 from tests.support.servers import free_port, is_listening, wait_until
-from tests.support.workers import ROOT, Bus
+from tests.support.workers import ROOT, Bus, thread_worker
 
 ENDLESS = {"text": "slow 3000", "max_new_tokens": 15_000}
 NEVER_LOADS = (
@@ -167,3 +168,21 @@ def test_a_fatal_error_is_json_too(bus, spawn):
     worker = spawn(bus, "--log-format", "json", "--prompt-template", "none-such", wait=False)
     assert worker.process.wait() == 1
     assert "none-such" in json.loads(worker.log)["message"]
+
+
+def test_a_worker_says_farewell_once_however_often_it_is_woken(server, monkeypatch):
+    farewells, call = [], QueueTransport._call
+
+    async def woken_meanwhile(self):
+        is_farewell = self._leaving
+        pause = await call(self)
+        if is_farewell:
+            farewells.append(self.name)
+            self._beat_now()  # as another worker's signal does
+        return pause
+
+    monkeypatch.setattr(QueueTransport, "_call", woken_meanwhile)
+    with thread_worker(server.url, load=scripted()) as bus:
+        assert bus.ask(text="hi")["text"] == "hi"
+    assert len(farewells) == 1
+    assert not bus.redis.exists(bus.key("leases"))

@@ -113,7 +113,7 @@ local function join(beat)
     if staffed or redis.call('XLEN', K.requests) > 0 then return meta[1] end
   end
   redis.call('HSET', K.meta, 'model', beat.model, 'format', call.format)
-  if redis.call('ZADD', K.leases, now + limits.lease, me) == 1 then signal('joined') end
+  if redis.call('ZADD', K.leases, now + limits.lease, me) == 1 and call.taking then signal('joined') end
   redis.call('HSET', K.workers, me, beat.description)
   redis.call('HSET', K.model, 'description', beat.description)
   redis.call('HSET', K.worker .. me, 'fingerprint', call.taking and call.fingerprint or '')

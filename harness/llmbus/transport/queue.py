@@ -121,6 +121,7 @@ class QueueTransport:
         patience = Patience(self._redis, "to reach the queue")
         while True:
             self._wake.clear()
+            is_farewell = self._leaving
             try:
                 pause = await self._call()
             except REDIS_ERRORS as error:
@@ -132,10 +133,12 @@ class QueueTransport:
                 await patience.wait(error)
                 continue
             patience.recovered()
-            if self._wake.is_set() or self._arrivals or self._additions or self._to_write:
+            if self._arrivals or self._additions or self._to_write:
                 continue
-            if self._leaving:
+            if is_farewell:  # whatever has woken it since: on a busy queue, something always has
                 return
+            if self._wake.is_set():
+                continue
             timer = asyncio.get_running_loop().call_later(pause, self._wake.set)
             await self._wake.wait()
             timer.cancel()
