@@ -62,10 +62,6 @@ class Delivery(ABC):
     @abstractmethod
     def send(self, chunk: Chunk) -> None: ...
 
-    def address(self, reply: Reply, warnings: Sequence[str] = ()) -> None:
-        """Adds what every reply says of its request."""
-        _address(self.incoming, reply, warnings)
-
     def finish(self, reply: Reply) -> Reply:
         """Returns what it sends, which is an error if the reply is too large."""
         incoming, data = self.incoming, msgspec.json.encode(reply)
@@ -81,7 +77,8 @@ class Delivery(ABC):
     def _send_final(self, data: bytes, otherwise: Otherwise) -> None: ...
 
 
-def _address(incoming: Incoming, reply: Reply, warnings: Sequence[str] = ()) -> None:
+def address(incoming: Incoming, reply: Reply, warnings: Sequence[str] = ()) -> None:
+    """Adds what every reply says of its request."""
     request = incoming.request
     reply.id, reply.metadata = request.id, request.metadata
     reply.warnings = [*incoming.warnings, *incoming.inner_warnings, *warnings] or None
@@ -94,7 +91,7 @@ def _address(incoming: Incoming, reply: Reply, warnings: Sequence[str] = ()) -> 
 def failed(incoming: Incoming, reply: Reply | None, error: RequestError) -> Reply:
     """What is sent in place of `reply`."""
     instead = Reply(text="", error=Failure(error.code, error.message))
-    _address(incoming, instead)
+    address(incoming, instead)
     if reply:
         instead.model = reply.model
     if reply is None or reply.history is None:

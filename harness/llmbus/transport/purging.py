@@ -9,6 +9,7 @@ from llmbus.keys import Keys
 from llmbus.protocol import Reply
 from llmbus.protocol.replies import Usage
 from llmbus.settings import Settings
+from llmbus.transport.delivery import address
 from llmbus.transport.entries import QueueDelivery, Unstored, describe, read_entry
 from llmbus.transport.exchange import Arrival, Call, Exchange, Limits, Purge, Taken
 
@@ -54,7 +55,7 @@ def _cancelled(taken: Taken) -> Unstored:
     delivery = QueueDelivery(taken, read_entry(taken.entry), lambda _: None)
     text = "".join(chunk.delta for chunk in delivery.sent if not chunk.index)
     reply = Reply(text=text, finish_reason="cancelled", usage=Usage(0, 0, 0))
-    delivery.address(reply)
+    address(delivery.incoming, reply)
     delivery.finish(reply)
     unstored = delivery.unstored()
     unstored.write.insists = True

@@ -19,7 +19,7 @@ from llmbus.protocol.replies import Failure, Usage
 from llmbus.settings import Settings
 from llmbus.text.prompters import Prompters
 from llmbus.tools.pool import ToolPool
-from llmbus.transport.delivery import Delivery
+from llmbus.transport.delivery import Delivery, address
 from llmbus.worker import beams, scoring
 from llmbus.worker.completion import Completion
 from llmbus.worker.monitoring import Monitor
@@ -77,7 +77,7 @@ class Handler:
                 problem = f"the worker failed on this request ({type(error).__name__}); see its log"
                 reply = Reply(text="", error=Failure("internal", problem))
 
-        delivery.address(reply, work.plan.warnings if work.plan else ())
+        address(delivery.incoming, reply, work.plan.warnings if work.plan else ())
         reply.model = self._settings.model_name
         if self._settings.no_history:
             reply.history = reply.turns = None
