@@ -5,9 +5,11 @@ import json
 import pytest
 
 from tests.backends.families import (
+    DEEPSEEK,
     GEMMA4,
     GLM,
     GPT_OSS,
+    LFM2,
     LLAMA3,
     MAIN,
     MINISTRAL,
@@ -21,6 +23,7 @@ from tests.backends.test_real_templates import TOOLS, as_message, calls_of
 from tests.support.actors import Says, acting
 
 OSLO = [("weather", {"city": "Oslo", "days": 2})]
+NOTE = [("note", {"-n": [{"größe": "a"}, 1.5], "z": 2})]
 CALL = json.dumps({"name": "weather", "arguments": OSLO[0][1]})
 ANALYSIS = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
 PERSON = {
@@ -127,10 +130,13 @@ def test_tools_with_a_schema_give_a_call_or_an_answer_that_fits(ask, name):
 
 
 @pytest.mark.parametrize("name", MAIN)
-def test_a_strict_call_that_is_right_is_left_as_the_model_writes_it(start, name):
-    said = model_writes(name, as_message(OSLO), TOOLS)
+@pytest.mark.parametrize("calls", [OSLO, NOTE], ids=["strict", "beside a strict one"])
+def test_a_held_call_that_is_right_is_left_as_the_model_writes_it(start, name, calls):
+    loose = {"type": "function", "function": {"name": "note", "description": "Keeps any"}}
+    loose["function"]["parameters"] = {"type": "object", "properties": {}}
+    said = model_writes(name, as_message(calls), [*TOOLS, loose])
     if name == GPT_OSS:
-        header = "<|channel|>commentary to=functions.weather <|constrain|>json<|message|>"
+        header = f"<|channel|>commentary to=functions.{calls[0][0]} <|constrain|>json<|message|>"
         said = header + said[said.index("{") :]
     said = said.replace("'", '"')
 
@@ -142,8 +148,38 @@ def test_a_strict_call_that_is_right_is_left_as_the_model_writes_it(start, name)
     load = acting(goes_on, source_of(name))
     model = load.backend
     strict = [tool | {"function": tool["function"] | {"strict": True}} for tool in TOOLS]
-    assert calls_of(start(load=load).ask(messages=[QUESTION], tools=strict)) == OSLO
+    assert calls_of(start(load=load).ask(messages=[QUESTION], tools=[*strict, loose])) == calls
     assert [job.constraint is not None for job in model.jobs] == [False, True]
+
+
+@pytest.mark.parametrize("name", MAIN)
+def test_results_in_any_order_give_one_prompt(ask, name):
+    said = {"role": "assistant"} | as_message([*OSLO, ("weather", {"city": "Rome"})])
+    results = [
+        {"role": "tool", "tool_call_id": call["id"], "content": content}
+        for call, content in zip(said["tool_calls"], ("COLD", "HOT"), strict=True)
+    ]
+    one, other = (
+        ask(name, "", op="tokenize", messages=[QUESTION, said, *each], tools=TOOLS)["text"]
+        for each in (results, results[::-1])
+    )
+    assert one == other and one.index("COLD") < one.index("HOT")
+
+
+@pytest.mark.parametrize("name", [QWEN3, QWEN35, GLM, DEEPSEEK, LFM2])
+def test_an_answer_that_mentions_the_closing_marker_stays_whole(ask, name):
+    def prompt(content, **more):
+        messages = [QUESTION, {"role": "assistant", "content": content, **more}, QUESTION]
+        return ask(name, "", op="tokenize", messages=messages)["text"]
+
+    assert "Write" in prompt("Write `</think>` there.")
+    assert "Write" in prompt("Write\n</think>\nthere.", reasoning_content="Hm.")
+    assert "Hmm" not in prompt("Hmm.\n</think>\n\nFour.") + prompt("<think> Hmm </think> Four.")
+
+
+def test_a_history_keeps_an_answer_that_mentions_the_closing_marker(ask):
+    said = "<think>\nHm.\n</think>\n\nWrite\n</think>\nthere."
+    assert "Write" in ask(QWEN3, said, messages=None, text="How?")["history"]
 
 
 @pytest.mark.parametrize(

@@ -142,6 +142,12 @@ def test_calls_are_read_as_they_were_written(dialect, arguments):
         ({"$ref": "#/properties/x"}, "[1]", [1]),
         ({"type": "string", "format": "date"}, '"2026-01-02"', "2026-01-02"),
         ({"type": "number"}, "NaN", "NaN"),
+        ({"anyOf": [{"enum": ["5"]}, {"type": "integer", "minimum": 7}]}, "5", "5"),
+        ({"const": "'q'"}, "'q'", "'q'"),
+        ({"type": "string", "oneOf": [{"maxLength": 4}, {"minLength": 9}]}, "1.10", "1.10"),
+        ({"allOf": [{"type": "string"}, {"minLength": 1}]}, "1.10", "1.10"),
+        ({"anyOf": [{"type": "string"}, {}]}, "9", 9),
+        ({"prefixItems": [{"type": "integer"}], "items": {"type": "string"}}, "[9, 9]", [9, "9"]),
         ({}, "{'a': None}", {"a": None}),
         ({}, "__import__('os')", "__import__('os')"),
     ],
@@ -151,6 +157,37 @@ def test_an_argument_gets_its_schemas_type(schema, text, value):
     schemas = {"f": {"properties": {"x": schema}, "$defs": {"ids": ids}}}
     [call], _ = TAGS.read(TAGS.write([Call("f", {"x": text})]), schemas)
     assert json.dumps(call.arguments) == json.dumps({"x": value})
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"properties": {"n": {"type": "number"}}, "additionalProperties": {"type": "string"}},
+        {"allOf": [{"properties": {"v": {"type": "string"}}}, {"properties": {"n": {}}}]},
+    ],
+)
+def test_a_type_counts_wherever_the_schema_gives_it(schema):
+    calls = [Call("f", {"v": "1.10", "n": 1.5})]
+    assert TAGS.read(TAGS.write(calls), {"f": schema}) == (calls, "")
+
+
+@pytest.mark.parametrize(
+    ("dialect", "text", "kept"),
+    [
+        (known.LLAMA3, 'Here: {"name": "Ada", "a', 'Here: {"name": "Ada", "a'),
+        (known.LLAMA3, 'Here: {"name": "weather", "p', "Here: "),
+        (known.LLAMA3, '{"name": "wea', ""),
+        (known.JSON, '<tool_call>{"name": "Ada', ""),
+        (known.HARMONY, "<|channel|>", ""),
+        (known.HARMONY, "<|channel|>comm", ""),
+        (known.HARMONY, "to", "to"),
+        (known.HARMONY, "<b>", "<b>"),
+    ],
+)
+def test_a_limit_keeps_the_answer_and_no_piece_of_markup(dialect, text, kept):
+    rules = Rules(thinking=THINK, dialect=dialect, schemas={"weather": {}})
+    reader = Reader(rules, Place.BEFORE)
+    assert "".join(event.text for event in reader.feed(text) + reader.finish(whole=False)) == kept
 
 
 @pytest.mark.parametrize(

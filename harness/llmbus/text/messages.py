@@ -1,5 +1,7 @@
 """A request's messages as chat templates expect them: plain data, with every text escaped."""
 
+import re
+from itertools import groupby
 from typing import Any
 
 import msgspec
@@ -10,11 +12,14 @@ from llmbus.protocol.requests import MAX_DEPTH, ToolCall
 from llmbus.protocol.values import deeper_than
 from llmbus.text.codec import Codec, Escape
 from llmbus.text.formats import Messages
+from llmbus.text.reasoning import Thinking
 
 _ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {"developer": "system"}
 
 
-def for_template(given: list[Message], codec: Codec, escape: Escape) -> Messages:
+def for_template(
+    given: list[Message], codec: Codec, escape: Escape, thinking: Thinking | None
+) -> Messages:
     """Content is a string, arguments are an object, and a result names its call."""
     _check_arguments(given)
     # The model's own markup, such as <think>, is for the template to read. It opens no turn.
@@ -36,9 +41,31 @@ def for_template(given: list[Message], codec: Codec, escape: Escape) -> Messages
             answers = message.tool_call_id or next(iter(unanswered), "")
             fields |= {"tool_call_id": answers, "name": unanswered.pop(answers, message.name)}
         present = codec.escape_all({key: value for key, value in fields.items() if value})
-        content = escape(_content(message), own if role == "assistant" else ())
-        messages.append({"role": role, "content": content, **present})
-    return messages
+        content, keep = _content(message), own if role == "assistant" else set()
+        if keep and thinking and _only_mentions(thinking, content, message):
+            keep = keep - {codec.controls.get(marker) for marker in (thinking.open, thinking.close)}
+        messages.append({"role": role, "content": escape(content, keep), **present})
+    return _results_in_order(messages)
+
+
+def _only_mentions(thinking: Thinking, content: str, message: Message) -> bool:
+    """A template takes all that stands before the closing marker for thoughts, and drops it."""
+    if thinking.close not in content or content.lstrip().startswith(thinking.open):
+        return False
+    has_them_apart = (message.reasoning_content, message.reasoning, message.thinking) != (None,) * 3
+    return has_them_apart or bool(re.search(rf"""[ `"']{re.escape(thinking.close)}""", content))
+
+
+def _results_in_order(messages: Messages) -> Messages:
+    """Of their calls: most templates write no ids, so the model has only the order to go by."""
+    ordered: Messages = []
+    for are_results, run in groupby(messages, lambda message: message["role"] == "tool"):
+        calls = ordered[-1].get("tool_calls", ()) if are_results and ordered else ()
+        places = {call["id"]: place for place, call in enumerate(calls)}
+        ordered += sorted(
+            run, key=lambda message: places.get(message.get("tool_call_id"), len(calls))
+        )
+    return ordered
 
 
 def _check_arguments(given: list[Message]) -> None:

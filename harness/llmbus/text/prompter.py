@@ -115,7 +115,7 @@ class Prompter:
         """The `history` that gives the next prompt as `messages` would, if there is one."""
         if not isinstance(self.format, OwnFormat):
             return None
-        messages = for_template(turn, self.codec, self.escape)
+        messages = for_template(turn, self.codec, self.escape, self.format.thinking)
         try:
             return history.as_past_turn(
                 self.format, prompt.text, messages, self.tool_prompts.render
@@ -212,7 +212,7 @@ class Prompter:
 
     def _messages(self, request: Request, given: list[Message]) -> Messages:
         """The first is the system's, even if it is empty."""
-        messages = for_template(given, self.codec, self.escape)
+        messages = for_template(given, self.codec, self.escape, self.format.thinking)
         leading = next((i for i, m in enumerate(messages) if m["role"] != "system"), None)
         if leading is None:  # something must be said to the model
             leading = len(messages) - 1

@@ -5,13 +5,14 @@
 The events, once joined, do not depend on how the output is cut into pieces.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from llmbus.protocol.schemas import Schema
 from llmbus.text.decoding import Scanner
 from llmbus.text.dialects.dialect import Call, Dialect
+from llmbus.text.markup import TAG
 from llmbus.text.reasoning import Place, Thinking
 
 
@@ -96,6 +97,8 @@ class Reader:
 
     def finish(self, *, whole: bool = True) -> list[Event]:
         """What was held back; and the calls, unless a limit has cut them."""
+        if not whole and TAG.match(self._held) and self._held not in self._markers:
+            self._held = ""  # the first tokens of a marker
         self._read("", more=False)
         if self.phase is Phase.START and not self.done:
             self._read(self._begin_answer(""), more=False)
@@ -104,13 +107,21 @@ class Reader:
         awaited = self.phase is Phase.ANSWER and Phase.ANSWER in self._rules.pause_at
         if awaited and not self.done:
             self.paused = Phase.ANSWER
-        if self.phase is Phase.CALLS and whole and (dialect := self._rules.dialect):
-            try:
-                calls, prose = dialect.read("".join(self._calls), self._rules.schemas)
-                self._events += [Text(prose)] if prose else calls
-            except ValueError as error:
-                self._events.append(BadCall(str(error)))
+        if self.phase is Phase.CALLS and (dialect := self._rules.dialect):
+            self._events += self._read_calls(dialect, whole=whole)
         return self._take_events()
+
+    def _read_calls(self, dialect: Dialect, *, whole: bool) -> Sequence[Event]:
+        text, schemas = "".join(self._calls), self._rules.schemas
+        if not whole:  # an answer in JSON can begin like a call
+            sure = dialect.sure_openers(schemas)
+            may_be_call = any(text.startswith(each) or each.startswith(text) for each in sure)
+            return [Text(text)] if text.startswith(dialect.openers) and not may_be_call else []
+        try:
+            calls, prose = dialect.read(text, schemas)
+        except ValueError as error:
+            return [BadCall(str(error))]
+        return [Text(prose)] if prose else calls
 
     def _take_events(self) -> list[Event]:
         events, self._events = self._events, []

@@ -54,7 +54,10 @@ class Completion:
         prompter, latest = self._plan.prompter, self.turns.latest
         has_a_form = not (self._rounds and prompter.calling.is_described) and not latest.calls
         if has_a_form and self._settings.reasoning == "separate":
-            turn = [*self._rounds, Message("assistant", "".join(latest.texts))]
+            turn = [
+                *self._rounds,
+                Message("assistant", "".join(latest.texts), reasoning_content=""),
+            ]
             if past := prompter.as_past_turn(self._plan.prompt, turn):
                 return past
         return self.turns.text + prompter.format.closing(latest.end_token)

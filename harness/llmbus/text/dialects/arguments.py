@@ -14,12 +14,9 @@ class Unquoted(str):
 
 
 def typed(value: Any, schema: Any, root: Schema) -> Any:
-    options = [
-        option
-        for each in branches(schema, root)
-        for option in (branches({"anyOf": each["oneOf"]}, root) if "oneOf" in each else [each])
-    ]
-    wanted = {name for option in options for name in types_of(option)}
+    options = _options(schema, root)
+    kinds = list(map(types_of, options))
+    wanted = set().union(*kinds) if all(kinds) else set()  # none, if any type will do
     if isinstance(value, Unquoted):
         value = _from_unquoted(str(value), options, wanted)
     elif isinstance(value, str) and wanted and "string" not in wanted:
@@ -27,21 +24,61 @@ def typed(value: Any, schema: Any, root: Schema) -> Any:
             value = read if _fits(read := read_literal(value), wanted) else value
 
     if isinstance(value, dict):
-        shapes = [o["properties"] for o in options if isinstance(o.get("properties"), dict)]
-        return {
-            key: typed(item, {"anyOf": [shape[key] for shape in shapes if key in shape]}, root)
-            for key, item in value.items()
-        }
+        return {key: typed(item, _of_key(options, key), root) for key, item in value.items()}
     if isinstance(value, list):
-        items = {"anyOf": [option["items"] for option in options if "items" in option]}
-        return [typed(item, items, root) for item in value]
+        return [typed(item, _of_item(options, place), root) for place, item in enumerate(value)]
     if type_of(value) == "integer" and "string" in wanted and not _fits(value, wanted):
         return str(value)  # a postal code
     is_whole = isinstance(value, float) and value.is_integer()
     return int(value) if is_whole and "integer" in wanted and "number" not in wanted else value
 
 
+def _options(schema: Any, root: Schema) -> list[Schema]:
+    options = []
+    for branch in branches(schema, root):
+        whole = _with_parts(branch, root)
+        choices = _listed(whole, "oneOf")
+        for one in branches({"anyOf": choices}, root) if choices else [{}]:
+            options.append({k: v for k, v in (whole | one).items() if k != "oneOf"})
+    return options
+
+
+def _with_parts(schema: Schema, root: Schema) -> Schema:
+    """What the parts of its `allOf` say, where they leave no choice."""
+    parts = (branches(part, root) for part in _listed(schema, "allOf"))
+    merged: Schema = {}
+    for part in [*(found[0] for found in parts if len(found) == 1), schema]:
+        merged |= part | {"properties": _properties(merged) | _properties(part)}
+    return merged if "allOf" in schema else schema
+
+
+def _of_key(options: list[Schema], key: str) -> Schema:
+    found = [_properties(option)[key] for option in options if key in _properties(option)]
+    others = (o.get("additionalProperties") for o in options if "patternProperties" not in o)
+    return {"anyOf": found or [other for other in others if isinstance(other, dict)]}
+
+
+def _of_item(options: list[Schema], place: int) -> Schema:
+    found = []
+    for option in options:
+        if place < len(prefix := _listed(option, "prefixItems")):
+            found.append(prefix[place])
+        elif "items" in option:
+            found.append(option["items"])
+    return {"anyOf": found}
+
+
+def _properties(schema: Schema) -> Schema:
+    return found if isinstance(found := schema.get("properties"), dict) else {}
+
+
+def _listed(schema: Schema, keyword: str) -> list[Any]:
+    return found if isinstance(found := schema.get(keyword), list) else []
+
+
 def _from_unquoted(text: str, options: list[Schema], wanted: set[str]) -> Any:
+    if any(text == option.get("const") or text in _listed(option, "enum") for option in options):
+        return text
     try:
         value = read_literal(text)
     except ValueError:

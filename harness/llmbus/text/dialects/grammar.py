@@ -19,7 +19,8 @@ from llmbus.text.dialects.dialect import MAX_CALLS, Dialect, Schemas
 from llmbus.text.dialects.notations import Json, Keywords, Tags
 from llmbus.text.markup import any_of
 
-_HOLES = {"{id}": "/[a-zA-Z0-9]{9}/", "{key}": "/[a-zA-Z_][a-zA-Z0-9_.-]{0,63}/"}
+_HOLES = {"{id}": "/[a-zA-Z0-9]{9}/", "{key}": r"""/[^\s<>"'=:,()\[\]{}]{1,64}/"""}
+_ANY_TYPE = {"type": ["string", "number", "boolean", "null", "array", "object"]}
 _COUNTER = r"(?<![\w.])\d+(?![\w.])"
 _OF_OBJECTS = {"type", "properties", "required", "additionalProperties"}
 _OF_ARRAYS = {"type", "items"}
@@ -32,7 +33,9 @@ def calls_grammar(
 ) -> str:
     """For what follows the dialect's `lead`. Markup that is one of `tokens` must be that token."""
     lark = _Lark(dialect, tokens)
-    arguments = {name: lark.arguments(name, schema) for name, schema in schemas.items()}
+    arguments = {name: lark.arguments(name, schema) for name, schema in schemas.items() if schema}
+    if free := [name for name in schemas if name not in arguments]:
+        arguments |= dict.fromkeys(free, lark.arguments(free[0], {}))
 
     def any_call(head: str) -> str:
         return lark.rule(f"{lark.markup(head, name=n)} {rule}" for n, rule in arguments.items())
@@ -52,6 +55,7 @@ class _Lark:
         self._tokens = tokens
         self._at_tokens = re.compile(f"({any_of(tokens)})").split
         self._root: Schema = {}
+        self._any_value: dict[int, str] = {}  # by depth
 
     def rule(self, options: Iterable[str]) -> str:
         body = " | ".join(options)
@@ -122,7 +126,9 @@ class _Lark:
             return [(type_of(v), f"{_quoted(tags.write_value(v))} {close}") for v in values]
         if is_free_text(schema):
             opening = tags.open.partition("{key}")[0].strip()
-            return [("string", self._text(schema, tags.close, opening))]
+            others = () if types_of(schema) else {tag: kind for kind, tag in tags.others}.values()
+            text = "string", self._text(schema, tags.close, opening)
+            return [text, *((kind, f"{self._json(schema)} {close}") for kind in others)]
         # A string that needs JSON's checks has JSON's quotes, and so is not the tag's kind.
         kind = next((kind for kind in types_of(schema) if kind != "string"), "object")
         return [(kind, f"{self._json(schema)} {close}")]
@@ -134,6 +140,10 @@ class _Lark:
             nests = depth < _DEEPEST and len(self.lines) < _MOST_RULES
             if values := _listed(each):
                 options += [self._literal(keywords.write_value(value)) for value in values]
+            elif nests and not checks:
+                if depth not in self._any_value:
+                    self._any_value[depth] = self._keyword(_ANY_TYPE, keywords, depth)
+                options.append(self._any_value[depth])
             elif keywords.is_python:
                 options.append(self._json(each))
             elif is_free_text(each):
