@@ -1,4 +1,4 @@
-"""Two ways to run work beside other work."""
+"""Running work beside other work, and ending it."""
 
 import asyncio
 import threading
@@ -38,3 +38,10 @@ async def in_own_thread(work: Callable[[], T]) -> T:
 
     threading.Thread(target=run, name="slow work", daemon=True).start()
     return await asyncio.wrap_future(future)
+
+
+async def cancel_all(tasks: list[asyncio.Task[Any]]) -> None:
+    """Again and again, since redis-py swallows a cancel that meets one of its own timeouts."""
+    for _ in range(20):
+        if left := [task for task in tasks if task.cancel()]:
+            await asyncio.wait(left, timeout=0.05)

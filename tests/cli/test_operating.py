@@ -1,10 +1,15 @@
 """`purge`, `dead`, `status` and `--wait-for-worker`."""
 
+import asyncio
 import json
+import signal
 import subprocess
+from argparse import Namespace
+from contextlib import suppress
 
 import pytest
 
+from llmbus.cli.operating import on_queue
 from tests.support.commands import llmbus, running
 from tests.support.scripted import counted, scripted
 from tests.support.servers import RedisServer, free_port, wait_until
@@ -104,6 +109,33 @@ def test_what_a_killed_worker_held_is_waiting(bus):
     assert (reply["finish_reason"], bool(deltas), bus.leftovers()) == ("cancelled", True, [])
 
 
+def test_purge_ends_what_a_dead_worker_had_read_but_not_filed(bus):
+    names = [bus.submit(text="hi") for _ in range(300)]
+    bus.redis.xgroup_create(bus.key("requests"), "workers", 0)
+    bus.redis.xreadgroup("workers", "dead", {bus.key("requests"): ">"}, count=280)
+    assert llmbus("purge", bus=bus).stdout.endswith(": 300 cancelled\n")
+    assert {bus.result(name)["finish_reason"] for name in names} == {"cancelled"}
+
+
+def test_ctrl_c_ends_a_command_even_if_redis_py_swallows_a_cancel(bus):
+    went_on = []
+
+    async def work(redis, keys):
+        signal.raise_signal(signal.SIGINT)
+        with suppress(asyncio.CancelledError):
+            await asyncio.sleep(10)
+        await asyncio.sleep(10)
+        went_on.append(True)
+
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            on_queue(Namespace(redis_url=bus.url, queue=bus.queue), work)
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert not went_on
+
+
 def test_purge_relieves_a_full_redis(tmp_path):
     with RedisServer(tmp_path) as server:
         bus = Bus(server.url)
@@ -163,6 +195,15 @@ def test_a_retry_takes_no_id_from_another_request(start):
     assert (done.returncode, done.stdout) == (1, "")
     assert "done now belongs to another" in done.stderr and "holds a request busy" in done.stderr
     assert (bus.stored("done")[-1]["text"], status(bus)["dead"]) == ("other", 2)
+
+
+def test_a_retry_keeps_the_answer_of_a_request_that_was_sent_again(start):
+    bus, request = start(), {"id": "a", "text": "say fine"}
+    add_letter(bus, "a", request)
+    answer = bus.result(bus.submit(**request))
+    done = llmbus("dead", "retry", "a", bus=bus)
+    assert (done.returncode, bus.stored("a")) == (1, [answer])
+    assert "answered since" in done.stderr
 
 
 def test_a_workers_rights_are_enough_for_an_operator(tmp_path):

@@ -8,6 +8,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from llmbus.backends import digests, load_model
+from llmbus.settings import Settings
 from tests.support.adapters import save_adapter
 from tests.support.workers import thread_worker
 
@@ -60,6 +61,25 @@ def test_a_changed_file_changes_it(fingerprint, usual, copy, change, monkeypatch
     assert fingerprint(copy) == usual
     change(copy)
     assert fingerprint(copy) != usual
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "merges.txt",
+        "added_tokens.json",
+        "special_tokens_map.json",
+        "additional_chat_templates/a.jinja",
+    ],
+)
+def test_the_files_of_older_tokenizers_and_further_templates_count(tmp_path, name):
+    (tmp_path / "config.json").write_text("{}")
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    found = set()
+    for content in "ab":
+        (tmp_path / name).write_text(content)
+        found.add(digests.files_digest(Settings(model=str(tmp_path))))
+    assert len(found) == 2
 
 
 def test_quantization_template_and_adapter_change_it(fingerprint, usual, tiny, tmp_path):

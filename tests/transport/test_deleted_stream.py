@@ -52,3 +52,13 @@ def test_waiting_requests_are_told_what_happened_and_running_ones_finish(start):
         assert "deleted the request" in reply["error"]["message"]
     assert bus.result(bus.submit(text="hi"))["text"] == "hi"
     assert bus.leftovers() == []
+
+
+def test_deleting_the_consumer_group_loses_nothing(start):
+    bus = start("--max-batch", 1, "--lease", 1)
+    names = [bus.submit(text="slow 100", stream=True) for _ in range(3)]
+    wait_until(lambda: bus.redis.zcard(bus.key("waiting")) == 2)
+    bus.redis.xgroup_destroy(bus.key("requests"), "workers")
+    for name in names:
+        assert bus.result(name)["text"] == counted(100) and checked(bus.stored(name))
+    assert bus.leftovers() == []

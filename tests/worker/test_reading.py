@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from llmbus.protocol import read_request, splitting
+from llmbus.protocol import Request, read_request, reading, splitting
 from llmbus.protocol.requests import MAX_MESSAGE_BYTES
 
 USER = {"role": "user", "content": "a"}
@@ -137,3 +137,18 @@ def test_nor_does_one_that_is_too_large_to_parse():
     assert read(text | metadata).request.id is None
     assert read(metadata | {"id": "a1"} | text).request.id == "a1"
     assert read(text | {"id": "a1"} | metadata).request.id == "a1"
+
+
+@pytest.mark.parametrize("name", Request.__struct_fields__)
+def test_no_odd_value_is_a_fault_of_the_reader(name):
+    for value in ("null", "NULL", "nan", "", "{}", "[]", {}, [], [None], {"": None}, -1, True):
+        error = read({"text": "hi", name: value}).error
+        assert error is None or error.code == "bad_request"
+
+
+def test_a_fault_of_the_reader_fails_only_its_request(start, monkeypatch):
+    bus = start()
+    monkeypatch.setattr(reading, "check_variables", lambda *_: 1 / 0)
+    name = bus.submit(id="a", text="hi", chat_template_kwargs={"x": 1})
+    assert bus.result(name)["error"]["code"] == "internal"
+    assert bus.result(bus.submit(text="say next"))["text"] == "next"

@@ -16,8 +16,11 @@ _CONFIGS = ("config.json", "adapter_config.json", "params.json")
 _DECIDING = (
     ("*.safetensors", "*model*.bin"),
     ("tokenizer.json", "tekken.json", "*.model", "vocab.*"),
+    ("tokenizer.json", "merges.txt"),
     ("*.jinja", "chat_template.json"),
+    ("additional_chat_templates/*.jinja",),
     *[(name,) for name in (*_CONFIGS, "generation_config.json", "tokenizer_config.json")],
+    *[(name,) for name in ("added_tokens.json", "special_tokens_map.json")],
 )
 _KEPT_FROM = 64 << 20  # bytes; smaller files take a few milliseconds
 _PIECE = 1 << 20

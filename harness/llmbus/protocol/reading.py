@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import logging
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -23,6 +24,8 @@ from llmbus.protocol.requests import (
 )
 from llmbus.protocol.unknown_fields import inside, unknown_field
 from llmbus.protocol.values import check
+
+log = logging.getLogger(__name__)
 
 EXAMPLE = '. A valid message is {"text": "Hello"}'
 _MOST_WARNINGS = 10
@@ -50,7 +53,17 @@ class Incoming:
 
 
 def read_request(data: bytes) -> Incoming:
-    """Never raises: a bad message deserves a reply too."""
+    """Never raises: a message that did would end every worker that read it, in turn."""
+    try:
+        return _read(data)
+    except Exception as error:
+        log.exception("reading a message failed")
+        problem = f"reading this message failed ({type(error).__name__}); see the log"
+        failure = RequestError("internal", problem)
+        return Incoming(Request(id=splitting.find_id(data)), len(data), error=failure)
+
+
+def _read(data: bytes) -> Incoming:
     if len(data) > MAX_MESSAGE_BYTES:
         return too_large(data[: splitting.END_BYTES], data[-splitting.END_BYTES :], len(data))
     try:
@@ -75,7 +88,7 @@ def read_request(data: bytes) -> Incoming:
                 checked = check(name, value, _TYPES[name])
                 if values.setdefault(name, checked) != checked:
                     problems.append(f"{name} is given twice, with different values")
-                if name == "chat_template_kwargs":
+                if name == "chat_template_kwargs" and checked:
                     check_variables(name, checked)
                 inner += islice(inside(name, value), _MOST_WARNINGS)
             except ValueError as error:

@@ -17,11 +17,13 @@ if #redis.call('XRANGE', dead, letter, letter) == 0 then return 'gone' end
 local replaces = digest ~= '' and channel == ''
 if replaces then
   if redis.call('HGET', active, reply) then return 'running' end
-  local first = redis.call('XRANGE', reply, '-', '+', 'COUNT', 1)[1]
+  local events = redis.call('XRANGE', reply, '-', '+')
+  local first, last = events[1], events[#events]
   local fields = first and first[2] or {}
   for i = 1, #fields, 2 do
     if fields[i] == 'digest' and fields[i + 1] ~= digest then return 'reused' end
   end
+  if last and not last[2][2]:find('"error":{"code":', 1, true) then return 'answered' end
 end
 local entry = redis.call('XADD', requests, '*', 'json', json, 'v', format)
 if channel ~= '' then redis.call('HSET', job .. entry, 'channel', channel) end
@@ -32,6 +34,7 @@ return entry
 _PROBLEMS = {
     "gone": "someone else has just retried or dropped {}",
     "running": "the queue still holds a request {}; retry once a worker or purge has ended it",
+    "answered": "{} has been sent again and answered since; drop its letter",
     "reused": "the id {} now belongs to another request; retry once that reply has expired",
 }
 

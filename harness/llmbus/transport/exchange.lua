@@ -320,7 +320,8 @@ end
 local function file(arrival)
   local entry = arrival.entry
   local job = job_of(entry)
-  if job.reply or redis.call('XACK', K.requests, group, entry) == 0 then return end
+  -- A group that was made anew reads what has been filed already.
+  if job.holder or redis.call('XACK', K.requests, group, entry) == 0 or job.reply then return end
   if arrival.cancels then
     cancel(arrival.id, entry)
     return remove(entry, job)
@@ -363,7 +364,7 @@ end
 local function recover()
   for _, pending in ipairs(redis.call('XPENDING', K.requests, group, '-', '+', 20000, me)) do
     local entry, job = pending[1], job_of(pending[1])
-    if not job.reply then
+    if not job.holder then
       read_again(entry)
     elseif tonumber(job.call) > call.last_answered then
       release(entry, job)
@@ -376,7 +377,7 @@ local function reclaim()
   local idle = redis.call('XPENDING', K.requests, group, 'IDLE', limits.lease, '-', '+', 1000)
   for _, pending in ipairs(idle) do
     local entry, job = pending[1], job_of(pending[1])
-    if not job.reply then
+    if not job.holder then
       read_again(entry)
     elseif pending[3] >= tonumber(job.lease) then
       strike(entry, job)
@@ -464,6 +465,13 @@ local function seize_running()
   signal('cancel')
 end
 
+-- What others have read but not filed. A purge cannot wait for their leases to end.
+local function read_unfiled()
+  for _, pending in ipairs(redis.call('XPENDING', K.requests, group, '-', '+', 20000)) do
+    if not redis.call('HGET', K.job .. pending[1], 'holder') then read_again(pending[1]) end
+  end
+end
+
 -- One at a time, since nothing tells an entry's size before it is read.
 local function read_new()
   while #unfiled < limits.batch and answer_bytes < limits.batch_bytes do
@@ -509,6 +517,7 @@ if beat and beat.reclaim then reclaim() end
 if call.purge and call.purge.running then seize_running() end
 if call.taking then
   more = take_all()
+  if call.purge then read_unfiled() end
   read_new()
 elseif call.purge or (beat and beat.leaving) then
   forget(me)

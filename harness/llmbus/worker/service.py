@@ -10,7 +10,7 @@ from typing import Any
 
 from llmbus.backends import load_model
 from llmbus.backends.interface import Model
-from llmbus.concurrency import in_own_thread
+from llmbus.concurrency import cancel_all, in_own_thread
 from llmbus.connections import REDIS_ERRORS, connect, refusal, without_secrets
 from llmbus.engine.thread import Engine
 from llmbus.keys import Keys
@@ -95,7 +95,7 @@ class Worker:
             finally:
                 if self._transports:
                     await self._transports.abandon(failure)
-                await _cancel(self._tasks)
+                await cancel_all(self._tasks)
 
     async def _start(self, cleanup: contextlib.AsyncExitStack) -> None:
         settings, began = self._settings, time.monotonic()
@@ -210,13 +210,6 @@ class Worker:
         await asyncio.wait(waiting, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
         if self.failure.done():
             self.failure.result()
-
-
-async def _cancel(tasks: list[asyncio.Task[Any]]) -> None:
-    """Again and again, since redis-py swallows a cancel that meets one of its own timeouts."""
-    for _ in range(20):
-        if left := [task for task in tasks if task.cancel()]:
-            await asyncio.wait(left, timeout=0.05)
 
 
 async def _check_login(redis: Any) -> None:
