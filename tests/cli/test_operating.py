@@ -228,7 +228,8 @@ def test_a_workers_rights_are_enough_for_an_operator(tmp_path):
             add_letter(bus, name, {"id": name, "text": "hi"}, channel)
         for action in (["list"], ["retry", "b", "c"], ["drop", "d"]):
             assert llmbus("dead", *action, *url, bus=bus).returncode == 0
-        assert bus.redis.acl_log() == []
+        # From Redis 7.2 on, redis-py introduces itself, and does not mind a refusal.
+        assert {entry["object"] for entry in bus.redis.acl_log()} <= {"client|setinfo"}
 
         bus.redis.execute_command("ACL", "SETUSER", "operator", "-evalsha")
         assert "has the ACL that is needed" in llmbus("purge", *url, bus=bus).stderr
