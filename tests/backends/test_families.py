@@ -24,6 +24,14 @@ from tests.support.actors import Says, acting
 
 OSLO = [("weather", {"city": "Oslo", "days": 2})]
 NOTE = [("note", {"-n": [{"größe": "a"}, 1.5], "z": 2})]
+LOOSE = {
+    "type": "function",
+    "function": {
+        "name": "note",
+        "description": "Keeps any",
+        "parameters": {"type": "object", "properties": {}},
+    },
+}
 CALL = json.dumps({"name": "weather", "arguments": OSLO[0][1]})
 ANALYSIS = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
 PERSON = {
@@ -130,11 +138,13 @@ def test_tools_with_a_schema_give_a_call_or_an_answer_that_fits(ask, name):
 
 
 @pytest.mark.parametrize("name", MAIN)
-@pytest.mark.parametrize("calls", [OSLO, NOTE], ids=["strict", "beside a strict one"])
-def test_a_held_call_that_is_right_is_left_as_the_model_writes_it(start, name, calls):
-    loose = {"type": "function", "function": {"name": "note", "description": "Keeps any"}}
-    loose["function"]["parameters"] = {"type": "object", "properties": {}}
-    said = model_writes(name, as_message(calls), [*TOOLS, loose])
+@pytest.mark.parametrize(
+    ("calls", "loose"),
+    [(OSLO, []), (OSLO, [LOOSE]), (NOTE, [LOOSE])],
+    ids=["all strict", "strict", "beside a strict one"],
+)
+def test_a_held_call_that_is_right_is_left_as_the_model_writes_it(start, name, calls, loose):
+    said = model_writes(name, as_message(calls), TOOLS + loose)
     if name == GPT_OSS:
         header = f"<|channel|>commentary to=functions.{calls[0][0]} <|constrain|>json<|message|>"
         said = header + said[said.index("{") :]
@@ -148,7 +158,7 @@ def test_a_held_call_that_is_right_is_left_as_the_model_writes_it(start, name, c
     load = acting(goes_on, source_of(name))
     model = load.backend
     strict = [tool | {"function": tool["function"] | {"strict": True}} for tool in TOOLS]
-    assert calls_of(start(load=load).ask(messages=[QUESTION], tools=[*strict, loose])) == calls
+    assert calls_of(start(load=load).ask(messages=[QUESTION], tools=strict + loose)) == calls
     assert [job.constraint is not None for job in model.jobs] == [False, True]
 
 

@@ -48,7 +48,8 @@ def _files(source: str) -> list[Path]:
             return []
         folder = Path(config).parent
     groups = ([sorted(folder.glob(pattern)) for pattern in group] for group in _DECIDING)
-    return [file for group in groups for file in next(filter(None, group), [])]
+    files = (file for group in groups for file in next(filter(None, group), []))
+    return list(dict.fromkeys(files))  # tokenizer.json leads two groups
 
 
 def _of_file(file: Path, disk: DiskCache | None) -> str:

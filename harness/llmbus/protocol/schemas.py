@@ -53,8 +53,13 @@ def types_of(branch: Schema) -> list[str]:
     """None, if it allows any."""
     if isinstance(branch.get("type"), str):
         return [branch["type"]]
+    return list(map(type_of, values_of(branch)))
+
+
+def values_of(branch: Schema) -> list[Any]:
+    """Those that it lists, if any."""
     values = [branch["const"]] if "const" in branch else branch.get("enum")
-    return list(map(type_of, values)) if isinstance(values, list) else []
+    return values if isinstance(values, list) else []
 
 
 def is_free_text(branch: Schema) -> bool:

@@ -3,7 +3,7 @@
 import contextlib
 from typing import Any
 
-from llmbus.protocol.schemas import Schema, branches, is_free_text, type_of, types_of
+from llmbus.protocol.schemas import Schema, branches, is_free_text, type_of, types_of, values_of
 from llmbus.text.dialects.literals import read_literal
 
 
@@ -45,11 +45,13 @@ def _options(schema: Any, root: Schema) -> list[Schema]:
 
 def _with_parts(schema: Schema, root: Schema) -> Schema:
     """What the parts of its `allOf` say, where they leave no choice."""
+    if "allOf" not in schema:
+        return schema
     parts = (branches(part, root) for part in _listed(schema, "allOf"))
     merged: Schema = {}
     for part in [*(found[0] for found in parts if len(found) == 1), schema]:
         merged |= part | {"properties": _properties(merged) | _properties(part)}
-    return merged if "allOf" in schema else schema
+    return merged
 
 
 def _of_key(options: list[Schema], key: str) -> Schema:
@@ -77,7 +79,7 @@ def _listed(schema: Schema, keyword: str) -> list[Any]:
 
 
 def _from_unquoted(text: str, options: list[Schema], wanted: set[str]) -> Any:
-    if any(text == option.get("const") or text in _listed(option, "enum") for option in options):
+    if any(text in values_of(option) for option in options):
         return text
     try:
         value = read_literal(text)
