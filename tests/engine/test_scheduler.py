@@ -14,12 +14,15 @@ from llmbus.backends.common.resources import step_budget
 from llmbus.engine.batch import CacheSpec
 from llmbus.engine.drafts import Drafter
 from llmbus.engine.jobs import Job
-from llmbus.engine.pages import BlockTable, PageTable
+from llmbus.engine.pages import PageTable
 from llmbus.engine.scheduler import Budget, Scheduler
+from llmbus.engine.sequences import BlockTable
 from llmbus.settings import Settings
 
 PAGE = 4
 PAGED = {"shares_prefix": True, "rolls_back": True, "forks": True}
+WINDOWED = PAGED | {"window": 6, "window_pages": 12}
+RECURRENT = PAGED | {"states": 30, "message_ends": frozenset({0})}
 
 
 def next_token(tokens):
@@ -47,6 +50,8 @@ class Simulation:
         self.scheduler = Scheduler(self.cache, budget, self.release, clock=lambda: self.now)
         self.table = self.scheduler.table
         self.slots = {}
+        self.window_slots = {}
+        self.recurrent = {}  # by slot, the tokens that its state has been through
         self.states = {}  # by sequence, the tokens that it has been through
         self.rows = 0
 
@@ -63,8 +68,10 @@ class Simulation:
         self.now += self.seconds(batch.spans)
         for source, target in batch.forks:
             self.states[target] = self.states[source]
-        for source, target in batch.copies:
-            self.slots |= {(target, slot): self.slots.get((source, slot)) for slot in range(PAGE)}
+        for slots, copies in (self.slots, batch.copies), (self.window_slots, batch.window_copies):
+            for source, target in copies:
+                slots |= {(target, slot): slots.get((source, slot)) for slot in range(PAGE)}
+        self.check_writes(batch.spans)
         texts = [self.compute(span) for span in batch.spans]
         for span, text in zip(batch.spans, texts, strict=True):
             sequence, new = self.scheduler.sequences[span.sequence], []
@@ -90,14 +97,38 @@ class Simulation:
         if not self.cache.shares_prefix:
             assert self.states.get(span.sequence, []) == tokens[: span.start]
         self.states[span.sequence] = tokens
-        for position in range(span.end) if self.cache.shares_prefix else ():
-            slot = span.pages[position // PAGE], position % PAGE
-            content = sequence.job.adapter, tokens[: position + 1]
-            if position >= span.start:
-                assert position // PAGE >= sequence.blocks.shared, "wrote to a shared page"
-                self.slots[slot] = content
-            assert self.slots[slot] == content
+        if limit := self.cache.short_limit:
+            assert span.long == (max(sequence.inputs, span.end) > limit)
+
+        def content(end):
+            return sequence.job.adapter, span.long, tokens[:end]
+
+        def attend(slots, pages, first):
+            for position in range(first, span.end):
+                slot = pages[position // PAGE], position % PAGE
+                if position >= span.start:
+                    assert position // PAGE >= sequence.blocks.shared, "wrote to a shared page"
+                    slots[slot] = content(position + 1)
+                assert slots[slot] == content(position + 1)
+
+        if self.cache.shares_prefix:
+            attend(self.slots, span.pages, 0)
+        if self.cache.window:
+            attend(self.window_slots, span.window_pages, max(0, span.start + 1 - self.cache.window))
+            assert len(sequence.blocks.window) <= 4 and max(span.window_pages) < self.cache.window_pages
+        if self.cache.states:
+            assert self.recurrent.get(span.state, content(0)) == content(span.start)
+            for position, slot in span.saves:
+                assert span.start < position <= span.end and slot < self.cache.states
+                self.recurrent[slot] = content(position)
         return tokens
+
+    def check_writes(self, spans):
+        """A runner may compute the spans in any order, or at once."""
+        written = Counter(slot for span in spans for _, slot in span.saves)
+        assert set(written.values()) <= {1}
+        for span in spans:
+            assert span.state not in written.keys() - dict(span.saves).values()
 
     def check_pages(self):
         running = self.scheduler.running
@@ -146,11 +177,22 @@ budgets = st.builds(
 )
 
 
-@settings(max_examples=300)
+windowed = st.builds(
+    lambda window, pages: PAGED | {"window": window, "window_pages": pages},
+    st.integers(1, 6),
+    st.integers(4, 20),
+)
+recurrent = st.builds(lambda slots: RECURRENT | {"states": slots}, st.integers(2, 20))
+others = st.sampled_from(
+    [PAGED, PAGED | {"short_limit": 13}, {"forks": True, "takes_chunks": False}, {}]
+)
+
+
+@settings(max_examples=900)
 @given(
     st.integers(10, 30),
     budgets,
-    st.sampled_from([PAGED, {"forks": True, "takes_chunks": False}, {}]),
+    windowed | recurrent | others,
     st.lists(jobs | sequels | st.sampled_from(["step"] * 4 + ["abort"])),
 )
 def test_any_history_gives_every_job_its_uninterrupted_tokens(pages, budget, abilities, actions):
@@ -175,7 +217,10 @@ def test_any_history_gives_every_job_its_uninterrupted_tokens(pages, budget, abi
             sequences.remove(live[0])
     simulation.finish()
     assert [s.tokens for s in sequences] == [uninterrupted(s.job) for s in sequences]
-    assert simulation.scheduler.snapshots.make_available(pages)
+    table = simulation.table
+    assert not simulation.scheduler.snapshots.drop_until(lambda: False)
+    for pool in table, getattr(table, "windows", table), getattr(table, "slots", table):
+        assert pool.available == pool.capacity, "something was never given back"
     assert not simulation.states, "a sequence was never released"
 
 
@@ -196,12 +241,45 @@ def test_the_cache_returns_only_pages_that_hold_the_same_prefix(prompts):
         table.release(blocks)
 
 
-def test_prompts_that_arrive_together_compute_their_common_prefix_once():
-    simulation = Simulation(100, Budget(8, 16, 16))
+@pytest.mark.parametrize("abilities", [PAGED, WINDOWED | {"window_pages": 50}, RECURRENT])
+@pytest.mark.parametrize("own", [2, 12])
+def test_prompts_that_arrive_together_compute_their_common_prefix_once(abilities, own):
+    simulation = Simulation(200, Budget(8, 16, 16), abilities)
     for i in range(8):
-        simulation.add(Job([1] * 40 + [i % 3, i // 3], 1))
+        simulation.add(Job([1] * 40 + [3 + i] * own, 1))
     simulation.finish()
-    assert simulation.rows == 40 + 8 * 2
+    assert simulation.rows == 40 + 8 * own
+
+
+def first_start(simulation, prompt, new_tokens=1):
+    simulation.add(Job(prompt, new_tokens))
+    start = simulation.step()[0].start
+    simulation.finish()
+    return start
+
+
+def test_states_are_kept_at_the_ends_of_the_first_message_the_last_and_the_reply():
+    simulation = Simulation(200, Budget(8, 8, 8), RECURRENT)
+    system, question, opening = [5] * 13 + [0], [6] * 30 + [0], [7] * 9
+    first = simulation.add(Job(system + question + opening, 40))
+    simulation.finish()
+    assert first_start(simulation, system + [8] * 20) == 12
+    assert first_start(simulation, system + question + [8] * 20) == 44  # its thoughts are dropped
+    assert first_start(simulation, first.tokens + [8] * 20) == 92
+    assert first_start(simulation, first.tokens[:-4] + [8] * 20) == 88  # some are taken back
+
+
+def test_a_state_is_kept_where_two_texts_have_parted():
+    simulation = Simulation(200, Budget(8, 64, 64), RECURRENT)
+    assert [first_start(simulation, [5] * 22 + [own] * 20) for own in (6, 7, 8)] == [0, 0, 20]
+
+
+def test_a_prefix_is_reused_as_far_as_its_window_is_cached():
+    simulation = Simulation(200, Budget(8, 64, 64), WINDOWED)
+    text = list(range(3, 103))  # twice what the window pages can hold
+    assert first_start(simulation, text) == 0
+    assert first_start(simulation, [*text[:80], 1, 1]) == 80
+    assert first_start(simulation, [*text[:20], 1, 1]) == 0
 
 
 def test_a_next_turn_computes_only_what_is_new():

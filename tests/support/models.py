@@ -14,6 +14,19 @@ from llmbus.settings import Settings
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEVICE = os.environ.get("LLMBUS_TEST_DEVICE", "cpu")  # `make test-gpu` sets cuda
 TINY_VOCABULARY = 259
+TINY_SIZES = {
+    "vocab_size": TINY_VOCABULARY,
+    "hidden_size": 48,
+    "intermediate_size": 100,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 4096,
+    "initializer_range": 0.15,
+    "bos_token_id": 0,
+    "pad_token_id": 0,
+    "eos_token_id": 2,
+}
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
@@ -36,26 +49,21 @@ def tiny_tokenizer(chat_template=CHATML):
 
 
 def save_tiny(folder, model_type="llama", **overrides):
-    """Saves a random model. Its norms and biases are random too, so that a mix-up shows."""
-    sizes = {
-        "vocab_size": TINY_VOCABULARY,
-        "hidden_size": 48,
-        "intermediate_size": 100,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 6,
-        "num_key_value_heads": 2,
-        "max_position_embeddings": 4096,
-        "initializer_range": 0.15,
-        "bos_token_id": 0,
-        "pad_token_id": 0,
-        "eos_token_id": 2,
-    }
+    """An override of `...` leaves that size out."""
+    sizes = {key: value for key, value in (TINY_SIZES | overrides).items() if value is not ...}
+    config = transformers.AutoConfig.for_model(model_type, **sizes)
+    return save_random(folder, transformers.AutoModelForCausalLM, config)
+
+
+def save_random(folder, loader, config):
+    """Its norms, biases and scales are random too, so that a mix-up shows."""
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(model_type, **sizes | overrides)
-    model = transformers.AutoModelForCausalLM.from_config(config)
-    for parameter in model.parameters():
-        if parameter.ndim == 1:
-            parameter.data += 0.1 * torch.randn_like(parameter)
+    model = loader.from_config(config)
+    for name, tensor in model.state_dict().items():
+        if tensor.ndim == 1:
+            tensor += 0.1 * torch.randn_like(tensor)
+        if name.endswith("A_log"):  # or a recurrent state would forget all within a token or two
+            tensor -= 5
     model.save_pretrained(folder)
     tiny_tokenizer().save_pretrained(folder)
     return str(folder)

@@ -16,6 +16,12 @@ class CacheSpec:
     rolls_back: bool = False  # a span may start before the last one's end, as after a wrong draft
     forks: bool = False  # it obeys a batch's `forks` and `copies`
     takes_chunks: bool = True  # otherwise a prompt comes whole, and stalls the streams beside it
+    # A cache that shares prefixes may have sliding windows or recurrent states, though not both.
+    window: int = 0  # tokens
+    window_pages: int = 0
+    states: int = 0  # slots
+    message_ends: frozenset[int] = frozenset()  # tokens, at which a state is worth keeping
+    short_limit: int = 0  # a text of more tokens than this has other keys, from its first on
 
     @property
     def tokens(self) -> int:
@@ -46,6 +52,10 @@ class Span:
     prompt_length: int  # what an encoder reads
     adapter: Adapter | None = None
     cache_key: str | None = None
+    long: bool = False  # its text is past the cache's short limit
+    window_pages: tuple[int, ...] = ()  # like `pages`; those before the window are 0
+    state: int | None = None  # the slot of its recurrent state at `start`; None at position 0
+    saves: tuple[tuple[int, int], ...] = ()  # a position, and a slot for the state up to there
 
     @property
     def end(self) -> int:
@@ -68,3 +78,4 @@ class StepBatch:
     spans: tuple[Span, ...]
     forks: tuple[Copy, ...] = ()  # of sequences, for whatever state is not in pages
     copies: tuple[Copy, ...] = ()  # of pages
+    window_copies: tuple[Copy, ...] = ()

@@ -1,125 +1,123 @@
 """The page table, which is also the prefix cache.
 
 A full page is cached under its tokens and the page before it, so the cached pages form a tree and
-a look-up walks down it. Invariants:
+a look-up walks down it. Whoever uses a page uses its ancestors too, so a page goes idle no later
+than its parent, and evicting the longest idle page never orphans another.
 
-- Every page is in exactly one state: free, in use, or idle (cached and unused).
-- Whoever uses a page uses its ancestors too, so a page goes idle no later than its parent, and
-  evicting the longest idle page never orphans another.
+`windows.py` and `states.py` extend it for layers that keep less than the whole past.
 """
 
-from collections import OrderedDict
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence as Many
+from itertools import count
+
+from llmbus.engine.batch import Span
+from llmbus.engine.pool import Pool
+from llmbus.engine.sequences import BlockTable, Sequence
 
 # The page before (at the root, the job's cache key), and this page's tokens.
 _Key = tuple[int | str | None, tuple[int, ...]]
-
-
-@dataclass
-class BlockTable:
-    """The pages of one sequence. The first `shared` of them are in the cache."""
-
-    cache_key: str | None
-    pages: list[int] = field(default_factory=list)
-    shared: int = 0
 
 
 class PageTable:
     def __init__(self, pages: int, page_tokens: int) -> None:
         self.capacity = pages
         self.page_tokens = page_tokens
-        self._touched = 0  # pages from here on have never been used, and so take no memory
-        self._free: list[int] = []
-        self._users: dict[int, int] = {}
-        self._idle: OrderedDict[int, None] = OrderedDict()
-        self._by_key: dict[_Key, int] = {}
-        self._key_of: dict[int, _Key] = {}
+        self._pages = Pool(pages)
+        # A page's number passes to other text. A serial names one prefix for good.
+        self._serials: dict[int, int] = {}
+        self._next_serial = count()
 
     @property
     def available(self) -> int:
-        return self.capacity - len(self._users)
+        return self._pages.available
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_tokens)
 
-    def missing(self, blocks: BlockTable, tokens: int) -> int:
-        """How many more pages `blocks` needs to hold `tokens` tokens."""
-        return self.pages_for(tokens) - len(blocks.pages)
+    def reuse(self, blocks: BlockTable, tokens: Many[int], limit: int) -> None:
+        """Takes the cached pages that continue `blocks` within the first `limit` tokens."""
+        self._share_all(blocks, self._cached(blocks, tokens, limit))
 
-    def reuse(self, blocks: BlockTable, tokens: Sequence[int], limit: int) -> None:
-        """Takes every cached page that continues `blocks` within the first `limit` tokens."""
-        while blocks.shared < limit // self.page_tokens:
-            page = self._by_key.get(self.next_key(blocks, tokens))
-            if page is None:
-                return
-            self._share(blocks, page)
+    def begin(self, sequence: Sequence) -> None:
+        """Hears that a sequence starts to run."""
+
+    def lead(self, sequence: Sequence, followers: Many[Sequence], end: int) -> None:
+        """Hears that it computes up to `end`, and that others wait for its next page."""
+
+    def fits(self, blocks: BlockTable, tokens: int, spare: int = 0) -> bool:
+        """Whether `blocks` can grow to `tokens` tokens in all, and leave `spare` pages."""
+        return self.pages_for(tokens) - len(blocks.pages) + spare <= self.available
 
     def grow(self, blocks: BlockTable, tokens: int) -> bool:
         """Makes room for `tokens` tokens in all; or changes nothing and returns False."""
-        missing = self.missing(blocks, tokens)
-        if missing > self.available:
+        if not self.fits(blocks, tokens):
             return False
-        for _ in range(missing):
-            page = self._take()
-            self._use(page)
-            blocks.pages.append(page)
+        while len(blocks.pages) < self.pages_for(tokens):
+            blocks.pages.append(self._pages.take())
         return True
 
-    def publish(self, blocks: BlockTable, tokens: Sequence[int], computed: int) -> None:
+    def reach(self, blocks: BlockTable) -> int:
+        """The position where its next span must end, at the latest."""
+        return len(blocks.pages) * self.page_tokens
+
+    def grow_for_draft(self, blocks: BlockTable, start: int, length: int) -> int:
+        """How many tokens of a draft it has made room for."""
+        return min(length, self.reach(blocks) - start) if self.grow(blocks, start + length) else 0
+
+    def locate(self, blocks: BlockTable, span: Span) -> Span:
+        """Adds what a runner needs besides the pages."""
+        return span
+
+    def publish(self, blocks: BlockTable, tokens: Many[int], computed: int) -> None:
         """Caches the full pages among the first `computed` tokens."""
         while blocks.shared < computed // self.page_tokens:
-            key = self.next_key(blocks, tokens)
-            # If another sequence got there first, its copy is the one to keep.
-            page = self._by_key.setdefault(key, blocks.pages[blocks.shared])
-            self._key_of[page] = key
-            self._share(blocks, page)
+            own = blocks.pages[blocks.shared]
+            page = self._pages.keep(self.next_key(blocks, tokens), own)
+            if page == own:
+                self._serials[page] = next(self._next_serial)
+            self._share_all(blocks, [page])
 
     def release(self, blocks: BlockTable) -> None:
         while blocks.pages:
-            self._leave(blocks.pages.pop())
+            self._pages.leave(blocks.pages.pop())
         blocks.shared = 0
 
     def release_shared(self, blocks: BlockTable) -> None:
-        """Leaves `blocks` with only the pages that are its own."""
+        """Leaves `blocks` with only what a fork needs and the cache does not have."""
         while blocks.shared:
             blocks.shared -= 1
-            self._leave(blocks.pages.pop(blocks.shared))
+            self._pages.leave(blocks.pages.pop(blocks.shared))
 
-    def next_key(self, blocks: BlockTable, tokens: Sequence[int]) -> _Key:
-        start = blocks.shared * self.page_tokens
+    def fork_start(self, blocks: BlockTable, tokens: Many[int], limit: int) -> int:
+        """Where the cached pages end that a fork could build on."""
+        return blocks.shared * self.page_tokens
+
+    def fork(self, blocks: BlockTable, tokens: Many[int], source: BlockTable, at: int) -> None:
+        """Readies `blocks` to go on from `source`, whose own pages begin `at` that fork start."""
+
+    def next_key(self, blocks: BlockTable, tokens: Many[int]) -> _Key:
         before = blocks.pages[blocks.shared - 1] if blocks.shared else blocks.cache_key
-        return before, tuple(tokens[start : start + self.page_tokens])
+        return before, self._tokens_of(tokens, blocks.shared)
 
-    def _share(self, blocks: BlockTable, page: int) -> None:
-        """Makes a cached page the next of `blocks`, in place of its own if it has one."""
-        self._use(page)
-        place = slice(blocks.shared, blocks.shared + 1)
-        for own in blocks.pages[place]:
-            self._leave(own)
-        blocks.pages[place] = [page]
-        blocks.shared += 1
+    def _tokens_of(self, tokens: Many[int], index: int) -> tuple[int, ...]:
+        return tuple(tokens[index * self.page_tokens : (index + 1) * self.page_tokens])
 
-    def _take(self) -> int:
-        if self._free:
-            return self._free.pop()
-        if self._touched < self.capacity:
-            self._touched += 1
-            return self._touched - 1
-        page, _ = self._idle.popitem(last=False)
-        del self._by_key[self._key_of.pop(page)]
-        return page
+    def _cached(self, blocks: BlockTable, tokens: Many[int], limit: int) -> list[int]:
+        found: list[int] = []
+        key = self.next_key(blocks, tokens)
+        for index in range(blocks.shared, limit // self.page_tokens):
+            if (page := self._pages.find(key)) is None:
+                break
+            found.append(page)
+            key = page, self._tokens_of(tokens, index + 1)
+        return found
 
-    def _use(self, page: int) -> None:
-        self._users[page] = self._users.get(page, 0) + 1
-        self._idle.pop(page, None)
-
-    def _leave(self, page: int) -> None:
-        self._users[page] -= 1
-        if self._users[page]:
-            return
-        del self._users[page]
-        if page in self._key_of:
-            self._idle[page] = None
-        else:
-            self._free.append(page)
+    def _share_all(self, blocks: BlockTable, pages: Many[int]) -> None:
+        """Makes cached pages the next of `blocks`, in place of any of its own."""
+        for page in pages:
+            self._pages.use(page)
+            place = slice(blocks.shared, blocks.shared + 1)
+            for own in blocks.pages[place]:
+                self._pages.leave(own)
+            blocks.pages[place] = [page]
+            blocks.shared += 1

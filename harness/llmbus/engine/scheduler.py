@@ -8,41 +8,14 @@ from collections.abc import Callable, Container
 from dataclasses import dataclass
 from itertools import count
 
-from llmbus.engine.batch import CacheSpec, Copy, History, Span, StepBatch
-from llmbus.engine.drafts import Drafter
+from llmbus.engine.batch import CacheSpec, History, Span, StepBatch
 from llmbus.engine.jobs import Job
 from llmbus.engine.pacing import Pacer, Room
-from llmbus.engine.pages import BlockTable, PageTable
+from llmbus.engine.pages import PageTable
+from llmbus.engine.sequences import Sequence
 from llmbus.engine.snapshots import Snapshots
-
-
-class Sequence:
-    def __init__(self, job: Job, turn: int) -> None:
-        self.id = turn
-        self.job = job
-        self.tokens = [*job.prompt, *job.generated]  # only ever grows, which `History` needs
-        self.limit = len(self.tokens) + job.max_new_tokens
-        self.blocks = BlockTable(job.cache_key)
-        self.computed = 0  # tokens whose keys and values are in `blocks`
-        # The first position whose logits are still wanted. Cached pages hold no logits.
-        self.wanted = len(self.tokens) - 1 if job.score_from is None else job.score_from - 1
-        self.turn = turn
-        self.request = job.request or turn
-        self.place = 0  # among the sequences of its request
-        self.slice_began: float | None = None  # at its first output since it was admitted
-        self.yielded = -math.inf  # when its last time slice ended
-        self.drafter: Drafter | None = None
-        self.draft: tuple[int, ...] = ()  # what this step computes behind `tokens`
-
-    @property
-    def rank(self) -> tuple[int, int, int]:
-        """Every request's first job goes before any request's second."""
-        return -self.job.priority, self.place, self.turn
-
-    @property
-    def inputs(self) -> int:
-        """How many tokens go through the model. The last token of all never does."""
-        return min(len(self.tokens), self.limit - 1)
+from llmbus.engine.states import StateTable
+from llmbus.engine.windows import WindowTable
 
 
 @dataclass(frozen=True)
@@ -85,8 +58,8 @@ class Scheduler:
     ) -> None:
         """`release` hears the id of each sequence whose cached state is no longer needed."""
         self.cache = cache
-        self.table = PageTable(cache.pages, cache.page_tokens)
-        self.snapshots = Snapshots(self.table, release)
+        self.table = _table_for(cache)
+        self.snapshots = Snapshots(cache, self.table, release)
         self.budget = budget
         self.running: list[Sequence] = []  # best rank first
         self.waiting: list[Sequence] = []  # likewise; these hold no pages
@@ -117,8 +90,8 @@ class Scheduler:
         """Removes a sequence that has ended well, so that others may go on from its tokens."""
         unshared = sequence.computed - sequence.blocks.shared * self.table.page_tokens
         # One page is cheap to keep. A whole state is worth it only for a beam, which will go on.
-        worth_keeping = self.cache.shares_prefix or sequence.job.branches
-        if self.cache.forks and unshared and worth_keeping:
+        is_cheap = self.cache.shares_prefix and not self.cache.states
+        if self.cache.forks and unshared and (is_cheap or sequence.job.branches):
             self.running.remove(sequence)
             self._forget(sequence)
             self.snapshots.keep(sequence.id, sequence.tokens[: sequence.computed], sequence.blocks)
@@ -130,12 +103,17 @@ class Scheduler:
 
         The `resting` sequences keep their pages, and sit this step out.
         """
+        for sequence in list(self.running):
+            if sequence.blocks.cache_key != self._cache_key(sequence):
+                self._suspend(sequence)
+            elif sequence.inputs - sequence.computed > 1:
+                self._catch_up(sequence)
         before = set(self.running)
         self._admit()
         self._make_room()
         active = [s for s in self.running if s.id not in resting]
         # Only now, since making room may drop a snapshot or suspend a newcomer.
-        forks, copies = self._fork([s for s in active if s not in before])
+        forks = self.snapshots.fork([s for s in active if s not in before])
         shares = self._shares(active)
         streams = [s for s in active if s.inputs - s.computed == 1 and shares.grant(s, 1)]
         spans = [self._span(sequence, 1) for sequence in streams]
@@ -147,7 +125,8 @@ class Scheduler:
             guesses = self.budget.free_rows // len(streams) - 1 if streams and quiet else 0
             spans = [self._with_draft(span, guesses, room) for span in spans]
         self._pacer.begin(spans)
-        return StepBatch(tuple(spans), tuple(forks), tuple(copies))
+        located = (self.table.locate(self.sequences[span.sequence].blocks, span) for span in spans)
+        return StepBatch(tuple(located), *forks)
 
     def record(self, span: Span, tokens: list[int]) -> None:
         """Notes that `span` was computed and yielded `tokens`."""
@@ -196,24 +175,21 @@ class Scheduler:
 
     def _chunks(self, active: list[Sequence], room: Room, shares: _Shares) -> list[Span]:
         """Of prompts, by rank, until the step is full."""
-        spans = []
-        filling: set[tuple[object, ...]] = set()
+        # Of prompts that go on alike, one computes the page and the rest find it cached.
+        alike: dict[object, list[Sequence]] = {}
         for sequence in active:
-            if sequence.inputs - sequence.computed == 1:
-                continue
-            self._catch_up(sequence)
-            # Of prompts that go on alike, one computes the page and the rest find it cached.
-            next_page = self._next_page(sequence)
-            if next_page in filling:
-                continue
-            if next_page is not None:
-                filling.add(next_page)
-            left = shares.grant(sequence, sequence.inputs - sequence.computed)
+            if sequence.inputs - sequence.computed != 1:
+                alike.setdefault(self._next_page(sequence) or sequence, []).append(sequence)
+        spans = []
+        for sequence, *followers in alike.values():
+            end = min(sequence.inputs, self.table.reach(sequence.blocks))
+            left = shares.grant(sequence, end - sequence.computed)
             if length := room.fitting(sequence.computed, left):
                 if not self.cache.takes_chunks:
                     length = max(length, sequence.wanted + 1 - sequence.computed)
                 room.take(sequence.computed, length)
                 spans.append(self._span(sequence, length))
+                self.table.lead(sequence, followers, spans[-1].end)
             if length < left:
                 break
         return spans
@@ -232,6 +208,7 @@ class Scheduler:
             prompt_length=job.score_from or len(job.prompt),
             adapter=job.adapter,
             cache_key=sequence.blocks.cache_key,
+            long=self._is_long(sequence),
         )
 
     def _with_draft(self, span: Span, guesses: int, room: Room) -> Span:
@@ -239,13 +216,15 @@ class Scheduler:
         if sequence.drafter is None or span.end < len(sequence.tokens):
             return span
         most = sequence.limit - len(sequence.tokens) - 1
+        if self.cache.short_limit and not span.long:
+            most = min(most, self.cache.short_limit - span.end)
         draft = sequence.drafter.propose(
             sequence.tokens, min(most, guesses), most_forced=room.fitting(span.end, most)
         )
-        if not draft or not self.table.grow(sequence.blocks, span.end + len(draft)):
+        if not (length := draft and self.table.grow_for_draft(sequence.blocks, span.end, len(draft))):
             return span
-        room.take(span.end, len(draft))
-        sequence.draft = draft
+        room.take(span.end, length)
+        sequence.draft = draft[:length]
         return self._span(sequence, len(span.tokens))
 
     def _admit(self) -> None:
@@ -258,13 +237,15 @@ class Scheduler:
 
     def _place(self, sequence: Sequence) -> bool:
         """Reserves pages for all known tokens, unless running sequences are about to need them."""
-        self.table.reuse(sequence.blocks, sequence.tokens, sequence.wanted)
-        missing = self.table.missing(sequence.blocks, sequence.inputs)
-        if not self.snapshots.make_available(missing + len(self.running)):
-            self.table.release(sequence.blocks)
+        blocks, spare = sequence.blocks, len(self.running)
+        blocks.cache_key = self._cache_key(sequence)
+        self.table.reuse(blocks, sequence.tokens, sequence.wanted)
+        if not self.snapshots.drop_until(lambda: self.table.fits(blocks, sequence.inputs, spare)):
+            self.table.release(blocks)
             return False
-        sequence.computed = sequence.blocks.shared * self.table.page_tokens
-        return self.table.grow(sequence.blocks, sequence.inputs)
+        sequence.computed = blocks.shared * self.table.page_tokens
+        self.table.begin(sequence)
+        return self.table.grow(blocks, sequence.inputs)
 
     def _give_way_to(self, first: Sequence) -> bool:
         """Suspends work of lower priority or a later place, or whose time slice is over."""
@@ -290,24 +271,8 @@ class Scheduler:
                 self._suspend(self.running[-1])
 
     def _grow(self, sequence: Sequence) -> bool:
-        self.snapshots.make_available(self.table.missing(sequence.blocks, sequence.inputs))
+        self.snapshots.drop_until(lambda: self.table.fits(sequence.blocks, sequence.inputs))
         return self.table.grow(sequence.blocks, sequence.inputs)
-
-    def _fork(self, newcomers: list[Sequence]) -> tuple[list[Copy], list[Copy]]:
-        """Starts each from a snapshot, if one fits. Returns the forks and the page copies."""
-        forks, copies = [], []
-        for sequence in newcomers:
-            blocks = sequence.blocks
-            snapshot = self.snapshots.find(
-                blocks.cache_key, sequence.tokens, sequence.computed, sequence.wanted
-            )
-            if snapshot is None:
-                continue
-            sequence.computed = len(snapshot.tokens)
-            forks.append(Copy(snapshot.sequence, sequence.id))
-            if self.cache.shares_prefix:
-                copies.append(Copy(snapshot.blocks.pages[0], blocks.pages[blocks.shared]))
-        return forks, copies
 
     def _vacate(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
@@ -331,6 +296,19 @@ class Scheduler:
         if not self.cache.shares_prefix or end > sequence.wanted:
             return None
         return self.table.next_key(sequence.blocks, sequence.tokens)
+
+    def _is_long(self, sequence: Sequence) -> bool:
+        return 0 < self.cache.short_limit < sequence.inputs
+
+    def _cache_key(self, sequence: Sequence) -> str | None:
+        key = sequence.job.cache_key
+        return f"{key or ''}/long" if self._is_long(sequence) else key
+
+
+def _table_for(cache: CacheSpec) -> PageTable:
+    if cache.states:
+        return StateTable(cache)
+    return WindowTable(cache) if cache.window else PageTable(cache.pages, cache.page_tokens)
 
 
 def _rank(sequence: Sequence) -> tuple[int, int, int]:

@@ -1,14 +1,16 @@
 """What ended sequences leave that the prefix cache cannot hold, for later ones to fork from.
 
-That is a part-filled last page, or all the state of a model that shares no pages. A fork gets a
-copy of it to write to, so one snapshot serves every beam that continues it.
+That is a part-filled last page with any recurrent state, or all the state of a model that shares no
+pages. A fork never writes to it, so one snapshot serves every beam that continues it.
 """
 
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from llmbus.engine.pages import BlockTable, PageTable
+from llmbus.engine.batch import CacheSpec, Copy
+from llmbus.engine.pages import PageTable
+from llmbus.engine.sequences import BlockTable, Sequence
 
 _MOST = 64  # two rounds of the widest beam search
 _LARGEST_SHARE = 4  # one for this many pages, so that they never crowd out a small prefix cache
@@ -23,10 +25,13 @@ class Snapshot:
 
 
 class Snapshots:
-    def __init__(self, table: PageTable, release: Callable[[int], None]) -> None:
+    def __init__(self, cache: CacheSpec, table: PageTable, release: Callable[[int], None]) -> None:
+        self._cache = cache
         self._table = table
         self._release = release
         self._most = min(_MOST, table.capacity // _LARGEST_SHARE)
+        if cache.states:
+            self._most = min(self._most, cache.states // 2)
         self.kept: deque[Snapshot] = deque()  # oldest first
 
     def keep(self, sequence: int, tokens: list[int], blocks: BlockTable) -> None:
@@ -37,7 +42,34 @@ class Snapshots:
         if len(self.kept) > self._most:
             self._drop_oldest()
 
-    def find(
+    def fork(
+        self, newcomers: list[Sequence]
+    ) -> tuple[tuple[Copy, ...], tuple[Copy, ...], tuple[Copy, ...]]:
+        """Starts each from a snapshot, if one fits. Returns a batch's forks and its copies."""
+        forks, copies, window_copies = [], [], []
+        for sequence in newcomers:
+            blocks, tokens = sequence.blocks, sequence.tokens
+            start = self._table.fork_start(blocks, tokens, sequence.wanted)
+            snapshot = self._find(blocks.cache_key, tokens, start, sequence.wanted)
+            if snapshot is None:
+                continue
+            self._table.fork(blocks, tokens, snapshot.blocks, start)
+            sequence.computed = len(snapshot.tokens)
+            forks.append(Copy(snapshot.sequence, sequence.id))
+            if self._cache.shares_prefix:
+                copies.append(Copy(snapshot.blocks.pages[0], blocks.pages[blocks.shared]))
+            if self._cache.window:
+                own = blocks.window[blocks.shared - blocks.first]
+                window_copies.append(Copy(snapshot.blocks.window[0], own))
+        return tuple(forks), tuple(copies), tuple(window_copies)
+
+    def drop_until(self, fits: Callable[[], bool]) -> bool:
+        """False if dropping them all is not enough."""
+        while self.kept and not fits():
+            self._drop_oldest()
+        return fits()
+
+    def _find(
         self, cache_key: str | None, tokens: list[int], start: int, limit: int
     ) -> Snapshot | None:
         """The one that goes furthest from `start` within the first `limit` of `tokens`."""
@@ -52,12 +84,6 @@ class Snapshots:
             ):
                 best, reached = snapshot, end
         return best
-
-    def make_available(self, pages: int) -> bool:
-        """Drops snapshots until that many pages are available; False if that is not enough."""
-        while self.kept and self._table.available < pages:
-            self._drop_oldest()
-        return self._table.available >= pages
 
     def _drop_oldest(self) -> None:
         snapshot = self.kept.popleft()

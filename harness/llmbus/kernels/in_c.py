@@ -1,7 +1,9 @@
-"""The kernels in C: hands tensors across."""
+"""The kernels in C: hands each operation across as the fields that `c/boundary.h` reads."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from typing import get_args
 
 import numpy as np
 import torch
@@ -10,104 +12,180 @@ from torch import Tensor
 
 # After torch, so that the extension binds to the OpenMP runtime that torch has loaded.
 from llmbus.kernels import _cpu
-from llmbus.kernels.formats import BLOCK, round_up
-from llmbus.kernels.interface import PAGE_TOKENS, Attention, Batch, Layer, Linear, Rotation, Update
+from llmbus.kernels.formats import BLOCK, FORMATS, round_up
+from llmbus.kernels.interface import PAGE_TOKENS, Batch, Register, Step, Update
 from llmbus.kernels.memory import reserve
+from llmbus.kernels.operations import (
+    Attention,
+    Blend,
+    Combine,
+    Convolution,
+    DeltaRule,
+    Experts,
+    Gate,
+    Linear,
+    Operation,
+    Remembering,
+    Router,
+)
 
 instruction_sets = _cpu.instruction_sets
 
-
-@dataclass(frozen=True)
-class PackedLinear:
-    handle: "_cpu.Linear"
-    inputs: int
-    outputs: int
+_KINDS = get_args(Operation)
+_PROGRAM = len(_KINDS)
+_FORMAT_NUMBERS = {name: number for number, name in enumerate(FORMATS)}
+_STRIP = 32  # a delta rule's state is padded to whole strips of columns
 
 
 @dataclass(frozen=True)
-class PackedAttention:
-    handle: "_cpu.Attention"
-    cache: NDArray[np.uint8]  # [page, bytes]
-    outputs: int
+class Prepared:
+    op: Operation
+    handle: "_cpu.Handle"
+    memory: NDArray[np.uint8] | None  # [page or slot, bytes]
+
+    @cached_property
+    def shape(self) -> tuple[int, int]:
+        """The outputs and the inputs of a linear operation."""
+        assert isinstance(self.op, Linear)
+        return sum(matrix.outputs for matrix in self.op.weight), self.op.weight[0].inputs
+
+    @cached_property
+    def alone(self) -> "Program":
+        """A linear operation as a program, from the second given register to the first."""
+        assert isinstance(self.op, Linear)
+        outputs, inputs = self.shape
+        step = Step(self, x=Register.GIVEN + 1, out=Register.GIVEN)
+        return _link([step], [outputs, inputs * (2 if self.op.gate else 1)])
+
+
+@dataclass(frozen=True)
+class Program:
+    handle: "_cpu.Handle"
+    # What its steps need of a batch.
+    pages: bool
+    window_pages: bool
+    slots: bool
 
 
 class CKernels:
     def __init__(self, instruction_set: str) -> None:
         self.name = instruction_set
+        self._number = instruction_sets().index(instruction_set)
 
-    def prepare_linear(self, linear: Linear) -> PackedLinear:
-        """The weights stay where they are, which may be a mapped file."""
-        parts = tuple((m.format.name, m.outputs, m.panels.numpy()) for m in linear.weight)
-        inputs, outputs = linear.weight[0].inputs, sum(m.outputs for m in linear.weight)
-        bias, norm = _floats(linear.bias), _floats(linear.norm)
-        handle = _cpu.make_linear(parts, bias, norm, linear.epsilon, inputs, linear.gated)
-        return PackedLinear(handle, inputs, outputs)
+    def prepare(self, op: Operation, capacity: int = 0, shared: Prepared | None = None) -> Prepared:
+        """Weights stay where they are, which may be a mapped file."""
+        fields, memory = self._fields(op), shared.memory if shared else None
+        if isinstance(op, Remembering):
+            if memory is None:
+                huge = isinstance(op, DeltaRule)  # every step streams whole states
+                memory = reserve(capacity * self.unit_bytes(op), huge=huge).reshape(capacity, -1)
+            fields += [len(memory), memory]
+        return Prepared(op, _cpu.make(_KINDS.index(type(op)), *fields), memory)
 
-    def prepare_attention(self, attention: Attention, pages: int) -> PackedAttention:
-        cache = reserve(pages * self.page_bytes(attention)).reshape(pages, -1)
-        handle = _cpu.make_attention(
-            cache,
-            _floats(attention.query_norm),
-            _floats(attention.key_norm),
-            attention.epsilon,
-            attention.scale,
-            attention.heads,
-            attention.kv_heads,
-            attention.head_dim,
-            pages,
-            attention.format.name,
-        )
-        return PackedAttention(handle, cache, attention.heads * attention.head_dim)
+    def unit_bytes(self, op: Remembering) -> int:
+        if isinstance(op, Convolution):
+            return 4 * op.weight[:, 1:].numel()
+        if isinstance(op, DeltaRule):
+            return 4 * op.heads * op.key_dim * round_up(op.value_dim, _STRIP)
+        padded = round_up(op.head_dim, BLOCK)
+        return 2 * PAGE_TOKENS * op.kv_heads * padded * op.format.dtype.itemsize
 
-    def page_bytes(self, attention: Attention) -> int:
-        padded = round_up(attention.head_dim, BLOCK)
-        return 2 * PAGE_TOKENS * attention.kv_heads * padded * attention.format.dtype.itemsize
+    def copy_page(self, attention: Prepared, source: int, target: int) -> None:
+        assert attention.memory is not None
+        attention.memory[target] = attention.memory[source]
 
-    def copy_page(self, attention: PackedAttention, source: int, target: int) -> None:
-        attention.cache[target] = attention.cache[source]
-
-    def weight_rows(self, linear: PackedLinear, ids: Sequence[int]) -> Tensor:
-        out = np.empty((len(ids), linear.inputs), np.float32)
-        _cpu.look_up(linear.handle, np.array(ids, np.int32), out, len(ids))
+    def weight_rows(self, linear: Prepared, ids: Sequence[int]) -> Tensor:
+        out = np.empty((len(ids), linear.shape[1]), np.float32)
+        _cpu.weight_rows(linear.handle, len(ids), np.array(ids, np.int32), out)
         return torch.from_numpy(out)
 
-    def linear(self, linear: PackedLinear, x: Tensor) -> Tensor:
-        out = np.empty((len(x), linear.outputs), np.float32)
-        _cpu.linear(self._cpu(), linear.handle, x.numpy(), out, len(x))
+    def linear(self, linear: Prepared, x: Tensor) -> Tensor:
+        out = np.empty((len(x), linear.shape[0]), np.float32)
+        self._run(linear.alone, len(x), out, x.numpy(), 0)
         return torch.from_numpy(out)
 
-    def attend(
-        self, attention: PackedAttention, batch: Batch, rotation: Rotation, qkv: Tensor
-    ) -> Tensor:
-        out = np.empty((len(qkv), attention.outputs), np.float32)
-        _cpu.attend(self._cpu(), attention.handle, _rows(batch, rotation), qkv.numpy(), out)
-        return torch.from_numpy(out)
+    def link(self, steps: Sequence[Step[Prepared]], widths: Sequence[int]) -> Program:
+        return _link(steps, widths)
 
-    def decode(
+    def run(
         self,
-        layers: Sequence[Layer[PackedLinear, PackedAttention]],
-        updates: Sequence[Update[PackedLinear]],
+        program: Program,
         batch: Batch,
-        rotation: Rotation,
-        hidden: Tensor,
+        given: Sequence[Tensor],
+        updates: Sequence[Update[Prepared]] = (),
     ) -> Tensor:
-        ordered = sorted(updates, key=lambda update: update[:2])
-        _cpu.decode(
-            self._cpu(),
-            tuple((q.handle, a.handle, o.handle, g.handle, d.handle) for q, a, o, g, d in layers),
-            tuple((*update[:4], update[4].handle, update[5].handle) for update in ordered),
-            _rows(batch, rotation),
-            hidden.numpy(),
-        )
-        return hidden
+        fields = [*(rows.numpy() for rows in given), *_batch_fields(program, batch), len(updates)]
+        for each in sorted(updates, key=lambda update: update.step):
+            fields += each.step, each.first_row, each.rows, each.reduce.handle, each.expand.handle
+        self._run(program, len(given[0]), *fields)
+        return given[0]
 
-    def _cpu(self) -> tuple[str, int]:
-        return self.name, torch.get_num_threads()
+    def _run(self, program: Program, rows: int, *fields: object) -> None:
+        _cpu.run(self._number, torch.get_num_threads(), program.handle, rows, *fields)
+
+    def _fields(self, op: Operation) -> list[object]:
+        fields: list[object]
+        match op:
+            case Linear():
+                fields = [op.weight[0].inputs, len(op.weight)]
+                for part in op.weight:
+                    fields += _FORMAT_NUMBERS[part.format.name], part.outputs, part.panels.numpy()
+                fields += *_floats(op.bias, op.norm), float(op.epsilon), op.gate or 0
+            case Experts():
+                fields = [len(op.linears), op.chosen]
+                fields += (self.prepare(linear).handle for linear in op.linears)
+            case Router():
+                fields = [op.experts, op.chosen, op.sigmoid, op.normalises]
+                fields += float(op.epsilon), float(op.scale), *_floats(op.bias, op.scales)
+            case Combine():
+                fields = [op.chosen]
+            case Attention():
+                fields = [op.heads, op.kv_heads, op.head_dim, float(op.scale), float(op.epsilon)]
+                fields += _FORMAT_NUMBERS[op.format.name], op.window or 0, op.kv_inputs
+                fields += op.value_norm, op.gated, *_floats(op.query_norm, op.key_norm)
+            case Convolution():
+                fields = [*op.weight.shape, op.gated, *_floats(op.weight.T, op.bias)]
+            case DeltaRule():
+                fields = [op.heads, op.key_heads, op.key_dim, op.value_dim, op.tiled]
+                fields += float(op.epsilon), *_floats(op.rates, op.time_bias, op.norm)
+            case Blend():
+                fields = [1 if op.norm is None else len(op.norm), *_floats(op.norm)]
+                fields += float(op.epsilon), float(op.scale), float(op.after)
+            case Gate():
+                fields = [op.activation, op.first, op.width]
+        return fields
 
 
-def _floats(vector: Tensor | None) -> NDArray[np.float32] | None:
-    return None if vector is None else vector.detach().float().numpy().copy()
+def _link(steps: Sequence[Step[Prepared]], widths: Sequence[int]) -> Program:
+    fields: list[object] = [len(widths), *widths, len(steps)]
+    for step in steps:
+        other = -1 if step.other is None else step.other
+        fields += step.op.handle, step.x, step.out, other, step.add
+    ops = [step.op.op for step in steps]
+    windows = {bool(op.window) for op in ops if isinstance(op, Attention)}
+    slots = any(isinstance(op, Convolution | DeltaRule) for op in ops)
+    return Program(_cpu.make(_PROGRAM, *fields), False in windows, True in windows, slots)
 
 
-def _rows(batch: Batch, rotation: Rotation) -> "_cpu._Batch":
-    return batch.positions, batch.tables, batch.pages, rotation[0].numpy(), rotation[1].numpy()
+def _batch_fields(program: Program, batch: Batch) -> list[object]:
+    fields: list[object] = []
+    if program.pages or program.window_pages or program.slots:
+        fields += len(batch.pieces), batch.starts, batch.positions
+    if program.pages:
+        fields += len(batch.pages), batch.pages, batch.tables
+    if program.window_pages:
+        fields += len(batch.windowed.pages), batch.windowed.pages, batch.windowed.tables
+    if program.slots:
+        reads = [-1 if piece.state is None else piece.state for piece in batch.pieces]
+        writes = np.full(len(batch.positions), -1, np.int32)
+        for first, piece in zip(batch.starts.tolist(), batch.pieces, strict=False):
+            for position, slot in piece.saves:
+                writes[first + position - 1 - piece.start] = slot
+        fields += np.array(reads, np.int32), writes
+    return fields
+
+
+def _floats(*tensors: Tensor | None) -> list[NDArray[np.float32] | None]:
+    return [
+        None if each is None else each.detach().float().contiguous().numpy() for each in tensors
+    ]

@@ -1,39 +1,63 @@
 """The kernels in torch: the specification of the C ones, the CUDA path and the fallback."""
 
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from llmbus.kernels import recurrence
 from llmbus.kernels.formats import GROUP, Floats, Matrix
-from llmbus.kernels.interface import (
-    PAGE_TOKENS,
+from llmbus.kernels.interface import PAGE_TOKENS, Batch, Register, Step, Update
+from llmbus.kernels.operations import (
+    Activation,
     Attention,
-    Batch,
-    Layer,
+    Blend,
+    Combine,
+    Convolution,
+    DeltaRule,
+    Experts,
+    Gate,
     Linear,
-    Projection,
-    Rotation,
-    Update,
+    Operation,
+    Remembering,
+    Router,
 )
 from llmbus.kernels.paged_attention import PagedCache, Plan
 
 _OUTPUTS_AT_ONCE = 1024  # of a matrix of integers, widened to floats
+_ACTIVATIONS: Mapping[Activation, Callable[[Tensor], Tensor]] = {
+    Activation.SILU: functional.silu,
+    Activation.GELU: partial(functional.gelu, approximate="tanh"),
+    Activation.SIGMOID: torch.sigmoid,
+}
 
 
 @dataclass(frozen=True)
-class CachedAttention:
-    shape: Attention
-    cache: PagedCache
+class Placed:
+    op: Operation  # on the device, and without its matrices
+    parts: Sequence[Tensor | Matrix] = ()  # integers stay packed, or they would save no memory
+    experts: Sequence["Placed"] = ()
+    cache: PagedCache | None = None
+    states: recurrence.States = field(default_factory=dict)
 
 
-@dataclass(frozen=True)
-class PlacedLinear:
-    op: Linear  # without its weight
-    parts: Sequence[Tensor | Matrix]  # integers stay packed, or they would save no memory
+@dataclass
+class _Rows:
+    """A batch, with what all the layers need of it worked out once."""
+
+    batch: Batch
+
+    @cached_property
+    def plan(self) -> Plan:
+        return Plan(self.batch)
+
+    @cached_property
+    def window_plan(self) -> Plan:
+        return Plan(self.batch.windowed)
 
 
 class TorchKernels:
@@ -42,83 +66,105 @@ class TorchKernels:
     def __init__(self, device: torch.device) -> None:
         self._device = device
 
-    def prepare_linear(self, linear: Linear) -> PlacedLinear:
-        placed = (replace(m, panels=m.panels.to(self._device)) for m in linear.weight)
-        parts = [m.values().contiguous() if isinstance(m.format, Floats) else m for m in placed]
-        bias, norm = self._place(linear.bias), self._place(linear.norm)
-        return PlacedLinear(replace(linear, weight=(), bias=bias, norm=norm), parts)
+    def prepare(self, op: Operation, capacity: int = 0, shared: Placed | None = None) -> Placed:
+        vectors = {name: each for name, each in vars(op).items() if isinstance(each, Tensor)}
+        moved = {name: each.to(self._device, torch.float32) for name, each in vectors.items()}
+        op = replace(op, **moved)  # type: ignore[arg-type]
+        if isinstance(op, Linear):
+            placed = (replace(m, panels=m.panels.to(self._device)) for m in op.weight)
+            parts = [m.values().contiguous() if isinstance(m.format, Floats) else m for m in placed]
+            return Placed(replace(op, weight=()), parts)
+        if isinstance(op, Experts):
+            return Placed(replace(op, linears=()), experts=[self.prepare(e) for e in op.linears])
+        if isinstance(op, Attention):
+            return Placed(op, cache=shared.cache if shared else PagedCache(capacity))
+        return Placed(op)
 
-    def prepare_attention(self, attention: Attention, pages: int) -> CachedAttention:
-        query_norm, key_norm = self._place(attention.query_norm), self._place(attention.key_norm)
-        placed = replace(attention, query_norm=query_norm, key_norm=key_norm)
-        return CachedAttention(placed, PagedCache(pages))
+    def unit_bytes(self, op: Remembering) -> int:
+        if isinstance(op, Convolution):
+            return 4 * op.weight[:, 1:].numel()
+        if isinstance(op, DeltaRule):
+            return 4 * op.heads * op.key_dim * op.value_dim
+        return 2 * PAGE_TOKENS * op.kv_heads * op.head_dim * op.format.dtype.itemsize
 
-    def page_bytes(self, attention: Attention) -> int:
-        width = attention.kv_heads * attention.head_dim
-        return 2 * PAGE_TOKENS * width * attention.format.dtype.itemsize
-
-    def copy_page(self, attention: CachedAttention, source: int, target: int) -> None:
+    def copy_page(self, attention: Placed, source: int, target: int) -> None:
+        assert attention.cache
         attention.cache.copy_page(source, target)
 
-    def weight_rows(self, linear: PlacedLinear, ids: Sequence[int]) -> Tensor:
+    def weight_rows(self, linear: Placed, ids: Sequence[int]) -> Tensor:
         [weight] = linear.parts
         if isinstance(weight, Matrix):
             return torch.stack([weight.values(slice(i - i % GROUP, i + 1))[-1] for i in ids])
         return weight[torch.tensor(ids).to(self._device, non_blocking=True)].float()
 
-    def linear(self, linear: PlacedLinear, x: Tensor) -> Tensor:
-        op = linear.op
-        x = _normalise(x, op.norm, op.epsilon)
-        if op.gated:
-            gate, up = x.chunk(2, dim=-1)
-            x = functional.silu(gate) * up
-        products = [_multiply(x, part) for part in linear.parts]
-        out = products[0] if len(products) == 1 else torch.cat(products, dim=1)
-        return out if op.bias is None else out + op.bias
+    def linear(self, linear: Placed, x: Tensor) -> Tensor:
+        return _linear(linear, x)
 
-    def attend(
-        self, attention: CachedAttention, batch: Batch, rotation: Rotation, qkv: Tensor
-    ) -> Tensor:
-        return self._attend(attention, Plan(batch), rotation, qkv)
+    def link(self, steps: Sequence[Step[Placed]], widths: Sequence[int]) -> Sequence[Step[Placed]]:
+        return steps
 
-    def decode(
+    def run(
         self,
-        layers: Sequence[Layer[PlacedLinear, CachedAttention]],
-        updates: Sequence[Update[PlacedLinear]],
+        program: Sequence[Step[Placed]],
         batch: Batch,
-        rotation: Rotation,
-        hidden: Tensor,
+        given: Sequence[Tensor],
+        updates: Sequence[Update[Placed]] = (),
     ) -> Tensor:
-        plan = Plan(batch)
-        updates_at = defaultdict(list)
-        for layer, projection, first_row, rows, reduce, expand in updates:
-            updates_at[layer, projection].append((first_row, first_row + rows, reduce, expand))
+        registers, rows = dict(enumerate(given, Register.GIVEN)), _Rows(batch)
+        updates_of = defaultdict(list)
+        for update in updates:
+            updates_of[update.step].append(update)
+        for index, step in enumerate(program):
+            x, other = registers[step.x], None if step.other is None else registers[step.other]
+            out = _perform(step.op, rows, x, other)
+            for update in updates_of.get(index, ()):
+                own = slice(update.first_row, update.first_row + update.rows)
+                routing = None if other is None else other[own]
+                narrow = _perform(update.reduce, rows, x[own], routing)
+                out[own] += _perform(update.expand, rows, narrow, routing)
+            if step.add:
+                out = registers[step.out] + out
+            if isinstance(op := step.op.op, Blend) and op.after != 1:
+                out = out * op.after
+            registers[step.out] = out
+        return registers[Register.GIVEN]
 
-        def project(layer: int, projection: Projection, linear: PlacedLinear, x: Tensor) -> Tensor:
-            out = self.linear(linear, x)
-            for first, end, reduce, expand in updates_at.get((layer, projection), ()):
-                out[first:end] += self.linear(expand, self.linear(reduce, x[first:end]))
-            return out
 
-        for index, (qkv, attention, out, gate_up, down) in enumerate(layers):
-            projected = project(index, Projection.QKV, qkv, hidden)
-            mixed = self._attend(attention, plan, rotation, projected)
-            hidden += project(index, Projection.OUT, out, mixed)
-            wide = project(index, Projection.GATE_UP, gate_up, hidden)
-            hidden += project(index, Projection.DOWN, down, wide)
-        return hidden
+def _perform(placed: Placed, rows: _Rows, x: Tensor, other: Tensor | None) -> Tensor:
+    match placed.op, other:
+        case Linear(), _:
+            return _linear(placed, x)
+        case Experts(chosen=chosen), Tensor() as routing:
+            return _experts(placed.experts, routing[:, :chosen], x)
+        case Router() as router, _:
+            return _route(router, x)
+        case Combine(chosen=chosen), Tensor() as routing:
+            return (torch.unflatten(x, 1, (chosen, -1)) * routing[:, chosen:, None]).sum(1)
+        case Attention() as attention, rotation if placed.cache:
+            plan = rows.window_plan if attention.window else rows.plan
+            return _attend(attention, placed.cache, plan, x, rotation)
+        case Convolution() as convolution, _:
+            return recurrence.convolve(convolution, placed.states, rows.batch, x)
+        case DeltaRule() as rule, Tensor() as gates:
+            return recurrence.delta_rule(rule, placed.states, rows.batch, x, gates)
+        case Blend(norm=norm, epsilon=epsilon, scale=scale), _:
+            stretches = x.view(len(x), -1, x.shape[1] if norm is None else len(norm))
+            return _normalise(stretches, norm, epsilon).flatten(1) * scale
+        case Gate(activation=activation, first=first, width=width), Tensor() as values:
+            return _ACTIVATIONS[activation](x) * values[:, first : first + width]
+    raise ValueError(f"{type(placed.op).__name__} needs a second input")
 
-    def _attend(self, op: CachedAttention, plan: Plan, rotation: Rotation, qkv: Tensor) -> Tensor:
-        shape = op.shape
-        heads = qkv.view(len(qkv), -1, shape.head_dim)
-        query, key, value = heads.split([shape.heads, shape.kv_heads, shape.kv_heads], dim=1)
-        query = _rotate(_normalise(query, shape.query_norm, shape.epsilon), rotation)
-        key = _rotate(_normalise(key, shape.key_norm, shape.epsilon), rotation)
-        query, key, value = (part.to(shape.format.dtype) for part in (query, key, value))
-        return op.cache.attend(plan, query, key, value, shape.scale).flatten(1).float()
 
-    def _place(self, vector: Tensor | None) -> Tensor | None:
-        return None if vector is None else vector.to(self._device, torch.float32)
+def _linear(linear: Placed, x: Tensor) -> Tensor:
+    op = linear.op
+    assert isinstance(op, Linear)
+    x = _normalise(x, op.norm, op.epsilon)
+    if op.gate:
+        gate, up = x.chunk(2, dim=-1)
+        x = _ACTIVATIONS[op.gate](gate) * up
+    products = [_multiply(x, part) for part in linear.parts]
+    out = products[0] if len(products) == 1 else torch.cat(products, dim=1)
+    return out if op.bias is None else out + op.bias
 
 
 def _multiply(x: Tensor, weight: Tensor | Matrix) -> Tensor:
@@ -137,11 +183,55 @@ def _round_activations(x: Tensor) -> Tensor:
     return (codes * (peaks / 127)).flatten(1)[:, : x.shape[1]]
 
 
+def _experts(experts: Sequence[Placed], choices: Tensor, x: Tensor) -> Tensor:
+    op, part = experts[0].op, experts[0].parts[0]
+    assert isinstance(op, Linear)
+    width = (part.inputs if isinstance(part, Matrix) else part.shape[1]) * (2 if op.gate else 1)
+    inputs = x.reshape(len(x), -1, width).expand(*choices.shape, width).flatten(0, 1)
+    ordered, order = choices.flatten().long().sort()
+    counts = ordered.bincount(minlength=len(experts)).tolist()  # on a GPU, this waits for it
+    groups = zip(experts, inputs[order].split(counts), strict=True)
+    products = torch.cat([_linear(expert, rows) for expert, rows in groups if len(rows)])
+    return products[order.argsort()].view(len(x), -1)
+
+
+def _route(op: Router, logits: Tensor) -> Tensor:
+    scores = logits.sigmoid() if op.sigmoid else logits.softmax(1)
+    experts = (scores if op.bias is None else scores + op.bias).topk(op.chosen).indices
+    weights = scores.gather(1, experts)
+    if op.normalises:
+        weights = weights / (weights.sum(1, keepdim=True) + op.epsilon)
+    if op.scales is not None:
+        weights = weights * op.scales[experts]
+    return torch.cat([experts.float(), weights * op.scale], dim=1)
+
+
+def _attend(
+    op: Attention, cache: PagedCache, plan: Plan, x: Tensor, rotation: Tensor | None
+) -> Tensor:
+    heads = x.view(len(x), -1, op.head_dim)
+    queries, rest = heads.tensor_split([op.heads * (1 + op.gated)], dim=1)
+    if op.kv_inputs:
+        key, value = rest[:, : op.kv_heads], rest[:, -op.kv_heads :]
+        key = _rotate(_normalise(key, op.key_norm, op.epsilon), rotation)
+        if op.value_norm:
+            value = functional.rms_norm(value, (op.head_dim,), None, op.epsilon)
+        cache.write(plan, key.to(op.format.dtype), value.to(op.format.dtype))
+    query = _rotate(_normalise(queries[:, :: 1 + op.gated], op.query_norm, op.epsilon), rotation)
+    if rotation is not None:
+        query = query * rotation[:, None, -1:]
+    out = cache.attend(plan, query.to(op.format.dtype), op.scale, op.window).float()
+    return (out * queries[:, 1::2].sigmoid() if op.gated else out).flatten(1)
+
+
 def _normalise(x: Tensor, weight: Tensor | None, epsilon: float) -> Tensor:
     return x if weight is None else functional.rms_norm(x, x.shape[-1:], None, epsilon) * weight
 
 
-def _rotate(heads: Tensor, rotation: Rotation) -> Tensor:
-    cos, sin = (part[:, None] for part in rotation)
-    low, high = heads.chunk(2, dim=-1)
-    return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
+def _rotate(heads: Tensor, rotation: Tensor | None) -> Tensor:
+    if rotation is None:
+        return heads
+    half = rotation.shape[1] // 2
+    cos, sin, _ = rotation[:, None].tensor_split([half, 2 * half], dim=-1)
+    low, high, unturned = heads.tensor_split([half, 2 * half], dim=-1)
+    return torch.cat([low * cos - high * sin, high * cos + low * sin, unturned], dim=-1)

@@ -1,63 +1,62 @@
-"""What a fused decoder is made of, and what a set of kernels must offer to run one."""
+"""What a set of kernels must offer: to prepare operations, and to run a program of them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import NamedTuple, Protocol, TypeVar
+from functools import cached_property
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from llmbus.kernels.formats import Floats, Matrix
+from llmbus.kernels.operations import Operation, Remembering
 
 PAGE_TOKENS = 16
 
-L = TypeVar("L")
-A = TypeVar("A")
+P = TypeVar("P")
+
+
+class Register(IntEnum):
+    """Where rows of fp32 lie between steps. A program's caller gives `GIVEN` and those after it."""
+
+    WIDE = 0
+    MIXED = 1
+    RESULT = 2
+    SPARE = 3
+    ROUTING = 4
+    GIVEN = 5
 
 
 @dataclass(frozen=True)
-class Linear:
-    """`activate(x) @ weight.T + bias`, where the activation is an RMS norm, gating or nothing.
-
-    Where weights are integers, the activated `x` is rounded to 8 bits, in groups of 32 of one row.
-    """
-
-    weight: Sequence[Matrix]  # stacked: the outputs of the first, then those of the next
-    bias: Tensor | None = None
-    norm: Tensor | None = None
-    epsilon: float = 0.0
-    gated: bool = False  # x is [gate | up] and stands for silu(gate) * up
+class Step(Generic[P]):
+    op: P
+    x: int
+    out: int
+    other: int | None = None
+    add: bool = False  # to what `out` holds
 
 
 @dataclass(frozen=True)
-class Attention:
-    """Causal, grouped-query attention with a rotary embedding."""
+class Update(Generic[P]):
+    """Adds `expand(reduce(x))` to some rows of a step's result."""
 
-    heads: int
-    kv_heads: int
-    head_dim: int
-    scale: float
-    format: Floats  # of the cache
-    query_norm: Tensor | None = None
-    key_norm: Tensor | None = None
-    epsilon: float = 0.0
-
-
-class Projection(IntEnum):
-    QKV = 0
-    OUT = 1
-    GATE_UP = 2
-    DOWN = 3
+    step: int
+    first_row: int
+    rows: int
+    reduce: P
+    expand: P
 
 
 class Piece(NamedTuple):
-    """Positions `start` to `end` of one sequence, whose keys and values live in `pages`."""
+    """Positions `start` to `end` of one sequence, and where its past lies."""
 
     start: int
     end: int
-    pages: Sequence[int]
+    pages: Sequence[int] = ()  # from position 0 on
+    window_pages: Sequence[int] = ()  # likewise; those before the window are never read
+    state: int | None = None  # the slot of its state at `start`; None at position 0
+    saves: Sequence[tuple[int, int]] = ()  # a position, and a slot for the state up to there
 
 
 class Batch:
@@ -65,53 +64,52 @@ class Batch:
 
     def __init__(self, pieces: Sequence[Piece]) -> None:
         self.pieces = pieces
+        starts = [0]
         positions: list[int] = []
         tables: list[int] = []
         pages: list[int] = []
         for piece in pieces:
             positions += range(piece.start, piece.end)
+            starts.append(len(positions))
             tables += [len(pages)] * (piece.end - piece.start)
             pages += piece.pages
+        self.starts: NDArray[np.int32] = np.array(starts, np.int32)  # piece -> its first row
         self.positions: NDArray[np.int32] = np.array(positions, np.int32)
         self.tables: NDArray[np.int32] = np.array(tables, np.int32)  # row -> index into `pages`
         self.pages: NDArray[np.int32] = np.array(pages, np.int32)
 
+    @cached_property
+    def windowed(self) -> "Batch":
+        """The same rows, on the pages of the layers that have a window."""
+        return Batch([Piece(each.start, each.end, each.window_pages) for each in self.pieces])
 
-Rotation = tuple[Tensor, Tensor]  # cos and sin, [rows, head_dim / 2] in fp32
-Layer = tuple[L, A, L, L, L]  # QKV, attention, out, gate and up, down
-# A low-rank update to some rows: layer, projection, first row, row count, reduce, expand.
-Update = tuple[int, Projection, int, int, L, L]
 
-
-class Kernels(Protocol[L, A]):
-    """`L` and `A` are a linear and an attention operation in the form these kernels run."""
+class Kernels(Protocol[P]):
+    """`P` is an operation in the form these kernels run."""
 
     name: str
 
-    def prepare_linear(self, linear: Linear) -> L: ...
+    def prepare(self, op: Operation, capacity: int = 0, shared: P | None = None) -> P:
+        """Reserves `capacity` pages or slots, which take memory only once used.
 
-    def prepare_attention(self, attention: Attention, pages: int) -> A:
-        """Also reserves room for `pages` pages, which take memory only once used."""
+        An attention can instead read the cache of the `shared` one.
+        """
 
-    def page_bytes(self, attention: Attention) -> int: ...
+    def unit_bytes(self, op: Remembering) -> int:
+        """Of one page or slot."""
 
-    def copy_page(self, attention: A, source: int, target: int) -> None:
+    def copy_page(self, attention: P, source: int, target: int) -> None:
         """Unused slots too, so that nothing is left of the target's last owner."""
 
-    def weight_rows(self, linear: L, ids: Sequence[int]) -> Tensor:
+    def weight_rows(self, linear: P, ids: Sequence[int]) -> Tensor:
         """An embedding look-up, so that a tied embedding is stored once."""
 
-    def linear(self, linear: L, x: Tensor) -> Tensor: ...
+    def linear(self, linear: P, x: Tensor) -> Tensor: ...
 
-    def attend(self, attention: A, batch: Batch, rotation: Rotation, qkv: Tensor) -> Tensor:
-        """Caches the rows' keys and values, then attends. May overwrite `qkv`."""
+    def link(self, steps: Sequence[Step[P]], widths: Sequence[int]) -> Any:
+        """A program, for given registers of these widths."""
 
-    def decode(
-        self,
-        layers: Sequence[Layer[L, A]],
-        updates: Sequence[Update[L]],
-        batch: Batch,
-        rotation: Rotation,
-        hidden: Tensor,
+    def run(
+        self, program: Any, batch: Batch, given: Sequence[Tensor], updates: Sequence[Update[P]] = ()
     ) -> Tensor:
-        """Runs every layer. May overwrite `hidden`."""
+        """What the first given register holds in the end. May overwrite any of them."""

@@ -41,7 +41,7 @@ class Plan:
         if (device, window) not in self._groups:
             alike: dict[tuple[int, int], list[range]] = defaultdict(list)
             row = 0
-            for start, end, _ in self._batch.pieces:
+            for start, end, *_ in self._batch.pieces:
                 alike[end - start, end.bit_length()].append(range(row, row + end - start))
                 row += end - start
             self._groups[device, window] = [
@@ -74,19 +74,20 @@ class PagedCache:
         self._most_slots = pages * PAGE_TOKENS
         self._keys = self._values = torch.empty(0)
 
+    def write(self, plan: Plan, key: Tensor, value: Tensor) -> None:
+        """Each is [rows, KV heads, dim]."""
+        self._keys = self._write(self._keys, plan, key)
+        self._values = self._write(self._values, plan, value)
+
     def attend(
         self,
         plan: Plan,
         query: Tensor,  # [rows, heads, dim]
-        key: Tensor,  # [rows, KV heads, dim]
-        value: Tensor,
         scale: float,
         window: int | None = None,
         softcap: float | None = None,
     ) -> Tensor:
-        self._keys = self._write(self._keys, plan, key)
-        self._values = self._write(self._values, plan, value)
-        out = query.new_empty(*query.shape[:2], value.shape[-1])
+        out = query.new_empty(*query.shape[:2], self._values.shape[-1])
         for group in plan.groups(query.device, window):
             q = query[group.rows].transpose(1, 2)
             k = self._keys[group.slots].transpose(1, 2)

@@ -12,7 +12,7 @@ from llmbus.settings import Settings, parse_size
 Limits = dict[int | str, int]  # a GPU's number or "cpu" -> bytes, as accelerate takes them
 
 _DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
-_MOST_PAGES = 1 << 22
+MOST_PAGES = 1 << 22
 
 
 def choose_device(settings: Settings) -> torch.device:
@@ -59,18 +59,20 @@ def weight_limits(settings: Settings, device: torch.device) -> Limits | None:
     return {place: given.get(place, int(0.8 * size)) for place, size in free.items()}
 
 
-def cache_pages(
-    settings: Settings, gpus: Collection[torch.device], context: int, page_bytes: int
-) -> int:
+def cache_memory(settings: Settings, gpus: Collection[torch.device], one_context: int) -> int:
     """Once the weights are in place."""
-    one_context = -(-context // PAGE_TOKENS)
     if gpus and not settings.cache_memory:
         torch.cuda.empty_cache()  # what loading reserved would count as taken
         # The rest is for activations, and for the copy made when the cache grows.
-        limit = int(0.7 * len(gpus) * min(torch.cuda.mem_get_info(gpu)[0] for gpu in gpus))
-    else:
-        limit = cache_bytes(settings, one_context * page_bytes)
-    return min(whole_pages(limit, page_bytes), _MOST_PAGES)
+        return int(0.7 * len(gpus) * min(torch.cuda.mem_get_info(gpu)[0] for gpu in gpus))
+    return cache_bytes(settings, one_context)
+
+
+def cache_pages(
+    settings: Settings, gpus: Collection[torch.device], context: int, page_bytes: int
+) -> int:
+    memory = cache_memory(settings, gpus, -(-context // PAGE_TOKENS) * page_bytes)
+    return min(whole_pages(memory, page_bytes), MOST_PAGES)
 
 
 def _given_limits(settings: Settings, gpus: list[int]) -> Limits:

@@ -16,7 +16,8 @@ from llmbus.backends.common.sampling import LogitsProcessor, penalise, pick, sco
 from llmbus.engine.batch import Span
 from llmbus.engine.drafts import Drafter
 from llmbus.engine.jobs import Job, Output, TokenScore
-from llmbus.engine.scheduler import Budget, Scheduler, Sequence
+from llmbus.engine.scheduler import Budget, Scheduler
+from llmbus.engine.sequences import Sequence
 from llmbus.protocol import RequestError, StartupError
 from llmbus.settings import Settings
 

@@ -1,6 +1,7 @@
 """A folder that `save_pretrained` wrote, on disk or on the hub."""
 
 import json
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache
@@ -16,9 +17,10 @@ from llmbus.backends.common.hf_tokenizer import spec_from_hf
 from llmbus.backends.common.hub import local_folder
 from llmbus.backends.common.tokenizer_spec import TokenizerSpec
 from llmbus.backends.common.vocabulary import load_tokenizer, tokenizer_files
+from llmbus.backends.common.wrapped import text_name
 from llmbus.backends.interface import NotFused
 from llmbus.backends.native.families import spec_of
-from llmbus.backends.native.source import Stored, check_tensors
+from llmbus.backends.native.source import Stored, place_tensors
 from llmbus.backends.native.spec import ModelSpec
 from llmbus.kernels.formats import FLOATS, FORMATS
 from llmbus.settings import Settings
@@ -26,6 +28,8 @@ from llmbus.settings import Settings
 _CONFIG_FILES = ["config.json", "generation_config.json"]
 _WEIGHT_FILES = "model.safetensors", "pytorch_model.bin"
 _ROWS_COMPARED_AT_ONCE = 4096
+_EXPERT = re.compile(r"(.*\.experts)\.\d+\.(\w+)\.weight")
+_STACK = re.compile(r".*\.experts\.(gate_up|down)_proj")
 
 
 class Checkpoint:
@@ -46,25 +50,29 @@ class Checkpoint:
         weights = self._weight_files()
         # For one tensor at a time: a mapping is slow to make, and what it has read stays in memory.
         self._pickled = lru_cache(1)(lambda file, key: _map_pickle(file)[key])
-        self.tensors: dict[str, Stored] = {}
-        self._places: dict[str, tuple[Path, str]] = {}
+        self._keys: dict[str, tuple[Path, str]] = {}
+        self._stored: dict[str, Stored] = {}
+        self._transposed: set[str] = set()
         for file in weights:
             for key, stored in _list_tensors(file):
-                # A model that was saved without its head has no prefix.
-                name = key if key.startswith(("model.", "lm_head.")) else f"model.{key}"
-                self.tensors[name], self._places[name] = stored, (file, key)
-        check_tensors(self.spec, self.tensors)
-        if self.spec.tied and "lm_head.weight" in self.tensors:
+                name = text_name(key)
+                self._keys[name], self._stored[name] = (file, key), self._upright(name, stored)
+        if self.spec.tied and "lm_head.weight" in self._stored:
             self.spec = self._untied_if_trained_apart(self.spec)
+        self._places = place_tensors(self.spec, self._stored, _keys_of)
+        self.formats = {name: self._stored[key].format for name, (key, _) in self._places.items()}
         self.files = [*weights, self._folder / "config.json"]
 
     def read(self, name: str, rows: slice = slice(None)) -> Tensor:
-        file, key = self._places[name]
-        if file.suffix == ".bin":
-            return self._pickled(file, key)[rows].clone()
-        with safe_open(file, "pt") as tensors:
-            part: Tensor = tensors.get_slice(key)[rows]
-            return part.clone()
+        key, first = self._places[name]
+        if key == name:
+            return self._read(key, rows)
+        expert, row = divmod(first, self._stored[key].shape[1])
+        start, stop, _ = rows.indices(self.spec.shapes[name][0])
+        rows = slice(row + start, row + stop)
+        if key in self._transposed:
+            return self._read(key, (expert, slice(None), rows)).T.contiguous()
+        return self._read(key, (expert, rows))
 
     def tokenizer(self, adapter: SavedAdapter | None) -> TokenizerSpec:
         generation = self._json("generation_config.json") or self._config
@@ -76,6 +84,23 @@ class Checkpoint:
 
     def tokenizer_files(self) -> Sequence[Path]:
         return tokenizer_files(self._folder)
+
+    def _read(self, name: str, index: Any) -> Tensor:
+        file, key = self._keys[name]
+        if file.suffix == ".bin":
+            return self._pickled(file, key)[index].clone()
+        with safe_open(file, "pt") as tensors:
+            part: Tensor = tensors.get_slice(key)[index]
+            return part.clone()
+
+    def _upright(self, name: str, stored: Stored) -> Stored:
+        """Qwen3-VL stacks its experts with their inputs first. Only the shape tells."""
+        if stack := _STACK.fullmatch(name):
+            experts, *sizes = stored.shape
+            if sizes[-1 if stack[1] == "gate_up" else 0] != self.spec.embedding.inputs:
+                self._transposed.add(name)
+                return stored._replace(shape=(experts, *reversed(sizes)))
+        return stored
 
     def _json(self, name: str) -> dict[str, Any]:
         file = self._folder / name
@@ -103,10 +128,19 @@ class Checkpoint:
     def _untied_if_trained_apart(self, spec: ModelSpec) -> ModelSpec:
         """As transformers does."""
         step, names = _ROWS_COMPARED_AT_ONCE, ("lm_head.weight", "model.embed_tokens.weight")
+        if names[1] not in self._stored:
+            return spec
         parts = (slice(first, first + step) for first in range(0, spec.vocabulary, step))
-        if all(torch.equal(*(self.read(name, rows) for name in names)) for rows in parts):
+        if all(torch.equal(*(self._read(name, rows) for name in names)) for rows in parts):
             return spec
         return replace(spec, head=replace(spec.head, modules=(("lm_head", spec.vocabulary),)))
+
+
+def _keys_of(name: str) -> Iterator[str]:
+    """Experts are saved one by one, or stacked."""
+    yield name
+    if expert := _EXPERT.fullmatch(name):
+        yield f"{expert[1]}.{'down' if expert[2] in ('down_proj', 'w2') else 'gate_up'}_proj"
 
 
 def _list_tensors(file: Path) -> Iterator[tuple[str, Stored]]:

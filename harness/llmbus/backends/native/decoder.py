@@ -1,101 +1,124 @@
-"""A spec's operations, prepared for one set of kernels: five of them a layer."""
+"""A program with its weights, prepared for one set of kernels."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from llmbus.backends.native.lora import Lora, LowRank, stacked
-from llmbus.backends.native.source import Source, read_vector
-from llmbus.backends.native.spec import AttentionSpec, LinearSpec
+from llmbus.backends.native.cache_size import Needs
+from llmbus.backends.native.lora import Lora, LowRank, net_update
+from llmbus.backends.native.program import Cached, Product, Program
+from llmbus.backends.native.rope import Rotation
+from llmbus.backends.native.spec import LinearSpec
 from llmbus.backends.native.store import Matrices
-from llmbus.kernels.formats import Floats, Matrix
-from llmbus.kernels.interface import Attention, Kernels, Linear, Projection
+from llmbus.kernels.formats import Matrix
+from llmbus.kernels.interface import Batch, Kernels, Step
+from llmbus.kernels.operations import Attention, Experts, Linear
 
 
 @dataclass(frozen=True, eq=False)
 class PreparedLora:
     digest: str
-    updates: Mapping[tuple[int, Projection], tuple[Any, Any]]
+    updates: Mapping[int, tuple[Any, Any]]  # by step: what reduces, and what expands
 
 
 class FusedDecoder:
     def __init__(
-        self,
-        source: Source,
-        matrices: Matrices,
-        kernels: Kernels[Any, Any],
-        device: torch.device,
-        floats: Floats,
+        self, program: Program, matrices: Matrices, kernels: Kernels[Any], device: torch.device
     ) -> None:
-        """`floats` is the format of the cache and of adapters."""
         self.kernels = kernels
-        self.device = device
-        self._spec = spec = source.spec
-        self._floats = floats
-        vectors = [name for name, shape in spec.shapes().items() if len(shape) == 1]
-        self._vectors = {name: read_vector(source, name) for name in vectors}
+        self._device = device
+        self._program = program
+        self._spec = spec = program.spec
+        self._matrices = matrices
 
-        prepared = {
-            linear: self._prepare(linear, matrices(linear), self._bias(linear))
-            for linear in spec.linears()
-        }
-        self.head = prepared[spec.head]
-        self.embedding = prepared.get(spec.embedding, self.head)
-        self.linears = [[prepared[p] for p in layer.projections.values()] for layer in spec.layers]
-        self.attentions = [self._attention(layer.mixer) for layer in spec.layers]
-        self.page_bytes = sum(map(kernels.page_bytes, self.attentions))
+        self._head = self._prepare(Product((spec.head,)))
+        self._embedding = self._head if spec.tied else self._prepare(Product((spec.embedding,)))
+        self._per_layer = spec.per_layer and self._prepare(Product((spec.per_layer.table,)))
+        # Those with a cache are prepared once its size is known.
+        self.steps: list[Step[Any]] = [
+            step if isinstance(step.op, Cached) else replace(step, op=self._prepare(step.op))
+            for step in program.steps
+        ]
+        self._rotations = [Rotation(*each, device) for each in program.ropes]
+        tables = [spec.per_layer.table.inputs] if spec.per_layer else []
+        self.widths = [spec.embedding.inputs, *tables, *(each.width for each in self._rotations)]
+        self.needs = self._needs()
 
-        mixer = spec.layers[0].mixer  # no family has two ropes yet
-        self._frequencies = mixer.rope.frequencies(mixer.head_dim).to(device)
-        self._amplitude = mixer.rope.amplitude
+    def inputs(self, tokens: Sequence[int], batch: Batch, long: Sequence[bool]) -> list[Tensor]:
+        """The given registers. `long` is that of each piece."""
+        given = [_times(self.kernels.weight_rows(self._embedding, tokens), self._spec.embedding_scale)]
+        if inputs := self._spec.per_layer:
+            scale = inputs.norm.shape[0] ** 0.5
+            given.append(self.kernels.weight_rows(self._per_layer, tokens).mul_(scale))
+        positions = torch.from_numpy(batch.positions[:, None]).to(self._device, non_blocking=True)
+        long_rows = None
+        if any(long):
+            lengths = torch.from_numpy(batch.starts).diff()
+            long_rows = torch.tensor(long).repeat_interleave(lengths)[:, None]
+            long_rows = long_rows.to(self._device, non_blocking=True)
+        return given + [rotation.at(positions, long_rows) for rotation in self._rotations]
 
-    def rotation(self, positions: Tensor) -> tuple[Tensor, Tensor]:
-        angles = positions.to(self.device, non_blocking=True)[:, None] * self._frequencies
-        return angles.cos() * self._amplitude, angles.sin() * self._amplitude
+    def logits(self, hidden: Tensor, rows: list[int]) -> Tensor:
+        if rows != list(range(len(hidden))):
+            hidden = hidden[torch.tensor(rows).to(self._device, non_blocking=True)]
+        logits = _times(self.kernels.linear(self._head, hidden), self._spec.logit_scale)
+        cap = self._spec.logit_cap
+        return logits.div_(cap).tanh_().mul_(cap) if cap else logits
 
     def prepare_lora(self, lora: Lora | None, merged: Lora | None) -> PreparedLora:
         """None is the bare model. Whatever was merged into the weights is taken out again."""
         updates = {}
-        for index, layer in enumerate(self._spec.layers):
-            for projection, linear in layer.projections.items():
-                terms = [term] if (term := stacked(lora, linear)) else []
-                if undone := stacked(merged, linear):
-                    terms.append(LowRank(undone.reduce, -undone.expand))
-                if terms:
-                    updates[index, projection] = self._prepare_terms(linear, terms)
+        for index, step in enumerate(self._program.steps):
+            if isinstance(product := step.op, Product):
+                terms = [net_update(lora, merged, linear) for linear in product.linears]
+                if rank := max(len(term.reduce) for term in terms):
+                    reduces, expands = zip(*self._halves(product, terms, rank), strict=True)
+                    updates[index] = self._choice(product, reduces), self._choice(product, expands)
         return PreparedLora(lora.digest if lora else "base", updates)
 
-    def _prepare_terms(self, linear: LinearSpec, terms: Sequence[LowRank]) -> tuple[Any, Any]:
-        reduce = torch.cat([term.reduce for term in terms]).to(self._floats.dtype)
-        expand = torch.cat([term.expand for term in terms], dim=1).to(self._floats.dtype)
-        return (
-            self._prepare(linear, [Matrix.of(reduce)], None),
-            self.kernels.prepare_linear(Linear([Matrix.of(expand)])),
-        )
+    def _halves(
+        self, product: Product, terms: Sequence[LowRank], rank: int
+    ) -> Iterator[tuple[Linear, Linear]]:
+        for linear, term in zip(product.linears, terms, strict=True):
+            reduce, expand = (Matrix.of(half.to(self._program.floats.dtype)) for half in term.padded(rank))
+            yield self._linear(linear, [reduce], None), Linear([expand])
 
-    def _prepare(self, linear: LinearSpec, weight: Sequence[Matrix], bias: Tensor | None) -> Any:
-        op = Linear(weight, bias, self._norm(linear.norm), self._spec.epsilon, linear.gated)
-        return self.kernels.prepare_linear(op)
+    def _prepare(self, op: Any) -> Any:
+        if not isinstance(op, Product):
+            return self.kernels.prepare(op)
+        linears = []
+        for linear in op.linears:
+            biases = [self._program.vector(bias) for bias in linear.biases]
+            bias = torch.cat(biases) if biases else None
+            linears.append(self._linear(linear, self._matrices(linear), bias))
+        return self._choice(op, linears)
 
-    def _attention(self, mixer: AttentionSpec) -> Attention:
-        return Attention(
-            mixer.heads,
-            mixer.kv_heads,
-            mixer.head_dim,
-            scale=mixer.head_dim**-0.5,
-            format=self._floats,
-            query_norm=self._norm(mixer.query_norm),
-            key_norm=self._norm(mixer.key_norm),
-            epsilon=self._spec.epsilon,
-        )
+    def _choice(self, product: Product, linears: Sequence[Linear]) -> Any:
+        chosen = product.chosen
+        return self.kernels.prepare(Experts(linears, chosen) if chosen else linears[0])
 
-    def _bias(self, linear: LinearSpec) -> Tensor | None:
-        if not linear.bias:
-            return None
-        return torch.cat([self._vectors[f"{module}.bias"] for module, _ in linear.modules])
+    def _linear(self, linear: LinearSpec, weight: Sequence[Matrix], bias: Tensor | None) -> Linear:
+        norm = self._program.vector(linear.norm)
+        return Linear(weight, bias, norm, self._spec.epsilon, linear.gate)
 
-    def _norm(self, module: str | None) -> Tensor | None:
-        return None if module is None else self._vectors[f"{module}.weight"]
+    def _needs(self) -> Needs:
+        needs = Needs()
+        for op in (step.op.op for step in self.steps if isinstance(step.op, Cached)):
+            if not isinstance(op, Attention):
+                needs.state += self.kernels.unit_bytes(op)
+            elif op.kv_inputs and op.window:
+                needs.window_page += self.kernels.unit_bytes(op)
+                needs.window = max(needs.window, op.window)
+            elif op.kv_inputs:
+                needs.page += self.kernels.unit_bytes(op)
+        for rope, _ in self._program.ropes:
+            if rope.rope_type == "longrope":
+                needs.short_limit = rope.original_max_position_embeddings
+        return needs
+
+
+def _times(rows: Tensor, scale: float) -> Tensor:
+    return rows if scale == 1 else rows.mul_(scale)

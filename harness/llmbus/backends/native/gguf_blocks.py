@@ -1,9 +1,24 @@
-"""Takes the blocks of GGUF's integer types apart, into the very same codes and scales."""
+"""Reads a GGUF file's tensors. Blocks of integers become the very same codes and scales."""
 
+import math
+from typing import Any
+
+import numpy as np
 import torch
 from torch import Tensor
 
-from llmbus.kernels.formats import GROUP, Q4_K, Q5_K, Q6_K, Q8_0, Integers, Quantized
+from llmbus.backends.native.gguf_file import GgufTensor
+from llmbus.kernels.formats import FORMATS, GROUP, Q4_K, Q5_K, Q6_K, Q8_0, Floats, Integers, Quantized
+
+
+def read_rows(tensor: GgufTensor, rows: Any) -> Tensor | Quantized:
+    """All but its last dimension count as rows."""
+    format, count = FORMATS[tensor.type], math.prod(tensor.shape[:-1])
+    mapped = np.memmap(tensor.path, np.uint8, "r", tensor.offset, (count, tensor.size // count))
+    raw = torch.from_numpy(np.array(mapped[rows]))
+    if isinstance(format, Floats):
+        return raw.view(format.dtype)
+    return read_blocks(format, raw, tensor.shape[-1])
 
 
 def read_blocks(format: Integers, raw: Tensor, inputs: int) -> Quantized:

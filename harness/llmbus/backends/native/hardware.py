@@ -36,7 +36,7 @@ def device_for(settings: Settings, *, gguf: bool) -> torch.device:
 
 def choose_kernels(
     settings: Settings, device: torch.device, *, integers: bool
-) -> Kernels[Any, Any]:
+) -> Kernels[Any]:
     name: KernelName = settings.kernels
     if name == "torch" or (name == "auto" and device.type != "cpu"):
         return TorchKernels(device)

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -10,7 +11,6 @@ from msgspec.structs import asdict
 from llmbus.backends.common.adapter_files import SavedAdapter, read_adapter, why_not_plain
 from llmbus.backends.common.adapters import BASE, Adapters, named_sources
 from llmbus.backends.common.constraints import Compiler
-from llmbus.backends.common.devices import cache_pages
 from llmbus.backends.common.gguf_paths import find_gguf, is_gguf
 from llmbus.backends.common.hub import explained, local_folder
 from llmbus.backends.common.resources import (
@@ -24,6 +24,7 @@ from llmbus.backends.common.tokenizer_spec import SpecTokenizer
 from llmbus.backends.common.vocabulary import check_tokens, has_tokenizer
 from llmbus.backends.interface import Model, NotFused
 from llmbus.backends.native import hardware, store
+from llmbus.backends.native.cache_size import size_cache
 from llmbus.backends.native.checkpoint import Checkpoint
 from llmbus.backends.native.decoder import FusedDecoder
 from llmbus.backends.native.disk_cache import DiskCache, disk_cache
@@ -31,8 +32,9 @@ from llmbus.backends.native.gguf_source import GgufSource
 from llmbus.backends.native.lora import to_lora
 from llmbus.backends.native.packing import Packer
 from llmbus.backends.native.precision import choose_precision
+from llmbus.backends.native.program import Program
 from llmbus.backends.native.runner import FusedRunner
-from llmbus.backends.native.source import Source
+from llmbus.backends.native.source import Source, Vectors
 from llmbus.backends.native.spec import ModelSpec
 from llmbus.engine.jobs import Adapter
 from llmbus.kernels.formats import Floats
@@ -58,7 +60,8 @@ def load(settings: Settings) -> Model:
         kernels = hardware.choose_kernels(settings, device, integers=gguf or bool(settings.bits))
         in_c = kernels.name != "torch"
         precision = choose_precision(settings, source, device, in_c=in_c)
-        packer = Packer(source, precision.of_weights)
+        vectors = Vectors(source)
+        packer = Packer(source, vectors, precision.of_weights)
         hardware.check_room(settings, device, packer.size, gguf=gguf)
         saved = _read_adapters(settings)
         tokenizer = _load_tokenizer(settings, source, saved, disk)
@@ -70,9 +73,11 @@ def load(settings: Settings) -> Model:
             matrices = store.in_memory(source, packer, merged, disk)
         else:
             matrices = store.one_by_one(packer, merged)
-        decoder = FusedDecoder(source, matrices, kernels, device, precision.cache)
+        program = Program(spec, vectors, precision.cache, context)
+        decoder = FusedDecoder(program, matrices, kernels, device)
         gpus = [device] if device.type == "cuda" else []
-        runner = FusedRunner(decoder, cache_pages(settings, gpus, context, decoder.page_bytes))
+        cache = size_cache(settings, gpus, context, decoder.needs)
+        runner = FusedRunner(decoder, replace(cache, message_ends=tokenizer.eos_ids))
 
     def load_adapter(folder: Path) -> Adapter:
         adapter = read_adapter(folder)
@@ -109,13 +114,8 @@ def load(settings: Settings) -> Model:
 
 
 def _context(settings: Settings, spec: ModelSpec) -> int:
-    mixers = [layer.mixer for layer in spec.layers]
-    context = wanted_context(settings, spec.context, asdict(mixers[0].rope))
-    if any((mixer.window or context) < context for mixer in mixers):
-        raise NotFused("the sliding window is shorter than the context")
-    if any(mixer.head_dim % 2 or mixer.heads % mixer.kv_heads for mixer in mixers):
-        raise NotFused("the heads do not divide evenly")
-    return context
+    rope = next((each.rope for each in spec.attentions if each.rope), None)
+    return wanted_context(settings, spec.context, asdict(rope) if rope else None)
 
 
 def _read_adapters(settings: Settings) -> dict[str | None, SavedAdapter]:

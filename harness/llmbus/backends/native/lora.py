@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from llmbus.backends.common.adapter_files import LAYER_LORA, SavedAdapter
 from llmbus.backends.native.spec import LinearSpec, ModelSpec, Shapes
@@ -15,6 +16,10 @@ from llmbus.backends.native.spec import LinearSpec, ModelSpec, Shapes
 class LowRank(NamedTuple):
     reduce: Tensor  # [rank, inputs]
     expand: Tensor  # [outputs, rank], scaled
+
+    def padded(self, rank: int) -> "LowRank":
+        more = rank - len(self.reduce)
+        return LowRank(functional.pad(self.reduce, (0, 0, 0, more)), functional.pad(self.expand, (0, more)))
 
 
 @dataclass(frozen=True)
@@ -27,7 +32,7 @@ def to_lora(adapter: SavedAdapter, spec: ModelSpec) -> Lora:
     """As strict as PEFT can be: the weights must be exactly those that the config calls for."""
     from peft.tuners.tuners_utils import check_target_module_exists
 
-    linears = (linear for layer in spec.layers for linear in layer.projections.values())
+    linears = spec.projections
     shapes = {name: (outputs, each.inputs) for each in linears for name, outputs in each.modules}
     modules = {LAYER_LORA.sub(r"\1", key) for key in adapter.weights}
     pairs = {module: _scaled_pair(adapter, module, shapes) for module in sorted(modules)}
@@ -39,12 +44,17 @@ def to_lora(adapter: SavedAdapter, spec: ModelSpec) -> Lora:
     return Lora(adapter.digest, pairs)
 
 
-def stacked(lora: Lora | None, linear: LinearSpec) -> LowRank | None:
-    """One update for all the modules of a fused projection."""
-    if lora is None or not any(name in lora.modules for name, _ in linear.modules):
-        return None
+def net_update(lora: Lora | None, merged: Lora | None, linear: LinearSpec) -> LowRank:
+    """`lora` less `merged`, for all the modules of a fused projection. Its rank may be 0."""
+    added, undone = _stacked(lora, linear), _stacked(merged, linear)
+    reduce = torch.cat([added.reduce, undone.reduce])
+    return LowRank(reduce, torch.cat([added.expand, -undone.expand], dim=1))
+
+
+def _stacked(lora: Lora | None, linear: LinearSpec) -> LowRank:
+    modules = lora.modules if lora else {}
     pairs = [
-        lora.modules.get(name) or LowRank(torch.empty(0, linear.inputs), torch.empty(outputs, 0))
+        modules.get(name) or LowRank(torch.empty(0, linear.inputs), torch.empty(outputs, 0))
         for name, outputs in linear.modules
     ]
     reduce = torch.cat([pair.reduce for pair in pairs])

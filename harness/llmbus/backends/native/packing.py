@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from llmbus.backends.native.lora import Lora
-from llmbus.backends.native.source import Source, read_vector
+from llmbus.backends.native.source import Source, Vectors
 from llmbus.backends.native.spec import LinearSpec
 from llmbus.kernels.formats import GROUP, Floats, Format, Quantized, pack, packed_bytes
 from llmbus.kernels.quantizing import quantize
@@ -39,13 +39,16 @@ class Recipe:
 
 
 class Packer:
-    def __init__(self, source: Source, format_of: Callable[[LinearSpec, Format], Format]) -> None:
+    def __init__(
+        self, source: Source, vectors: Vectors, format_of: Callable[[LinearSpec, Format], Format]
+    ) -> None:
         """`format_of` gives the format to run in, for a module that is stored in another."""
         self._source = source
+        self._vectors = vectors
         self.recipes: list[Recipe] = []
-        for linear in source.spec.linears():
+        for linear in source.spec.linears:
             for module in linear.modules:
-                format = format_of(linear, source.tensors[f"{module[0]}.weight"].format)
+                format = format_of(linear, source.formats[f"{module[0]}.weight"])
                 self._add(Recipe(linear, (module,), format))
         self.size = sum(recipe.size for recipe in self.recipes)
         self._done, self._reported = 0, time.monotonic()
@@ -53,9 +56,9 @@ class Packer:
     @property
     def main_format(self) -> Format:
         """That of most of the layers' weights."""
-        weights = Counter[Format]()
+        weights, projections = Counter[Format](), set(self._source.spec.projections)
         for recipe in self.recipes:
-            if recipe.linear not in (self._source.spec.embedding, self._source.spec.head):
+            if recipe.linear in projections:
                 weights[recipe.format] += recipe.outputs * recipe.linear.inputs
         return weights.most_common(1)[0][0]
 
@@ -64,7 +67,7 @@ class Packer:
         linear = recipe.linear
         step = max(1, _WEIGHTS_AT_ONCE // linear.inputs // GROUP) * GROUP
         # What a norm multiplies by is the best guess at the size of each input that needs no text.
-        norm = read_vector(self._source, f"{linear.norm}.weight") if linear.norm else None
+        norm = self._vectors(linear.norm)
         for module, outputs in recipe.modules:
             for rows in (slice(first, first + step) for first in range(0, outputs, step)):
                 weights = self._source.read(f"{module}.weight", rows)

@@ -8,7 +8,7 @@ from llmbus.backends.common.devices import choose_dtype
 from llmbus.backends.native.gguf_source import GgufSource
 from llmbus.backends.native.source import Source
 from llmbus.backends.native.spec import LinearSpec, ModelSpec
-from llmbus.kernels.formats import F16, FLOATS, Q4_K, Q6_K, Q8_0, Floats, Format, Integers
+from llmbus.kernels.formats import F16, F32, FLOATS, Q4_K, Q6_K, Q8_0, Floats, Format, Integers
 from llmbus.protocol import StartupError
 from llmbus.settings import Settings
 
@@ -22,6 +22,8 @@ class Precision:
     quantized: bool
 
     def of_weights(self, linear: LinearSpec, stored: Format) -> Format:
+        if linear.decides and isinstance(stored, Floats):
+            return F32
         if self.bits == 8:
             return Q8_0
         if self.bits == 4:  # an error in the head goes straight into the logits
@@ -32,7 +34,7 @@ class Precision:
 def choose_precision(
     settings: Settings, source: Source, device: torch.device, *, in_c: bool
 ) -> Precision:
-    formats = [stored.format for stored in source.tensors.values() if len(stored.shape) == 2]
+    formats = list(source.formats.values())  # the embedding's first
     if (has_integers := any(isinstance(f, Integers) for f in formats)) and settings.bits:
         raise StartupError(f"{settings.model} is quantized already; leave out --bits")
     quantized = has_integers or bool(settings.bits)

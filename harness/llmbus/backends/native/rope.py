@@ -1,4 +1,4 @@
-"""Rotary embeddings whose frequencies stay the same at any length of text."""
+"""Rotary embeddings."""
 
 import math
 from typing import Annotated, Literal
@@ -15,7 +15,8 @@ class Rope(Struct, frozen=True, forbid_unknown_fields=True):
 
     rope_theta: Annotated[float, Meta(gt=1)]
     original_max_position_embeddings: Annotated[int, Meta(gt=0)]
-    rope_type: Literal["default", "linear", "llama3", "yarn"] = "default"
+    rope_type: Literal["default", "linear", "llama3", "yarn", "longrope", "proportional"] = "default"
+    partial_rotary_factor: Annotated[float, Meta(gt=0, le=1)] = 1.0
     factor: Positive = 1.0
     # Llama 3: wavelengths that fit the original context fewer times than these are stretched.
     low_freq_factor: Positive = 1.0
@@ -28,19 +29,38 @@ class Rope(Struct, frozen=True, forbid_unknown_fields=True):
     attention_factor: float | None = None
     mscale: float = 0.0
     mscale_all_dim: float = 0.0
+    llama_4_scaling_beta: float = 0.0  # queries grow with each original context that has passed
+    # LongRoPE: the divisors for a text within the original context, and for a longer one.
+    short_factor: tuple[Positive, ...] = ()
+    long_factor: tuple[Positive, ...] = ()
 
-    def frequencies(self, head_dim: int) -> Tensor:
-        plain = 1 / self.rope_theta ** (torch.arange(0, head_dim, 2).float() / head_dim)
+    def turned(self, head_dim: int) -> int:
+        """How much of a head it rotates. A proportional one has frequencies of 0 for the rest."""
+        whole = self.rope_type == "proportional"
+        return head_dim if whole else int(head_dim * self.partial_rotary_factor)
+
+    def fits(self, head_dim: int) -> bool:
+        pairs, odd = divmod(self.turned(head_dim), 2)
+        lists = [self.short_factor, self.long_factor] if self.rope_type == "longrope" else []
+        return not odd and len(self.divisors) in (0, pairs) and all(len(e) == pairs for e in lists)
+
+    def frequencies(self, head_dim: int, *, long: bool = False) -> Tensor:
+        dim = self.turned(head_dim)
+        plain = 1 / self.rope_theta ** (torch.arange(0, dim, 2).float() / dim)
         if self.divisors:
             plain /= torch.tensor(self.divisors)
         if self.rope_type == "default":
             return plain
+        if self.rope_type == "longrope":
+            return plain / torch.tensor(self.long_factor if long else self.short_factor)
+        if self.rope_type == "proportional":
+            plain[int(self.partial_rotary_factor * dim // 2) :] = 0
         stretched = torch.ones_like(plain)
         if self.rope_type == "llama3":
             turns = self.original_max_position_embeddings * plain / (2 * math.pi)
             stretched = 1 - _ramp(turns, self.low_freq_factor, self.high_freq_factor)
         elif self.rope_type == "yarn":
-            stretched = _ramp(torch.arange(len(plain)), *self._yarn_range(head_dim))
+            stretched = _ramp(torch.arange(len(plain)), *self._yarn_range(dim))
         return plain / self.factor * stretched + plain * (1 - stretched)
 
     @property
@@ -50,10 +70,12 @@ class Rope(Struct, frozen=True, forbid_unknown_fields=True):
         def growth(weight: float) -> float:
             return 1 + 0.1 * weight * math.log(max(self.factor, 1))
 
-        if self.rope_type != "yarn":
+        if self.rope_type not in ("yarn", "longrope"):
             return 1.0
         if self.attention_factor is not None:
             return self.attention_factor
+        if self.rope_type == "longrope":
+            return math.sqrt(1 + math.log(max(self.factor, 1), self.original_max_position_embeddings))
         if self.mscale and self.mscale_all_dim:
             return growth(self.mscale) / growth(self.mscale_all_dim)
         return growth(1)
@@ -68,6 +90,26 @@ class Rope(Struct, frozen=True, forbid_unknown_fields=True):
         if self.truncate:
             low, high = math.floor(low), math.ceil(high)
         return max(low, 0), min(high, head_dim - 1)
+
+
+class Rotation:
+    """A rope as attention takes it: [cosines | sines | a gain for queries] for each row."""
+
+    def __init__(self, rope: Rope, head_dim: int, device: torch.device) -> None:
+        self._rope = rope
+        self._short, self._long = (
+            rope.frequencies(head_dim, long=long).to(device) for long in (False, True)
+        )
+        self.width = 2 * len(self._short) + 1
+
+    def at(self, positions: Tensor, long: Tensor | None) -> Tensor:
+        """Each is [rows, 1]. `long` says which rows are of texts past the original context."""
+        rope = self._rope
+        frequencies = self._short if long is None else torch.where(long, self._long, self._short)
+        angles = positions * frequencies
+        passed = (positions // rope.original_max_position_embeddings).log1p()
+        turns = torch.cat([angles.cos(), angles.sin()], dim=1) * rope.amplitude
+        return torch.cat([turns, 1 + rope.llama_4_scaling_beta * passed], dim=1)
 
 
 def _ramp(values: Tensor, low: float, high: float) -> Tensor:

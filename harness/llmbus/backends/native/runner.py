@@ -1,5 +1,6 @@
-"""Computes a step on the fused decoder, over paged keys and values."""
+"""Computes a step on the fused decoder, over pages of keys and values and slots of state."""
 
+from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
@@ -7,32 +8,37 @@ import torch
 
 from llmbus.backends.common.runner import StepResult
 from llmbus.backends.native.decoder import FusedDecoder, PreparedLora
+from llmbus.backends.native.program import Cached
 from llmbus.engine.batch import CacheSpec, Span, StepBatch
 from llmbus.engine.jobs import Job
-from llmbus.kernels.interface import PAGE_TOKENS, Batch, Layer, Piece, Update
+from llmbus.kernels.interface import Batch, Piece, Update
+from llmbus.kernels.operations import Attention
 
 
 class FusedRunner:
-    def __init__(self, decoder: FusedDecoder, pages: int) -> None:
-        self.cache = CacheSpec(pages, PAGE_TOKENS, shares_prefix=True, rolls_back=True, forks=True)
+    def __init__(self, decoder: FusedDecoder, cache: CacheSpec) -> None:
+        self.cache = cache
         self._decoder = decoder
-        caches = (decoder.kernels.prepare_attention(each, pages) for each in decoder.attentions)
-        self._layers: list[Layer[Any, Any]] = [
-            (qkv, attention, out, gate_up, down)
-            for attention, (qkv, out, gate_up, down) in zip(caches, decoder.linears, strict=True)
+        self._paged: dict[int, Any] = {}  # by layer, the attentions that write to pages
+        self._windowed: dict[int, Any] = {}  # and those that write to window pages
+        steps = [
+            replace(step, op=self._with_cache(step.op)) if isinstance(step.op, Cached) else step
+            for step in decoder.steps
         ]
+        self._program = decoder.kernels.link(steps, decoder.widths)
 
     def admit(self, job: Job) -> None:
         """Its adapter is ready as it is."""
 
     def release(self, sequence: int) -> None:
-        """All of its state is in pages."""
+        """All of its state is in pages and slots."""
 
     def forward(self, batch: StepBatch) -> StepResult:
         decoder, kernels = self._decoder, self._decoder.kernels
-        for source, target in batch.copies:
-            for _, attention, *_ in self._layers:
-                kernels.copy_page(attention, source, target)
+        for copies, attentions in (batch.copies, self._paged), (batch.window_copies, self._windowed):
+            for source, target in copies:
+                for attention in attentions.values():
+                    kernels.copy_page(attention, source, target)
 
         ordered = sorted(batch.spans, key=lambda span: span.cache_key or "")
         tokens: list[int] = []
@@ -45,16 +51,22 @@ class FusedRunner:
                 ends[span] = len(tokens)
             if isinstance(adapter, PreparedLora):
                 rows = first, len(tokens) - first
-                updates += [(*place, *rows, *pair) for place, pair in adapter.updates.items()]
+                updates += [Update(step, *rows, *pair) for step, pair in adapter.updates.items()]
 
-        pieces = Batch([Piece(span.start, span.end, span.pages) for span in ordered])
-        rotation = decoder.rotation(torch.from_numpy(pieces.positions))
-        hidden = kernels.weight_rows(decoder.embedding, tokens)
-        hidden = kernels.decode(self._layers, updates, pieces, rotation, hidden)
-
+        pieces = Batch(
+            [Piece(s.start, s.end, s.pages, s.window_pages, s.state, s.saves) for s in ordered]
+        )
+        given = decoder.inputs(tokens, pieces, [span.long for span in ordered])
+        hidden = kernels.run(self._program, pieces, given, updates)
         wanted = [row for s in batch.spans for row in range(ends[s] - s.logits, ends[s])]
-        if not wanted:
-            return StepResult(torch.empty(0, 0))
-        if wanted != list(range(len(tokens))):
-            hidden = hidden[torch.tensor(wanted).to(decoder.device, non_blocking=True)]
-        return StepResult(kernels.linear(decoder.head, hidden))
+        return StepResult(decoder.logits(hidden, wanted) if wanted else torch.empty(0, 0))
+
+    def _with_cache(self, cached: Cached) -> Any:
+        op, kernels = cached.op, self._decoder.kernels
+        if not isinstance(op, Attention):
+            return kernels.prepare(op, self.cache.states)
+        writers = self._windowed if op.window else self._paged
+        pages = self.cache.window_pages if op.window else self.cache.pages
+        prepared = kernels.prepare(op, pages, shared=writers.get(cached.layer))
+        writers.setdefault(cached.layer, prepared)
+        return prepared

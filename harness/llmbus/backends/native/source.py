@@ -1,16 +1,18 @@
 """Where a model comes from. Opening a source reads its headers, and no weight."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, overload
 
 from torch import Tensor
 
 from llmbus.backends.common.adapter_files import SavedAdapter
 from llmbus.backends.common.tokenizer_spec import TokenizerSpec
 from llmbus.backends.interface import NotFused
-from llmbus.backends.native.spec import ModelSpec
-from llmbus.kernels.formats import Format, Quantized
+from llmbus.backends.native.spec import ModelSpec, Vector
+from llmbus.kernels.formats import Floats, Format, Quantized
 
 
 class Stored(NamedTuple):
@@ -18,12 +20,18 @@ class Stored(NamedTuple):
     shape: tuple[int, ...]
 
 
+class Place(NamedTuple):
+    key: str  # of a stored tensor
+    first: int  # row of it, where all but its last dimension count as rows
+
+
 class Source(Protocol):
     @property
     def spec(self) -> ModelSpec: ...
 
     @property
-    def tensors(self) -> Mapping[str, Stored]: ...
+    def formats(self) -> Mapping[str, Format]:
+        """That each of the spec's tensors is stored in."""
 
     @property
     def files(self) -> Sequence[Path]:
@@ -39,15 +47,50 @@ class Source(Protocol):
         """Those that are on disk by now. `tokenizer` may fetch more."""
 
 
-def check_tensors(spec: ModelSpec, tensors: Mapping[str, Stored]) -> None:
-    for name, shape in spec.shapes().items():
-        if name not in tensors:
+class Vectors:
+    """Reads each of a spec's vectors once."""
+
+    def __init__(self, source: Source) -> None:
+        self._values = {
+            vector: (_read_floats(source, vector) + vector.offset) * vector.factor
+            for vector in source.spec.vectors
+        }
+
+    @overload
+    def __call__(self, vector: Vector) -> Tensor: ...
+    @overload
+    def __call__(self, vector: Vector | None) -> Tensor | None: ...
+    def __call__(self, vector: Vector | None) -> Tensor | None:
+        return None if vector is None else self._values[vector]
+
+
+def place_tensors(
+    spec: ModelSpec, stored: Mapping[str, Stored], keys_of: Callable[[str], Iterable[str]]
+) -> dict[str, Place]:
+    """Finds each tensor under the first of its keys that is stored.
+
+    Those that have the same key, such as a layer's experts, are its rows in the spec's order.
+    """
+    places: dict[str, Place] = {}
+    rows = Counter[str]()
+    for name, shape in spec.shapes.items():
+        key = next((key for key in keys_of(name) if key in stored), None)
+        if key is None:
             raise NotFused(f"it finds no {name}")
-        if tensors[name].shape != shape:
-            raise NotFused(f"{name} has the shape {tensors[name].shape}, and not {shape}")
+        if stored[key].shape[-1:] != shape[-1:]:
+            raise NotFused(f"{key} has the shape {stored[key].shape}, and not {shape}")
+        places[name] = Place(key, rows[key])
+        rows[key] += math.prod(shape[:-1])
+    for key, count in rows.items():
+        if math.prod(stored[key].shape[:-1]) != count:
+            raise NotFused(f"{key} has the shape {stored[key].shape}, and not {count} rows")
+    for vector in spec.vectors:
+        if not isinstance(stored[places[vector.name].key].format, Floats):
+            raise NotFused(f"{vector.name} is quantized")
+    return places
 
 
-def read_vector(source: Source, name: str) -> Tensor:
-    vector = source.read(name)
-    assert isinstance(vector, Tensor)  # a source has integers only in matrices
-    return vector.float()
+def _read_floats(source: Source, vector: Vector) -> Tensor:
+    values = source.read(vector.name)
+    assert isinstance(values, Tensor)  # `place_tensors` has seen to that
+    return values.float().reshape(vector.shape)

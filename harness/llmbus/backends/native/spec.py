@@ -1,12 +1,25 @@
 """A model as plain data. Tensors go by their names in a Hugging Face checkpoint, as PEFT's do."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, fields, is_dataclass
+from functools import cached_property
+from typing import TypeVar
 
 from llmbus.backends.native.rope import Rope
-from llmbus.kernels.interface import Projection
+from llmbus.kernels.operations import Activation
 
 Shapes = Mapping[str, tuple[int, ...]]
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Vector:
+    """A small tensor that stays in fp32. It stands for `(stored + offset) * factor`."""
+
+    name: str
+    shape: tuple[int, ...]
+    offset: float = 0.0
+    factor: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -14,8 +27,13 @@ class LinearSpec:
     modules: tuple[tuple[str, int], ...]  # the name and outputs of each; their weights are stacked
     inputs: int
     bias: bool = False
-    norm: str | None = None  # the RMS norm in front
-    gated: bool = False
+    norm: Vector | None = None  # the RMS norm in front
+    gate: Activation | None = None
+    decides: bool = False  # among experts, where rounding would change the choice
+
+    @property
+    def biases(self) -> list[Vector]:
+        return [Vector(f"{name}.bias", (size,)) for name, size in self.modules if self.bias]
 
 
 @dataclass(frozen=True)
@@ -25,10 +43,38 @@ class AttentionSpec:
     heads: int
     kv_heads: int
     head_dim: int
-    rope: Rope
+    scale: float
+    rope: Rope | None
     window: int | None = None
-    query_norm: str | None = None
-    key_norm: str | None = None
+    query_norm: Vector | None = None
+    key_norm: Vector | None = None
+    value_norm: bool = False
+    gated: bool = False
+    keys_are_values: bool = False
+    shares: int | None = None  # the layer whose keys and values it reads, having none of its own
+
+
+@dataclass(frozen=True)
+class ConvolutionSpec:
+    into: LinearSpec
+    out: LinearSpec
+    weight: Vector
+    bias: Vector | None = None
+
+
+@dataclass(frozen=True)
+class DeltaRuleSpec:
+    into: LinearSpec  # queries, keys and values; the norm's gates; betas; time steps
+    out: LinearSpec
+    heads: int
+    key_heads: int
+    key_dim: int
+    value_dim: int
+    convolution: Vector
+    log_rates: Vector
+    time_bias: Vector
+    norm: Vector
+    tiled: bool = False  # its heads are in a GGUF file's order: the first of each group, and so on
 
 
 @dataclass(frozen=True)
@@ -38,23 +84,68 @@ class MlpSpec:
 
 
 @dataclass(frozen=True)
-class LayerSpec:
-    mixer: AttentionSpec
-    mlp: MlpSpec
-
-    @property
-    def projections(self) -> dict[Projection, LinearSpec]:
-        linears = self.mixer.qkv, self.mixer.out, self.mlp.gate_up, self.mlp.down
-        return dict(zip(Projection, linears, strict=True))
+class RouterSpec:
+    logits: LinearSpec
+    chosen: int
+    sigmoid: bool = False
+    normalises: bool = True
+    epsilon: float = 0.0
+    scale: float = 1.0
+    bias: Vector | None = None
+    scales: Vector | None = None
 
 
 @dataclass(frozen=True)
+class ExpertsSpec:
+    router: RouterSpec
+    experts: tuple[MlpSpec, ...]
+    norm: Vector | None = None  # of their sum
+    shared: MlpSpec | None = None  # which every token takes
+    shared_gate: LinearSpec | None = None  # whose sigmoid weighs that
+    shared_norm: Vector | None = None
+
+
+@dataclass(frozen=True)
+class PerLayerSpec:
+    """How a layer takes in its own slice of the per-layer embedding."""
+
+    gate: LinearSpec
+    out: LinearSpec
+    norm: Vector
+
+
+@dataclass(frozen=True)
+class LayerSpec:
+    mixer: AttentionSpec | ConvolutionSpec | DeltaRuleSpec
+    mlp: MlpSpec | ExpertsSpec
+    # Of what each adds to the residual stream.
+    mixer_norm: Vector | None = None
+    mlp_norm: Vector | None = None
+    residual_scale: float = 1.0
+    per_layer: PerLayerSpec | None = None
+    scale: Vector | None = None  # one number, for the stream as it leaves the layer
+
+
+@dataclass(frozen=True)
+class PerLayerEmbedding:
+    """A slice for each layer: the token's row of `table`, mixed with a projection of its own."""
+
+    table: LinearSpec
+    projection: LinearSpec
+    norm: Vector
+
+
+@dataclass(frozen=True, kw_only=True)
 class ModelSpec:
     embedding: LinearSpec
-    layers: Sequence[LayerSpec]
+    per_layer: PerLayerEmbedding | None = None
+    layers: tuple[LayerSpec, ...]
     head: LinearSpec  # of the embedding's module, if the two are tied
     epsilon: float
     context: int
+    embedding_scale: float = 1.0
+    logit_scale: float = 1.0
+    logit_cap: float | None = None
 
     @property
     def vocabulary(self) -> int:
@@ -64,25 +155,43 @@ class ModelSpec:
     def tied(self) -> bool:
         return self.head.modules == self.embedding.modules
 
-    def linears(self) -> Iterator[LinearSpec]:
-        """Those that have weights of their own, in the order that a step reads them."""
-        if not self.tied:
-            yield self.embedding
-        for layer in self.layers:
-            yield from layer.projections.values()
-        yield self.head
+    @cached_property
+    def attentions(self) -> list[AttentionSpec]:
+        return [each.mixer for each in self.layers if isinstance(each.mixer, AttentionSpec)]
 
+    @cached_property
+    def linears(self) -> list[LinearSpec]:
+        """Those that have weights of their own, about in the order that a step reads them."""
+        return list(_each(LinearSpec, self))[self.tied :]
+
+    @cached_property
+    def projections(self) -> list[LinearSpec]:
+        """The linear operations between the tables and the head."""
+        others = self.embedding, self.head, self.per_layer and self.per_layer.table
+        return [linear for linear in self.linears if linear not in others]
+
+    @cached_property
+    def vectors(self) -> list[Vector]:
+        biases = (bias for linear in self.linears for bias in linear.biases)
+        return list(dict.fromkeys([*_each(Vector, self), *biases]))
+
+    @cached_property
     def shapes(self) -> Shapes:
         """Of every tensor that the model needs."""
-        shapes: dict[str, tuple[int, ...]] = {}
-        for linear in self.linears():
-            for module, outputs in linear.modules:
-                shapes[f"{module}.weight"] = outputs, linear.inputs
-                if linear.bias:
-                    shapes[f"{module}.bias"] = (outputs,)
-            if linear.norm:
-                shapes[f"{linear.norm}.weight"] = (linear.inputs,)
-        for mixer in (layer.mixer for layer in self.layers):
-            for norm in filter(None, (mixer.query_norm, mixer.key_norm)):
-                shapes[f"{norm}.weight"] = (mixer.head_dim,)
-        return shapes
+        matrices = {
+            f"{module}.weight": (outputs, linear.inputs)
+            for linear in self.linears
+            for module, outputs in linear.modules
+        }
+        return matrices | {vector.name: vector.shape for vector in self.vectors}
+
+
+def _each(kind: type[T], part: object) -> Iterator[T]:
+    if isinstance(part, kind):
+        yield part
+    if is_dataclass(part):
+        part = tuple(getattr(part, field.name) for field in fields(part))
+    if isinstance(part, tuple):
+        for inner in part:
+            if isinstance(inner, tuple) or is_dataclass(inner):
+                yield from _each(kind, inner)

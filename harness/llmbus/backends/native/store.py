@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from itertools import accumulate
 from pathlib import Path
@@ -76,10 +77,12 @@ def one_by_one(packer: Packer, merged: Lora | None) -> Matrices:
 
 
 def _matrices(packer: Packer, panels: Callable[[Recipe], Tensor]) -> Matrices:
+    recipes = defaultdict(list)
+    for recipe in packer.recipes:
+        recipes[recipe.linear].append(recipe)
     return lambda linear: [
         Matrix(recipe.format, recipe.outputs, linear.inputs, panels(recipe))
-        for recipe in packer.recipes
-        if recipe.linear == linear
+        for recipe in recipes[linear]
     ]
 
 

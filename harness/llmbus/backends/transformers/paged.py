@@ -63,8 +63,9 @@ def _attention(
     query, key, value = (part[0].transpose(0, 1) for part in (query, key, value))
     cache = step.next_cache(sliding_window, key[0].nbytes + value[0].nbytes)
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    query, key = query.to(value.dtype), key.to(value.dtype)
-    return cache.attend(step.plan, query, key, value, scale, sliding_window, softcap)[None], None
+    cache.write(step.plan, key.to(value.dtype), value)
+    out = cache.attend(step.plan, query.to(value.dtype), scale, sliding_window, softcap)
+    return out[None], None
 
 
 def _alone(rows: int) -> _Step:

@@ -25,45 +25,52 @@ INLINE void scatter(Format format, char *block, int deep, int column, int down, 
     }
 }
 
-static void rotate(const Attention *op, const Batch *batch, int row, const float *norm, float *head) {
-    int half = op->head_dim / 2;
+INLINE const Paging *paging_of(const Attention *op, const Call *call) { return &call->batch->paging[op->window > 0]; }
+
+/* The first position that a row sees. */
+INLINE int first_visible(const Attention *op, int position) { return op->window ? max(0, position + 1 - op->window) : 0; }
+
+/* A rotation is the cosines, the sines, and a gain for queries. */
+static void rotate(const Attention *op, Rows rotation, int row, const float *norm, float *head) {
+    int half = rotation.width / 2;
     if (norm) {
         float scale = inverse_rms(head, op->head_dim, op->epsilon);
         for (int d = 0; d < op->head_dim; d++) head[d] = head[d] * scale * norm[d];
     }
     for (int d = 0; d < half; d += LANES) {
         int left = half - d;
-        vec cos = load_some(batch->cos + (size_t)row * half + d, left);
-        vec sin = load_some(batch->sin + (size_t)row * half + d, left);
+        vec cos = load_some(row_of(rotation, row) + d, left), sin = load_some(row_of(rotation, row) + half + d, left);
         vec low = load_some(head + d, left), high = load_some(head + half + d, left);
         store_some(head + d, low * cos - high * sin, left);
         store_some(head + half + d, high * cos + low * sin, left);
     }
 }
 
-static void cache_row(const Attention *op, const Batch *batch, int row, int kv_head, float *qkv) {
-    float *key = qkv + row * qkv_width(op) + (op->heads + kv_head) * op->head_dim;
-    const float *value = key + op->kv_heads * op->head_dim;
-    int position = batch->positions[row], slot = position % BLOCK;
-    char *keys = keys_of(op, batch->pages[batch->tables[row] + position / BLOCK], kv_head);
+static void cache_row(const Attention *op, const Call *call, int row, int kv_head) {
+    const Paging *paging = paging_of(op, call);
+    float *key = row_of(call->x, row) + query_width(op) + kv_head * op->head_dim;
+    const float *value = key + (op->kv_inputs - 1) * op->kv_heads * op->head_dim;
+    int dim = op->head_dim, position = call->batch->positions[row], slot = position % BLOCK;
+    char *keys = keys_of(op, paging->pages[paging->tables[row] + position / BLOCK], kv_head);
     char *values = keys + half_bytes(op);
     /* Unused slots get weight 0, but 0 times a NaN left by the page's last owner would be NaN. */
     if (slot == 0) memset(keys, 0, 2 * half_bytes(op));
-    rotate(op, batch, row, op->key_norm, key);
-    for (int d = 0; d < op->head_dim; d += LANES) {
-        int left = op->head_dim - d;
+    float scale = op->value_norm ? inverse_rms(value, dim, op->epsilon) : 1;
+    for (int d = 0; d < dim; d += LANES) {
         char *block = values + d / BLOCK * block_bytes(op->format);
-        scatter(op->format, keys, d, slot, 1, 0, load_some(key + d, left), left);
-        scatter(op->format, block, slot, d % BLOCK, 0, 1, load_some(value + d, left), left);
+        scatter(op->format, block, slot, d % BLOCK, 0, 1, load_some(value + d, dim - d) * scale, dim - d);
     }
+    rotate(op, call->other, row, op->key_norm, key); /* only now, since it may be the value too */
+    for (int d = 0; d < dim; d += LANES) scatter(op->format, keys, d, slot, 1, 0, load_some(key + d, dim - d), dim - d);
 }
 
 /* Turns one row of scores into unnormalised weights, in place, and returns their sum. */
-static float softmax(float *scores, int visible, int tokens, Format format) {
+static float softmax(float *scores, int first, int end, int tokens, Format format) {
 #define AT(token) (scores + (size_t)((token) / BLOCK) * OPERAND_BLOCK + (token) % BLOCK)
-    for (int t = visible; t < tokens; t++) *AT(t) = -INFINITY;
+    for (int t = 0; t < first; t++) *AT(t) = -INFINITY;
+    for (int t = end; t < tokens; t++) *AT(t) = -INFINITY;
     vec most = splat(-INFINITY), total = {0};
-    for (int t = 0; t < visible; t += LANES) most = larger(most, load(AT(t)));
+    for (int t = 0; t < end; t += LANES) most = larger(most, load(AT(t)));
     float peak = max_lanes(most);
     for (int t = 0; t < tokens; t += LANES) {
         vec score = load(AT(t));
@@ -77,19 +84,22 @@ static float softmax(float *scores, int visible, int tokens, Format format) {
 
 /* Serves `count` queries of one sequence that share a KV head. Query q, counted from `first`, is
  * head q % group of row q / group. */
-static void attend_tile(const Attention *op, const Batch *batch, int kv_head, int first, int count,
-                        float *qkv, float *out, float *own) {
+static void attend_tile(const Attention *op, const Call *call, int kv_head, int first, int count) {
+    const Paging *paging = paging_of(op, call);
+    const int32_t *positions = call->batch->positions;
     int group = op->heads / op->kv_heads, dim = op->head_dim, dim_blocks = blocks(dim);
-    int last_row = (first + count - 1) / group, page_count = blocks(batch->positions[last_row] + 1);
-    const int32_t *pages = batch->pages + batch->tables[last_row];
-    float *queries = own, *scores = own + dim_blocks * OPERAND_BLOCK, totals[ROWS];
+    int last_row = (first + count - 1) / group, first_page = first_visible(op, positions[first / group]) / BLOCK;
+    int page_count = blocks(positions[last_row] + 1) - first_page;
+    const int32_t *pages = paging->pages + paging->tables[last_row] + first_page;
+    float *queries = call->own, *scores = queries + dim_blocks * OPERAND_BLOCK, totals[ROWS];
 
     for (int r = 0; r < count; r++) {
         int row = (first + r) / group, head = kv_head * group + (first + r) % group;
-        float *query = qkv + row * qkv_width(op) + head * dim;
-        rotate(op, batch, row, op->query_norm, query);
+        float *query = row_of(call->x, row) + head * dim * (1 + op->gated);
+        float scale = op->scale * (call->other.data ? row_of(call->other, row)[call->other.width - 1] : 1);
+        rotate(op, call->other, row, op->query_norm, query);
         for (int d = 0; d < dim_blocks * BLOCK; d += LANES)
-            store_operand(queries + r * BLOCK, d, load_some(query + d, dim - d) * op->scale, op->format);
+            store_operand(queries + r * BLOCK, d, load_some(query + d, dim - d) * scale, op->format);
     }
 
     /* After a page's keys lie its values, and after those the next head's keys. */
@@ -102,8 +112,9 @@ static void attend_tile(const Attention *op, const Batch *batch, int kv_head, in
     }
 
     for (int r = 0; r < count; r++) {
-        int visible = batch->positions[(first + r) / group] + 1;
-        totals[r] = softmax(scores + r * BLOCK, visible, page_count * BLOCK, op->format);
+        int position = positions[(first + r) / group], skipped = first_page * BLOCK;
+        totals[r] = softmax(scores + r * BLOCK, first_visible(op, position) - skipped, position + 1 - skipped,
+                            page_count * BLOCK, op->format);
     }
 
     Panels values = {.stride = page_bytes(op), .ahead = ahead, .order = pages, .depth = page_count,
@@ -117,37 +128,40 @@ static void attend_tile(const Attention *op, const Batch *batch, int kv_head, in
         int columns = min(PANELS * BLOCK, dim - panel * BLOCK);
         for (int r = 0; r < count; r++) {
             int row = (first + r) / group, head = kv_head * group + (first + r) % group;
-            float *to = out + ((size_t)row * op->heads + head) * dim + panel * BLOCK;
-            for (int c = 0; c < columns; c += LANES)
-                store_some(to + c, tile_result(sums, r, c) / totals[r], columns - c);
+            float *to = row_of(call->out, row) + head * dim + panel * BLOCK;
+            const float *gates = row_of(call->x, row) + (2 * head + 1) * dim + panel * BLOCK;
+            for (int c = 0; c < columns; c += LANES) {
+                vec mixed = tile_result(sums, r, c) / totals[r];
+                if (op->gated) mixed *= activate(SIGMOID, load_some(gates + c, columns - c));
+                store_some(to + c, mixed, columns - c);
+            }
         }
     }
 }
 
 /* How many rows from `row` on share its sequence and its stretch of `length` positions; 0 unless
  * `row` is the first of them. It lets a plain loop over rows hand out whole stretches. */
-static int stretch(const Batch *batch, int row, int length) {
-    bool continues = row > 0 && batch->tables[row - 1] == batch->tables[row];
+static int stretch(const Batch *batch, const int32_t *tables, int row, int length) {
+    bool continues = row > 0 && tables[row - 1] == tables[row];
     if (continues && batch->positions[row] % length) return 0;
     int end = row + 1;
-    while (end < batch->rows && batch->tables[end] == batch->tables[row] && batch->positions[end] % length)
-        end++;
+    while (end < batch->rows && tables[end] == tables[row] && batch->positions[end] % length) end++;
     return end - row;
 }
 
-static void attend(Team *team, const Attention *op, const Batch *batch, float *qkv, float *out,
-                   float *own) {
-    int group = op->heads / op->kv_heads, tasks = op->kv_heads * batch->rows;
+static void attend(Team *team, const Attention *op, const Call *call) {
+    const int32_t *tables = paging_of(op, call)->tables;
+    int group = op->heads / op->kv_heads, rows = call->rows, tasks = op->kv_heads * rows;
 
-    EACH_TASK(task, team, tasks) { /* one writer a page */
-        int row = task % batch->rows, end = row + stretch(batch, row, BLOCK);
-        for (; row < end; row++) cache_row(op, batch, row, task / batch->rows, qkv);
+    EACH_TASK(task, team, op->kv_inputs ? tasks : 0) { /* one writer a page */
+        int row = task % rows, end = row + stretch(call->batch, tables, row, BLOCK);
+        for (; row < end; row++) cache_row(op, call, row, task / rows);
     }
 
     /* Head by head, so that a prefix shared by several sequences is still cached for the next. */
     EACH_TASK(task, team, tasks) {
-        int row = task % batch->rows, end = (row + stretch(batch, row, max(1, ROWS / group))) * group;
+        int row = task % rows, end = (row + stretch(call->batch, tables, row, max(1, ROWS / group))) * group;
         for (int first = row * group; first < end; first += ROWS)
-            attend_tile(op, batch, task / batch->rows, first, min(ROWS, end - first), qkv, out, own);
+            attend_tile(op, call, task / rows, first, min(ROWS, end - first));
     }
 }

@@ -7,38 +7,53 @@
 /* Rows are taken in bands whose operands stay in the L2 cache while all weights stream past. */
 enum { BAND_BYTES = 384 << 10, FEWEST_BAND_ROWS = 48, PREFETCH_BYTES = 4 << 10 };
 
-static void multiply(Team *team, const Product *product, const Part *part) {
+INLINE size_t tile_floats(const Product *product) { return (size_t)blocks(product->op->inputs) * OPERAND_BLOCK; }
+
+static void prepare(const Product *product, int row, const float *x) {
     const Linear *op = product->op;
-    int rows = product->rows, depth = blocks(op->inputs), panel_count = blocks(part->outputs);
-    size_t tile_floats = (size_t)depth * OPERAND_BLOCK, stride = block_bytes(part->format);
-    float *operands = product->shared;
+    float scale = norm_scale(op, x);
+    float *to = (float *)product->operands + row / ROWS * tile_floats(product) + row % ROWS * BLOCK;
+    for (int k = 0; k < blocks(op->inputs) * BLOCK; k += LANES)
+        store_operand(to, k, activated(op, x, scale, k), product->part->format);
+}
 
-    EACH_TASK(r, team, rows) {
-        const float *x = product->x + r * input_width(op);
-        float scale = norm_scale(op, x), *row = operands + r / ROWS * tile_floats + r % ROWS * BLOCK;
-        for (int k = 0; k < depth * BLOCK; k += LANES)
-            store_operand(row, k, activated(op, x, scale, k), part->format);
-    }
+/* A task is one band of tiles against `width` panels. */
+typedef struct {
+    int tiles, bands, width, across;
+} Tasks;
 
-    int tiles = ceil_div(rows, ROWS), width = rows == 1 ? LONE_PANELS : PANELS;
-    int most_tiles = max(FEWEST_BAND_ROWS / ROWS, BAND_BYTES / (tile_floats * sizeof(float)));
-    int bands = ceil_div(tiles, most_tiles), band = ceil_div(tiles, bands);
-    int across = ceil_div(panel_count, width);
-    EACH_TASK(task, team, bands * across) {
-        int first = task / across * band, panel = task % across * width;
-        Panels panels = {.stride = stride, .ahead = PREFETCH_BYTES, .depth = depth, .format = part->format};
-        for (int p = 0; p < width; p++) /* the last panel fills up a short tile */
-            panels.start[p] = part->panels + min(panel + p, panel_count - 1) * stride * depth;
-        for (int t = first; t < min(first + band, tiles); t++) {
-            float sums[LONE_PANELS * OPERAND_BLOCK] __attribute__((aligned(64)));
-            int count = min(ROWS, rows - t * ROWS);
-            for (int r = 0; r < count; r++)
-                for (int p = 0; p < width; p++) prefetch_result(product, part, t * ROWS + r, (panel + p) * BLOCK);
-            if (rows == 1) lone_tile(operands, &panels, sums);
-            else tile(count, operands + t * tile_floats, &panels, sums);
-            for (int r = 0; r < count; r++)
-                for (int c = 0; c < width * BLOCK; c += LANES)
-                    write_result(product, part, t * ROWS + r, panel * BLOCK + c, tile_result(sums, r, c));
-        }
+INLINE Tasks tasks_of(const Product *product) {
+    int tiles = ceil_div(product->rows, ROWS), width = product->rows == 1 ? LONE_PANELS : PANELS;
+    int most_tiles = max(FEWEST_BAND_ROWS / ROWS, BAND_BYTES / (tile_floats(product) * sizeof(float)));
+    return (Tasks){tiles, ceil_div(tiles, most_tiles), width, ceil_div(blocks(product->part->outputs), width)};
+}
+
+static int count_tasks(const Product *product) {
+    Tasks tasks = tasks_of(product);
+    return tasks.bands * tasks.across;
+}
+
+static void multiply(const Product *given, int task) {
+    const Product copy = *given, *product = &copy; /* which no store to a result can change */
+    const Part *part = product->part;
+    Tasks tasks = tasks_of(product);
+    int rows = product->rows, depth = blocks(product->op->inputs), width = tasks.width;
+    int band = ceil_div(tasks.tiles, tasks.bands), first = task / tasks.across * band;
+    int panel = task % tasks.across * width;
+    size_t stride = block_bytes(part->format);
+    Panels panels = {.stride = stride, .ahead = PREFETCH_BYTES, .depth = depth, .format = part->format};
+    for (int p = 0; p < width; p++) /* the last panel fills up a short tile */
+        panels.start[p] = part->panels + min(panel + p, blocks(part->outputs) - 1) * stride * depth;
+    for (int t = first; t < min(first + band, tasks.tiles); t++) {
+        float sums[LONE_PANELS * OPERAND_BLOCK] __attribute__((aligned(64)));
+        const float *operands = (const float *)product->operands + t * tile_floats(product);
+        int count = min(ROWS, rows - t * ROWS);
+        for (int r = 0; r < count; r++)
+            for (int p = 0; p < width; p++) prefetch_result(product, t * ROWS + r, (panel + p) * BLOCK);
+        if (rows == 1) lone_tile(operands, &panels, sums);
+        else tile(count, operands, &panels, sums);
+        for (int r = 0; r < count; r++)
+            for (int c = 0; c < width * BLOCK; c += LANES)
+                write_result(product, t * ROWS + r, panel * BLOCK + c, tile_result(sums, r, c));
     }
 }

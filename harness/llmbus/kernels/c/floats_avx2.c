@@ -11,6 +11,7 @@
 
 #include "attention.h"
 #include "floats.h"
+#include "recurrent.h"
 
-const Floats floats_avx2 = {multiply, attend};
+const Floats floats_avx2 = {{prepare, count_tasks, multiply}, attend, convolve, delta_rule};
 #endif

@@ -8,6 +8,7 @@
 
 #include "attention.h"
 #include "floats.h"
+#include "recurrent.h"
 
-const Floats floats_avx512 = {multiply, attend};
+const Floats floats_avx512 = {{prepare, count_tasks, multiply}, attend, convolve, delta_rule};
 #endif

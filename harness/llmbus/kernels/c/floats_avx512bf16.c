@@ -9,6 +9,7 @@
 
 #include "attention.h"
 #include "floats.h"
+#include "recurrent.h"
 
-const Floats floats_avx512bf16 = {multiply, attend};
+const Floats floats_avx512bf16 = {{prepare, count_tasks, multiply}, attend, convolve, delta_rule};
 #endif

@@ -9,5 +9,6 @@
 
 #include "attention.h"
 #include "floats.h"
+#include "recurrent.h"
 
-const Floats floats_portable = {multiply, attend};
+const Floats floats_portable = {{prepare, count_tasks, multiply}, attend, convolve, delta_rule};

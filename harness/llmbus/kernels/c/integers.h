@@ -49,11 +49,10 @@ INLINE void quantize_group(Layout layout, const vec values[GROUP / LANES], Opera
 }
 
 /* Operands lie [band][group][row of the band], in the order that they are read. */
-INLINE void quantize_row(Layout layout, const Product *product, int row) {
+INLINE void quantize_row(Layout layout, const Product *product, int row, const float *x) {
     const Linear *op = product->op;
-    const float *x = product->x + row * input_width(op);
     int depth = groups(op->inputs), first = row / BAND * BAND, count = min(BAND, product->rows - first);
-    Operand *to = (Operand *)product->shared + (size_t)first * depth + row % BAND;
+    Operand *to = (Operand *)product->operands + (size_t)first * depth + row % BAND;
     float scale = norm_scale(op, x);
     for (int g = 0; g < depth; g++, to += count) {
         vec values[GROUP / LANES];
@@ -101,30 +100,41 @@ INLINE void multiply_panel(Layout layout, const char *panel, int inputs, const O
     }
 }
 
-INLINE void multiply_as(Format format, Team *team, const Product *product, const Part *part) {
+INLINE void multiply_as(Format format, const Product *product, int panel) {
     int inputs = product->op->inputs;
-    EACH_TASK(row, team, product->rows) quantize_row(LAYOUTS[format], product, row);
-    EACH_TASK(panel, team, groups(part->outputs))
-        for (int first = 0; first < product->rows; first += BAND) {
-            vec sums[BAND][GROUP / LANES] __attribute__((aligned(64)));
-            int rows = min(BAND, product->rows - first);
-            const Operand *x = (const Operand *)product->shared + (size_t)first * groups(inputs);
-            memset(sums, 0, rows * sizeof *sums);
-            for (int r = 0; r < rows; r++)
-                for (int c = 0; c < GROUP; c += BLOCK) prefetch_result(product, part, first + r, panel * GROUP + c);
-            multiply_panel(LAYOUTS[format], part->panels + panel * panel_bytes(format, inputs), inputs, x, rows, sums);
-            for (int r = 0; r < rows; r++)
-                UNROLL for (int v = 0; v < GROUP / LANES; v++)
-                    write_result(product, part, first + r, panel * GROUP + v * LANES, sums[r][v]);
-        }
+    const char *weights = product->part->panels + panel * panel_bytes(format, inputs);
+    for (int first = 0; first < product->rows; first += BAND) {
+        vec sums[BAND][GROUP / LANES] __attribute__((aligned(64)));
+        int rows = min(BAND, product->rows - first);
+        const Operand *x = (const Operand *)product->operands + (size_t)first * groups(inputs);
+        memset(sums, 0, rows * sizeof *sums);
+        for (int r = 0; r < rows; r++)
+            for (int c = 0; c < GROUP; c += BLOCK) prefetch_result(product, first + r, panel * GROUP + c);
+        multiply_panel(LAYOUTS[format], weights, inputs, x, rows, sums);
+        for (int r = 0; r < rows; r++)
+            UNROLL for (int v = 0; v < GROUP / LANES; v++)
+                write_result(product, first + r, panel * GROUP + v * LANES, sums[r][v]);
+    }
 }
 
-/* Each format gets its own copy of the loop, in which its layout is constant. */
-void INTEGERS(Team *team, const Product *product, const Part *part) {
-#define CASE(format) case format: multiply_as(format, team, product, part); break;
-    switch (part->format) {
-        CASE(Q8_0) CASE(Q4_0) CASE(Q4_1) CASE(Q5_0) CASE(Q5_1) CASE(Q4_K) CASE(Q5_K) CASE(Q6_K)
-        default: break;
+/* Each format gets its own copy of the loops, in which its layout is constant. */
+#define BY_FORMAT(CASE)                                                                         \
+    switch (product->part->format) {                                                            \
+        CASE(Q8_0) CASE(Q4_0) CASE(Q4_1) CASE(Q5_0) CASE(Q5_1) CASE(Q4_K) CASE(Q5_K) CASE(Q6_K) \
+        default: break;                                                                         \
     }
-#undef CASE
+
+static void prepare(const Product *product, int row, const float *x) {
+#define PREPARE(format) case format: quantize_row(LAYOUTS[format], product, row, x); break;
+    BY_FORMAT(PREPARE)
 }
+
+static int count_panels(const Product *product) { return groups(product->part->outputs); }
+
+static void multiply(const Product *given, int panel) {
+    const Product copy = *given, *product = &copy; /* which no store to a result can change */
+#define MULTIPLY(format) case format: multiply_as(format, product, panel); break;
+    BY_FORMAT(MULTIPLY)
+}
+
+const Multiplier INTEGERS = {prepare, count_panels, multiply};

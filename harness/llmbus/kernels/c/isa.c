@@ -6,7 +6,7 @@
 #endif
 
 extern const Floats floats_portable, floats_avx2, floats_avx512, floats_avx512bf16;
-extern Multiply integers_portable, integers_dotprod, integers_avx2, integers_avxvnni,
+extern const Multiplier integers_portable, integers_dotprod, integers_avx2, integers_avxvnni,
     integers_avx512, integers_avx512vnni;
 
 int find_instruction_sets(Isa usable[MAX_ISAS]) {
@@ -17,18 +17,18 @@ int find_instruction_sets(Isa usable[MAX_ISAS]) {
                   __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
     bool vnni = avx512 && __builtin_cpu_supports("avx512vnni");
     if (vnni && __builtin_cpu_supports("avx512bf16"))
-        *next++ = (Isa){"avx512bf16", &floats_avx512bf16, integers_avx512vnni};
-    if (vnni) *next++ = (Isa){"avx512vnni", &floats_avx512, integers_avx512vnni};
-    if (avx512) *next++ = (Isa){"avx512", &floats_avx512, integers_avx512};
+        *next++ = (Isa){"avx512bf16", &floats_avx512bf16, &integers_avx512vnni};
+    if (vnni) *next++ = (Isa){"avx512vnni", &floats_avx512, &integers_avx512vnni};
+    if (avx512) *next++ = (Isa){"avx512", &floats_avx512, &integers_avx512};
 #if __GNUC__ >= 11
     if (avx2 && __builtin_cpu_supports("avxvnni"))
-        *next++ = (Isa){"avxvnni", &floats_avx2, integers_avxvnni};
+        *next++ = (Isa){"avxvnni", &floats_avx2, &integers_avxvnni};
 #endif
-    if (avx2) *next++ = (Isa){"avx2", &floats_avx2, integers_avx2};
+    if (avx2) *next++ = (Isa){"avx2", &floats_avx2, &integers_avx2};
 #elif defined __aarch64__ && defined __linux__
     if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP)
-        *next++ = (Isa){"dotprod", &floats_portable, integers_dotprod};
+        *next++ = (Isa){"dotprod", &floats_portable, &integers_dotprod};
 #endif
-    *next++ = (Isa){"portable", &floats_portable, integers_portable};
+    *next++ = (Isa){"portable", &floats_portable, &integers_portable};
     return next - usable;
 }

@@ -102,6 +102,13 @@ INLINE vec exp_clamped(vec x) {
     return series * (vec)(((bits)shifted + 127) << 23);
 }
 
+/* GELU in its tanh form, which is a sigmoid of twice the argument. */
+INLINE vec activate(Activation activation, vec x) {
+    if (activation == SIGMOID) return 1 / (1 + exp_clamped(-x));
+    if (activation == SILU) return x / (1 + exp_clamped(-x));
+    return x / (1 + exp_clamped(-x * (1.59576912f + 0.0713548163f * x * x)));
+}
+
 INLINE float inverse_rms(const float *x, int count, float epsilon) {
     vec squares = {0};
     for (int i = 0; i < count; i += LANES) {

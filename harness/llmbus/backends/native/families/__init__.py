@@ -1,56 +1,99 @@
 """A family is a config class: its fields are all that it knows, and it makes a spec of them."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import msgspec
 
 from llmbus.backends.interface import NotFused
-from llmbus.backends.native.families.dense import Dense
+from llmbus.backends.native.families.family import Family
+from llmbus.backends.native.families.fields import refuse_unknown, unwrap
+from llmbus.backends.native.families.gemma3 import Gemma3
+from llmbus.backends.native.families.gemma4 import Gemma4
+from llmbus.backends.native.families.granite import Granite
+from llmbus.backends.native.families.lfm2 import Lfm2, Lfm2Moe
 from llmbus.backends.native.families.llama import Llama
-from llmbus.backends.native.families.mistral import Mistral
-from llmbus.backends.native.families.qwen import Qwen2, Qwen3
-from llmbus.backends.native.spec import ModelSpec
+from llmbus.backends.native.families.mistral import Ministral3, Mistral
+from llmbus.backends.native.families.phi import Phi3
+from llmbus.backends.native.families.qwen import (
+    Qwen2,
+    Qwen2VL,
+    Qwen3,
+    Qwen3Moe,
+    Qwen3VL,
+    Qwen3VLMoe,
+)
+from llmbus.backends.native.families.qwen3_5 import Qwen35, Qwen35Moe
+from llmbus.backends.native.families.smollm3 import SmolLM3
+from llmbus.backends.native.gguf_header import Header
+from llmbus.backends.native.spec import DeltaRuleSpec, ModelSpec
 from llmbus.protocol.values import shorten
 
-FAMILIES: dict[str, type[Dense]] = {
-    "llama": Llama,
-    "mistral": Mistral,
-    "qwen2": Qwen2,
-    "qwen3": Qwen3,
+# A config's model_type: its family, and the architecture that its GGUF files name, if its own.
+FAMILIES: dict[str, tuple[type[Family], str | None]] = {
+    "gemma3_text": (Gemma3, "gemma3"),
+    "gemma4_text": (Gemma4, "gemma4"),
+    "granite": (Granite, "granite"),
+    "lfm2": (Lfm2, "lfm2"),
+    "lfm2_moe": (Lfm2Moe, "lfm2moe"),
+    "llama": (Llama, "llama"),
+    "ministral": (Mistral, None),
+    "ministral3": (Ministral3, "mistral3"),
+    "mistral": (Mistral, None),
+    "phi3": (Phi3, "phi3"),
+    "qwen2": (Qwen2, "qwen2"),
+    "qwen2_vl_text": (Qwen2VL, "qwen2vl"),
+    "qwen2_5_vl_text": (Qwen2VL, None),
+    "qwen3": (Qwen3, "qwen3"),
+    "qwen3_moe": (Qwen3Moe, "qwen3moe"),
+    "qwen3_vl_text": (Qwen3VL, "qwen3vl"),
+    "qwen3_vl_moe_text": (Qwen3VLMoe, "qwen3vlmoe"),
+    "qwen3_5_text": (Qwen35, "qwen35"),
+    "qwen3_5_moe_text": (Qwen35Moe, "qwen35moe"),
+    "smollm3": (SmolLM3, "smollm3"),
 }
-
-# Fields that do not change what a model computes: of training, generating, and who saved it.
-_HARMLESS = {
-    *("model_type", "architectures", "auto_map", "dtype", "torch_dtype", "use_cache"),
-    *("bos_token_id", "eos_token_id", "pad_token_id", "unk_token_id", "tokenizer_class"),
-    *("initializer_range", "attention_dropout", "pretraining_tp", "gradient_checkpointing"),
-    *("max_length", "max_sequence_length", "do_sample", "temperature", "top_k", "top_p"),
-    *("id2label", "label2id", "return_dict", "output_attentions", "output_hidden_states"),
-    *("is_llama_config", "model_name", "name_or_path", "attn_implementation"),
-    *("transformers_version", "transformers.js_config"),
-}
-_HARMLESS_PREFIXES = "_", "unsloth"
-
-
-def family_of(name: object) -> type[Dense]:
-    if not isinstance(name, str) or name not in FAMILIES:
-        raise NotFused(f"it lacks the {shorten(str(name))} family")
-    return FAMILIES[name]
 
 
 def spec_of(config: Mapping[str, Any]) -> ModelSpec:
-    """A field that the family does not know is never passed over: it might change the result."""
-    family = family_of(config.get("model_type"))
-    fields = {
-        name: value
-        for name, value in config.items()
-        if name in family.__struct_fields__
-        or not (value is None or name in _HARMLESS or name.startswith(_HARMLESS_PREFIXES))
-    }
-    if unknown := fields.keys() - family.__struct_fields__:
-        raise NotFused(f"it does not know the config's {shorten(min(unknown))}")
+    text, outer = unwrap(config)
+    kind = text.get("model_type")
+    if not isinstance(kind, str) or kind not in FAMILIES:
+        raise _lacking(kind)
+    family, _ = FAMILIES[kind]
+    refuse_unknown(outer, family.__struct_fields__)
+    with _following("the config"):
+        return _spec(family, text)
+
+
+def spec_of_gguf(header: Header) -> tuple[ModelSpec, type[Family]]:
+    for family, architecture in FAMILIES.values():
+        if architecture == header.architecture:
+            with _following("the file's keys"):
+                return _spec(family, family.config_from(header)), family
+    raise _lacking(header.architecture)
+
+
+def _spec(family: type[Family], config: Mapping[str, Any]) -> ModelSpec:
+    refuse_unknown(config, {*family.__struct_fields__, *family.UNUSED})
+    spec = msgspec.convert(config, family).spec()
+    for each in spec.attentions:
+        if each.heads % each.kv_heads or (each.rope and not each.rope.fits(each.head_dim)):
+            raise NotFused("the heads do not divide evenly, or the rope does not fit them")
+    mixers = (layer.mixer for layer in spec.layers)
+    if any(isinstance(each, DeltaRuleSpec) and each.heads % each.key_heads for each in mixers):
+        raise NotFused("the heads do not divide evenly")
+    return spec
+
+
+@contextmanager
+def _following(what: str) -> Iterator[None]:
+    """Fields that are each sound may not fit together, such as a list that lacks a layer."""
     try:
-        return msgspec.convert(fields, family).spec()
-    except msgspec.ValidationError as error:
-        raise NotFused(f"it cannot follow the config: {shorten(str(error), 200)}") from None
+        yield
+    except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError) as error:
+        raise NotFused(f"it cannot follow {what}: {shorten(str(error), 200)}") from None
+
+
+def _lacking(name: object) -> NotFused:
+    return NotFused(f"it lacks the {shorten(str(name))} family")

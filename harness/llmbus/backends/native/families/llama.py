@@ -2,17 +2,17 @@
 
 from typing import ClassVar
 
-from llmbus.backends.native.families.dense import Dense
+from llmbus.backends.native.families.family import Family
 from llmbus.backends.native.spec import LayerSpec
 
 
-class Llama(Dense, kw_only=True):
+class Llama(Family, kw_only=True):
     attention_bias: bool = False
     mlp_bias: bool = False
 
     GGUF_INTERLEAVES: ClassVar[bool] = True
 
-    def layer(self, index: int) -> LayerSpec:
+    def layer(self, index: int, at: str) -> LayerSpec:
         bias = self.attention_bias
-        attention = self.attention(index, qkv_bias=bias, out_bias=bias)
-        return LayerSpec(attention, self.mlp(index, bias=self.mlp_bias))
+        attention = self.attention(at, qkv_bias=bias, out_bias=bias)
+        return LayerSpec(attention, self.mlp(at, bias=self.mlp_bias))

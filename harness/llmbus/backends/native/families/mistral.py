@@ -1,13 +1,50 @@
-"""Mistral 7B and Nemo. Their GGUF files call themselves Llama."""
+"""Mistral 7B, Nemo and Small, whose GGUF files call themselves Llama; and the Ministrals."""
 
-from llmbus.backends.native.families.dense import Dense, Size
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from llmbus.backends.native.families.family import AttentionTypes, Family, Heads, Size
+from llmbus.backends.native.gguf_header import Header
+from llmbus.backends.native.rope import Rope
 from llmbus.backends.native.spec import LayerSpec
 
 
-class Mistral(Dense, kw_only=True):
-    num_key_value_heads: Size | None = 8
+class Mistral(Family, kw_only=True):
+    num_key_value_heads: Heads | None = 8
     max_position_embeddings: Size = 131_072
     sliding_window: Size | None = 4096
+    # With these, transformers takes it for a Ministral.
+    layer_types: AttentionTypes | None = None
 
-    def layer(self, index: int) -> LayerSpec:
-        return LayerSpec(self.attention(index, window=self.sliding_window), self.mlp(index))
+    def layer(self, index: int, at: str) -> LayerSpec:
+        slides = not self.layer_types or self.layer_types[index] == "sliding_attention"
+        attention = self.attention(at, window=self.sliding_window if slides else None)
+        return LayerSpec(attention, self.mlp(at))
+
+
+class Ministral3(Family, kw_only=True):
+    num_key_value_heads: Heads | None = 8
+    head_dim: Heads | None = 128
+    max_position_embeddings: Size = 262_144
+    rms_norm_eps: float = 1e-5
+    rope_parameters: dict[str, Any]
+    sliding_window: Size | None = None
+
+    ROPE_FIELDS: ClassVar = {"llama_4_scaling_beta"}
+    GGUF_INTERLEAVES: ClassVar[bool] = True
+
+    @classmethod
+    def config_from(cls, header: Header) -> dict[str, Any]:
+        config = super().config_from(header)
+        config["rope_parameters"] |= {
+            "mscale": 1.0,
+            "mscale_all_dim": header.take("rope.scaling.yarn_log_multiplier"),
+            "llama_4_scaling_beta": header.take("attention.temperature_scale"),
+        }
+        return config
+
+    def layer(self, index: int, at: str) -> LayerSpec:
+        return LayerSpec(self.attention(at, window=self.sliding_window), self.mlp(at))
+
+    def rope_from(self, parameters: Mapping[str, Any]) -> Rope:
+        return super().rope_from({**parameters, "max_position_embeddings": None})  # unused

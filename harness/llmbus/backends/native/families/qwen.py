@@ -1,19 +1,37 @@
-"""Qwen2, 2.5 and 3."""
+"""Qwen2, 2.5 and 3, dense and with experts, and the text models of Qwen-VL."""
 
-from typing import Literal
+from typing import Any, ClassVar, Literal
 
-from llmbus.backends.native.families.dense import Dense, Size
-from llmbus.backends.native.spec import LayerSpec
+from llmbus.backends.native.families.family import (
+    AttentionTypes,
+    Experts,
+    Family,
+    Heads,
+    Layers,
+    Size,
+)
+from llmbus.backends.native.gguf_header import Header
+from llmbus.backends.native.spec import ExpertsSpec, LayerSpec
+
+GGUF_EXPERT_KEYS = {
+    "expert_count": "num_experts",
+    "expert_used_count": "num_experts_per_tok",
+    "expert_feed_forward_length": "moe_intermediate_size",
+}
 
 
-class _Qwen(Dense, kw_only=True):
-    num_key_value_heads: Size | None = 32
+class Qwen2(Family, kw_only=True):
+    num_key_value_heads: Heads | None = 32
     max_position_embeddings: Size = 32_768
     use_sliding_window: bool = False
     sliding_window: Size | None = 4096
     max_window_layers: int = 28
-    layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
+    layer_types: AttentionTypes | None = None
     use_mrope: Literal[False] = False
+
+    def layer(self, index: int, at: str) -> LayerSpec:
+        attention = self.attention(at, qkv_bias=True, window=self.window(index))
+        return LayerSpec(attention, self.mlp(at))
 
     def window(self, index: int) -> int | None:
         slides = index >= self.max_window_layers
@@ -22,19 +40,64 @@ class _Qwen(Dense, kw_only=True):
         return self.sliding_window if self.use_sliding_window and slides else None
 
 
-class Qwen2(_Qwen, kw_only=True):
-    def layer(self, index: int) -> LayerSpec:
-        attention = self.attention(index, qkv_bias=True, window=self.window(index))
-        return LayerSpec(attention, self.mlp(index))
+class Qwen2VL(Qwen2, kw_only=True):
+    num_key_value_heads: Heads | None = 8
+    rms_norm_eps: float = 1e-5
+    rope_theta: float = 1e6
+    max_window_layers: int = 80
 
 
-class Qwen3(_Qwen, kw_only=True):
-    head_dim: Size | None = 128
+class Qwen3(Qwen2, kw_only=True):
+    head_dim: Heads | None = 128
     attention_bias: bool = False
 
-    def layer(self, index: int) -> LayerSpec:
+    @classmethod
+    def config_from(cls, header: Header) -> dict[str, Any]:
+        header.take("n_deepstack_layers")  # of images
+        return super().config_from(header)
+
+    def layer(self, index: int, at: str) -> LayerSpec:
         bias, window = self.attention_bias, self.window(index)
-        attention = self.attention(
-            index, qkv_bias=bias, out_bias=bias, head_norms=True, window=window
-        )
-        return LayerSpec(attention, self.mlp(index))
+        attention = self.attention(at, qkv_bias=bias, out_bias=bias, head_norms=True, window=window)
+        return LayerSpec(attention, self.mlp(at))
+
+
+class Qwen3VL(Qwen3, kw_only=True):
+    max_position_embeddings: Size = 128_000
+    rope_theta: float = 5e5
+    use_sliding_window: Literal[False] = False
+
+
+class Qwen3Moe(Qwen3, kw_only=True):
+    num_key_value_heads: Heads | None = 4
+    head_dim: Heads | None = None
+    use_sliding_window: Literal[False] = False
+    moe_intermediate_size: Size = 768
+    num_experts: Experts = 128
+    num_local_experts: Experts | None = None  # the same, as transformers 5 saves it
+    num_experts_per_tok: Experts = 8
+    norm_topk_prob: bool = False
+    decoder_sparse_step: Layers = 1
+    mlp_only_layers: list[int] | None = None
+
+    GGUF_KEYS: ClassVar = Family.GGUF_KEYS | GGUF_EXPERT_KEYS
+
+    @classmethod
+    def config_from(cls, header: Header) -> dict[str, Any]:
+        return super().config_from(header) | {"norm_topk_prob": True}
+
+    def layer(self, index: int, at: str) -> LayerSpec:
+        dense = super().layer(index, at)
+        if index in (self.mlp_only_layers or ()) or (index + 1) % self.decoder_sparse_step:
+            return dense
+        norm, count = self.norm(f"{at}.post_attention_layernorm"), self.num_local_experts or self.num_experts
+        chosen = self.num_experts_per_tok
+        router = self.router(f"{at}.mlp.gate", count, chosen, norm, normalises=self.norm_topk_prob)
+        experts = self.experts(f"{at}.mlp", count, self.moe_intermediate_size, norm)
+        return LayerSpec(dense.mixer, ExpertsSpec(router, experts))
+
+
+class Qwen3VLMoe(Qwen3Moe, kw_only=True):
+    max_position_embeddings: Size = 128_000
+    rope_theta: float = 5e5
+    norm_topk_prob: Literal[True] = True

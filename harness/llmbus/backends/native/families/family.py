@@ -1,0 +1,229 @@
+"""What the families share: the config of a Llama, and the parts that layers are built from."""
+
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, ClassVar, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+from llmbus.backends.interface import NotFused
+from llmbus.backends.native.gguf_header import Header
+from llmbus.backends.native.rope import Rope
+from llmbus.backends.native.spec import (
+    AttentionSpec,
+    LayerSpec,
+    LinearSpec,
+    MlpSpec,
+    ModelSpec,
+    RouterSpec,
+    Vector,
+)
+from llmbus.kernels.operations import MAX_EXPERTS, MAX_HEAD, MAX_TAPS, Activation
+
+Size = Annotated[int, Meta(ge=1, le=1 << 24)]
+Count = Annotated[int, Meta(ge=0, le=4096)]
+Layers = Annotated[int, Meta(ge=1, le=4096)]
+Heads = Annotated[int, Meta(ge=1, le=MAX_HEAD)]  # or the size of one
+Experts = Annotated[int, Meta(ge=1, le=MAX_EXPERTS)]
+Taps = Annotated[int, Meta(ge=2, le=MAX_TAPS)]
+Positive = Annotated[float, Meta(gt=0)]
+AttentionTypes = list[Literal["full_attention", "sliding_attention"]]
+
+_MLP = "gate_proj", "up_proj", "down_proj"
+# Only some models act on these, and the others pass over them.
+_SPECIAL_ROPE_FIELDS = {"partial_rotary_factor", "llama_4_scaling_beta", "long_factor"}
+
+
+class Family(Struct, kw_only=True):
+    """A config. Its fields are all that the family knows, with the defaults of transformers."""
+
+    vocab_size: Size
+    hidden_size: Size
+    intermediate_size: Size
+    num_hidden_layers: Layers
+    num_attention_heads: Heads
+    num_key_value_heads: Heads | None = None
+    head_dim: Heads | None = None
+    max_position_embeddings: Size = 2048
+    rms_norm_eps: float = 1e-6
+    tie_word_embeddings: bool = False
+    rope_theta: float = 10_000.0
+    rope_parameters: dict[str, Any] | None = None
+    rope_scaling: dict[str, Any] | None = None  # the same, before transformers 5
+    partial_rotary_factor: float | None = None
+    # These may only say what holds anyway.
+    hidden_act: Literal["silu"] = "silu"
+    is_causal: Literal[True] = True
+    rope_interleaved: Literal[False] = False
+
+    ACTIVATION: ClassVar[Activation] = Activation.SILU
+    NORM_OFFSET: ClassVar[float] = 0.0  # 1 where a norm multiplies by one plus its weight
+    FINAL_NORM: ClassVar[str] = "model.norm"
+    ROPE_FIELDS: ClassVar[set[str]] = set()  # the special ones that it acts on
+    UNUSED: ClassVar[set[str]] = set()  # fields of its published configs that nothing reads
+
+    # What a GGUF file calls each module, within its layer if it has one. It has one of the names.
+    GGUF_NAMES: ClassVar[dict[str, str]] = {
+        "model.embed_tokens": "token_embd",
+        "input_layernorm": "attn_norm",
+        "self_attn.q_proj": "attn_q",
+        "self_attn.k_proj": "attn_k",
+        "self_attn.v_proj": "attn_v",
+        "self_attn.q_norm": "attn_q_norm",
+        "self_attn.k_norm": "attn_k_norm",
+        "self_attn.o_proj": "attn_output",
+        "post_attention_layernorm": "ffn_norm",
+        "mlp.gate_proj": "ffn_gate",
+        "mlp.up_proj": "ffn_up",
+        "mlp.down_proj": "ffn_down",
+        "mlp.gate": "ffn_gate_inp",
+        "mlp.experts.gate_proj": "ffn_gate_exps ffn_gate_up_exps",
+        "mlp.experts.up_proj": "ffn_up_exps ffn_gate_up_exps",
+        "mlp.experts.down_proj": "ffn_down_exps",
+        "model.norm": "output_norm",
+        "lm_head": "output",
+    }
+    # The keys under a file's architecture, and the fields that they give.
+    GGUF_KEYS: ClassVar[dict[str, str]] = {
+        "vocab_size": "vocab_size",
+        "embedding_length": "hidden_size",
+        "feed_forward_length": "intermediate_size",
+        "block_count": "num_hidden_layers",
+        "context_length": "max_position_embeddings",
+        "attention.head_count": "num_attention_heads",
+        "attention.head_count_kv": "num_key_value_heads",
+        "attention.key_length": "head_dim",
+        "attention.layer_norm_rms_epsilon": "rms_norm_eps",
+        "attention.causal": "is_causal",
+    }
+    GGUF_INTERLEAVES: ClassVar[bool] = False  # the two halves of each head of Q and K
+
+    @classmethod
+    def config_from(cls, header: Header) -> dict[str, Any]:
+        """The config that a GGUF file was converted from."""
+        config = header.take_all(cls.GGUF_KEYS) | {"rope_parameters": header.take_rope()}
+        heads, width = config.get("num_attention_heads"), config.get("hidden_size")
+        if not (isinstance(heads, int) and isinstance(width, int) and heads > 0):
+            raise NotFused("it finds no head count and width")
+        config.setdefault("num_key_value_heads", heads)
+        head_dim = config.setdefault("head_dim", width // heads)
+        header.allow("attention.value_length", head_dim)
+        header.allow("rope.dimension_count", head_dim)
+        if "partial_rotary_factor" in cls.ROPE_FIELDS:
+            turned = header.take("rope.dimension_count", head_dim)
+            config["partial_rotary_factor"] = min(1, (turned + 0.5) / head_dim)
+        for key in "expert_count", "expert_used_count":
+            header.allow(key, 0)
+        header.take("rope.scaling.finetuned")
+        if embedding := header.tensors.get("token_embd.weight"):
+            config["vocab_size"] = embedding.shape[0]
+        config["tie_word_embeddings"] = "output.weight" not in header.tensors
+        biases = {"attention_bias": "blk.0.attn_output.bias", "mlp_bias": "blk.0.ffn_up.bias"}
+        return config | {field: True for field, name in biases.items() if name in header.tensors}
+
+    def spec(self) -> ModelSpec:
+        table = "model.embed_tokens"
+        head = table if self.tie_word_embeddings else "lm_head"
+        return ModelSpec(
+            embedding=self.reading({table: self.vocab_size}),
+            layers=tuple(
+                self.layer(index, f"model.layers.{index}") for index in range(self.num_hidden_layers)
+            ),
+            head=self.reading({head: self.vocab_size}, self.norm(self.FINAL_NORM)),
+            epsilon=self.rms_norm_eps,
+            context=self.max_position_embeddings,
+        )
+
+    def layer(self, index: int, at: str) -> LayerSpec:
+        """`at` is the layer's name."""
+        raise NotImplementedError
+
+    def norm(self, module: str, width: int | None = None) -> Vector:
+        return Vector(f"{module}.weight", (width or self.hidden_size,), self.NORM_OFFSET)
+
+    def reading(
+        self, modules: Mapping[str, int], norm: Vector | None = None, *, bias: bool = False
+    ) -> LinearSpec:
+        """Modules that read the residual stream, with their outputs."""
+        return LinearSpec(tuple(modules.items()), self.hidden_size, bias, norm)
+
+    def writing(
+        self, module: str, inputs: int, gate: Activation | None = None, *, bias: bool = False
+    ) -> LinearSpec:
+        """One that writes to it."""
+        return LinearSpec(((module, self.hidden_size),), inputs, bias, gate=gate)
+
+    def attention(
+        self,
+        at: str,
+        *,
+        qkv_bias: bool = False,
+        out_bias: bool = False,
+        head_norms: bool = False,
+        window: int | None = None,
+        gated: bool = False,
+    ) -> AttentionSpec:
+        module, heads = f"{at}.self_attn", self.num_attention_heads
+        kv_heads = self.num_key_value_heads or heads
+        dim = self.head_dim or self.hidden_size // heads
+        counts = {"q": heads * (1 + gated), "k": kv_heads, "v": kv_heads}
+        qkv = {f"{module}.{part}_proj": count * dim for part, count in counts.items()}
+        return AttentionSpec(
+            qkv=self.reading(qkv, self.norm(f"{at}.input_layernorm"), bias=qkv_bias),
+            out=self.writing(f"{module}.o_proj", heads * dim, bias=out_bias),
+            heads=heads,
+            kv_heads=kv_heads,
+            head_dim=dim,
+            scale=dim**-0.5,
+            rope=self.rope(),
+            window=window,
+            query_norm=self.norm(f"{module}.q_norm", dim) if head_norms else None,
+            key_norm=self.norm(f"{module}.k_norm", dim) if head_norms else None,
+            gated=gated,
+        )
+
+    def mlp(self, at: str, *, bias: bool = False) -> MlpSpec:
+        norm = self.norm(f"{at}.post_attention_layernorm")
+        return self.gated_mlp(f"{at}.mlp", self.intermediate_size, norm, bias=bias)
+
+    def gated_mlp(
+        self, at: str, width: int, norm: Vector, names: Sequence[str] = _MLP, *, bias: bool = False
+    ) -> MlpSpec:
+        gate, up, down = (f"{at}.{name}" for name in names)
+        return MlpSpec(
+            self.reading({gate: width, up: width}, norm, bias=bias),
+            self.writing(down, width, self.ACTIVATION, bias=bias),
+        )
+
+    def experts(
+        self, at: str, count: int, width: int, norm: Vector, names: Sequence[str] = _MLP
+    ) -> tuple[MlpSpec, ...]:
+        return tuple(self.gated_mlp(f"{at}.experts.{e}", width, norm, names) for e in range(count))
+
+    def router(
+        self, module: str, count: int, chosen: int, norm: Vector, **options: Any
+    ) -> RouterSpec:
+        if chosen > count:
+            raise NotFused(f"the config chooses {chosen} of {count} experts")
+        logits = LinearSpec(((module, count),), self.hidden_size, norm=norm, decides=True)
+        return RouterSpec(logits, chosen, **options)
+
+    def rope(self) -> Rope:
+        given = self.rope_scaling or self.rope_parameters or {}
+        return self.rope_from({"partial_rotary_factor": self.partial_rotary_factor} | given)
+
+    def rope_from(self, parameters: Mapping[str, Any]) -> Rope:
+        given = {name: value for name, value in parameters.items() if value is not None}
+        given.setdefault("rope_type", given.pop("type", "default"))
+        given.setdefault("rope_theta", self.rope_theta)
+        given.setdefault("original_max_position_embeddings", self.max_position_embeddings)
+        if given.get("partial_rotary_factor") == 1:
+            del given["partial_rotary_factor"]
+        # Text has the same position along each of an image's axes.
+        for name in "mrope_section", "mrope_interleaved":
+            given.pop(name, None)
+        if given["rope_type"] == "mrope":
+            given["rope_type"] = "default"
+        if unknown := given.keys() & _SPECIAL_ROPE_FIELDS - self.ROPE_FIELDS:
+            raise NotFused(f"it does not know the rope's {min(unknown)}")
+        return msgspec.convert(given, Rope)

@@ -1,0 +1,43 @@
+"""Granite 3: a Llama with four multipliers."""
+
+from dataclasses import replace
+from typing import Any, ClassVar
+
+from llmbus.backends.interface import NotFused
+from llmbus.backends.native.gguf_header import Header
+from llmbus.backends.native.families.family import Positive
+from llmbus.backends.native.families.llama import Llama
+from llmbus.backends.native.spec import LayerSpec, ModelSpec
+
+
+class Granite(Llama, kw_only=True):
+    embedding_multiplier: Positive = 1.0
+    attention_multiplier: Positive = 1.0
+    residual_multiplier: Positive = 1.0
+    logits_scaling: Positive = 1.0
+
+    GGUF_KEYS: ClassVar = Llama.GGUF_KEYS | {
+        "embedding_scale": "embedding_multiplier",
+        "attention.scale": "attention_multiplier",
+        "residual_scale": "residual_multiplier",
+        "logit_scale": "logits_scaling",
+    }
+
+    @classmethod
+    def config_from(cls, header: Header) -> dict[str, Any]:
+        if not header.take("rope.scaling.finetuned", default=True):  # its switch for the rope
+            raise NotFused("it has no rope")
+        return super().config_from(header)
+
+    def spec(self) -> ModelSpec:
+        scale = self.embedding_multiplier
+        return replace(super().spec(), embedding_scale=scale, logit_scale=1 / self.logits_scaling)
+
+    def layer(self, index: int, at: str) -> LayerSpec:
+        bias = self.attention_bias
+        attention = self.attention(at, qkv_bias=bias, out_bias=bias)
+        return LayerSpec(
+            replace(attention, scale=self.attention_multiplier),
+            self.mlp(at, bias=self.mlp_bias),
+            residual_scale=self.residual_multiplier,
+        )

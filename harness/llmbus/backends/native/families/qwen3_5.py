@@ -1,0 +1,123 @@
+"""Qwen3.5, dense and with experts: three layers of the gated delta rule to each of attention."""
+
+from typing import Any, ClassVar, Literal
+
+from llmbus.backends.native.families.family import Experts, Family, Heads, Layers, Size, Taps
+from llmbus.backends.native.families.qwen import GGUF_EXPERT_KEYS
+from llmbus.backends.native.gguf_header import Header
+from llmbus.backends.native.spec import DeltaRuleSpec, ExpertsSpec, LayerSpec, MlpSpec, Vector
+
+
+class Qwen35(Family, kw_only=True):
+    num_key_value_heads: Heads | None = 4
+    head_dim: Heads | None = 256
+    max_position_embeddings: Size = 32_768
+    partial_rotary_factor: float | None = 0.25
+    attention_bias: bool = False
+    layer_types: list[Literal["linear_attention", "full_attention"]] | None = None
+    full_attention_interval: Layers = 4
+    linear_conv_kernel_dim: Taps = 4
+    linear_num_key_heads: Heads = 16
+    linear_num_value_heads: Heads = 32
+    linear_key_head_dim: Heads = 128
+    linear_value_head_dim: Heads = 128
+    tiled_value_heads: bool = False  # ours, for a GGUF file
+    attn_output_gate: Literal[True] = True
+    mamba_ssm_dtype: Literal["float32"] = "float32"
+    mlp_only_layers: tuple[()] = ()
+
+    UNUSED: ClassVar = {"mtp_num_hidden_layers", "mtp_use_dedicated_embeddings"}  # of drafts
+    NORM_OFFSET: ClassVar[float] = 1.0
+    ROPE_FIELDS: ClassVar = {"partial_rotary_factor"}
+    GGUF_NAMES: ClassVar = Family.GGUF_NAMES | {
+        "post_attention_layernorm": "post_attention_norm",
+        "linear_attn.in_proj_qkv": "attn_qkv attn_qkv_gate",
+        "linear_attn.in_proj_z": "attn_gate attn_qkv_gate",
+        "linear_attn.in_proj_b": "ssm_beta ssm_beta_alpha",
+        "linear_attn.in_proj_a": "ssm_alpha ssm_beta_alpha",
+        "linear_attn.conv1d": "ssm_conv1d",
+        "linear_attn.A_log": "ssm_a",
+        "linear_attn.dt_bias": "ssm_dt.bias",
+        "linear_attn.norm": "ssm_norm",
+        "linear_attn.out_proj": "ssm_out",
+        "mlp.shared_expert.gate_proj": "ffn_gate_shexp",
+        "mlp.shared_expert.up_proj": "ffn_up_shexp",
+        "mlp.shared_expert.down_proj": "ffn_down_shexp",
+        "mlp.shared_expert_gate": "ffn_gate_inp_shexp",
+    }
+    GGUF_KEYS: ClassVar = Family.GGUF_KEYS | {
+        "full_attention_interval": "full_attention_interval",
+        "ssm.conv_kernel": "linear_conv_kernel_dim",
+        "ssm.group_count": "linear_num_key_heads",
+        "ssm.time_step_rank": "linear_num_value_heads",
+        "ssm.state_size": "linear_key_head_dim",
+    }
+
+    @classmethod
+    def config_from(cls, header: Header) -> dict[str, Any]:
+        config = super().config_from(header) | {"tiled_value_heads": True}
+        heads = config["linear_num_value_heads"]
+        config["linear_value_head_dim"] = header.take("ssm.inner_size") // heads
+        config["num_hidden_layers"] -= (guessing := header.take("nextn_predict_layers", 0))
+        header.drop_layers(config["num_hidden_layers"], guessing)
+        if recurrent := header.take("attention.recurrent_layers"):
+            config["layer_types"] = [f"{'linear' if r else 'full'}_attention" for r in recurrent]
+        return config
+
+    def layer(self, index: int, at: str) -> LayerSpec:
+        attends = (index + 1) % self.full_attention_interval == 0
+        if self.layer_types:
+            attends = self.layer_types[index] == "full_attention"
+        if not attends:
+            return LayerSpec(self.delta_rule(at), self.feed_forward(at))
+        bias = self.attention_bias
+        attention = self.attention(at, qkv_bias=bias, out_bias=bias, head_norms=True, gated=True)
+        return LayerSpec(attention, self.feed_forward(at))
+
+    def feed_forward(self, at: str) -> MlpSpec | ExpertsSpec:
+        return self.mlp(at)
+
+    def delta_rule(self, at: str) -> DeltaRuleSpec:
+        module, heads = f"{at}.linear_attn", self.linear_num_value_heads
+        values = heads * self.linear_value_head_dim
+        channels = 2 * self.linear_num_key_heads * self.linear_key_head_dim + values
+        outputs = {"qkv": channels, "z": values, "b": heads, "a": heads}
+        into = {f"{module}.in_proj_{part}": size for part, size in outputs.items()}
+        return DeltaRuleSpec(
+            into=self.reading(into, self.norm(f"{at}.input_layernorm")),
+            out=self.writing(f"{module}.out_proj", values),
+            heads=heads,
+            key_heads=self.linear_num_key_heads,
+            key_dim=self.linear_key_head_dim,
+            value_dim=self.linear_value_head_dim,
+            convolution=Vector(f"{module}.conv1d.weight", (channels, self.linear_conv_kernel_dim)),
+            log_rates=Vector(f"{module}.A_log", (heads,)),
+            time_bias=Vector(f"{module}.dt_bias", (heads,)),
+            norm=Vector(f"{module}.norm.weight", (self.linear_value_head_dim,)),
+            tiled=self.tiled_value_heads,
+        )
+
+
+class Qwen35Moe(Qwen35, kw_only=True):
+    num_key_value_heads: Heads | None = 2
+    intermediate_size: Size = 1  # unused
+    num_experts: Experts = 256
+    num_experts_per_tok: Experts = 8
+    moe_intermediate_size: Size = 512
+    shared_expert_intermediate_size: Size = 512
+    norm_topk_prob: Literal[True] = True
+
+    GGUF_KEYS: ClassVar = (
+        Qwen35.GGUF_KEYS
+        | GGUF_EXPERT_KEYS
+        | {"expert_shared_feed_forward_length": "shared_expert_intermediate_size"}
+    )
+
+    def feed_forward(self, at: str) -> ExpertsSpec:
+        norm, mlp = self.norm(f"{at}.post_attention_layernorm"), f"{at}.mlp"
+        return ExpertsSpec(
+            self.router(f"{mlp}.gate", self.num_experts, self.num_experts_per_tok, norm),
+            self.experts(mlp, self.num_experts, self.moe_intermediate_size, norm),
+            shared=self.gated_mlp(f"{mlp}.shared_expert", self.shared_expert_intermediate_size, norm),
+            shared_gate=self.reading({f"{mlp}.shared_expert_gate": 1}, norm),
+        )

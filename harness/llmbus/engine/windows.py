@@ -1,0 +1,94 @@
+"""A page table for models with sliding windows, whose layers have pages in a pool of their own.
+
+A sequence holds only those from the start of its window to a little past its position. The rest
+stay cached until their room is needed, and a prefix is reused as far as its window is still whole.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from llmbus.engine.batch import CacheSpec, Span
+from llmbus.engine.pages import PageTable
+from llmbus.engine.pool import Pool
+from llmbus.engine.sequences import BlockTable
+
+_LONGEST_CHUNK = 512  # of a prompt; each of its tokens needs a place beside the window
+
+
+def most_held(window: int, page_tokens: int) -> int:
+    """The window pages of one sequence."""
+    return -(-(window + min(window, _LONGEST_CHUNK)) // page_tokens) + 1
+
+
+class WindowTable(PageTable):
+    def __init__(self, cache: CacheSpec) -> None:
+        super().__init__(cache.pages, cache.page_tokens)
+        self.windows = Pool(cache.window_pages)
+        self._window = cache.window
+        self._most_held = most_held(cache.window, cache.page_tokens)
+
+    def reuse(self, blocks: BlockTable, tokens: Sequence[int], limit: int) -> None:
+        if not (cached := self._cached(blocks, tokens, limit)):
+            return
+        pages = blocks.pages[: blocks.shared] + cached
+        end, index, whole = len(pages), len(pages), list[int]()
+        while end > blocks.shared and index > self._first_page(end * self.page_tokens):
+            index -= 1
+            if (page := self.windows.find(self._serials[pages[index]])) is None:
+                end, whole = index, []
+            else:
+                whole.append(page)
+        if end > blocks.shared:
+            self._share_all(blocks, pages[blocks.shared : end])
+            blocks.first = index
+            self._release_window(blocks)
+            blocks.window += map(self.windows.use, reversed(whole))
+
+    def fits(self, blocks: BlockTable, tokens: int, spare: int = 0) -> bool:
+        enough = self._missing(blocks, tokens) + spare <= self.windows.available
+        return enough and super().fits(blocks, tokens, spare)
+
+    def grow(self, blocks: BlockTable, tokens: int) -> bool:
+        if not super().grow(blocks, tokens):
+            return False
+        blocks.window += [self.windows.take() for _ in range(self._missing(blocks, tokens))]
+        return True
+
+    def reach(self, blocks: BlockTable) -> int:
+        return (blocks.first + len(blocks.window)) * self.page_tokens
+
+    def locate(self, blocks: BlockTable, span: Span) -> Span:
+        return replace(span, window_pages=(0,) * blocks.first + tuple(blocks.window))
+
+    def publish(self, blocks: BlockTable, tokens: Sequence[int], computed: int) -> None:
+        before = blocks.shared
+        super().publish(blocks, tokens, computed)
+        for index in range(before, blocks.shared):
+            serial = self._serials[blocks.pages[index]]
+            self.windows.keep(serial, blocks.window[index - blocks.first])
+        self._slide(blocks, self._first_page(computed))
+
+    def release(self, blocks: BlockTable) -> None:
+        super().release(blocks)
+        self._release_window(blocks)
+        blocks.first = 0
+
+    def release_shared(self, blocks: BlockTable) -> None:
+        self._slide(blocks, blocks.shared)
+        super().release_shared(blocks)
+
+    def _first_page(self, position: int) -> int:
+        """That the token at `position` sees."""
+        return max(0, position + 1 - self._window) // self.page_tokens
+
+    def _missing(self, blocks: BlockTable, tokens: int) -> int:
+        return min(self.pages_for(tokens) - blocks.first, self._most_held) - len(blocks.window)
+
+    def _slide(self, blocks: BlockTable, first: int) -> None:
+        for _ in range(min(first - blocks.first, len(blocks.window))):
+            self.windows.leave(blocks.window.popleft())
+        blocks.first = first
+
+    def _release_window(self, blocks: BlockTable) -> None:
+        while blocks.window:
+            self.windows.leave(blocks.window.popleft())

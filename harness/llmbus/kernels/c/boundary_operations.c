@@ -1,0 +1,126 @@
+/* Reads each kind of operation, in the order that `kernels/in_c.py` writes its fields. */
+#include "boundary.h"
+
+enum { MAX_HEAD = 1 << 11 };
+
+int next_between(Fields *fields, int least, int most, const char *message) {
+    int64_t value = next_integer(fields);
+    return require(fields, value >= least && value <= most, message) ? value : least;
+}
+
+#define COUNT(most, name) next_between(fields, 1, most, name " out of range")
+#define INDEX(end, name) next_between(fields, 0, (end) - 1, name " out of range")
+#define FLOATS(count, access, name) next_memory(fields, (size_t)(count) * sizeof(float), access, name)
+
+static Linear read_linear(Fields *fields) {
+    Linear op = {.inputs = COUNT(MAX_SIZE, "input count")};
+    op.part_count = COUNT(MAX_PARTS, "part count");
+    for (Part *part = op.parts; part < op.parts + op.part_count; part++) {
+        part->format = INDEX(FORMATS, "format");
+        part->first_output = op.outputs;
+        op.outputs += part->outputs = COUNT(MAX_SIZE - op.outputs, "output count");
+        size_t panels = ceil_div(part->outputs, panel_columns(part->format));
+        part->panels = next_memory(fields, panels * panel_bytes(part->format, op.inputs), READ, "panels");
+    }
+    op.bias = FLOATS(op.outputs, OPTIONAL, "bias");
+    op.norm = FLOATS(op.inputs, OPTIONAL, "norm");
+    op.epsilon = next_real(fields);
+    op.gate = INDEX(ACTIVATIONS, "activation");
+    return op;
+}
+
+static Experts read_experts(Fields *fields) {
+    Experts op = {.count = COUNT(MAX_EXPERTS, "expert count")};
+    op.chosen = COUNT(op.count, "choice count");
+    op.linears = allocate(fields, op.count * sizeof *op.linears);
+    for (int e = 0; op.linears && e < op.count; e++) {
+        const Operation *expert = next_operation(fields);
+        if (!require(fields, expert && expert->kind == LINEAR, "an expert must be linear")) break;
+        const Linear *own = op.linears[e] = &expert->linear, *first = op.linears[0];
+        require(fields, own->inputs == first->inputs && own->outputs == first->outputs &&
+                            own->gate == first->gate && own->part_count == first->part_count,
+                "experts must be of one shape");
+    }
+    return op;
+}
+
+static Router read_router(Fields *fields) {
+    Router op = {.experts = COUNT(MAX_EXPERTS, "expert count")};
+    op.chosen = COUNT(op.experts, "choice count");
+    op.sigmoid = next_integer(fields), op.normalises = next_integer(fields);
+    op.epsilon = next_real(fields), op.scale = next_real(fields);
+    op.bias = FLOATS(op.experts, OPTIONAL, "bias");
+    op.scales = FLOATS(op.experts, OPTIONAL, "scales");
+    return op;
+}
+
+static Attention read_attention(Fields *fields) {
+    Attention op = {.heads = COUNT(MAX_HEAD, "head count")};
+    op.kv_heads = COUNT(op.heads, "KV head count"), op.head_dim = COUNT(MAX_HEAD, "head_dim");
+    op.scale = next_real(fields), op.epsilon = next_real(fields);
+    op.format = INDEX(FORMATS, "format"), op.window = INDEX(MAX_SIZE + 1, "window");
+    op.kv_inputs = INDEX(3, "KV input count");
+    op.value_norm = next_integer(fields), op.gated = next_integer(fields);
+    op.query_norm = FLOATS(op.head_dim, OPTIONAL, "query_norm");
+    op.key_norm = FLOATS(op.head_dim, OPTIONAL, "key_norm");
+    op.pages = COUNT(MAX_SIZE, "page count");
+    op.cache = next_memory(fields, op.pages * page_bytes(&op), WRITE, "cache");
+    require(fields, is_float(op.format), "a cache holds floats");
+    require(fields, op.heads % op.kv_heads == 0, "heads must be a multiple of KV heads");
+    return op;
+}
+
+static Convolution read_convolution(Fields *fields) {
+    Convolution op = {.channels = COUNT(MAX_SIZE, "channel count")};
+    op.taps = next_between(fields, 2, MAX_TAPS, "tap count out of range");
+    op.gated = next_integer(fields);
+    op.weights = FLOATS(op.taps * op.channels, READ, "weights");
+    op.bias = FLOATS(op.channels, OPTIONAL, "bias");
+    op.slots = COUNT(MAX_SIZE, "slot count");
+    op.states = FLOATS(op.slots * history_floats(&op), WRITE, "states");
+    return op;
+}
+
+static DeltaRule read_delta_rule(Fields *fields) {
+    DeltaRule op = {.heads = COUNT(MAX_HEAD, "head count")};
+    op.key_heads = COUNT(op.heads, "key head count");
+    op.key_dim = COUNT(MAX_HEAD, "key_dim"), op.value_dim = COUNT(MAX_HEAD, "value_dim");
+    op.tiled = next_integer(fields), op.epsilon = next_real(fields);
+    op.rates = FLOATS(op.heads, READ, "rates");
+    op.time_bias = FLOATS(op.heads, READ, "time_bias");
+    op.norm = FLOATS(op.value_dim, READ, "norm");
+    op.slots = COUNT(MAX_SIZE, "slot count");
+    op.states = FLOATS((size_t)op.slots * op.heads * head_floats(&op), WRITE, "states");
+    require(fields, op.heads % op.key_heads == 0, "heads must be a multiple of key heads");
+    return op;
+}
+
+static Blend read_blend(Fields *fields) {
+    Blend op = {.norm_width = COUNT(MAX_SIZE, "norm width")};
+    op.norm = FLOATS(op.norm_width, OPTIONAL, "norm");
+    op.epsilon = next_real(fields), op.scale = next_real(fields), op.after = next_real(fields);
+    return op;
+}
+
+static Gate read_gate(Fields *fields) {
+    Gate op = {.activation = INDEX(ACTIVATIONS, "activation")};
+    op.first = INDEX(MAX_SIZE, "first column"), op.width = COUNT(MAX_SIZE, "width");
+    return op;
+}
+
+Operation read_operation(Fields *fields) {
+    Operation op = {.kind = INDEX(PROGRAM + 1, "kind")};
+    switch (op.kind) {
+    case LINEAR: op.linear = read_linear(fields); break;
+    case EXPERTS: op.experts = read_experts(fields); break;
+    case ROUTER: op.router = read_router(fields); break;
+    case COMBINE: op.combine.chosen = COUNT(MAX_EXPERTS, "choice count"); break;
+    case ATTENTION: op.attention = read_attention(fields); break;
+    case CONVOLUTION: op.convolution = read_convolution(fields); break;
+    case DELTA_RULE: op.delta_rule = read_delta_rule(fields); break;
+    case BLEND: op.blend = read_blend(fields); break;
+    case GATE: op.gate = read_gate(fields); break;
+    case PROGRAM: op.program = read_program(fields); break;
+    }
+    return op;
+}

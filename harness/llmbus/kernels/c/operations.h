@@ -1,0 +1,148 @@
+/* The operations of a program. `kernels/operations.py` says what each computes. */
+#pragma once
+
+#include <stdint.h>
+
+#include "formats.h"
+
+enum {
+    MAX_PARTS = 4,
+    MAX_EXPERTS = 1024,
+    MAX_TAPS = 8,
+    SCRATCH = 5,  /* registers that a program has for itself; its caller gives those that follow */
+    MAX_GIVEN = 8,
+    STRIP = 32 /* columns of a delta rule's state that lie together */
+};
+
+typedef enum { NO_ACTIVATION, SILU, GELU, SIGMOID, ACTIVATIONS } Activation;
+
+/* Some adjacent outputs of a linear operation. A file may keep Q, K and V in different formats. */
+typedef struct {
+    const char *panels;
+    Format format;
+    int first_output, outputs;
+} Part;
+
+typedef struct {
+    Part parts[MAX_PARTS];
+    int part_count;
+    const float *bias; /* [outputs], or NULL */
+    const float *norm; /* [inputs], or NULL */
+    float epsilon;
+    int inputs, outputs;
+    Activation gate;
+} Linear;
+
+typedef struct {
+    const Linear **linears; /* all of one shape */
+    int count, chosen;
+} Experts;
+
+typedef struct {
+    const float *bias, *scales; /* [experts], or NULL */
+    int experts, chosen;
+    bool sigmoid, normalises;
+    float epsilon, scale;
+} Router;
+
+typedef struct {
+    int chosen;
+} Combine;
+
+typedef struct {
+    char *cache;                        /* [page][KV head][keys, values][block] */
+    const float *query_norm, *key_norm; /* [head_dim], or NULL */
+    float epsilon, scale;
+    int heads, kv_heads, head_dim, pages;
+    int window;    /* 0 for none */
+    int kv_inputs; /* 2: keys and values; 1: keys that are the values too; 0: it only reads */
+    bool value_norm, gated;
+    Format format;
+} Attention;
+
+typedef struct {
+    float *states;        /* [slot][taps - 1][channel], oldest first */
+    const float *weights; /* [tap][channel] */
+    const float *bias;    /* [channel], or NULL */
+    int channels, taps, slots;
+    bool gated;
+} Convolution;
+
+typedef struct {
+    float *states;                   /* [slot][head][strip][key_dim][STRIP] */
+    const float *rates, *time_bias;  /* [head] */
+    const float *norm;               /* [value_dim] */
+    float epsilon;
+    int heads, key_heads, key_dim, value_dim, slots;
+    bool tiled;
+} DeltaRule;
+
+typedef struct {
+    const float *norm; /* [norm_width], or NULL */
+    int norm_width;
+    float epsilon, scale, after;
+} Blend;
+
+typedef struct {
+    Activation activation;
+    int first, width;
+} Gate;
+
+typedef struct Operation Operation;
+
+typedef struct {
+    const Operation *op;
+    int x, other, out; /* registers; `other` may be -1 */
+    int x_width, other_width, out_width;
+    bool add;
+} Step;
+
+typedef struct {
+    const Step *steps;
+    int step_count, given_count;
+    int widths[SCRATCH + MAX_GIVEN]; /* of a scratch register, the most that it ever holds */
+    int pages[2], slots;             /* the fewest that any of its operations has; 0 if none needs them */
+} Program;
+
+typedef enum { LINEAR, EXPERTS, ROUTER, COMBINE, ATTENTION, CONVOLUTION, DELTA_RULE, BLEND, GATE, PROGRAM } Kind;
+
+struct Operation {
+    Kind kind;
+    union {
+        Linear linear;
+        Experts experts;
+        Router router;
+        Combine combine;
+        Attention attention;
+        Convolution convolution;
+        DeltaRule delta_rule;
+        Blend blend;
+        Gate gate;
+        Program program;
+    };
+};
+
+INLINE size_t input_width(const Linear *op) { return (size_t)op->inputs * (op->gate ? 2 : 1); }
+
+INLINE size_t query_width(const Attention *op) { return (size_t)op->heads * op->head_dim * (1 + op->gated); }
+
+INLINE size_t page_bytes(const Attention *op) {
+    return (size_t)op->kv_heads * 2 * blocks(op->head_dim) * block_bytes(op->format);
+}
+
+INLINE size_t history_floats(const Convolution *op) { return (size_t)(op->taps - 1) * op->channels; }
+
+INLINE size_t head_floats(const DeltaRule *op) {
+    return (size_t)ceil_div(op->value_dim, STRIP) * op->key_dim * STRIP;
+}
+
+/* Of its queries, keys and values. */
+INLINE size_t delta_width(const DeltaRule *op) {
+    return (size_t)2 * op->key_heads * op->key_dim + (size_t)op->heads * op->value_dim;
+}
+
+/* Of what a linear operation, or a choice of experts, makes of one row. */
+INLINE size_t product_width(const Operation *op) {
+    if (op->kind == LINEAR) return op->linear.outputs;
+    return (size_t)op->experts.chosen * op->experts.linears[0]->outputs;
+}

@@ -1,0 +1,108 @@
+/* Runs a program on a team of threads. A whole decoder is one parallel region. */
+#include <omp.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "kernels.h"
+
+static size_t larger(size_t a, size_t b) { return a > b ? a : b; }
+
+/* Sizes in floats. */
+typedef struct {
+    size_t shared, own, reduced;
+} Scratch;
+
+static void allow_for(Scratch *scratch, const Operation *op, int rows, int longest) {
+    size_t shared = 0, own = 0;
+    if (op->kind == LINEAR) shared = operand_floats(op->linear.inputs, rows);
+    if (op->kind == EXPERTS) shared = experts_scratch(&op->experts, rows);
+    if (op->kind == ATTENTION) own = attention_scratch(op->attention.head_dim, longest);
+    if (op->kind == DELTA_RULE) own = delta_scratch(&op->delta_rule, rows);
+    scratch->shared = larger(scratch->shared, whole_lines(shared));
+    scratch->own = larger(scratch->own, whole_lines(own));
+}
+
+static Scratch scratch_for(const Run *run) {
+    Scratch scratch = {0};
+    int rows = run->batch.rows, longest = 0;
+    for (int row = 0; run->batch.positions && row < rows; row++)
+        longest = max(longest, run->batch.positions[row] + 1);
+    for (int s = 0; s < run->program->step_count; s++) allow_for(&scratch, run->program->steps[s].op, rows, longest);
+    for (const Update *u = run->updates; u < run->updates + run->update_count; u++) {
+        allow_for(&scratch, u->reduce, u->rows, longest);
+        allow_for(&scratch, u->expand, u->rows, longest);
+        scratch.reduced = larger(scratch.reduced, whole_lines(u->rows * product_width(u->reduce)));
+    }
+    return scratch;
+}
+
+static void perform(Team *team, const Isa *isa, const Operation *op, const Call *call) {
+    switch (op->kind) {
+    case LINEAR: run_linear(team, isa, &op->linear, call); break;
+    case EXPERTS: run_experts(team, isa, &op->experts, call); break;
+    case ROUTER: route(team, &op->router, call); break;
+    case COMBINE: combine(team, &op->combine, call); break;
+    case ATTENTION: isa->floats->attend(team, &op->attention, call); break;
+    case CONVOLUTION: isa->floats->convolve(team, &op->convolution, call); break;
+    case DELTA_RULE: isa->floats->delta_rule(team, &op->delta_rule, call); break;
+    case BLEND: blend(team, &op->blend, call); break;
+    case GATE: gate(team, &op->gate, call); break;
+    case PROGRAM: break; /* which no step holds */
+    }
+}
+
+static Rows from_row(Rows rows, int row) { return (Rows){rows.data ? row_of(rows, row) : NULL, rows.width}; }
+
+static void apply(Team *team, const Isa *isa, const Update *u, Call call, float *reduced) {
+    Rows narrow = {reduced, product_width(u->reduce)}, out = from_row(call.out, u->first_row);
+    call.rows = u->rows;
+    call.other = from_row(call.other, u->first_row);
+    call.x = from_row(call.x, u->first_row), call.out = narrow, call.add = false;
+    perform(team, isa, u->reduce, &call);
+    call.x = narrow, call.out = out, call.add = true;
+    perform(team, isa, u->expand, &call);
+}
+
+/* One thread's way through the steps. */
+static void run_steps(Team *team, const Run *run, float *const *registers, Call call, float *reduced) {
+    const Update *update = run->updates, *end = update + run->update_count;
+    for (int s = 0; s < run->program->step_count; s++) {
+        const Step *step = &run->program->steps[s];
+        call.x = (Rows){registers[step->x], step->x_width};
+        call.other = (Rows){step->other < 0 ? NULL : registers[step->other], step->other_width};
+        call.out = (Rows){registers[step->out], step->out_width};
+        call.add = step->add;
+        perform(team, run->isa, step->op, &call);
+        for (; update < end && update->step == s; update++) apply(team, run->isa, update, call, reduced);
+    }
+}
+
+bool run_program(const Run *run) {
+    const Program *program = run->program;
+    int threads = run->threads;
+    size_t rows = run->batch.rows;
+    Scratch scratch = scratch_for(run);
+    size_t floats = scratch.shared + scratch.reduced + threads * scratch.own;
+    for (int r = 0; r < SCRATCH; r++) floats += whole_lines(rows * program->widths[r]);
+    float *memory = aligned_alloc(64, whole_lines(floats + 1) * sizeof(float)), *next = memory;
+    if (!memory) return false;
+
+    float *registers[SCRATCH + MAX_GIVEN];
+    for (int r = 0; r < SCRATCH; r++) {
+        registers[r] = next;
+        next += whole_lines(rows * program->widths[r]);
+    }
+    memcpy(registers + SCRATCH, run->given, sizeof run->given);
+    float *shared = next, *reduced = shared + scratch.shared, *own = reduced + scratch.reduced;
+
+    Counter done = {0}, taken[threads];
+    memset(taken, 0, sizeof taken);
+#pragma omp parallel num_threads(threads)
+    {
+        Team team = {&done, taken, threads, .self = omp_get_thread_num()};
+        Call call = {.rows = rows, .batch = &run->batch, .shared = shared, .own = own + team.self * scratch.own};
+        run_steps(&team, run, registers, call, reduced);
+    }
+    free(memory);
+    return true;
+}

@@ -1,0 +1,141 @@
+/* Layers whose memory is a state of fixed size: a short convolution, and the gated delta rule.
+ *
+ * A piece's rows are taken one by one, in a prompt as in a reply. A chunked form would sum in another
+ * order, and so make a result depend on where its prompt was cut.
+ */
+#pragma once
+
+#include "vector.h"
+
+enum { CHANNELS = 512 /* of a convolution's task */, STRIP_VECTORS = STRIP / LANES };
+
+static void convolve_piece(const Convolution *op, const Call *call, int piece, int first) {
+    const Batch *batch = call->batch;
+    int count = min(CHANNELS, op->channels - first), kept = op->taps - 1, read = batch->reads[piece];
+    float history[MAX_TAPS][CHANNELS] __attribute__((aligned(64)));
+#define SLOT(slot, tap) (op->states + (slot) * history_floats(op) + (size_t)(tap) * op->channels + first)
+    for (int tap = 0; tap < kept; tap++)
+        for (int c = 0; c < count; c += LANES)
+            store(&history[tap][c], read < 0 ? splat(0) : load_some(SLOT(read, tap) + c, count - c));
+
+    for (int row = batch->starts[piece]; row < batch->starts[piece + 1]; row++) {
+        const float *x = row_of(call->x, row) + first;
+        for (int c = 0; c < count; c += LANES) {
+            int left = count - c;
+            vec input = load_some(x + c, left), sum = op->bias ? load_some(op->bias + first + c, left) : splat(0);
+            if (op->gated) input *= load_some(x + 2 * op->channels + c, left);
+            store(&history[kept][c], input);
+            for (int tap = 0; tap <= kept; tap++) {
+                vec value = load(&history[tap][c]);
+                sum = add_product(sum, value, load_some(op->weights + (size_t)tap * op->channels + first + c, left));
+                if (tap) store(&history[tap - 1][c], value);
+            }
+            if (op->gated) sum *= load_some(x + op->channels + c, left);
+            else sum = activate(SILU, sum);
+            store_some(row_of(call->out, row) + first + c, sum, left);
+        }
+        for (int tap = 0; tap < kept && batch->writes[row] >= 0; tap++)
+            memcpy(SLOT(batch->writes[row], tap), history[tap], count * sizeof(float));
+    }
+#undef SLOT
+}
+
+static void convolve(Team *team, const Convolution *op, const Call *call) {
+    int across = ceil_div(op->channels, CHANNELS);
+    EACH_TASK(task, team, call->batch->pieces * across) convolve_piece(op, call, task / across, task % across * CHANNELS);
+}
+
+/* What one row of one head needs besides its vectors, which are left unnormalised. */
+typedef struct {
+    float query_scale, key_scale, overlap, decay, beta;
+} Factors;
+_Static_assert(sizeof(Factors) == DELTA_FACTORS * sizeof(float), "scratch memory is sized for these");
+
+INLINE float dot_product(const float *a, const float *b, int count) {
+    vec sum = {0};
+    for (int i = 0; i < count; i += LANES) sum = add_product(sum, load_some(a + i, count - i), load_some(b + i, count - i));
+    return sum_lanes(sum);
+}
+
+static Factors factors_of(const DeltaRule *op, int head, const float *query, const float *key, const float *gates) {
+    float time = gates[op->heads + head] + op->time_bias[head];
+    Factors f = {
+        .query_scale = 1 / sqrtf((dot_product(query, query, op->key_dim) + 1e-6f) * op->key_dim),
+        .key_scale = 1 / sqrtf(dot_product(key, key, op->key_dim) + 1e-6f),
+        /* Clamped, to keep the state clear of denormals. */
+        .decay = expf(fmaxf(-30, -op->rates[head] * (time > 20 ? time : log1pf(expf(time))))),
+        .beta = 1 / (1 + expf(-gates[head])),
+    };
+    f.overlap = dot_product(query, key, op->key_dim) * f.query_scale * f.key_scale;
+    return f;
+}
+
+/* Advances one strip of a state by one row. `from` and `to` may be the same. */
+static void advance_strip(int depth, int columns, Factors f, const float *query, const float *key,
+                          const float *value, const float *from, float *to, float *out) {
+    vec recalled[STRIP_VECTORS] = {0}, read[STRIP_VECTORS] = {0}, change[STRIP_VECTORS];
+    for (int k = 0; k < depth; k++)
+        UNROLL for (int v = 0; v < STRIP_VECTORS; v++) {
+            vec state = load(from + k * STRIP + v * LANES);
+            recalled[v] = add_product(recalled[v], splat(key[k]), state);
+            read[v] = add_product(read[v], splat(query[k]), state);
+        }
+    UNROLL for (int v = 0; v < STRIP_VECTORS; v++) {
+        int left = columns - v * LANES;
+        vec delta = (load_some(value + v * LANES, left) - recalled[v] * (f.decay * f.key_scale)) * f.beta;
+        store_some(out + v * LANES, add_product(read[v] * (f.decay * f.query_scale), delta, splat(f.overlap)), left);
+        change[v] = delta * f.key_scale;
+    }
+    for (int k = 0; k < depth; k++) {
+        /* While this strip is in the cache, the next one comes from memory. */
+        prefetch_lines((const char *)(from + (depth + k) * STRIP), STRIP * sizeof(float));
+        UNROLL for (int v = 0; v < STRIP_VECTORS; v++) {
+            int at = k * STRIP + v * LANES;
+            store(to + at, add_product(load(from + at) * f.decay, splat(key[k]), change[v]));
+        }
+    }
+}
+
+static void delta_head(const DeltaRule *op, const Call *call, int piece, int head) {
+    const Batch *batch = call->batch;
+    int first = batch->starts[piece], end = batch->starts[piece + 1], depth = op->key_dim, width = op->value_dim;
+    int key_head = op->tiled ? head % op->key_heads : head / (op->heads / op->key_heads);
+    size_t query = (size_t)key_head * depth, key = query + (size_t)op->key_heads * depth;
+    size_t value = (size_t)2 * op->key_heads * depth + (size_t)head * width;
+    size_t z = delta_width(op) + (size_t)head * width, gates = delta_width(op) + (size_t)op->heads * width;
+    float *passing = call->own; /* a strip between rows that keep no state */
+    Factors *factors = (Factors *)(passing + depth * STRIP);
+    for (int row = first; row < end; row++) {
+        const float *x = row_of(call->x, row);
+        factors[row] = factors_of(op, head, x + query, x + key, row_of(call->other, row) + gates);
+    }
+
+    for (int column = 0; column < width; column += STRIP) {
+#define SLOT(slot) (op->states + ((size_t)(slot) * op->heads + head) * head_floats(op) + column * depth)
+        const float *from = batch->reads[piece] < 0 ? memset(passing, 0, depth * STRIP * sizeof(float))
+                                                    : SLOT(batch->reads[piece]);
+        for (int row = first; row < end; row++) {
+            const float *x = row_of(call->x, row);
+            float *to = batch->writes[row] < 0 ? passing : SLOT(batch->writes[row]);
+            advance_strip(depth, width - column, factors[row], x + query, x + key, x + value + column, from, to,
+                          row_of(call->out, row) + head * width + column);
+            from = to;
+        }
+#undef SLOT
+    }
+
+    for (int row = first; row < end; row++) {
+        float *out = row_of(call->out, row) + head * width, scale = inverse_rms(out, width, op->epsilon);
+        for (int i = 0; i < width; i += LANES) {
+            int left = width - i;
+            vec gates = activate(SILU, load_some(row_of(call->other, row) + z + i, left));
+            store_some(out + i, load_some(out + i, left) * scale * load_some(op->norm + i, left) * gates, left);
+        }
+    }
+}
+
+static void delta_rule(Team *team, const DeltaRule *op, const Call *call) {
+    /* Head by head, so that each thread gets a part of a long piece. */
+    int pieces = call->batch->pieces;
+    EACH_TASK(task, team, op->heads * pieces) delta_head(op, call, task % pieces, task / pieces);
+}

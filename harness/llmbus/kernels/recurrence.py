@@ -1,0 +1,84 @@
+"""Layers whose memory is a state of fixed size, in torch. A slot is a key of `states`."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from llmbus.kernels.interface import Batch, Piece
+from llmbus.kernels.operations import Convolution, DeltaRule
+
+States = dict[int, Tensor]
+
+_CHUNK = 64  # rows that the delta rule takes at once
+
+
+def convolve(op: Convolution, states: States, batch: Batch, x: Tensor) -> Tensor:
+    channels, taps = op.weight.shape
+    inputs = x[:, :channels] * x[:, 2 * channels :] if op.gated else x[:, :channels]
+    results = []
+    for piece, rows in _pieces(batch):
+        past = x.new_zeros(taps - 1, channels) if piece.state is None else states[piece.state]
+        line = torch.cat([past, inputs[rows]])
+        results.append((line.unfold(0, taps, 1) * op.weight).sum(2))
+        for position, slot in piece.saves:
+            states[slot] = line[position - piece.start :][: taps - 1].clone()
+    out = torch.cat(results) if op.bias is None else torch.cat(results) + op.bias
+    return out * x[:, channels : 2 * channels] if op.gated else functional.silu(out)
+
+
+def delta_rule(op: DeltaRule, states: States, batch: Batch, x: Tensor, other: Tensor) -> Tensor:
+    keys_width, values_width = op.key_heads * op.key_dim, op.heads * op.value_dim
+    query, key, value = x.split([keys_width, keys_width, values_width], dim=1)
+    _, gates, beta, time = other.split([x.shape[1], values_width, op.heads, op.heads], dim=1)
+    by_head = [  # each [heads, rows, ...]
+        _unit_heads(op, query) * op.key_dim**-0.5,
+        _unit_heads(op, key),
+        value.unflatten(1, (op.heads, -1)).transpose(0, 1),
+        beta.sigmoid().T[..., None],
+        (-op.rates * functional.softplus(time + op.time_bias)).T[..., None],
+    ]
+    results = []
+    for piece, rows in _pieces(batch):
+        shape = op.heads, op.key_dim, op.value_dim
+        state = x.new_zeros(shape) if piece.state is None else states[piece.state]
+        saves, first = dict(piece.saves), rows.start
+        for end in sorted({*range(piece.start + _CHUNK, piece.end, _CHUNK), *saves, piece.end}):
+            chunk = slice(first, first := rows.start + end - piece.start)
+            out, state = _advance(state, *(each[:, chunk] for each in by_head))
+            results.append(out)
+            if end in saves:
+                states[saves[end]] = state
+    out = torch.cat(results, dim=1).transpose(0, 1)
+    out = functional.rms_norm(out, (op.value_dim,), op.norm, op.epsilon)
+    return out.flatten(1) * functional.silu(gates)
+
+
+def _advance(
+    state: Tensor, query: Tensor, key: Tensor, value: Tensor, beta: Tensor, log_decay: Tensor
+) -> tuple[Tensor, Tensor]:
+    """For each row: the state decays, gains key x beta (value - key @ state), and meets the query.
+
+    Each row's gain depends on those before it, which makes them one triangular system.
+    """
+    since_start = log_decay.clamp(min=-30).cumsum(1)
+    between = (since_start - since_start.mT).tril().exp().tril()  # [heads, later, earlier]
+    surprises = beta * (value - since_start.exp() * key @ state)
+    overlaps = beta * key @ key.mT * between
+    gains = torch.linalg.solve_triangular(overlaps, surprises, upper=False, unitriangular=True)
+    out = since_start.exp() * query @ state + (query @ key.mT * between) @ gains
+    return out, since_start[:, -1:].exp() * state + (key.mT * between[:, -1:]) @ gains
+
+
+def _unit_heads(op: DeltaRule, x: Tensor) -> Tensor:
+    heads = x.unflatten(1, (op.key_heads, -1)).transpose(0, 1)
+    heads = heads * (heads.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
+    times = op.heads // op.key_heads
+    unit: Tensor = heads.repeat(times, 1, 1) if op.tiled else heads.repeat_interleave(times, 0)
+    return unit
+
+
+def _pieces(batch: Batch) -> Iterator[tuple[Piece, slice]]:
+    starts = batch.starts.tolist()
+    return zip(batch.pieces, map(slice, starts, starts[1:]), strict=True)

@@ -1,0 +1,46 @@
+"""GGUF files of tiny random models, written by llama.cpp's own converter and quantizer."""
+
+import ctypes
+import json
+
+import llama_cpp
+import transformers
+from tokenizers import Tokenizer, decoders, models, normalizers
+
+from tests.backends.prepare import SMOL, convert
+from tests.support.families import save_family
+
+
+def gemma_tokenizer():
+    tokens = ["<pad>", "<eos>", "<bos>", "<unk>", *(f"<0x{byte:02X}>" for byte in range(256))]
+    tokens += ["▁", "a", "▁a"]
+    vocabulary = {token: i for i, token in enumerate(tokens)}
+    tokenizer = Tokenizer(models.BPE(vocabulary, [("▁", "a")], byte_fallback=True))
+    tokenizer.normalizer = normalizers.Replace(" ", "▁")
+    tokenizer.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback()])
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, eos_token="<eos>", bos_token="<bos>"
+    )
+
+
+def converted(folder, name, **options):
+    # The converter knows only real tokenizers, and for Gemma 4 and Phi only their own kinds.
+    smol = "gemma4" not in name
+    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL) if smol else gemma_tokenizer()
+    save_family(folder, name, vocab_size=len(tokenizer), **options)
+    tokenizer.save_pretrained(folder)
+    if "phi" in name:
+        file = folder / "tokenizer_config.json"
+        file.write_text(
+            json.dumps(json.loads(file.read_text()) | {"tokenizer_class": "GPT2Tokenizer"})
+        )
+    more = ["--no-mtp"] if "qwen3.5" in name else []
+    convert("hf", folder, "f32", folder / "f32.gguf", *more)
+    return folder / "f32.gguf"
+
+
+def quantized(source, kind):
+    options, target = llama_cpp.llama_model_quantize_default_params(), source.with_stem(kind)
+    options.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
+    assert llama_cpp.llama_model_quantize(bytes(source), bytes(target), ctypes.byref(options)) == 0
+    return target
