@@ -61,9 +61,13 @@ def summary(repeats: list[Repeat]) -> dict[str, Any]:
     }
 
 
+def name_of(model: str) -> str:
+    return Path(model).name if Path(model).is_dir() else model
+
+
 async def run(options: argparse.Namespace, results: dict[str, Any]) -> None:
     """Systems take turns at each repeat, so that a slow minute on the host slows them all."""
-    found = results["models"].setdefault(options.model, {})
+    found = results["models"].setdefault(name_of(options.model), {})
     async with AsyncExitStack() as stack:
         systems: dict[str, Running] = {}
         for name in options.systems:

@@ -29,11 +29,9 @@ def converted(folder, name, **options):
     tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL) if smol else gemma_tokenizer()
     save_family(folder, name, vocab_size=len(tokenizer), **options)
     tokenizer.save_pretrained(folder)
-    if "phi" in name:
-        file = folder / "tokenizer_config.json"
-        file.write_text(
-            json.dumps(json.loads(file.read_text()) | {"tokenizer_class": "GPT2Tokenizer"})
-        )
+    if "phi" in name or "qwen3.5-moe" in name:  # whose type would otherwise choose the class
+        file, kind = folder / "tokenizer_config.json", "GPT2Tokenizer" if "phi" in name else "TokenizersBackend"
+        file.write_text(json.dumps(json.loads(file.read_text()) | {"tokenizer_class": kind}))
     more = ["--no-mtp"] if "qwen3.5" in name else []
     convert("hf", folder, "f32", folder / "f32.gguf", *more)
     return folder / "f32.gguf"

@@ -1,7 +1,9 @@
 """Our tokenizer for GGUF files against llama.cpp's, on the vocabularies that its source holds."""
 
 import random
+import re
 from contextlib import contextmanager
+from functools import partial
 from types import SimpleNamespace
 
 import gguf
@@ -26,8 +28,9 @@ from tests.support.gguf_vocabulary import (
 from tests.support.models import tiny_tokenizer
 
 WITH_EXAMPLES = ["command-r", "gpt-2", "llama-bpe", "llama-spm"]
-WITH_EXAMPLES += ["mpt", "qwen2", "qwen35", "refact", "starcoder"]
+WITH_EXAMPLES += ["mpt", "qwen2", "qwen35", "refact", "starcoder", "gemma-4", "phi-3"]
 TOOL = {"name": "now", "description": "The time", "parameter_definitions": {}}
+TOOL["function"] = TOOL | {"parameters": {}}
 FACTS = ["special_tokens", "added_tokens", "eos_ids", "size", "prefix", "suffix", "chat_template"]
 
 
@@ -53,12 +56,12 @@ def theirs_for(path):
         llama.llama_model_free(handle)
 
 
-def compare(path, texts=1000):
+def compare(path, texts=1000, edit=str):
     ours = ours_for(path)
     with theirs_for(path) as theirs:
         for fact in FACTS:
             assert getattr(ours, fact) == getattr(theirs, fact), fact
-        for text in random_texts(texts, [*ours.special_tokens, *ours.added_tokens]):
+        for text in map(edit, random_texts(texts, [*ours.special_tokens, *ours.added_tokens])):
             ids = theirs.encode(text)
             assert ours.encode(text) == ids, text
             assert ours.decode(ids) == theirs.decode(ids), text
@@ -78,17 +81,36 @@ def test_the_examples_of_llama_cpp(name):
     texts = path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")
     lines = path.with_suffix(".gguf.out").read_text().splitlines()
     expected = [list(map(int, line.split())) for line in lines]
-    assert list(map(ours_for(path).encode, texts[:-1])) == expected
+    assert list(map(ours_for(path).encode, texts[: len(expected)])) == expected
 
 
 @pytest.mark.parametrize("name", [*WITH_EXAMPLES, "aquila", "gpt-neox"])
 def test_real_vocabularies(name):
-    compare(stock(name))
+    # After Phi-3's special tokens llama.cpp strips ASCII spaces; its own tokenizer and ours, any.
+    compare(stock(name), edit=partial(re.sub, r"(?![\t-\r])\s", " ") if name == "phi-3" else str)
 
 
-@pytest.mark.parametrize(
-    "name", ["baichuan", "bert-bge", "deepseek-coder", "falcon", "gemma-4", "phi-3"]
-)
+def test_gemma_3_rebuilt_from_the_vocabulary_of_gemma_4(tmp_path):
+    """Its file ranks pieces by score, and has tags and runs of white space as added tokens."""
+    stored = read_gguf(stock("gemma-4")).metadata
+    tokens, types = stored["tokenizer.ggml.tokens"], stored["tokenizer.ggml.token_type"]
+    scores = [-float(i) for i in range(len(tokens))]
+    for i, token in enumerate(tokens):
+        if types[i] == 1 and token != "▁" and (i < 238 or re.fullmatch(r"<unused\d+>|\t+", token)):
+            tokens[i], types[i], scores[i] = token.replace("▁", " "), 4, -1000.0
+
+    def add(writer):
+        writer.add_tokenizer_model("llama")
+        writer.add_token_list(tokens)
+        writer.add_token_types(types)
+        writer.add_token_scores(scores)
+        writer.add_add_space_prefix(False)
+
+    write_vocabulary(tmp_path / "v.gguf", add)
+    compare(tmp_path / "v.gguf")
+
+
+@pytest.mark.parametrize("name", ["baichuan", "bert-bge", "deepseek-coder", "falcon"])
 def test_vocabularies_that_stay_with_llama_cpp(name):
     with pytest.raises(NotFused):
         spec_from_gguf(read_gguf(stock(name)).metadata)

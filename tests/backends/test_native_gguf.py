@@ -1,57 +1,64 @@
 """The fused decoder on files that llama.cpp's own converter and quantizer wrote."""
 
-import ctypes
-
-import llama_cpp
 import pytest
 import torch
 from transformers import AutoTokenizer
 
 from benchmarks.quality import WINDOW, as_served, divergence, in_fp32
 from llmbus.backends.native.gguf_file import read_gguf
-from tests.backends.prepare import MODELS, ROOT, SMOL, convert
-from tests.support.adapters import TEXT
-from tests.support.models import load, logprobs, reference, reference_logprobs, save_tiny
+from tests.backends.converted import converted, quantized
+from tests.backends.prepare import MODELS, ROOT, SMOL
+from tests.support.adapters import TEXT, assert_matches, save_adapter, tokens_of
+from tests.support.families import TEXT_MODELS, fresh_reference
+from tests.support.models import load, logprobs, reference_logprobs
 
 BOTH = "native", "llamacpp"
-ORIGINAL = {"original_max_position_embeddings": 32, "factor": 8.0, "rope_theta": 10_000.0}
-LLAMA3 = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0} | ORIGINAL
-FAMILIES = {
-    "llama3": ("llama", {"rope_parameters": LLAMA3}),
-    "mistral": ("mistral", {"sliding_window": None}),
-    "yarn": ("qwen3", {"rope_parameters": {"rope_type": "yarn"} | ORIGINAL}),
-    "qwen3": ("qwen3", {"head_dim": 32}),
-}
-
-
-def converted(folder, family, **options):
-    tokenizer = AutoTokenizer.from_pretrained(SMOL)  # the converter knows only real tokenizers
-    save_tiny(folder, family, vocab_size=len(tokenizer), **options)
-    tokenizer.save_pretrained(folder)
-    convert("hf", folder, "f32", folder / "f32.gguf")
-    return folder / "f32.gguf"
-
-
-def quantized(source, kind):
-    options, target = llama_cpp.llama_model_quantize_default_params(), source.with_stem(kind)
-    options.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
-    assert llama_cpp.llama_model_quantize(bytes(source), bytes(target), ctypes.byref(options)) == 0
-    return target
+# The converter does not take the first two, and GGUF's Llama has no window and its Qwen no dense layer.
+FAMILIES = [name for name in TEXT_MODELS if name not in ("ministral", "biases", "qwen3-moe-mixed")]
+FAMILIES += ["mistral3", "qwen2.5-vl", "qwen3-vl", "qwen3-moe-vl"]
+WITHOUT_WINDOW = {"mistral": {"sliding_window": None}, "qwen2": {"use_sliding_window": False}}
+WIDE = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 4}
+WIDE |= {"initializer_range": 0.05}
+LONG_TEXT = tokens_of(90)  # past each window and original context
 
 
 @pytest.fixture(scope="module")
 def wide(tmp_path_factory):
-    sizes = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 4}
-    sizes |= {"initializer_range": 0.05, "tie_word_embeddings": True}
-    return converted(tmp_path_factory.mktemp("wide"), "llama", **sizes)
+    return converted(tmp_path_factory.mktemp("wide"), "llama3-rope", **WIDE, rope_parameters=None)
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-def test_a_converted_family_equals_its_checkpoint(tmp_path, name):
-    family, options = FAMILIES[name]
-    model = load(converted(tmp_path, family, **options), backend="native", device="cpu")
-    expected = reference_logprobs(reference(str(tmp_path)), TEXT)
-    torch.testing.assert_close(logprobs(model.backend, TEXT), expected, atol=1e-3, rtol=0)
+def test_a_converted_family_equals_its_checkpoint_and_llama_cpp(tmp_path, name):
+    file = converted(tmp_path, name, **WITHOUT_WINDOW.get(name, {}))
+    found = logprobs(load(file, backend="native", device="cpu").backend, LONG_TEXT)
+    expected = reference_logprobs(fresh_reference(tmp_path), LONG_TEXT)
+    torch.testing.assert_close(found, expected, atol=1e-3, rtol=0)
+    assert (found - in_llama_cpp(file)).abs().mean() < 0.01  # it keeps keys and values in fp16
+
+
+@pytest.mark.parametrize("name", ["qwen3.5-moe", "gemma4-e", "gemma4-moe", "lfm2-moe"])
+def test_a_quantized_family_is_as_near_to_its_checkpoint_as_in_llama_cpp(tmp_path, name):
+    sizes = WIDE | {"intermediate_size": ...} if name == "qwen3.5-moe" else WIDE
+    whole = converted(tmp_path, name, **sizes)
+    expected = reference_logprobs(fresh_reference(tmp_path), LONG_TEXT)
+    for file in quantized(whole, "Q8_0"), quantized(whole, "Q4_K_M"):
+        model = load(file, backend="native", device="cpu", torch_dtype=None)
+        found, theirs = logprobs(model.backend, LONG_TEXT), in_llama_cpp(file)
+        # Medians, since rounding gives a few tokens other experts.
+        assert (found - expected).abs().median() < 1.5 * (theirs - expected).abs().median()
+        assert (found - theirs).abs().median() < 0.05
+
+
+def test_an_adapter_on_a_file_whose_value_heads_were_reordered(tmp_path):
+    file = converted(tmp_path / "base", "qwen3.5")
+    expected = save_adapter(tmp_path / "lora", fresh_reference(tmp_path / "base"))
+    model = load(file, backend="native", device="cpu", adapter=(f"a={tmp_path}/lora",))
+    assert_matches(model, "a", expected)
+
+
+def in_llama_cpp(file):
+    model = load(file, backend="llamacpp", torch_dtype=None, device="cpu", max_context=256)
+    return logprobs(model.backend, LONG_TEXT)
 
 
 def distances(file):

@@ -1,49 +1,21 @@
-"""The fused decoder against plain transformers, on tiny random models of each family."""
+"""The fused decoder under the scheduler, on a tiny random Llama."""
 
 import random
 
 import pytest
-import torch
 
 from llmbus.backends.common.resources import free_memory, thread_count
 from llmbus.engine.jobs import Job, Sampling
 from llmbus.kernels.in_c import instruction_sets
 from llmbus.settings import Settings
 from tests.support import models
-from tests.support.models import DEVICE, generate, load, reference, run_jobs, save_tiny
+from tests.support.models import DEVICE, generate, load, run_jobs, save_tiny
 
 KERNELS = ["torch", *(instruction_sets() if DEVICE == "cpu" else ())]
-SCALED = {"rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 32}
-LLAMA3 = SCALED | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
-FAMILIES = {
-    "llama3-rope": ("llama", {"rope_parameters": LLAMA3, "tie_word_embeddings": True}),
-    "yarn": ("llama", {"rope_parameters": SCALED | {"rope_type": "yarn"}}),
-    "biases": ("llama", {"attention_bias": True, "mlp_bias": True}),
-    "mistral": ("mistral", {"head_dim": 20}),
-    "qwen2": ("qwen2", {}),
-    "qwen3": ("qwen3", {"head_dim": 32}),
-}
 
 
 def prompts(*lengths):
     return [random.Random(length).choices(range(3, 259), k=length) for length in lengths]
-
-
-@pytest.mark.parametrize("family", FAMILIES)
-def test_agrees_with_transformers(family, tmp_path):
-    folder = save_tiny(tmp_path, FAMILIES[family][0], **FAMILIES[family][1])
-    texts = prompts(1, 16, 70)
-    expected = [models.reference_greedy(reference(folder), prompt, 20) for prompt in texts]
-    for kernels in KERNELS:
-        model = load(folder, kernels=kernels)
-        assert model.facts["path"] == f"fused/{kernels}"
-        assert generate(model.backend, [Job(prompt, 20) for prompt in texts]) == expected
-        torch.testing.assert_close(
-            models.logprobs(model.backend, texts[-1]),
-            models.reference_logprobs(reference(folder), texts[-1]),
-            atol=1e-4,
-            rtol=0,
-        )
 
 
 @pytest.mark.parametrize("kernels", KERNELS[:2])

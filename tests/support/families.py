@@ -5,6 +5,7 @@ from functools import cache
 
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 from tests.support.models import TINY_SIZES, save_random, save_tiny
 
@@ -80,6 +81,7 @@ WRAPPED = {
     "qwen3.5-vl": ("qwen3_5", TEXT_MODELS["qwen3.5"], _QWEN_VIT),
     "qwen3.5-moe-vl": ("qwen3_5_moe", TEXT_MODELS["qwen3.5-moe"], _QWEN_VIT),
     "qwen2.5-vl": ("qwen2_5_vl", ("qwen2_5_vl_text", _MROPE), _QWEN_VIT),
+    "qwen2-vl": ("qwen2_vl", ("qwen2_vl_text", _MROPE), {"depth": 1, "embed_dim": 16, "num_heads": 2}),
     "qwen3-vl": ("qwen3_vl", ("qwen3_vl_text", _MROPE), _QWEN_VIT),
     "qwen3-moe-vl": ("qwen3_vl_moe", ("qwen3_vl_moe_text", _MROPE | EXPERTS), _QWEN_VIT),
     "gemma3-vl": ("gemma3", TEXT_MODELS["gemma3"], _VIT_LAYERS),
@@ -101,7 +103,12 @@ def save_family(folder, name, **overrides):
     config = transformers.AutoConfig.for_model(
         whole, text_config=text | {"model_type": model_type}, vision_config=dict(tower), **tied
     )
-    return save_random(folder, transformers.AutoModelForImageTextToText, config)
+    save_random(folder, transformers.AutoModelForImageTextToText, config)
+    if whole == "qwen3_vl_moe":  # the hub has its experts with their inputs first
+        weights = load_file(file := f"{folder}/model.safetensors")
+        weights |= {k: w.mT.contiguous() for k, w in weights.items() if ".experts." in k}
+        save_file({k: w.clone() for k, w in weights.items()}, file, {"format": "pt"})
+    return str(folder)
 
 
 def fresh_reference(folder):

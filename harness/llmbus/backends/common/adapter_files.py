@@ -40,7 +40,6 @@ _UNDERSTOOD = {
     *("lora_dropout", "inference_mode", "task_type", "auto_mapping", "peft_version", "revision"),
     *("base_model_name_or_path", "init_lora_weights", "eva_config", "fan_in_fan_out"),
 }
-LAYER_LORA = re.compile(r"base_model\.model\.(model\.layers\.\d+\.\w+\.\w+)\.lora_[AB]\.weight")
 _WRAPPERS = re.compile(r"^base_model\.model\.|(?<=\.)(base_layer|original_module|token_adapter)\.")
 
 
@@ -77,13 +76,7 @@ def name_in_model(key: str) -> str:
     return _WRAPPERS.sub("", key)
 
 
-def why_not_plain(adapter: SavedAdapter) -> str | None:
-    """None for a LoRA that the fused decoder reproduces exactly."""
-    odd = next((key for key in adapter.weights if not LAYER_LORA.fullmatch(key)), None)
-    return unusual_option(adapter) or (odd and f"it holds {odd}")
-
-
-def unusual_option(adapter: SavedAdapter) -> str | None:
+def unusual_option(adapter: SavedAdapter, but: str = "") -> str | None:
     """What makes it more than a low-rank term added to a layer's output."""
     from peft import LoraConfig
 
@@ -91,7 +84,7 @@ def unusual_option(adapter: SavedAdapter) -> str | None:
         return f"it is of type {adapter.config.peft_type.value}"
     defaults = LoraConfig().to_dict()
     for option, value in adapter.config.to_dict().items():
-        if option not in _UNDERSTOOD and value and value != defaults.get(option):
+        if option not in {*_UNDERSTOOD, but} and value and value != defaults.get(option):
             return f"it sets {option}"
     return "its initialisation changes the base weights" if adapter.rewrites_base_at_load else None
 

@@ -25,27 +25,30 @@ _BYTE_LEVEL = {
     "trim_offsets": False,
     "use_regex": False,
 }
+_KEEP_SPACES_IN_PHI3 = "<unk>", "<s>", "<|endoftext|>"
 _BYTE_ALPHABET = frozenset(ByteLevel.alphabet())
 _NEVER_IN_UTF8 = frozenset(map(chr, [0xC0, 0xC1, *range(0xF5, 0x100)]))
 
 
 def spec_from_gguf(metadata: Mapping[str, Any]) -> TokenizerSpec:
     model = read_key(metadata, "ggml.model", str, "none")
-    if model not in ("gpt2", "llama"):
+    if model not in _KINDS:
         raise NotFused(f"its tokenizer, {shorten(model)!r}, is not supported")
     name = str(metadata.get("general.name")).lower()
-    if "phi-3" in name or "phi3" in name or "modern-bert" in name:
+    if "modern-bert" in name:
         raise NotFused("llama.cpp strips the spaces beside this model's special tokens")
     vocabulary = read_vocabulary(metadata, model)
-    steps, usually_bos = (_byte_level if model == "gpt2" else _sentencepiece)(metadata, vocabulary)
+    steps, usually_bos = _KINDS[model](metadata, vocabulary)
     _refuse_overlaps(sorted(vocabulary.added))
+    is_phi3 = "phi-3" in name or "phi3" in name  # whose tokens swallow the spaces after them
     steps["added_tokens"] = [
         added_token(token, i, special=token in vocabulary.special)
+        | {"rstrip": is_phi3 and token not in _KEEP_SPACES_IN_PHI3}
         for token, i in vocabulary.added.items()
     ]
 
     bos, eos = vocabulary.bos_id, vocabulary.eos_id
-    add_bos = read_key(metadata, "ggml.add_bos_token", bool, usually_bos)
+    add_bos = read_key(metadata, "ggml.add_bos_token", bool, usually_bos) or model == "gemma4"
     templates = {
         "default": read_key(metadata, "chat_template", str),
         "tool_use": read_key(metadata, "chat_template.tool_use", str),
@@ -82,11 +85,7 @@ def _byte_level(metadata: Mapping[str, Any], vocabulary: Vocabulary) -> tuple[Js
             raise NotFused(f"it lacks tokens for some bytes, which {name} needs")
         splits.append(_split(f"[{_literal(sorted(missing))}]", "Removed"))
 
-    stored = read_key(metadata, "ggml.merges", list[str])
-    if stored is None:
-        raise NotFused("it has no merges")
-    halves = (merge.partition(" ") for merge in dict.fromkeys(stored))
-    merges = _reachable(((left, right) for left, _, right in halves), vocabulary)
+    merges = _stored_merges(metadata, vocabulary)
     # The decoder and llguidance would take its "ü" for the byte that this stands for elsewhere.
     for token in vocabulary.added:
         if not token.isascii() and _BYTE_ALPHABET.issuperset(token):
@@ -100,23 +99,44 @@ def _byte_level(metadata: Mapping[str, Any], vocabulary: Vocabulary) -> tuple[Js
 
 
 def _sentencepiece(metadata: Mapping[str, Any], vocabulary: Vocabulary) -> tuple[Json, bool]:
-    if any(f"<0x{byte:02X}>" not in vocabulary.ids for byte in range(256)):
-        raise NotFused("it lacks tokens for some bytes")
     scores = read_key(metadata, "ggml.scores", list[float], [])
     if len(scores) != len(vocabulary.tokens) or any(map(math.isnan, scores)):
         raise NotFused("it lacks a score for some tokens")
+    prefix = read_key(metadata, "ggml.add_space_prefix", bool, True)
+    return _with_byte_fallback(vocabulary, _merges_by_score(vocabulary, scores), prefix=prefix), True
+
+
+def _gemma4(metadata: Mapping[str, Any], vocabulary: Vocabulary) -> tuple[Json, bool]:
+    """SentencePiece's spelling, with a list of merges that stop at the ends of lines."""
+    steps = _with_byte_fallback(vocabulary, _stored_merges(metadata, vocabulary), prefix=False)
+    return steps | {"pre_tokenizer": _split(r"\n+", "Isolated")}, True
+
+
+_KINDS = {"gpt2": _byte_level, "llama": _sentencepiece, "gemma4": _gemma4}
+
+
+def _with_byte_fallback(vocabulary: Vocabulary, merges: list[Pair], *, prefix: bool) -> Json:
+    if any(f"<0x{byte:02X}>" not in vocabulary.ids for byte in range(256)):
+        raise NotFused("it lacks tokens for some bytes")
     normalizers = [_replace(" ", _SPACE)]
     respellings = [_keep_spelling(token) for token in vocabulary.added if _SPACE in token]
     decoders = [_replace(_SPACE, " "), *respellings, {"type": "ByteFallback"}, {"type": "Fuse"}]
-    if read_key(metadata, "ggml.add_space_prefix", bool, True):
+    if prefix:
         normalizers.insert(0, {"type": "Prepend", "prepend": _SPACE})
         decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
-    steps = {
+    return {
         "normalizer": {"type": "Sequence", "normalizers": normalizers},
-        "model": _bpe(vocabulary, _merges_by_score(vocabulary, scores), byte_fallback=True),
+        "model": _bpe(vocabulary, merges, byte_fallback=True),
         "decoder": {"type": "Sequence", "decoders": decoders},
     }
-    return steps, True
+
+
+def _stored_merges(metadata: Mapping[str, Any], vocabulary: Vocabulary) -> list[Pair]:
+    stored = read_key(metadata, "ggml.merges", list[str])
+    if stored is None:
+        raise NotFused("it has no merges")
+    halves = (merge.partition(" ") for merge in dict.fromkeys(stored))
+    return _reachable(((left, right) for left, _, right in halves), vocabulary)
 
 
 def _merges_by_score(vocabulary: Vocabulary, scores: list[float]) -> list[Pair]:
@@ -126,7 +146,9 @@ def _merges_by_score(vocabulary: Vocabulary, scores: list[float]) -> list[Pair]:
     comes to the same.
     """
     score = dict(zip(vocabulary.tokens, scores, strict=True))
-    ranked = sorted(vocabulary.tokens, key=lambda token: (-score[token], -len(token)))
+    added = vocabulary.added  # which are cut out before any merging, unless spaces spell them
+    mergeable = (token for token in vocabulary.tokens if token not in added or _SPACE in token)
+    ranked = sorted(mergeable, key=lambda token: (-score[token], -len(token)))
     pairs = ((token[:i], token[i:]) for token in ranked for i in range(len(token) - 1, 0, -1))
     merges = _reachable(pairs, vocabulary)
     made = {left + right for left, right in merges}

@@ -11,13 +11,13 @@ from llmbus.backends.interface import NotFused
 MAX_TOKEN_LENGTH = 1024
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED, _BYTE = range(1, 7)
-_DEFAULT_BOS_AND_EOS = {"llama": (1, 2), "gpt2": (11, 11)}
+_DEFAULT_BOS_AND_EOS = {"llama": (1, 2), "gpt2": (11, 11), "gemma4": (-1, -1)}
 
 # Tokens that end a reply, whatever the file calls them.
 _ENDS = """
     </s> <eos> [EOS] <EOT> _<EOT> [EOT] <|eot|> <|eot_id|> <|eom_id|> <|end|> <|im_end|>
     <|ifm|im_end|> <|endoftext|> <|end_of_text|> <end_of_turn> <end_of_utterance> <turn|>
-    <｜end▁of▁sentence｜> [e~[ <|return|> <|call|> <|calls|> <|flush|>
+    <|tool_response> <｜end▁of▁sentence｜> [e~[ <|return|> <|call|> <|calls|> <|flush|>
 """
 # The markers of fill-in-the-middle: the keys that may give each one's id, and else its spellings.
 _INFILL_MARKERS = {
@@ -33,8 +33,8 @@ _INFILL_MARKERS = {
 }
 _ENDING_INFILL_MARKERS = ("fim_pad", "fim_rep", "fim_sep")
 _HARMONY_MARKERS = "<|start|> <|channel|> <|constrain|> <|message|>"
-# Gemma 4, PLaMo and Beam, whose other tokens llama.cpp treats in ways of their own.
-_OTHER_FAMILIES = ("<|tool_response>", "<|plamo:eos|>", '<rfl:parameter name="')
+# PLaMo and Beam, whose other tokens llama.cpp treats in ways of their own.
+_OTHER_FAMILIES = ("<|plamo:eos|>", '<rfl:parameter name="')
 
 
 @dataclass(frozen=True)
@@ -104,13 +104,15 @@ def read_vocabulary(metadata: Mapping[str, Any], model: str) -> Vocabulary:
         ends -= spelled("<|end|>")
     special -= inside_replies
     user_defined = of_type(_USER_DEFINED) | inside_replies
+    if spelled("<|tool_response>"):  # in Gemma 4, "</s>" is plain text
+        special, ends, user_defined = (ids - spelled("</s>") for ids in (special, ends, user_defined))
 
     def by_token(ids: set[int]) -> dict[str, int]:
         return {tokens[i]: i for i in sorted(ids)}
 
     return Vocabulary(
         tokens=tokens,
-        ids=by_token(of_type(_NORMAL, _BYTE) | special | user_defined),
+        ids=by_token(of_type(_NORMAL, _BYTE) | spelled("</s>") | special | user_defined),
         special=by_token(special),
         user_defined=by_token(user_defined),
         bos_id=min(bos, default=None),

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from msgspec.structs import asdict
 
-from llmbus.backends.common.adapter_files import SavedAdapter, read_adapter, why_not_plain
+from llmbus.backends.common.adapter_files import SavedAdapter, read_adapter
 from llmbus.backends.common.adapters import BASE, Adapters, named_sources
 from llmbus.backends.common.constraints import Compiler
 from llmbus.backends.common.gguf_paths import find_gguf, is_gguf
@@ -29,7 +29,7 @@ from llmbus.backends.native.checkpoint import Checkpoint
 from llmbus.backends.native.decoder import FusedDecoder
 from llmbus.backends.native.disk_cache import DiskCache, disk_cache
 from llmbus.backends.native.gguf_source import GgufSource
-from llmbus.backends.native.lora import to_lora
+from llmbus.backends.native.lora import to_lora, why_not_plain
 from llmbus.backends.native.packing import Packer
 from llmbus.backends.native.precision import choose_precision
 from llmbus.backends.native.program import Program

@@ -19,8 +19,7 @@ def load_weights(
     settings: Settings, config: Any, device: torch.device, dtype: torch.dtype | None
 ) -> Any:
     options = placement(settings, device)
-    seq2seq = config.is_encoder_decoder
-    loader = transformers.AutoModelForSeq2SeqLM if seq2seq else transformers.AutoModelForCausalLM
+    loader = _loader_for(config)
     computes_in = dtype or config.dtype or torch.float32
     if getattr(config, "quantization_config", None):
         if settings.bits:
@@ -52,6 +51,15 @@ def load_weights(
         log.warning("some weights are offloaded, which is slow: they are on %s", ", ".join(found))
     _avoid_cpu_repacking_faults(model)
     return model.eval().requires_grad_(False)
+
+
+def _loader_for(config: Any) -> Any:
+    if config.is_encoder_decoder:
+        return transformers.AutoModelForSeq2SeqLM
+    wraps_text = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    if wraps_text and type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
 
 
 def _check_memory(settings: Settings, loader: Any, config: Any, dtype: torch.dtype) -> None:

@@ -109,9 +109,8 @@ class Family(Struct, kw_only=True):
         head_dim = config.setdefault("head_dim", width // heads)
         header.allow("attention.value_length", head_dim)
         header.allow("rope.dimension_count", head_dim)
-        if "partial_rotary_factor" in cls.ROPE_FIELDS:
-            turned = header.take("rope.dimension_count", head_dim)
-            config["partial_rotary_factor"] = min(1, (turned + 0.5) / head_dim)
+        if turned := header.take("rope.dimension_count"):  # half more, since it is rounded down
+            config["rope_parameters"]["partial_rotary_factor"] = (turned + 0.5) / head_dim
         for key in "expert_count", "expert_used_count":
             header.allow(key, 0)
         header.take("rope.scaling.finetuned")

@@ -56,6 +56,7 @@ class Qwen35(Family, kw_only=True):
     @classmethod
     def config_from(cls, header: Header) -> dict[str, Any]:
         config = super().config_from(header) | {"tiled_value_heads": True}
+        config["partial_rotary_factor"] = None
         heads = config["linear_num_value_heads"]
         config["linear_value_head_dim"] = header.take("ssm.inner_size") // heads
         config["num_hidden_layers"] -= (guessing := header.take("nextn_predict_layers", 0))

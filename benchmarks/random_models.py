@@ -1,0 +1,85 @@
+"""Saves random weights in a real model's shape: `python -m benchmarks.random_models NAME FOLDER`.
+
+Speed depends on shapes, not on what the weights have learnt.
+"""
+
+import argparse
+import json
+import string
+from itertools import islice, product
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from huggingface_hub import hf_hub_download
+
+TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SHAPES: dict[str, dict[str, Any]] = {
+    "Qwen3.5-0.8B": {
+        "model_type": "qwen3_5_text",
+        "vocab_size": 248_320,
+        "hidden_size": 1024,
+        "intermediate_size": 3584,
+        "num_hidden_layers": 24,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 2,
+        "linear_num_value_heads": 16,
+        "max_position_embeddings": 262_144,
+    },
+    "Gemma-3-1B": {
+        "model_type": "gemma3_text",
+        "vocab_size": 262_144,
+        "hidden_size": 1152,
+        "intermediate_size": 6912,
+        "num_hidden_layers": 26,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 1,
+        "sliding_window": 512,
+        "max_position_embeddings": 32_768,
+    },
+    # Qwen3-MoE's layers and vocabulary, at a size that two cores can serve.
+    "MoE-1.4B-A0.5B": {
+        "model_type": "qwen3_moe",
+        "vocab_size": 151_936,
+        "hidden_size": 1024,
+        "num_hidden_layers": 24,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 8,
+        "num_experts": 32,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 512,
+        "norm_topk_prob": True,
+    },
+}
+
+
+def save_tokenizer(folder: Path, size: int) -> None:
+    """SmolLM2's, filled up with words that end in a capital, so that any reply reads back alike."""
+    steps = json.loads(Path(hf_hub_download(TOKENIZER, "tokenizer.json")).read_text())
+    ids, merges = steps["model"]["vocab"], steps["model"]["merges"]
+    words = [t for t in ids if t[0] == "Ġ" and len(t) > 4 and t[1:].isascii() and t[1:].islower()]
+    pairs = (pair for pair in product(words, string.ascii_uppercase) if "".join(pair) not in ids)
+    for word, capital in islice(pairs, size - len(ids)):
+        ids[word + capital] = len(ids)
+        merges.append(f"{word} {capital}")
+    (folder / "tokenizer.json").write_text(json.dumps(steps))
+    about = Path(hf_hub_download(TOKENIZER, "tokenizer_config.json")).read_text()
+    (folder / "tokenizer_config.json").write_text(about)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("name", choices=SHAPES)
+    parser.add_argument("folder", type=Path)
+    options = parser.parse_args()
+    ids = {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 2}
+    config = transformers.AutoConfig.for_model(**SHAPES[options.name], **ids, tie_word_embeddings=True)
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    model.save_pretrained(options.folder)
+    save_tokenizer(options.folder, config.vocab_size)
+
+
+if __name__ == "__main__":
+    main()
