@@ -74,7 +74,9 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     options = parser.parse_args()
     ids = {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 2}
-    config = transformers.AutoConfig.for_model(**SHAPES[options.name], **ids, tie_word_embeddings=True)
+    config = transformers.AutoConfig.for_model(
+        **SHAPES[options.name], **ids, tie_word_embeddings=True
+    )
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     model.save_pretrained(options.folder)

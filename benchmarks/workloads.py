@@ -50,7 +50,9 @@ class Words:
 
     def __init__(self, model: str, seed: str) -> None:
         file = Path(model, "tokenizer.json")
-        tokenizer = Tokenizer.from_file(str(file)) if file.exists() else Tokenizer.from_pretrained(model)
+        tokenizer = (
+            Tokenizer.from_file(str(file)) if file.exists() else Tokenizer.from_pretrained(model)
+        )
         vocabulary = tokenizer.get_vocab()
         words = (t[1:] for t, i in vocabulary.items() if t[0] == "Ġ" and i < 8000 and len(t) > 3)
         self._words = sorted(word for word in words if word.isascii() and word.islower())

@@ -30,7 +30,10 @@ def converted(folder, name, **options):
     save_family(folder, name, vocab_size=len(tokenizer), **options)
     tokenizer.save_pretrained(folder)
     if "phi" in name or "qwen3.5-moe" in name:  # whose type would otherwise choose the class
-        file, kind = folder / "tokenizer_config.json", "GPT2Tokenizer" if "phi" in name else "TokenizersBackend"
+        file, kind = (
+            folder / "tokenizer_config.json",
+            "GPT2Tokenizer" if "phi" in name else "TokenizersBackend",
+        )
         file.write_text(json.dumps(json.loads(file.read_text()) | {"tokenizer_class": kind}))
     more = ["--no-mtp"] if "qwen3.5" in name else []
     convert("hf", folder, "f32", folder / "f32.gguf", *more)

@@ -13,7 +13,7 @@ from tests.support.families import TEXT_MODELS, fresh_reference
 from tests.support.models import load, logprobs, reference_logprobs
 
 BOTH = "native", "llamacpp"
-# The converter does not take the first two, and GGUF's Llama has no window and its Qwen no dense layer.
+# llama.cpp cannot convert or run these.
 FAMILIES = [name for name in TEXT_MODELS if name not in ("ministral", "biases", "qwen3-moe-mixed")]
 FAMILIES += ["mistral3", "qwen2.5-vl", "qwen3-vl", "qwen3-moe-vl"]
 WITHOUT_WINDOW = {"mistral": {"sliding_window": None}, "qwen2": {"use_sliding_window": False}}

@@ -6,6 +6,7 @@ import transformers
 
 from llmbus.engine.jobs import Job
 from tests.support.adapters import tokens_of
+from tests.support.families import TEXT_MODELS, save_family
 from tests.support.models import (
     generate,
     load,
@@ -48,6 +49,10 @@ def count_rows(backend):
     [
         ("llama", "auto", "fused"),
         ("llama", "torch", "fused"),
+        ("qwen3.5", "auto", "fused"),
+        ("lfm2", "torch", "fused"),
+        ("gemma3", "auto", "fused"),
+        ("mistral", "torch", "fused"),
         ("gpt2", "auto", "paged"),
         ("mamba", "auto", "own cache"),
         ("bloom", "auto", "own cache"),
@@ -55,7 +60,8 @@ def count_rows(backend):
     ],
 )
 def test_each_token_of_a_beam_is_computed_once(start, tmp_path, family, kernels, path):
-    expected = save_t5(tmp_path) if family == "t5" else reference(save_tiny(tmp_path, family))
+    save = save_family if family in TEXT_MODELS else save_tiny
+    expected = save_t5(tmp_path) if family == "t5" else reference(save(tmp_path, family))
     model, prompt = load(tmp_path, kernels=kernels), tokens_of(200)
     assert model.facts["path"].startswith(path)
     bus = start("--temperature", 0, "--max-new-tokens", 64, load=lambda _: model)

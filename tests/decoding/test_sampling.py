@@ -5,7 +5,7 @@ import torch
 import transformers
 
 from llmbus.backends import load_model
-from llmbus.backends.common.sampling import penalise, pick
+from llmbus.backends.common.sampling import _uniform, penalise, pick
 from llmbus.engine.jobs import Sampling
 from tests.support.models import reference, tiny_tokenizer
 from tests.support.workers import checked
@@ -32,6 +32,20 @@ def test_draws_follow_the_distribution_that_transformers_defines(options):
     assert all(expected[token] > 0 for token in counts)
     for token in expected.topk(10).indices.tolist():
         assert counts[token] / DRAWS == pytest.approx(float(expected[token]), abs=0.03)
+
+
+@pytest.mark.parametrize("spread", [0.01, 0.7, 4])
+@pytest.mark.parametrize("top_p", [1e-9, 0.5, 0.95, 1])
+def test_a_draw_over_a_large_vocabulary_is_that_of_a_plain_sort(spread, top_p):
+    logits = spread * torch.randn(1, 100_003, generator=torch.Generator().manual_seed(0))
+    logits[0, ::7] = -torch.inf
+    weights = transformers.TopPLogitsWarper(top_p)(None, logits.double()).softmax(1)[0]
+    running = weights.cumsum(0)
+    for position in range(20):
+        [token] = pick(logits, [Sampling(temperature=1, top_p=top_p, seed=5)], [position])
+        share = _uniform(5, position)
+        assert weights[token] > 0
+        assert running[token] - weights[token] - 1e-4 < share < running[token] + 1e-4
 
 
 def test_presence_and_frequency_count_the_output_and_not_the_prompt():

@@ -115,7 +115,10 @@ class Simulation:
             attend(self.slots, span.pages, 0)
         if self.cache.window:
             attend(self.window_slots, span.window_pages, max(0, span.start + 1 - self.cache.window))
-            assert len(sequence.blocks.window) <= 4 and max(span.window_pages) < self.cache.window_pages
+            assert (
+                len(sequence.blocks.window) <= 4
+                and max(span.window_pages) < self.cache.window_pages
+            )
         if self.cache.states:
             assert self.recurrent.get(span.state, content(0)) == content(span.start)
             for position, slot in span.saves:

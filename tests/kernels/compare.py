@@ -26,9 +26,23 @@ from llmbus.kernels.formats import (
     pack,
 )
 from llmbus.kernels.in_torch import TorchKernels
-from llmbus.kernels.interface import Attention, Batch, Linear, Piece, Projection
+from llmbus.kernels.interface import Batch, Piece, Register, Step, Update
+from llmbus.kernels.operations import (
+    Activation,
+    Attention,
+    Blend,
+    Combine,
+    Convolution,
+    DeltaRule,
+    Experts,
+    Gate,
+    Linear,
+    Router,
+)
 
 SPEC = TorchKernels(torch.device("cpu"))
+WIDE, MIXED, RESULT, SPARE, ROUTING, GIVEN = Register
+GATES = Activation.SILU, Activation.GELU
 
 
 def c_kernels(name):
@@ -62,22 +76,52 @@ def random_matrix(format, outputs, inputs):
     return Matrix(format, outputs, inputs, pack(random_integers(format, outputs, inputs)))
 
 
-def random_linear(outputs, inputs, format, *, bias=False, norm=False, gated=False):
+def random_linear(outputs, inputs, format, *, bias=False, norm=False, gate=None):
     bias, norm = torch.randn(outputs) if bias else None, torch.randn(inputs) if norm else None
-    return Linear([random_matrix(format, outputs, inputs)], bias, norm, 1e-5, gated)
+    return Linear([random_matrix(format, outputs, inputs)], bias, norm, 1e-5, gate)
 
 
-def specified(linear):
-    """With floats widened, since torch would also round the activations and sums to their type."""
-    weight = [
-        Matrix.of(m.values().float()) if isinstance(m.format, Floats) else m for m in linear.weight
+def widened(op):
+    """With floats in fp32, since torch would also round the activations and sums to their type."""
+    if isinstance(op, Experts):
+        return replace(op, linears=[widened(linear) for linear in op.linears])
+    if isinstance(op, Linear):
+        floats = [isinstance(m.format, Floats) and Matrix.of(m.values().float()) for m in op.weight]
+        return replace(op, weight=[wide or m for wide, m in zip(floats, op.weight, strict=True)])
+    return replace(op, format=F32) if isinstance(op, Attention) else op
+
+
+def specified(op, *arguments):
+    return SPEC.prepare(widened(op), *arguments)
+
+
+def rotation(batch, turned):
+    positions = torch.from_numpy(batch.positions)[:, None]
+    angles = positions * 0.7 ** torch.arange(turned // 2)
+    return torch.cat([angles.cos(), angles.sin(), 1 + positions / 100], dim=1)
+
+
+def perform(kernels, prepared, width, x, other=None, *, batch=None, onto=None):
+    """One step, whose result is `width` wide."""
+    given = [torch.zeros(len(x), width) if onto is None else onto, x, other][
+        : 2 + (other is not None)
     ]
-    return SPEC.prepare_linear(replace(linear, weight=weight))
+    step = Step(prepared, GIVEN + 1, GIVEN, None if other is None else GIVEN + 2, onto is not None)
+    program = kernels.link([step], [each.shape[1] for each in given])
+    return kernels.run(program, batch or Batch([]), [each.clone() for each in given])
 
 
-def rotation(batch, head_dim):
-    angles = torch.from_numpy(batch.positions)[:, None] * 0.7 ** torch.arange(head_dim // 2)
-    return angles.cos(), angles.sin()
+class Both:
+    """One operation on both sets of kernels."""
+
+    def __init__(self, ours, op, width, capacity=0):
+        self.sides = (
+            (ours, ours.prepare(op, capacity), width),
+            (SPEC, specified(op, capacity), width),
+        )
+
+    def __call__(self, *arguments, **options):
+        return [perform(*side, *arguments, **options) for side in self.sides]
 
 
 def activations(rows, inputs):
@@ -93,10 +137,10 @@ def check_linear(name, format):
     shapes = [(1, 1, 1), (2, 17, 15), (13, 33, 47), (5, 64, 256), (61, 7, 2501), (131, 65, 290)]
     counts = range(3, 13) if isinstance(format, Floats) else (3, 4)
     for rows, outputs, inputs in shapes + [(rows, 50, 21) for rows in counts]:
-        for options in ({}, {"bias": True, "norm": True}, {"gated": True}):
+        for options in ({}, {"bias": True, "norm": True}, {"gate": GATES[rows % 2]}):
             linear = random_linear(outputs, inputs, format, **options)
-            x = activations(rows, inputs * (1 + linear.gated))
-            packed = ours.prepare_linear(linear)
+            x = activations(rows, inputs * (2 if linear.gate else 1))
+            packed = ours.prepare(linear)
             actual, expected = ours.linear(packed, x), SPEC.linear(specified(linear), x)
             if format in INTEGERS and options:
                 # The last bit of a norm or a gate can tip a rounding, in a few rows.
@@ -118,7 +162,7 @@ def check_extremes(name, format):
     weights = random_integers(format, 40, 288)
     weights.codes[:20], weights.codes[20:30] = (1 << format.bits) - 1, 0
     linear = Linear([Matrix(format, 40, 288, pack(weights))])
-    packed, ones = ours.prepare_linear(linear), torch.ones(288)
+    packed, ones = ours.prepare(linear), torch.ones(288)
     spike = torch.cat([torch.tensor([1e4]), 1e-4 * ones[1:]])
     for x in ones, -ones, 1e30 * ones, 1e-25 * ones, 1e-44 * ones, 0 * ones, spike:
         expected = SPEC.linear(specified(linear), x[None])
@@ -136,7 +180,7 @@ def check_mixed_parts(name, format):
     ours = c_kernels(name)
     parts = [random_matrix(*part, 300) for part in ((format, 37), (Q6_K, 5), (F32, 18))]
     linear, x = Linear(parts, bias=torch.randn(60)), torch.randn(7, 300)
-    packed = ours.prepare_linear(linear)
+    packed = ours.prepare(linear)
     assert_close(ours.linear(packed, x), SPEC.linear(specified(linear), x), rounded=False)
     assert torch.equal(ours.weight_rows(packed, [38])[0], parts[1].values()[1])
 
@@ -147,61 +191,164 @@ def steps(pages):
     tables = order[:6], order[6:9], order[9:]
     ends = [0, 0, 0]
     for lengths in [(37, 1, 16), (1, 15, 0), (45, 1, 1), (1, 1, 1), (0, 19, 3)]:
-        pieces = [Piece(e, e + n, t) for e, n, t in zip(ends, lengths, tables, strict=True) if n]
+        pieces = [
+            Piece(end, end + n, table, table[::-1], slot if end else None, [(end + n, slot)])
+            for slot, (end, n, table) in enumerate(zip(ends, lengths, tables, strict=True))
+            if n
+        ]
         ends = [end + length for end, length in zip(ends, lengths, strict=True)]
         yield Batch(pieces)
 
 
+ATTENTIONS = [  # heads, KV heads, their size, how much of that is rotated, and the rest
+    (1, 1, 2, 2, {}),
+    (9, 3, 64, 64, {}),
+    (7, 1, 22, 22, {"query_norm": torch.linspace(-1, 2, 22), "key_norm": torch.linspace(2, 0, 22)}),
+    (4, 4, 40, 10, {"gated": True}),
+    (13, 1, 16, 16, {"window": 1}),
+    (4, 2, 19, 0, {"window": 21, "value_norm": True}),
+    (2, 1, 36, 36, {"window": 32, "kv_inputs": 1, "key_norm": torch.linspace(2, 0, 36)}),
+]
+
+
 def check_attention(name, format):
     ours = c_kernels(name)
-    for heads, kv_heads, dim in [(1, 1, 2), (9, 3, 64), (7, 1, 22), (4, 4, 40), (13, 1, 16)]:
-        norms = (torch.randn(dim), torch.randn(dim)) if dim == 22 else ()
-        shape = Attention(heads, kv_heads, dim, dim**-0.5, format, *norms)
-        our_op = ours.prepare_attention(shape, 11)
-        spec_op = SPEC.prepare_attention(replace(shape, format=F32), 11)
+    for heads, kv_heads, dim, turned, options in ATTENTIONS:
+        op = Attention(heads, kv_heads, dim, dim**-0.5, format, epsilon=1e-6, **options)
+        both, width = (
+            Both(ours, op, heads * dim, 11),
+            heads * (1 + op.gated) + op.kv_inputs * kv_heads,
+        )
         # An earlier owner of the pages left NaN in every slot.
-        everything = Batch([Piece(0, 11 * 16, range(11))])
-        poison = torch.full((11 * 16, (heads + 2 * kv_heads) * dim), torch.nan)
-        ours.attend(our_op, everything, rotation(everything, dim), poison.clone())
-        SPEC.attend(spec_op, everything, rotation(everything, dim), poison)
+        everything = Batch([Piece(0, 11 * 16, range(11), range(11))])
+        both(torch.full((11 * 16, width * dim), torch.nan), batch=everything)
         for batch in steps(11):
-            qkv = torch.randn(len(batch.positions), (heads + 2 * kv_heads) * dim)
-            expected = SPEC.attend(spec_op, batch, rotation(batch, dim), qkv.clone())
-            actual = ours.attend(our_op, batch, rotation(batch, dim), qkv)
-            assert_close(actual, expected, rounded=format != F32)
+            qkv = torch.randn(len(batch.positions), width * dim)
+            results = both(qkv, rotation(batch, turned) if turned else None, batch=batch)
+            assert_close(*results, rounded=format != F32)
 
 
 def check_cached_values(name, format):
     """A first token attends to itself alone, which shows how its value was rounded."""
     ours, batch = c_kernels(name), Batch([Piece(0, 1, [0])])
     value = torch.cat([torch.randn(26), torch.tensor([0, 3e-6, -1e-5, 65504, 1e9, -7e4])])
-    attention = ours.prepare_attention(Attention(1, 1, 32, 1.0, format), 1)
+    attention = ours.prepare(Attention(1, 1, 32, 1.0, format), 1)
     qkv = torch.cat([torch.zeros(64), value])[None]
     largest = torch.finfo(format.dtype).max
     expected = value.clamp(-largest, largest).to(format.dtype).float()
-    assert torch.equal(ours.attend(attention, batch, rotation(batch, 32), qkv)[0], expected)
+    assert torch.equal(perform(ours, attention, 32, qkv, batch=batch)[0], expected)
 
 
-def check_decoder(name, format):
+def recurrent_operations():
+    """Each with the widths of its result, of `x` and of `other`."""
+    yield Convolution(torch.randn(523, 4)), 523, 530, 0
+    yield Convolution(torch.randn(5, 2), torch.randn(5), gated=True), 5, 15, 0
+    for heads, key_heads, key_dim, value_dim, tiled in (
+        (1, 1, 1, 3, 0),
+        (4, 2, 19, 70, 0),
+        (6, 2, 32, 8, 1),
+    ):
+        vectors = torch.rand(heads) / 3, torch.randn(heads), torch.randn(value_dim)
+        op = DeltaRule(heads, key_heads, key_dim, value_dim, *vectors, 1e-3, bool(tiled))
+        width = 2 * key_heads * key_dim + heads * value_dim
+        yield op, heads * value_dim, width, width + heads * (value_dim + 2)
+
+
+def check_recurrence(name, _):
     ours = c_kernels(name)
-    parts = [
-        random_linear(50, 27, format, bias=True, norm=True),
-        random_linear(27, 30, format),
-        random_linear(70, 27, format, norm=True),
-        random_linear(27, 35, format, gated=True),
+    for op, width, *inputs in recurrent_operations():
+        both = Both(ours, op, width, 5)
+
+        def run(piece, rows, both=both):
+            results = both(*(each[piece.start : piece.end] for each in rows), batch=Batch([piece]))
+            assert_close(*results, rounded=False)
+            return results[0]
+
+        for batch in steps(11):
+            rows = [torch.randn(len(batch.positions), size) for size in inputs if size]
+            assert_close(*both(*rows, batch=batch), rounded=False)
+        # Going on from a state that was saved on the way changes no bit, and not that state.
+        text = [torch.randn(70, size) for size in inputs if size]
+        whole = run(Piece(0, 70, saves=[(1, 3), (66, 4), (70, 0)]), text)
+        for start, slot in (1, 3), (66, 4), (66, 4):
+            assert torch.equal(
+                run(Piece(start, 70, state=slot, saves=[(70, 1)]), text), whole[start:]
+            )
+
+
+def check_rowwise(name, _):
+    ours, x = c_kernels(name), torch.randn(9, 21)
+    vectors = {"bias": torch.randn(21), "scales": torch.randn(21)}
+    for op, width, *inputs in [
+        (Router(21, 3), 6, x),
+        (Router(21, 21, normalises=False), 42, x),
+        (Router(21, 1, sigmoid=True, epsilon=0.1, scale=2.0, **vectors), 2, x),
+        (Combine(3), 7, x, torch.randn(9, 6)),
+        (Blend(scale=0.3), 21, x),
+        (Blend(torch.randn(7), 0.1, 2.0, after=0.7), 21, x),
+        (Gate(Activation.GELU, 4, 21), 21, 5 * x, torch.randn(9, 30)),
+        (Gate(Activation.SIGMOID, 0, 21), 21, torch.randn(9, 1), x),
+    ]:
+        for onto in [None] if isinstance(op, Router) else [None, torch.randn(9, width)]:
+            assert_close(*Both(ours, op, width)(*inputs, onto=onto), rounded=False)
+    broken = perform(ours, ours.prepare(Router(21, 3)), 6, torch.full((1, 21), torch.nan))
+    assert broken[0, 3:].isnan().all(), "a broken row must not pass for a sound one"
+
+
+def check_experts(name, format):
+    ours = c_kernels(name)
+    for rows, count, chosen, each in (1, 9, 3, 1), (5, 4, 4, 4), (70, 3, 2, 1), (6, 40, 2, 2):
+        parts = [[random_matrix(format, 37, 64), random_matrix(F32, 5, 64)] for _ in range(count)]
+        op = Experts([Linear(weight, torch.randn(42)) for weight in parts], chosen)
+        choices = torch.rand(rows, count).argsort()[:, :chosen]
+        x, routing = activations(rows, each * 64), torch.cat([choices, torch.ones(rows, chosen)], 1)
+        both = Both(ours, op, chosen * 42)
+        actual, expected = both(x, routing)
+        assert_close(actual, expected, rounded=(name, format) == ("avx512bf16", BF16))
+        assert torch.equal(both(x[-1:], routing[-1:])[0], actual[-1:]), "batching shows"
+        for wild in torch.nan, -1, count, 1e30:  # which must read no memory but the experts'
+            assert perform(*both.sides[0], x, torch.full_like(routing, wild)).isfinite().all()
+
+
+def check_program(name, format):
+    """Two layers, of which the second reads the cache of the first; and updates to some rows."""
+    ours, floats = c_kernels(name), format if isinstance(format, Floats) else F16
+    attention = Attention(3, 1, 10, 0.3, floats)
+
+    def experts(outputs, inputs, format, **options):
+        return Experts([random_linear(outputs, inputs, format, **options) for _ in range(4)], 2)
+
+    plan = [
+        (random_linear(50, 27, format, bias=True, norm=True), GIVEN, WIDE),
+        (attention, WIDE, MIXED, GIVEN + 1),
+        (random_linear(27, 30, format), MIXED, GIVEN, None, True),
+        (random_linear(30, 27, format, norm=True), GIVEN, WIDE),
+        (replace(attention, kv_inputs=0), WIDE, MIXED, GIVEN + 1),
+        (random_linear(27, 30, format), MIXED, RESULT),
+        (Blend(torch.randn(27), 1e-5), RESULT, GIVEN, None, True),
+        (Router(4, 2), GIVEN + 2, ROUTING),
+        (experts(70, 27, format, norm=True), GIVEN, WIDE, ROUTING),
+        (experts(27, 35, format, gate=Activation.SILU), WIDE, MIXED, ROUTING),
+        (Combine(2), MIXED, GIVEN, ROUTING, True),
     ]
-    floats = format if isinstance(format, Floats) else F16
-    low_rank = random_linear(3, 35, floats, gated=True), random_linear(27, 3, floats)
+    low_ranks = {
+        2: (random_linear(3, 30, floats), random_linear(27, 3, floats)),
+        9: (experts(3, 35, floats, gate=Activation.SILU), experts(27, 3, floats)),
+    }
     results = []
-    for each, prepare, cache in (ours, ours.prepare_linear, floats), (SPEC, specified, F32):
-        qkv, out, gate_up, down = map(prepare, parts)
-        shape = Attention(3, 1, 10, 0.3, cache)
-        layers = [(qkv, each.prepare_attention(shape, 11), out, gate_up, down) for _ in range(2)]
-        updates = [(1, Projection.DOWN, 1, 2, *map(prepare, low_rank))]
+    for kernels, prepare in (ours, ours.prepare), (SPEC, specified):
+        first = prepare(attention, 11)
+        linked = [
+            Step(first if op is attention else prepare(op, 11, first), *rest) for op, *rest in plan
+        ]
+        program = kernels.link(linked, [27, 11, 4])
+        updates = [Update(step, 1, 2, *map(prepare, pair)) for step, pair in low_ranks.items()]
         torch.manual_seed(1)
-        hidden = [(batch, torch.randn(len(batch.positions), 27)) for batch in steps(11)]
-        results.append([each.decode(layers, updates, b, rotation(b, 10), x) for b, x in hidden])
-    assert_close(*map(torch.cat, results), rounded=format != F32)
+        for batch in steps(11):
+            rows = len(batch.positions)
+            given = [torch.randn(rows, 27), rotation(batch, 10), torch.randn(rows, 4)]
+            results.append(kernels.run(program, batch, given, updates))
+    assert_close(*torch.cat(results).chunk(2), rounded=format != F32)
 
 
 OPERATIONS = [
@@ -209,8 +356,10 @@ OPERATIONS = [
     *product([check_extremes], INTEGERS),
     (check_mixed_parts, Q4_K),
     *product([check_attention, check_cached_values], FLOATS.values()),
+    *product([check_recurrence, check_rowwise], [F32]),
+    *product([check_experts], [BF16, Q4_K]),
 ]
-CHECKS = [*OPERATIONS, *product([check_decoder], [*FLOATS.values(), Q4_K])]
+CHECKS = [*OPERATIONS, *product([check_program], [*FLOATS.values(), Q4_K])]
 
 if __name__ == "__main__":
     spec = importlib.util.spec_from_file_location("llmbus.kernels._cpu", sys.argv[1])

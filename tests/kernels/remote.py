@@ -4,8 +4,6 @@ import struct
 
 import numpy as np
 
-from llmbus.kernels.formats import FORMATS
-
 
 class Remote:
     def __init__(self, process):
@@ -15,34 +13,29 @@ class Remote:
     def instruction_sets(self):
         return self._names
 
-    def make_linear(self, parts, *others):
-        return len(parts), *(field for part in parts for field in part), *others
+    def make(self, *fields):
+        self._call([0, *fields], [address := np.empty(1, np.int64)])
+        return int(address[0])
 
-    def make_attention(self, *arguments):
-        return arguments
+    def run(self, *fields):
+        self._call([1, *fields], _floats_among(fields))
 
-    def linear(self, cpu, op, x, out, rows):
-        self._call([0, self._names.index(cpu[0]), *op, x, rows], out)
+    def weight_rows(self, *fields):
+        self._call([2, *fields], _floats_among(fields))
 
-    def attend(self, cpu, op, batch, qkv, out):
-        self._call([1, self._names.index(cpu[0]), *op, len(qkv), *batch, qkv], out, op[0])
-
-    def look_up(self, op, ids, out, rows):
-        for token, row in zip(ids.tolist(), out, strict=True):
-            self._call([2, *op, token], row)
-
-    def _call(self, arguments, *results):
-        for argument in arguments:
-            data = _encode(argument)
+    def _call(self, fields, results):
+        for data in map(_encode, fields):
             self._process.stdin.write(struct.pack("q", len(data)) + data)
         self._process.stdin.flush()
         for result in results:
             assert self._process.stdout.readinto(result) == result.nbytes, "the program died"
 
 
+def _floats_among(fields):
+    return [each for each in fields if isinstance(each, np.ndarray) and each.dtype == np.float32]
+
+
 def _encode(value):
-    if isinstance(value, str):
-        value = list(FORMATS).index(value)
     if isinstance(value, int | float):
-        return struct.pack("f" if isinstance(value, float) else "i", value)
-    return b"" if value is None else np.ascontiguousarray(value).tobytes()
+        return struct.pack("f" if isinstance(value, float) else "q", value)
+    return b"" if value is None else value.tobytes()

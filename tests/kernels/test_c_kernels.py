@@ -14,8 +14,9 @@ import torch
 from llmbus.kernels import in_c
 from llmbus.kernels.formats import F32, Q4_0, Q4_K, Matrix
 from llmbus.kernels.in_c import CKernels, instruction_sets
-from llmbus.kernels.interface import Attention, Batch, Linear, Piece
-from tests.kernels.compare import CHECKS, OPERATIONS, random_linear, rotation
+from llmbus.kernels.interface import Batch, Piece, Step, Update
+from llmbus.kernels.operations import Attention, Convolution, Experts, Linear
+from tests.kernels.compare import CHECKS, GIVEN, OPERATIONS, WIDE, perform, random_linear
 from tests.kernels.remote import Remote
 from tests.support.workers import ROOT
 
@@ -37,7 +38,7 @@ def test_agrees_with_torch(name, check, format):
 @pytest.mark.parametrize("threads", [1, 3, 16])
 def test_the_number_of_threads_changes_no_bit(threads):
     kernels, x = CKernels(instruction_sets()[0]), torch.randn(70, 300)
-    linears = [kernels.prepare_linear(random_linear(500, 300, format)) for format in (F32, Q4_K)]
+    linears = [kernels.prepare(random_linear(500, 300, format)) for format in (F32, Q4_K)]
     expected, before = [kernels.linear(linear, x) for linear in linears], torch.get_num_threads()
     torch.set_num_threads(threads)
     try:
@@ -112,24 +113,37 @@ def test_arm_under_qemu_and_address_sanitizer(arm_program, monkeypatch, cpu, pat
 def test_the_boundary_refuses_wrong_shapes():
     kernels = CKernels("portable")
     matrix = Matrix.of(torch.ones(4, 8))
-    linear = kernels.prepare_linear(Linear([matrix]))
-    with pytest.raises(ValueError, match="x must be 32 aligned bytes"):
+    linear = kernels.prepare(Linear([matrix]))
+    with pytest.raises(ValueError, match="rows must be 32 aligned bytes"):
         kernels.linear(linear, torch.ones(1, 7))
     with pytest.raises(ValueError, match="lacks that instruction set"):
-        CKernels("mmx").linear(linear, torch.ones(1, 8))
+        in_c._cpu.run(len(instruction_sets()))
     with pytest.raises(ValueError, match="id out of range"):
         kernels.weight_rows(linear, [4])
     with pytest.raises(ValueError, match="panels must be 576 aligned bytes"):
-        kernels.prepare_linear(Linear([Matrix(Q4_0, 4, 8, matrix.panels)]))
+        kernels.prepare(Linear([Matrix(Q4_0, 4, 8, matrix.panels)]))
     with pytest.raises(ValueError, match="part count out of range"):
-        kernels.prepare_linear(Linear(4 * [matrix]))
+        kernels.prepare(Linear(5 * [matrix]))
+    with pytest.raises(ValueError, match="experts must be of one shape"):
+        kernels.prepare(Experts([Linear([matrix]), Linear(2 * [matrix])], 1))
 
-    attention = kernels.prepare_attention(Attention(1, 1, 4, 1.0, F32), pages=2)
-    for piece, problem in [(Piece(0, 1, [2]), "page out"), (Piece(16, 17, [0]), "beyond its page")]:
-        batch = Batch([piece])
+    attention = kernels.prepare(Attention(1, 1, 4, 1.0, F32), capacity=2)
+    windowed = kernels.prepare(Attention(1, 1, 4, 1.0, F32, window=3), capacity=1)
+    convolution = kernels.prepare(Convolution(torch.ones(4, 3)), capacity=2)
+    for op, piece, problem in [
+        (attention, Piece(0, 1, [2]), "page out of range"),
+        (attention, Piece(16, 17, [0]), "beyond its page"),
+        (windowed, Piece(0, 1, [0], [1]), "page out of range"),
+        (convolution, Piece(1, 2, state=2), "slot out of range"),
+        (convolution, Piece(0, 1, saves=[(1, 2)]), "slot out of range"),
+        (linear, Piece(0, 1), "do not fit together"),
+    ]:
         with pytest.raises(ValueError, match=problem):
-            kernels.attend(attention, batch, rotation(batch, 4), torch.ones(1, 12))
-    batch = Batch([Piece(0, 1, [0])])
-    with pytest.raises(ValueError, match="do not fit together"):
-        layer = linear, attention, linear, linear, linear
-        kernels.decode([layer], [], batch, rotation(batch, 4), torch.ones(1, 8))
+            perform(kernels, op, 4, torch.ones(1, 12), batch=Batch([piece]))
+    with pytest.raises(ValueError, match="do not fit together"):  # nothing has written its input
+        kernels.link([Step(linear, WIDE, GIVEN)], [4])
+    program = kernels.link([Step(linear, GIVEN + 1, GIVEN)], [4, 8])
+    for rows, problem in (2, "update out of range"), (1, "do not fit its step"):
+        given = [torch.ones(1, 4), torch.ones(1, 8)]
+        with pytest.raises(ValueError, match=problem):
+            kernels.run(program, Batch([]), given, [Update(0, 0, rows, linear, linear)])

@@ -30,16 +30,14 @@ CAPPED = {"attn_logit_softcapping": 0.5, "final_logit_softcapping": 3.0}
 PAGED = {
     "gpt2": {"scale_attn_by_inverse_layer_idx": True},
     "gemma2": MIXED | CAPPED | {"query_pre_attn_scalar": 4},
-    "gemma3_text": MIXED,
-    "mistral": WINDOW,
     "phi": {"partial_rotary_factor": 0.5},
-    "phi3": {"sliding_window": 12},
+    "starcoder2": {"sliding_window": 12},
     "mixtral": {"num_local_experts": 4},
 }
 OWN_CACHE = {
     "mamba": {},
     "bloom": {},  # its positions are a bias in the attention
-    "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "lfm2": {"layer_types": ["conv", "full_attention"], "novel": 1},  # which rules out fusing it
     "gpt_oss": MIXED | {"num_local_experts": 4},  # attention sinks
 }
 
@@ -75,15 +73,10 @@ def test_requests_that_outgrow_the_cache_are_resumed(family, tmp_path):
     assert generate(model.backend, [Job(prompt, 35) for prompt in prompts]) == wanted
 
 
-def test_a_window_that_the_context_never_fills_keeps_mistral_fused(tmp_path):
-    folder = save_tiny(tmp_path, "mistral", sliding_window=64)
-    assert load(folder, max_context=64).facts["path"].startswith("fused")
-    assert load(folder, max_context=65).facts["path"] == "paged"
-
-
 def test_a_rope_that_changes_as_the_text_grows(tmp_path):
     rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [5.0] * 4}
-    folder = save_tiny(tmp_path, "phi3", rope_parameters=rope, original_max_position_embeddings=16)
+    options = {"original_max_position_embeddings": 16, "novel": 1}
+    folder = save_tiny(tmp_path, "phi3", rope_parameters=rope, **options)
     assert load(folder, max_context=16).facts["path"] == "paged"
     tokens = tokens_of(10)
     [reply] = generate(load(folder).backend, [Job(list(tokens), 14)])

@@ -48,7 +48,9 @@ def saved(tmp_path_factory):
 
 
 def test_every_family_is_tested():
-    tested = {kind for kind, _ in [*TEXT_MODELS.values(), *(text for _, text, _ in WRAPPED.values())]}
+    tested = {
+        kind for kind, _ in [*TEXT_MODELS.values(), *(text for _, text, _ in WRAPPED.values())]
+    }
     assert tested == FAMILIES.keys()
 
 
@@ -66,7 +68,9 @@ def test_equals_generate_alone_in_a_batch_and_from_the_cache(saved, name):
         assert generate(model.backend, [Job(prompt, 20) for prompt in prompts]) == wanted
         [outputs] = run_jobs(model.backend, [Job(next_turn, 5)])
         assert outputs[0].cached_tokens >= 80
-        assert [t for out in outputs for t in out.tokens] == reference_greedy(expected, next_turn, 5)
+        assert [t for out in outputs for t in out.tokens] == reference_greedy(
+            expected, next_turn, 5
+        )
         assert_matches(model, None, expected, tokens_of(420))  # more than one step's worth
 
 
@@ -81,12 +85,15 @@ def test_fewer_bits_stay_near_and_do_not_depend_on_the_batch(saved, name):
     exact = reference_logprobs(family_reference(saved(name)), TEXT)
     jobs = [Job(tokens_of(length), 12, logprobs=0) for length in (3, 21, 50)]
     for flags, limit in ({"torch_dtype": "bf16"}, 0.06), ({"bits": 8}, 0.1), ({"bits": 4}, 0.6):
-        flags = {"torch_dtype": None, "device": "cpu", "no_speculation": True} | flags
+        flags.setdefault("torch_dtype", None)
+        flags.update(device="cpu", no_speculation=True)
         backend = load(saved(name), **flags).backend
         assert 0 < (logprobs(backend, TEXT) - exact).abs().median() < limit
         alone = [run_jobs(backend, [job])[0] for job in jobs]
         together = run_jobs(load(saved(name), **flags).backend, jobs)
-        assert [[o.scores for o in each] for each in together] == [[o.scores for o in each] for each in alone]
+        assert [[o.scores for o in each] for each in together] == [
+            [o.scores for o in each] for each in alone
+        ]
 
 
 ADAPTERS = [(name, {}) for name in [*VARIED, "qwen3-moe", "qwen3.5-vl", "gemma3-vl", "mistral3"]]
@@ -122,7 +129,7 @@ def as_published(config, without, **fields):
     return {key: value for key, value in config.items() if key not in without.split()} | fields
 
 
-# The same models, in the words of the configs on the hub, which older versions of transformers wrote.
+# The same models, as the older versions of transformers that wrote the hub's configs put them.
 PUBLISHED = {
     "gemma3": lambda c: as_published(
         c,
@@ -203,7 +210,9 @@ def test_smolvlm_serves_text_without_its_tower():
     expected = fresh_reference(name)
     text_weights = [*expected.model.text_model.parameters(), expected.lm_head.weight]
     assert model.facts["weight_bytes"] == 4 * sum(w.numel() for w in text_weights if w.ndim == 2)
-    prompt = model.tokenizer.encode("<|im_start|>User: Name a colour.<end_of_utterance>\nAssistant:")
+    prompt = model.tokenizer.encode(
+        "<|im_start|>User: Name a colour.<end_of_utterance>\nAssistant:"
+    )
     assert generate(model.backend, [Job(prompt, 8)]) == [reference_greedy(expected, prompt, 8)]
     found = logprobs(model.backend, prompt)
     torch.testing.assert_close(found, reference_logprobs(expected, prompt), atol=1e-3, rtol=0)

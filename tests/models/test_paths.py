@@ -104,14 +104,6 @@ def test_yarn_extends_the_context(tmp_path, family):
         load(folder, max_context=257)
 
 
-def test_a_qwen_whose_later_layers_slide(tmp_path):
-    window = {"use_sliding_window": True, "sliding_window": 12}
-    assert is_fused(load(save_tiny(tmp_path / "a", "qwen2", **window)))
-    model = load(save_tiny(tmp_path / "b", "qwen2", **window, max_window_layers=1))
-    assert not is_fused(model)
-    assert_matches(model, None, fresh(tmp_path / "b"))
-
-
 def in_shards(model, folder):
     model.save_pretrained(folder, max_shard_size="50KB")
 

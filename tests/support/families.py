@@ -81,7 +81,11 @@ WRAPPED = {
     "qwen3.5-vl": ("qwen3_5", TEXT_MODELS["qwen3.5"], _QWEN_VIT),
     "qwen3.5-moe-vl": ("qwen3_5_moe", TEXT_MODELS["qwen3.5-moe"], _QWEN_VIT),
     "qwen2.5-vl": ("qwen2_5_vl", ("qwen2_5_vl_text", _MROPE), _QWEN_VIT),
-    "qwen2-vl": ("qwen2_vl", ("qwen2_vl_text", _MROPE), {"depth": 1, "embed_dim": 16, "num_heads": 2}),
+    "qwen2-vl": (
+        "qwen2_vl",
+        ("qwen2_vl_text", _MROPE),
+        {"depth": 1, "embed_dim": 16, "num_heads": 2},
+    ),
     "qwen3-vl": ("qwen3_vl", ("qwen3_vl_text", _MROPE), _QWEN_VIT),
     "qwen3-moe-vl": ("qwen3_vl_moe", ("qwen3_vl_moe_text", _MROPE | EXPERTS), _QWEN_VIT),
     "gemma3-vl": ("gemma3", TEXT_MODELS["gemma3"], _VIT_LAYERS),

@@ -61,9 +61,9 @@ def save_random(folder, loader, config):
     model = loader.from_config(config)
     for name, tensor in model.state_dict().items():
         if tensor.ndim == 1:
-            tensor += 0.1 * torch.randn_like(tensor)
+            tensor.add_(0.1 * torch.randn_like(tensor))
         if name.endswith("A_log"):  # or a recurrent state would forget all within a token or two
-            tensor -= 5
+            tensor.sub_(5)
     model.save_pretrained(folder)
     tiny_tokenizer().save_pretrained(folder)
     return str(folder)

@@ -221,7 +221,9 @@ class Scheduler:
         draft = sequence.drafter.propose(
             sequence.tokens, min(most, guesses), most_forced=room.fitting(span.end, most)
         )
-        if not (length := draft and self.table.grow_for_draft(sequence.blocks, span.end, len(draft))):
+        if not (
+            length := draft and self.table.grow_for_draft(sequence.blocks, span.end, len(draft))
+        ):
             return span
         room.take(span.end, length)
         sequence.draft = draft[:length]

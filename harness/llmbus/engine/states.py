@@ -36,7 +36,9 @@ class StateTable(PageTable):
         """Keeps the state where each parts from it."""
         for other in followers:
             for index in range(sequence.blocks.shared, end // self.page_tokens):
-                alike = self._tokens_of(other.tokens, index) == self._tokens_of(sequence.tokens, index)
+                alike = self._tokens_of(other.tokens, index) == self._tokens_of(
+                    sequence.tokens, index
+                )
                 if not alike or index == other.wanted // self.page_tokens:
                     self._stop_at(sequence.blocks, index * self.page_tokens)
                     break

@@ -140,7 +140,5 @@ class Gate:
     width: int
 
 
-Operation = (
-    Linear | Experts | Router | Combine | Attention | Convolution | DeltaRule | Blend | Gate
-)
+Operation = Linear | Experts | Router | Combine | Attention | Convolution | DeltaRule | Blend | Gate
 Remembering = Attention | Convolution | DeltaRule  # these keep pages, or slots of state

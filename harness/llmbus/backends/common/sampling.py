@@ -17,6 +17,9 @@ LogitsProcessor = Callable[[Sequence[int], Tensor], Tensor | None]
 
 _BITS = (1 << 64) - 1
 _GREEDY_BELOW = 1e-5
+_BLOCK = 512
+_ONE = np.float32(1).view(np.int32)  # the largest weight
+_ALMOST_ALL = 1 - 1e-15
 
 
 def penalise(row: Tensor, sampling: Sampling, tokens: Sequence[int], prompt_length: int) -> None:
@@ -95,14 +98,45 @@ def _best(logits: Tensor, k: int) -> tuple[NDArray[np.float32], NDArray[np.int64
 
 
 def _draw(logits: NDArray[np.float32], sampling: Sampling, uniform: float) -> int:
-    weights = np.exp((logits - logits.max()).astype(np.float64) / sampling.temperature)
-    floor = sampling.min_p
-    if sampling.top_p < 1:
-        descending = np.sort(weights)[::-1]
-        mass = descending.cumsum()
-        floor = max(floor, descending[mass.searchsorted(sampling.top_p * mass[-1])])
-    running = (weights * (weights >= floor)).cumsum()
-    return int(running.searchsorted(uniform * running[-1], side="right"))
+    weights = logits - logits.max()
+    with np.errstate(over="ignore"):  # of a banned token's logit, to minus infinity
+        weights /= sampling.temperature
+    np.exp(weights, out=weights)
+    if floor := max(sampling.min_p, _nucleus_floor(weights, sampling.top_p)):
+        weights *= weights >= floor
+    if len(weights) <= _BLOCK:
+        return _find(weights, uniform)[0]
+    # A running sum is scalar code, and a sum is vectorised. So first the block, then the token.
+    block, within = _find(np.add.reduceat(weights, np.arange(0, len(weights), _BLOCK)), uniform)
+    return block * _BLOCK + _find(weights[block * _BLOCK :][:_BLOCK], within)[0]
+
+
+def _nucleus_floor(weights: NDArray[np.float32], top_p: float) -> float:
+    """The smallest of the largest weights that make up `top_p` of the whole."""
+    if top_p >= 1:
+        return 0.0
+    total = float(weights.sum())
+    # Those under this make up less than the rest, and they are most of a vocabulary.
+    wanted, weights = top_p * total, weights[weights >= (1 - top_p) * total / len(weights) / 2]
+    if len(weights) > _BLOCK:
+        # Sorting a vocabulary takes longer than a small model's step. A float's high bits put it in
+        # a bucket, largest first, and only the bucket where the nucleus ends needs sorting.
+        buckets = (_ONE - weights.view(np.int32)) >> 17
+        masses = np.bincount(buckets, weights).cumsum()
+        last = min(int(masses.searchsorted(wanted)), len(masses) - 1)
+        weights, wanted = weights[buckets == last], wanted - (masses[last - 1] if last else 0)
+    descending = np.sort(weights)[::-1]
+    count = int(descending.cumsum(dtype=np.float64).searchsorted(wanted))
+    return float(descending[min(count, len(descending) - 1)])
+
+
+def _find(weights: NDArray[np.float32], share: float) -> tuple[int, float]:
+    """The weight at that share of their sum, and the share of it that comes before."""
+    running = weights.cumsum(dtype=np.float64)
+    point = min(share, _ALMOST_ALL) * running[-1]
+    index = int(running.searchsorted(point, side="right"))
+    before = running[index - 1] if index else 0.0
+    return index, float((point - before) / weights[index])
 
 
 def _uniform(seed: int, position: int) -> float:

@@ -49,7 +49,9 @@ class FusedDecoder:
 
     def inputs(self, tokens: Sequence[int], batch: Batch, long: Sequence[bool]) -> list[Tensor]:
         """The given registers. `long` is that of each piece."""
-        given = [_times(self.kernels.weight_rows(self._embedding, tokens), self._spec.embedding_scale)]
+        given = [
+            _times(self.kernels.weight_rows(self._embedding, tokens), self._spec.embedding_scale)
+        ]
         if inputs := self._spec.per_layer:
             scale = inputs.norm.shape[0] ** 0.5
             given.append(self.kernels.weight_rows(self._per_layer, tokens).mul_(scale))
@@ -83,7 +85,9 @@ class FusedDecoder:
         self, product: Product, terms: Sequence[LowRank], rank: int
     ) -> Iterator[tuple[Linear, Linear]]:
         for linear, term in zip(product.linears, terms, strict=True):
-            reduce, expand = (Matrix.of(half.to(self._program.floats.dtype)) for half in term.padded(rank))
+            reduce, expand = (
+                Matrix.of(half.to(self._program.floats.dtype)) for half in term.padded(rank)
+            )
             yield self._linear(linear, [reduce], None), Linear([expand])
 
     def _prepare(self, op: Any) -> Any:

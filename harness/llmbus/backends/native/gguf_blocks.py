@@ -8,7 +8,17 @@ import torch
 from torch import Tensor
 
 from llmbus.backends.native.gguf_file import GgufTensor
-from llmbus.kernels.formats import FORMATS, GROUP, Q4_K, Q5_K, Q6_K, Q8_0, Floats, Integers, Quantized
+from llmbus.kernels.formats import (
+    FORMATS,
+    GROUP,
+    Q4_K,
+    Q5_K,
+    Q6_K,
+    Q8_0,
+    Floats,
+    Integers,
+    Quantized,
+)
 
 
 def read_rows(tensor: GgufTensor, rows: Any) -> Tensor | Quantized:

@@ -105,7 +105,9 @@ def read_vocabulary(metadata: Mapping[str, Any], model: str) -> Vocabulary:
     special -= inside_replies
     user_defined = of_type(_USER_DEFINED) | inside_replies
     if spelled("<|tool_response>"):  # in Gemma 4, "</s>" is plain text
-        special, ends, user_defined = (ids - spelled("</s>") for ids in (special, ends, user_defined))
+        special, ends, user_defined = (
+            ids - spelled("</s>") for ids in (special, ends, user_defined)
+        )
 
     def by_token(ids: set[int]) -> dict[str, int]:
         return {tokens[i]: i for i in sorted(ids)}

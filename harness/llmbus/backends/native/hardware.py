@@ -34,9 +34,7 @@ def device_for(settings: Settings, *, gguf: bool) -> torch.device:
     return device
 
 
-def choose_kernels(
-    settings: Settings, device: torch.device, *, integers: bool
-) -> Kernels[Any]:
+def choose_kernels(settings: Settings, device: torch.device, *, integers: bool) -> Kernels[Any]:
     name: KernelName = settings.kernels
     if name == "torch" or (name == "auto" and device.type != "cpu"):
         return TorchKernels(device)

@@ -15,7 +15,7 @@ from llmbus.backends.common.wrapped import is_of_a_tower, text_name
 from llmbus.backends.native.spec import DeltaRuleSpec, ExpertsSpec, LinearSpec, ModelSpec
 
 _PEFT = "base_model.model."
-# A half of the update to one of a text model's projections. `root` is "model." unless it is wrapped.
+# A half of the update to one of a text model's projections. Unwrapped, `root` is "model.".
 _HALF = re.compile(
     r"(?P<module>(?P<root>(\w+\.)+?)(layers\.\d+\..+|per_layer_model_projection))\.lora_[AB]\.weight"
 )
@@ -40,7 +40,9 @@ class Lora:
 
 def why_not_plain(adapter: SavedAdapter) -> str | None:
     """None for a LoRA that the fused decoder reproduces exactly."""
-    odd = (key for key, weight in _for_text(adapter) if weight.ndim != 2 or not _HALF.fullmatch(key))
+    odd = (
+        key for key, weight in _for_text(adapter) if weight.ndim != 2 or not _HALF.fullmatch(key)
+    )
     key = next(odd, None)
     return unusual_option(adapter, but="target_parameters") or (key and f"it holds {_PEFT}{key}")
 
@@ -67,7 +69,9 @@ def to_lora(adapter: SavedAdapter, spec: ModelSpec) -> Lora:
             pairs[text_name(module)] = _pair(adapter, module, module, shapes.get(module))
             modules.add(module)
     if adapter.config.target_modules not in (None, "all-linear"):
-        known = (name for name in [*shapes, "lm_head"] if name in modules or ".experts." not in name)
+        known = (
+            name for name in [*shapes, "lm_head"] if name in modules or ".experts." not in name
+        )
         targets = {name for name in known if check_target_module_exists(adapter.config, name)}
         if odd := targets ^ modules:
             raise adapter.misfit(f"its config and its weights disagree about {min(odd)}")

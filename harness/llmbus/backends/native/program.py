@@ -53,9 +53,7 @@ Planned = Step[Product | Cached | Router | Combine | Blend | Gate]
 class Program:
     """Its given registers are the hidden rows, any per-layer embedding, and each rotation."""
 
-    def __init__(
-        self, spec: ModelSpec, vectors: Vectors, floats: Floats, context: int
-    ) -> None:
+    def __init__(self, spec: ModelSpec, vectors: Vectors, floats: Floats, context: int) -> None:
         """`floats` is the format of keys and values, and of adapters."""
         self.spec = spec
         self.vector = vectors
@@ -82,7 +80,8 @@ class Program:
             yield from steps
             if norm or last.add or (layer.residual_scale, after) != (1, 1):
                 blend = Blend(self.vector(norm), self.spec.epsilon, layer.residual_scale, after)
-                yield from (last, Step(blend, RESULT, HIDDEN, add=True))
+                yield last
+                yield Step(blend, RESULT, HIDDEN, add=True)
             else:
                 yield replace(last, out=HIDDEN, add=True)
 

@@ -15,7 +15,9 @@ class Rope(Struct, frozen=True, forbid_unknown_fields=True):
 
     rope_theta: Annotated[float, Meta(gt=1)]
     original_max_position_embeddings: Annotated[int, Meta(gt=0)]
-    rope_type: Literal["default", "linear", "llama3", "yarn", "longrope", "proportional"] = "default"
+    rope_type: Literal["default", "linear", "llama3", "yarn", "longrope", "proportional"] = (
+        "default"
+    )
     partial_rotary_factor: Annotated[float, Meta(gt=0, le=1)] = 1.0
     factor: Positive = 1.0
     # Llama 3: wavelengths that fit the original context fewer times than these are stretched.
@@ -75,7 +77,9 @@ class Rope(Struct, frozen=True, forbid_unknown_fields=True):
         if self.attention_factor is not None:
             return self.attention_factor
         if self.rope_type == "longrope":
-            return math.sqrt(1 + math.log(max(self.factor, 1), self.original_max_position_embeddings))
+            return math.sqrt(
+                1 + math.log(max(self.factor, 1), self.original_max_position_embeddings)
+            )
         if self.mscale and self.mscale_all_dim:
             return growth(self.mscale) / growth(self.mscale_all_dim)
         return growth(1)

@@ -35,7 +35,10 @@ class FusedRunner:
 
     def forward(self, batch: StepBatch) -> StepResult:
         decoder, kernels = self._decoder, self._decoder.kernels
-        for copies, attentions in (batch.copies, self._paged), (batch.window_copies, self._windowed):
+        for copies, attentions in (
+            (batch.copies, self._paged),
+            (batch.window_copies, self._windowed),
+        ):
             for source, target in copies:
                 for attention in attentions.values():
                     kernels.copy_page(attention, source, target)

@@ -51,12 +51,6 @@ typedef struct {
 } Factors;
 _Static_assert(sizeof(Factors) == DELTA_FACTORS * sizeof(float), "scratch memory is sized for these");
 
-INLINE float dot_product(const float *a, const float *b, int count) {
-    vec sum = {0};
-    for (int i = 0; i < count; i += LANES) sum = add_product(sum, load_some(a + i, count - i), load_some(b + i, count - i));
-    return sum_lanes(sum);
-}
-
 static Factors factors_of(const DeltaRule *op, int head, const float *query, const float *key, const float *gates) {
     float time = gates[op->heads + head] + op->time_bias[head];
     Factors f = {

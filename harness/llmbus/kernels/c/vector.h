@@ -76,9 +76,9 @@ INLINE void store_some(float *to, vec value, int count) {
 
 /* Exchanges the lanes that are `distance` apart. */
 INLINE vec swapped(vec value, int distance) {
-    bits partner;
-    UNROLL for (int lane = 0; lane < LANES; lane++) partner[lane] = lane ^ distance;
-    return __builtin_shuffle(value, partner);
+    /* A table, because GCC would build the vector anew at each call, a lane at a time. */
+    static const uint32_t lanes[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return __builtin_shuffle(value, (bits)load(lanes) ^ distance);
 }
 
 INLINE float sum_lanes(vec value) {
@@ -109,13 +109,17 @@ INLINE vec activate(Activation activation, vec x) {
     return x / (1 + exp_clamped(-x * (1.59576912f + 0.0713548163f * x * x)));
 }
 
+INLINE float dot_product(const float *a, const float *b, int count) {
+    vec sums[4] = {0}; /* one would wait for its own last addition */
+    int i = 0;
+    for (; i + 4 * LANES <= count; i += 4 * LANES)
+        UNROLL for (int s = 0; s < 4; s++) sums[s] = add_product(sums[s], load(a + i + s * LANES), load(b + i + s * LANES));
+    for (; i < count; i += LANES) sums[0] = add_product(sums[0], load_some(a + i, count - i), load_some(b + i, count - i));
+    return sum_lanes((sums[0] + sums[1]) + (sums[2] + sums[3]));
+}
+
 INLINE float inverse_rms(const float *x, int count, float epsilon) {
-    vec squares = {0};
-    for (int i = 0; i < count; i += LANES) {
-        vec value = load_some(x + i, count - i);
-        squares += value * value;
-    }
-    return 1 / sqrtf(sum_lanes(squares) / count + epsilon);
+    return 1 / sqrtf(dot_product(x, x, count) / count + epsilon);
 }
 
 INLINE vec load_f16(const void *from) {

@@ -126,7 +126,8 @@ class Family(Struct, kw_only=True):
         return ModelSpec(
             embedding=self.reading({table: self.vocab_size}),
             layers=tuple(
-                self.layer(index, f"model.layers.{index}") for index in range(self.num_hidden_layers)
+                self.layer(index, f"model.layers.{index}")
+                for index in range(self.num_hidden_layers)
             ),
             head=self.reading({head: self.vocab_size}, self.norm(self.FINAL_NORM)),
             epsilon=self.rms_norm_eps,

@@ -3,8 +3,7 @@
 from dataclasses import replace
 from typing import Any, ClassVar, Literal
 
-import msgspec
-
+from llmbus.backends.interface import NotFused
 from llmbus.backends.native.families.family import (
     AttentionTypes,
     Family,
@@ -17,10 +16,10 @@ from llmbus.backends.native.gguf_header import Header
 from llmbus.backends.native.rope import Rope
 from llmbus.backends.native.spec import AttentionSpec, ExpertsSpec, LayerSpec, MlpSpec, ModelSpec
 from llmbus.kernels.operations import Activation
+from llmbus.protocol.values import shorten
 
 SLIDING, FULL = "sliding_attention", "full_attention"
 _LAYERS_OF_27B = 62
-_RopeOfEachKind = dict[Literal["sliding_attention", "full_attention"], dict[str, Any] | None]
 
 
 class Gemma(Family, kw_only=True):
@@ -81,7 +80,10 @@ class Gemma(Family, kw_only=True):
         raise NotImplementedError
 
     def rope_fields(self, kind: str) -> dict[str, Any]:
-        return msgspec.convert(self.rope_parameters or {}, _RopeOfEachKind).get(kind) or {}
+        ropes = self.rope_parameters or {}
+        if unknown := ropes.keys() - {SLIDING, FULL}:
+            raise NotFused(f"it does not know the rope's {shorten(min(unknown))}")
+        return dict(ropes.get(kind) or {})
 
 
 class Gemma3(Gemma, kw_only=True):

@@ -78,7 +78,10 @@ class Gemma4(Gemma, kw_only=True):
     @classmethod
     def config_from(cls, header: Header) -> dict[str, Any]:
         config = super().config_from(header)
-        slides, narrow = header.take("attention.sliding_window_pattern"), header.take("attention.key_length_swa")
+        slides, narrow = (
+            header.take("attention.sliding_window_pattern"),
+            header.take("attention.key_length_swa"),
+        )
         for key in "attention.value_length_swa", "rope.dimension_count_swa":
             header.allow(key, narrow)
         kv_heads, widths = (

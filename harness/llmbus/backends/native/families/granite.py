@@ -4,9 +4,9 @@ from dataclasses import replace
 from typing import Any, ClassVar
 
 from llmbus.backends.interface import NotFused
-from llmbus.backends.native.gguf_header import Header
 from llmbus.backends.native.families.family import Positive
 from llmbus.backends.native.families.llama import Llama
+from llmbus.backends.native.gguf_header import Header
 from llmbus.backends.native.spec import LayerSpec, ModelSpec
 
 

@@ -31,7 +31,7 @@ class _Lfm2(Family, kw_only=True):
     layer_types: list[Literal["conv", "full_attention"]] | None = None
     full_attn_idxs: list[int] | None = None
     conv_bias: bool = False
-    conv_L_cache: Taps = 3  # noqa: N815
+    conv_L_cache: Taps = 3
     use_pos_enc: Literal[True] = True
     block_use_swiglu: Literal[True] = True
 
@@ -84,8 +84,12 @@ class _Lfm2(Family, kw_only=True):
         if self.layer_types:
             attends = self.layer_types[index] == "full_attention"
         norm = self.norm(f"{at}.operator_norm")
-        mixer = self.renamed_attention(at, norm) if attends else self.convolution(f"{at}.conv", norm)
-        return LayerSpec(mixer, self.feed_forward(index, f"{at}.feed_forward", self.norm(f"{at}.ffn_norm")))
+        mixer = (
+            self.renamed_attention(at, norm) if attends else self.convolution(f"{at}.conv", norm)
+        )
+        return LayerSpec(
+            mixer, self.feed_forward(index, f"{at}.feed_forward", self.norm(f"{at}.ffn_norm"))
+        )
 
     def feed_forward(self, index: int, at: str, norm: Vector) -> MlpSpec | ExpertsSpec:
         raise NotImplementedError

@@ -30,7 +30,9 @@ class Phi3(Family, kw_only=True):
     @classmethod
     def config_from(cls, header: Header) -> dict[str, Any]:
         config = super().config_from(header)
-        header.take("attention.sliding_window")  # converters wrote it wrongly, so llama.cpp ignores it
+        header.take(
+            "attention.sliding_window"
+        )  # converters wrote it wrongly, so llama.cpp ignores it
         rope = config["rope_parameters"]
         if original := rope.get("original_max_position_embeddings"):
             config["original_max_position_embeddings"] = original
@@ -43,7 +45,9 @@ class Phi3(Family, kw_only=True):
     def layer(self, index: int, at: str) -> LayerSpec:
         attention, mlp = self.attention(at, window=self.sliding_window), self.mlp(at)
         attention = replace(attention, qkv=_fused(attention.qkv, f"{at}.self_attn.qkv_proj"))
-        return LayerSpec(attention, MlpSpec(_fused(mlp.gate_up, f"{at}.mlp.gate_up_proj"), mlp.down))
+        return LayerSpec(
+            attention, MlpSpec(_fused(mlp.gate_up, f"{at}.mlp.gate_up_proj"), mlp.down)
+        )
 
     def rope_from(self, parameters: Mapping[str, Any]) -> Rope:
         if parameters.get("rope_type", parameters.get("type")) in ("su", "yarn", "longrope"):

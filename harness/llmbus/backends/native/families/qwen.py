@@ -90,7 +90,10 @@ class Qwen3Moe(Qwen3, kw_only=True):
         dense = super().layer(index, at)
         if index in (self.mlp_only_layers or ()) or (index + 1) % self.decoder_sparse_step:
             return dense
-        norm, count = self.norm(f"{at}.post_attention_layernorm"), self.num_local_experts or self.num_experts
+        norm, count = (
+            self.norm(f"{at}.post_attention_layernorm"),
+            self.num_local_experts or self.num_experts,
+        )
         chosen = self.num_experts_per_tok
         router = self.router(f"{at}.mlp.gate", count, chosen, norm, normalises=self.norm_topk_prob)
         experts = self.experts(f"{at}.mlp", count, self.moe_intermediate_size, norm)

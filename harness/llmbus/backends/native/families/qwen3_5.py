@@ -119,6 +119,8 @@ class Qwen35Moe(Qwen35, kw_only=True):
         return ExpertsSpec(
             self.router(f"{mlp}.gate", self.num_experts, self.num_experts_per_tok, norm),
             self.experts(mlp, self.num_experts, self.moe_intermediate_size, norm),
-            shared=self.gated_mlp(f"{mlp}.shared_expert", self.shared_expert_intermediate_size, norm),
+            shared=self.gated_mlp(
+                f"{mlp}.shared_expert", self.shared_expert_intermediate_size, norm
+            ),
             shared_gate=self.reading({f"{mlp}.shared_expert_gate": 1}, norm),
         )
