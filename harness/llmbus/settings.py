@@ -130,7 +130,7 @@ class Settings:
         ENGINE, None, "tokens of prompt and reply; unset is the model's", "N"
     )
     cache_memory: Bytes | None = _flag(
-        ENGINE, None, "the most memory for keys and values; unset fits the machine", "SIZE"
+        ENGINE, None, "the most memory for keys, values and states; unset fits the machine", "SIZE"
     )
     time_slice: Seconds | None = _flag(
         ENGINE, None, "long requests take turns of this length while others wait", "SECONDS"

@@ -6,11 +6,13 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from llmbus.backends.interface import NotFused
 from llmbus.backends.native.families import FAMILIES, spec_of
 from llmbus.engine.jobs import Job
 from llmbus.kernels.in_c import instruction_sets
+from llmbus.protocol import StartupError
 from tests.support.adapters import (
     TEXT,
     adapter_named,
@@ -121,6 +123,41 @@ def test_loras_equal_peft_merged_and_side_by_side(saved, tmp_path, name, options
         assert generate(model.backend, jobs) == replies
 
 
+def rewrite_adapter(folder, edit):
+    file = folder / "adapter_model.safetensors"
+    save_file({key: each.clone() for key, each in edit(load_file(file)).items()}, file)
+
+
+def renamed(old, new):
+    return lambda weights: {key.replace(old, new): each for key, each in weights.items()}
+
+
+def test_a_lora_under_an_unknown_prefix_is_refused(saved, tmp_path):
+    save_adapter(tmp_path, saved("qwen3"))
+    rewrite_adapter(tmp_path, renamed(".model.layers", "._orig_mod.model.layers"))
+    with pytest.raises(StartupError, match=r"_orig_mod.* match nothing"):
+        load(saved("qwen3"), adapter=(str(tmp_path),))
+
+
+def test_a_lora_with_the_older_names_of_a_wrapped_model(saved, tmp_path):
+    config = lora(target_modules=r"model\.language_model\..*\.q_proj")
+    expected = save_adapter(tmp_path, fresh_reference(saved("gemma3-vl")), config)
+    rewrite_adapter(tmp_path, renamed("model.model.language_model", "model.language_model.model"))
+    assert_matches(load(saved("gemma3-vl"), adapter=(str(tmp_path),)), None, expected)
+
+
+def test_a_lora_on_projections_that_a_shared_layer_never_reads(saved, tmp_path):
+    expected = save_adapter(tmp_path, saved("gemma4-e"), lora(target_modules=["k_proj"]))
+    rewrite_adapter(tmp_path, lambda weights: weights | renamed("layers.0", "layers.2")(weights))
+    assert_matches(load(saved("gemma4-e"), adapter=(str(tmp_path),)), None, expected)
+
+
+def test_a_dora_that_was_trained_on_a_whole_wrapped_model(saved, tmp_path):
+    config = lora(target_modules=["q_proj"], use_dora=True)
+    expected = save_adapter(tmp_path, fresh_reference(saved("qwen3.5-vl")), config)
+    assert_matches(load(saved("qwen3.5-vl"), adapter=(str(tmp_path),)), None, expected)
+
+
 def config_of(folder):
     return json.loads(Path(folder, "config.json").read_text())
 
@@ -145,7 +182,21 @@ PUBLISHED = {
     "qwen3.5": lambda c: as_published(
         c, "layer_types", attn_output_gate=True, mlp_only_layers=[], mtp_num_hidden_layers=1
     ),
-    "qwen3-moe": lambda c: as_published(c, "num_local_experts", num_experts=6),
+    "qwen3-moe": lambda c: as_published(
+        c,
+        "num_local_experts",
+        num_experts=6,
+        shared_expert_intermediate_size=0,
+        qkv_bias=False,
+        use_qk_norm=True,
+    ),
+    "qwen3.5-vl": lambda c: as_published(
+        c,
+        "",
+        language_model_only=False,
+        text_config=c["text_config"] | {"output_gate_type": "swish"},
+    ),
+    "smolvlm": lambda c: as_published(c, "", use_reentrant_checkpointing=False),
     "phi4-mini": lambda c: as_published(
         c,
         "rope_parameters",
@@ -201,6 +252,14 @@ def test_a_wrapped_model_that_is_not_fused_still_serves_text(tmp_path, name):
     model, expected = load(tmp_path), fresh_reference(tmp_path)
     assert model.facts["backend"] == "transformers"
     assert generate(model.backend, [Job(TEXT, 9)]) == [reference_greedy(expected, TEXT, 9)]
+
+
+def test_a_chat_template_that_only_the_processor_has(tmp_path):
+    save_family(tmp_path, "mistral3")
+    (tmp_path / "chat_template.jinja").unlink()
+    (tmp_path / "chat_template.json").write_text('{"chat_template": "<{{ messages[0].content }}>"}')
+    chat = [{"role": "user", "content": "Hi"}]
+    assert load(tmp_path).tokenizer.render_chat(chat, None, prompt=True) == "<Hi>"
 
 
 def test_smolvlm_serves_text_without_its_tower():

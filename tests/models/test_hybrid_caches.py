@@ -60,6 +60,15 @@ def test_a_next_turn_that_rewrites_the_reply_is_served_from_the_cache(folder):
     assert tokens_in(outputs) == reference_greedy(family_reference(folder), next_turn, 9)
 
 
+@pytest.mark.parametrize("max_batch", [1, 8])
+def test_many_conversations_stay_cached_however_small_the_batch(folder, max_batch):
+    backend, end = load(folder, max_batch=max_batch).backend, [END_OF_MESSAGE]
+    questions = [tokens_of(40, seed) + end + tokens_of(200, seed) + end for seed in range(16)]
+    generate(backend, [Job(question + tokens_of(20), 60) for question in questions])
+    next_turns = run_jobs(backend, [Job(question + tokens_of(30), 1) for question in questions])
+    assert {outputs[0].cached_tokens for outputs in next_turns} == {240}
+
+
 def test_scores_that_share_a_prompt(folder):
     texts = [[*tokens_of(50), *tokens_of(length, seed=1)] for length in (3, 20)]
     scored = run_jobs(load(folder).backend, [Job(text, 0, score_from=50) for text in texts])
@@ -100,6 +109,7 @@ def test_a_windows_memory_stops_growing_at_its_length(tmp_path):
     folder = save_family(tmp_path, "mistral")
     model = load(folder, cache_memory=4 * load(folder).backend.runner._decoder.needs.window_page)
     assert (model.backend.runner.cache.window_pages, model.context) == (4, 4096)
+    assert model.backend.runner.cache.tokens < 5 * 4096, "the page table itself is unbounded"
     prompt = tokens_of(500)
     wanted = reference_greedy(family_reference(folder), prompt, 40)
     assert generate(model.backend, [Job(prompt, 40)]) == [wanted]

@@ -63,6 +63,7 @@ TEXT_MODELS = {
     "gemma3": ("gemma3_text", GEMMA3),
     "gemma4-e": ("gemma4_text", GEMMA4_E),
     "gemma4-31b": ("gemma4_text", GEMMA4_31B),
+    "gemma4-12b": ("gemma4_unified_text", GEMMA4_31B),
     "gemma4-moe": ("gemma4_text", GEMMA4_MOE),
     "phi4": ("phi3", {}),
     "phi4-mini": ("phi3", PHI4_MINI),
@@ -90,6 +91,7 @@ WRAPPED = {
     "qwen3-moe-vl": ("qwen3_vl_moe", ("qwen3_vl_moe_text", _MROPE | EXPERTS), _QWEN_VIT),
     "gemma3-vl": ("gemma3", TEXT_MODELS["gemma3"], _VIT_LAYERS),
     "gemma4-vl": ("gemma4", TEXT_MODELS["gemma4-e"], _VIT_LAYERS),
+    "gemma4-12b-vl": ("gemma4_unified", TEXT_MODELS["gemma4-12b"], {}),
     "mistral3": ("mistral3", TEXT_MODELS["ministral3"], _VIT_LAYERS),
     "smolvlm": ("smolvlm", ("llama", {}), _VIT_LAYERS),
 }

@@ -14,8 +14,9 @@ from llmbus.engine.pool import Pool
 from llmbus.engine.sequences import BlockTable, Sequence
 
 FEWEST_SLOTS = 2  # one to go on from, and one to write to
+SLOTS_A_SEQUENCE = 7  # those two, the three where it expects others to start, and its recent ones
 _RECENT = 2  # of its latest states that a sequence keeps: its last few tokens may be taken back
-_DRAFT_SLOTS = 8  # in a step. Each costs the writing of a state, and may evict one
+DRAFT_SLOTS = 8  # in a step. Each costs the writing of a state, and may evict one
 
 
 class StateTable(PageTable):
@@ -65,7 +66,7 @@ class StateTable(PageTable):
         return True
 
     def grow_for_draft(self, blocks: BlockTable, start: int, length: int) -> int:
-        length = min(length, _DRAFT_SLOTS - self._drafted, self.slots.available)
+        length = min(length, DRAFT_SLOTS - self._drafted, self.slots.available)
         length = super().grow_for_draft(blocks, start, length)
         blocks.saves |= {start + 1 + i: self.slots.take() for i in range(length)}
         self._drafted += length

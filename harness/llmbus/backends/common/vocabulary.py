@@ -1,5 +1,6 @@
 """Loads the tokenizer, which the default adapter may replace with one that has more tokens."""
 
+import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -32,7 +33,19 @@ def read_tokenizer(source: str, *, trust_remote_code: bool, revision: str | None
     # Where the files are missing, transformers makes a tokenizer of special tokens alone.
     if len(tokenizer) - len(tokenizer.added_tokens_decoder) < 4:
         raise ValueError("it has no tokenizer; copy the tokenizer's files into its folder")
+    tokenizer.chat_template = tokenizer.chat_template or _processors_template(source, revision)
     return tokenizer
+
+
+def _processors_template(source: str, revision: str | None) -> str | None:
+    """Some models with a vision tower, such as Mistral Small 3.1, have theirs only there."""
+    from transformers.utils.hub import cached_file
+
+    try:
+        file = cached_file(source, "chat_template.json", revision=revision)
+    except OSError:
+        return None
+    return json.loads(Path(file).read_bytes()).get("chat_template") if file else None
 
 
 def load_tokenizer(settings: Settings, adapter: "SavedAdapter | None") -> Any:

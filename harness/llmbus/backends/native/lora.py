@@ -49,10 +49,10 @@ def why_not_plain(adapter: SavedAdapter) -> str | None:
 
 def to_lora(adapter: SavedAdapter, spec: ModelSpec) -> Lora:
     """As strict as PEFT can be: the weights must be exactly those that the config calls for."""
-    from peft.tuners.tuners_utils import check_target_module_exists
-
     halves = [half for key, _ in _for_text(adapter) if (half := _HALF.fullmatch(key))]
     root = halves[0]["root"] if halves else "model."
+    if text_name(f"{root}layers") != "model.layers":
+        raise adapter.misfit(f"its weights for {halves[0]['module']} match nothing")
     shapes = {  # under the names that the adapter knows
         root + name.removeprefix("model."): (outputs, linear.inputs)
         for linear in spec.projections
@@ -60,7 +60,10 @@ def to_lora(adapter: SavedAdapter, spec: ModelSpec) -> Lora:
     }
     pairs: dict[str, LowRank] = {}
     modules = set()
+    unread = _unread(spec)
     for module in sorted({half["module"] for half in halves}):
+        if text_name(module) in unread:
+            continue
         if _STACK.fullmatch(module):
             pairs |= _of_experts(adapter, module, spec)
         elif _is_parameter(adapter, parameter := f"{module}.weight"):
@@ -72,7 +75,7 @@ def to_lora(adapter: SavedAdapter, spec: ModelSpec) -> Lora:
         known = (
             name for name in [*shapes, "lm_head"] if name in modules or ".experts." not in name
         )
-        targets = {name for name in known if check_target_module_exists(adapter.config, name)}
+        targets = {name for name in known if _is_target(adapter, name)}
         if odd := targets ^ modules:
             raise adapter.misfit(f"its config and its weights disagree about {min(odd)}")
     for mixer in (layer.mixer for layer in spec.layers):
@@ -102,6 +105,19 @@ def _for_text(adapter: SavedAdapter) -> Iterator[tuple[str, Tensor]]:
     """Text never passes through a tower."""
     weights = ((key.removeprefix(_PEFT), weight) for key, weight in adapter.weights.items())
     return ((key, weight) for key, weight in weights if not is_of_a_tower(key))
+
+
+def _unread(spec: ModelSpec) -> set[str]:
+    """Layers that share another's keys and values are often saved with projections for them."""
+    queries = (each.qkv.modules[0][0] for each in spec.attentions if each.shares is not None)
+    return {query.replace("q_proj", other) for query in queries for other in ("k_proj", "v_proj")}
+
+
+def _is_target(adapter: SavedAdapter, name: str) -> bool:
+    from peft.tuners.tuners_utils import check_target_module_exists
+
+    in_memory = name.replace("language_model.model.", "model.language_model.")  # where it differs
+    return any(check_target_module_exists(adapter.config, each) for each in (name, in_memory))
 
 
 def _is_parameter(adapter: SavedAdapter, name: str) -> bool:

@@ -46,7 +46,9 @@ def load(settings: Settings) -> Model:
             check_tokens(settings, saved[name], tokenizer)
         context = _context(settings, config, tokenizer)
         dtype = choose_dtype(settings, device, config.dtype)
-        model = weights.load_weights(settings, config, device, dtype)
+        keys = (key for adapter in saved.values() for key in adapter.weights)
+        whole = any(".model.language_model." in key for key in keys)  # as it was trained
+        model = weights.load_weights(settings, config, device, dtype, whole=whole)
         if None in saved:
             vocabulary.resize_embeddings(model, saved[None], tokenizer)
         size = model.get_memory_footprint()

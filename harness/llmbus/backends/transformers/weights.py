@@ -16,10 +16,11 @@ log = logging.getLogger(__name__)
 
 
 def load_weights(
-    settings: Settings, config: Any, device: torch.device, dtype: torch.dtype | None
+    settings: Settings, config: Any, device: torch.device, dtype: torch.dtype | None, *, whole: bool
 ) -> Any:
+    """`whole` asks for a wrapped model's tower too, even where its text model can load alone."""
     options = placement(settings, device)
-    loader = _loader_for(config)
+    loader = _loader_for(config, whole=whole)
     computes_in = dtype or config.dtype or torch.float32
     if getattr(config, "quantization_config", None):
         if settings.bits:
@@ -53,11 +54,11 @@ def load_weights(
     return model.eval().requires_grad_(False)
 
 
-def _loader_for(config: Any) -> Any:
+def _loader_for(config: Any, *, whole: bool) -> Any:
     if config.is_encoder_decoder:
         return transformers.AutoModelForSeq2SeqLM
     wraps_text = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-    if wraps_text and type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+    if wraps_text and (whole or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING):
         return transformers.AutoModelForImageTextToText
     return transformers.AutoModelForCausalLM
 

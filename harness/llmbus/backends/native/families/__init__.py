@@ -10,7 +10,7 @@ from llmbus.backends.interface import NotFused
 from llmbus.backends.native.families.family import Family
 from llmbus.backends.native.families.fields import refuse_unknown, unwrap
 from llmbus.backends.native.families.gemma3 import Gemma3
-from llmbus.backends.native.families.gemma4 import Gemma4
+from llmbus.backends.native.families.gemma4 import Gemma4, Gemma4Unified
 from llmbus.backends.native.families.granite import Granite
 from llmbus.backends.native.families.lfm2 import Lfm2, Lfm2Moe
 from llmbus.backends.native.families.llama import Llama
@@ -34,6 +34,7 @@ from llmbus.protocol.values import shorten
 FAMILIES: dict[str, tuple[type[Family], str | None]] = {
     "gemma3_text": (Gemma3, "gemma3"),
     "gemma4_text": (Gemma4, "gemma4"),
+    "gemma4_unified_text": (Gemma4Unified, None),
     "granite": (Granite, "granite"),
     "lfm2": (Lfm2, "lfm2"),
     "lfm2_moe": (Lfm2Moe, "lfm2moe"),

@@ -15,12 +15,12 @@ _HARMLESS = re.compile(
     | .*_token_(id|index) | tokenizer_class | id2label | label2id | is_llama_config | model_name
     | name_or_path | transformers_version | transformers\.js_config | torchscript | tf_legacy_loss
     | initializer_range | attention_dropout | (embd|resid)_pdrop | pretraining_tp
-    | gradient_checkpointing | neftune_noise_alpha | router_aux_loss_coef
+    | (gradient|use_reentrant)_checkpointing | neftune_noise_alpha | router_aux_loss_coef
     | return_dict(_in_generate)? | output_(attentions|hidden_states|router_logits|scores)
     | (max|min)_length | max_sequence_length | do_sample | temperature | top_[kp] | typical_p
     | num_(beams|beam_groups|return_sequences) | (length|repetition|diversity)_penalty
     | (encoder_)?no_repeat_ngram_size | early_stopping | remove_invalid_values
-    | is_decoder | perceiver_config | pixel_shuffle_factor
+    | is_decoder | perceiver_config | pixel_shuffle_factor | language_model_only
     """,
     re.VERBOSE,
 )
@@ -36,6 +36,7 @@ _OF_A_TOWER = re.compile(
 WRAPPERS = {
     "gemma3": "gemma3_text",
     "gemma4": "gemma4_text",
+    "gemma4_unified": "gemma4_unified_text",
     "idefics3": "llama",
     "mistral3": "mistral",
     "qwen2_vl": "qwen2_vl_text",
@@ -46,7 +47,7 @@ WRAPPERS = {
     "qwen3_5_moe": "qwen3_5_moe_text",
     "smolvlm": "llama",
 }
-_TIED_UNLESS_STATED = "gemma3", "gemma4", "mistral3"
+_TIED_UNLESS_STATED = "gemma3", "gemma4", "gemma4_unified", "mistral3"
 
 
 def unwrap(config: Mapping[str, Any]) -> tuple[Mapping[str, Any], Mapping[str, Any]]:

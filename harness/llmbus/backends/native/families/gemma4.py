@@ -178,3 +178,12 @@ class Gemma4(Gemma, kw_only=True):
         if rope.partial_rotary_factor != 1 and rope.rope_type != "proportional":
             raise NotFused("only a proportional rope can be partial")
         return rope
+
+
+class Gemma4Unified(Gemma4, kw_only=True):
+    """The 12B, which has neither per-layer embeddings nor experts."""
+
+    sliding_window: Size | None = 1024
+    max_position_embeddings: Size = 262_144
+    hidden_size_per_layer_input: Literal[0] = 0
+    enable_moe_block: Literal[False] = False

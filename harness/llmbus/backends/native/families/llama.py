@@ -2,11 +2,12 @@
 
 from typing import ClassVar
 
-from llmbus.backends.native.families.family import Family
+from llmbus.backends.native.families.family import Family, Heads
 from llmbus.backends.native.spec import LayerSpec
 
 
 class Llama(Family, kw_only=True):
+    num_attention_heads: Heads = 32
     attention_bias: bool = False
     mlp_bias: bool = False
 

@@ -79,11 +79,15 @@ class Qwen3Moe(Qwen3, kw_only=True):
     norm_topk_prob: bool = False
     decoder_sparse_step: Layers = 1
     mlp_only_layers: list[int] | None = None
+    shared_expert_intermediate_size: Literal[0] = 0
+    qkv_bias: Literal[False] = False
+    use_qk_norm: Literal[True] = True
 
     GGUF_KEYS: ClassVar = Family.GGUF_KEYS | GGUF_EXPERT_KEYS
 
     @classmethod
     def config_from(cls, header: Header) -> dict[str, Any]:
+        header.allow("expert_shared_feed_forward_length", 0)
         return super().config_from(header) | {"norm_topk_prob": True}
 
     def layer(self, index: int, at: str) -> LayerSpec:

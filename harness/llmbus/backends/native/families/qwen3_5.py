@@ -23,6 +23,7 @@ class Qwen35(Family, kw_only=True):
     linear_value_head_dim: Heads = 128
     tiled_value_heads: bool = False  # ours, for a GGUF file
     attn_output_gate: Literal[True] = True
+    output_gate_type: Literal["swish", "silu"] = "swish"
     mamba_ssm_dtype: Literal["float32"] = "float32"
     mlp_only_layers: tuple[()] = ()
 

@@ -9,6 +9,7 @@ from llmbus.backends.native.spec import LayerSpec
 
 
 class SmolLM3(Llama, kw_only=True):
+    num_attention_heads: Heads = 16
     num_key_value_heads: Heads | None = 4
     max_position_embeddings: Size = 32_768
     tie_word_embeddings: bool = True
