@@ -14,8 +14,9 @@ from tests.support.models import load, logprobs, reference_logprobs
 
 BOTH = "native", "llamacpp"
 # llama.cpp cannot convert or run these.
-FAMILIES = [name for name in TEXT_MODELS if name not in ("ministral", "biases", "qwen3-moe-mixed")]
-FAMILIES += ["mistral3", "qwen2.5-vl", "qwen3-vl", "qwen3-moe-vl"]
+UNCONVERTIBLE = "ministral", "biases", "qwen3-moe-mixed", "gemma4-12b"
+FAMILIES = [name for name in TEXT_MODELS if name not in UNCONVERTIBLE]
+FAMILIES += ["gemma4-12b-vl", "mistral3", "qwen2.5-vl", "qwen3-vl", "qwen3-moe-vl"]
 WITHOUT_WINDOW = {"mistral": {"sliding_window": None}, "qwen2": {"use_sliding_window": False}}
 WIDE = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 4}
 WIDE |= {"initializer_range": 0.05}

@@ -104,6 +104,7 @@ def test_arm_under_qemu_and_address_sanitizer(arm_program, monkeypatch, cpu, pat
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen(command, env=environment, **pipes) as process:
         monkeypatch.setattr(in_c, "_cpu", remote := Remote(process))
+        monkeypatch.setattr(in_c, "instruction_sets", remote.instruction_sets)
         assert remote.instruction_sets() == paths
         for check, format in OPERATIONS:
             check(paths[0], format)

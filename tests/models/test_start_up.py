@@ -194,6 +194,6 @@ def test_a_gpu_that_runs_out_of_memory(tiny, tmp_path, monkeypatch):
         raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB.\nGPU 0 has")
 
     monkeypatch.setattr(transformers.AutoModelForCausalLM, "from_pretrained", fail)
-    monkeypatch.setattr(TorchKernels, "prepare_linear", fail)
+    monkeypatch.setattr(TorchKernels, "prepare", fail)
     for folder in tiny, save_tiny(tmp_path, "gpt2"):
         assert "too little memory; try --bits 4" in refusal(folder, kernels="torch")
