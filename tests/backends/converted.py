@@ -2,6 +2,7 @@
 
 import ctypes
 import json
+from pathlib import Path
 
 import llama_cpp
 import transformers
@@ -29,19 +30,22 @@ def converted(folder, name, **options):
     tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL) if smol else gemma_tokenizer()
     save_family(folder, name, vocab_size=len(tokenizer), **options)
     tokenizer.save_pretrained(folder)
-    if "phi" in name or "qwen3.5-moe" in name:  # whose type would otherwise choose the class
-        file, kind = (
-            folder / "tokenizer_config.json",
-            "GPT2Tokenizer" if "phi" in name else "TokenizersBackend",
-        )
-        file.write_text(json.dumps(json.loads(file.read_text()) | {"tokenizer_class": kind}))
+    if "phi" in name:  # or the converter looks for a SentencePiece model
+        file = folder / "tokenizer_config.json"
+        about = json.loads(file.read_text())
+        file.write_text(json.dumps(about | {"tokenizer_class": "GPT2Tokenizer"}))
     more = ["--no-mtp"] if "qwen3.5" in name else []
-    convert("hf", folder, "f32", folder / "f32.gguf", *more)
+    program = Path(__file__).with_name("any_tokenizer.py")
+    convert("hf", folder, "f32", folder / "f32.gguf", *more, program=program)
     return folder / "f32.gguf"
 
 
 def quantized(source, kind):
-    options, target = llama_cpp.llama_model_quantize_default_params(), source.with_stem(kind)
-    options.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
+    options, target = (
+        llama_cpp.llama_model_quantize_default_params(),
+        source.with_stem(f"as-{kind}"),
+    )
+    options.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_{'ALL' if kind == 'F32' else 'MOSTLY'}_{kind}")
+    options.allow_requantize = True
     assert llama_cpp.llama_model_quantize(bytes(source), bytes(target), ctypes.byref(options)) == 0
     return target

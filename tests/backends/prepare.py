@@ -105,11 +105,11 @@ def convert_tiny_models(folder):
         convert("hf", folder / kind, "f32", folder / f"{kind}.gguf")
 
 
-def convert(what, source, kind, target, *more):
+def convert(what, source, kind, target, *more, program=None):
     # The converters import sentencepiece, which vLLM's environment happens to have.
-    program = LLAMA_CPP / f"convert_{what}_to_gguf.py"
+    program = program or LLAMA_CPP / f"convert_{what}_to_gguf.py"
     command = [VLLM_PYTHON, program, source, "--outtype", kind, "--outfile", target, *more]
-    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    done = subprocess.run(command, cwd=LLAMA_CPP, capture_output=True, text=True, check=False)
     if done.returncode:
         sys.exit(f"{done.stderr[-3000:]}\ncannot convert {source}")
 

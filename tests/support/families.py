@@ -76,6 +76,7 @@ TEXT_MODELS = {
 _VIT = {"hidden_size": 16, "intermediate_size": 16}
 _VIT_LAYERS = _VIT | {"num_hidden_layers": 1, "num_attention_heads": 2}
 _QWEN_VIT = _VIT | {"depth": 1, "num_heads": 2, "out_hidden_size": 48}
+_QWEN3_VIT = _QWEN_VIT | {"deepstack_visual_indexes": [0]}
 _MROPE = {"head_dim": 8, "rope_parameters": {"rope_theta": 1e4, "mrope_section": [2, 1, 1]}}
 # The type of the whole, the text model inside it, and the vision tower.
 WRAPPED = {
@@ -87,8 +88,8 @@ WRAPPED = {
         ("qwen2_vl_text", _MROPE),
         {"depth": 1, "embed_dim": 16, "num_heads": 2},
     ),
-    "qwen3-vl": ("qwen3_vl", ("qwen3_vl_text", _MROPE), _QWEN_VIT),
-    "qwen3-moe-vl": ("qwen3_vl_moe", ("qwen3_vl_moe_text", _MROPE | EXPERTS), _QWEN_VIT),
+    "qwen3-vl": ("qwen3_vl", ("qwen3_vl_text", _MROPE), _QWEN3_VIT),
+    "qwen3-moe-vl": ("qwen3_vl_moe", ("qwen3_vl_moe_text", _MROPE | EXPERTS), _QWEN3_VIT),
     "gemma3-vl": ("gemma3", TEXT_MODELS["gemma3"], _VIT_LAYERS),
     "gemma4-vl": ("gemma4", TEXT_MODELS["gemma4-e"], _VIT_LAYERS),
     "gemma4-12b-vl": ("gemma4_unified", TEXT_MODELS["gemma4-12b"], {}),
