@@ -1,9 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+GPU_PYTHON := HF_HUB_OFFLINE=1 PYTHONPATH=harness:templates:plugins:$$PYTHONPATH \
+	$(if $(wildcard $(INSTALLED)),$(BIN)/python,$(PYTHON))
 KERNELS := $(wildcard harness/llmbus/kernels/c/*)
 
-.PHONY: run test test-backends test-slow test-gpu lint redis arm
+.PHONY: run test test-backends test-slow test-gpu benchmark-gpu lint redis arm
 
 run: $(INSTALLED) redis ## Chat with a small model behind a private Redis
 	@$(BIN)/llmbus demo $(ARGS)
@@ -18,9 +20,13 @@ test-backends: $(INSTALLED) redis ## One contract on the fused decoder, llama.cp
 test-slow: $(INSTALLED) redis ## Tests on a 1.7B model
 	$(BIN)/pytest -m slow $(ARGS)
 
-test-gpu: $(INSTALLED) redis ## The tests that involve a model, on CUDA
-	$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch sees no GPU")'
-	LLMBUS_TEST_DEVICE=cuda $(BIN)/pytest tests/models tests/decoding $(ARGS)
+# It installs nothing, and needs no network.
+test-gpu: ## The Triton kernels and tiny random models on CUDA, with the packages that are there
+	$(GPU_PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch sees no GPU")'
+	LLMBUS_TEST_DEVICE=cuda $(GPU_PYTHON) -m pytest tests/gpu $(ARGS)
+
+benchmark-gpu: ## Against a generate loop, and vLLM if it is there
+	$(GPU_PYTHON) -m benchmarks.serving --device cuda $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

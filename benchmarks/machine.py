@@ -16,6 +16,9 @@ def name(device: str) -> str:
     flags = facts.get("flags", "").split()
     vectors = next((f for f in ("amx_bf16", "avx512_bf16", "avx512f", "avx2") if f in flags), "")
     cores = f"{len(os.sched_getaffinity(0))} cores"
+    if device != "cpu":
+        ask = "import sys, torch; print(torch.cuda.get_device_name(sys.argv[1]))"
+        device = subprocess.check_output([sys.executable, "-c", ask, device], text=True).strip()
     return ", ".join(filter(None, [facts.get("model name"), vectors, cores, f"on {device}"]))
 
 
@@ -37,11 +40,12 @@ def _ceilings(device: str) -> dict[str, float]:
     memory = torch.ones(1 << 28, device=device)
     in_halves = device != "cpu" or torch.cpu._is_avx512_bf16_supported()
     types = [torch.float32, torch.bfloat16] if in_halves else [torch.float32]
-    matrices = [torch.ones(1536, 1536, dtype=dtype, device=device) for dtype in types]
+    side = 1536 if device == "cpu" else 8192
+    matrices = [torch.ones(side, side, dtype=dtype, device=device) for dtype in types]
     seconds = min(best(lambda m=matrix: (m @ m)[0, 0]) for matrix in matrices)
     return {
         "gigabytes_per_second": round(memory.nbytes / best(memory.sum) / 1e9, 1),
-        "gigaflops": round(2 * 1536**3 / seconds / 1e9),
+        "gigaflops": round(2 * side**3 / seconds / 1e9),
     }
 
 

@@ -6,16 +6,31 @@ Speed depends on shapes, not on what the weights have learnt.
 import argparse
 import json
 import string
-from itertools import islice, product
+from itertools import cycle, islice, product
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from huggingface_hub import hf_hub_download
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
 SHAPES: dict[str, dict[str, Any]] = {
+    "Qwen3-0.6B": {
+        "model_type": "qwen3",
+        "vocab_size": 151_936,
+        "hidden_size": 1024,
+        "intermediate_size": 3072,
+        "num_hidden_layers": 28,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 8,
+        "max_position_embeddings": 8192,
+    },
     "Qwen3.5-0.8B": {
         "model_type": "qwen3_5_text",
         "vocab_size": 248_320,
@@ -54,8 +69,29 @@ SHAPES: dict[str, dict[str, Any]] = {
 }
 
 
-def save_tokenizer(folder: Path, size: int) -> None:
-    """SmolLM2's, filled up with words that end in a capital, so that any reply reads back alike."""
+def save_made_up_tokenizer(folder: Path, size: int) -> None:
+    """Bytes, and words of a space and some syllables. It needs no hub."""
+    specials = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+    tokens, merges, words = [*specials, *sorted(pre_tokenizers.ByteLevel.alphabet())], [], ["Ġ"]
+    for letters in cycle(["bcdfghjklmnpqrstvwxyz", "aeiou"]):
+        if not (pairs := list(islice(product(words, letters), size - len(tokens)))):
+            break
+        words = ["".join(pair) for pair in pairs]
+        tokens, merges = tokens + words, merges + pairs
+    steps = Tokenizer(models.BPE({token: i for i, token in enumerate(tokens)}, merges))
+    steps.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    steps.decoder = decoders.ByteLevel()
+    steps.add_special_tokens(specials)
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=steps, eos_token=specials[2], chat_template=CHATML
+    ).save_pretrained(folder)
+
+
+def save_known_tokenizer(folder: Path, size: int) -> None:
+    """SmolLM2's, since llama.cpp converts only those that it knows.
+
+    It is filled up with words that end in a capital, so that any reply reads back alike.
+    """
     steps = json.loads(Path(hf_hub_download(TOKENIZER, "tokenizer.json")).read_text())
     ids, merges = steps["model"]["vocab"], steps["model"]["merges"]
     words = [t for t in ids if t[0] == "Ġ" and len(t) > 4 and t[1:].isascii() and t[1:].islower()]
@@ -72,6 +108,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("name", choices=SHAPES)
     parser.add_argument("folder", type=Path)
+    parser.add_argument("--offline", action="store_true", help="with a made-up tokenizer")
     options = parser.parse_args()
     ids = {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 2}
     config = transformers.AutoConfig.for_model(
@@ -80,6 +117,7 @@ def main() -> None:
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     model.save_pretrained(options.folder)
+    save_tokenizer = save_made_up_tokenizer if options.offline else save_known_tokenizer
     save_tokenizer(options.folder, config.vocab_size)
 
 

@@ -2,8 +2,13 @@
 
 import argparse
 import asyncio
+import importlib.util
 import json
+import shutil
 import statistics
+import subprocess
+import sys
+import tempfile
 import time
 from contextlib import AsyncExitStack
 from itertools import pairwise, product
@@ -16,6 +21,8 @@ import uvloop
 from benchmarks import machine, report
 from benchmarks.systems import SYSTEMS, Running, start
 from benchmarks.workloads import GREEDY, WORKLOADS, Answer, Words
+
+SMALL_MODEL, RANDOM_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct", "Qwen3-0.6B"
 
 
 class Repeat(NamedTuple):
@@ -97,9 +104,19 @@ def system_with_workloads(text: str) -> tuple[str, list[str]]:
     return name, workloads
 
 
+def random_model(parent: str) -> str:
+    """Made in a process of its own, so that no thread of torch's lingers beside the systems."""
+    folder = f"{parent}/{RANDOM_MODEL}"
+    program = [sys.executable, "-m", "benchmarks.random_models"]
+    subprocess.run([*program, RANDOM_MODEL, folder, "--offline"], check=True)
+    return folder
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument(
+        "--model", help=f"default: {SMALL_MODEL}, or on a GPU a random {RANDOM_MODEL}"
+    )
     parser.add_argument(
         "--systems",
         nargs="*",
@@ -118,14 +135,21 @@ def main() -> None:
     )
     parser.add_argument("--vllm-python", help="the Python of an environment that has vLLM")
     parser.add_argument("--vllm-cache", default="2", metavar="GIB", help="on a CPU (default: 2)")
-    parser.add_argument("--results", type=Path, default=Path("benchmarks/results.json"))
+    parser.add_argument("--results", type=Path, help="default: benchmarks/results[-cuda].json")
     options = parser.parse_args()
+    on_gpu = options.device != "cpu"
+    options.results = options.results or Path(f"benchmarks/results{'-cuda' * on_gpu}.json")
+    if on_gpu and not options.vllm_python and importlib.util.find_spec("vllm"):
+        options.vllm_python = sys.executable
+    if not shutil.which("redis-server"):
+        parser.error("llmbus needs redis-server; install your system's package of it")
     options.files = dict(each.split("=", 1) for each in options.files)
     if options.systems is None:
-        names = ["llmbus", "generate"]
+        names = ["llmbus", "generate:solo,burst" if on_gpu else "generate"]
         readers = ["llmbus", "llama-server", "llama-server-kvu"] if options.llama_server else []
         names += [f"{name}@{kind}" for kind in options.files for name in readers]
-        names += ["vllm", "vllm-fp32"] if options.vllm_python else []
+        if options.vllm_python:
+            names += ["vllm"] if on_gpu else ["vllm", "vllm-fp32"]
         options.systems = map(system_with_workloads, names)
     options.systems = dict(options.systems)
     for name, _, kind in (label.partition("@") for label in options.systems):
@@ -136,7 +160,9 @@ def main() -> None:
     if results.get("machine", {}).get("name") != machine.name(options.device):
         results = {"machine": {}, "models": {}}
     results["machine"] = machine.measure(options.device, results["machine"])
-    uvloop.run(run(options, results))
+    with tempfile.TemporaryDirectory(prefix="llmbus-benchmark-") as folder:
+        options.model = options.model or (random_model(folder) if on_gpu else SMALL_MODEL)
+        uvloop.run(run(options, results))
     print(report.tables(results))
     options.results.with_suffix(".svg").write_text(report.chart(results))
 

@@ -102,6 +102,7 @@ async def _llmbus(
     variables["PYTHONPATH"] = os.pathsep.join(["harness", "templates", "plugins"])
     serve += ["--redis-host", "127.0.0.1", *flags]
     serve += [] if "vllm" in flags else ["--device", options.device]  # vLLM finds its own
+    serve += [] if options.device == "cpu" else ["--cache-memory", "4GiB"]  # all share one GPU
 
     async def ask(messages: Messages, tokens: int, fields: dict[str, Any]) -> Answer:
         asked = time.perf_counter()
@@ -181,6 +182,7 @@ def _vllm_variables(options: Namespace) -> dict[str, str]:
 def _vllm(options: Namespace, dtype: str) -> Any:
     server = [options.vllm_python, "-m", "vllm.entrypoints.openai.api_server"]
     flags = ["--model", options.model, "--dtype", dtype]
+    flags += [] if options.device == "cpu" else ["--gpu-memory-utilization", "0.4"]
     return _openai(options, *server, *flags, **_vllm_variables(options))
 
 

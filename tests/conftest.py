@@ -27,6 +27,23 @@ signal.signal(signal.SIGHUP, signal.SIG_DFL)
 _WEIGHT_CACHE = tempfile.TemporaryDirectory(prefix="llmbus-weights-")
 os.environ["LLMBUS_WEIGHT_CACHE"] = _WEIGHT_CACHE.name
 
+# Before anything imports Triton, as torch may.
+if os.environ.get("LLMBUS_TEST_DEVICE", "cpu") == "cpu":
+    os.environ["TRITON_INTERPRET"] = "1"
+
+
+@pytest.fixture
+def gpu():
+    """The real one under `make test-gpu`, and otherwise a stand-in."""
+    from tests.support.models import DEVICE
+
+    with ExitStack() as stack:
+        if DEVICE == "cpu":
+            from tests.support.stand_in import StandIn
+
+            stack.enter_context(StandIn())
+        yield "cuda:0"
+
 
 @pytest.fixture(scope="session")
 def server(tmp_path_factory):

@@ -25,7 +25,16 @@ DEFAULT_QUEUE = "default"
 Bytes = NewType("Bytes", int)  # on the command line: 512MB, 4GiB
 Port = Annotated[int, Meta(ge=1, le=65535)]
 KernelName = Literal[
-    "auto", "avx512bf16", "avx512vnni", "avx512", "avxvnni", "avx2", "dotprod", "portable", "torch"
+    "auto",
+    "avx512bf16",
+    "avx512vnni",
+    "avx512",
+    "avxvnni",
+    "avx2",
+    "dotprod",
+    "portable",
+    "triton",
+    "torch",
 ]
 
 MODEL, PROMPTS, SAMPLING, TOOLS = "model", "prompts", "sampling defaults", "tools"
@@ -57,7 +66,9 @@ class Settings:
         MODEL, None, "the name that the queue, replies and the gateway use", "NAME"
     )
     torch_dtype: Literal["fp16", "bf16", "fp32", "auto"] | None = _flag(
-        MODEL, None, "auto is the checkpoint's; unset is fp16 on CUDA and the best fit on a CPU"
+        MODEL,
+        None,
+        "auto is the checkpoint's; unset is fp16 or bf16 on CUDA, the best fit on a CPU",
     )
     bits: Literal[4, 8] | None = _flag(MODEL, None, "quantize on loading")
     quantizer: Literal["auto", "native", "bitsandbytes"] = _flag(
@@ -139,7 +150,9 @@ class Settings:
     threads: Annotated[int, Meta(ge=1, le=1024)] | None = _flag(
         ENGINE, None, "unset is the cores that the container may use", "N"
     )
-    kernels: KernelName = _flag(ENGINE, "auto", "the instruction set of the fused decoder")
+    kernels: KernelName = _flag(
+        ENGINE, "auto", "for the fused decoder: an instruction set of the CPU, triton or torch"
+    )
     gpu_layers: Annotated[int, Meta(ge=0, le=10_000)] | None = _flag(
         ENGINE, None, "layers that llama.cpp keeps on the GPU; unset is all", "N"
     )

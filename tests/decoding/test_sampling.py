@@ -5,6 +5,7 @@ import torch
 import transformers
 
 from llmbus.backends import load_model
+from llmbus.backends.common.device_sampling import NO_TOKEN
 from llmbus.backends.common.sampling import _uniform, penalise, pick
 from llmbus.engine.jobs import Sampling
 from tests.support.models import reference, tiny_tokenizer
@@ -28,7 +29,8 @@ def test_draws_follow_the_distribution_that_transformers_defines(options):
 
     sampling, counts = Sampling(temperature=0.7, **options), Counter()
     for first in range(0, DRAWS, 200):
-        counts.update(pick(logits.repeat(200, 1), [sampling] * 200, range(first, first + 200)))
+        positions = range(first, first + 200)
+        counts.update(pick(logits.repeat(200, 1), [sampling] * 200, positions).tolist())
     assert all(expected[token] > 0 for token in counts)
     for token in expected.topk(10).indices.tolist():
         assert counts[token] / DRAWS == pytest.approx(float(expected[token]), abs=0.03)
@@ -63,7 +65,7 @@ def test_an_encoders_input_is_not_penalised_as_repetition():
 
 def test_a_row_of_nans_fails_alone():
     logits = torch.tensor([[0.0, torch.nan], [0.0, 1.0], [-torch.inf, -torch.inf]])
-    assert pick(logits, [Sampling()] * 3, [0] * 3) == [None, 1, None]
+    assert pick(logits, [Sampling()] * 3, [0] * 3).tolist() == [NO_TOKEN, 1, NO_TOKEN]
 
 
 def test_repetition_penalty_equals_transformers(babbler, tiny):

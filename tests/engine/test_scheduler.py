@@ -61,7 +61,7 @@ class Simulation:
     def release(self, sequence):
         self.states.pop(sequence, None)
 
-    def step(self):
+    def step(self, *, out_of_memory=False):
         batch = self.scheduler.schedule()
         assert batch.spans
         self.check_pages()
@@ -72,7 +72,11 @@ class Simulation:
             for source, target in copies:
                 slots |= {(target, slot): slots.get((source, slot)) for slot in range(PAGE)}
         self.check_writes(batch.spans)
+        before = dict(self.states)
         texts = [self.compute(span) for span in batch.spans]
+        if out_of_memory:  # with everything written and nothing recorded, which is the worst case
+            self.states = self.states if self.cache.takes_chunks else before
+            return self.scheduler.retreat(batch)
         for span, text in zip(batch.spans, texts, strict=True):
             sequence, new = self.scheduler.sequences[span.sequence], []
             for guess in [*sequence.draft, None] if span.logits else []:
@@ -196,7 +200,7 @@ others = st.sampled_from(
     st.integers(10, 30),
     budgets,
     windowed | recurrent | others,
-    st.lists(jobs | sequels | st.sampled_from(["step"] * 4 + ["abort"])),
+    st.lists(jobs | sequels | st.sampled_from(["step"] * 4 + ["abort", "out of memory"])),
 )
 def test_any_history_gives_every_job_its_uninterrupted_tokens(pages, budget, abilities, actions):
     simulation, sequences = Simulation(pages, budget, abilities), []
@@ -215,9 +219,11 @@ def test_any_history_gives_every_job_its_uninterrupted_tokens(pages, budget, abi
                     sequences.append(simulation.add(replace(job, max_new_tokens=3)))
         elif live and action == "step":
             simulation.step()
-        elif live:
-            simulation.scheduler.remove(live[0])
-            sequences.remove(live[0])
+        elif live and (
+            ended := live[0] if action == "abort" else simulation.step(out_of_memory=True)
+        ):
+            simulation.scheduler.remove(ended)
+            sequences.remove(ended)
     simulation.finish()
     assert [s.tokens for s in sequences] == [uninterrupted(s.job) for s in sequences]
     table = simulation.table

@@ -299,7 +299,7 @@ def check_experts(name, format):
     ours = c_kernels(name)
     for rows, count, chosen, each in (1, 9, 3, 1), (5, 4, 4, 4), (70, 3, 2, 1), (6, 40, 2, 2):
         parts = [[random_matrix(format, 37, 64), random_matrix(F32, 5, 64)] for _ in range(count)]
-        op = Experts([Linear(weight, torch.randn(42)) for weight in parts], chosen)
+        op = Experts([Linear(weight) for weight in parts], chosen)
         choices = torch.rand(rows, count).argsort()[:, :chosen]
         x, routing = activations(rows, each * 64), torch.cat([choices, torch.ones(rows, chosen)], 1)
         both = Both(ours, op, chosen * 42)
@@ -316,7 +316,9 @@ def check_program(name, format):
     attention = Attention(3, 1, 10, 0.3, floats)
 
     def experts(outputs, inputs, format, **options):
-        return Experts([random_linear(outputs, inputs, format, **options) for _ in range(4)], 2)
+        first = random_linear(outputs, inputs, format, **options)
+        weights = ([random_matrix(format, outputs, inputs)] for _ in range(4))
+        return Experts([replace(first, weight=weight) for weight in weights], 2)
 
     plan = [
         (random_linear(50, 27, format, bias=True, norm=True), GIVEN, WIDE),

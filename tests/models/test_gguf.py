@@ -119,13 +119,11 @@ def test_the_default_adapter_brings_its_template_and_its_end_token(wide, tmp_pat
 
 
 @pytest.mark.usefixtures("without_llamacpp")
-def test_a_gpu_another_adapter_or_too_little_memory_is_left_to_llamacpp(
-    wide, tmp_path, monkeypatch
-):
+def test_another_adapter_or_too_little_memory_is_left_to_llamacpp(wide, tmp_path, monkeypatch):
     path = save_gguf(tmp_path / "m.gguf", wide, "Q8_0")
     (tmp_path / "lora").mkdir()
     monkeypatch.setattr(hardware, "free_memory", iter([1 << 40, 1000]).__next__)
-    causes = {"for a GPU": {"device": "cuda:7"}, "PEFT": {"adapter": (f"{tmp_path}/lora",)}}
+    causes = {"PEFT": {"adapter": (f"{tmp_path}/lora",)}}
     for cause, settings in (causes | {"GiB are free": {}}).items():
         with pytest.raises(StartupError, match=rf"{cause}.*pip install '\.\[llamacpp\]'"):
             load_file(path, **settings)

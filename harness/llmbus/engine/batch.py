@@ -15,7 +15,8 @@ class CacheSpec:
     shares_prefix: bool = False  # a full page serves every sequence that begins with its tokens
     rolls_back: bool = False  # a span may start before the last one's end, as after a wrong draft
     forks: bool = False  # it obeys a batch's `forks` and `copies`
-    takes_chunks: bool = True  # otherwise a prompt comes whole, and stalls the streams beside it
+    # Otherwise a prompt comes whole, and the runner itself recomputes what a failed step spoilt.
+    takes_chunks: bool = True
     # A cache that shares prefixes may have sliding windows or recurrent states, though not both.
     window: int = 0  # tokens
     window_pages: int = 0

@@ -5,7 +5,7 @@ import time
 from bisect import insort
 from collections import Counter
 from collections.abc import Callable, Container
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
 
 from llmbus.engine.batch import CacheSpec, History, Span, StepBatch
@@ -17,6 +17,8 @@ from llmbus.engine.snapshots import Snapshots
 from llmbus.engine.states import StateTable
 from llmbus.engine.windows import WindowTable
 
+_STEPS_TO_RECOVER = 32  # after which a budget that was halved for lack of memory is doubled
+
 
 @dataclass(frozen=True)
 class Budget:
@@ -26,6 +28,7 @@ class Budget:
     time_slice: float | None = None
     free_rows: int = 0  # a step of this many costs little more than one; 0 for no drafts
     step_seconds: float = 0.0  # how long further tokens may make a step that streams wait for
+    scored_rows: int | None = None  # of texts being scored, each of which has its logits
 
 
 class _Shares:
@@ -60,7 +63,8 @@ class Scheduler:
         self.cache = cache
         self.table = _table_for(cache)
         self.snapshots = Snapshots(cache, self.table, release)
-        self.budget = budget
+        self.budget = self._full_budget = budget
+        self._calm_steps = 0
         self.running: list[Sequence] = []  # best rank first
         self.waiting: list[Sequence] = []  # likewise; these hold no pages
         self.sequences: dict[int, Sequence] = {}  # both, by id
@@ -103,6 +107,7 @@ class Scheduler:
 
         The `resting` sequences keep their pages, and sit this step out.
         """
+        self._recover()
         for sequence in list(self.running):
             if sequence.blocks.cache_key != self._cache_key(sequence):
                 self._suspend(sequence)
@@ -143,6 +148,44 @@ class Scheduler:
         if self.cache.shares_prefix:
             self.table.publish(sequence.blocks, sequence.tokens, sequence.computed)
 
+    def retreat(self, batch: StepBatch) -> Sequence | None:
+        """After a step that ran out of memory, and may have left anything half written.
+
+        All start again from the prefix cache, in steps of half the size. If the step was as small
+        as can be, its sequence is returned, to be removed.
+        """
+        running, rows = list(self.running), sum(len(span.tokens) for span in batch.spans)
+        had_snapshots, self._calm_steps = bool(self.snapshots.kept), 0
+        self.snapshots.drop_until(lambda: False)
+        prompts = [self.sequences[span.sequence] for span in batch.spans if len(span.tokens) > 1]
+        if not self.cache.takes_chunks and 0 < len(prompts) < len(running):
+            # The streams would have to read their whole texts again, so first the prompts wait.
+            for sequence in prompts:
+                self._suspend(sequence)
+            self.budget = replace(self.budget, sequences=len(self.running))
+            return None
+        for sequence in running:
+            sequence.draft = ()
+            self._suspend(sequence)
+        if len(running) == 1 and not had_snapshots and (rows == 1 or not self.cache.takes_chunks):
+            self.budget = self._full_budget
+            return running[0]
+        sequences, tokens = len(running) // 2 or 1, min(rows, self.budget.tokens) // 2 or 1
+        self.budget = replace(self.budget, sequences=sequences, tokens=tokens, free_rows=0)
+        return None
+
+    def _recover(self) -> None:
+        self._calm_steps += 1
+        if self.budget is self._full_budget or self._calm_steps < _STEPS_TO_RECOVER:
+            return
+        full, self._calm_steps = self._full_budget, 0
+        sequences = min(2 * self.budget.sequences, full.sequences)
+        tokens = min(2 * self.budget.tokens, full.tokens)
+        recovered = (sequences, tokens) == (full.sequences, full.tokens)
+        self.budget = (
+            full if recovered else replace(self.budget, sequences=sequences, tokens=tokens)
+        )
+
     def _forget(self, sequence: Sequence) -> None:
         del self.sequences[sequence.id]
         siblings = self._requests[sequence.request]
@@ -180,9 +223,12 @@ class Scheduler:
         for sequence in active:
             if sequence.inputs - sequence.computed != 1:
                 alike.setdefault(self._next_page(sequence) or sequence, []).append(sequence)
-        spans = []
+        spans: list[Span] = []
         for sequence, *followers in alike.values():
             end = min(sequence.inputs, self.table.reach(sequence.blocks))
+            if self.budget.scored_rows and sequence.job.score_from is not None:
+                logits_left = max(0, self.budget.scored_rows - sum(span.logits for span in spans))
+                end = min(end, max(sequence.computed, sequence.wanted) + logits_left)
             left = shares.grant(sequence, end - sequence.computed)
             if length := room.fitting(sequence.computed, left):
                 if not self.cache.takes_chunks:

@@ -176,12 +176,7 @@ def _batch_fields(program: Program, batch: Batch) -> list[object]:
     if program.window_pages:
         fields += len(batch.windowed.pages), batch.windowed.pages, batch.windowed.tables
     if program.slots:
-        reads = [-1 if piece.state is None else piece.state for piece in batch.pieces]
-        writes = np.full(len(batch.positions), -1, np.int32)
-        for first, piece in zip(batch.starts.tolist(), batch.pieces, strict=False):
-            for position, slot in piece.saves:
-                writes[first + position - 1 - piece.start] = slot
-        fields += np.array(reads, np.int32), writes
+        fields += batch.reads, batch.writes
     return fields
 
 

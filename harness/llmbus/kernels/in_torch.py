@@ -1,5 +1,6 @@
-"""The kernels in torch: the specification of the C ones, the CUDA path and the fallback."""
+"""The kernels in torch: the specification of those in C and Triton, and their fallback."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -36,17 +37,28 @@ _ACTIVATIONS: Mapping[Activation, Callable[[Tensor], Tensor]] = {
 }
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Placed:
     op: Operation  # on the device, and without its matrices
     parts: Sequence[Tensor | Matrix] = ()  # integers stay packed, or they would save no memory
-    experts: Sequence["Placed"] = ()
+    experts: Sequence["Placed"] = ()  # views of `parts`, which then have a dimension for them
     cache: PagedCache | None = None
-    states: recurrence.States = field(default_factory=dict)
+    states: Tensor = field(default_factory=Tensor)  # by slot
+
+    @property
+    def width(self) -> int:
+        """Of a linear operation's input."""
+        assert isinstance(self.op, Linear)
+        part = self.parts[0]
+        inputs = part.inputs if isinstance(part, Matrix) else part.shape[-1]
+        return inputs * (2 if self.op.gate else 1)
+
+
+Perform = Callable[[Placed, Tensor, Tensor | None], Tensor]
 
 
 @dataclass
-class _Rows:
+class Rows:
     """A batch, with what all the layers need of it worked out once."""
 
     batch: Batch
@@ -67,24 +79,26 @@ class TorchKernels:
         self._device = device
 
     def prepare(self, op: Operation, capacity: int = 0, shared: Placed | None = None) -> Placed:
+        device = self._device
         vectors = {name: each for name, each in vars(op).items() if isinstance(each, Tensor)}
-        moved = {name: each.to(self._device, torch.float32) for name, each in vectors.items()}
+        moved = {name: each.float().contiguous().to(device) for name, each in vectors.items()}
         op = replace(op, **moved)  # type: ignore[arg-type]
         if isinstance(op, Linear):
-            placed = (replace(m, panels=m.panels.to(self._device)) for m in op.weight)
+            placed = (replace(m, panels=m.panels.to(device)) for m in op.weight)
             parts = [m.values().contiguous() if isinstance(m.format, Floats) else m for m in placed]
             return Placed(replace(op, weight=()), parts)
         if isinstance(op, Experts):
-            return Placed(replace(op, linears=()), experts=[self.prepare(e) for e in op.linears])
+            return _stacked(op, [self.prepare(linear) for linear in op.linears])
         if isinstance(op, Attention):
-            return Placed(op, cache=shared.cache if shared else PagedCache(capacity))
+            like = torch.empty(0, op.kv_heads, op.head_dim, dtype=op.format.dtype, device=device)
+            return Placed(op, cache=shared.cache if shared else PagedCache(capacity, like, like))
+        if isinstance(op, Convolution | DeltaRule):
+            return Placed(op, states=torch.empty(capacity, *_state_shape(op), device=device))
         return Placed(op)
 
     def unit_bytes(self, op: Remembering) -> int:
-        if isinstance(op, Convolution):
-            return 4 * op.weight[:, 1:].numel()
-        if isinstance(op, DeltaRule):
-            return 4 * op.heads * op.key_dim * op.value_dim
+        if isinstance(op, Convolution | DeltaRule):
+            return 4 * math.prod(_state_shape(op))
         return 2 * PAGE_TOKENS * op.kv_heads * op.head_dim * op.format.dtype.itemsize
 
     def copy_page(self, attention: Placed, source: int, target: int) -> None:
@@ -110,27 +124,37 @@ class TorchKernels:
         given: Sequence[Tensor],
         updates: Sequence[Update[Placed]] = (),
     ) -> Tensor:
-        registers, rows = dict(enumerate(given, Register.GIVEN)), _Rows(batch)
-        updates_of = defaultdict(list)
-        for update in updates:
-            updates_of[update.step].append(update)
-        for index, step in enumerate(program):
-            x, other = registers[step.x], None if step.other is None else registers[step.other]
-            out = _perform(step.op, rows, x, other)
-            for update in updates_of.get(index, ()):
-                own = slice(update.first_row, update.first_row + update.rows)
-                routing = None if other is None else other[own]
-                narrow = _perform(update.reduce, rows, x[own], routing)
-                out[own] += _perform(update.expand, rows, narrow, routing)
-            if step.add:
-                out = registers[step.out] + out
-            if isinstance(op := step.op.op, Blend) and op.after != 1:
-                out = out * op.after
-            registers[step.out] = out
-        return registers[Register.GIVEN]
+        return execute(program, given, updates, partial(perform, Rows(batch)))
 
 
-def _perform(placed: Placed, rows: _Rows, x: Tensor, other: Tensor | None) -> Tensor:
+def execute(
+    steps: Sequence[Step[Placed]],
+    given: Sequence[Tensor],
+    updates: Sequence[Update[Placed]],
+    perform: Perform,
+) -> Tensor:
+    """Leaves the given rows as they are."""
+    registers = dict(enumerate(given, Register.GIVEN))
+    updates_of = defaultdict(list)
+    for update in updates:
+        updates_of[update.step].append(update)
+    for index, step in enumerate(steps):
+        x, other = registers[step.x], None if step.other is None else registers[step.other]
+        out = perform(step.op, x, other)
+        for update in updates_of.get(index, ()):
+            own = slice(update.first_row, update.first_row + update.rows)
+            routing = None if other is None else other[own]
+            narrow = perform(update.reduce, x[own], routing)
+            out[own].add_(perform(update.expand, narrow, routing))
+        if step.add:
+            out = registers[step.out] + out
+        if isinstance(op := step.op.op, Blend) and op.after != 1:
+            out = out * op.after
+        registers[step.out] = out
+    return registers[Register.GIVEN]
+
+
+def perform(rows: Rows, placed: Placed, x: Tensor, other: Tensor | None) -> Tensor:
     match placed.op, other:
         case Linear(), _:
             return _linear(placed, x)
@@ -155,6 +179,30 @@ def _perform(placed: Placed, rows: _Rows, x: Tensor, other: Tensor | None) -> Te
     raise ValueError(f"{type(placed.op).__name__} needs a second input")
 
 
+def _stacked(op: Experts, experts: Sequence[Placed]) -> Placed:
+    """Each part of all the experts in one tensor, so that one kernel can reach any of them."""
+    stacks: list[Tensor | Matrix] = []
+    for parts in zip(*(expert.parts for expert in experts), strict=True):
+        stack = torch.stack([each.panels if isinstance(each, Matrix) else each for each in parts])
+        stacks.append(replace(parts[0], panels=stack) if isinstance(parts[0], Matrix) else stack)
+
+    def views(index: int) -> list[Tensor | Matrix]:
+        return [
+            replace(each, panels=each.panels[index]) if isinstance(each, Matrix) else each[index]
+            for each in stacks
+        ]
+
+    own = [replace(expert, parts=views(index)) for index, expert in enumerate(experts)]
+    return Placed(replace(op, linears=()), stacks, own)
+
+
+def _state_shape(op: Convolution | DeltaRule) -> tuple[int, ...]:
+    if isinstance(op, DeltaRule):
+        return op.heads, op.key_dim, op.value_dim
+    channels, taps = op.weight.shape
+    return taps - 1, channels
+
+
 def _linear(linear: Placed, x: Tensor) -> Tensor:
     op = linear.op
     assert isinstance(op, Linear)
@@ -170,7 +218,7 @@ def _linear(linear: Placed, x: Tensor) -> Tensor:
 def _multiply(x: Tensor, weight: Tensor | Matrix) -> Tensor:
     if isinstance(weight, Tensor):
         return functional.linear(x.to(weight.dtype), weight).float()
-    x = _round_activations(x)
+    x = _round_activations(x) if x.is_cpu else x
     firsts = range(0, weight.outputs, _OUTPUTS_AT_ONCE)
     return torch.cat([x @ weight.values(slice(i, i + _OUTPUTS_AT_ONCE)).T for i in firsts], dim=1)
 
@@ -184,12 +232,10 @@ def _round_activations(x: Tensor) -> Tensor:
 
 
 def _experts(experts: Sequence[Placed], choices: Tensor, x: Tensor) -> Tensor:
-    op, part = experts[0].op, experts[0].parts[0]
-    assert isinstance(op, Linear)
-    width = (part.inputs if isinstance(part, Matrix) else part.shape[1]) * (2 if op.gate else 1)
+    width = experts[0].width
     inputs = x.reshape(len(x), -1, width).expand(*choices.shape, width).flatten(0, 1)
     ordered, order = choices.flatten().long().sort()
-    counts = ordered.bincount(minlength=len(experts)).tolist()  # on a GPU, this waits for it
+    counts = ordered.cpu().bincount(minlength=len(experts)).tolist()  # this waits for a GPU
     groups = zip(experts, inputs[order].split(counts), strict=True)
     products = torch.cat([_linear(expert, rows) for expert, rows in groups if len(rows)])
     return products[order.argsort()].view(len(x), -1)

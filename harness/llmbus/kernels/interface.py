@@ -83,6 +83,22 @@ class Batch:
         """The same rows, on the pages of the layers that have a window."""
         return Batch([Piece(each.start, each.end, each.window_pages) for each in self.pieces])
 
+    @property
+    def reads(self) -> NDArray[np.int32]:
+        """The slot of each piece's state, or -1."""
+        return np.array(
+            [-1 if each.state is None else each.state for each in self.pieces], np.int32
+        )
+
+    @property
+    def writes(self) -> NDArray[np.int32]:
+        """The slot for the state after each row, or -1."""
+        slots = np.full(len(self.positions), -1, np.int32)
+        for first, piece in zip(self.starts.tolist(), self.pieces, strict=False):
+            for position, slot in piece.saves:
+                slots[first + position - 1 - piece.start] = slot
+        return slots
+
 
 class Kernels(Protocol[P]):
     """`P` is an operation in the form these kernels run."""
@@ -90,7 +106,7 @@ class Kernels(Protocol[P]):
     name: str
 
     def prepare(self, op: Operation, capacity: int = 0, shared: P | None = None) -> P:
-        """Reserves `capacity` pages or slots, which take memory only once used.
+        """Reserves `capacity` pages or slots, which on a CPU take memory only once used.
 
         An attention can instead read the cache of the `shared` one.
         """

@@ -27,6 +27,7 @@ class Linear:
     """`activate(x) @ weight.T + bias`, where the activation is an RMS norm, gating or nothing.
 
     Where weights are integers, the activated `x` is rounded to 8 bits, in groups of 32 of one row.
+    A GPU gains nothing by that, and leaves it out.
     """
 
     weight: Sequence[Matrix]  # stacked: the outputs of the first, then those of the next
@@ -40,7 +41,8 @@ class Linear:
 class Experts:
     """A row's product with each expert that it chose, side by side. `other` is the routing.
 
-    A row of `x` is one input for all of its choices, or one for each.
+    A row of `x` is one input for all of its choices, or one for each. The experts differ in their
+    weights alone, and have no bias.
     """
 
     linears: Sequence[Linear]

@@ -1,7 +1,9 @@
 """Attention over paged keys and values in torch, on any device and without a host sync."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -11,14 +13,35 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from llmbus.kernels.interface import PAGE_TOKENS, Batch
 
+WORKING_BYTES = 512 << 20  # of one call, however torch computes it
+# At worst it keeps a score in fp32 three times over, and of a key or a value two fp32 copies.
+SCORE_BYTES = 16
+GATHERED_COPIES = 5  # of one sequence's keys and values in one layer, which are never split
+
 
 @dataclass(frozen=True)
 class _Group:
-    """Sequences with equally many queries and similar lengths: one padded attention call."""
+    """Sequences with equally many queries and similar lengths, padded to as many keys."""
 
     rows: Tensor  # [sequences, queries]
     slots: Tensor  # [sequences, keys]
-    visible: Tensor  # [sequences, 1, queries, keys]
+    own_keys: Tensor  # [sequences, queries]: the index of each query's own
+    window: int | None
+
+    def visible(self, sequences: slice, queries: slice, keys: int) -> Tensor:
+        """[sequences, 1, queries, keys]."""
+        if self.rows.shape[1] == 1:
+            return self._for_decoding[sequences]
+        return self._mask(self.own_keys[sequences, queries], keys)
+
+    @cached_property
+    def _for_decoding(self) -> Tensor:
+        """Small enough to keep for all the layers."""
+        return self._mask(self.own_keys, self.slots.shape[1])
+
+    def _mask(self, own_keys: Tensor, keys: int) -> Tensor:
+        own, indices = own_keys[:, None, :, None], torch.arange(keys, device=own_keys.device)
+        return (indices <= own) & (indices > own - self.window) if self.window else indices <= own
 
 
 class Plan:
@@ -59,25 +82,30 @@ class Plan:
         reach = window or int(last.max()) + 1
         first = np.maximum(queries[:, :1] - reach + 1, 0)
         keys = first + np.arange(int((last - first).max()) + 1, dtype=np.int32)
-        distance = queries[:, None, :, None] - keys[:, None, None, :]
-        visible = (distance >= 0) & (distance < reach)
         # Padding repeats the sequence's own last slot: an unwritten one could hold a NaN.
         slots = self._slots(self._batch.tables[rows[:, :1]], np.minimum(keys, last))
-        arrays = (rows, slots, visible)
-        return _Group(*(torch.from_numpy(a).to(device, non_blocking=True) for a in arrays))
+        arrays = (torch.from_numpy(each) for each in (rows, slots, queries - first))
+        rows_there, slots_there, own_keys = (each.to(device, non_blocking=True) for each in arrays)
+        return _Group(rows_there, slots_there, own_keys, window)
 
 
 class PagedCache:
-    """One layer's keys and values. It grows as higher pages come into use."""
+    """One layer's keys and values, each [slots, KV heads, dim].
 
-    def __init__(self, pages: int) -> None:
+    On a CPU it grows as higher pages come into use. A GPU may have no room for the copy, and its
+    graphs need fixed addresses.
+    """
+
+    def __init__(self, pages: int, key: Tensor, value: Tensor) -> None:
+        """For rows like those of `key` and `value`."""
         self._most_slots = pages * PAGE_TOKENS
-        self._keys = self._values = torch.empty(0)
+        slots = 0 if key.is_cpu else self._most_slots
+        self.keys, self.values = (each.new_empty(slots, *each.shape[1:]) for each in (key, value))
 
     def write(self, plan: Plan, key: Tensor, value: Tensor) -> None:
-        """Each is [rows, KV heads, dim]."""
-        self._keys = self._write(self._keys, plan, key)
-        self._values = self._write(self._values, plan, value)
+        self._grow(plan.slots_needed)
+        self.keys.index_copy_(0, plan.new_slots(key.device), key)
+        self.values.index_copy_(0, plan.new_slots(key.device), value)
 
     def attend(
         self,
@@ -87,45 +115,60 @@ class PagedCache:
         window: int | None = None,
         softcap: float | None = None,
     ) -> Tensor:
-        out = query.new_empty(*query.shape[:2], self._values.shape[-1])
+        out = query.new_empty(*query.shape[:2], self.values.shape[-1])
+        gathered = GATHERED_COPIES * (self.keys[0].nbytes + self.values[0].nbytes)
         for group in plan.groups(query.device, window):
-            q = query[group.rows].transpose(1, 2)
-            k = self._keys[group.slots].transpose(1, 2)
-            v = self._values[group.slots].transpose(1, 2)
-            if softcap:
-                mixed = _capped_attention(q, k, v, group.visible, scale, softcap)
-            else:
-                mixed = scaled_dot_product_attention(
-                    q, k, v, group.visible, scale=scale, enable_gqa=True
-                )
-            out[group.rows] = mixed.transpose(1, 2)
+            (sequences, queries), keys = group.rows.shape, group.slots.shape[1]
+            a_query = keys * query.shape[1] * SCORE_BYTES
+            for some in _slices(sequences, bytes_each=keys * gathered + queries * a_query):
+                k = self.keys[group.slots[some]].transpose(1, 2)
+                v = self.values[group.slots[some]].transpose(1, 2)
+                for block in _slices(queries, bytes_each=a_query):
+                    rows, seen = group.rows[some, block], keys - (queries - block.stop)
+                    q, visible = query[rows].transpose(1, 2), group.visible(some, block, seen)
+                    mixed = _attention(q, k[:, :, :seen], v[:, :, :seen], visible, scale, softcap)
+                    out[rows] = mixed.transpose(1, 2)
+                del k, v  # before the next are gathered
         return out
 
     def copy_page(self, source: int, target: int) -> None:
-        slots = (target + 1) * PAGE_TOKENS
-        self._keys = self._grown(self._keys, slots, like=self._keys)
-        self._values = self._grown(self._values, slots, like=self._values)
-        for store in self._keys, self._values:
+        self._grow((target + 1) * PAGE_TOKENS)
+        for store in self.keys, self.values:
             pages = store.unflatten(0, (-1, PAGE_TOKENS))
             pages[target] = pages[source]
 
-    def _write(self, store: Tensor, plan: Plan, new: Tensor) -> Tensor:
-        store = self._grown(store, plan.slots_needed, like=new)
-        return store.index_copy_(0, plan.new_slots(new.device), new)
-
-    def _grown(self, store: Tensor, slots: int, like: Tensor) -> Tensor:
-        if len(store) >= slots:
-            return store
-        grown = like.new_empty(min(2 * slots, self._most_slots), *like.shape[1:])
-        if len(store):
-            grown[: len(store)] = store
-        return grown
+    def _grow(self, slots: int) -> None:
+        if len(self.keys) < slots:
+            size = min(2 * slots, self._most_slots)
+            self.keys, self.values = _grown(self.keys, size), _grown(self.values, size)
 
 
-def _capped_attention(
-    q: Tensor, k: Tensor, v: Tensor, visible: Tensor, scale: float, softcap: float
+def _grown(store: Tensor, slots: int) -> Tensor:
+    grown = store.new_empty(slots, *store.shape[1:])
+    grown[: len(store)] = store
+    return grown
+
+
+def _slices(count: int, bytes_each: int) -> Iterator[slice]:
+    step = max(1, WORKING_BYTES // bytes_each)
+    return (slice(first, min(first + step, count)) for first in range(0, count, step))
+
+
+def _attention(
+    q: Tensor, k: Tensor, v: Tensor, visible: Tensor, scale: float, softcap: float | None
 ) -> Tensor:
-    group = q.shape[1] // k.shape[1]
-    scores = q @ k.repeat_interleave(group, 1).transpose(2, 3) * scale
-    scores = (softcap * torch.tanh(scores / softcap)).masked_fill(~visible, -torch.inf)
-    return scores.softmax(-1, torch.float32).to(q.dtype) @ v.repeat_interleave(group, 1)
+    """The heads that share keys become further queries of one head.
+
+    Given a mask and grouped heads, torch on a GPU would copy the keys for each, in fp32.
+    """
+    sequences, heads, queries, dim = q.shape
+    q = q.reshape(sequences, k.shape[1], -1, dim)
+    if queries > 1:
+        visible = visible.repeat(1, 1, heads // k.shape[1], 1)
+    if softcap:
+        scores = (q @ k.transpose(2, 3)).mul_(scale / softcap).tanh_().mul_(softcap)
+        weights = scores.masked_fill_(~visible, -torch.inf).softmax(-1, torch.float32)
+        mixed = weights.to(q.dtype) @ v
+    else:
+        mixed = scaled_dot_product_attention(q, k, v, visible, scale=scale)
+    return mixed.reshape(sequences, heads, queries, -1)

@@ -1,4 +1,4 @@
-"""Layers whose memory is a state of fixed size, in torch. A slot is a key of `states`."""
+"""Layers whose memory is a state of fixed size, in torch. A slot is an index into `states`."""
 
 from collections.abc import Iterator
 
@@ -9,12 +9,10 @@ from torch.nn import functional
 from llmbus.kernels.interface import Batch, Piece
 from llmbus.kernels.operations import Convolution, DeltaRule
 
-States = dict[int, Tensor]
-
 _CHUNK = 64  # rows that the delta rule takes at once
 
 
-def convolve(op: Convolution, states: States, batch: Batch, x: Tensor) -> Tensor:
+def convolve(op: Convolution, states: Tensor, batch: Batch, x: Tensor) -> Tensor:
     channels, taps = op.weight.shape
     inputs = x[:, :channels] * x[:, 2 * channels :] if op.gated else x[:, :channels]
     results = []
@@ -23,12 +21,12 @@ def convolve(op: Convolution, states: States, batch: Batch, x: Tensor) -> Tensor
         line = torch.cat([past, inputs[rows]])
         results.append((line.unfold(0, taps, 1) * op.weight).sum(2))
         for position, slot in piece.saves:
-            states[slot] = line[position - piece.start :][: taps - 1].clone()
+            states[slot] = line[position - piece.start :][: taps - 1]
     out = torch.cat(results) if op.bias is None else torch.cat(results) + op.bias
     return out * x[:, channels : 2 * channels] if op.gated else functional.silu(out)
 
 
-def delta_rule(op: DeltaRule, states: States, batch: Batch, x: Tensor, other: Tensor) -> Tensor:
+def delta_rule(op: DeltaRule, states: Tensor, batch: Batch, x: Tensor, other: Tensor) -> Tensor:
     keys_width, values_width = op.key_heads * op.key_dim, op.heads * op.value_dim
     query, key, value = x.split([keys_width, keys_width, values_width], dim=1)
     _, gates, beta, time = other.split([x.shape[1], values_width, op.heads, op.heads], dim=1)

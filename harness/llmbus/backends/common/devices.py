@@ -1,42 +1,81 @@
 """Which device a model runs on, in which type, and how much of its memory it may take."""
 
-from collections.abc import Collection
+import logging
+import re
+from pathlib import Path
 
 import torch
 
-from llmbus.backends.common.resources import cache_bytes, free_memory, whole_pages
-from llmbus.kernels.interface import PAGE_TOKENS
+from llmbus.backends.common.resources import free_memory
 from llmbus.protocol import StartupError
 from llmbus.settings import Settings, parse_size
+
+log = logging.getLogger(__name__)
 
 Limits = dict[int | str, int]  # a GPU's number or "cpu" -> bytes, as accelerate takes them
 
 _DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
-MOST_PAGES = 1 << 22
+_OVERFLOWS_FP16 = re.compile(r"gemma[2-9]|glm4|plamo2|(long|m|um)?t5")
+_NVIDIA_DRIVER = Path("/dev/nvidiactl")
 
 
 def choose_device(settings: Settings) -> torch.device:
     name = settings.device
-    if name == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
     try:
-        device = torch.device(name)
+        device = torch.device("cuda" if name == "auto" else name)
     except RuntimeError:
         raise StartupError(f"--device {name} is unknown; use auto, cpu, cuda or cuda:N") from None
-    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
-        found = f"torch {torch.__version__} sees {torch.cuda.device_count()} GPUs"
-        raise StartupError(f"--device {name}: {found}; check the driver, or use --device cpu")
+    if device.type != "cuda":
+        return device
+    device = torch.device("cuda", device.index or 0)
+    if cause := why_unusable(device):
+        if name != "auto":
+            raise StartupError(f"--device {name}: {cause}, or use --device cpu")
+        if _NVIDIA_DRIVER.exists():
+            log.warning("running on the CPU, though this machine has a GPU: %s", cause)
+        return torch.device("cpu")
+    # It builds a plan for each new length of text, which can take longer than a hundred steps.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     return device
 
 
+def why_unusable(gpu: torch.device) -> str | None:
+    """With the cure."""
+    build = f"torch {torch.__version__}"
+    if not torch.cuda.is_available():
+        if torch.version.cuda is None:
+            return f"{build} has no CUDA; install a build that has"
+        needs = f"a driver for CUDA {torch.version.cuda}"
+        return f"{build} sees no GPU; check CUDA_VISIBLE_DEVICES, and that there is {needs}"
+    if gpu.index >= torch.cuda.device_count():
+        return f"{build} sees {torch.cuda.device_count()} GPUs; name one of them"
+    try:
+        torch.ones(1, device=gpu).item()
+    except RuntimeError as error:
+        cause = str(error).partition("\n")[0]
+        return f"{build} cannot use {gpu} ({cause}); free its memory, install a torch built for it"
+    return None
+
+
+def has_bf16(gpu: torch.device) -> bool:
+    return bool(torch.cuda.get_device_properties(gpu).major >= 8)
+
+
 def choose_dtype(
-    settings: Settings, device: torch.device, saved: torch.dtype | None, *, in_c: bool = False
+    settings: Settings,
+    device: torch.device,
+    saved: torch.dtype | None,
+    family: str,
+    *,
+    in_c: bool = False,
 ) -> torch.dtype | None:
-    """None is the checkpoint's own."""
+    """None is the checkpoint's own. `family` is its model type, or its GGUF architecture."""
+    if device.type != "cpu":
+        dtype = _DTYPES.get(settings.torch_dtype or "fp16")
+        overflows = (dtype or saved) == torch.float16 and _OVERFLOWS_FP16.match(family)
+        return _in_place_of_fp16(settings, device, family) if overflows else dtype
     if settings.torch_dtype:
         return _DTYPES.get(settings.torch_dtype)
-    if device.type != "cpu":
-        return torch.float16
     # The C kernels widen bf16 for free. Torch needs the CPU's help, or bf16 is slower than fp32.
     halves_are_fast = in_c or torch.cpu._is_avx512_bf16_supported()
     saved_in_halves = saved in (torch.float16, torch.bfloat16)
@@ -59,20 +98,13 @@ def weight_limits(settings: Settings, device: torch.device) -> Limits | None:
     return {place: given.get(place, int(0.8 * size)) for place, size in free.items()}
 
 
-def cache_memory(settings: Settings, gpus: Collection[torch.device], one_context: int) -> int:
-    """Once the weights are in place."""
-    if gpus and not settings.cache_memory:
-        torch.cuda.empty_cache()  # what loading reserved would count as taken
-        # The rest is for activations, and for the copy made when the cache grows.
-        return int(0.7 * len(gpus) * min(torch.cuda.mem_get_info(gpu)[0] for gpu in gpus))
-    return cache_bytes(settings, one_context)
-
-
-def cache_pages(
-    settings: Settings, gpus: Collection[torch.device], context: int, page_bytes: int
-) -> int:
-    memory = cache_memory(settings, gpus, -(-context // PAGE_TOKENS) * page_bytes)
-    return min(whole_pages(memory, page_bytes), MOST_PAGES)
+def _in_place_of_fp16(settings: Settings, device: torch.device, family: str) -> torch.dtype:
+    if not has_bf16(device):
+        cause = f"{family} models overflow in fp16, and {device} has no bf16"
+        raise StartupError(f"{cause}; use --torch-dtype fp32")
+    level = logging.WARNING if settings.torch_dtype == "fp16" else logging.INFO
+    log.log(level, "%s models overflow in fp16, so this one runs in bf16", family)
+    return torch.bfloat16
 
 
 def _given_limits(settings: Settings, gpus: list[int]) -> Limits:

@@ -1,6 +1,5 @@
 """Finds files on disk or on the Hugging Face hub, and says in one line why a load failed."""
 
-import errno
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,6 +7,7 @@ from pathlib import Path
 
 from huggingface_hub import errors, snapshot_download
 
+from llmbus.backends.common.resources import is_out_of_memory
 from llmbus.protocol import LlmbusError, StartupError
 from llmbus.protocol.values import shorten
 
@@ -48,8 +48,7 @@ def _cause_and_cure(error: BaseException) -> str:
         return "no such folder or hub repository; check the name, and set HF_TOKEN if it is private"
     if "trust_remote_code" in text:
         return "it brings its own Python code; if you trust that, pass --trust-remote-code"
-    out_of_memory = "out of memory" in text or "allocate memory" in text
-    if out_of_memory or caused_by(MemoryError) or getattr(error, "errno", 0) == errno.ENOMEM:
+    if any(map(is_out_of_memory, chain)):
         return f"there is too little memory; {LESS_MEMORY}"
     if "offload_folder" in text:
         return "its weights do not fit in memory; pass --offload-folder, or try --bits 4"

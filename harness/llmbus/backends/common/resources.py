@@ -1,8 +1,10 @@
 """How many cores and how much memory this process may use, container limits included."""
 
+import errno
 import logging
 import math
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -16,7 +18,7 @@ from llmbus.settings import Settings
 log = logging.getLogger(__name__)
 
 _CGROUP = Path("/sys/fs/cgroup")
-_USUAL_CACHE_BYTES = 2 << 30
+USUAL_CACHE_BYTES = 2 << 30
 # A step that streams wait for. A token that adds no text makes its stream wait for two, which must
 # stay under 300 ms even if they run a fifth late.
 _STEP_SECONDS = 0.12
@@ -43,7 +45,7 @@ def free_memory(cgroup: Path = _CGROUP) -> int:
 
 def cache_bytes(settings: Settings, one_context: int) -> int:
     """On a CPU: 2 GiB, or one whole context if that is more, but at most half of what is free."""
-    return settings.cache_memory or min(max(_USUAL_CACHE_BYTES, one_context), free_memory() // 2)
+    return settings.cache_memory or min(max(USUAL_CACHE_BYTES, one_context), free_memory() // 2)
 
 
 def whole_pages(memory: int, page_bytes: int) -> int:
@@ -74,7 +76,21 @@ def step_budget(settings: Settings, *, on_cpu: bool) -> Budget:
     tokens, beside_streams, free_rows = (384, 8, 8) if on_cpu else (2048, 256, 64)
     free_rows = 0 if settings.no_speculation else free_rows
     return Budget(
-        settings.max_batch, tokens, beside_streams, settings.time_slice, free_rows, _STEP_SECONDS
+        settings.max_batch,
+        tokens,
+        beside_streams,
+        settings.time_slice,
+        free_rows,
+        _STEP_SECONDS,
+        scored_rows=None if on_cpu else 256,
+    )
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """torch, CUDA's libraries and Triton each say so in their own words."""
+    said = re.search("out of memory|allocate memory|ALLOC_FAILED", str(error))
+    return (
+        bool(said) or isinstance(error, MemoryError) or getattr(error, "errno", 0) == errno.ENOMEM
     )
 
 

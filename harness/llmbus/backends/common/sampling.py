@@ -10,6 +10,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from llmbus.backends.common import device_sampling
+from llmbus.backends.common.device_sampling import NO_TOKEN, Draw
 from llmbus.engine.jobs import Sampling, TokenScore
 
 # An operator's function: (all tokens so far, one row of logits) -> logits, or None if in place.
@@ -26,69 +28,86 @@ def penalise(row: Tensor, sampling: Sampling, tokens: Sequence[int], prompt_leng
     """Applies penalties and biases to one row of logits, in place."""
     first = 0 if sampling.repetition_in_prompt else prompt_length
     if sampling.repetition_penalty != 1 and len(tokens) > first:
-        seen = _on(row, list(set(tokens[first:])))
+        seen = on_device_of(row, list(set(tokens[first:])))
         values, penalty = row[seen], sampling.repetition_penalty
         row[seen] = torch.where(values < 0, values * penalty, values / penalty)
     if (sampling.presence_penalty or sampling.frequency_penalty) and len(tokens) > prompt_length:
         ids, counts = np.unique(tokens[prompt_length:], return_counts=True)
         penalties = sampling.presence_penalty + sampling.frequency_penalty * counts
-        row[_on(row, ids)] -= _on(row, penalties.astype(np.float32))
+        row[on_device_of(row, ids)] -= on_device_of(row, penalties.astype(np.float32))
     if bias := sampling.logit_bias:
-        row[_on(row, list(bias))] += _on(row, np.array(list(bias.values()), np.float32))
+        biases = np.array(list(bias.values()), np.float32)
+        row[on_device_of(row, list(bias))] += on_device_of(row, biases)
 
 
-def pick(
-    logits: Tensor, samplings: Sequence[Sampling], positions: Sequence[int]
-) -> list[int | None]:
-    """A token for each row; None for a row with a NaN, or with every token ruled out."""
+def pick(logits: Tensor, samplings: Sequence[Sampling], positions: Sequence[int]) -> Tensor:
+    """A token for each row, on the logits' device.
+
+    NO_TOKEN for a row with a NaN, or with every token ruled out.
+    """
     width = logits.shape[1]
     rows_by_k: dict[int, list[int]] = defaultdict(list)
     for row, sampling in enumerate(samplings):
         k = 1 if sampling.temperature < _GREEDY_BELOW else sampling.top_k
         rows_by_k[k if 0 < k < width else width].append(row)
 
-    tokens: list[int | None] = [None] * len(samplings)
+    choose = _on_host if logits.is_cpu else device_sampling.choose
+    tokens = logits.new_empty(len(logits), dtype=torch.long)
     for k, rows in rows_by_k.items():
-        values, ids = _best(logits if len(rows) == len(logits) else logits[_on(logits, rows)], k)
-        for index, row in enumerate(rows):
-            if math.isfinite(values[index].max()):
-                uniform = _uniform(samplings[row].seed, positions[row])
-                choice = 0 if k == 1 else _draw(values[index], samplings[row], uniform)
-                tokens[row] = int(ids[index, choice])
+        own = slice(None) if len(rows) == len(logits) else on_device_of(logits, rows)
+        draws = [Draw(samplings[r], _uniform(samplings[r].seed, positions[r])) for r in rows]
+        tokens[own] = choose(logits[own], k, draws)
     return tokens
 
 
-def score(logprobs: Tensor, tokens: Sequence[int], alternatives: int) -> list[TokenScore]:
-    """The log-probability of `tokens[i]` in row i, with that row's best alternatives."""
-    chosen = logprobs.gather(1, _on(logprobs, tokens)[:, None])[:, 0].tolist()
-    if not alternatives:
-        return [TokenScore(logprob) for logprob in chosen]
-    values, ids = (part.tolist() for part in logprobs.topk(min(alternatives, logprobs.shape[1])))
-    return [
-        TokenScore(
-            logprob, [pair for pair in zip(best, of_best, strict=True) if pair[1] > -math.inf]
-        )
-        for logprob, best, of_best in zip(chosen, ids, values, strict=True)
-    ]
+class Scores:
+    """The log-probability of `tokens[i]` in row i, with that row's best alternatives.
+
+    From a GPU they are copied in the background, so read them only after waiting for it.
+    """
+
+    def __init__(self, logprobs: Tensor, tokens: Tensor, alternatives: int) -> None:
+        chosen = logprobs.gather(1, tokens.clamp(min=0)[:, None])[:, 0]
+        best = logprobs.topk(min(alternatives, logprobs.shape[1])) if alternatives else ()
+        self._parts = [part.to("cpu", non_blocking=True) for part in (chosen, *best)]
+
+    def read(self) -> list[TokenScore]:
+        chosen, *best = (part.tolist() for part in self._parts)
+        if not best:
+            return [TokenScore(logprob) for logprob in chosen]
+        return [
+            TokenScore(logprob, [(i, v) for i, v in zip(ids, values, strict=True) if v > -math.inf])
+            for logprob, values, ids in zip(chosen, *best, strict=True)
+        ]
 
 
-def _on(like: Tensor, values: Any) -> Tensor:
+def on_device_of(like: Tensor, values: Any) -> Tensor:
     return torch.as_tensor(values).to(like.device, non_blocking=True)
 
 
+def _on_host(logits: Tensor, k: int, draws: Sequence[Draw]) -> Tensor:
+    tokens = []
+    for values, ids, (sampling, uniform) in zip(*_best(logits, k), draws, strict=True):
+        if math.isfinite(values.max()):
+            tokens.append(int(ids[0 if k == 1 else _draw(values, sampling, uniform)]))
+        else:
+            tokens.append(NO_TOKEN)
+    return torch.tensor(tokens)
+
+
 def _best(logits: Tensor, k: int) -> tuple[NDArray[np.float32], NDArray[np.int64]]:
-    """The k largest logits of each row and their ids, on the host."""
+    """The k largest logits of each row and their ids."""
     rows, width = logits.shape
     if k == width:
-        return logits.cpu().numpy(), np.broadcast_to(np.arange(width), (rows, width))
-    if logits.is_cpu and k == 1:
+        return logits.numpy(), np.broadcast_to(np.arange(width), (rows, width))
+    if k == 1:
         host = logits.numpy()
         ids = host.argmax(1)
         return host[np.arange(rows), ids, None], ids[:, None]
     block = math.gcd(width, 64)
-    if not logits.is_cpu or block < 16 or k * block * 4 > width:
+    if block < 16 or k * block * 4 > width:
         values, found = logits.topk(k)
-        return values.cpu().numpy(), found.cpu().numpy()
+        return values.numpy(), found.numpy()
     # `topk` is scalar code and `amax` is vectorised. The k best lie in the k best blocks.
     blocks = logits.view(rows, -1, block)
     best_blocks = blocks.amax(2).topk(k).indices

@@ -1,11 +1,8 @@
 """Divides --cache-memory between the pages of whole texts, and windows or recurrent states."""
 
-from collections.abc import Collection
 from dataclasses import dataclass, replace
 
-import torch
-
-from llmbus.backends.common.devices import MOST_PAGES, cache_memory
+from llmbus.backends.common.cache_memory import MOST_PAGES, Demand, cache_memory
 from llmbus.backends.common.resources import whole_pages
 from llmbus.engine.batch import CacheSpec
 from llmbus.engine.states import DRAFT_SLOTS, FEWEST_SLOTS, SLOTS_A_SEQUENCE
@@ -28,9 +25,7 @@ class Needs:
     short_limit: int = 0  # likewise
 
 
-def size_cache(
-    settings: Settings, gpus: Collection[torch.device], context: int, needs: Needs
-) -> CacheSpec:
+def size_cache(settings: Settings, demand: Demand, context: int, needs: Needs) -> CacheSpec:
     context_pages = -(-context // PAGE_TOKENS)
     one_context = context_pages * needs.page
     if needs.state:
@@ -40,7 +35,7 @@ def size_cache(
         unit, least = needs.window_page, most_held(needs.window, PAGE_TOKENS)
         wanted = least * settings.max_batch
     extra = min(wanted * unit, max(_USUAL_BYTES, least * unit, one_context // 2))
-    memory = cache_memory(settings, gpus, one_context + extra)
+    memory = cache_memory(settings, demand, one_context + extra)
 
     # Pages come first, up to a whole context or a quarter of the memory, but leave a quarter.
     for_pages = max(one_context, min(memory // 4, settings.max_batch * one_context))

@@ -20,6 +20,7 @@ from llmbus.backends.common.vocabulary import load_tokenizer, tokenizer_files
 from llmbus.backends.common.wrapped import text_name
 from llmbus.backends.interface import NotFused
 from llmbus.backends.native.families import spec_of
+from llmbus.backends.native.families.fields import unwrap
 from llmbus.backends.native.source import Stored, place_tensors
 from llmbus.backends.native.spec import ModelSpec
 from llmbus.kernels.formats import FLOATS, FORMATS
@@ -46,6 +47,7 @@ class Checkpoint:
         if self._config.get("quantization_config"):
             raise NotFused("the weights were quantized by another library")
         self.spec = spec_of(self._config)
+        self.family = str(unwrap(self._config)[0]["model_type"])
 
         weights = self._weight_files()
         # For one tensor at a time: a mapping is slow to make, and what it has read stays in memory.

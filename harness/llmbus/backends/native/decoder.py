@@ -7,12 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from llmbus.backends.common.cache_memory import Demand
 from llmbus.backends.native.cache_size import Needs
 from llmbus.backends.native.lora import Lora, LowRank, net_update
 from llmbus.backends.native.program import Cached, Product, Program
 from llmbus.backends.native.rope import Rotation
 from llmbus.backends.native.spec import LinearSpec
 from llmbus.backends.native.store import Matrices
+from llmbus.engine.batch import CacheSpec
 from llmbus.kernels.formats import Matrix
 from llmbus.kernels.interface import Batch, Kernels, Step
 from llmbus.kernels.operations import Attention, Experts, Linear
@@ -29,23 +31,54 @@ class FusedDecoder:
         self, program: Program, matrices: Matrices, kernels: Kernels[Any], device: torch.device
     ) -> None:
         self.kernels = kernels
-        self._device = device
+        self.device = device
         self._program = program
         self._spec = spec = program.spec
         self._matrices = matrices
+        self.dtype = program.floats.dtype
 
-        self._head = self._prepare(Product((spec.head,)))
-        self._embedding = self._head if spec.tied else self._prepare(Product((spec.embedding,)))
+        self.head = self._prepare(Product((spec.head,)))
+        self._embedding = self.head if spec.tied else self._prepare(Product((spec.embedding,)))
         self._per_layer = spec.per_layer and self._prepare(Product((spec.per_layer.table,)))
+        self.tables: list[Any] = [self._embedding, *filter(None, [self._per_layer])]
+        self.vocabulary = spec.vocabulary
         # Those with a cache are prepared once its size is known.
-        self.steps: list[Step[Any]] = [
+        self._steps: list[Step[Any]] = [
             step if isinstance(step.op, Cached) else replace(step, op=self._prepare(step.op))
             for step in program.steps
         ]
         self._rotations = [Rotation(*each, device) for each in program.ropes]
-        tables = [spec.per_layer.table.inputs] if spec.per_layer else []
-        self.widths = [spec.embedding.inputs, *tables, *(each.width for each in self._rotations)]
+        per_layer = [spec.per_layer.table.inputs] if spec.per_layer else []
+        self.widths = [spec.embedding.inputs, *per_layer, *(each.width for each in self._rotations)]
         self.needs = self._needs()
+
+    def with_caches(self, cache: CacheSpec) -> list[Step[Any]]:
+        """Its steps, each time with new memory."""
+        writers: dict[int, Any] = {}  # by layer
+
+        def prepare(cached: Cached) -> Any:
+            if not isinstance(op := cached.op, Attention):
+                return self.kernels.prepare(op, cache.states)
+            pages = cache.window_pages if op.window else cache.pages
+            prepared = self.kernels.prepare(op, pages, shared=writers.get(cached.layer))
+            writers.setdefault(cached.layer, prepared)
+            return prepared
+
+        return [
+            replace(step, op=prepare(step.op)) if isinstance(step.op, Cached) else step
+            for step in self._steps
+        ]
+
+    def demand(self, context: int) -> Demand:
+        def width(product: Product) -> int:
+            linear = product.linears[0]
+            outputs = sum(size for _, size in linear.modules)
+            return (product.chosen or 1) * (linear.inputs * (2 if linear.gate else 1) + outputs)
+
+        widest = max(width(s.op) for s in self._program.steps if isinstance(s.op, Product))
+        a_token = max((2 * a.kv_heads * a.head_dim for a in self._spec.attentions), default=0)
+        gathered = a_token * self.dtype.itemsize * context if self.kernels.name == "torch" else 0
+        return Demand({self.device: 1}, widest + sum(self.widths), self.vocabulary, gathered)
 
     def inputs(self, tokens: Sequence[int], batch: Batch, long: Sequence[bool]) -> list[Tensor]:
         """The given registers. `long` is that of each piece."""
@@ -55,18 +88,20 @@ class FusedDecoder:
         if inputs := self._spec.per_layer:
             scale = inputs.norm.shape[0] ** 0.5
             given.append(self.kernels.weight_rows(self._per_layer, tokens).mul_(scale))
-        positions = torch.from_numpy(batch.positions[:, None]).to(self._device, non_blocking=True)
+        positions = torch.from_numpy(batch.positions[:, None]).to(self.device, non_blocking=True)
         long_rows = None
         if any(long):
             lengths = torch.from_numpy(batch.starts).diff()
             long_rows = torch.tensor(long).repeat_interleave(lengths)[:, None]
-            long_rows = long_rows.to(self._device, non_blocking=True)
+            long_rows = long_rows.to(self.device, non_blocking=True)
         return given + [rotation.at(positions, long_rows) for rotation in self._rotations]
 
     def logits(self, hidden: Tensor, rows: list[int]) -> Tensor:
+        if not rows:
+            return hidden[:0, :0]
         if rows != list(range(len(hidden))):
-            hidden = hidden[torch.tensor(rows).to(self._device, non_blocking=True)]
-        logits = _times(self.kernels.linear(self._head, hidden), self._spec.logit_scale)
+            hidden = hidden[torch.tensor(rows).to(self.device, non_blocking=True)]
+        logits = _times(self.kernels.linear(self.head, hidden), self._spec.logit_scale)
         cap = self._spec.logit_cap
         return logits.div_(cap).tanh_().mul_(cap) if cap else logits
 
@@ -85,9 +120,7 @@ class FusedDecoder:
         self, product: Product, terms: Sequence[LowRank], rank: int
     ) -> Iterator[tuple[Linear, Linear]]:
         for linear, term in zip(product.linears, terms, strict=True):
-            reduce, expand = (
-                Matrix.of(half.to(self._program.floats.dtype)) for half in term.padded(rank)
-            )
+            reduce, expand = (Matrix.of(half.to(self.dtype)) for half in term.padded(rank))
             yield self._linear(linear, [reduce], None), Linear([expand])
 
     def _prepare(self, op: Any) -> Any:
@@ -110,7 +143,7 @@ class FusedDecoder:
 
     def _needs(self) -> Needs:
         needs = Needs()
-        for op in (step.op.op for step in self.steps if isinstance(step.op, Cached)):
+        for op in (step.op.op for step in self._steps if isinstance(step.op, Cached)):
             if not isinstance(op, Attention):
                 needs.state += self.kernels.unit_bytes(op)
             elif op.kv_inputs and op.window:

@@ -34,7 +34,8 @@ class GgufSource:
             if tensor.type not in FORMATS:
                 raise NotFused(f"it lacks the type {tensor.type}, which {shorten(name)} has")
         header = Header(file)
-        self.spec, self._family = spec_of_gguf(header)
+        self.spec, self._kind = spec_of_gguf(header)
+        self.family = header.architecture
 
         stored = {name: Stored(FORMATS[t.type], t.shape) for name, t in header.tensors.items()}
         self._places = place_tensors(self.spec, stored, self._keys_of)
@@ -43,7 +44,7 @@ class GgufSource:
         self._offsets = {vector.name: vector.offset for vector in self.spec.vectors}
         self._interleaved = {  # module -> the size of its heads
             module: attention.head_dim
-            for attention in (self.spec.attentions if self._family.GGUF_INTERLEAVES else ())
+            for attention in (self.spec.attentions if self._kind.GGUF_INTERLEAVES else ())
             for module, _ in attention.qkv.modules[:2]
         }
 
@@ -82,7 +83,7 @@ class GgufSource:
         if layer := _IN_A_LAYER.fullmatch(name):
             prefix, name = f"blk.{layer[1]}.", _EXPERT.sub("", layer[2])
         module, _, kind = name.rpartition(".")
-        names = self._family.GGUF_NAMES
+        names = self._kind.GGUF_NAMES
         if name in names:
             return [prefix + names[name]]
         return [f"{prefix}{each}.{kind}" for each in names[module].split()]

@@ -5,39 +5,52 @@ from typing import Any
 
 import torch
 
-from llmbus.backends.common.devices import choose_device, weight_limits
+from llmbus.backends.common.devices import choose_device, has_bf16, weight_limits, why_unusable
 from llmbus.backends.common.hub import LESS_MEMORY
 from llmbus.backends.common.resources import free_memory
 from llmbus.backends.interface import NotFused
-from llmbus.kernels.in_torch import TorchKernels
+from llmbus.backends.native.decoder import FusedDecoder
 from llmbus.kernels.interface import Kernels
 from llmbus.protocol import StartupError
+from llmbus.protocol.values import shorten
 from llmbus.settings import KernelName, Settings
 
 log = logging.getLogger(__name__)
 
+_PACKED = 1.05  # the most that a GGUF file's weights grow in our layouts
 _NOT_BUILT = "the C kernels were not built (install gcc, then reinstall llmbus)"
 
 
-def device_for(settings: Settings, *, gguf: bool) -> torch.device:
-    """On a GPU, integer weights run in plain torch, which other libraries beat."""
-    no_kernels = NotFused("it has no integer kernels for a GPU")
-    if gguf and settings.device == "auto":
-        if not settings.insists_on_fused and _llamacpp_has_gpu():
-            raise NotFused("llama.cpp was built for a GPU")
+def leave_to_llamacpp(settings: Settings) -> None:
+    """A GGUF file, if that was built for a GPU, which torch may not even see."""
+    if settings.device != "cpu" and not settings.insists_on_fused and _llamacpp_has_gpu():
+        raise NotFused("llama.cpp was built for a GPU")
+
+
+def device_for(settings: Settings, gguf_bytes: int | None) -> torch.device:
+    """Under `auto`, a GGUF file that the Triton kernels cannot run stays with those in C."""
+    may_stay = gguf_bytes is not None and settings.device == "auto"
+    if may_stay and settings.kernels not in ("auto", "triton"):
         return torch.device("cpu")
-    if gguf and settings.device != "cpu" and not settings.insists_on_fused:
-        raise no_kernels  # without asking torch, which may not see a GPU that llama.cpp does
     device = choose_device(settings)
-    if device.type != "cpu" and settings.bits and not settings.insists_on_fused:
-        raise no_kernels
+    if device.type == "cpu":
+        return device
+    if settings.bits and gguf_bytes is None and not settings.insists_on_fused:
+        raise NotFused("--bits on a GPU means bitsandbytes, without --quantizer native")
+    limits = weight_limits(settings, device) if may_stay else None
+    if gguf_bytes and limits and (_PACKED * gguf_bytes > limits[0] or not has_bf16(device)):
+        log.warning("%s is too small or too old for the file, so it runs on the CPU", device)
+        return torch.device("cpu")
     return device
 
 
-def choose_kernels(settings: Settings, device: torch.device, *, integers: bool) -> Kernels[Any]:
+def c_kernels(settings: Settings, device: torch.device, *, integers: bool) -> Kernels[Any] | None:
+    """None if it is to run in torch or Triton."""
     name: KernelName = settings.kernels
-    if name == "torch" or (name == "auto" and device.type != "cpu"):
-        return TorchKernels(device)
+    if name == "triton" and device.type != "cuda":
+        raise StartupError("--kernels triton needs --device cuda")
+    if name in ("torch", "triton") or (name == "auto" and device.type != "cpu"):
+        return None
     if device.type != "cpu":
         raise StartupError(f"--kernels {name} needs --device cpu")
     try:
@@ -48,17 +61,34 @@ def choose_kernels(settings: Settings, device: torch.device, *, integers: bool) 
         if integers and not settings.insists_on_fused:
             raise NotFused(_NOT_BUILT) from None
         log.warning("%s, so this is the slower path, in torch", _NOT_BUILT)
-        return TorchKernels(device)
+        return None
     usable = instruction_sets()
     if name != "auto" and name not in usable:
         raise StartupError(f"this CPU lacks --kernels {name}; it has {', '.join(usable)}")
     return CKernels(usable[0] if name == "auto" else name)
 
 
+def use_triton(settings: Settings, decoder: FusedDecoder) -> bool:
+    """Puts those kernels in the place of the torch ones, if the two agree on this very GPU."""
+    try:
+        from llmbus.backends.native.self_check import checked_kernels
+
+        decoder.kernels = checked_kernels(decoder)
+    except Exception as error:
+        log.debug("the Triton kernels failed", exc_info=True)
+        cause = shorten(" ".join(str(error).split()), 300) or type(error).__name__
+        # After a stray address, CUDA fails every call until the process ends.
+        if settings.kernels == "triton" or why_unusable(decoder.device):
+            raise StartupError(f"the Triton kernels failed: {cause}; use --kernels torch") from None
+        log.warning("the Triton kernels failed, so a slower path runs the model: %s", cause)
+        return False
+    return True
+
+
 def check_room(settings: Settings, device: torch.device, size: int, *, gguf: bool) -> None:
     """Without this, the system would kill the process and leave no message."""
     if limits := weight_limits(settings, device):
-        if len(limits) > 2 and not settings.insists_on_fused:
+        if len(limits) > 2 and not (gguf or settings.insists_on_fused):
             raise NotFused("the weights are spread over several GPUs")
         if size > limits["cpu" if device.type == "cpu" else device.index or 0]:
             raise NotFused(f"the weights do not fit on {device}")

@@ -38,6 +38,7 @@ from llmbus.backends.native.source import Source, Vectors
 from llmbus.backends.native.spec import ModelSpec
 from llmbus.engine.jobs import Adapter
 from llmbus.kernels.formats import Floats
+from llmbus.kernels.in_torch import TorchKernels
 from llmbus.protocol import StartupError
 from llmbus.settings import Settings
 
@@ -51,15 +52,17 @@ def load(settings: Settings) -> Model:
     torch.set_num_threads(thread_count(settings))
     processors = import_processors(settings)
     gguf = is_gguf(settings.model)
-    device = hardware.device_for(settings, gguf=gguf)
+    if gguf:
+        hardware.leave_to_llamacpp(settings)
     disk = disk_cache(settings)
     with explained(settings.model):
         source: Source = GgufSource(find_gguf(settings.model)) if gguf else Checkpoint(settings)
         spec = source.spec
         context = _context(settings, spec)
-        kernels = hardware.choose_kernels(settings, device, integers=gguf or bool(settings.bits))
-        in_c = kernels.name != "torch"
-        precision = choose_precision(settings, source, device, in_c=in_c)
+        gguf_bytes = sum(file.stat().st_size for file in source.files) if gguf else None
+        device = hardware.device_for(settings, gguf_bytes)
+        in_c = hardware.c_kernels(settings, device, integers=gguf or bool(settings.bits))
+        precision = choose_precision(settings, source, device, in_c=bool(in_c))
         vectors = Vectors(source)
         packer = Packer(source, vectors, precision.of_weights)
         hardware.check_room(settings, device, packer.size, gguf=gguf)
@@ -69,14 +72,20 @@ def load(settings: Settings) -> Model:
 
         # Rounding to integers would lose most of an update, so those weights stay as they are.
         merged = None if precision.quantized else loras.pop(None, None)
-        if in_c:
+        if in_c or (disk and precision.quantized):  # which takes long to pack
             matrices = store.in_memory(source, packer, merged, disk)
         else:
             matrices = store.one_by_one(packer, merged)
         program = Program(spec, vectors, precision.cache, context)
-        decoder = FusedDecoder(program, matrices, kernels, device)
-        gpus = [device] if device.type == "cuda" else []
-        cache = size_cache(settings, gpus, context, decoder.needs)
+        decoder = FusedDecoder(program, matrices, in_c or TorchKernels(device), device)
+        wants_triton = device.type == "cuda" and settings.kernels != "torch"
+        failed = wants_triton and not hardware.use_triton(settings, decoder)
+        if failed and gguf and settings.device == "auto":  # torch is slow on integer weights
+            del decoder
+            torch.cuda.empty_cache()
+            return load(replace(settings, device="cpu"))
+        kernels = decoder.kernels
+        cache = size_cache(settings, decoder.demand(context), context, decoder.needs)
         runner = FusedRunner(decoder, replace(cache, message_ends=tokenizer.eos_ids))
 
     def load_adapter(folder: Path) -> Adapter:
@@ -107,7 +116,7 @@ def load(settings: Settings) -> Model:
             "backend": "transformers" if settings.backend == "transformers" else "native",
             "path": f"fused/{kernels.name}",
             "dtype": dtype,
-            "device": f"cuda:{device.index or 0}" if gpus else str(device),
+            "device": str(device),
             "weight_bytes": packer.size,
         },
     )

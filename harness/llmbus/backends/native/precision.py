@@ -39,7 +39,7 @@ def choose_precision(
         raise StartupError(f"{settings.model} is quantized already; leave out --bits")
     quantized = has_integers or bool(settings.bits)
     saved = next((f.dtype for f in formats if isinstance(f, Floats)), torch.float16)
-    floats = FLOATS[choose_dtype(settings, device, saved, in_c=in_c) or saved]
+    floats = FLOATS[choose_dtype(settings, device, saved, source.family, in_c=in_c) or saved]
     unset = settings.torch_dtype in (None, "auto")
     if in_c and unset and (quantized or isinstance(source, GgufSource)):
         # Rounding keys and values to bf16 would lose as much again as 8-bit weights do.

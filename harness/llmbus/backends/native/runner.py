@@ -1,14 +1,10 @@
 """Computes a step on the fused decoder, over pages of keys and values and slots of state."""
 
-from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
-import torch
-
 from llmbus.backends.common.runner import StepResult
 from llmbus.backends.native.decoder import FusedDecoder, PreparedLora
-from llmbus.backends.native.program import Cached
 from llmbus.engine.batch import CacheSpec, Span, StepBatch
 from llmbus.engine.jobs import Job
 from llmbus.kernels.interface import Batch, Piece, Update
@@ -19,12 +15,10 @@ class FusedRunner:
     def __init__(self, decoder: FusedDecoder, cache: CacheSpec) -> None:
         self.cache = cache
         self._decoder = decoder
-        self._paged: dict[int, Any] = {}  # by layer, the attentions that write to pages
-        self._windowed: dict[int, Any] = {}  # and those that write to window pages
-        steps = [
-            replace(step, op=self._with_cache(step.op)) if isinstance(step.op, Cached) else step
-            for step in decoder.steps
-        ]
+        steps = decoder.with_caches(cache)
+        writers = [s.op for s in steps if isinstance(s.op.op, Attention) and s.op.op.kv_inputs]
+        self._paged = [each for each in writers if not each.op.window]
+        self._windowed = [each for each in writers if each.op.window]
         self._program = decoder.kernels.link(steps, decoder.widths)
 
     def admit(self, job: Job) -> None:
@@ -40,7 +34,7 @@ class FusedRunner:
             (batch.window_copies, self._windowed),
         ):
             for source, target in copies:
-                for attention in attentions.values():
+                for attention in attentions:
                     kernels.copy_page(attention, source, target)
 
         ordered = sorted(batch.spans, key=lambda span: span.cache_key or "")
@@ -62,14 +56,4 @@ class FusedRunner:
         given = decoder.inputs(tokens, pieces, [span.long for span in ordered])
         hidden = kernels.run(self._program, pieces, given, updates)
         wanted = [row for s in batch.spans for row in range(ends[s] - s.logits, ends[s])]
-        return StepResult(decoder.logits(hidden, wanted) if wanted else torch.empty(0, 0))
-
-    def _with_cache(self, cached: Cached) -> Any:
-        op, kernels = cached.op, self._decoder.kernels
-        if not isinstance(op, Attention):
-            return kernels.prepare(op, self.cache.states)
-        writers = self._windowed if op.window else self._paged
-        pages = self.cache.window_pages if op.window else self.cache.pages
-        prepared = kernels.prepare(op, pages, shared=writers.get(cached.layer))
-        writers.setdefault(cached.layer, prepared)
-        return prepared
+        return StepResult(decoder.logits(hidden, wanted))

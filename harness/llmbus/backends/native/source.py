@@ -30,6 +30,10 @@ class Source(Protocol):
     def spec(self) -> ModelSpec: ...
 
     @property
+    def family(self) -> str:
+        """Its model type, or its GGUF architecture."""
+
+    @property
     def formats(self) -> Mapping[str, Format]:
         """That each of the spec's tensors is stored in."""
 

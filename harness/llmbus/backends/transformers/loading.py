@@ -45,7 +45,7 @@ def load(settings: Settings) -> Model:
         for name in saved.keys() - {None}:
             check_tokens(settings, saved[name], tokenizer)
         context = _context(settings, config, tokenizer)
-        dtype = choose_dtype(settings, device, config.dtype)
+        dtype = choose_dtype(settings, device, config.dtype, config.get_text_config().model_type)
         keys = (key for adapter in saved.values() for key in adapter.weights)
         whole = any(".model.language_model." in key for key in keys)  # as it was trained
         model = weights.load_weights(settings, config, device, dtype, whole=whole)

@@ -1,7 +1,8 @@
 """Every other model: its own forward and its own cache, with requests taking turns.
 
 It is driven as `generate` drives it, the whole prompt at once and then a token at a time, since
-that is all that recurrent models and remote code can be trusted with.
+that is all that recurrent models and remote code can be trusted with. A plain decoder reads a long
+prompt in parts, so that its attention scores fit in memory.
 """
 
 import copy
@@ -17,14 +18,17 @@ from torch import Tensor
 from llmbus.backends.common.adapter_files import SavedAdapter
 from llmbus.backends.common.runner import StepResult
 from llmbus.backends.transformers import probe
-from llmbus.backends.transformers.placement import input_device
+from llmbus.backends.transformers.placement import LayerCache, input_device, layer_devices
 from llmbus.backends.transformers.through_peft import PeftSwitch
 from llmbus.engine.batch import CacheSpec, Span, StepBatch
 from llmbus.engine.jobs import Adapter, Job
 from llmbus.kernels.interface import PAGE_TOKENS
+from llmbus.kernels.paged_attention import SCORE_BYTES, WORKING_BYTES
 
 log = logging.getLogger(__name__)
 
+ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
+_LONGEST_PART = 2048
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 
 
@@ -40,11 +44,12 @@ class _State:
         return replace(self, cache=copy.deepcopy(self.cache))
 
 
-def token_bytes(model: Any) -> int:
+def layer_caches(model: Any) -> list[LayerCache]:
     """As if every layer kept full keys and values, which few of these models exceed."""
     config = model.config.get_text_config()
     width = model.get_input_embeddings().weight.shape[1]
-    return int(2 * getattr(config, "num_hidden_layers", 32) * width * model.dtype.itemsize)
+    devices = layer_devices(model, getattr(config, "num_hidden_layers", 32))
+    return [LayerCache(device, 2 * width * model.dtype.itemsize) for device in devices]
 
 
 def short_rope_limit(model: Any) -> int | None:
@@ -63,10 +68,14 @@ class OwnCacheRunner:
         self._stale_at = short_rope_limit(model)
         self._states: dict[int, _State] = {}
         self._decoder_start = _decoder_start(model) if model.config.is_encoder_decoder else []
+        self._takes_parts = False  # several tokens at once, behind those in its cache
+        self._part_scores: int | None = None  # that a head may compute at once, if it keeps them
         forks = self._cache_works(forking=True)
         if not forks and not self._cache_works(forking=False):
             log.warning("the model has no usable cache, so each token recomputes the whole text")
             self._cache_name = None
+        if self._cache_name:
+            self._try_parts()
         # The pages only bound the memory.
         self.cache = CacheSpec(pages, PAGE_TOKENS, forks=forks, takes_chunks=False)
 
@@ -80,24 +89,45 @@ class OwnCacheRunner:
         for source, target in batch.forks:
             self._states[target] = self._states[source].fork()
         rows: dict[Span, Tensor] = {}
-        for group in self._switch.each(batch.spans):
+        # Prompts first, so that one that runs out of memory leaves the streams as they were.
+        for group in self._switch.each(sorted(batch.spans, key=lambda span: -len(span.tokens))):
             for span in group:
-                state = self._state_of(span)
+                state = self._take_state(span)
                 rows[span] = self._run(state, span.tokens_from(0), span.logits, span.adapter)
+                self._states[span.sequence] = state
         return StepResult(torch.cat([rows[span] for span in batch.spans]))
 
-    def _state_of(self, span: Span) -> _State:
-        state = self._states.get(span.sequence)
+    def _take_state(self, span: Span) -> _State:
+        """A forward that fails may spoil it, and then it is not put back."""
+        state = self._states.pop(span.sequence, None)
         # A fork has its source's tokens, but an encoder may have read more or fewer of them.
-        if state is None or state.prompt_length != span.prompt_length:
-            state = self._states[span.sequence] = _State(span.prompt_length)
-        return state
+        fits = state and state.prompt_length == span.prompt_length
+        return state if state and fits else _State(span.prompt_length)
 
     def _run(
         self, state: _State, tokens: list[int], rows: int, adapter: Adapter | None = None
     ) -> Tensor:
         """The logits after each of the last `rows` tokens."""
         whole = isinstance(adapter, SavedAdapter) and adapter.reads_whole_input
+        follows_on = state.seen == len(self._decoded(state, tokens)) - rows
+        follows_on &= rows == 1 or self._takes_parts
+        if state.cache is None or not follows_on or state.seen == self._stale_at:
+            state.cache, state.seen = None, 0
+        while self._part_scores and not whole:
+            part = self._part_scores // min(len(tokens), state.seen + _LONGEST_PART)
+            end = state.seen + max(2, min(_LONGEST_PART, part))
+            if end >= len(tokens) - rows:
+                break
+            self._forward(state, tokens[:end], 1, whole=False)
+        return self._forward(state, tokens, rows, whole=whole)
+
+    def _decoded(self, state: _State, tokens: list[int]) -> list[int]:
+        if not self._decoder_start:
+            return tokens
+        return [*self._decoder_start, *tokens[state.prompt_length :]]
+
+    def _forward(self, state: _State, tokens: list[int], rows: int, *, whole: bool) -> Tensor:
+        """Of the tokens that `state` has not seen."""
         cache_name = None if whole else self._cache_name
         inputs: dict[str, Any] = {"use_cache": bool(cache_name), "return_dict": True}
         ids_name = "input_ids"
@@ -108,11 +138,7 @@ class OwnCacheRunner:
             else:
                 state.encoded = state.encoded or self._model.get_encoder()(self._tensor(source))
                 inputs["encoder_outputs"] = state.encoded
-            tokens, ids_name = [*self._decoder_start, *tokens[len(source) :]], "decoder_input_ids"
-
-        follows_on = rows == 1 and state.seen == len(tokens) - 1
-        if state.cache is None or not follows_on or state.seen == self._stale_at:
-            state.cache, state.seen = None, 0
+            tokens, ids_name = self._decoded(state, tokens), "decoder_input_ids"
         inputs[ids_name] = self._tensor(tokens[state.seen :])
         if cache_name:
             inputs[cache_name] = state.cache
@@ -147,8 +173,37 @@ class OwnCacheRunner:
             return False
         return state.cache is not None and probe.agree(self._model, torch.cat(rows), expected)
 
+    @torch.inference_mode()
+    def _try_parts(self) -> None:
+        state, whole = _State(prompt_length=2), _State(prompt_length=2)
+        config = self._model.config.get_text_config()
+        try:
+            if not _is_plain_decoder(self._model):
+                return
+            scores = WORKING_BYTES // SCORE_BYTES // config.num_attention_heads
+            expected = self._forward(whole, probe.TOKENS, 3, whole=False)
+            self._forward(state, probe.TOKENS[:-3], 1, whole=False)
+            found = self._forward(state, probe.TOKENS, 3, whole=False)
+        except Exception:
+            log.debug("the model cannot read a prompt in parts", exc_info=True)
+            return
+        self._takes_parts = probe.agree(self._model, found, expected)
+        # torch's own attention keeps no scores, unless it is given a mask.
+        masks = getattr(config, "sliding_window", None) or getattr(config, "alibi", None)
+        if self._takes_parts and (masks or config._attn_implementation == "eager"):
+            self._part_scores = scores
+
     def _tensor(self, values: Sequence[int]) -> Tensor:
         return torch.tensor([list(values)]).to(self._device, non_blocking=True)
+
+
+def _is_plain_decoder(model: Any) -> bool:
+    """Of attention alone, and with a rope that does not depend on the length of the text."""
+    config = model.config.get_text_config()
+    kinds = set(getattr(config, "layer_types", None) or ())
+    rope = (getattr(config, "rope_parameters", None) or {}).get("rope_type")
+    unusual = model.config.is_encoder_decoder or model.is_remote_code()
+    return kinds <= ATTENTION_LAYERS and not unusual and rope not in ("longrope", "dynamic")
 
 
 def _decoder_start(model: Any) -> list[int]:

@@ -1,6 +1,5 @@
 """Any attention decoder, through its own forward, with our paged attention plugged in."""
 
-import inspect
 from typing import Any
 
 import torch
@@ -9,8 +8,8 @@ from transformers import AttentionInterface
 
 from llmbus.backends.common.runner import StepResult
 from llmbus.backends.transformers import probe
-from llmbus.backends.transformers.own_cache import short_rope_limit
-from llmbus.backends.transformers.placement import input_device
+from llmbus.backends.transformers.own_cache import ATTENTION_LAYERS, short_rope_limit
+from llmbus.backends.transformers.placement import LayerCache, input_device
 from llmbus.backends.transformers.through_peft import PeftSwitch
 from llmbus.engine.batch import CacheSpec, Span, StepBatch
 from llmbus.engine.jobs import Job
@@ -33,16 +32,14 @@ class _Step:
     def __init__(self, pieces: list[Piece], caches: list[PagedCache], pages: int) -> None:
         self.plan = Plan(Batch(pieces))
         self.windows: list[int | None] = []
-        self.token_bytes = 0
-        self._caches = caches
+        self.caches = caches
         self._pages = pages
 
-    def next_cache(self, window: int | None, token_bytes: int) -> PagedCache:
+    def next_cache(self, window: int | None, key: Tensor, value: Tensor) -> PagedCache:
         self.windows.append(window)
-        self.token_bytes += token_bytes
-        if len(self._caches) < len(self.windows):
-            self._caches.append(PagedCache(self._pages))
-        return self._caches[len(self.windows) - 1]
+        if len(self.caches) < len(self.windows):
+            self.caches.append(PagedCache(self._pages, key, value))
+        return self.caches[len(self.windows) - 1]
 
 
 def _attention(
@@ -61,9 +58,10 @@ def _attention(
     if unknown or attention_mask is not None:
         raise NotPageable(f"its attention takes {', '.join(unknown) or 'a mask of its own'}")
     query, key, value = (part[0].transpose(0, 1) for part in (query, key, value))
-    cache = step.next_cache(sliding_window, key[0].nbytes + value[0].nbytes)
+    key = key.to(value.dtype)
+    cache = step.next_cache(sliding_window, key, value)
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    cache.write(step.plan, key.to(value.dtype), value)
+    cache.write(step.plan, key, value)
     out = cache.attend(step.plan, query.to(value.dtype), scale, sliding_window, softcap)
     return out[None], None
 
@@ -81,15 +79,15 @@ def _is_set(value: object) -> bool:
 AttentionInterface.register(_NAME, _attention)
 
 
-def plug_in(model: Any, context: int) -> int:
-    """Switches the model to paged attention and returns its bytes of cache a token."""
+def plug_in(model: Any, context: int) -> list[LayerCache]:
+    """Switches the model to paged attention."""
     config = model.config.get_text_config()
     kinds = getattr(config, "layer_types", None) or []
     if model.config.is_encoder_decoder:
         raise NotPageable("it is an encoder-decoder")
     if model.is_remote_code():
         raise NotPageable("it runs remote code")
-    if set(kinds) - {"full_attention", "sliding_attention"}:
+    if set(kinds) - ATTENTION_LAYERS:
         raise NotPageable("it has layers other than attention")
     if not model._supports_attention_backend or getattr(config, "num_kv_shared_layers", None):
         raise NotPageable("its attention cannot be replaced")
@@ -112,7 +110,10 @@ def plug_in(model: Any, context: int) -> int:
     except Exception as error:
         model.set_attn_implementation(before)
         raise NotPageable(" ".join(str(error).split())) from None
-    return step.token_bytes
+    return [
+        LayerCache(each.keys.device, each.keys[0].nbytes + each.values[0].nbytes)
+        for each in step.caches
+    ]
 
 
 @torch.inference_mode()
@@ -134,11 +135,14 @@ def _forward(model: Any, step: _Step, tokens: list[int], wanted: list[int]) -> T
         for values in (tokens, step.plan.positions)
     )
     inputs = {"input_ids": ids[None], "position_ids": positions[None], "use_cache": False}
-    if "logits_to_keep" in inspect.signature(type(model).forward).parameters:
-        # A list, because hooks would move a tensor to the first GPU, away from the last layer.
-        logits: Tensor = model(**inputs, logits_to_keep=wanted, **{_STEP: step}).logits[0]
-    else:
-        logits = model(**inputs, **{_STEP: step}).logits[0, wanted]
+
+    def keep_wanted(_head: Any, arguments: tuple[Tensor, ...]) -> Tensor:
+        """Here, since only the head's input says which GPU the indices must be on."""
+        hidden = arguments[0]
+        return hidden[:, torch.tensor(wanted).to(hidden.device, non_blocking=True)]
+
+    with model.get_output_embeddings().register_forward_pre_hook(keep_wanted):
+        logits: Tensor = model(**inputs, **{_STEP: step}).logits[0]
     return logits.float()
 
 
@@ -148,6 +152,8 @@ class PagedRunner:
         self._model = model
         self._switch = switch
         self._caches: list[PagedCache] = []
+        with torch.inference_mode():  # so that a cache too large for a GPU fails at start-up
+            _forward(model, _Step([Piece(0, 1, [0])], self._caches, pages), [0], [0])
 
     def admit(self, job: Job) -> None:
         self._switch.install(job.adapter)

@@ -7,9 +7,11 @@ from typing import Any
 
 from llmbus.backends.common.adapter_files import SavedAdapter
 from llmbus.backends.common.adapters import BASE
-from llmbus.backends.common.devices import cache_pages
+from llmbus.backends.common.cache_memory import MOST_PAGES, cache_memory
+from llmbus.backends.common.resources import whole_pages
 from llmbus.backends.common.runner import Runner
 from llmbus.backends.transformers import own_cache, paged
+from llmbus.backends.transformers.placement import LayerCache, demand
 from llmbus.backends.transformers.through_peft import PeftSwitch
 from llmbus.engine.jobs import Adapter
 from llmbus.kernels.interface import PAGE_TOKENS
@@ -41,11 +43,11 @@ def choose_path(settings: Settings, model: Any, context: int, saved: _Saved) -> 
     try:
         if any(adapter.reads_whole_input for adapter in saved.values()):
             raise paged.NotPageable("an adapter reads the input as a whole")
-        pages = _pages(settings, model, context, paged.plug_in(model, context) * PAGE_TOKENS)
+        pages = _pages(settings, model, context, paged.plug_in(model, context))
         name, runner = "paged", paged.PagedRunner(model, switch, pages)
         log.info("running the model's own forward with paged attention")
     except paged.NotPageable as reason:
-        pages = _pages(settings, model, context, own_cache.token_bytes(model) * PAGE_TOKENS)
+        pages = _pages(settings, model, context, own_cache.layer_caches(model))
         name, runner = "own cache", own_cache.OwnCacheRunner(model, switch, pages)
         log.info("requests take turns on the model's own cache, because %s", reason)
 
@@ -73,6 +75,8 @@ def _install(
     return {**saved} if exclusive else {None: None, BASE: None, **saved}
 
 
-def _pages(settings: Settings, model: Any, context: int, page_bytes: int) -> int:
-    gpus = {parameter.device for parameter in model.parameters() if parameter.is_cuda}
-    return cache_pages(settings, gpus, context, page_bytes)
+def _pages(settings: Settings, model: Any, context: int, layers: list[LayerCache]) -> int:
+    page_bytes = PAGE_TOKENS * sum(layer.token_bytes for layer in layers)
+    one_context = -(-context // PAGE_TOKENS) * page_bytes
+    memory = cache_memory(settings, demand(model, layers, context), one_context)
+    return min(whole_pages(memory, page_bytes), MOST_PAGES)

@@ -1,11 +1,19 @@
-"""Which devices hold the weights."""
+"""Which devices hold the weights, and what else they need room for."""
 
-from typing import Any
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 
+from llmbus.backends.common.cache_memory import Demand
 from llmbus.backends.common.devices import weight_limits
 from llmbus.settings import Settings
+
+
+class LayerCache(NamedTuple):
+    device: torch.device
+    token_bytes: int
 
 
 def placement(settings: Settings, device: torch.device) -> dict[str, Any]:
@@ -26,3 +34,33 @@ def input_device(model: Any) -> torch.device:
     """Offloaded weights have no device; their hooks move the input to where they compute."""
     weight = model.get_input_embeddings().weight
     return torch.device("cpu" if weight.is_meta else weight.device)
+
+
+def layer_devices(model: Any, count: int) -> list[torch.device]:
+    """Where each of its layers computes. One that is offloaded does so on the first GPU, if any."""
+    stacks = [m for m in model.modules() if isinstance(m, torch.nn.ModuleList) and len(m) == count]
+    first = min((p.device for p in model.parameters() if p.is_cuda), key=str, default=None)
+    weights = [next(layer.parameters(), None) for layer in stacks[0]] if stacks else [None] * count
+    usual = first or input_device(model)
+    return [each.device if each is not None and each.is_cuda else usual for each in weights]
+
+
+def demand(model: Any, layers: Sequence[LayerCache], context: int) -> Demand:
+    shares = Counter[torch.device]()
+    for layer in layers:
+        shares[layer.device] += layer.token_bytes
+    config = model.config.get_text_config().to_dict()
+
+    def largest(*fields: str) -> int:
+        """A field may have a value for each layer."""
+        values = (config.get(field) or 1 for field in fields)
+        return max(max(each) if isinstance(each, list | tuple) else each for each in values)
+
+    vocabulary, hidden = model.get_input_embeddings().weight.shape
+    inner = max(4 * hidden, largest("intermediate_size", "ffn_dim", "d_ff"))
+    widest = hidden + 2 * inner * largest("num_experts_per_tok", "moe_topk")
+    moved = 4 * hidden * inner if getattr(model, "hf_quantizer", None) else 0
+    if {"cpu", "disk"} & set(places(model)):
+        moved = model.dtype.itemsize * hidden * max(vocabulary, inner)
+    gathered = context * max(layer.token_bytes for layer in layers)
+    return Demand(shares, widest, vocabulary, gathered, moved)

@@ -1,0 +1,49 @@
+"""The draws of `sampling.py` for a GPU: all rows at once, and without waiting for it."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from llmbus.engine.jobs import Sampling
+
+NO_TOKEN = -1
+_LOGITS_AT_ONCE = 1 << 22  # a draw takes some 50 bytes for each
+
+
+class Draw(NamedTuple):
+    sampling: Sampling
+    uniform: float
+
+
+def choose(logits: Tensor, k: int, draws: Sequence[Draw]) -> Tensor:
+    """Among each row's k best tokens."""
+    if k == 1:
+        best, best_ids = logits.max(1)
+        return best_ids.where(best.isfinite(), NO_TOKEN)
+    values, ids = logits.topk(k) if k < logits.shape[1] else (logits, None)
+    step = max(1, _LOGITS_AT_ONCE // k)
+    firsts = range(0, len(draws), step)
+    choices = torch.cat([_draw(values[i : i + step], draws[i : i + step]) for i in firsts])
+    tokens = choices if ids is None else ids.gather(1, choices)
+    return tokens[:, 0].where(values.amax(1).isfinite(), NO_TOKEN)
+
+
+def _draw(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+    numbers = [(each.temperature, each.top_p, each.min_p, uniform) for each, uniform in draws]
+    table = torch.tensor(numbers, dtype=torch.float64).to(logits.device, non_blocking=True)
+    temperature, top_p, floor, uniform = table.split(1, dim=1)
+    weights = ((logits - logits.amax(1, keepdim=True)) / temperature).exp()
+    if any(each.sampling.top_p < 1 for each in draws):
+        descending = weights.sort(descending=True).values
+        smallest = descending.gather(1, _reaching(descending, top_p, side="left"))
+        floor = floor.maximum(smallest.where(top_p < 1, 0))
+    return _reaching(weights.where(weights >= floor, 0), uniform, side="right")
+
+
+def _reaching(weights: Tensor, share: Tensor, side: str) -> Tensor:
+    """The index where each row's running sum reaches that share of its whole."""
+    running = weights.cumsum(1)
+    found = torch.searchsorted(running, share * running[:, -1:], side=side)
+    return found.clamp(max=weights.shape[1] - 1)  # as after a NaN

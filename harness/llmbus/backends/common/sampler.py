@@ -1,0 +1,180 @@
+"""Reads a step's logits into each job's next tokens: edit, pick, and check against the draft."""
+
+import logging
+from collections.abc import Sequence as Many
+from dataclasses import dataclass, field
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from llmbus.backends.common.constraints import Cursor, Grammar
+from llmbus.backends.common.device_sampling import NO_TOKEN
+from llmbus.backends.common.resources import is_out_of_memory
+from llmbus.backends.common.sampling import LogitsProcessor, Scores, on_device_of, penalise, pick
+from llmbus.engine.batch import Span
+from llmbus.engine.drafts import Drafter
+from llmbus.engine.jobs import Job
+from llmbus.engine.sequences import Sequence
+from llmbus.protocol import RequestError
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Task:
+    """A job that has not ended."""
+
+    sequence: Sequence
+    cursor: Cursor | None = None
+    cached: int | None = None  # tokens of the prompt that were never computed, once it has begun
+
+    def start(self) -> None:
+        """From the sequence's tokens, whatever a step that failed had added to them."""
+        sequence, job = self.sequence, self.sequence.job
+        if isinstance(job.constraint, Grammar):
+            self.cursor = job.constraint.follow(sequence.tokens[len(job.prompt) :], job.stop_ids)
+        if job.score_from is None:
+            sequence.drafter = Drafter(self.cursor.forced) if self.cursor else Drafter()
+
+
+@dataclass
+class Progress:
+    """What one span's rows of logits have yielded so far."""
+
+    task: Task
+    span: Span
+    first_row: int
+    logprobs: Tensor | None  # the model's own, of those rows
+    tokens: list[int] = field(default_factory=list)
+    scores: list[Scores] = field(default_factory=list)  # of those, and perhaps of rows after them
+    finish: Literal["stop", "length"] | None = None
+    error: RequestError | None = None
+
+    @property
+    def job(self) -> Job:
+        return self.task.sequence.job
+
+    @property
+    def row(self) -> int:
+        """The one that yields the next token."""
+        return self.first_row + len(self.tokens)
+
+    @property
+    def position(self) -> int:
+        """Of that row."""
+        return self.span.end - self.span.logits + len(self.tokens)
+
+    def accept(self, token: int) -> bool:
+        """Whether the next row counts too, since the guess that it was computed behind is right."""
+        if token == NO_TOKEN:
+            self.error = no_token()
+            return False
+        sequence, cursor = self.task.sequence, self.task.cursor
+        self.tokens.append(token)
+        stops = token in self.job.stop_ids
+        if cursor and not stops:
+            cursor.advance(token)
+        if stops or (cursor and cursor.complete):
+            self.finish = "stop"
+        elif len(sequence.tokens) + len(self.tokens) >= sequence.limit:
+            self.finish = "length"
+        if self.finish or (cursor and cursor.is_slow):
+            return False
+        return tuple(self.tokens) == sequence.draft[: len(self.tokens)]
+
+
+class Sampler:
+    def __init__(self, vocabulary: int, processors: Many[LogitsProcessor]) -> None:
+        self._vocabulary = vocabulary
+        self._processors = processors
+
+    def sample(self, going: list[Progress], logits: Tensor) -> None:
+        """Returns once the device has done all that it was given, even if none is going."""
+        if logits.shape[1] > self._vocabulary:
+            logits[:, self._vocabulary :] = -torch.inf  # ids that no text stands for
+        while going := self._round(going, logits):
+            pass
+
+    def _round(self, going: list[Progress], logits: Tensor) -> list[Progress]:
+        """Waits once for the device. Returns those that have further rows."""
+        counts = [(each, self._ready_rows(each, logits)) for each in going]
+        rows = [(each, ahead) for each, count in counts for ahead in range(count)]
+        picked = pick(
+            _rows(logits, [each.row + ahead for each, ahead in rows]),
+            [each.job.sampling for each, _ in rows],
+            [each.position + ahead for each, ahead in rows],
+        )
+        first = 0
+        for each, count in counts:
+            if count and (job := each.job).branches:
+                each.scores.append(
+                    Scores(logits[each.row][None], picked[first][None], job.branches)
+                )
+            elif count and each.logprobs is not None:
+                own = each.logprobs[len(each.tokens) :][:count]
+                each.scores.append(Scores(own, picked[first : first + count], job.logprobs or 0))
+            first += count
+        picked = picked.to("cpu", non_blocking=True)
+        if not logits.is_cpu:
+            torch.cuda.current_stream(logits.device).synchronize()
+
+        tokens, further = iter(picked.tolist()), []
+        for each, count in counts:
+            if count and all(map(each.accept, [next(tokens) for _ in range(count)])):
+                further.append(each)
+        return further
+
+    def _ready_rows(self, progress: Progress, logits: Tensor) -> int:
+        """Edits its next rows for this round, and says how many.
+
+        A row behind a draft waits for the round after the guess is accepted. But on a GPU a round
+        costs more than a wasted row, so all go at once where the edit needs only the tokens.
+        """
+        draft = progress.task.sequence.draft
+        at_once = not (logits.is_cpu or progress.task.cursor or self._processors)
+        count = progress.span.logits if at_once else 1
+        for ahead in range(count):
+            before = draft[: len(progress.tokens) + ahead]
+            if error := self._edit(progress, logits[progress.row + ahead], before):
+                progress.error = error
+                return 0
+        return count
+
+    def _edit(self, progress: Progress, row: Tensor, drafted: Many[int]) -> RequestError | None:
+        job, cursor = progress.job, progress.task.cursor
+        if job.branches and progress.logprobs is not None:
+            # Beams add up log-probabilities, so those are what is edited.
+            row[: self._vocabulary] = progress.logprobs[0, : self._vocabulary]
+        tokens = progress.task.sequence.tokens
+        if drafted:
+            tokens = [*tokens, *drafted]
+        penalise(row, job.sampling, tokens, len(job.prompt))
+        try:
+            for processor in self._processors:
+                if (edited := processor(tuple(tokens), row)) is not None:
+                    row.copy_(edited)
+            if cursor:
+                row.masked_fill_(on_device_of(row, cursor.forbidden(len(row))), -torch.inf)
+        except RequestError as error:
+            return error
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            log.exception("a logits processor failed")
+            return RequestError("internal", f"a logits processor failed: {error!r}")
+        return None
+
+
+def _rows(logits: Tensor, rows: list[int]) -> Tensor:
+    """A view where the rows are adjacent, as they mostly are."""
+    if not rows:
+        return logits[:0]
+    if rows[-1] - rows[0] == len(rows) - 1:
+        return logits[rows[0] : rows[-1] + 1]
+    return logits[on_device_of(logits, rows)]
+
+
+def no_token() -> RequestError:
+    cause = "the logits hold a NaN (try --torch-dtype bf16), or every token is ruled out"
+    return RequestError("internal", f"no token can be chosen: {cause}")

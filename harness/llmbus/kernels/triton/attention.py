@@ -1,0 +1,278 @@
+"""Paged attention in three launches: rotate and store, attend to parts of the keys, and merge.
+
+Scores never leave a program, so its memory does not grow with the context.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from llmbus.kernels.interface import PAGE_TOKENS
+from llmbus.kernels.operations import Attention
+from llmbus.kernels.paged_attention import PagedCache
+from llmbus.kernels.triton.layout import Layout
+
+_PAGE = tl.constexpr(PAGE_TOKENS)
+_MOST_PARTS = 16
+_TILE_BYTES = 16 << 10  # of queries, of keys or of values. The smaller GPUs have 99 KiB for all
+_NO_WINDOW = 1 << 30
+
+
+def attend(
+    op: Attention,
+    cache: PagedCache,
+    layout: Layout,
+    x: Tensor,
+    rotation: Tensor | None,
+    processors: int,
+) -> Tensor:
+    rows, dtype = len(x), op.format.dtype
+    # A tile's sides are powers of two.
+    height, width = triton.next_power_of_2(op.heads), max(16, triton.next_power_of_2(op.head_dim))
+    sizes = {"HEADS": op.heads, "DIM": op.head_dim, "WIDTH": width}
+    tables = layout.window_tables if op.window else layout.tables
+    where = layout.positions, layout.pieces, tables, layout.pages
+
+    query = x.new_empty(rows, op.heads, op.head_dim, dtype=dtype)
+    _store[rows,](
+        x,
+        rotation,
+        op.query_norm,
+        op.key_norm,
+        query,
+        cache.keys,
+        cache.values,
+        *where,
+        float(op.epsilon),
+        HALF=0 if rotation is None else rotation.shape[1] // 2,
+        KV_HEADS=op.kv_heads,
+        KV_INPUTS=op.kv_inputs,
+        VALUE_NORM=op.value_norm,
+        GATED=op.gated,
+        HEIGHT=height,
+        KV_HEIGHT=triton.next_power_of_2(op.kv_heads),
+        **sizes,
+        num_warps=8,
+    )
+
+    # Few rows cannot keep a GPU busy, unless each one's keys are divided among programs.
+    parts = max(1, min(_MOST_PARTS, 4 * processors // (rows * op.kv_heads)))
+    sums = x.new_empty(rows, parts, op.heads, op.head_dim, dtype=torch.float32)
+    masses = x.new_empty(rows, parts, op.heads, dtype=torch.float32)
+    fitting = max(16, min(64, _TILE_BYTES // (width * dtype.itemsize)))
+    group = triton.next_power_of_2(op.heads // op.kv_heads)
+    _attend[rows, op.kv_heads, parts](
+        query,
+        cache.keys,
+        cache.values,
+        *where,
+        layout.starts,
+        sums,
+        masses,
+        float(op.scale),
+        op.window or _NO_WINDOW,
+        KV_HEADS=op.kv_heads,
+        QUERIES=max(group, fitting if layout.long_pieces else 16),
+        KEYS=fitting,
+        **sizes,
+        num_stages=2,
+    )
+
+    out = x.new_empty(rows, op.heads * op.head_dim, dtype=dtype)
+    gates = x if op.gated else None
+    _merge[rows,](sums, masses, gates, x.stride(0), out, parts, HEIGHT=height, **sizes, num_warps=8)
+    return out
+
+
+@triton.jit
+def _store(
+    x: tl.tensor,
+    rotation: tl.tensor | None,
+    query_norm: tl.tensor | None,
+    key_norm: tl.tensor | None,
+    query: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    positions: tl.tensor,
+    pieces: tl.tensor,
+    tables: tl.tensor,
+    pages: tl.tensor,
+    epsilon: tl.tensor,
+    HALF: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    KV_INPUTS: tl.constexpr,
+    VALUE_NORM: tl.constexpr,
+    GATED: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    KV_HEIGHT: tl.constexpr,
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    piece = tl.load(pieces + row)
+    if piece < 0:
+        return
+    STEP: tl.constexpr = (1 + GATED) * DIM
+    x += row * (HEADS * STEP + KV_INPUTS * KV_HEADS * DIM)
+    heads, lanes, inside = _heads(HEADS, HEIGHT, DIM, WIDTH)
+    out = _turned(x + heads * STEP, lanes, inside, query_norm, rotation, row, epsilon, HALF, DIM)
+    if rotation is not None:
+        out *= tl.load(rotation + row * (2 * HALF + 1) + 2 * HALF)
+    tl.store(query + (row * HEADS + heads) * DIM + lanes, out, inside)
+
+    if KV_INPUTS:
+        heads, lanes, inside = _heads(KV_HEADS, KV_HEIGHT, DIM, WIDTH)
+        slot = _slots(pages + tl.load(tables + piece), tl.load(positions + row), True)
+        places = (slot * KV_HEADS + heads) * DIM + lanes
+        raw = x + HEADS * STEP + heads * DIM
+        key = _turned(raw, lanes, inside, key_norm, rotation, row, epsilon, HALF, DIM)
+        tl.store(keys + places, key, inside)
+        value = tl.load(raw + (KV_INPUTS - 1) * KV_HEADS * DIM + lanes, inside, 0).to(tl.float32)
+        if VALUE_NORM:
+            value *= tl.rsqrt(tl.sum(value * value, 1)[:, None] / DIM + epsilon)
+        tl.store(values + places, value, inside)
+
+
+@triton.jit
+def _turned(
+    heads: tl.tensor,
+    lanes: tl.tensor,
+    inside: tl.tensor,
+    norm: tl.tensor | None,
+    rotation: tl.tensor | None,
+    row: tl.tensor,
+    epsilon: tl.tensor,
+    HALF: tl.constexpr,
+    DIM: tl.constexpr,
+) -> tl.tensor:
+    """Normalised, then rotated. `heads` points at the start of each."""
+    low, turns = lanes < HALF, lanes < 2 * HALF
+    partners = tl.where(low, lanes + HALF, lanes - HALF)
+    own = tl.load(heads + lanes, inside, 0).to(tl.float32)
+    other = tl.load(heads + partners, inside & turns, 0).to(tl.float32)
+    if norm is not None:
+        size = tl.rsqrt(tl.sum(own * own, 1)[:, None] / DIM + epsilon)
+        own *= size * tl.load(norm + lanes, lanes < DIM, 0)
+        other *= size * tl.load(norm + partners, turns, 0)
+    if rotation is not None:
+        cosines = rotation + row * (2 * HALF + 1) + tl.minimum(lanes, partners)
+        cos, sin = tl.load(cosines, turns, 1), tl.load(cosines + HALF, turns, 0)
+        own = own * cos + tl.where(low, -other, other) * sin
+    return own
+
+
+@triton.jit(do_not_specialize=["window"])
+def _attend(
+    query: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    positions: tl.tensor,
+    pieces: tl.tensor,
+    tables: tl.tensor,
+    pages: tl.tensor,
+    starts: tl.tensor,
+    sums: tl.tensor,
+    masses: tl.tensor,
+    scale: tl.tensor,
+    window: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    QUERIES: tl.constexpr,
+    KEYS: tl.constexpr,
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    """A tile has the heads that share these keys, of as many rows of one piece as it can hold.
+
+    Gives each one's mean of the values, and the logarithm of its softmax's denominator.
+    """
+    GROUP: tl.constexpr = HEADS // KV_HEADS
+    ROWS: tl.constexpr = QUERIES // GROUP
+    row, kv_head, part = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    piece = tl.load(pieces + row)
+    if piece < 0:
+        return
+    if (row - tl.load(starts + piece)) % ROWS != 0:  # it is in the tile of an earlier row
+        return
+    count = tl.minimum(ROWS, tl.load(starts + piece + 1) - row)
+    position, table = tl.load(positions + row), pages + tl.load(tables + piece)
+    tile, lanes = tl.arange(0, QUERIES), tl.arange(0, WIDTH)[None, :]
+    later, heads = tile // GROUP, kv_head * GROUP + tile % GROUP
+    rows, live = (row + later).to(tl.int64), later < count
+    inside = live[:, None] & (lanes < DIM)
+    q = tl.load(query + (rows * HEADS + heads)[:, None] * DIM + lanes, inside, 0)
+
+    oldest, parts = tl.maximum(position + 1 - window, 0), tl.num_programs(2)
+    share = tl.cdiv(position + count - oldest, parts * KEYS) * KEYS
+    begin = oldest + part * share
+    end = tl.minimum(begin + share, position + count)
+    top = tl.full((QUERIES,), -1e30, tl.float32)  # finite, since a row may see none of this part
+    mass = tl.zeros((QUERIES,), tl.float32)
+    total = tl.zeros((QUERIES, WIDTH), tl.float32)
+    for first in range(begin, end, KEYS):
+        seen = first + tl.arange(0, KEYS)
+        places = (_slots(table, seen, seen < end) * KV_HEADS + kv_head)[:, None] * DIM + lanes
+        written = (seen < end)[:, None] & (lanes < DIM)
+        k = tl.load(keys + places, written, 0)
+        scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
+        distance = (position + later)[:, None] - seen[None, :]
+        visible = (distance >= 0) & (distance < window) & (seen < end)[None, :]
+        scores = tl.where(visible, scores, -float("inf"))
+        higher = tl.maximum(top, tl.max(scores, 1))
+        weights, fade = tl.exp(scores - higher[:, None]), tl.exp(top - higher)
+        v = tl.load(values + places, written, 0)
+        total = tl.dot(weights.to(v.dtype), v, total * fade[:, None], input_precision="ieee")
+        top, mass = higher, mass * fade + tl.sum(weights, 1)
+
+    mass = tl.where(mass == 0, 1, mass)
+    results = (rows * parts + part) * HEADS + heads
+    tl.store(sums + results[:, None] * DIM + lanes, total / mass[:, None], inside)
+    tl.store(masses + results, top + tl.log(mass), live)
+
+
+@triton.jit(do_not_specialize=["parts"])
+def _merge(
+    sums: tl.tensor,
+    masses: tl.tensor,
+    gates: tl.tensor | None,
+    stride: tl.tensor,
+    out: tl.tensor,
+    parts: tl.tensor,
+    HEIGHT: tl.constexpr,
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    heads, lanes, inside = _heads(HEADS, HEIGHT, DIM, WIDTH)
+    top, mass = tl.full(heads.shape, -1e30, tl.float32), tl.zeros(heads.shape, tl.float32)
+    total = tl.zeros(inside.shape, tl.float32)
+    for part in range(parts):
+        results = (row * parts + part) * HEADS + heads
+        own = tl.load(masses + results, heads < HEADS, 0)
+        higher = tl.maximum(top, own)
+        weight, fade = tl.exp(own - higher), tl.exp(top - higher)
+        total = total * fade + weight * tl.load(sums + results * DIM + lanes, inside, 0)
+        top, mass = higher, mass * fade + weight
+    total /= mass
+    if gates is not None:
+        gate = tl.load(gates + row * stride + (2 * heads + 1) * DIM + lanes, inside, 0)
+        total *= tl.sigmoid(gate.to(tl.float32))
+    tl.store(out + (row * HEADS + heads) * DIM + lanes, total, inside)
+
+
+@triton.jit
+def _heads(
+    COUNT: tl.constexpr, HEIGHT: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr
+) -> tl.tensor:
+    """The indices of a tile of whole heads, and which of them exist."""
+    heads = tl.arange(0, HEIGHT)[:, None]
+    lanes = tl.arange(0, WIDTH)[None, :]
+    return heads, lanes, (heads < COUNT) & (lanes < DIM)
+
+
+@triton.jit
+def _slots(table: tl.tensor, positions: tl.tensor, wanted: tl.tensor) -> tl.tensor:
+    return tl.load(table + positions // _PAGE, wanted, 0).to(tl.int64) * _PAGE + positions % _PAGE

@@ -1,0 +1,87 @@
+"""Replays a step of short pieces as one CUDA graph, where Python would launch hundreds of kernels.
+
+A graph reads fixed addresses and has a fixed size. So a step is copied into buffers and padded.
+"""
+
+import logging
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from llmbus.kernels.formats import round_up
+from llmbus.kernels.in_torch import Placed
+from llmbus.kernels.interface import Batch, Update
+from llmbus.kernels.triton.layout import Layout, encode, has_long_pieces
+
+log = logging.getLogger(__name__)
+
+MOST_ROWS = 256
+_MOST_PAGES = 1 << 20  # that a step's pieces name
+_MOST_GRAPHS = 64  # 20 sizes, for each adapter that runs alone
+
+Updates = Sequence[Update[Placed]]
+Forward = Callable[[Layout, Sequence[Tensor], Updates], Tensor]
+
+
+class _Captured(NamedTuple):
+    graph: torch.cuda.CUDAGraph
+    result: Tensor
+
+
+def can_replay(batch: Batch, updates: Updates) -> bool:
+    rows, pages = len(batch.positions), len(batch.pages) + len(batch.windowed.pages)
+    one_adapter = all(update.rows == rows for update in updates)
+    return rows <= MOST_ROWS and pages <= _MOST_PAGES and one_adapter and not has_long_pieces(batch)
+
+
+class Graphs:
+    def __init__(self, forward: Forward, widths: Sequence[int], device: torch.device) -> None:
+        self._forward = forward
+        self._given = [torch.zeros(MOST_ROWS, width, device=device) for width in widths]
+        size = len(encode(Batch([]), MOST_ROWS)) + _MOST_PAGES
+        self._numbers = torch.zeros(size, dtype=torch.int32, device=device)
+        self._graphs: OrderedDict[object, _Captured | None] = OrderedDict()
+
+    def run(self, batch: Batch, given: Sequence[Tensor], updates: Updates) -> Tensor:
+        """The result holds until the next call."""
+        used = len(batch.positions)
+        rows = round_up(used, 16) if used > 16 else 1 << (used - 1).bit_length()
+        numbers = encode(batch, rows)
+        self._numbers[: len(numbers)].copy_(numbers, non_blocking=True)
+        for buffer, values in zip(self._given, given, strict=True):
+            buffer[:used] = values
+        # Weakly, so that an adapter that is dropped leaves the GPU. All its updates go together.
+        key = rows, weakref.ref(updates[0].reduce) if updates else None
+        if captured := self._graphs.get(key):
+            self._graphs.move_to_end(key)
+            captured.graph.replay()
+            return captured.result[:used]
+
+        layout = Layout.over(self._numbers, rows, piece_count=rows, long_pieces=False)
+        padded = [replace(update, rows=rows) for update in updates]
+        forward = partial(self._forward, layout, [buffer[:rows] for buffer in self._given], padded)
+        result = forward()  # a capture computes nothing, and must find every kernel loaded
+        if key not in self._graphs:
+            self._graphs[key] = self._capture(forward)
+            if len(self._graphs) > _MOST_GRAPHS:
+                self._graphs.popitem(last=False)
+        return result[:used]
+
+    def _capture(self, forward: Callable[[], Tensor]) -> _Captured | None:
+        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream(self._numbers.device)
+        # They run one at a time, and so can share their memory.
+        pool = next((each.graph.pool() for each in self._graphs.values() if each), None)
+        try:
+            # The mode, since another thread may be loading an adapter.
+            with torch.cuda.graph(graph, pool, capture_error_mode="thread_local"):
+                return _Captured(graph, forward())
+        except RuntimeError as error:
+            log.warning("steps of one size will run without a CUDA graph: %.200s", error)
+            torch.cuda.set_stream(stream)  # a capture that cannot end leaves its own current
+            return None

@@ -1,0 +1,223 @@
+"""Matrix products that cuBLAS has not: over integer panels, and over the experts that rows chose.
+
+`c/formats.h` draws the panels. A tile of weights is widened to the rows' type as it is read, so
+activations are not rounded to 8 bits as they are on a CPU.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from llmbus.kernels.formats import Integers, Matrix
+
+FEW_ROWS = 32
+_FEW = {"ROWS": 16, "COLUMNS": 32, "DEPTH": 128}  # narrow, so that every processor reads weights
+_MANY = {"ROWS": 64, "COLUMNS": 64, "DEPTH": 64}
+
+
+class Groups(NamedTuple):
+    """A pair is a row and one of its choices."""
+
+    members: Tensor  # [experts, pairs]: the pairs of each expert come first
+    counts: Tensor
+    chosen: int
+
+
+def group(routing: Tensor, experts: int) -> Groups:
+    chosen = routing.shape[1] // 2
+    pairs = len(routing) * chosen
+    members = routing.new_empty(experts, pairs, dtype=torch.int32)
+    counts = routing.new_empty(experts, dtype=torch.int32)
+    _group[experts,](routing, members, counts, pairs, CHOSEN=chosen, BLOCK=512)
+    return Groups(members, counts, chosen)
+
+
+@triton.jit(do_not_specialize=["pairs"])
+def _group(
+    routing: tl.tensor,
+    members: tl.tensor,
+    counts: tl.tensor,
+    pairs: tl.tensor,
+    CHOSEN: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    expert, count = tl.program_id(0), 0
+    for first in range(0, pairs, BLOCK):
+        pair = first + tl.arange(0, BLOCK)
+        mine = tl.load(routing + pair + pair // CHOSEN * CHOSEN, pair < pairs, -1) == expert
+        before = count + tl.cumsum(mine.to(tl.int32), 0) - 1
+        tl.store(members + expert * pairs + before, pair, mine)
+        count += tl.sum(mine.to(tl.int32))
+    tl.store(counts + expert, count)
+
+
+def multiply(x: Tensor, weight: Tensor | Matrix, groups: Groups | None = None) -> Tensor:
+    """With groups, `weight` has a first dimension of experts, and the result a row for each pair.
+
+    `x` then has a row for each pair too, or one for all the pairs of a row.
+    """
+    stored = weight.panels if isinstance(weight, Matrix) else weight
+    outputs = weight.outputs if isinstance(weight, Matrix) else weight.shape[-2]
+    members, counts, chosen = groups or (None, None, 1)
+    rows = len(x) if members is None else members.shape[1]
+    tile = _FEW if rows <= FEW_ROWS * chosen else _MANY
+    out = x.new_empty(rows, outputs, dtype=torch.float32)
+    blocks = triton.cdiv(rows, tile["ROWS"]) if counts is None else len(counts)
+    _multiply[triton.cdiv(outputs, tile["COLUMNS"]), blocks](
+        x,
+        stored,
+        stored.stride(0),
+        members,
+        counts,
+        out,
+        rows,
+        rows // len(x),
+        outputs,
+        INPUTS=x.shape[1],
+        **_format(weight),
+        **tile,
+        num_stages=2,
+    )
+    return out
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _multiply(
+    x: tl.tensor,
+    weight: tl.tensor,
+    expert_stride: tl.tensor,
+    members: tl.tensor | None,
+    counts: tl.tensor | None,
+    out: tl.tensor,
+    rows: tl.tensor,
+    repeats: tl.tensor,
+    outputs: tl.tensor,
+    INPUTS: tl.constexpr,
+    BITS: tl.constexpr,
+    OFFSET: tl.constexpr,
+    NESTED: tl.constexpr,
+    HALVED: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
+    block = tl.program_id(1)  # of rows, or an expert
+    if counts is None:
+        begin, end = block * ROWS, tl.minimum(rows, (block + 1) * ROWS)
+    else:
+        begin, end = 0, tl.load(counts + block)
+        weight += block.to(tl.int64) * expert_stride
+    for first in range(begin, end, ROWS):
+        own = first + tl.arange(0, ROWS)
+        live = own < end
+        if members is not None:
+            own = tl.load(members + block * rows + own, live, 0)
+        own_rows = own.to(tl.int64)[:, None]
+        total = tl.zeros((ROWS, COLUMNS), tl.float32)
+        for depth in range(0, INPUTS, DEPTH):
+            lanes = depth + tl.arange(0, DEPTH)
+            left = x + own_rows // repeats * INPUTS + lanes[None, :]
+            left = tl.load(left, live[:, None] & (lanes[None, :] < INPUTS), 0)
+            if BITS:
+                right = _widened(
+                    weight, columns, outputs, depth, INPUTS, BITS, OFFSET, NESTED, HALVED, DEPTH
+                )
+            else:
+                inside = (lanes[:, None] < INPUTS) & (columns[None, :] < outputs)
+                right = tl.load(weight + columns[None, :] * INPUTS + lanes[:, None], inside, 0)
+            total = tl.dot(left, right.to(left.dtype), total, input_precision="ieee")
+        wanted = live[:, None] & (columns[None, :] < outputs)
+        tl.store(out + own_rows * outputs + columns[None, :], total, wanted)
+
+
+def look_up(weight: Matrix, ids: Tensor) -> Tensor:
+    out = ids.new_empty(len(ids), weight.inputs, dtype=torch.float32)
+    _look_up[len(ids), triton.cdiv(weight.inputs, 512)](
+        weight.panels, ids, out, weight.outputs, INPUTS=weight.inputs, **_format(weight), DEPTH=512
+    )
+    return out
+
+
+@triton.jit
+def _look_up(
+    panels: tl.tensor,
+    ids: tl.tensor,
+    out: tl.tensor,
+    outputs: tl.tensor,
+    INPUTS: tl.constexpr,
+    BITS: tl.constexpr,
+    OFFSET: tl.constexpr,
+    NESTED: tl.constexpr,
+    HALVED: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    row, depth = tl.program_id(0), tl.program_id(1) * DEPTH
+    column = tl.load(ids + row + tl.arange(0, 1))
+    values = _widened(panels, column, outputs, depth, INPUTS, BITS, OFFSET, NESTED, HALVED, DEPTH)
+    lanes = depth + tl.arange(0, DEPTH)[:, None]
+    tl.store(out + row * INPUTS + lanes, values, lanes < INPUTS)
+
+
+def _format(weight: Tensor | Matrix) -> dict[str, Any]:
+    floats = Integers("floats", bits=0)
+    format = weight.format if isinstance(weight, Matrix) else floats
+    assert isinstance(format, Integers)
+    return {key.upper(): value for key, value in vars(format).items() if key != "name"}
+
+
+@triton.jit
+def _widened(
+    panels: tl.tensor,
+    columns: tl.tensor,
+    outputs: tl.tensor,
+    depth: tl.tensor,
+    INPUTS: tl.constexpr,
+    BITS: tl.constexpr,
+    OFFSET: tl.constexpr,
+    NESTED: tl.constexpr,
+    HALVED: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> tl.tensor:
+    """fp32 [DEPTH, columns]. Places are counted in lines, of one element for each of 32 columns."""
+    GROUPS: tl.constexpr = (INPUTS + 31) // 32
+    # In lines of bytes:
+    HEADERS: tl.constexpr = NESTED * ((GROUPS + 7) // 8) * (1 + OFFSET) * 2
+    GROUP: tl.constexpr = 4 * BITS + (1 + HALVED + OFFSET) * (2 - NESTED)
+    quads = depth // 4 + tl.arange(0, DEPTH // 4)[:, None]
+    group, quad, lane = quads // 8, quads % 8, columns[None, :] % 32
+    inside = (group < GROUPS) & (columns[None, :] < outputs)
+    panel = (columns[None, :] // 32).to(tl.int64) * (HEADERS + GROUPS * GROUP) * 32
+    start = panel + (HEADERS + group * GROUP) * 32
+
+    planes = panels.to(tl.pointer_type(tl.int32)) + start // 4 + lane
+    if BITS == 8:
+        words = tl.load(planes + quad * 32, inside, 0)
+    else:
+        words = tl.load(planes + quad % 4 * 32, inside, 0) >> (quad // 4 * 4) & 0x0F0F0F0F
+        if BITS > 4:
+            bit = quad * (BITS - 4)
+            high = tl.load(planes + (4 + bit // 8) * 32, inside, 0) >> (bit % 8)
+            words |= (high & 0x01010101 * ((1 << (BITS - 4)) - 1)) << 4
+    codes = (words[:, None, :] >> (8 * tl.arange(0, 4)[None, :, None]) & 255).to(tl.float32)
+
+    halves = panels.to(tl.pointer_type(tl.float16)) + lane
+    if NESTED:
+        factors = panels.to(tl.pointer_type(tl.int8)) + start + BITS * 128 + lane
+    else:
+        factors = halves + start // 2 + BITS * 64
+    header = halves + panel // 2 + group // 8 * (1 + OFFSET) * 32
+    scale = tl.load(factors + HALVED * (quad // 4) * 32, inside, 0).to(tl.float32)
+    if NESTED:
+        scale *= tl.load(header, inside, 0).to(tl.float32)
+    if OFFSET:
+        offset = tl.load(factors + 32, inside, 0).to(tl.float32)
+        if NESTED:
+            offset *= tl.load(header + 32, inside, 0).to(tl.float32)
+        values = codes * scale[:, None, :] + offset[:, None, :]
+    else:
+        values = (codes - (1 << (BITS - 1))) * scale[:, None, :]
+    return tl.reshape(values, (DEPTH, columns.shape[0]))

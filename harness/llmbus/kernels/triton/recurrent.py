@@ -1,0 +1,175 @@
+"""Convolutions and the delta rule. A program takes a piece's rows in turn, and holds its state."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from llmbus.kernels.operations import Activation, Convolution, DeltaRule
+from llmbus.kernels.triton.layout import Layout
+from llmbus.kernels.triton.rowwise import blend
+
+_CHANNELS = 128
+_STRIP = 32  # columns of a head's state
+
+
+def convolve(op: Convolution, states: Tensor, layout: Layout, x: Tensor) -> Tensor:
+    channels, taps = op.weight.shape
+    out = x.new_empty(len(x), channels, dtype=torch.float32)
+    _convolve[layout.piece_count, triton.cdiv(channels, _CHANNELS)](
+        x,
+        x.stride(0),
+        op.weight,
+        op.bias,
+        states,
+        layout.starts,
+        layout.reads,
+        layout.writes,
+        out,
+        channels,
+        TAPS=taps,
+        GATED=op.gated,
+        RING=triton.next_power_of_2(taps),
+        BLOCK=_CHANNELS,
+    )
+    return out
+
+
+@triton.jit
+def _convolve(
+    x: tl.tensor,
+    stride: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor | None,
+    states: tl.tensor,
+    starts: tl.tensor,
+    reads: tl.tensor,
+    writes: tl.tensor,
+    out: tl.tensor,
+    channels: tl.tensor,
+    TAPS: tl.constexpr,
+    GATED: tl.constexpr,
+    RING: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """The latest inputs are kept in a ring, since registers cannot be shifted."""
+    piece = tl.program_id(0)
+    places = tl.arange(0, RING)[:, None]
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
+    inside = columns < channels
+    in_ring = inside & (places < TAPS)
+    slot = tl.load(reads + piece).to(tl.int64)
+    ring = tl.zeros((RING, BLOCK), tl.float32)
+    if slot >= 0:
+        past = states + (slot * (TAPS - 1) + places) * channels + columns
+        ring = tl.load(past, inside & (places < TAPS - 1), 0)
+    tl.debug_barrier()  # another thread may write what this one has just read
+    first = tl.load(starts + piece)
+    for row in range(first, tl.load(starts + piece + 1)):
+        taps = (places + TAPS - (row - first) % TAPS) % TAPS  # that each place meets
+        inputs = x + row * stride + columns
+        latest = tl.load(inputs, inside, 0).to(tl.float32)
+        if GATED:
+            latest *= tl.load(inputs + 2 * channels, inside, 0).to(tl.float32)
+        ring = tl.where(in_ring & (taps == TAPS - 1), latest, ring)
+        result = tl.sum(ring * tl.load(weight + columns * TAPS + taps, in_ring, 0), 0)[None, :]
+        if bias is not None:
+            result += tl.load(bias + columns, inside, 0)
+        if GATED:
+            result *= tl.load(inputs + channels, inside, 0).to(tl.float32)
+        else:
+            result *= tl.sigmoid(result)
+        tl.store(out + row * channels + columns, result, inside)
+        target = tl.load(writes + row).to(tl.int64)
+        if target >= 0:
+            saved = states + (target * (TAPS - 1) + taps - 1) * channels + columns
+            tl.store(saved, ring, in_ring & (taps > 0))
+
+
+def delta_rule(
+    op: DeltaRule, states: Tensor, layout: Layout, x: Tensor, other: Tensor, dtype: torch.dtype
+) -> Tensor:
+    width = op.heads * op.value_dim
+    _, gates, rest = other.split([x.shape[1], width, 2 * op.heads], dim=1)
+    out = x.new_empty(len(x), width, dtype=torch.float32)
+    _delta_rule[layout.piece_count, op.heads, triton.cdiv(op.value_dim, _STRIP)](
+        x,
+        rest,
+        rest.stride(0),
+        op.rates,
+        op.time_bias,
+        states,
+        layout.starts,
+        layout.reads,
+        layout.writes,
+        out,
+        op.key_dim**-0.5,
+        HEADS=op.heads,
+        KEY_HEADS=op.key_heads,
+        KEY_DIM=op.key_dim,
+        VALUE_DIM=op.value_dim,
+        TILED=op.tiled,
+        HEIGHT=triton.next_power_of_2(op.key_dim),
+        STRIP=_STRIP,
+    )
+    silu = Activation.SILU
+    return blend(out, dtype, norm=op.norm, epsilon=op.epsilon, gates=gates, activation=silu)
+
+
+@triton.jit
+def _delta_rule(
+    x: tl.tensor,
+    betas_and_times: tl.tensor,
+    stride: tl.tensor,
+    rates: tl.tensor,
+    time_bias: tl.tensor,
+    states: tl.tensor,
+    starts: tl.tensor,
+    reads: tl.tensor,
+    writes: tl.tensor,
+    out: tl.tensor,
+    scale: tl.tensor,
+    HEADS: tl.constexpr,
+    KEY_HEADS: tl.constexpr,
+    KEY_DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
+    TILED: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    STRIP: tl.constexpr,
+) -> None:
+    KEYS: tl.constexpr = KEY_HEADS * KEY_DIM
+    SLOT: tl.constexpr = HEADS * KEY_DIM * VALUE_DIM
+    piece, head = tl.program_id(0), tl.program_id(1)
+    key_head = head % KEY_HEADS if TILED else head // (HEADS // KEY_HEADS)
+    lanes, columns = tl.arange(0, HEIGHT), tl.program_id(2) * STRIP + tl.arange(0, STRIP)
+    is_lane, is_column = lanes < KEY_DIM, columns < VALUE_DIM
+    inside = is_lane[:, None] & is_column[None, :]
+    own = states + (head * KEY_DIM + lanes[:, None]) * VALUE_DIM + columns[None, :]
+    slot = tl.load(reads + piece).to(tl.int64)
+    state = tl.zeros((HEIGHT, STRIP), tl.float32)
+    if slot >= 0:
+        state = tl.load(own + slot * SLOT, inside, 0)
+    rate, bias = tl.load(rates + head), tl.load(time_bias + head)
+    for row in range(tl.load(starts + piece), tl.load(starts + piece + 1)):
+        inputs = x + row * (2 * KEYS + HEADS * VALUE_DIM)
+        query = _unit(inputs + key_head * KEY_DIM + lanes, is_lane) * scale
+        key = _unit(inputs + KEYS + key_head * KEY_DIM + lanes, is_lane)
+        value = tl.load(inputs + 2 * KEYS + head * VALUE_DIM + columns, is_column, 0)
+        beta = tl.sigmoid(tl.load(betas_and_times + row * stride + head).to(tl.float32))
+        time = tl.load(betas_and_times + row * stride + HEADS + head).to(tl.float32) + bias
+        softplus = tl.maximum(time, 0) + tl.log(1 + tl.exp(-tl.abs(time)))
+
+        state *= tl.exp(-rate * softplus)
+        state += key * (beta * (value - tl.sum(key * state, 0)))[None, :]
+        results = out + (row * HEADS + head) * VALUE_DIM + columns
+        tl.store(results, tl.sum(query * state, 0), is_column)
+        target = tl.load(writes + row).to(tl.int64)
+        if target >= 0:
+            tl.store(own + target * SLOT, state, inside)
+
+
+@triton.jit
+def _unit(pointers: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    """A column of length one."""
+    x = tl.load(pointers, inside, 0).to(tl.float32)
+    return (x * tl.rsqrt(tl.sum(x * x) + 1e-6))[:, None]

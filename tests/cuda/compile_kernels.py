@@ -1,0 +1,112 @@
+"""Compiles the Triton kernels at real models' sizes, for a GPU that is not there.
+
+`python -m tests.cuda.compile_kernels 80` prints what it compiled, as JSON. Nothing is launched.
+"""
+
+import json
+import sys
+from types import SimpleNamespace
+from unittest.mock import patch
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from llmbus.kernels.formats import BF16, F16, F32, INTEGERS, Q4_K, Floats, Matrix, packed_bytes
+from llmbus.kernels.in_triton import TritonKernels
+from llmbus.kernels.interface import Batch, Piece
+from llmbus.kernels.operations import (
+    Activation,
+    Attention,
+    Blend,
+    Combine,
+    Convolution,
+    DeltaRule,
+    Experts,
+    Gate,
+    Linear,
+    Router,
+)
+from llmbus.kernels.triton import products
+from llmbus.kernels.triton.layout import Layout
+
+META = torch.device("meta")
+START_UP = [[18, 19], [1, 2]]  # the lengths of the pieces that the start-up check runs
+LATER = [[1], [1] * 16, [1] * 64, [17], [2048], [500, 1, 1]]
+
+
+def vector(*shape):
+    return torch.empty(shape, device=META)
+
+
+def matrix(format, outputs, inputs):
+    size = packed_bytes(format, outputs, inputs)
+    return Matrix(format, outputs, inputs, torch.empty(size, dtype=torch.uint8, device=META))
+
+
+def operations():
+    """The type of the rows, the operation, and the widths of its inputs."""
+    for format in INTEGERS:
+        yield F16, Linear([matrix(format, 6144, 4096)], norm=vector(4096)), 4096
+    yield BF16, Linear([matrix(Q4_K, 1152, 6912)], gate=Activation.GELU), 2 * 6912
+    for format in F32, BF16, Q4_K:
+        floats = format if isinstance(format, Floats) else F16
+        linear = Linear([matrix(format, 2048, 768)], gate=Activation.SILU)
+        yield floats, Experts([linear] * 16, 8), 8 * 2 * 768, 16
+    yield F16, Attention(32, 8, 128, 0.1, F16), 48 * 128, 129  # Llama 3
+    yield F32, Attention(9, 3, 64, 0.1, F32, window=512), 15 * 64, 65
+    norms = {"query_norm": vector(256), "key_norm": vector(256)}
+    yield BF16, Attention(16, 2, 256, 0.1, BF16, **norms, gated=True), 36 * 256, 65  # Qwen3.5
+    yield BF16, Attention(32, 4, 512, 1, BF16, kv_inputs=1, value_norm=True), 36 * 512, 513
+    yield F16, Attention(8, 2, 96, 0.1, F16, kv_inputs=0), 8 * 96
+    yield F16, Convolution(vector(8192, 4)), 12352
+    yield BF16, Convolution(vector(2048, 3), vector(2048), gated=True), 3 * 2048
+    yield F16, DeltaRule(32, 16, 128, 128, vector(32), vector(32), vector(128), 0), 8192, 12352
+    yield F32, Router(256, 8), 256
+    yield F32, Router(32, 4, sigmoid=True, bias=vector(32), scales=vector(32)), 32
+    yield F32, Combine(8), 8 * 2048, 16
+    yield BF16, Blend(vector(5376), 1e-6), 5376
+    yield F16, Gate(Activation.SIGMOID, 0, 2048), 1, 2048
+
+
+def main(architecture):
+    triton.runtime.driver.set_active(
+        SimpleNamespace(
+            get_current_target=lambda: GPUTarget("cuda", architecture, 32),
+            get_current_device=lambda: 0,
+            get_current_stream=lambda device: 0,
+        )
+    )
+    compiled, run = {}, triton.JITFunction.run
+
+    def only_compile(kernel, *arguments, warmup, **options):
+        binary = run(kernel, *arguments, warmup=True, **options)
+        assert binary.asm["cubin"]
+        compiled[binary.hash] = binary.name, binary.metadata.shared
+
+    def perform_all(batches):
+        for floats, op, *widths in operations():
+            kernels = TritonKernels(META, floats.dtype)
+            placed = kernels.prepare(op, 8)
+            for lengths in batches:
+                layout = Layout.of(Batch([Piece(0, n, [0], [0]) for n in lengths]), META)
+                x, other, *_ = *(vector(sum(lengths), width) for width in widths), None
+                if isinstance(op, Attention | Convolution | Blend):  # as cuBLAS leaves them
+                    x = x.to(floats.dtype)
+                kernels.perform(layout, placed, x, other)
+            if isinstance(op, Linear):
+                products.look_up(placed.parts[0], torch.empty(3, dtype=torch.long, device=META))
+
+    properties = SimpleNamespace(multi_processor_count=108)
+    with (
+        patch.object(triton.JITFunction, "run", only_compile),
+        patch.object(torch.cuda, "get_device_properties", lambda device: properties),
+    ):
+        perform_all(START_UP)
+        at_start_up = len(compiled)
+        perform_all(LATER)
+    print(json.dumps({"kernels": [*compiled.values()], "at_start_up": at_start_up}))
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))
