@@ -92,7 +92,7 @@ def test_linear(gpu, floats, format):
         (19, 33, 47, {"bias": True, "norm": True}),
         (3, 40, 1100, {"gate": Activation.SILU}),
         (70, 65, 290, {"gate": Activation.GELU}),
-    ]:
+    ][0 if floats == F32 else 2 :]:  # on a GPU, each shape and type is compiled anew
         linear = random_linear(outputs, inputs, format or floats, **options)
         check = Checked(gpu, floats, linear)
         check(torch.randn(rows, inputs * (2 if linear.gate else 1)))

@@ -1,6 +1,8 @@
 """The device and the kernels that the fused decoder gets."""
 
 import logging
+from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -21,27 +23,28 @@ _PACKED = 1.05  # the most that a GGUF file's weights grow in our layouts
 _NOT_BUILT = "the C kernels were not built (install gcc, then reinstall llmbus)"
 
 
-def leave_to_llamacpp(settings: Settings) -> None:
-    """A GGUF file, if that was built for a GPU, which torch may not even see."""
-    if settings.device != "cpu" and not settings.insists_on_fused and _llamacpp_has_gpu():
-        raise NotFused("llama.cpp was built for a GPU")
-
-
-def device_for(settings: Settings, gguf_bytes: int | None) -> torch.device:
-    """Under `auto`, a GGUF file that the Triton kernels cannot run stays with those in C."""
-    may_stay = gguf_bytes is not None and settings.device == "auto"
-    if may_stay and settings.kernels not in ("auto", "triton"):
+def device_for(settings: Settings, *, gguf: bool) -> torch.device:
+    if gguf and settings.device != "cpu" and not settings.insists_on_fused and _llamacpp_has_gpu():
+        raise NotFused("llama.cpp was built for a GPU")  # which torch may not even see
+    if gguf and settings.device == "auto" and settings.kernels not in ("auto", "triton"):
         return torch.device("cpu")
     device = choose_device(settings)
-    if device.type == "cpu":
-        return device
-    if settings.bits and gguf_bytes is None and not settings.insists_on_fused:
+    if device.type != "cpu" and settings.bits and not (gguf or settings.insists_on_fused):
         raise NotFused("--bits on a GPU means bitsandbytes, without --quantizer native")
-    limits = weight_limits(settings, device) if may_stay else None
-    if gguf_bytes and limits and (_PACKED * gguf_bytes > limits[0] or not has_bf16(device)):
-        log.warning("%s is too small or too old for the file, so it runs on the CPU", device)
-        return torch.device("cpu")
     return device
+
+
+def device_for_files(
+    settings: Settings, device: torch.device, files: Iterable[Path]
+) -> torch.device:
+    """Under `auto`, a GGUF model that the Triton kernels cannot run stays with those in C."""
+    if device.type == "cpu" or settings.device != "auto":
+        return device
+    limits, size = weight_limits(settings, device), sum(file.stat().st_size for file in files)
+    if limits and _PACKED * size <= limits[0] and has_bf16(device):
+        return device
+    log.warning("%s is too small or too old for the file, so it runs on the CPU", device)
+    return torch.device("cpu")
 
 
 def c_kernels(settings: Settings, device: torch.device, *, integers: bool) -> Kernels[Any] | None:

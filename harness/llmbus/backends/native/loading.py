@@ -52,15 +52,14 @@ def load(settings: Settings) -> Model:
     torch.set_num_threads(thread_count(settings))
     processors = import_processors(settings)
     gguf = is_gguf(settings.model)
-    if gguf:
-        hardware.leave_to_llamacpp(settings)
+    device = hardware.device_for(settings, gguf=gguf)
     disk = disk_cache(settings)
     with explained(settings.model):
         source: Source = GgufSource(find_gguf(settings.model)) if gguf else Checkpoint(settings)
         spec = source.spec
         context = _context(settings, spec)
-        gguf_bytes = sum(file.stat().st_size for file in source.files) if gguf else None
-        device = hardware.device_for(settings, gguf_bytes)
+        if gguf:
+            device = hardware.device_for_files(settings, device, source.files)
         in_c = hardware.c_kernels(settings, device, integers=gguf or bool(settings.bits))
         precision = choose_precision(settings, source, device, in_c=bool(in_c))
         vectors = Vectors(source)
