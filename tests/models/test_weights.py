@@ -162,7 +162,7 @@ def test_a_limit_that_the_model_fits_costs_nothing(tiny):
     ],
 )
 def test_limits_on_a_machine_with_two_gpus(monkeypatch, device, flags, limits):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(devices, "why_unusable", lambda gpu: None)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda gpu: (10 * GIB, 12 * GIB))
     monkeypatch.setattr(devices, "free_memory", lambda: 100 * GIB)

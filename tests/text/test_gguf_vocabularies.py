@@ -126,6 +126,11 @@ def test_any_tokens_that_a_constraint_allows_spell_a_match(request, kind):
         assert re.fullmatch(pattern, ours.decode(ids))
 
 
+def without_bytes(metadata):
+    types = metadata["tokenizer.ggml.token_type"]
+    return changed(metadata, token_type=[UNUSED if each == 6 else each for each in types])
+
+
 @pytest.mark.parametrize(
     ("kind", "change", "reason"),
     [
@@ -148,7 +153,7 @@ def test_any_tokens_that_a_constraint_allows_spell_a_match(request, kind):
         ("pieces", lambda m: m | {"general.name": "modern-bert"}, "strips"),
         ("pieces", lambda m: changed(m, scores=None), "lacks a score"),
         ("pieces", lambda m: changed(m, scores=[-1000.0] * 1500), "do not rank"),
-        ("pieces", lambda m: changed(m, token_type=[UNUSED] * 1500), "some bytes"),
+        ("pieces", without_bytes, "some bytes"),
         ("pieces", lambda m: extended(m, {"a𓀀": 1}), "half of it"),
     ],
 )

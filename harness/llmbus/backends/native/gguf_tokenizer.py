@@ -103,9 +103,8 @@ def _sentencepiece(metadata: Mapping[str, Any], vocabulary: Vocabulary) -> tuple
     if len(scores) != len(vocabulary.tokens) or any(map(math.isnan, scores)):
         raise NotFused("it lacks a score for some tokens")
     prefix = read_key(metadata, "ggml.add_space_prefix", bool, True)
-    return _with_byte_fallback(
-        vocabulary, _merges_by_score(vocabulary, scores), prefix=prefix
-    ), True
+    merges = _merges_by_score(vocabulary, scores)
+    return _with_byte_fallback(vocabulary, merges, prefix=prefix), True
 
 
 def _gemma4(metadata: Mapping[str, Any], vocabulary: Vocabulary) -> tuple[Json, bool]:
