@@ -23,6 +23,10 @@ def test_a_flood_is_refused_while_those_that_fit_wait(start, limit, way):
     send(ENDLESS)
     names = [f"{n:03}" for n in range(100)]
     for name in names:
+        # The entry that ends a quiet spell may be filed after those that came just behind it.
+        if way == "queue" and name in ("000", "010"):
+            filed = 1, int(name)
+            wait_until(lambda n=filed: (bus.pending(), bus.redis.zcard(bus.key("waiting"))) == n)
         send(encode({"id": name, "text": "hi"}).ljust(1000))
 
     def outcomes(names):
