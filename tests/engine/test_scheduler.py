@@ -1,6 +1,5 @@
 """The scheduler and page table, driven by a model whose next token depends on every cached slot."""
 
-from collections import Counter
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
@@ -11,148 +10,18 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from llmbus.backends.common.resources import step_budget
-from llmbus.engine.batch import CacheSpec
 from llmbus.engine.drafts import Drafter
 from llmbus.engine.jobs import Job
 from llmbus.engine.pages import PageTable
-from llmbus.engine.scheduler import Budget, Scheduler
+from llmbus.engine.scheduler import Budget
 from llmbus.engine.sequences import BlockTable
 from llmbus.settings import Settings
-
-PAGE = 4
-PAGED = {"shares_prefix": True, "rolls_back": True, "forks": True}
-WINDOWED = PAGED | {"window": 6, "window_pages": 12}
-RECURRENT = PAGED | {"states": 30, "message_ends": frozenset({0})}
-
-
-def next_token(tokens):
-    return (tokens[-1] + (len(tokens) % 7 == 0)) % 3  # repetitive, so that drafts often hold
+from tests.support.simulation import PAGE, PAGED, RECURRENT, WINDOWED, Simulation, uninterrupted
 
 
 def forced(sequence):
     """As a grammar's would be, though wrong now and then."""
     return sequence.tokens[-1:] * 4 if len(sequence.tokens) % 3 == 0 else []
-
-
-def uninterrupted(job):
-    tokens = list(job.prompt)
-    for _ in range(job.max_new_tokens):
-        tokens.append(next_token(tokens))
-    return tokens
-
-
-class Simulation:
-    """A runner that has only what its cache declares: slots in pages, or a state a sequence."""
-
-    def __init__(self, pages, budget, abilities=PAGED):
-        self.now = 0
-        self.cache = CacheSpec(pages, PAGE, **abilities)
-        self.scheduler = Scheduler(self.cache, budget, self.release, clock=lambda: self.now)
-        self.table = self.scheduler.table
-        self.slots = {}
-        self.window_slots = {}
-        self.recurrent = {}  # by slot, the tokens that its state has been through
-        self.states = {}  # by sequence, the tokens that it has been through
-        self.rows = 0
-
-    def add(self, job):
-        return self.scheduler.add(job)
-
-    def release(self, sequence):
-        self.states.pop(sequence, None)
-
-    def step(self, *, out_of_memory=False):
-        batch = self.scheduler.schedule()
-        assert batch.spans
-        self.check_pages()
-        self.now += self.seconds(batch.spans)
-        for source, target in batch.forks:
-            self.states[target] = self.states[source]
-        for slots, copies in (self.slots, batch.copies), (self.window_slots, batch.window_copies):
-            for source, target in copies:
-                slots |= {(target, slot): slots.get((source, slot)) for slot in range(PAGE)}
-        self.check_writes(batch.spans)
-        before = dict(self.states)
-        texts = [self.compute(span) for span in batch.spans]
-        if out_of_memory:  # with everything written and nothing recorded, which is the worst case
-            self.states = self.states if self.cache.takes_chunks else before
-            return self.scheduler.retreat(batch)
-        for span, text in zip(batch.spans, texts, strict=True):
-            sequence, new = self.scheduler.sequences[span.sequence], []
-            for guess in [*sequence.draft, None] if span.logits else []:
-                new.append(next_token(sequence.tokens + new))
-                if new[-1] != guess:
-                    break
-            self.scheduler.record(span, new)
-            assert span.tokens_from(0) == text, "the batch changed with its sequence"
-            if len(sequence.tokens) >= sequence.limit:
-                self.scheduler.finish(sequence)
-        return batch.spans
-
-    def seconds(self, spans):
-        return 1
-
-    def compute(self, span):
-        sequence, tokens = self.scheduler.sequences[span.sequence], span.tokens_from(0)
-        assert tokens == [*sequence.tokens, *sequence.draft][: span.end]
-        assert len(tokens) == span.end > span.start
-        assert span.logits or self.cache.takes_chunks
-        self.rows += len(span.tokens)
-        if not self.cache.shares_prefix:
-            assert self.states.get(span.sequence, []) == tokens[: span.start]
-        self.states[span.sequence] = tokens
-        if limit := self.cache.short_limit:
-            assert span.long == (max(sequence.inputs, span.end) > limit)
-
-        def content(end):
-            return sequence.job.adapter, span.long, tokens[:end]
-
-        def attend(slots, pages, first):
-            for position in range(first, span.end):
-                slot = pages[position // PAGE], position % PAGE
-                if position >= span.start:
-                    assert position // PAGE >= sequence.blocks.shared, "wrote to a shared page"
-                    slots[slot] = content(position + 1)
-                assert slots[slot] == content(position + 1)
-
-        if self.cache.shares_prefix:
-            attend(self.slots, span.pages, 0)
-        if self.cache.window:
-            attend(self.window_slots, span.window_pages, max(0, span.start + 1 - self.cache.window))
-            assert (
-                len(sequence.blocks.window) <= 4
-                and max(span.window_pages) < self.cache.window_pages
-            )
-        if self.cache.states:
-            assert self.recurrent.get(span.state, content(0)) == content(span.start)
-            for position, slot in span.saves:
-                assert span.start < position <= span.end and slot < self.cache.states
-                self.recurrent[slot] = content(position)
-        return tokens
-
-    def check_writes(self, spans):
-        """A runner may compute the spans in any order, or at once."""
-        written = Counter(slot for span in spans for _, slot in span.saves)
-        assert set(written.values()) <= {1}
-        for span in spans:
-            assert span.state not in written.keys() - dict(span.saves).values()
-
-    def check_pages(self):
-        running = self.scheduler.running
-        assert len(running) <= self.scheduler.budget.sequences
-        assert not any(sequence.blocks.pages for sequence in self.scheduler.waiting)
-        tables = [each.blocks for each in (*running, *self.scheduler.snapshots.kept)]
-        users = Counter(page for blocks in tables for page in blocks.pages)
-        assert self.table.available == self.table.capacity - len(users)
-        for blocks in tables:
-            assert all(users[page] == 1 for page in blocks.pages[blocks.shared :])
-
-    def finish(self):
-        for _ in range(5000):
-            if not (self.scheduler.running or self.scheduler.waiting):
-                return
-            self.step()
-        raise AssertionError("the scheduler makes no progress")
 
 
 adapters = st.sampled_from([None, SimpleNamespace(digest="a")])

@@ -6,7 +6,7 @@ from collections import Counter
 from llmbus.engine.jobs import Job, Output
 from llmbus.engine.scheduler import Budget
 from llmbus.engine.thread import Engine
-from tests.engine.test_scheduler import Simulation, uninterrupted
+from tests.support.simulation import Simulation, uninterrupted
 
 
 def test_a_newcomer_goes_before_the_further_jobs_of_another_request():

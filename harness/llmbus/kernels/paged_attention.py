@@ -1,5 +1,6 @@
 """Attention over paged keys and values in torch, on any device and without a host sync."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -98,6 +99,7 @@ class PagedCache:
 
     def __init__(self, pages: int, key: Tensor, value: Tensor) -> None:
         """For rows like those of `key` and `value`."""
+        self.token_bytes = sum(math.prod(each.shape[1:]) * each.itemsize for each in (key, value))
         self._most_slots = pages * PAGE_TOKENS
         slots = 0 if key.is_cpu else self._most_slots
         self.keys, self.values = (each.new_empty(slots, *each.shape[1:]) for each in (key, value))
@@ -116,7 +118,7 @@ class PagedCache:
         softcap: float | None = None,
     ) -> Tensor:
         out = query.new_empty(*query.shape[:2], self.values.shape[-1])
-        gathered = GATHERED_COPIES * (self.keys[0].nbytes + self.values[0].nbytes)
+        gathered = GATHERED_COPIES * self.token_bytes
         for group in plan.groups(query.device, window):
             (sequences, queries), keys = group.rows.shape, group.slots.shape[1]
             a_query = keys * query.shape[1] * SCORE_BYTES

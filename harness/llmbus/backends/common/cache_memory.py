@@ -51,10 +51,9 @@ def cache_memory(settings: Settings, demand: Demand, one_context: int) -> int:
         return min(room[gpu] * whole // demand.cache[gpu] for gpu in gpus)
 
     if settings.cache_memory:
-        if settings.cache_memory > fitting(free):
-            log.warning("--cache-memory is more than the GPU has free, so it gets what fits")
-        else:
+        if settings.cache_memory <= fitting(free):
             return settings.cache_memory
+        log.warning("--cache-memory is more than the GPU has free, so it gets what fits")
     # On a card that is nearly full, steps that run out of memory are made smaller.
     room = {gpu: max(size - step, size // 4) for gpu, size in free.items()}
     return min(fitting(room), max(settings.max_batch * one_context, USUAL_CACHE_BYTES))

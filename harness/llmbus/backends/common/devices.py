@@ -34,7 +34,7 @@ def choose_device(settings: Settings) -> torch.device:
         if _NVIDIA_DRIVER.exists():
             log.warning("running on the CPU, though this machine has a GPU: %s", cause)
         return torch.device("cpu")
-    # It builds a plan for each new length of text, which can take longer than a hundred steps.
+    # It builds a plan for each new length of text, and that changes at every step.
     torch.backends.cuda.enable_cudnn_sdp(False)
     return device
 

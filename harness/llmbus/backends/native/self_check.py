@@ -24,7 +24,7 @@ _FAR, _NEAR = range(23, 2, -1), (2, 0, 1)
 _PROMPTS = [Piece(300, 318, _FAR, _FAR, 0, [(304, 1)]), Piece(0, 19, _NEAR, _NEAR, None, [(19, 2)])]
 _STREAMS = [Piece(318, 319, _FAR, _FAR, 0, [(319, 1)]), Piece(31, 33, _NEAR, _NEAR, 0, [(33, 2)])]
 _WINDOW = 100  # a real one would hide none of these positions
-_TOLERANCE = 0.05  # of a row's largest value; rounding to bf16 makes a fifth of that
+_TOLERANCE = 0.05  # of a row's largest value, which leaves room for rounding to bf16
 
 
 class KernelsDiffer(Exception):

@@ -110,10 +110,7 @@ def plug_in(model: Any, context: int) -> list[LayerCache]:
     except Exception as error:
         model.set_attn_implementation(before)
         raise NotPageable(" ".join(str(error).split())) from None
-    return [
-        LayerCache(each.keys.device, each.keys[0].nbytes + each.values[0].nbytes)
-        for each in step.caches
-    ]
+    return [LayerCache(each.keys.device, each.token_bytes) for each in step.caches]
 
 
 @torch.inference_mode()
@@ -152,8 +149,9 @@ class PagedRunner:
         self._model = model
         self._switch = switch
         self._caches: list[PagedCache] = []
-        with torch.inference_mode():  # so that a cache too large for a GPU fails at start-up
-            _forward(model, _Step([Piece(0, 1, [0])], self._caches, pages), [0], [0])
+        if any(each.is_cuda for each in model.parameters()):
+            with torch.inference_mode():  # takes the cache now, so that too large a one fails here
+                _forward(model, _Step([Piece(0, 1, [0])], self._caches, pages), [0], [0])
 
     def admit(self, job: Job) -> None:
         self._switch.install(job.adapter)
