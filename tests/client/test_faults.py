@@ -1,7 +1,9 @@
 """A full or emptied Redis, ids that are used again, and event loops that come and go."""
 
 import asyncio
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from itertools import count
 
 import pytest
 
@@ -154,3 +156,27 @@ def test_a_reply_has_the_history_to_go_on_from(start):
         assert stream.reply.history.startswith(first.history)
         assert stream.reply.history.count("Be brief") == 1
         assert client.ask([{"role": "user", "content": "Hi"}]).history is None
+
+
+@pytest.mark.filterwarnings("ignore")  # of work that never began, and of interrupted finalizers
+def test_ctrl_c_at_any_line_of_a_call_stays_a_keyboard_interrupt(client):
+    def interrupted_at(line):
+        lines = count()
+
+        def trace(frame, event, _):
+            if event == "line" and next(lines) == line:
+                raise KeyboardInterrupt
+            return trace
+
+        work = asyncio.sleep(0.005)
+        sys.settrace(trace)
+        try:
+            client._run(work)
+        except KeyboardInterrupt:
+            return True
+        finally:
+            sys.settrace(None)
+        return False
+
+    assert next(line for line in count() if not interrupted_at(line)) > 10
+    assert client.ask("say still here").text == "still here"

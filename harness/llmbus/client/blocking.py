@@ -7,9 +7,9 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Coroutine, Generator, Iterable, Sequence
-from concurrent.futures import CancelledError, Future
 from functools import partial
-from typing import Any, Self, TypeVar, Unpack, overload
+from queue import Empty, SimpleQueue
+from typing import Any, Generic, Self, TypeVar, Unpack, overload
 
 from llmbus.client.asynchronous import DEFAULT_TIMEOUT, LOOK_AHEAD, AsyncClient, Item
 from llmbus.client.conversations import Conversation
@@ -22,6 +22,42 @@ from llmbus.protocol.replies import Score
 T = TypeVar("T")
 _CLOSED = "the client is closed"
 _WAKE_SECONDS = 0.2  # on Windows, Ctrl-C takes effect only between waits
+
+
+class _Pending(Generic[T]):
+    """Work on the loop, for another thread to wait for.
+
+    No `concurrent.futures.Future`: Ctrl-C can land in the Python code of its lock, and break it.
+    """
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._loop = loop
+        self._task: asyncio.Task[T] | None = None
+        self._ended = SimpleQueue[asyncio.Task[T]]()
+
+    def follow(self, task: asyncio.Task[T]) -> None:
+        self._task = task
+        task.add_done_callback(self._ended.put)
+
+    def done(self) -> bool:
+        return not self._ended.empty()
+
+    def result(self) -> T:
+        ended = None
+        try:
+            while ended is None:
+                with contextlib.suppress(Empty):
+                    ended = self._ended.get(timeout=_WAKE_SECONDS)
+        except BaseException:  # Ctrl-C
+            self.cancel()
+            raise
+        if ended.cancelled():
+            raise LlmbusError(_CLOSED)
+        return ended.result()
+
+    def cancel(self) -> None:
+        with contextlib.suppress(RuntimeError):  # a closed loop has cancelled it already
+            self._loop.call_soon_threadsafe(lambda: self._task and self._task.cancel())
 
 
 class _Background:
@@ -37,15 +73,17 @@ class _Background:
         self._thread = threading.Thread(target=self._serve, name="llmbus client", daemon=True)
         self._thread.start()
 
-    def start(self, work: Coroutine[Any, Any, T]) -> Future[T]:
+    def start(self, work: Coroutine[Any, Any, T]) -> _Pending[T]:
+        pending = _Pending[T](self._loop)
         with self._closing:
             if self._closed:
                 work.close()
                 raise LlmbusError(_CLOSED)
-            return asyncio.run_coroutine_threadsafe(self._call(work), self._loop)
+            self._loop.call_soon_threadsafe(self._begin, work, pending)
+        return pending
 
     def run(self, work: Coroutine[Any, Any, T]) -> T:
-        return _wait(self.start(work))
+        return self.start(work).result()
 
     def close(self) -> None:
         if self.pid != os.getpid():
@@ -57,12 +95,16 @@ class _Background:
         if self._thread is not threading.current_thread():  # as it is in a garbage collection
             self._thread.join()
 
-    async def _call(self, work: Coroutine[Any, Any, T]) -> T:
-        task = asyncio.current_task()
-        assert task is not None
+    def _begin(self, work: Coroutine[Any, Any, T], pending: _Pending[T]) -> None:
+        task = self._loop.create_task(work)
         self._calls.add(task)
-        task.add_done_callback(self._calls.discard)
-        return await work
+        task.add_done_callback(self._forget)
+        pending.follow(task)
+
+    def _forget(self, task: asyncio.Task[Any]) -> None:
+        self._calls.discard(task)
+        if not task.cancelled():
+            task.exception()  # or asyncio would log it, if its caller has left
 
     def _serve(self) -> None:
         self._loop.run_forever()
@@ -75,18 +117,6 @@ class _Background:
             task.cancel()
         await asyncio.gather(*self._calls, return_exceptions=True)
         await self.client.aclose()
-
-
-def _wait(future: Future[T]) -> T:
-    try:
-        while not future.done():
-            with contextlib.suppress(TimeoutError):
-                future.exception(_WAKE_SECONDS)
-        return future.result()
-    except CancelledError:
-        raise LlmbusError(_CLOSED) from None
-    finally:
-        future.cancel()  # after Ctrl-C
 
 
 class Client:
@@ -161,17 +191,17 @@ class Client:
         # `items` is read in the caller's thread: it may block, or be a cursor tied to that thread.
         core = self._core
         room = self._run(core._open_room(concurrency))
-        window: deque[Future[Reply]] = deque()
+        window: deque[_Pending[Reply]] = deque()
         try:
             for item in items:
                 window.append(self._background.start(core._answer_item(item, options, room)))
                 while window and (len(window) >= LOOK_AHEAD * concurrency or window[0].done()):
-                    yield _wait(window.popleft())
+                    yield window.popleft().result()
             while window:
-                yield _wait(window.popleft())
+                yield window.popleft().result()
         finally:
-            for future in window:
-                future.cancel()
+            for pending in window:
+                pending.cancel()
 
     def info(self) -> dict[str, Any]:
         """The model, back end, adapters and limits, from whichever worker answers."""
