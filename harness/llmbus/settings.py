@@ -62,6 +62,9 @@ class Settings:
     backend: Literal["auto", "native", "transformers", "llamacpp", "vllm"] = _flag(
         MODEL, "auto", "auto is native where it can be, else llamacpp for GGUF, else transformers"
     )
+    task: Literal["auto", "generate", "embed"] = _flag(
+        MODEL, "auto", "auto reads from the checkpoint whether it generates, embeds or classifies"
+    )
     served_model_name: Name | None = _flag(
         MODEL, None, "the name that the queue, replies and the gateway use", "NAME"
     )

@@ -16,9 +16,9 @@ def stand_in(monkeypatch):
     load_weights = weights.load_weights
 
     def make(places=lambda model: model.to("cuda:0"), **options):
-        def load_and_place(settings, config, device, dtype, **more):
+        def load_and_place(settings, loader, config, device, dtype):
             on_cpu = replace(settings, device="cpu")
-            return places(load_weights(on_cpu, config, torch.device("cpu"), dtype, **more))
+            return places(load_weights(on_cpu, loader, config, torch.device("cpu"), dtype))
 
         monkeypatch.setattr(weights, "load_weights", load_and_place)
         return stack.enter_context(StandIn(**options))

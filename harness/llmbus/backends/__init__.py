@@ -13,13 +13,13 @@ from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from llmbus.backends import suggestions
 from llmbus.backends.common.gguf_paths import is_gguf
-from llmbus.backends.interface import Model, NotFused
+from llmbus.backends.interface import AnyModel, Model, NotFused, PoolingModel
+from llmbus.backends.pooling.recipe import Recipe, find_recipe
 from llmbus.protocol import StartupError
 from llmbus.settings import Settings
 
 log = logging.getLogger(__name__)
 
-_EXTRAS = {"native": "worker", "transformers": "worker", "llamacpp": "llamacpp", "vllm": "vllm"}
 # The settings that only some back ends honour. The others refuse them rather than ignore them.
 _HONOURED_BY = {
     "adapter_dir": ("native", "transformers", "vllm"),
@@ -37,7 +37,7 @@ _HONOURED_BY = {
 }
 
 
-def load_model(settings: Settings) -> Model:
+def load_model(settings: Settings) -> AnyModel:
     # Before the libraries read them: no code fetched from the hub, and no thread pool of theirs.
     os.environ.setdefault("USE_HUB_KERNELS", "NO")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
@@ -45,6 +45,8 @@ def load_model(settings: Settings) -> Model:
         disable_progress_bars()
     if settings.quantizer != "auto" and not settings.bits:
         raise StartupError("--quantizer needs --bits 4 or --bits 8")
+    if recipe := find_recipe(settings):
+        return _load_pooling(settings, recipe)
     name = choose_backend(settings)
     if settings.backend in ("native", "auto", "transformers") and settings.gpu_layers is None:
         try:
@@ -84,6 +86,14 @@ def _load(name: str, settings: Settings) -> Model:
     )
 
 
+def _load_pooling(settings: Settings, recipe: Recipe) -> PoolingModel:
+    _check_flags("native", settings)
+    model: PoolingModel = _import("pooling").load(settings, recipe)
+    from llmbus.backends.digests import files_digest
+
+    return replace(model, digest=files_digest(settings))
+
+
 def _import(name: str) -> ModuleType:
     module = f"llmbus.backends.{name}.loading"
     if module in sys.modules:  # freezing again would keep an earlier model's garbage for good
@@ -94,7 +104,8 @@ def _import(name: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
-        cure = f"pip install '.[{_EXTRAS[name]}]' in the llmbus checkout"
+        extra = name if name in ("llamacpp", "vllm") else "worker"
+        cure = f"pip install '.[{extra}]' in the llmbus checkout"
         raise StartupError(f"the {name} back end needs {error.name}: {cure}") from None
     finally:
         gc.freeze()

@@ -21,6 +21,7 @@ _DECIDING = (
     ("additional_chat_templates/*.jinja",),
     *[(name,) for name in (*_CONFIGS, "generation_config.json", "tokenizer_config.json")],
     *[(name,) for name in ("added_tokens.json", "special_tokens_map.json")],
+    *[(name,) for name in ("modules.json", "*sentence*.json", "[0-9]_*/*.*")],
 )
 _KEPT_FROM = 64 << 20  # bytes; smaller files take a few milliseconds
 _PIECE = 1 << 20

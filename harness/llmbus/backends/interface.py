@@ -1,22 +1,46 @@
 """A loaded model, as the worker sees it."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 from llmbus.backends.common.adapters import Adapters
 from llmbus.engine.jobs import Backend, Constraint
 from llmbus.protocol import StartupError
 from llmbus.protocol.requests import ConstraintKind
 from llmbus.text.codec import Tokenizer
+from llmbus.text.passages import Frames
 
 
 class NotFused(StartupError):
     """Why the fused decoder cannot run a model exactly, though another back end may."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class PoolingModel:
+    """One that makes a vector of a text: an embedding, or a logit for each of its `labels`."""
+
+    backend: Backend
+    tokenizer: Tokenizer
+    frames: Frames
+    context: int
+    facts: dict[str, Any]
+    width: int  # of a vector
+    takes_bundles: bool  # whether a job may hold several texts
+    labels: Sequence[str] = ()
+    activation: Literal["softmax", "sigmoid", "none"] = "none"  # from logits to scores
+    normalizes: bool = False
+    lowercases: bool = False
+    prompts: Mapping[str, str] = field(default_factory=dict)  # by name; each goes before a text
+    default_prompt: str = ""
+    pools_prompt: bool = True
+    digest: str = ""
+
+
 @dataclass(frozen=True)
 class Model:
+    """One that generates text."""
+
     backend: Backend
     tokenizer: Tokenizer
     context: int
@@ -27,3 +51,6 @@ class Model:
     generation_config: Callable[[], Mapping[str, Any]] = dict  # slow for a GGUF file
     response_template: Any = None
     digest: str = ""  # of the files that it was loaded from, adapters included
+
+
+AnyModel = Model | PoolingModel

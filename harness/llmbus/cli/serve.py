@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 import uvloop
 
 from llmbus.backends import load_model
-from llmbus.backends.interface import Model
+from llmbus.backends.interface import AnyModel
 from llmbus.cli.flags import parse_settings
 from llmbus.protocol import LlmbusError
 from llmbus.settings import Settings
@@ -28,7 +28,7 @@ def main(
     arguments: Sequence[str],
     *,
     as_original: bool = False,
-    load: Callable[[Settings], Model] = load_model,
+    load: Callable[[Settings], AnyModel] = load_model,
 ) -> int:
     settings = parse_settings(arguments, as_original=as_original)
     configure_logging(settings)
@@ -48,8 +48,8 @@ def main(
     return status
 
 
-async def _serve(settings: Settings, load: Callable[[Settings], Model]) -> None:
-    def load_for_good(settings: Settings) -> Model:
+async def _serve(settings: Settings, load: Callable[[Settings], AnyModel]) -> None:
+    def load_for_good(settings: Settings) -> AnyModel:
         model = load(settings)
         # A later collection would visit all that loading has imported, and pause every stream.
         gc.collect()

@@ -11,8 +11,8 @@ from typing import Any, Self, TypeVar, Unpack, overload
 
 from llmbus.client.conversations import AsyncConversation
 from llmbus.client.links import ChannelLink, Event, Link, QueueLink
-from llmbus.client.options import Input, Options, Outgoing, prepare
-from llmbus.client.shapes import parse_reply, schema_of
+from llmbus.client.options import EmbedOptions, Input, Options, Outgoing, RankOptions, prepare
+from llmbus.client.shapes import as_floats, parse_reply, schema_of
 from llmbus.client.status import Status
 from llmbus.client.streams import AsyncStream, succeeded
 from llmbus.protocol import LlmbusError, Reply, RequestError
@@ -23,6 +23,7 @@ DEFAULT_URL = "redis://localhost:6379/0"
 DEFAULT_TIMEOUT = 600.0
 LOOK_AHEAD = 4  # times `concurrency`: how far `map` runs ahead of a slow input
 _FAREWELL_SECONDS = 2.0  # for the last cancels to reach Redis
+_AS_BASE64 = {"encoding_format": "base64"}
 
 Item = Input | Mapping[str, Any]  # for `map`: an input, or a request's own fields
 T = TypeVar("T")
@@ -94,6 +95,27 @@ class AsyncClient:
     async def tokenize(self, given: Input | None = None, /, **options: Unpack[Options]) -> Reply:
         """The prompt as the model would get it, in `text`, `tokens` and `count`."""
         return await self._ask(given, {**options, "op": "tokenize"})
+
+    async def embed(self, texts: str | Sequence[str], /, **options: Unpack[EmbedOptions]) -> Reply:
+        """A vector for each text, in `embeddings`."""
+        # As base64 they are a quarter of the size.
+        reply = await self._ask(None, {**options, "op": "embed", "input": texts, **_AS_BASE64})
+        if reply.embeddings and options.get("encoding_format") != "base64":
+            reply.embeddings = list(map(as_floats, reply.embeddings))
+        return reply
+
+    async def rerank(
+        self, query: str, documents: Sequence[str], /, **options: Unpack[RankOptions]
+    ) -> Reply:
+        """Each document's index and score, in `ranking`, the best first."""
+        fields = {"op": "rerank", "query": query, "documents": documents}
+        return await self._ask(None, {**options, **fields})
+
+    async def classify(
+        self, texts: str | Sequence[str | tuple[str, str]], /, **options: Unpack[RankOptions]
+    ) -> Reply:
+        """The labels of each text or pair, in `labels`, the likeliest first."""
+        return await self._ask(None, {**options, "op": "classify", "input": texts})
 
     async def submit(self, given: Input | None = None, /, **options: Unpack[Options]) -> str:
         """Returns an id for `result`. A queue takes the request even while it has no worker."""

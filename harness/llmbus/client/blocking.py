@@ -13,7 +13,7 @@ from typing import Any, Generic, Self, TypeVar, Unpack, overload
 
 from llmbus.client.asynchronous import DEFAULT_TIMEOUT, LOOK_AHEAD, AsyncClient, Item
 from llmbus.client.conversations import Conversation
-from llmbus.client.options import Input, Options
+from llmbus.client.options import EmbedOptions, Input, Options, RankOptions
 from llmbus.client.status import Status
 from llmbus.client.streams import Stream
 from llmbus.protocol import LlmbusError, Reply
@@ -171,6 +171,22 @@ class Client:
     def tokenize(self, given: Input | None = None, /, **options: Unpack[Options]) -> Reply:
         """The prompt as the model would get it, in `text`, `tokens` and `count`."""
         return self._run(self._core.tokenize(given, **options))
+
+    def embed(self, texts: str | Sequence[str], /, **options: Unpack[EmbedOptions]) -> Reply:
+        """A vector for each text, in `embeddings`."""
+        return self._run(self._core.embed(texts, **options))
+
+    def rerank(
+        self, query: str, documents: Sequence[str], /, **options: Unpack[RankOptions]
+    ) -> Reply:
+        """Each document's index and score, in `ranking`, the best first."""
+        return self._run(self._core.rerank(query, documents, **options))
+
+    def classify(
+        self, texts: str | Sequence[str | tuple[str, str]], /, **options: Unpack[RankOptions]
+    ) -> Reply:
+        """The labels of each text or pair, in `labels`, the likeliest first."""
+        return self._run(self._core.classify(texts, **options))
 
     def submit(self, given: Input | None = None, /, **options: Unpack[Options]) -> str:
         """Returns an id for `result`. A queue takes the request even while it has no worker."""

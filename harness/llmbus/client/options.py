@@ -9,14 +9,36 @@ from typing import Any, Literal, TypedDict
 import msgspec
 
 from llmbus.protocol import Message, RequestError, read_request
-from llmbus.protocol.reading import EXAMPLE
-from llmbus.protocol.requests import Effort
+from llmbus.protocol.reading import BEFORE_EXAMPLE
+from llmbus.protocol.requests import Effort, Truncate
 
 Messages = Sequence[Mapping[str, Any] | Message]
 Input = str | Messages  # what the user says, or a whole conversation
 
 
-class Options(TypedDict, total=False):
+class _AnyOptions(TypedDict, total=False):
+    id: str | None
+    metadata: Any
+    priority: int | None
+    timeout: float | None
+    truncate: Truncate | bool | None
+
+
+class EmbedOptions(_AnyOptions, total=False):
+    dimensions: int | None
+    normalize: bool | None
+    prompt_name: str | None
+    encoding_format: Literal["float", "base64"] | None
+
+
+class RankOptions(_AnyOptions, total=False):
+    """Of reranking, and of classifying."""
+
+    top_n: int | None
+    normalize: bool | None
+
+
+class Options(_AnyOptions, total=False):
     """The fields of a request that a caller may set. None means unset."""
 
     system: str | None
@@ -25,11 +47,6 @@ class Options(TypedDict, total=False):
     history: str | None
     turns: int | None
 
-    id: str | None
-    metadata: Any
-    priority: int | None
-    timeout: float | None
-    truncate: Literal["oldest", "middle", "error"] | None
     adapter: str | None
 
     reasoning_effort: Effort | None
@@ -99,7 +116,8 @@ def prepare(given: Input | None, fields: Mapping[str, Any]) -> Outgoing:
     data = text.encode(errors="backslashreplace")  # half a surrogate pair, as JSON spells it
     incoming = read_request(data)
     if incoming.error:  # without its example of the wire format, which the caller is not writing
-        raise RequestError(incoming.error.code, incoming.error.message.removesuffix(EXAMPLE))
+        problem, *_ = incoming.error.message.rsplit(BEFORE_EXAMPLE, 1)
+        raise RequestError(incoming.error.code, problem)
     if incoming.warnings:
         raise RequestError("bad_request", incoming.warnings[0].replace(" was ignored", ""))
     digest = incoming.digest if named else None

@@ -1,5 +1,7 @@
-"""A Python type as a JSON Schema, and the model's text as that type."""
+"""A Python type as a JSON Schema, and a reply's text or vector as a Python value."""
 
+import base64
+import struct
 from collections.abc import Mapping
 from typing import Any
 
@@ -32,3 +34,10 @@ def parse_reply(reply: Reply, shape: Any) -> Any:
     except (ValueError, msgspec.DecodeError) as error:
         problem = f"the reply does not fit: {' '.join(str(error).split())}"
         raise ParseError(problem, reply) from error
+
+
+def as_floats(embedding: list[float] | str) -> list[float]:
+    if not isinstance(embedding, str):
+        return embedding
+    data = base64.b64decode(embedding)
+    return list(struct.unpack(f"<{len(data) // 4}f", data))

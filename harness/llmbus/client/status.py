@@ -4,7 +4,7 @@ import contextlib
 from typing import Any
 
 import msgspec
-from msgspec import Struct
+from msgspec import Struct, field
 from redis.exceptions import NoPermissionError, ResponseError
 
 from llmbus.connections import server_time
@@ -22,6 +22,8 @@ class WorkerStatus(Struct, kw_only=True):
     source: str = ""  # what it loaded, which `model` may be another name for
     fingerprint: str = ""
     backend: str = ""
+    tasks: list[str] = field(default_factory=lambda: ["generate", "score", "tokenize"])
+    labels: list[str] = []
     reasoning_markers: list[str] | None = None
     adapters: list[str] = []
     limits: dict[str, Any] = {}

@@ -33,6 +33,17 @@ class Constraint(Protocol):
     """A compiled grammar, in whatever form the back end that compiled it applies it."""
 
 
+@dataclass(frozen=True)
+class Pooling:
+    """Asks for a vector of each text, in place of tokens. The texts lie end to end in a prompt."""
+
+    lengths: Sequence[int]
+    token_types: Sequence[int]
+    skipped: int = 0  # tokens at the start of each, which are read but not pooled
+    dimensions: int | None = None
+    normalize: bool = False
+
+
 @dataclass(frozen=True, eq=False)
 class Job:
     """Tokens to continue. They are its whole state: to resume a job, submit its tokens again."""
@@ -49,6 +60,7 @@ class Job:
     score_from: int | None = None  # report the log-probabilities of the prompt from here on
     branches: int = 0  # for beam search: report this many best tokens after biases and masks
     request: str | None = None  # jobs of one request share its part of the model
+    pooling: Pooling | None = None
 
     @property
     def cache_key(self) -> str | None:
@@ -71,6 +83,7 @@ class Output:
     finish: Literal["stop", "length"] | None = None
     cached_tokens: int = 0
     error: RequestError | None = None
+    vectors: Sequence[bytes] = ()  # in fp32, one for each text of its `pooling`
 
     @property
     def last(self) -> bool:

@@ -35,6 +35,7 @@ class Integers:
     offset: bool = False  # in place of a centre
     nested: bool = False  # scales and offsets are int8, times an fp16 for each NEST groups
     halved: bool = False  # each half of a group has a scale of its own
+    narrow: bool = False  # activations are rounded so that a group's sums fit in 16 bits
 
     columns = GROUP
 
@@ -64,6 +65,8 @@ Q5_1 = Integers("Q5_1", 5, offset=True)
 Q4_K = Integers("Q4_K", 4, offset=True, nested=True)
 Q5_K = Integers("Q5_K", 5, offset=True, nested=True)
 Q6_K = Integers("Q6_K", 6, nested=True, halved=True)
+# No GGUF type: the weights of Q8_0, twice as fast on an x86 CPU that has no dot product of bytes.
+Q8_N = Integers("Q8_N", 8, narrow=True)
 
 FLOATS = {each.dtype: each for each in (F32, BF16, F16)}
 INTEGERS = Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q4_K, Q5_K, Q6_K

@@ -12,7 +12,7 @@ from torch import Tensor
 
 # After torch, so that the extension binds to the OpenMP runtime that torch has loaded.
 from llmbus.kernels import _cpu
-from llmbus.kernels.formats import BLOCK, FORMATS, round_up
+from llmbus.kernels.formats import BLOCK, FORMATS, Q8_N, round_up
 from llmbus.kernels.interface import PAGE_TOKENS, Batch, Register, Step, Update
 from llmbus.kernels.memory import reserve
 from llmbus.kernels.operations import (
@@ -22,7 +22,9 @@ from llmbus.kernels.operations import (
     Convolution,
     DeltaRule,
     Experts,
+    FullAttention,
     Gate,
+    LayerNorm,
     Linear,
     Operation,
     Remembering,
@@ -33,7 +35,7 @@ instruction_sets = _cpu.instruction_sets
 
 _KINDS = get_args(Operation)
 _PROGRAM = len(_KINDS)
-_FORMAT_NUMBERS = {name: number for number, name in enumerate(FORMATS)}
+_FORMAT_NUMBERS = {name: number for number, name in enumerate([*FORMATS, Q8_N.name])}
 _STRIP = 32  # a delta rule's state is padded to whole strips of columns
 
 
@@ -62,6 +64,7 @@ class Prepared:
 class Program:
     handle: "_cpu.Handle"
     # What its steps need of a batch.
+    pieces: bool
     pages: bool
     window_pages: bool
     slots: bool
@@ -130,7 +133,8 @@ class CKernels:
                 fields = [op.weight[0].inputs, len(op.weight)]
                 for part in op.weight:
                     fields += _FORMAT_NUMBERS[part.format.name], part.outputs, part.panels.numpy()
-                fields += *_floats(op.bias, op.norm), float(op.epsilon), op.gate or 0
+                fields += *_floats(op.bias, op.norm), float(op.epsilon)
+                fields += op.gate or 0, op.activation or 0
             case Experts():
                 fields = [len(op.linears), op.chosen]
                 fields += (self.prepare(linear).handle for linear in op.linears)
@@ -153,6 +157,12 @@ class CKernels:
                 fields += float(op.epsilon), float(op.scale), float(op.after)
             case Gate():
                 fields = [op.activation, op.first, op.width]
+            case LayerNorm():
+                fields = [len(op.weight), *_floats(op.weight, op.bias), float(op.epsilon)]
+            case FullAttention():
+                longest = 0 if op.bias is None else op.bias.shape[1] // 2 + 1
+                fields = [op.heads, op.head_dim, float(op.scale)]
+                fields += -1 if op.reach is None else op.reach, longest, *_floats(op.bias)
         return fields
 
 
@@ -164,12 +174,13 @@ def _link(steps: Sequence[Step[Prepared]], widths: Sequence[int]) -> Program:
     ops = [step.op.op for step in steps]
     windows = {bool(op.window) for op in ops if isinstance(op, Attention)}
     slots = any(isinstance(op, Convolution | DeltaRule) for op in ops)
-    return Program(_cpu.make(_PROGRAM, *fields), False in windows, True in windows, slots)
+    pieces = any(isinstance(op, Remembering | FullAttention) for op in ops)
+    return Program(_cpu.make(_PROGRAM, *fields), pieces, False in windows, True in windows, slots)
 
 
 def _batch_fields(program: Program, batch: Batch) -> list[object]:
     fields: list[object] = []
-    if program.pages or program.window_pages or program.slots:
+    if program.pieces:
         fields += len(batch.pieces), batch.starts, batch.positions
     if program.pages:
         fields += len(batch.pages), batch.pages, batch.tables

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from llmbus.kernels import recurrence
-from llmbus.kernels.formats import GROUP, Floats, Matrix
+from llmbus.kernels.formats import GROUP, Floats, Format, Integers, Matrix
 from llmbus.kernels.interface import PAGE_TOKENS, Batch, Register, Step, Update
 from llmbus.kernels.operations import (
     Activation,
@@ -21,7 +21,9 @@ from llmbus.kernels.operations import (
     Convolution,
     DeltaRule,
     Experts,
+    FullAttention,
     Gate,
+    LayerNorm,
     Linear,
     Operation,
     Remembering,
@@ -34,6 +36,7 @@ _ACTIVATIONS: Mapping[Activation, Callable[[Tensor], Tensor]] = {
     Activation.SILU: functional.silu,
     Activation.GELU: partial(functional.gelu, approximate="tanh"),
     Activation.SIGMOID: torch.sigmoid,
+    Activation.EXACT_GELU: functional.gelu,
 }
 
 
@@ -176,6 +179,10 @@ def perform(rows: Rows, placed: Placed, x: Tensor, other: Tensor | None) -> Tens
             return _normalise(stretches, norm, epsilon).flatten(1) * scale
         case Gate(activation=activation, first=first, width=width), Tensor() as values:
             return _ACTIVATIONS[activation](x) * values[:, first : first + width]
+        case LayerNorm(weight=weight, bias=bias, epsilon=epsilon), _:
+            return functional.layer_norm(x, weight.shape, weight, bias, epsilon)
+        case FullAttention() as full, rotation:
+            return _attend_fully(full, rows.batch, x, rotation)
     raise ValueError(f"{type(placed.op).__name__} needs a second input")
 
 
@@ -210,6 +217,8 @@ def _linear(linear: Placed, x: Tensor) -> Tensor:
     if op.gate:
         gate, up = x.chunk(2, dim=-1)
         x = _ACTIVATIONS[op.gate](gate) * up
+    if op.activation:
+        x = _ACTIVATIONS[op.activation](x)
     products = [_multiply(x, part) for part in linear.parts]
     out = products[0] if len(products) == 1 else torch.cat(products, dim=1)
     return out if op.bias is None else out + op.bias
@@ -218,15 +227,19 @@ def _linear(linear: Placed, x: Tensor) -> Tensor:
 def _multiply(x: Tensor, weight: Tensor | Matrix) -> Tensor:
     if isinstance(weight, Tensor):
         return functional.linear(x.to(weight.dtype), weight).float()
-    x = _round_activations(x) if x.is_cpu else x
+    x = _round_activations(x, weight.format) if x.is_cpu else x
     firsts = range(0, weight.outputs, _OUTPUTS_AT_ONCE)
     return torch.cat([x @ weight.values(slice(i, i + _OUTPUTS_AT_ONCE)).T for i in firsts], dim=1)
 
 
-def _round_activations(x: Tensor) -> Tensor:
+def _round_activations(x: Tensor, format: Format) -> Tensor:
     """To 8 bits. A group's scale comes from that group alone, so no row depends on another."""
     groups: Tensor = functional.pad(x, (0, -x.shape[1] % GROUP)).unflatten(1, (-1, GROUP))
     peaks = groups.abs().amax(-1, keepdim=True).clamp(min=1e-30)
+    if isinstance(format, Integers) and format.narrow:
+        pairs = groups.abs().view(*peaks.shape[:2], -1, 2, 2).sum(-1)  # [row, group, quad, side]
+        bounds = torch.maximum(pairs.amax(2), pairs.sum(2) * (127 / 247))
+        peaks = torch.maximum(peaks, bounds.amax(-1, keepdim=True))
     codes = (groups * (127 / peaks)).round()
     return (codes * (peaks / 127)).flatten(1)[:, : x.shape[1]]
 
@@ -268,6 +281,28 @@ def _attend(
         query = query * rotation[:, None, -1:]
     out = cache.attend(plan, query.to(op.format.dtype), op.scale, op.window).float()
     return (out * queries[:, 1::2].sigmoid() if op.gated else out).flatten(1)
+
+
+def _attend_fully(op: FullAttention, batch: Batch, x: Tensor, rotation: Tensor | None) -> Tensor:
+    queries, keys, values = x.view(len(x), -1, op.head_dim).chunk(3, dim=1)
+    heads = torch.stack([_rotate(queries, rotation), _rotate(keys, rotation), values])
+    results = []
+    for piece in heads.transpose(1, 2).split([each.end for each in batch.pieces], dim=2):
+        mask = _mask(op, torch.arange(piece.shape[2], device=x.device))
+        query, key, value = piece[:, None]
+        out = functional.scaled_dot_product_attention(query, key, value, mask, scale=op.scale)
+        results.append(out[0].transpose(0, 1).flatten(1))
+    return torch.cat(results)
+
+
+def _mask(op: FullAttention, positions: Tensor) -> Tensor | None:
+    if op.bias is None and op.reach is None:
+        return None
+    distances = positions - positions[:, None]
+    seen = distances.abs() <= (len(positions) if op.reach is None else op.reach)
+    if op.bias is None:
+        return seen
+    return op.bias[:, distances + op.bias.shape[1] // 2].masked_fill(~seen, -math.inf)
 
 
 def _normalise(x: Tensor, weight: Tensor | None, epsilon: float) -> Tensor:

@@ -1,4 +1,4 @@
-"""What a fused decoder is made of. Each operation maps the rows of `x`, and some read `other` too.
+"""What a fused model is made of. Each operation maps the rows of `x`, and some read `other` too.
 
 `in_torch.py` is their specification. The C kernels know them by their order in `Operation`.
 """
@@ -20,11 +20,12 @@ class Activation(IntEnum):
     SILU = 1
     GELU = 2  # in its tanh form
     SIGMOID = 3
+    EXACT_GELU = 4
 
 
 @dataclass(frozen=True)
 class Linear:
-    """`activate(x) @ weight.T + bias`, where the activation is an RMS norm, gating or nothing.
+    """`activate(x) @ weight.T + bias`, where the activation is any of the options below.
 
     Where weights are integers, the activated `x` is rounded to 8 bits, in groups of 32 of one row.
     A GPU gains nothing by that, and leaves it out.
@@ -35,6 +36,7 @@ class Linear:
     norm: Tensor | None = None
     epsilon: float = 0.0
     gate: Activation | None = None  # x is [gate | up] and stands for activation(gate) * up
+    activation: Activation | None = None  # of x as it is
 
 
 @dataclass(frozen=True)
@@ -142,5 +144,40 @@ class Gate:
     width: int
 
 
-Operation = Linear | Experts | Router | Combine | Attention | Convolution | DeltaRule | Blend | Gate
+@dataclass(frozen=True)
+class LayerNorm:
+    weight: Tensor
+    bias: Tensor | None
+    epsilon: float
+
+
+@dataclass(frozen=True)
+class FullAttention:
+    """An encoder's: a row sees its whole piece, and nothing is kept.
+
+    `x` and `other` are as for `Attention`, but a rotation's gain goes unread.
+    """
+
+    heads: int
+    head_dim: int
+    scale: float
+    reach: int | None = None  # how many positions a row sees on either side
+    # [heads, 2 * longest - 1], added to each score: by the key's position less the query's, with 0
+    # in the middle. No piece may be longer than `longest`.
+    bias: Tensor | None = None
+
+
+Operation = (
+    Linear
+    | Experts
+    | Router
+    | Combine
+    | Attention
+    | Convolution
+    | DeltaRule
+    | Blend
+    | Gate
+    | LayerNorm
+    | FullAttention
+)
 Remembering = Attention | Convolution | DeltaRule  # these keep pages, or slots of state

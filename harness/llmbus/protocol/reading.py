@@ -19,6 +19,7 @@ from llmbus.protocol.requests import (
     MAX_FIELDS,
     MAX_MESSAGE_BYTES,
     MAX_STRINGS,
+    RETRIEVAL_FIELDS,
     Request,
     check_variables,
 )
@@ -27,17 +28,25 @@ from llmbus.protocol.values import check
 
 log = logging.getLogger(__name__)
 
-EXAMPLE = '. A valid message is {"text": "Hello"}'
+BEFORE_EXAMPLE = ". A valid message is "
 _MOST_WARNINGS = 10
 _TYPES = {field.name: field.type for field in msgspec.structs.fields(Request)}
+_DEFAULTS = {field.name: field.default for field in msgspec.structs.fields(Request)}
 _ALIASES = {"max_tokens": "max_new_tokens"}
 _SPELLINGS = {name.replace("_", ""): name for name in _TYPES} | {
     alias.replace("_", ""): name for alias, name in _ALIASES.items()
 }
-_MAY_BE_EMPTY = ("text", "prompt", "system", "history")  # in the others, "" means unset
+_MAY_BE_EMPTY = ("text", "prompt", "system", "history", "input")  # in the others, "" means unset
 _VALUE = msgspec.json.Decoder(float_hook=float)  # for which 1e999 is infinity, not an error
 _ADDRESS_BYTES = 16 << 10
 _OF_DELIVERY = ("id", "priority", "reply_to", "stream", "timeout")  # these decide no word
+_OF_ANY_OP = (*_OF_DELIVERY, "op", "metadata", "truncate", "adapter")
+_OF_RETRIEVAL = {name for names in RETRIEVAL_FIELDS.values() for name in names}
+_RETRIEVAL_EXAMPLES = {
+    "embed": '{"op": "embed", "input": ["Hello"]}',
+    "rerank": '{"op": "rerank", "query": "Why?", "documents": ["Because."]}',
+    "classify": '{"op": "classify", "input": ["Hello"]}',
+}
 
 
 @dataclass(frozen=True)
@@ -79,13 +88,16 @@ def _read(data: bytes) -> Incoming:
     problems: list[str] = []
     unknown: list[str] = []
     inner: list[str] = []
+    op = next((value for key, value in fields.items() if _name_of(key) == "op"), None)
+    retrieval = op if isinstance(op, str) and op in RETRIEVAL_FIELDS else None
+    foreign = () if retrieval else _OF_RETRIEVAL
     for key, value in fields.items():
         name = _name_of(key)
-        if name is None:
+        if name is None or name in foreign:
             unknown.append(key)
         elif value is not None and (value != "" or name in _MAY_BE_EMPTY):
             try:
-                checked = check(name, value, _TYPES[name])
+                checked = check(name, _unquoted(name, value), _TYPES[name])
                 if values.setdefault(name, checked) != checked:
                     problems.append(f"{name} is given twice, with different values")
                 if name == "chat_template_kwargs" and checked:
@@ -95,9 +107,11 @@ def _read(data: bytes) -> Incoming:
                 problems.append(str(error))
 
     request = Request(**values, metadata=metadata)
-    warnings = tuple(unknown_field(key, [*_TYPES, *_ALIASES]) for key in unknown[:_MOST_WARNINGS])
-    problem = problems[0] if problems else _conflict(request)
-    failure = _bad(problem) if problem else None
+    known = [name for name in (*_TYPES, *_ALIASES) if name not in foreign]
+    warnings = tuple(unknown_field(key, known) for key in unknown[:_MOST_WARNINGS])
+    conflict = _misfit(retrieval, request) if retrieval else _conflict(request)
+    problem = problems[0] if problems else conflict
+    failure = _bad(problem, retrieval) if problem else None
     digest = None if request.id is None else _digest(fields)
     return Incoming(request, len(data), warnings, failure, tuple(inner), digest)
 
@@ -108,8 +122,15 @@ def too_large(head: bytes, tail: bytes, size: int) -> Incoming:
     return Incoming(Request(id=splitting.find_id(head, tail)), error=error)
 
 
-def _bad(problem: str) -> RequestError:
-    return RequestError("bad_request", f"{problem}{EXAMPLE}")
+def _bad(problem: str, op: str | None = None) -> RequestError:
+    example = _RETRIEVAL_EXAMPLES[op] if op else '{"text": "Hello"}'
+    return RequestError("bad_request", f"{problem}{BEFORE_EXAMPLE}{example}")
+
+
+def _unquoted(name: str, value: object) -> object:
+    """msgspec takes "true" for true only where no other string is allowed."""
+    is_flag = name == "truncate" and isinstance(value, str) and value.lower() in ("true", "false")
+    return str(value).lower() == "true" if is_flag else value
 
 
 def _name_of(key: str) -> str | None:
@@ -161,6 +182,19 @@ def _digest(fields: Mapping[str, Any]) -> str:
     return hashlib.sha256(msgspec.json.encode(deciding, order="sorted")).hexdigest()[:16]
 
 
+def _misfit(op: str, request: Request) -> str | None:
+    own = RETRIEVAL_FIELDS[op]
+    for name in ("query", "documents") if op == "rerank" else ("input",):
+        if getattr(request, name) is None:
+            return f"{op} needs {name}"
+    for name, default in _DEFAULTS.items():
+        if getattr(request, name) != default and name not in own and name not in _OF_ANY_OP:
+            return f"{op} has no use for {name}; leave it out"
+    if op == "embed" and any(isinstance(each, tuple) for each in request.input or ()):
+        return "embed takes texts, not pairs of them"
+    return None
+
+
 def _conflict(request: Request) -> str | None:
     def given(*names: str) -> list[str]:
         return [name for name in names if getattr(request, name) is not None]
@@ -173,7 +207,7 @@ def _conflict(request: Request) -> str | None:
         return "history goes with text or a single user's message, not with more or with prompt"
     if request.prompt is not None and (extra := given("system", "tools")):
         return f"a raw prompt has no place for {extra[0]}; use text or messages"
-    if isinstance(request.prompt, list) and (request.score or request.truncate):
+    if isinstance(request.prompt, list) and (request.score or request.truncation):
         return "a prompt of token ids takes neither score nor truncate"
     if request.score and request.echo:
         return "give only one of score and echo"

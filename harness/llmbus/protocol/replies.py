@@ -51,6 +51,16 @@ class Score(Struct, omit_defaults=True):
     logprobs: list[TokenLogprob] | None = None
 
 
+class Ranked(Struct):
+    index: int  # of the document
+    score: float
+
+
+class Label(Struct):
+    label: str
+    score: float
+
+
 class ToolResult(Struct):
     name: str
     arguments: dict[str, Any]
@@ -80,9 +90,13 @@ class Reply(Generated, kw_only=True, omit_defaults=True):
     usage: Usage | None = None
     outputs: list[Generated] | None = None
     scores: list[Score] | None = None
+    embeddings: list[list[float] | str] | None = None  # a string is base64 of little-endian fp32
+    ranking: list[Ranked] | None = None
+    labels: list[list[Label]] | None = None
     tokens: list[int] | None = None
     count: int | None = None
     info: dict[str, Any] | None = None
     truncated: int | None = None
+    truncated_inputs: list[int] | None = None
     warnings: list[str] | None = None
     metadata: Any = None

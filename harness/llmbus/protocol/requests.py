@@ -12,6 +12,7 @@ MAX_CONTAINERS = 100_000
 MAX_STRINGS = 500_000
 MAX_ID_LENGTH = 256
 MAX_VARIABLES_BYTES = 256 << 10
+MAX_INPUTS = 8192
 NO_SUCH_TOOL = "there is no such tool"
 
 Name = Annotated[str, Meta(min_length=1, max_length=MAX_ID_LENGTH)]
@@ -30,6 +31,17 @@ Width = Annotated[int, Meta(ge=1, le=32)]
 Texts = Annotated[list[Annotated[str, Meta(min_length=1)]], Meta(min_length=1, max_length=1024)]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 ConstraintKind = Literal["json_schema", "regex", "choices", "grammar"]
+Inputs = Meta(min_length=1, max_length=MAX_INPUTS)
+Truncate = Literal["oldest", "middle", "error"]
+Retrieval = Literal["embed", "rerank", "classify"]
+Task = Literal["generate", "score", "tokenize"] | Retrieval
+
+# The fields of each op that reads texts and writes none. To any other request they are unknown.
+RETRIEVAL_FIELDS = {
+    "embed": ("input", "dimensions", "normalize", "prompt_name", "encoding_format"),
+    "rerank": ("query", "documents", "top_n", "normalize"),
+    "classify": ("input", "top_n", "normalize"),
+}
 
 
 class ContentPart(Struct):
@@ -88,7 +100,7 @@ class ToolOutcome(Struct, omit_defaults=True):
 
 
 class Request(Struct, kw_only=True, omit_defaults=True):
-    """One of `text`, `messages` or `prompt`; all else is optional."""
+    """One of `text`, `messages` or `prompt`, or what its `op` needs; all else is optional."""
 
     text: str | None = None
     history: str | None = None
@@ -101,10 +113,10 @@ class Request(Struct, kw_only=True, omit_defaults=True):
     metadata: Any = None  # once read, its JSON as `msgspec.Raw`
     reply_to: Annotated[str, Meta(max_length=1024)] | None = None
     stream: bool = False
-    op: Literal["cancel", "tokenize", "info"] | None = None
+    op: Literal["cancel", "tokenize", "info", "embed", "rerank", "classify"] | None = None
     priority: Annotated[int, Meta(ge=-(10**6), le=10**6)] = 0
     timeout: Seconds | None = None
-    truncate: Literal["oldest", "middle", "error"] | None = None
+    truncate: Truncate | bool | None = None  # true is the default way, and false is "error"
     adapter: Name | None = None
 
     reasoning_effort: Effort | None = None
@@ -137,6 +149,26 @@ class Request(Struct, kw_only=True, omit_defaults=True):
 
     tools: Annotated[list[Tool], Meta(max_length=128)] | None = None
     tool_choice: Name | Tool | None = None
+
+    input: str | Annotated[list[str | tuple[str, str]], Inputs] | None = None  # texts, or pairs
+    query: str | None = None
+    documents: Annotated[list[str], Inputs] | None = None
+    top_n: Positive | None = None
+    dimensions: Positive | None = None
+    normalize: bool | None = None
+    prompt_name: Name | None = None
+    encoding_format: Literal["float", "base64"] | None = None
+
+    @property
+    def task(self) -> Task | Literal["cancel", "info"]:
+        return self.op or ("score" if self.is_scoring else "generate")
+
+    @property
+    def truncation(self) -> Truncate | None:
+        """None is the default of its kind of request."""
+        return (
+            None if self.truncate is True else "error" if self.truncate is False else self.truncate
+        )
 
     @property
     def constraint(self) -> ConstraintKind | None:

@@ -90,7 +90,7 @@ class Prompter:
         self, request: Request, functions: Sequence[Function], context: int, reply_tokens: int
     ) -> Prompt:
         """Fits `context`, leaving room for a reply if there is anything that may be dropped."""
-        mode = request.truncate or ("error" if request.prompt is not None else "oldest")
+        mode = request.truncation or ("error" if request.prompt is not None else "oldest")
         if isinstance(request.prompt, list):
             prompt = self._from_ids(request.prompt)
         else:

@@ -146,7 +146,8 @@ class Room:
 def is_quick(incoming: Incoming) -> bool:
     """Whether it is answered so fast that it needs no room."""
     op = incoming.request.op
-    return bool(incoming.error or (op and (op != "tokenize" or incoming.size <= _SHORT_BYTES)))
+    is_short = op == "tokenize" and incoming.size <= _SHORT_BYTES
+    return bool(incoming.error) or is_short or op in ("cancel", "info")
 
 
 def first_batch(items: Iterable[T], size_of: Callable[[T], int]) -> list[T]:

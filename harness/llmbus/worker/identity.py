@@ -4,7 +4,7 @@ import hashlib
 from pathlib import PurePath
 
 from llmbus.backends.common.adapters import named_sources
-from llmbus.backends.interface import Model
+from llmbus.backends.interface import Model, PoolingModel
 from llmbus.settings import Settings
 from llmbus.text.compat.catalog import Catalog
 from llmbus.text.prompters import Prompters
@@ -35,4 +35,12 @@ def fingerprint(settings: Settings, model: Model, catalog: Catalog, prompters: P
         prompters.describe()["reasoning_markers"] and settings.reasoning,
         *(getattr(settings, name) for name in _DECIDING),
     )
+    return _digest(deciding)
+
+
+def pooling_fingerprint(model: PoolingModel) -> str:
+    return _digest((model.digest, model.facts["dtype"], model.context))
+
+
+def _digest(deciding: object) -> str:
     return hashlib.sha256(repr(deciding).encode()).hexdigest()[:12]

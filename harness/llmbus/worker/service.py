@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from llmbus.backends import load_model
-from llmbus.backends.interface import Model
+from llmbus.backends.interface import AnyModel, Model
 from llmbus.concurrency import cancel_all, in_own_thread
 from llmbus.connections import REDIS_ERRORS, connect, refusal, without_secrets
 from llmbus.engine.thread import Engine
@@ -17,14 +17,16 @@ from llmbus.keys import Keys
 from llmbus.protocol import LlmbusError, RequestError, StartupError
 from llmbus.settings import Settings
 from llmbus.text.compat.catalog import load_catalog
-from llmbus.text.prompters import Prompters
 from llmbus.tools.plugins import find_plugins
 from llmbus.tools.pool import ToolPool
 from llmbus.transport.pubsub import PubSubTransport
 from llmbus.transport.queue import Handback, QueueTransport
+from llmbus.worker.generation import Generation
 from llmbus.worker.handler import Handler
-from llmbus.worker.identity import fingerprint, identity
+from llmbus.worker.identity import identity
 from llmbus.worker.monitoring import Monitor
+from llmbus.worker.retrieval import Retrieval
+from llmbus.worker.work import Abilities
 
 log = logging.getLogger(__name__)
 
@@ -69,7 +71,9 @@ class _Transports:
 class Worker:
     """`run` serves until `stop` is called, and raises if the worker cannot go on."""
 
-    def __init__(self, settings: Settings, load: Callable[[Settings], Model] = load_model) -> None:
+    def __init__(
+        self, settings: Settings, load: Callable[[Settings], AnyModel] = load_model
+    ) -> None:
         self._settings = settings
         self._load = load
         self._stopping = asyncio.Event()
@@ -119,13 +123,16 @@ class Worker:
 
         log.info("loading %s", settings.model)
         model = await in_own_thread(lambda: self._load(settings))
-        prompters = Prompters(settings, catalog, model.tokenizer, model.response_template)
         engine = Engine(model.backend)
         cleanup.callback(engine.stop)
         self._spawn(self._watch(engine))
-        mark = fingerprint(settings, model, catalog, prompters)
-        handler = Handler(settings, model, prompters, engine, tools, self.monitor, mark)
-        cleanup.push_async_callback(handler.close)
+        abilities: Abilities
+        if isinstance(model, Model):
+            abilities = Generation(settings, model, catalog, engine, tools)
+        else:
+            abilities = Retrieval(model, engine)
+        cleanup.push_async_callback(abilities.close)
+        handler = Handler(settings, abilities, self.monitor)
 
         queue = awaiting_entries = exchanging = None
         if keys:

@@ -4,6 +4,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from llmbus.backends.common.tokenizer_spec import SpecTokenizer, TokenizerSpec
+from llmbus.text.passages import Frame, Frames
 
 EosIds = int | Collection[int] | None
 
@@ -20,6 +21,21 @@ def spec_from_hf(
         return None
     spec = _describe(tokenizer, eos_ids, rows)
     return spec if spec.tokenizer_json else None
+
+
+def frames_from_hf(tokenizer: Any) -> Frames:
+    """Learnt from what it makes of one text, and of two."""
+
+    def frame(*texts: str) -> Frame:
+        found = tokenizer(*texts, return_special_tokens_mask=True)
+        types = found.get("token_type_ids") or [0] * len(found["input_ids"])
+        # Of each text, only the first token stands for it.
+        counts = (len(tokenizer.encode(text, add_special_tokens=False)) for text in texts)
+        firsts = (place == 0 for count in counts for place in range(count))
+        tokens = zip(found["input_ids"], types, found["special_tokens_mask"], strict=True)
+        return Frame([(i if added else None, t) for i, t, added in tokens if added or next(firsts)])
+
+    return Frames(frame("a"), frame("a", "b"))
 
 
 class HfTokenizer(SpecTokenizer):

@@ -55,7 +55,7 @@ def _cause_and_cure(error: BaseException) -> str:
     if "dispatched on the CPU or the disk" in text:
         return "quantized weights cannot be offloaded; raise --max-memory, or leave out --bits"
     if "Unrecognized configuration class" in text:
-        return "it is not a model that generates text from text"
+        return "it is not a model that generates text from text, or that embeds or classifies it"
     if "does not recognize this architecture" in text:
         return "transformers does not know its architecture; upgrade transformers"
     if caused_by(errors.HfHubHTTPError, errors.LocalEntryNotFoundError):

@@ -3,6 +3,7 @@
 import logging
 import math
 import pkgutil
+from collections.abc import Callable
 from collections.abc import Sequence as Many
 from concurrent.futures import FIRST_COMPLETED, wait
 
@@ -119,21 +120,23 @@ class SteppedBackend:
         return Output(job, tokens, scores or (), progress.finish, progress.task.cached or 0)
 
     def _retreat(self, batch: StepBatch) -> list[Output]:
-        failed = self.scheduler.retreat(batch)
         for span in batch.spans:
             self._tasks[self.scheduler.sequences[span.sequence].job].start()
-        if failed:
-            self.abort(failed.job)
-            return [Output(failed.job, error=_out_of_memory())]
-        budget = self.scheduler.budget
-        smaller = f"at most {budget.sequences} requests and {budget.tokens} tokens"
-        log.warning("a step ran out of memory, so the next take %s; lower --cache-memory", smaller)
-        return []
+        return after_out_of_memory(self.scheduler, batch, self.abort)
 
 
-def _out_of_memory() -> RequestError:
-    cure = "shorten it, or give the worker more room with a lower --cache-memory"
-    return RequestError("internal", f"memory ran out with this request alone; {cure}")
+def after_out_of_memory(
+    scheduler: Scheduler, batch: StepBatch, abort: Callable[[Job], None]
+) -> list[Output]:
+    """Makes the next steps smaller, or fails the one job that a step was made of."""
+    if failed := scheduler.retreat(batch):
+        abort(failed.job)
+        cure = "shorten it, or give the worker more room with a lower --cache-memory"
+        error = RequestError("internal", f"memory ran out with this request alone; {cure}")
+        return [Output(failed.job, error=error)]
+    smaller = f"at most {scheduler.budget.sequences} requests and {scheduler.budget.tokens} tokens"
+    log.warning("a step ran out of memory, so the next take %s; lower --cache-memory", smaller)
+    return []
 
 
 def import_processors(settings: Settings) -> list[LogitsProcessor]:

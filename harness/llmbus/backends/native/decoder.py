@@ -105,6 +105,11 @@ class FusedDecoder:
         cap = self._spec.logit_cap
         return logits.div_(cap).tanh_().mul_(cap) if cap else logits
 
+    def normalised(self, hidden: Tensor, rows: list[int]) -> Tensor:
+        """By the final norm, on the CPU."""
+        chosen, weight = hidden[rows].float().cpu(), self._program.vector(self._spec.head.norm)
+        return torch.rms_norm(chosen, chosen.shape[1:], weight, self._spec.epsilon)
+
     def prepare_lora(self, lora: Lora | None, merged: Lora | None) -> PreparedLora:
         """None is the bare model. Whatever was merged into the weights is taken out again."""
         updates = {}

@@ -71,7 +71,7 @@ def c_kernels(settings: Settings, device: torch.device, *, integers: bool) -> Ke
     return CKernels(usable[0] if name == "auto" else name)
 
 
-def use_triton(settings: Settings, decoder: FusedDecoder) -> bool:
+def use_triton(settings: Settings, decoder: FusedDecoder) -> None:
     """Puts those kernels in the place of the torch ones, if the two agree on this very GPU."""
     try:
         from llmbus.backends.native.self_check import checked_kernels
@@ -84,8 +84,6 @@ def use_triton(settings: Settings, decoder: FusedDecoder) -> bool:
         if settings.kernels == "triton" or why_unusable(decoder.device):
             raise StartupError(f"the Triton kernels failed: {cause}; use --kernels torch") from None
         log.warning("the Triton kernels failed, so a slower path runs the model: %s", cause)
-        return False
-    return True
 
 
 def check_room(settings: Settings, device: torch.device, size: int, *, gguf: bool) -> None:

@@ -6,7 +6,6 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
-from msgspec.structs import asdict
 
 from llmbus.backends.common.adapter_files import SavedAdapter, read_adapter
 from llmbus.backends.common.adapters import BASE, Adapters, named_sources
@@ -17,28 +16,19 @@ from llmbus.backends.common.resources import (
     fitting_context,
     step_budget,
     thread_count,
-    wanted_context,
 )
 from llmbus.backends.common.stepping import SteppedBackend, import_processors
 from llmbus.backends.common.tokenizer_spec import SpecTokenizer
 from llmbus.backends.common.vocabulary import check_tokens, has_tokenizer
 from llmbus.backends.interface import Model, NotFused
 from llmbus.backends.native import hardware, store
-from llmbus.backends.native.cache_size import size_cache
+from llmbus.backends.native.assembly import Assembly, facts_of
 from llmbus.backends.native.checkpoint import Checkpoint
-from llmbus.backends.native.decoder import FusedDecoder
 from llmbus.backends.native.disk_cache import DiskCache, disk_cache
 from llmbus.backends.native.gguf_source import GgufSource
 from llmbus.backends.native.lora import to_lora, why_not_plain
-from llmbus.backends.native.packing import Packer
-from llmbus.backends.native.precision import choose_precision
-from llmbus.backends.native.program import Program
-from llmbus.backends.native.runner import FusedRunner
-from llmbus.backends.native.source import Source, Vectors
-from llmbus.backends.native.spec import ModelSpec
+from llmbus.backends.native.source import Source
 from llmbus.engine.jobs import Adapter
-from llmbus.kernels.formats import Floats
-from llmbus.kernels.in_torch import TorchKernels
 from llmbus.protocol import StartupError
 from llmbus.settings import Settings
 
@@ -56,36 +46,20 @@ def load(settings: Settings) -> Model:
     disk = disk_cache(settings)
     with explained(settings.model):
         source: Source = GgufSource(find_gguf(settings.model)) if gguf else Checkpoint(settings)
-        spec = source.spec
-        context = _context(settings, spec)
-        if gguf:
-            device = hardware.device_for_files(settings, device, source.files)
-        in_c = hardware.c_kernels(settings, device, integers=gguf or bool(settings.bits))
-        precision = choose_precision(settings, source, device, in_c=bool(in_c))
-        vectors = Vectors(source)
-        packer = Packer(source, vectors, precision.of_weights)
-        hardware.check_room(settings, device, packer.size, gguf=gguf)
+        spec, assembly = source.spec, Assembly(settings, source, device)
         saved = _read_adapters(settings)
         tokenizer = _load_tokenizer(settings, source, saved, disk)
         loras = {name: to_lora(adapter, spec) for name, adapter in saved.items()}
 
         # Rounding to integers would lose most of an update, so those weights stay as they are.
-        merged = None if precision.quantized else loras.pop(None, None)
-        if in_c or (disk and precision.quantized):  # which takes long to pack
-            matrices = store.in_memory(source, packer, merged, disk)
-        else:
-            matrices = store.one_by_one(packer, merged)
-        program = Program(spec, vectors, precision.cache, context)
-        decoder = FusedDecoder(program, matrices, in_c or TorchKernels(device), device)
-        wants_triton = device.type == "cuda" and settings.kernels != "torch"
-        failed = wants_triton and not hardware.use_triton(settings, decoder)
+        merged = None if assembly.precision.quantized else loras.pop(None, None)
+        decoder = assembly.decoder(merged)
+        failed = assembly.wants_triton and decoder.kernels.name != "triton"
         if failed and gguf and settings.device == "auto":  # torch is slow on integer weights
             del decoder
             torch.cuda.empty_cache()
             return load(replace(settings, device="cpu"))
-        kernels = decoder.kernels
-        cache = size_cache(settings, decoder.demand(context), context, decoder.needs)
-        runner = FusedRunner(decoder, replace(cache, message_ends=tokenizer.eos_ids))
+        runner = assembly.runner(decoder, tokenizer.eos_ids)
 
     def load_adapter(folder: Path) -> Adapter:
         adapter = read_adapter(folder)
@@ -101,29 +75,17 @@ def load(settings: Settings) -> Model:
         BASE: merged and decoder.prepare_lora(None, merged),
         **{name: decoder.prepare_lora(lora, merged) for name, lora in loras.items()},
     }
-    format = packer.main_format
-    dtype = str(format.dtype).removeprefix("torch.") if isinstance(format, Floats) else format.name
-    log.info("running the fused decoder in %s on %s kernels", dtype, kernels.name)
-    budget = step_budget(settings, on_cpu=device.type == "cpu")
+    facts = facts_of(settings, assembly.packer, decoder.kernels, decoder.device)
+    log.info("running the fused decoder in %s on %s kernels", facts["dtype"], decoder.kernels.name)
+    budget = step_budget(settings, on_cpu=decoder.device.type == "cpu")
     return Model(
         backend=SteppedBackend(runner, budget, min(tokenizer.size, spec.vocabulary), processors),
         tokenizer=tokenizer,
-        context=fitting_context(context, runner.cache.tokens),
+        context=fitting_context(assembly.context, runner.cache.tokens),
         adapters=Adapters(adapters, settings.adapter_dir, load_adapter),
         compile=Compiler(tokenizer.for_constraints),
-        facts={
-            "backend": "transformers" if settings.backend == "transformers" else "native",
-            "path": f"fused/{kernels.name}",
-            "dtype": dtype,
-            "device": str(device),
-            "weight_bytes": packer.size,
-        },
+        facts=facts,
     )
-
-
-def _context(settings: Settings, spec: ModelSpec) -> int:
-    rope = next((each.rope for each in spec.attentions if each.rope), None)
-    return wanted_context(settings, spec.context, asdict(rope) if rope else None)
 
 
 def _read_adapters(settings: Settings) -> dict[str | None, SavedAdapter]:

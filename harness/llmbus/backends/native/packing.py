@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from llmbus.backends.native.lora import Lora
-from llmbus.backends.native.source import Source, Vectors
+from llmbus.backends.native.source import Vectors, Weights
 from llmbus.backends.native.spec import LinearSpec
 from llmbus.kernels.formats import GROUP, Floats, Format, Quantized, pack, packed_bytes
 from llmbus.kernels.quantizing import quantize
@@ -40,7 +40,7 @@ class Recipe:
 
 class Packer:
     def __init__(
-        self, source: Source, vectors: Vectors, format_of: Callable[[LinearSpec, Format], Format]
+        self, source: Weights, vectors: Vectors, format_of: Callable[[LinearSpec, Format], Format]
     ) -> None:
         """`format_of` gives the format to run in, for a module that is stored in another."""
         self._source = source

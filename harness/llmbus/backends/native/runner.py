@@ -3,6 +3,8 @@
 from itertools import groupby
 from typing import Any
 
+from torch import Tensor
+
 from llmbus.backends.common.runner import StepResult
 from llmbus.backends.native.decoder import FusedDecoder, PreparedLora
 from llmbus.engine.batch import CacheSpec, Span, StepBatch
@@ -28,6 +30,13 @@ class FusedRunner:
         """All of its state is in pages and slots."""
 
     def forward(self, batch: StepBatch) -> StepResult:
+        return StepResult(self._decoder.logits(*self._run(batch)))
+
+    def last_hidden(self, batch: StepBatch) -> Tensor:
+        """What the head would read for the logits that the batch asks for."""
+        return self._decoder.normalised(*self._run(batch))
+
+    def _run(self, batch: StepBatch) -> tuple[Tensor, list[int]]:
         decoder, kernels = self._decoder, self._decoder.kernels
         for copies, attentions in (
             (batch.copies, self._paged),
@@ -56,4 +65,4 @@ class FusedRunner:
         given = decoder.inputs(tokens, pieces, [span.long for span in ordered])
         hidden = kernels.run(self._program, pieces, given, updates)
         wanted = [row for s in batch.spans for row in range(ends[s] - s.logits, ends[s])]
-        return StepResult(decoder.logits(hidden, wanted))
+        return hidden, wanted

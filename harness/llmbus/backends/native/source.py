@@ -11,7 +11,7 @@ from torch import Tensor
 from llmbus.backends.common.adapter_files import SavedAdapter
 from llmbus.backends.common.tokenizer_spec import TokenizerSpec
 from llmbus.backends.interface import NotFused
-from llmbus.backends.native.spec import ModelSpec, Vector
+from llmbus.backends.native.spec import ModelSpec, Tensors, Vector
 from llmbus.kernels.formats import Floats, Format, Quantized
 
 
@@ -25,13 +25,9 @@ class Place(NamedTuple):
     first: int  # row of it, where all but its last dimension count as rows
 
 
-class Source(Protocol):
+class Weights(Protocol):
     @property
-    def spec(self) -> ModelSpec: ...
-
-    @property
-    def family(self) -> str:
-        """Its model type, or its GGUF architecture."""
+    def spec(self) -> Tensors: ...
 
     @property
     def formats(self) -> Mapping[str, Format]:
@@ -44,6 +40,17 @@ class Source(Protocol):
     def read(self, name: str, rows: slice = ...) -> Tensor | Quantized:
         """A copy, so that no more of a file is in memory than what is being packed."""
 
+
+class Source(Weights, Protocol):
+    """Of a decoder."""
+
+    @property
+    def spec(self) -> ModelSpec: ...
+
+    @property
+    def family(self) -> str:
+        """Its model type, or its GGUF architecture."""
+
     def tokenizer(self, adapter: SavedAdapter | None) -> TokenizerSpec:
         """Slow. The default adapter may bring a tokenizer of its own."""
 
@@ -54,7 +61,7 @@ class Source(Protocol):
 class Vectors:
     """Reads each of a spec's vectors once."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Weights) -> None:
         self._values = {
             vector: (_read_floats(source, vector) + vector.offset) * vector.factor
             for vector in source.spec.vectors
@@ -69,7 +76,7 @@ class Vectors:
 
 
 def place_tensors(
-    spec: ModelSpec, stored: Mapping[str, Stored], keys_of: Callable[[str], Iterable[str]]
+    spec: Tensors, stored: Mapping[str, Stored], keys_of: Callable[[str], Iterable[str]]
 ) -> dict[str, Place]:
     """Finds each tensor under the first of its keys that is stored.
 
@@ -94,7 +101,7 @@ def place_tensors(
     return places
 
 
-def _read_floats(source: Source, vector: Vector) -> Tensor:
+def _read_floats(source: Weights, vector: Vector) -> Tensor:
     values = source.read(vector.name)
     assert isinstance(values, Tensor)  # `place_tensors` has seen to that
     return values.float().reshape(vector.shape)

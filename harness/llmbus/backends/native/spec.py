@@ -29,6 +29,7 @@ class LinearSpec:
     bias: bool = False
     norm: Vector | None = None  # the RMS norm in front
     gate: Activation | None = None
+    activation: Activation | None = None
     decides: bool = False  # among experts, where rounding would change the choice
 
     @property
@@ -135,8 +136,36 @@ class PerLayerEmbedding:
     norm: Vector
 
 
+class Tensors:
+    """What a spec of any kind says of its weights."""
+
+    @cached_property
+    def linears(self) -> list[LinearSpec]:
+        return list(_each(LinearSpec, self))
+
+    @cached_property
+    def projections(self) -> list[LinearSpec]:
+        """The linear operations of its layers."""
+        return self.linears
+
+    @cached_property
+    def vectors(self) -> list[Vector]:
+        biases = (bias for linear in self.linears for bias in linear.biases)
+        return list(dict.fromkeys([*_each(Vector, self), *biases]))
+
+    @cached_property
+    def shapes(self) -> Shapes:
+        """Of every tensor that the model needs."""
+        matrices = {
+            f"{module}.weight": (outputs, linear.inputs)
+            for linear in self.linears
+            for module, outputs in linear.modules
+        }
+        return matrices | {vector.name: vector.shape for vector in self.vectors}
+
+
 @dataclass(frozen=True, kw_only=True)
-class ModelSpec:
+class ModelSpec(Tensors):
     embedding: LinearSpec
     per_layer: PerLayerEmbedding | None = None
     layers: tuple[LayerSpec, ...]
@@ -169,21 +198,6 @@ class ModelSpec:
         """The linear operations between the tables and the head."""
         others = self.embedding, self.head, self.per_layer and self.per_layer.table
         return [linear for linear in self.linears if linear not in others]
-
-    @cached_property
-    def vectors(self) -> list[Vector]:
-        biases = (bias for linear in self.linears for bias in linear.biases)
-        return list(dict.fromkeys([*_each(Vector, self), *biases]))
-
-    @cached_property
-    def shapes(self) -> Shapes:
-        """Of every tensor that the model needs."""
-        matrices = {
-            f"{module}.weight": (outputs, linear.inputs)
-            for linear in self.linears
-            for module, outputs in linear.modules
-        }
-        return matrices | {vector.name: vector.shape for vector in self.vectors}
 
 
 def _each(kind: type[T], part: object) -> Iterator[T]:

@@ -18,7 +18,7 @@ from llmbus.backends.common.vocabulary import tokenizer_files
 from llmbus.backends.native.disk_cache import DiskCache
 from llmbus.backends.native.lora import Lora
 from llmbus.backends.native.packing import Packer, Recipe
-from llmbus.backends.native.source import Source
+from llmbus.backends.native.source import Source, Weights
 from llmbus.backends.native.spec import LinearSpec
 from llmbus.kernels.formats import Matrix
 from llmbus.kernels.memory import reserve
@@ -47,7 +47,7 @@ def load_tokenizer(
 
 
 def in_memory(
-    source: Source, packer: Packer, merged: Lora | None, disk: DiskCache | None
+    source: Weights, packer: Packer, merged: Lora | None, disk: DiskCache | None
 ) -> Matrices:
     """All of them in one stretch of memory, for kernels that read them where they lie."""
 

@@ -48,15 +48,11 @@ def load(settings: Settings) -> Model:
         dtype = choose_dtype(settings, device, config.dtype, config.get_text_config().model_type)
         keys = (key for adapter in saved.values() for key in adapter.weights)
         whole = any(".model.language_model." in key for key in keys)  # as it was trained
-        model = weights.load_weights(settings, config, device, dtype, whole=whole)
+        loader = weights.generating_loader(config, whole=whole)
+        model = weights.load_weights(settings, loader, config, device, dtype)
         if None in saved:
             vocabulary.resize_embeddings(model, saved[None], tokenizer)
-        size = model.get_memory_footprint()
-        facts = {
-            "dtype": str(model.dtype).removeprefix("torch."),
-            "device": ",".join(placement.places(model)),
-            "weight_bytes": size,
-        }
+        facts = placement.facts(model)
         rows = len(model.get_input_embeddings().weight)
         text = HfTokenizer(tokenizer, model.generation_config.eos_token_id, rows)
         path = paths.choose_path(settings, model, context, saved)

@@ -30,6 +30,14 @@ def places(model: Any) -> list[str]:
     return sorted({f"cuda:{place}" if isinstance(place, int) else str(place) for place in found})
 
 
+def facts(model: Any) -> dict[str, Any]:
+    return {
+        "dtype": str(model.dtype).removeprefix("torch."),
+        "device": ",".join(places(model)),
+        "weight_bytes": model.get_memory_footprint(),
+    }
+
+
 def input_device(model: Any) -> torch.device:
     """Offloaded weights have no device; their hooks move the input to where they compute."""
     weight = model.get_input_embeddings().weight

@@ -16,11 +16,9 @@ log = logging.getLogger(__name__)
 
 
 def load_weights(
-    settings: Settings, config: Any, device: torch.device, dtype: torch.dtype | None, *, whole: bool
+    settings: Settings, loader: Any, config: Any, device: torch.device, dtype: torch.dtype | None
 ) -> Any:
-    """`whole` asks for a wrapped model's tower too, even where its text model can load alone."""
     options = placement(settings, device)
-    loader = _loader_for(config, whole=whole)
     computes_in = dtype or config.dtype or torch.float32
     if getattr(config, "quantization_config", None):
         if settings.bits:
@@ -43,10 +41,12 @@ def load_weights(
         output_loading_info=True,
         **options,
     )
-    if missing := report["missing_keys"]:  # transformers fills them with random numbers
+    # transformers fills those with random numbers. A bare encoder's pooler goes unread.
+    unread = "pooler." if model.base_model is model else ()
+    if missing := [key for key in report["missing_keys"] if not key.startswith(unread)]:
         raise StartupError(
             f"{settings.model} lacks {min(missing)}, which {type(model).__name__} needs; "
-            "name a model that was trained to generate text"
+            "name a model that was trained for this task, or see --task"
         )
     if "disk" in (found := places(model)) or (device.type != "cpu" and "cpu" in found):
         log.warning("some weights are offloaded, which is slow: they are on %s", ", ".join(found))
@@ -54,7 +54,8 @@ def load_weights(
     return model.eval().requires_grad_(False)
 
 
-def _loader_for(config: Any, *, whole: bool) -> Any:
+def generating_loader(config: Any, *, whole: bool) -> Any:
+    """`whole` asks for a wrapped model's tower too, even where its text model can load alone."""
     if config.is_encoder_decoder:
         return transformers.AutoModelForSeq2SeqLM
     wraps_text = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING

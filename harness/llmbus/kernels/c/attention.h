@@ -31,12 +31,8 @@ INLINE const Paging *paging_of(const Attention *op, const Call *call) { return &
 INLINE int first_visible(const Attention *op, int position) { return op->window ? max(0, position + 1 - op->window) : 0; }
 
 /* A rotation is the cosines, the sines, and a gain for queries. */
-static void rotate(const Attention *op, Rows rotation, int row, const float *norm, float *head) {
+INLINE void turn(Rows rotation, int row, float *head) {
     int half = rotation.width / 2;
-    if (norm) {
-        float scale = inverse_rms(head, op->head_dim, op->epsilon);
-        for (int d = 0; d < op->head_dim; d++) head[d] = head[d] * scale * norm[d];
-    }
     for (int d = 0; d < half; d += LANES) {
         int left = half - d;
         vec cos = load_some(row_of(rotation, row) + d, left), sin = load_some(row_of(rotation, row) + half + d, left);
@@ -44,6 +40,14 @@ static void rotate(const Attention *op, Rows rotation, int row, const float *nor
         store_some(head + d, low * cos - high * sin, left);
         store_some(head + half + d, high * cos + low * sin, left);
     }
+}
+
+static void rotate(const Attention *op, Rows rotation, int row, const float *norm, float *head) {
+    if (norm) {
+        float scale = inverse_rms(head, op->head_dim, op->epsilon);
+        for (int d = 0; d < op->head_dim; d++) head[d] = head[d] * scale * norm[d];
+    }
+    turn(rotation, row, head);
 }
 
 static void cache_row(const Attention *op, const Call *call, int row, int kv_head) {
@@ -64,21 +68,22 @@ static void cache_row(const Attention *op, const Call *call, int row, int kv_hea
     for (int d = 0; d < dim; d += LANES) scatter(op->format, keys, d, slot, 1, 0, load_some(key + d, dim - d), dim - d);
 }
 
+INLINE float *score_of(float *scores, int token) { return scores + (size_t)(token / BLOCK) * OPERAND_BLOCK + token % BLOCK; }
+
 /* Turns one row of scores into unnormalised weights, in place, and returns their sum. */
 static float softmax(float *scores, int first, int end, int tokens, Format format) {
-#define AT(token) (scores + (size_t)((token) / BLOCK) * OPERAND_BLOCK + (token) % BLOCK)
-    for (int t = 0; t < first; t++) *AT(t) = -INFINITY;
-    for (int t = end; t < tokens; t++) *AT(t) = -INFINITY;
     vec most = splat(-INFINITY), total = {0};
-    for (int t = 0; t < end; t += LANES) most = larger(most, load(AT(t)));
+    for (int t = 0; t < end; t += LANES) {
+        bits seen = lanes_below(end - t) & ~lanes_below(first - t);
+        most = larger(most, choose(seen, load(score_of(scores, t)), splat(-INFINITY)));
+    }
     float peak = max_lanes(most);
     for (int t = 0; t < tokens; t += LANES) {
-        vec score = load(AT(t));
-        vec weight = choose((bits)(score == -INFINITY), splat(0), exp_clamped(score - peak));
+        bits seen = lanes_below(end - t) & ~lanes_below(first - t);
+        vec weight = choose(seen, exp_clamped(load(score_of(scores, t)) - peak), splat(0));
         total += weight;
         store_operand(scores, t, weight, format);
     }
-#undef AT
     return sum_lanes(total);
 }
 

@@ -25,7 +25,7 @@ static Linear read_linear(Fields *fields) {
     op.bias = FLOATS(op.outputs, OPTIONAL, "bias");
     op.norm = FLOATS(op.inputs, OPTIONAL, "norm");
     op.epsilon = next_real(fields);
-    op.gate = INDEX(ACTIVATIONS, "activation");
+    op.gate = INDEX(ACTIVATIONS, "activation"), op.activation = INDEX(ACTIVATIONS, "activation");
     return op;
 }
 
@@ -108,6 +108,24 @@ static Gate read_gate(Fields *fields) {
     return op;
 }
 
+static LayerNorm read_layer_norm(Fields *fields) {
+    LayerNorm op = {.width = COUNT(MAX_SIZE, "width")};
+    op.weight = FLOATS(op.width, READ, "weight");
+    op.bias = FLOATS(op.width, OPTIONAL, "bias");
+    op.epsilon = next_real(fields);
+    return op;
+}
+
+static FullAttention read_full_attention(Fields *fields) {
+    FullAttention op = {.heads = COUNT(MAX_HEAD, "head count")};
+    op.head_dim = COUNT(MAX_HEAD, "head_dim"), op.scale = next_real(fields);
+    op.reach = next_between(fields, -1, MAX_SIZE, "reach out of range");
+    op.longest = INDEX(MAX_SIZE + 1, "length");
+    op.bias = FLOATS((size_t)op.heads * max(0, 2 * op.longest - 1), OPTIONAL, "bias");
+    require(fields, !op.bias == !op.longest, "a bias and its length go together");
+    return op;
+}
+
 Operation read_operation(Fields *fields) {
     Operation op = {.kind = INDEX(PROGRAM + 1, "kind")};
     switch (op.kind) {
@@ -120,6 +138,8 @@ Operation read_operation(Fields *fields) {
     case DELTA_RULE: op.delta_rule = read_delta_rule(fields); break;
     case BLEND: op.blend = read_blend(fields); break;
     case GATE: op.gate = read_gate(fields); break;
+    case LAYER_NORM: op.layer_norm = read_layer_norm(fields); break;
+    case FULL_ATTENTION: op.full_attention = read_full_attention(fields); break;
     case PROGRAM: op.program = read_program(fields); break;
     }
     return op;

@@ -3,6 +3,8 @@
 
 enum { MAX_STEPS = 1 << 17, MAX_BATCH = 1 << 16, MAX_THREADS = 1024, MAX_UPDATES = 1 << 22 };
 
+static bool rotates(size_t width, size_t head_dim) { return width == 0 || (width % 2 && width <= head_dim + 1); }
+
 /* The width of what `op` makes of rows of these widths, or 0 if it cannot take them. */
 static size_t result_width(const Operation *op, size_t x, size_t other, bool add) {
     switch (op->kind) {
@@ -18,9 +20,8 @@ static size_t result_width(const Operation *op, size_t x, size_t other, bool add
     }
     case ATTENTION: {
         const Attention *a = &op->attention;
-        bool rotates = other == 0 || (other % 2 && other <= (size_t)a->head_dim + 1);
         bool fits = x == query_width(a) + (size_t)a->kv_inputs * a->kv_heads * a->head_dim;
-        return !add && rotates && fits ? a->heads * a->head_dim : 0;
+        return !add && rotates(other, a->head_dim) && fits ? a->heads * a->head_dim : 0;
     }
     case CONVOLUTION: {
         size_t channels = op->convolution.channels;
@@ -35,6 +36,11 @@ static size_t result_width(const Operation *op, size_t x, size_t other, bool add
     case GATE: {
         size_t width = op->gate.width;
         return (x == 1 || x == width) && other >= op->gate.first + width ? width : 0;
+    }
+    case LAYER_NORM: return !add && x == (size_t)op->layer_norm.width ? x : 0;
+    case FULL_ATTENTION: {
+        const FullAttention *a = &op->full_attention;
+        return !add && rotates(other, a->head_dim) && x == (size_t)3 * a->heads * a->head_dim ? x / 3 : 0;
     }
     case PROGRAM: break;
     }
@@ -70,6 +76,8 @@ Program read_program(Fields *fields) {
         if (op->kind == ATTENTION) at_most(&program.pages[op->attention.window > 0], op->attention.pages);
         if (op->kind == CONVOLUTION) at_most(&program.slots, op->convolution.slots);
         if (op->kind == DELTA_RULE) at_most(&program.slots, op->delta_rule.slots);
+        if (op->kind == FULL_ATTENTION)
+            at_most(&program.longest, op->full_attention.bias ? op->full_attention.longest : MAX_SIZE);
     }
     return program;
 }
@@ -93,6 +101,13 @@ static void read_pieces(Fields *fields, Batch *batch) {
             ordered &= batch->positions[row] == batch->positions[row - 1] + 1;
     }
     require(fields, ordered, "rows out of order");
+}
+
+static void require_whole_pieces(Fields *fields, const Batch *batch, int longest) {
+    for (int piece = 0; require(fields, true, NULL) && piece < batch->pieces; piece++) {
+        int first = batch->starts[piece], rows = batch->starts[piece + 1] - first;
+        require(fields, batch->positions[first] == 0 && rows <= longest, "a piece is not whole, or too long");
+    }
 }
 
 static Paging read_paging(Fields *fields, const Batch *batch, int pages) {
@@ -140,7 +155,8 @@ Run read_run(Fields *fields) {
     batch->rows = next_between(fields, 1, MAX_BATCH, "row count out of range");
     for (int r = 0; r < program->given_count; r++)
         run.given[r] = next_memory(fields, sizeof(float) * batch->rows * program->widths[SCRATCH + r], WRITE, "rows");
-    if (program->pages[0] || program->pages[1] || program->slots) read_pieces(fields, batch);
+    if (program->pages[0] || program->pages[1] || program->slots || program->longest) read_pieces(fields, batch);
+    if (program->longest) require_whole_pieces(fields, batch, program->longest);
     for (int windowed = 0; windowed < 2; windowed++)
         if (program->pages[windowed]) batch->paging[windowed] = read_paging(fields, batch, program->pages[windowed]);
     if (program->slots) {

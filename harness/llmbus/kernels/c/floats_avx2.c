@@ -10,8 +10,10 @@
 #define LONE_PANELS 4
 
 #include "attention.h"
+#include "encoders.h"
 #include "floats.h"
 #include "recurrent.h"
 
-const Floats floats_avx2 = {{prepare, count_tasks, multiply}, attend, convolve, delta_rule};
+const Floats floats_avx2 = {
+    {prepare, count_tasks, multiply}, attend, convolve, delta_rule, layer_norm, attend_fully};
 #endif

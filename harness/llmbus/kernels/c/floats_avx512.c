@@ -7,8 +7,10 @@
 #define PANELS 2
 
 #include "attention.h"
+#include "encoders.h"
 #include "floats.h"
 #include "recurrent.h"
 
-const Floats floats_avx512 = {{prepare, count_tasks, multiply}, attend, convolve, delta_rule};
+const Floats floats_avx512 = {
+    {prepare, count_tasks, multiply}, attend, convolve, delta_rule, layer_norm, attend_fully};
 #endif

@@ -8,7 +8,9 @@
 #define PANELS 1
 
 #include "attention.h"
+#include "encoders.h"
 #include "floats.h"
 #include "recurrent.h"
 
-const Floats floats_portable = {{prepare, count_tasks, multiply}, attend, convolve, delta_rule};
+const Floats floats_portable = {
+    {prepare, count_tasks, multiply}, attend, convolve, delta_rule, layer_norm, attend_fully};

@@ -24,7 +24,7 @@
 
 #define INLINE static inline __attribute__((always_inline))
 
-typedef enum { F32, BF16, F16, Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q4_K, Q5_K, Q6_K, FORMATS } Format;
+typedef enum { F32, BF16, F16, Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q4_K, Q5_K, Q6_K, Q8_N, FORMATS } Format;
 
 typedef struct {
     const char *name;
@@ -32,6 +32,7 @@ typedef struct {
     bool offset;
     bool nested;
     bool halved; /* each half of a group has a scale of its own */
+    bool narrow; /* activations are rounded so that a group's sums fit in 16 bits */
 } Layout;
 
 static const Layout LAYOUTS[FORMATS] = {
@@ -46,6 +47,7 @@ static const Layout LAYOUTS[FORMATS] = {
     [Q4_K] = {"Q4_K", .bits = 4, .offset = true, .nested = true},
     [Q5_K] = {"Q5_K", .bits = 5, .offset = true, .nested = true},
     [Q6_K] = {"Q6_K", .bits = 6, .nested = true, .halved = true},
+    [Q8_N] = {"Q8_N", .bits = 8, .narrow = true},
 };
 
 enum {

@@ -19,13 +19,14 @@ enum { BAND = 64 /* rows whose sums stay in the L1 cache */, PREFETCH_BYTES = 12
 /* One group of one row. Its scale comes from that group alone, so no row depends on another. */
 typedef struct {
     int32_t quads[QUADS];
-    int32_t start[2]; /* -centre times the sum of its codes; for each half, if they have scales */
+    int32_t start[2]; /* -centre times the sum of its codes; for each half, if they have scales.
+                       * If narrow, the second is two of 16 bits, for the two sides of its quads. */
     float scale;
     float sum; /* of its values, which an offset multiplies */
 } Operand;
 
-/* Adds to each row's sums its products with codes of `width` bits, for `quads` from `first` on. */
-INLINE void dot(ints *sums, const bits *codes, const Operand *x, int rows, int first, int quads, int width);
+/* Adds to each row's sums its products with the codes, for `quads` from `first` on. */
+INLINE void dot(ints *sums, const bits *codes, const Operand *x, int rows, int first, int quads, Layout layout);
 
 #define EACH_ROW UNROLL for (int r = 0; r < rows; r++)
 
@@ -48,6 +49,34 @@ INLINE void quantize_group(Layout layout, const vec values[GROUP / LANES], Opera
     if (layout.halved) to->start[1] = sum_lanes(totals[1]) * -centre(layout);
 }
 
+/* In each lane, the sum over that side of all quads: their first two values, or their last two. */
+INLINE vec sum_sides(vec pairs) {
+    UNROLL for (int distance = LANES / 2; distance > 2; distance /= 2) pairs += swapped(pairs, distance);
+    return pairs;
+}
+
+/* A pair's codes sum to at most 128 in size, and a side's to 255, even if all are rounded up. */
+INLINE void quantize_narrowly(const vec values[GROUP / LANES], Operand *to) {
+    vec most = splat(1e-30f), sizes = {0}, codes = {0};
+    UNROLL for (int v = 0; v < GROUP / LANES; v++) {
+        vec pairs = magnitude(values[v]) + swapped(magnitude(values[v]), 1);
+        most = larger(most, pairs);
+        sizes += pairs;
+    }
+    sizes = sum_sides(sizes);
+    float poison = (sizes[0] + sizes[2]) * 0;
+    float scale = max_lanes(larger(most * (1.f / 127), sizes * (1.f / 247))) + poison, inverse = 1 / scale;
+    UNROLL for (int v = 0; v < GROUP / LANES; v++) {
+        vec shifted = values[v] * inverse + ROUNDER;
+        ((narrow_bytes *)to->quads)[v] = __builtin_convertvector((ints)shifted, narrow_bytes);
+        codes += shifted - ROUNDER;
+    }
+    ints starts = __builtin_convertvector(sum_sides(codes + swapped(codes, 1)) * -128, ints);
+    to->scale = scale;
+    to->start[0] = (uint32_t)starts[0] + starts[2];
+    to->start[1] = (uint16_t)starts[0] | (uint32_t)starts[2] << 16;
+}
+
 /* Operands lie [band][group][row of the band], in the order that they are read. */
 INLINE void quantize_row(Layout layout, const Product *product, int row, const float *x) {
     const Linear *op = product->op;
@@ -57,7 +86,8 @@ INLINE void quantize_row(Layout layout, const Product *product, int row, const f
     for (int g = 0; g < depth; g++, to += count) {
         vec values[GROUP / LANES];
         UNROLL for (int v = 0; v < GROUP / LANES; v++) values[v] = activated(op, x, scale, g * GROUP + v * LANES);
-        quantize_group(layout, values, to);
+        if (layout.narrow) quantize_narrowly(values, to);
+        else quantize_group(layout, values, to);
     }
 }
 
@@ -68,7 +98,7 @@ INLINE void add_group(Layout layout, const Unpacked *w, const Operand *x, int ro
     UNROLL for (int half = 0; half <= layout.halved; half++) {
         ints totals[TILE];
         EACH_ROW totals[r] = (ints){0} + (centre(layout) ? x[r].start[half] : 0);
-        dot(totals, w->codes, x, rows, half * quads, quads, layout.bits);
+        dot(totals, w->codes, x, rows, half * quads, quads, layout);
         EACH_ROW {
             vec total = to_floats(totals[r]);
             if (half) scaled[r] = add_product(scaled[r], total, w->second);
@@ -121,7 +151,7 @@ INLINE void multiply_as(Format format, const Product *product, int panel) {
 #define BY_FORMAT(CASE)                                                                         \
     switch (product->part->format) {                                                            \
         CASE(Q8_0) CASE(Q4_0) CASE(Q4_1) CASE(Q5_0) CASE(Q5_1) CASE(Q4_K) CASE(Q5_K) CASE(Q6_K) \
-        default: break;                                                                         \
+        CASE(Q8_N) default: break;                                                              \
     }
 
 static void prepare(const Product *product, int row, const float *x) {

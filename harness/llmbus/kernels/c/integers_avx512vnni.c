@@ -7,8 +7,8 @@
 
 #include "integers.h"
 
-INLINE void dot(ints *sums, const bits *codes, const Operand *x, int rows, int first, int quads, int width) {
-    (void)width;
+INLINE void dot(ints *sums, const bits *codes, const Operand *x, int rows, int first, int quads, Layout layout) {
+    (void)layout;
     UNROLL for (int q = first; q < first + quads; q++) EACH_ROW {
         __m512i values = _mm512_set1_epi32(x[r].quads[q]);
         sums[r] = (ints)_mm512_dpbusd_epi32((__m512i)sums[r], (__m512i)codes[q], values);

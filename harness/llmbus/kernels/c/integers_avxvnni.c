@@ -7,8 +7,8 @@
 
 #include "integers.h"
 
-INLINE void dot(ints *sums, const bits *codes, const Operand *x, int rows, int first, int quads, int width) {
-    (void)width;
+INLINE void dot(ints *sums, const bits *codes, const Operand *x, int rows, int first, int quads, Layout layout) {
+    (void)layout;
     UNROLL for (int q = first; q < first + quads; q++) EACH_ROW {
         __m256i values = _mm256_set1_epi32(x[r].quads[q]);
         sums[r] = (ints)_mm256_dpbusd_avx_epi32((__m256i)sums[r], (__m256i)codes[q], values);

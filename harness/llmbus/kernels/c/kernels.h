@@ -66,6 +66,8 @@ typedef struct {
     void (*attend)(Team *, const Attention *, const Call *);
     void (*convolve)(Team *, const Convolution *, const Call *);
     void (*delta_rule)(Team *, const DeltaRule *, const Call *);
+    void (*layer_norm)(Team *, const LayerNorm *, const Call *);
+    void (*attend_fully)(Team *, const FullAttention *, const Call *);
 } Floats;
 
 typedef struct {
@@ -119,6 +121,13 @@ size_t experts_scratch(const Experts *, int rows);
 
 INLINE size_t attention_scratch(int head_dim, int tokens) {
     return (size_t)(blocks(head_dim) + blocks(tokens) + 1) * MAX_ROWS * BLOCK;
+}
+
+/* The keys, or the values, of one head of one piece. */
+INLINE size_t head_panels(int head_dim, int tokens) { return (size_t)blocks(head_dim) * blocks(tokens) * BLOCK * BLOCK; }
+
+INLINE size_t full_attention_scratch(int head_dim, int tokens) {
+    return 2 * head_panels(head_dim, tokens) + attention_scratch(head_dim, tokens);
 }
 
 enum { DELTA_FACTORS = 5 /* floats a row */ };

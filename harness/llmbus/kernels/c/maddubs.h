@@ -32,6 +32,17 @@ INLINE void dot_of_short_codes(ints *sums, const bits *codes, const Operand *x, 
     }
 }
 
+/* No pair saturates, and though the additions wrap, their result fits. */
+INLINE void dot_in_shorts(ints *sums, const bits *codes, const Operand *x, int rows) {
+    shorts pairs[TILE];
+    EACH_ROW pairs[r] = (shorts)(x[r].start[1] + (ints){0});
+    UNROLL for (int q = 0; q < QUADS; q++) EACH_ROW {
+        shorts more = byte_pairs(codes[q], x[r].quads[q] + (ints){0});
+        pairs[r] = in_order((shorts)WIDE(add_epi16)((Wide)pairs[r], (Wide)more));
+    }
+    EACH_ROW sums[r] = widened(pairs[r], 1);
+}
+
 #if LANES == 8
 /* Each weight hands its sign to its activation, which leaves the centre out of it too. */
 INLINE void dot_of_bytes(ints *sums, const bits *codes, const Operand *x, int rows) {
@@ -56,7 +67,8 @@ INLINE void dot_of_bytes(ints *sums, const bits *codes, const Operand *x, int ro
 }
 #endif
 
-INLINE void dot(ints *sums, const bits *codes, const Operand *x, int rows, int first, int quads, int width) {
-    if (width == 8) dot_of_bytes(sums, codes, x, rows);
-    else dot_of_short_codes(sums, codes, x, rows, first, quads, width);
+INLINE void dot(ints *sums, const bits *codes, const Operand *x, int rows, int first, int quads, Layout layout) {
+    if (layout.narrow) dot_in_shorts(sums, codes, x, rows);
+    else if (layout.bits == 8) dot_of_bytes(sums, codes, x, rows);
+    else dot_of_short_codes(sums, codes, x, rows, first, quads, layout.bits);
 }

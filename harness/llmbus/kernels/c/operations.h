@@ -14,7 +14,7 @@ enum {
     STRIP = 32 /* columns of a delta rule's state that lie together */
 };
 
-typedef enum { NO_ACTIVATION, SILU, GELU, SIGMOID, ACTIVATIONS } Activation;
+typedef enum { NO_ACTIVATION, SILU, GELU, SIGMOID, EXACT_GELU, ACTIVATIONS } Activation;
 
 /* Some adjacent outputs of a linear operation. A file may keep Q, K and V in different formats. */
 typedef struct {
@@ -30,7 +30,7 @@ typedef struct {
     const float *norm; /* [inputs], or NULL */
     float epsilon;
     int inputs, outputs;
-    Activation gate;
+    Activation gate, activation;
 } Linear;
 
 typedef struct {
@@ -88,6 +88,19 @@ typedef struct {
     int first, width;
 } Gate;
 
+typedef struct {
+    const float *weight, *bias; /* [width]; the bias may be NULL */
+    int width;
+    float epsilon;
+} LayerNorm;
+
+typedef struct {
+    const float *bias; /* [head][2 * longest - 1], or NULL */
+    float scale;
+    int heads, head_dim, longest;
+    int reach; /* -1 for no limit */
+} FullAttention;
+
 typedef struct Operation Operation;
 
 typedef struct {
@@ -102,9 +115,13 @@ typedef struct {
     int step_count, given_count;
     int widths[SCRATCH + MAX_GIVEN]; /* of a scratch register, the most that it ever holds */
     int pages[2], slots;             /* the fewest that any of its operations has; 0 if none needs them */
+    int longest;                     /* the most rows of a piece; 0 if no operation needs pieces whole */
 } Program;
 
-typedef enum { LINEAR, EXPERTS, ROUTER, COMBINE, ATTENTION, CONVOLUTION, DELTA_RULE, BLEND, GATE, PROGRAM } Kind;
+typedef enum {
+    LINEAR, EXPERTS, ROUTER, COMBINE, ATTENTION, CONVOLUTION, DELTA_RULE, BLEND, GATE, LAYER_NORM, FULL_ATTENTION,
+    PROGRAM
+} Kind;
 
 struct Operation {
     Kind kind;
@@ -118,6 +135,8 @@ struct Operation {
         DeltaRule delta_rule;
         Blend blend;
         Gate gate;
+        LayerNorm layer_norm;
+        FullAttention full_attention;
         Program program;
     };
 };

@@ -13,6 +13,7 @@ INLINE vec activated(const Linear *op, const float *x, float norm_scale, int k) 
     vec value = load_some(x + k, left);
     if (op->norm) value = value * norm_scale * load_some(op->norm + k, left);
     if (op->gate) value = activate(op->gate, value) * load_some(x + op->inputs + k, left);
+    if (op->activation) value = choose(lanes_below(left), activate(op->activation, value), splat(0));
     return value;
 }
 

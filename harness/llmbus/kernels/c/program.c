@@ -1,4 +1,4 @@
-/* Runs a program on a team of threads. A whole decoder is one parallel region. */
+/* Runs a program on a team of threads. A whole model is one parallel region. */
 #include <omp.h>
 #include <stdlib.h>
 #include <string.h>
@@ -17,6 +17,7 @@ static void allow_for(Scratch *scratch, const Operation *op, int rows, int longe
     if (op->kind == LINEAR) shared = operand_floats(op->linear.inputs, rows);
     if (op->kind == EXPERTS) shared = experts_scratch(&op->experts, rows);
     if (op->kind == ATTENTION) own = attention_scratch(op->attention.head_dim, longest);
+    if (op->kind == FULL_ATTENTION) own = full_attention_scratch(op->full_attention.head_dim, longest);
     if (op->kind == DELTA_RULE) own = delta_scratch(&op->delta_rule, rows);
     scratch->shared = larger(scratch->shared, whole_lines(shared));
     scratch->own = larger(scratch->own, whole_lines(own));
@@ -47,6 +48,8 @@ static void perform(Team *team, const Isa *isa, const Operation *op, const Call 
     case DELTA_RULE: isa->floats->delta_rule(team, &op->delta_rule, call); break;
     case BLEND: blend(team, &op->blend, call); break;
     case GATE: gate(team, &op->gate, call); break;
+    case LAYER_NORM: isa->floats->layer_norm(team, &op->layer_norm, call); break;
+    case FULL_ATTENTION: isa->floats->attend_fully(team, &op->full_attention, call); break;
     case PROGRAM: break; /* which no step holds */
     }
 }

@@ -74,12 +74,16 @@ INLINE void store_some(float *to, vec value, int count) {
     else for (int lane = 0; lane < count; lane++) to[lane] = value[lane];
 }
 
-/* Exchanges the lanes that are `distance` apart. */
-INLINE vec swapped(vec value, int distance) {
-    /* A table, because GCC would build the vector anew at each call, a lane at a time. */
-    static const uint32_t lanes[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-    return __builtin_shuffle(value, (bits)load(lanes) ^ distance);
+/* 0, 1, 2, ... From a table, because GCC would build the vector anew at each call, a lane at a time. */
+INLINE ints lane_numbers(void) {
+    static const int32_t lanes[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return (ints)load(lanes);
 }
+
+INLINE bits lanes_below(int count) { return (bits)(lane_numbers() < count); }
+
+/* Exchanges the lanes that are `distance` apart. */
+INLINE vec swapped(vec value, int distance) { return __builtin_shuffle(value, (bits)lane_numbers() ^ distance); }
 
 INLINE float sum_lanes(vec value) {
     UNROLL for (int distance = LANES / 2; distance; distance /= 2) value += swapped(value, distance);
@@ -102,8 +106,18 @@ INLINE vec exp_clamped(vec x) {
     return series * (vec)(((bits)shifted + 127) << 23);
 }
 
-/* GELU in its tanh form, which is a sigmoid of twice the argument. */
+/* x times the normal distribution's mass below x. A tail's mass is the exponential of a polynomial,
+ * which is fitted so that the result is within 4e-7. */
+INLINE vec exact_gelu(vec x) {
+    vec size = -larger(splat(-6), -magnitude(x));
+    vec power = (size * 2.18818158e-5f - 5.23480444e-4f) * size + 5.56732524e-3f;
+    power = (((power * size - 0.0369662029f) * size - 0.318041889f) * size - 0.797935183f) * size - 0.693144468f;
+    return larger(splat(0), x) - size * exp_clamped(power);
+}
+
+/* GELU's tanh form is a sigmoid of twice the argument. */
 INLINE vec activate(Activation activation, vec x) {
+    if (activation == EXACT_GELU) return exact_gelu(x);
     if (activation == SIGMOID) return 1 / (1 + exp_clamped(-x));
     if (activation == SILU) return x / (1 + exp_clamped(-x));
     return x / (1 + exp_clamped(-x * (1.59576912f + 0.0713548163f * x * x)));

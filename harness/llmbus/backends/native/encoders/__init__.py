@@ -1,0 +1,1 @@
+"""BERT and its relatives on our own kernels."""

@@ -1,0 +1,96 @@
+"""Loads an encoder, or a decoder that embeds with its last token, onto our own kernels."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from llmbus.backends.common.devices import choose_dtype
+from llmbus.backends.interface import NotFused
+from llmbus.backends.native import hardware, store
+from llmbus.backends.native.assembly import Assembly, facts_of
+from llmbus.backends.native.checkpoint import Checkpoint
+from llmbus.backends.native.disk_cache import disk_cache
+from llmbus.backends.native.encoders import families
+from llmbus.backends.native.encoders.encoder import FusedEncoder
+from llmbus.backends.native.packing import Packer
+from llmbus.backends.native.runner import FusedRunner
+from llmbus.backends.native.saved import SavedModel
+from llmbus.backends.native.source import Vectors, place_tensors
+from llmbus.backends.native.spec import LinearSpec
+from llmbus.backends.pooling.backend import Loaded, whole_texts
+from llmbus.backends.pooling.recipe import Recipe
+from llmbus.engine.batch import StepBatch
+from llmbus.engine.jobs import Pooling
+from llmbus.kernels.formats import FLOATS, Q4_K, Q8_0, Q8_N, Format
+from llmbus.kernels.in_torch import TorchKernels
+from llmbus.settings import Settings
+
+_WITHOUT_BYTE_DOT = "avx2", "avx512"
+
+
+def load(settings: Settings, recipe: Recipe) -> Loaded:
+    """Raises NotFused for a model that should run through its own forward."""
+    if settings.quantizer == "bitsandbytes":
+        raise NotFused("bitsandbytes runs only in a model's own forward")
+    saved = SavedModel(settings)
+    if saved.config.get("model_type") in families.FAMILIES:
+        return _load_encoder(settings, _EncoderWeights(saved, classifies=recipe.classifies))
+    source = Checkpoint(settings, headless=True)
+    if recipe.classifies or recipe.modes != ("lasttoken",):
+        raise NotFused("of a decoder they take only the last token's embedding")
+    assembly = Assembly(settings, source, hardware.device_for(settings, gguf=False))
+    decoder = assembly.decoder(merged=None)
+    reader = _LastToken(assembly.runner(decoder, message_ends=frozenset()))
+    facts = facts_of(settings, assembly.packer, decoder.kernels, decoder.device)
+    return Loaded(reader, assembly.context, source.spec.vocabulary, facts)
+
+
+class _LastToken:
+    def __init__(self, runner: FusedRunner) -> None:
+        self.cache = runner.cache
+        self._runner = runner
+
+    def read(self, batch: StepBatch, poolings: Sequence[Pooling]) -> Sequence[Tensor]:
+        return self._runner.last_hidden(batch)[:, None].unbind()
+
+
+class _EncoderWeights:
+    def __init__(self, saved: SavedModel, *, classifies: bool) -> None:
+        self.spec = families.spec_of(saved.config, classifies=classifies)
+        stored = saved.open(families.bare_name)
+        places = place_tensors(self.spec, stored, lambda name: [name])
+        self.formats = {name: stored[name].format for name in places}
+        self.files = saved.files
+        self._saved = saved
+
+    def read(self, name: str, rows: slice = slice(None)) -> Tensor:
+        return self._saved.read(name, rows)
+
+
+def _load_encoder(settings: Settings, source: _EncoderWeights) -> Loaded:
+    if settings.kernels == "triton":
+        raise NotFused("the Triton kernels have no encoder")
+    device = hardware.device_for(settings, gguf=False)
+    in_c = hardware.c_kernels(settings, device, integers=bool(settings.bits))
+    kernels = in_c or TorchKernels(device)
+    # The C kernels read any floats as they are stored, which loses nothing.
+    as_stored = in_c and not settings.torch_dtype
+    dtype = None if as_stored else choose_dtype(settings, device, None, "bert")
+
+    def format_of(_: LinearSpec, stored: Format) -> Format:
+        if settings.bits == 8:
+            return Q8_N if kernels.name in _WITHOUT_BYTE_DOT else Q8_0
+        return Q4_K if settings.bits else FLOATS[dtype] if dtype else stored
+
+    spec, vectors = source.spec, Vectors(source)
+    packer = Packer(source, vectors, format_of)
+    hardware.check_room(settings, device, packer.size, gguf=False)
+    if in_c:
+        matrices = store.in_memory(source, packer, None, disk_cache(settings))
+    else:
+        matrices = store.one_by_one(packer, None)
+    encoder = FusedEncoder(
+        spec, vectors, matrices, kernels, device, whole_texts(settings.max_batch)
+    )
+    facts = facts_of(settings, packer, kernels, device)
+    return Loaded(encoder, spec.context, spec.words.shape[0], facts, encoder.head())

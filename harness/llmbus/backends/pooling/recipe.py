@@ -1,0 +1,156 @@
+"""Whether a checkpoint embeds or classifies, and how. It reads sentence-transformers' files."""
+
+import re
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, TypeVar, get_args
+
+import msgspec
+from msgspec import Struct
+
+from llmbus.backends.common.gguf_paths import is_gguf
+from llmbus.backends.common.hub import explained, local_folder
+from llmbus.protocol import StartupError
+from llmbus.protocol.requests import Positive
+from llmbus.protocol.values import shorten
+from llmbus.settings import Settings
+
+T = TypeVar("T")
+# In the order in which several are joined.
+Mode = Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
+
+_ENCODER = re.compile(r"((distil|modern|camem|al)?bert|(xlm-)?roberta|mpnet|electra|deberta(-v2)?)")
+_FILES = ["modules.json", "*sentence*.json", "config.json"]
+
+
+class Module(NamedTuple):
+    """One that follows the pooling."""
+
+    kind: str
+    folder: Path
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    model: str  # where the transformer is
+    classifies: bool = False
+    modes: tuple[Mode, ...] = ("mean",)
+    pools_prompt: bool = True
+    modules: tuple[Module, ...] = ()
+    normalizes: bool = False
+    max_tokens: int | None = None
+    lowercases: bool = False
+    prompts: dict[str, str] = field(default_factory=dict)
+    default_prompt: str = ""
+
+
+class _Config(Struct):
+    model_type: Any = None
+    architectures: Any = None
+    is_decoder: Any = None
+
+
+class _Listed(Struct):
+    type: str
+    path: str = ""
+
+
+class _Transformer(Struct):
+    max_seq_length: Positive | None = None
+    do_lower_case: bool = False
+    modality_config: dict[str, Any] = {}
+
+
+class _Prompts(Struct):
+    prompts: dict[str, str | None] = {}
+    default_prompt_name: str | None = None
+
+
+class _Pooling(Struct):
+    pooling_mode: Mode | tuple[Mode, ...] = ()
+    include_prompt: bool = True
+
+
+def find_recipe(settings: Settings) -> Recipe | None:
+    """None for a model that is to generate."""
+    others = settings.backend in ("llamacpp", "vllm") or settings.gpu_layers is not None
+    if others or is_gguf(settings.model):
+        if settings.task == "embed":
+            raise StartupError("--task embed takes no GGUF file, and neither llama.cpp nor vLLM")
+        return None
+    if settings.task == "generate":
+        return None
+    with explained(settings.model):
+        folder = local_folder(settings.model, _FILES)
+        try:
+            config = read(folder / "config.json", _Config)
+        except ValueError:
+            return None  # and whoever loads it says so
+        classifies = "ForSequenceClassification" in str(config.architectures)
+        if classifies and settings.task == "auto":
+            return _with_text_options(Recipe(model=settings.model, classifies=True), folder, folder)
+        if (folder / "modules.json").is_file():
+            return _from_modules(settings.model, folder)
+    if _ENCODER.fullmatch(str(config.model_type)) and not config.is_decoder:
+        return Recipe(model=settings.model)
+    return Recipe(model=settings.model, modes=("lasttoken",)) if settings.task == "embed" else None
+
+
+def read(file: Path, shape: type[T]) -> T:
+    """An absent file has no fields."""
+    try:
+        text = file.read_text("utf-8-sig") if file.is_file() else "{}"
+        return msgspec.json.decode(text, type=shape)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise ValueError(f"{file.parent.name}/{file.name} cannot be read ({error})") from None
+
+
+def _from_modules(model: str, folder: Path) -> Recipe:
+    listed = read(folder / "modules.json", list[_Listed])
+    for each in listed:
+        if not (each.type.startswith("sentence_transformers.") and re.fullmatch(r"\w*", each.path)):
+            raise ValueError(f"llmbus cannot run its module {shorten(each.type)}")
+    modules = [Module(each.type.rpartition(".")[2], folder / each.path) for each in listed]
+    if [module.kind for module in modules[:2]] != ["Transformer", "Pooling"]:
+        kinds = shorten(", ".join(module.kind for module in modules), 200)
+        raise ValueError(f"its modules are {kinds}, and llmbus needs a Transformer, then a Pooling")
+    local_folder(model, [f"{each.path}/*" for each in listed if each.path])
+
+    transformer, pooling, *later = (module for module in modules if module.kind != "Dropout")
+    if normalizes := bool(later and later[-1].kind == "Normalize"):
+        later.pop()  # a request may cut the vector first, or leave this out
+    modes, pools_prompt = _pooling(pooling.folder / "config.json")
+    recipe = Recipe(
+        model=model if transformer.folder == folder else str(transformer.folder),
+        modes=modes,
+        pools_prompt=pools_prompt,
+        modules=tuple(later),
+        normalizes=normalizes,
+    )
+    return _with_text_options(recipe, folder, transformer.folder)
+
+
+def _pooling(file: Path) -> tuple[tuple[Mode, ...], bool]:
+    if not file.is_file():
+        raise ValueError(f"it lacks {file.parent.name}/{file.name}; copy its folders too")
+    config, fields = read(file, _Pooling), read(file, dict[str, Any])
+    modes = (config.pooling_mode,) if isinstance(config.pooling_mode, str) else config.pooling_mode
+    # Older files have a flag for each.
+    on = [name.removeprefix("pooling_mode_") for name, value in fields.items() if value is True]
+    flagged = [m for m in get_args(Mode) if {m, f"{m}_token", f"{m}_tokens"}.intersection(on)]
+    return modes or tuple(flagged) or ("mean",), config.include_prompt
+
+
+def _with_text_options(recipe: Recipe, folder: Path, transformer: Path) -> Recipe:
+    options = read(transformer / "sentence_bert_config.json", _Transformer)
+    if "message" in options.modality_config:
+        raise ValueError("it puts each text into a chat template, and llmbus reads them bare")
+    named = read(folder / "config_sentence_transformers.json", _Prompts)
+    prompts = {name: text or "" for name, text in named.prompts.items()}
+    return replace(
+        recipe,
+        max_tokens=options.max_seq_length,
+        lowercases=options.do_lower_case,
+        prompts=prompts,
+        default_prompt=prompts.get(named.default_prompt_name or "", ""),
+    )

@@ -1,0 +1,142 @@
+"""What a language model does with a request: generate, score or tokenize."""
+
+from functools import partial
+from typing import Any
+
+import msgspec
+
+from llmbus.backends.interface import Model
+from llmbus.concurrency import together
+from llmbus.engine.thread import Engine
+from llmbus.lanes import Lanes
+from llmbus.protocol import Reply, Request
+from llmbus.protocol.replies import Usage
+from llmbus.settings import Settings
+from llmbus.text.compat.catalog import Catalog
+from llmbus.text.prompters import Prompters
+from llmbus.tools.pool import ToolPool
+from llmbus.worker import beams, scoring
+from llmbus.worker.completion import Completion
+from llmbus.worker.identity import fingerprint
+from llmbus.worker.plan import Plan, Planner
+from llmbus.worker.progress import check_logprobs
+from llmbus.worker.work import Work
+
+
+class Generation:
+    def __init__(
+        self, settings: Settings, model: Model, catalog: Catalog, engine: Engine, tools: ToolPool
+    ) -> None:
+        self._settings = settings
+        self._model = model
+        self._engine = engine
+        self._tools = tools
+        self._prompters = Prompters(settings, catalog, model.tokenizer, model.response_template)
+        self._lanes = Lanes()
+        self._planner = Planner(settings, model, self._prompters, tools.plugins, self._lanes)
+        self.fingerprint = fingerprint(settings, model, catalog, self._prompters)
+        self.runners = {
+            "generate": self._generate,
+            "score": self._score,
+            "tokenize": self._tokenize,
+        }
+
+    async def close(self) -> None:
+        await self._planner.close()
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            **self._model.facts,
+            "template": self._settings.prompt_template,
+            **self._prompters.describe(),
+            "adapters": self._model.adapters.names(),
+            "plugins": list(self._tools.plugins),
+            "limits": {
+                "max_context": self._model.context,
+                "max_new_tokens": self._settings.max_new_tokens,
+                "vocabulary": self._model.tokenizer.size,
+            },
+        }
+
+    async def _generate(self, work: Work) -> Reply:
+        request = work.request
+        if reply := self._without_model(request):
+            work.progress.emit(0, reply.text)
+            return reply
+        plan = await self._plan(work)
+        if request.ignore_eos and request.logprobs is not None:  # its length is known already
+            tokens = min(plan.job.max_new_tokens, plan.context - len(plan.prompt.ids))
+            check_logprobs(request.n * tokens * (1 + request.logprobs))
+        completions: list[Completion] = []
+
+        def begin(index: int) -> Completion:
+            parts = work.progress, self._engine, self._tools, self._settings
+            completions.append(Completion(plan, index, *parts))
+            work.so_far = partial(self._reply, plan, completions)
+            return completions[-1]
+
+        if request.num_beams > 1:
+            found = await beams.search(plan, self._engine)
+            for index, beam in enumerate(found[: request.n if request.n > 1 else None]):
+                await begin(index).adopt(beam.tokens, stopped=beam.stopped, beam_score=beam.score)
+        else:
+            await together([begin(index).run() for index in range(request.n)])
+        return await self._reply(plan, completions)
+
+    async def _score(self, work: Work) -> Reply:
+        plan = await self._plan(work)
+        size = work.delivery.incoming.size + 1024 * len(plan.request.score or ())
+        jobs = await self._lanes.run(size, lambda: scoring.scoring_jobs(plan))
+        results = await self._engine.run_all(jobs)
+        size *= 1 + (plan.request.logprobs or 0)
+        reply = await self._lanes.run(size, lambda: scoring.scores_reply(plan, results))
+        reply.truncated = plan.prompt.truncated or None
+        return reply
+
+    async def _tokenize(self, work: Work) -> Reply:
+        prompt = await self._planner.whole_prompt(work.request, work.delivery.incoming.size)
+        work.progress.emit(0, prompt.text)
+        ids = prompt.ids
+        return Reply(text=prompt.text, finish_reason="stop", tokens=ids, count=len(ids))
+
+    async def _plan(self, work: Work) -> Plan:
+        adapter = await self._model.adapters.get(work.request.adapter)
+        digest = adapter.digest if adapter else None
+        work.progress.resume(self.fingerprint, digest, self._model.tokenizer.size)
+        plan = await self._planner.plan(work.delivery, adapter, work.progress.in_format_1)
+        work.warnings = plan.warnings
+        return plan
+
+    async def _reply(self, plan: Plan, completions: list[Completion]) -> Reply:
+        """Writing its history renders the template again."""
+        size = len(plan.prompt.text) if plan.request.keeps_history else 0
+        return await self._lanes.run(size, lambda: _reply(plan, completions))
+
+    def _without_model(self, request: Request) -> Reply | None:
+        """The original's two replies that involve no model."""
+        if not request.is_text:
+            return None
+        if not request.text:
+            return Reply(text="", finish_reason="stop")
+        if request.text.strip() == "RESET" and not self._settings.no_history:
+            return Reply(text="History has been reset", finish_reason="stop", history="", turns=0)
+        return None
+
+
+def _reply(plan: Plan, completions: list[Completion]) -> Reply:
+    first = completions[0]
+    reply = Reply(**msgspec.structs.asdict(first.result))
+    if plan.request.n > 1 or plan.request.num_beams > 1:
+        reply.outputs = [completion.result for completion in completions]
+    if plan.request.keeps_history:
+        reply.history, reply.turns = first.history, plan.request.turns + 1
+    reply.truncated = plan.prompt.truncated or None
+    prompt_tokens = len(plan.prompt.ids)
+    outputs = [completion.turns for completion in completions]
+    reply.usage = Usage(
+        prompt_tokens,
+        completion_tokens=sum(each.generated for each in outputs),
+        cached_tokens=min(prompt_tokens, *(each.cached or 0 for each in outputs)),
+        reasoning_tokens=sum(each.reasoning_tokens for each in outputs),
+    )
+    return reply

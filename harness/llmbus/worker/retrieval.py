@@ -1,0 +1,239 @@
+"""Embedding, reranking and classifying: texts in, and a vector of each back from the model.
+
+Nothing is journalled. A worker that takes such a request over does it again, to the same result.
+"""
+
+import base64
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from llmbus.backends.interface import PoolingModel
+from llmbus.engine.jobs import Job, Pooling
+from llmbus.engine.thread import Engine
+from llmbus.lanes import Lanes, checkpoint
+from llmbus.protocol import Reply, Request, RequestError
+from llmbus.protocol.replies import Label, Ranked, Usage
+from llmbus.protocol.requests import MAX_INPUTS
+from llmbus.protocol.values import shorten
+from llmbus.text.codec import LONG_CHARACTERS, Codec
+from llmbus.text.passages import cut
+from llmbus.worker.identity import pooling_fingerprint
+from llmbus.worker.work import Runner, Work
+
+MAX_TOKENS = 4 << 20  # of one request, counting a query once for each document
+_BUNDLE_TOKENS = 192  # short texts share a job, since each costs the event loop a round
+_BYTES_A_VALUE = {"base64": 5.4, "float": 22, "label": 48}  # of a reply
+
+
+@dataclass
+class _Read:
+    """A request's texts as jobs, and then as vectors."""
+
+    jobs: list[Job] = field(default_factory=list)
+    tokens: int = 0
+    dropped: dict[int, int] = field(default_factory=dict)  # tokens, by the text's index
+    vectors: list[bytes] = field(default_factory=list)
+
+    def reply(self, **results: Any) -> Reply:
+        return Reply(
+            text="",
+            finish_reason="stop",
+            usage=Usage(self.tokens, 0, 0),
+            truncated=sum(self.dropped.values()) or None,
+            truncated_inputs=list(self.dropped) or None,
+            **results,
+        )
+
+
+class Retrieval:
+    def __init__(self, model: PoolingModel, engine: Engine) -> None:
+        self.fingerprint = pooling_fingerprint(model)
+        self._model = model
+        self._engine = engine
+        self._codec = Codec(model.tokenizer, markup="")
+        self._lanes = Lanes()
+        self.runners: dict[str, Runner] = {"embed": self._embed}
+        if model.labels:
+            ranks = {"rerank": self._rerank} if len(model.labels) == 1 else {}
+            self.runners = {**ranks, "classify": self._classify}
+
+    async def close(self) -> None:
+        """It holds nothing open."""
+
+    def describe(self) -> dict[str, Any]:
+        model = self._model
+        limits = {"max_context": model.context, "max_inputs": MAX_INPUTS}
+        own: dict[str, Any] = {"dimensions": model.width, "prompts": dict(model.prompts)}
+        own = {"labels": list(model.labels)} if model.labels else own
+        return {**model.facts, **own, "adapters": [], "limits": limits}
+
+    async def _embed(self, work: Work) -> Reply:
+        request, model = work.request, self._model
+        texts, width = _inputs(request), request.dimensions or model.width
+        if width > model.width:
+            raise RequestError("bad_request", f"dimensions can be at most {model.width} here")
+        kind = request.encoding_format or "float"
+        cure = "send fewer at once" + ', or set "encoding_format": "base64"' * (kind == "float")
+        _check_size(work, len(texts) * width * _BYTES_A_VALUE[kind], cure)
+        normalize = model.normalizes if request.normalize is None else request.normalize
+        read = await self._read(work, "input", texts, width, normalize=normalize)
+
+        def spelled(vector: bytes) -> list[float] | str:
+            return base64.b64encode(vector).decode() if kind == "base64" else _floats(vector)
+
+        size = len(texts) * width // 4
+        embeddings = await self._lanes.run(size, lambda: list(map(spelled, read.vectors)))
+        return read.reply(embeddings=embeddings)
+
+    async def _rerank(self, work: Work) -> Reply:
+        request = work.request
+        pairs = [(request.query or "", document) for document in request.documents or ()]
+        read = await self._read(work, "documents", pairs)
+        logits = [_floats(vector)[0] for vector in read.vectors]
+        scores = logits if request.normalize is False else list(map(_sigmoid, logits))
+        return read.reply(ranking=[Ranked(i, scores[i]) for i in _best(logits, request.top_n)])
+
+    async def _classify(self, work: Work) -> Reply:
+        request, names = work.request, self._model.labels
+        texts = _inputs(request)
+        size = len(texts) * sum(len(name) + _BYTES_A_VALUE["label"] for name in names)
+        share = min(1, (request.top_n or len(names)) / len(names))
+        _check_size(work, size * share, "send fewer at once, or set top_n")
+        read = await self._read(work, "input", texts)
+        activation = "none" if request.normalize is False else self._model.activation
+
+        def labels(vector: bytes) -> list[Label]:
+            scores = _scores(logits := _floats(vector), activation)
+            return [Label(names[i], scores[i]) for i in _best(logits, request.top_n)]
+
+        found = await self._lanes.run(int(size), lambda: list(map(labels, read.vectors)))
+        return read.reply(labels=found)
+
+    async def _read(
+        self,
+        work: Work,
+        name: str,
+        texts: Sequence[Sequence[str]],
+        dimensions: int | None = None,
+        *,
+        normalize: bool = False,
+    ) -> _Read:
+        """`texts` are the field `name`, each alone or in a pair."""
+        request = work.request
+        if request.adapter not in (None, "base"):
+            raise RequestError("unsupported", "this worker has no adapters; leave adapter out")
+        prompt = self._prompt(request)
+
+        def prepare() -> _Read:
+            read, skipped = _Read(), self._skipped(prompt)
+            passages = self._passages(read, name, prompt, texts, request)
+            for ids, types, lengths in self._bundles(passages):
+                pooling = Pooling(lengths, types, skipped, dimensions, normalize)
+                fields: Any = {"priority": request.priority, "request": work.delivery.salt}
+                read.jobs.append(Job(ids, 1, pooling=pooling, **fields))
+            return read
+
+        read = await self._lanes.run(work.delivery.incoming.size, prepare)
+        results = await self._engine.run_all(read.jobs)
+        read.vectors = [vector for outputs in results for vector in outputs[-1].vectors]
+        return read
+
+    def _prompt(self, request: Request) -> str:
+        prompts, name = self._model.prompts, request.prompt_name
+        if name is not None and name not in prompts:
+            has = f"it has {', '.join(prompts)}" if prompts else "it has none, so leave that out"
+            raise RequestError("bad_request", f'the model has no prompt "{shorten(name)}"; {has}')
+        return self._model.default_prompt if name is None else prompts[name]
+
+    def _skipped(self, prompt: str) -> int:
+        """The prompt's tokens and those before it, if the checkpoint does not pool them."""
+        if self._model.pools_prompt or not prompt:
+            return 0
+        before = [token for token, _ in self._model.frames.single.parts].index(None)
+        return before + len(self._encode(prompt, "", None))
+
+    def _encode(self, prompt: str, text: str, most: int | None) -> list[int]:
+        """Control tokens count as such in the checkpoint's prompt, and not in a user's text."""
+        if self._model.lowercases:
+            prompt, text = prompt.lower(), text.lower()
+        return self._codec.encode(prompt + self._codec.escape(text), most=most)
+
+    def _passages(
+        self, read: _Read, name: str, prompt: str, texts: Sequence[Sequence[str]], request: Request
+    ) -> Iterator[tuple[list[int], list[int]]]:
+        model, how = self._model, request.truncation
+        most = None if how in ("oldest", "middle") else model.context
+        first: tuple[str, list[int]] | None = None  # a query is tokenized once
+        for index, (text, *second) in enumerate(texts):
+            checkpoint()
+            if first is None or first[0] is not text:
+                first = text, self._encode(prompt, text, most)
+            parts = [first[1], *(self._encode("", each, most) for each in second)]
+            frame = model.frames.pair if second else model.frames.single
+            count = frame.added + sum(map(len, parts))
+            if count > model.context:
+                if how == "error":
+                    is_exact = max(map(len, [text, *second])) <= LONG_CHARACTERS
+                    has = f"{'' if is_exact else 'at least '}{count} tokens"
+                    problem = f"{name}[{index}] makes {has}, and the model reads {model.context}"
+                    raise RequestError(
+                        "context_overflow", f"{problem}. Shorten it, or allow truncate"
+                    )
+                parts = cut(parts, model.context - frame.added, how)
+                read.dropped[index] = count - model.context
+            if not count:
+                raise RequestError("bad_request", f"{name}[{index}] has no tokens")
+            read.tokens += min(count, model.context)
+            if read.tokens > MAX_TOKENS:
+                problem = f"the texts have over {MAX_TOKENS:,} tokens; send fewer at once"
+                raise RequestError("too_large", problem)
+            yield frame.around(parts)
+
+    def _bundles(
+        self, passages: Iterator[tuple[list[int], list[int]]]
+    ) -> list[tuple[list[int], list[int], list[int]]]:
+        """The ids, the types and the lengths of each job."""
+        most = _BUNDLE_TOKENS if self._model.takes_bundles else 0
+        bundles: list[tuple[list[int], list[int], list[int]]] = []
+        for ids, types in passages:
+            if not bundles or len(bundles[-1][0]) + len(ids) > most:
+                bundles.append(([], [], []))
+            for joined, more in zip(bundles[-1], (ids, types, [len(ids)]), strict=True):
+                joined.extend(more)
+        return bundles
+
+
+def _inputs(request: Request) -> list[Sequence[str]]:
+    given = [request.input] if isinstance(request.input, str) else request.input or []
+    return [(each,) if isinstance(each, str) else each for each in given]
+
+
+def _check_size(work: Work, size: float, cure: str) -> None:
+    if size > (most := work.delivery.most_bytes):
+        problem = f"the reply would have about {size:,.0f} bytes, and the limit is {most:,}"
+        raise RequestError("too_large", f"{problem}; {cure}")
+
+
+def _floats(vector: bytes) -> list[float]:
+    checkpoint()
+    return list(memoryview(vector).cast("f"))
+
+
+def _best(logits: Sequence[float], count: int | None) -> list[int]:
+    """By logit, since scores near 1 are all alike. Of equal ones the earlier comes first."""
+    return sorted(range(len(logits)), key=lambda index: -logits[index])[:count]
+
+
+def _sigmoid(logit: float) -> float:
+    return math.exp(min(logit, 0)) / (1 + math.exp(-abs(logit)))
+
+
+def _scores(logits: list[float], activation: str) -> list[float]:
+    if activation != "softmax":
+        return list(map(_sigmoid, logits)) if activation == "sigmoid" else logits
+    peak = max(logits)
+    weights = [math.exp(logit - peak) for logit in logits]
+    total = sum(weights)
+    return [weight / total for weight in weights]
