@@ -4,6 +4,7 @@
 #   docker compose up --scale worker=3   three of them
 #   docker compose --profile gpu up      a worker on NVIDIA GPUs instead
 #   docker compose --profile vllm up     the same, through vLLM
+#   docker compose --profile cpu --profile embed up   also an embedding model, on a queue of its own
 
 x-llmbus: &llmbus
   restart: unless-stopped
@@ -76,6 +77,7 @@ services:
       target: gateway
     environment:
       <<: *bus
+      LLMBUS_QUEUE: ${LLMBUS_QUEUE:-default} ${EMBED_QUEUE:-embeddings}
       LLMBUS_API_KEY: ${LLMBUS_API_KEY:-}
     ports:
       - 127.0.0.1:${GATEWAY_PORT:-8000}:8000
@@ -104,6 +106,23 @@ services:
       context: .
       target: vllm
     shm_size: 8gb # its processes talk through shared memory
+
+  embedder:
+    <<: *worker
+    profiles: [embed]
+    env_file: [] # what .env says of models is meant for the one that generates
+    environment:
+      <<: *bus
+      LLMBUS_QUEUE: ${EMBED_QUEUE:-embeddings}
+      LLMBUS_MODEL: ${EMBED_MODEL:-sentence-transformers/all-MiniLM-L6-v2}
+      LLMBUS_BITS: ${EMBED_BITS:-}
+      LLMBUS_REDIS_IN: ${EMBED_QUEUE:-embeddings}:in
+      LLMBUS_REDIS_OUT: ${EMBED_QUEUE:-embeddings}:out
+      HF_TOKEN: ${HF_TOKEN:-}
+    build:
+      context: .
+      target: cpu
+      args: [CPU_TORCH_INDEX, EXTRAS]
 
 volumes:
   models:

@@ -18,6 +18,7 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from functools import cache, partial
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -30,7 +31,7 @@ from tests.support.workers import Bus, ProcessWorker
 
 MODEL, IN_ONNX = "sentence-transformers/all-MiniLM-L6-v2", "Xenova/all-MiniLM-L6-v2"
 CLIENTS = 32
-BATCH_SIZES = 4, 8, 16, 32, 64
+BATCH_SIZES = 4, 8, 16, 32
 
 
 def make_texts(count):
@@ -58,7 +59,7 @@ def onnx_files(folder):
     optimize_model(hf_hub_download(IN_ONNX, "onnx/model.onnx")).save_model_to_file(fused)
     options = {"DefaultTensorType": onnx.TensorProto.FLOAT}
     quantize_dynamic(fused, quantized, per_channel=True, reduce_range=True, extra_options=options)
-    return {"published": hf_hub_download(IN_ONNX, "onnx/model_quantized.onnx"), "fused": quantized}
+    return hf_hub_download(IN_ONNX, "onnx/model_quantized.onnx"), quantized
 
 
 @cache
@@ -114,7 +115,7 @@ async def through_redis(bus, texts, *, singly):
 
 
 async def beside_bulk(bus, texts):
-    """Milliseconds for one short text, alone and while a request of all the texts runs."""
+    """Milliseconds for one short text, alone and while a request of all these texts runs."""
 
     async def timed():
         began = time.perf_counter()
@@ -136,20 +137,25 @@ def start_systems(stack, texts):
     folder = stack.enter_context(tempfile.TemporaryDirectory())
     spawn = multiprocessing.get_context("spawn")
     pool = stack.enter_context(ProcessPoolExecutor(1, spawn))
-    libraries = {"sentence-transformers": sentence_transformers}
-    for name, file in pool.submit(onnx_files, folder).result().items():
-        libraries[f"ONNX Runtime int8, {name}"] = partial(onnx_runtime, file)
+    files = pool.submit(onnx_files, folder).result()
+    libraries = {
+        "sentence-transformers": [sentence_transformers],
+        "ONNX Runtime int8": [partial(onnx_runtime, file) for file in files],
+    }
 
     systems, buses = {}, {}
-    for name, load in libraries.items():
+    for name, loaders in libraries.items():
         pool = stack.enter_context(ProcessPoolExecutor(1, spawn))
 
-        def run(texts, size, pool=pool, load=load):
+        def run(texts, load, size, pool=pool):
             return pool.submit(in_library, load, texts, size).result()
 
-        best = min(BATCH_SIZES, key=lambda size, run=run: run(texts[::4], size)[0])
-        print(f"{name}: batches of {best}", file=sys.stderr)
-        systems[name] = lambda texts, singly, run=run, best=best: run(texts, not singly and best)
+        settings = product(loaders, BATCH_SIZES)
+        load, size = min(settings, key=lambda each, run=run: run(texts[::8], *each)[0])
+        print(f"{name}: {load}, in batches of {size}", flush=True)
+        systems[name] = lambda texts, singly, run=run, load=load, size=size: run(
+            texts, load, None if singly else size
+        )
 
     server = stack.enter_context(RedisServer(folder))
     for name, flags in ("llmbus fp32", []), ("llmbus --bits 8", ["--bits", 8]):
@@ -170,7 +176,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=3, help="the median counts")
     options = parser.parse_args()
     texts = make_texts(options.texts)
-    workloads = {"singles": texts[: len(texts) // 3], "bulk": texts}
+    workloads = {"singles": texts[: len(texts) // 5], "bulk": texts}
     with ExitStack() as stack:
         systems, buses = start_systems(stack, texts)
         rates, vectors = {name: {"singles": [], "bulk": []} for name in systems}, {}
@@ -180,7 +186,7 @@ def main():
                     time.sleep(0.3)  # for the last one's threads to stop spinning
                     seconds, vectors[name] = system(given, workload == "singles")
                     rates[name][workload].append(round(len(given) / seconds))
-        waits = {name: asyncio.run(beside_bulk(bus, texts)) for name, bus in buses.items()}
+        waits = {name: asyncio.run(beside_bulk(bus, texts[:1000])) for name, bus in buses.items()}
 
     print(machine.name("cpu"))
     for name, found in rates.items():

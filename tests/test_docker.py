@@ -59,7 +59,7 @@ def container(name, env):
     service = services(env)[name]
     built = image(service["build"]["target"])
     command = json.loads(built["ENTRYPOINT"]) + service.get("command", json.loads(built["CMD"]))
-    return command, built["ENV"] | (env if "env_file" in service else {}) | service["environment"]
+    return command, built["ENV"] | (env if service.get("env_file") else {}) | service["environment"]
 
 
 def health_url(target, environment):
@@ -78,6 +78,16 @@ def test_a_worker_accepts_its_command_and_variables(name, env):
     assert settings.backend == ("vllm" if name == "worker-vllm" else "auto")
     grace = int(services(env)[name]["stop_grace_period"].removesuffix("s"))
     assert grace >= settings.drain_timeout + HANDING_BACK_SECONDS
+
+
+@either_env
+def test_the_embedder_has_a_queue_and_a_channel_of_its_own(env):
+    ours, other = (parse_settings([], container(name, env)[1]) for name in ("embedder", "worker"))
+    assert services(env)["embedder"]["profiles"] == ["embed"]
+    assert ours.model == env.get("EMBED_MODEL", "sentence-transformers/all-MiniLM-L6-v2")
+    assert (ours.redis_address, ours.redis_password) == (other.redis_address, other.redis_password)
+    assert (ours.queue, ours.redis_in, ours.system) == ("embeddings", "embeddings:in", None)
+    assert container("gateway", env)[1]["LLMBUS_QUEUE"].split() == [other.queue, ours.queue]
 
 
 def test_every_variable_has_a_reader():

@@ -1,4 +1,3 @@
-import http.client
 import json
 from types import SimpleNamespace
 
@@ -9,35 +8,13 @@ from openai.lib.streaming.chat import ChatCompletionStreamState
 from tests.support.commands import gateway
 from tests.support.scripted import counted, scripted
 from tests.support.servers import free_port, wait_until
+from tests.support.web import connect, fetch, send, user
 from tests.support.workers import thread_worker
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # as openai calls completions
 
 CHAT = "/v1/chat/completions"
 WEATHER = {"type": "function", "function": {"name": "weather", "parameters": {"type": "object"}}}
-
-
-def user(text):
-    return [{"role": "user", "content": text}]
-
-
-def connect(address, key="unused"):
-    return openai.OpenAI(base_url=f"{address}/v1", api_key=key, max_retries=0)
-
-
-def send(address, path, body=None, **headers):
-    link = http.client.HTTPConnection(address.removeprefix("http://"), timeout=120)
-    data = json.dumps(body) if isinstance(body, dict) else body
-    link.request("GET" if body is None else "POST", path, data, headers)
-    return link
-
-
-def fetch(address, path, body=None, **headers):
-    link = send(address, path, body, **headers)
-    response = link.getresponse()
-    response.text = response.read().decode()
-    link.close()
-    return response
 
 
 @pytest.fixture(scope="module")

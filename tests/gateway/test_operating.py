@@ -8,10 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.gateway.test_api import CHAT, connect, fetch, send, user
+from tests.gateway.test_api import CHAT
 from tests.support.commands import gateway
 from tests.support.scripted import scripted
 from tests.support.servers import RedisServer, wait_until
+from tests.support.web import connect, fetch, send, user
 from tests.support.workers import ROOT, Bus, ProcessWorker, thread_worker
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # as openai calls completions

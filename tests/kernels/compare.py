@@ -20,6 +20,7 @@ from llmbus.kernels.formats import (
     INTEGERS,
     Q4_K,
     Q6_K,
+    Q8_N,
     Floats,
     Matrix,
     Quantized,
@@ -35,7 +36,9 @@ from llmbus.kernels.operations import (
     Convolution,
     DeltaRule,
     Experts,
+    FullAttention,
     Gate,
+    LayerNorm,
     Linear,
     Router,
 )
@@ -295,6 +298,57 @@ def check_rowwise(name, _):
     assert broken[0, 3:].isnan().all(), "a broken row must not pass for a sound one"
 
 
+def check_encoder_rows(name, _):
+    ours = c_kernels(name)
+    for rows, width in (1, 1), (9, 21), (130, 64):
+        x = 3 + torch.randn(rows, width)
+        for bias in None, torch.randn(width):
+            norm = LayerNorm(torch.randn(width), bias, 1e-3)
+            assert_close(*Both(ours, norm, width)(x), rounded=False)
+    x = torch.linspace(-12, 12, 21 * 300).view(-1, 21)
+    for activation in Activation:
+        op = Linear([Matrix.of(torch.eye(21))], activation=activation)
+        torch.testing.assert_close(*Both(ours, op, 21)(x), rtol=0, atol=2e-6)
+
+
+def check_full_attention(name, _):
+    ours, lengths = c_kernels(name), [1, 70, 16, 5]
+    batch = Batch([Piece(0, length) for length in lengths])
+    for heads, dim, turned, options in [
+        (3, 32, 0, {}),
+        (2, 22, 22, {"reach": 17}),
+        (1, 70, 0, {"reach": 0}),
+        (5, 7, 4, {"bias": torch.randn(5, 139), "reach": 40}),
+    ]:
+        both = Both(ours, FullAttention(heads, dim, dim**-0.5, **options), heads * dim)
+        given = (
+            torch.randn(sum(lengths), 3 * heads * dim),
+            rotation(batch, turned) if turned else None,
+        )
+        actual, expected = both(*given, batch=batch)
+        assert_close(actual, expected, rounded=False)
+        given[0][:-5] = torch.nan  # which must reach no other text
+        assert torch.equal(both(*given, batch=batch)[0][-5:], actual[-5:])
+
+
+def check_narrow_sums(name, format):
+    """Codes of every size against activations that would overflow 16 bits, if rounded as usual."""
+    ours, weights = c_kernels(name), random_integers(format, 40, 290)
+    weights.codes[:10], weights.codes[10:20] = 255, 0
+    weights.codes[20:30] = torch.tensor([255, 0, 0, 255]).repeat(8)
+    linear = Linear([Matrix(format, 40, 290, pack(weights))])
+    packed, places = ours.prepare(linear), torch.arange(290)
+    patterns = [places >= 0, places % 32 < 2, places % 32 == 1, places % 4 < 2, places % 3 == 0]
+    x = torch.stack([sign * each.float() for each in patterns for sign in (1, -1)])
+    x = torch.cat([x, (-1.0) ** places[None], torch.randn(70, 290)])
+    actual, expected = ours.linear(packed, x), SPEC.linear(specified(linear), x)
+    assert_close(actual, x @ linear.weight[0].values().T, rounded=True)
+    assert ((actual - expected).abs().amax(1) <= 2e-5 * expected.abs().max()).sum() >= 70
+    assert torch.equal(actual[-1:], ours.linear(packed, x[-1:])), "batching shows"
+    for bad, place in product((torch.nan, torch.inf), (0, 2, 289)):
+        assert ours.linear(packed, x[:1].index_fill(1, places[place], bad)).isnan().all()
+
+
 def check_experts(name, format):
     ours = c_kernels(name)
     for rows, count, chosen, each in (1, 9, 3, 1), (5, 4, 4, 4), (70, 3, 2, 1), (6, 40, 2, 2):
@@ -358,7 +412,8 @@ OPERATIONS = [
     *product([check_extremes], INTEGERS),
     (check_mixed_parts, Q4_K),
     *product([check_attention, check_cached_values], FLOATS.values()),
-    *product([check_recurrence, check_rowwise], [F32]),
+    *product([check_recurrence, check_rowwise, check_encoder_rows, check_full_attention], [F32]),
+    (check_narrow_sums, Q8_N),
     *product([check_experts], [BF16, Q4_K]),
 ]
 CHECKS = [*OPERATIONS, *product([check_program], [*FLOATS.values(), Q4_K])]

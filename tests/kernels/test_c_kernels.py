@@ -15,7 +15,7 @@ from llmbus.kernels import in_c
 from llmbus.kernels.formats import F32, Q4_0, Q4_K, Matrix
 from llmbus.kernels.in_c import CKernels, instruction_sets
 from llmbus.kernels.interface import Batch, Piece, Step, Update
-from llmbus.kernels.operations import Attention, Convolution, Experts, Linear
+from llmbus.kernels.operations import Attention, Convolution, Experts, FullAttention, Linear
 from tests.kernels.compare import CHECKS, GIVEN, OPERATIONS, WIDE, perform, random_linear
 from tests.kernels.remote import Remote
 from tests.support.workers import ROOT
@@ -131,7 +131,9 @@ def test_the_boundary_refuses_wrong_shapes():
     attention = kernels.prepare(Attention(1, 1, 4, 1.0, F32), capacity=2)
     windowed = kernels.prepare(Attention(1, 1, 4, 1.0, F32, window=3), capacity=1)
     convolution = kernels.prepare(Convolution(torch.ones(4, 3)), capacity=2)
+    full = kernels.prepare(FullAttention(1, 4, 1.0))
     for op, piece, problem in [
+        (full, Piece(1, 2), "not whole"),
         (attention, Piece(0, 1, [2]), "page out of range"),
         (attention, Piece(16, 17, [0]), "beyond its page"),
         (windowed, Piece(0, 1, [0], [1]), "page out of range"),
@@ -141,6 +143,9 @@ def test_the_boundary_refuses_wrong_shapes():
     ]:
         with pytest.raises(ValueError, match=problem):
             perform(kernels, op, 4, torch.ones(1, 12), batch=Batch([piece]))
+    biased = kernels.prepare(FullAttention(1, 4, 1.0, bias=torch.ones(1, 3)))
+    with pytest.raises(ValueError, match="too long"):
+        perform(kernels, biased, 4, torch.ones(3, 12), batch=Batch([Piece(0, 3)]))
     with pytest.raises(ValueError, match="do not fit together"):  # nothing has written its input
         kernels.link([Step(linear, WIDE, GIVEN)], [4])
     program = kernels.link([Step(linear, GIVEN + 1, GIVEN)], [4, 8])

@@ -134,6 +134,7 @@ def thread_worker(url, *flags, load=load_model, as_original=False):
     bus = Bus(url)
     variables = {"LLMBUS_WEIGHT_CACHE": os.environ.get("LLMBUS_WEIGHT_CACHE", "")}
     settings = parse_settings([*bus.flags, *map(str, flags)], variables, as_original=as_original)
+    bus.queue = settings.queue or bus.queue
     started, ended = Future(), Future()
 
     async def serve():

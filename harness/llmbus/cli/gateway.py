@@ -45,12 +45,14 @@ def main(arguments: Sequence[str]) -> int:
     )  # fmt: skip
     group = parser.add_argument_group("Redis")
     shared.add_url_flag(group)
-    text = f"repeatable; the first is the default (default: LLMBUS_QUEUE, or {DEFAULT_QUEUE})"
+    text = (
+        f"repeatable; the first is the default (default: those in LLMBUS_QUEUE, or {DEFAULT_QUEUE})"
+    )
     group.add_argument("--queue", metavar="NAME", action="append", help=text)
     shared.add_wait_flag(group)
     flags = parser.parse_args(arguments)
 
-    queues = flags.queue or [shared.from_environment("QUEUE") or DEFAULT_QUEUE]
+    queues = flags.queue or (shared.from_environment("QUEUE") or "").split() or [DEFAULT_QUEUE]
     waits = flags.wait_for_worker
     clients = {
         queue: AsyncClient(

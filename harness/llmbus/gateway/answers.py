@@ -17,10 +17,14 @@ def envelope(prefix: str, kind: str, model: str) -> Json:
     return {"id": name, "object": kind, "created": int(time.time()), "model": model}
 
 
-def outputs_of(reply: Reply, options: Json) -> Sequence[Generated]:
+def not_cancelled(reply: Reply) -> Reply:
     if reply.finish_reason == "cancelled":  # OpenAI has no such finish reason
         raise ApiError(500, "cancelled", "another client of the queue cancelled the request")
-    return (reply.outputs or [reply])[: choice_count(options)]
+    return reply
+
+
+def outputs_of(reply: Reply, options: Json) -> Sequence[Generated]:
+    return (not_cancelled(reply).outputs or [reply])[: choice_count(options)]
 
 
 def choice_count(options: Json) -> int:

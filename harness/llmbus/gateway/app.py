@@ -18,7 +18,7 @@ from starlette.responses import HTMLResponse, Response, StreamingResponse
 from starlette.routing import Route
 
 from llmbus.client import AsyncClient, BusError, LlmbusError
-from llmbus.gateway import chat, completions
+from llmbus.gateway import chat, completions, retrieval
 from llmbus.gateway.answers import Json
 from llmbus.gateway.bodies import read_chat, read_completion
 from llmbus.gateway.errors import ApiError, as_api_error, json_response
@@ -59,6 +59,12 @@ def create_app(
             return await _event_stream(completions.stream(asked, route))
         return json_response(await completions.answer(asked, route))
 
+    async def embeddings(request: Request) -> Response:
+        return json_response(await retrieval.embeddings(await request.body(), models))
+
+    async def rerank(request: Request) -> Response:
+        return json_response(await retrieval.rerank(await request.body(), models))
+
     async def status(_: Request) -> Response:
         return json_response({"queues": await models.statuses()})
 
@@ -84,6 +90,8 @@ def create_app(
             Route("/v1/models/{name:path}", one_model),
             Route("/v1/chat/completions", chat_completions, methods=["POST"]),
             Route("/v1/completions", text_completions, methods=["POST"]),
+            Route("/v1/embeddings", embeddings, methods=["POST"]),
+            Route("/v1/rerank", rerank, methods=["POST"]),
         ],
         middleware=[Middleware(Guard, rules)],
         exception_handlers={LlmbusError: _failure, HTTPException: _failure, Exception: _failure},

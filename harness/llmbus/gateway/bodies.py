@@ -36,7 +36,7 @@ class Asked:
     one_call: bool = False  # of a tool, at most
 
 
-class _Body:
+class Body:
     """Fields are taken out as they are understood. One that is left over cannot be honoured."""
 
     def __init__(self, data: bytes) -> None:
@@ -56,20 +56,26 @@ class _Body:
         except (ValueError, RecursionError) as error:
             raise bad_request(_printable(str(error)), name) from None
 
-    def finish(self, inputs: list[Any], options: dict[str, Any], **flags: bool) -> Asked:
-        model, stream = self.take("model", str), self.take("stream", bool, False)
-        usage = self.take("stream_options", dict[str, Any], {}).get("include_usage")
-        passed = {name: self._fields.pop(name) for name in _PASSED & self._fields.keys()}
+    def passed(self, *names: str) -> dict[str, Any]:
+        """Those that mean the same to a worker, which checks them."""
+        return {name: self._fields.pop(name) for name in names if name in self._fields}
+
+    def close(self) -> str | None:
+        """Returns the model's name."""
+        model = self.take("model", str)
         for name in map(_printable, map(shorten, self._fields)):
             raise ApiError(400, "unsupported", f"{name} is not supported; leave it out", name)
+        return model and _printable(model)
+
+    def finish(self, inputs: list[Any], options: dict[str, Any], **flags: bool) -> Asked:
+        stream, passed = self.take("stream", bool, False), self.passed(*_PASSED)
+        usage = self.take("stream_options", dict[str, Any], {}).get("include_usage")
         given = {name: value for name, value in options.items() if value is not None}
-        return Asked(
-            model and _printable(model), stream, bool(usage), inputs, passed | given, **flags
-        )
+        return Asked(self.close(), stream, bool(usage), inputs, passed | given, **flags)
 
 
 def read_chat(data: bytes) -> Asked:
-    body = _Body(data)
+    body = Body(data)
     messages = body.take("messages", list[Any])
     if not messages:
         raise bad_request("messages is required, and must not be empty", "messages")
@@ -92,7 +98,7 @@ def read_chat(data: bytes) -> Asked:
 
 
 def read_completion(data: bytes) -> Asked:
-    body = _Body(data)
+    body = Body(data)
     prompt = body.take("prompt", str | list[Any])
     if prompt is None or prompt == []:
         raise bad_request("prompt is required", "prompt")

@@ -1,8 +1,8 @@
 """Model names: each queue's model, the queue itself, and its adapters."""
 
 import time
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
 
 from llmbus.client import AsyncClient, NoWorkerError, Status
 from llmbus.client.status import WorkerStatus
@@ -16,6 +16,7 @@ _FRESH_SECONDS = 1.0
 class Route:
     name: str
     client: AsyncClient
+    tasks: Collection[str]
     adapter: str | None = None
 
 
@@ -37,11 +38,16 @@ class Models:
         await self._refresh()
         return list(self._listed)
 
-    async def find(self, name: str | None) -> Route:
-        """No name is the first queue's model."""
-        name = name or next(iter(self._clients))
-        if name not in self._listed | self._aliases or time.monotonic() > self._fresh_until:
+    async def find(self, name: str | None, task: str = "generate") -> Route:
+        """No name is the model of the first queue that can do the task."""
+        wanted = name or next(iter(self._clients))
+        if wanted not in self._listed | self._aliases or time.monotonic() > self._fresh_until:
             await self._refresh()
+        # A queue without a worker is not passed over: another model would answer, unasked.
+        able = (
+            q for q in self._clients if q not in self._aliases or task in self._aliases[q].tasks
+        )
+        name = name or next(able, wanted)
         if route := self._aliases.get(name) or self._listed.get(name):
             return route
         if self._unserved:  # it may well be the model of a worker that is not up yet
@@ -60,12 +66,16 @@ class Models:
                 workers = [status.last_worker or WorkerStatus(name="", model=status.queue)]
             if not workers:
                 continue
-            self._add(workers[0].model, status.queue, status.queue, None)
+            route = Route(workers[0].model, self._clients[status.queue], workers[0].tasks)
+            self._add(route, alias=status.queue)
             # Any worker may get the request, so all must have the adapter.
             for adapter in sorted(set.intersection(*(set(w.adapters) for w in workers))):
-                self._add(adapter, f"{status.queue}:{adapter}", status.queue, adapter)
+                self._add(
+                    replace(route, name=adapter, adapter=adapter), f"{status.queue}:{adapter}"
+                )
 
-    def _add(self, name: str, alias: str, queue: str, adapter: str | None) -> None:
+    def _add(self, route: Route, alias: str) -> None:
         """Under its own name if that is free; `alias` is for good."""
-        name = alias if name in self._listed or name in self._clients else name
-        self._listed[name] = self._aliases[alias] = Route(name, self._clients[queue], adapter)
+        if route.name in self._listed or route.name in self._clients:
+            route = replace(route, name=alias)
+        self._listed[route.name] = self._aliases[alias] = route

@@ -16,11 +16,12 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
 from llmbus.cli import arguments as shared
-from llmbus.cli.batch.answers import answer_rows, columns_of, request_of
+from llmbus.cli.batch.answers import Asking, answer_rows, request_of
 from llmbus.cli.batch.results import JsonLines, Results, Table
 from llmbus.cli.batch.rows import Rows
 from llmbus.cli.terminal import remark
 from llmbus.client import Client, LlmbusError, Options, RequestError
+from llmbus.protocol.requests import RETRIEVAL_FIELDS
 
 _SOME_FAILED = 3
 _MOST_COLUMNS = 1000
@@ -31,13 +32,17 @@ def main(arguments: Sequence[str]) -> int:
     parser = _parser()
     flags = parser.parse_args(arguments)
     options = shared.request_options(parser, flags)
-    columns = columns_of(flags.prompt)
-    if not columns:
+    asking = Asking(flags.prompt, flags.op, flags.query)
+    if flags.query and flags.op != "rerank":
+        parser.error("--query goes with --op rerank")
+    if flags.op and (unused := options.keys() - {"priority", "timeout"}):
+        parser.error(f"--op {flags.op} has no use for --{min(unused).replace('_', '-')}")
+    if not Asking(flags.prompt).columns:
         parser.error("--prompt names no column; write one as {text}")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with ExitStack() as cleanup:
-            return _run(flags, options, columns, cleanup)
+            return _run(flags, options, asking, cleanup)
     except BrokenPipeError:
         raise
     except OSError as error:
@@ -58,6 +63,10 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("-o", "--output", metavar="OUT", type=Path, help=text)
     text = "the user's text, with {column} for a value of the row (default: {text})"
     parser.add_argument("--prompt", metavar="PATTERN", help=text)
+    text = "do this with each row's text, in place of generating"
+    parser.add_argument("--op", choices=list(RETRIEVAL_FIELDS), help=text)
+    text = "for --op rerank: what each row's text is scored against; it may name columns too"
+    parser.add_argument("--query", metavar="PATTERN", help=text)
     text = "of IN (default: by its name, or else its first line)"
     parser.add_argument("--format", choices=("jsonl", "csv", "lines"), help=text)
     parser.add_argument(
@@ -81,19 +90,18 @@ def _encoding(name: str) -> str:
         raise argparse.ArgumentTypeError(f"{name} is unknown; try utf-8 or cp1252") from None
 
 
-def _run(
-    flags: argparse.Namespace, options: Options, columns: list[str], cleanup: ExitStack
-) -> int:
+def _run(flags: argparse.Namespace, options: Options, asking: Asking, cleanup: ExitStack) -> int:
     output = None if flags.output == Path("-") else flags.output
     if output and output.is_file() and flags.input != "-" and output.samefile(flags.input):
         raise LlmbusError("the output would replace the input; give it another name")
     source = _open_input(flags.input, cleanup)
     digest = hashlib.file_digest(source, "sha256")  # type: ignore[call-overload]
     digest.update(repr([flags.prompt, flags.format, flags.encoding, options]).encode())
+    digest.update(repr([flags.op, flags.query]).encode() if flags.op else b"")
     source.seek(0)
     name = "the input" if flags.input == "-" else flags.input
-    rows = Rows(source, name, columns, flags.format, flags.encoding)
-    total, names = _survey(rows, flags.prompt, name)
+    rows = Rows(source, name, asking.columns, flags.format, flags.encoding)
+    total, names = _survey(rows, asking, name)
 
     client = cleanup.enter_context(shared.open_client(flags))
     thinks = _may_think(client, flags)  # before the output is touched
@@ -102,7 +110,9 @@ def _run(
     place = results.place
     if not place.bytes:
         place.reasoning = thinks
-    layout = Table(names, delimiter, reasoning=place.reasoning) if delimiter else JsonLines()
+    layout = (
+        Table(names, delimiter, flags.op, reasoning=place.reasoning) if delimiter else JsonLines()
+    )
     if place.rows:
         remark(f"going on after row {place.rows:,} of {total:,}")
     if not place.bytes:
@@ -114,7 +124,7 @@ def _run(
         client,
         rows,
         options,
-        pattern=flags.prompt,
+        asking=asking,
         done=place.rows,
         run=run,
         concurrency=flags.concurrency,
@@ -143,7 +153,11 @@ def _may_think(client: Client, flags: argparse.Namespace) -> bool:
     """Raises if there is no worker, unless the rows are to wait for one."""
     if status := shared.announce_wait(client, flags):
         return status.last_worker is None or bool(status.last_worker.reasoning_markers)
-    return bool(client.info().get("reasoning_markers"))
+    info = client.info()
+    if (flags.op or "generate") not in (tasks := info.get("tasks", ["generate"])):
+        cure = "leave out --op" if "generate" in tasks else f"pass --op {tasks[0]}"
+        raise LlmbusError(f"{info['model']} cannot {flags.op or 'generate'}; {cure}")
+    return bool(info.get("reasoning_markers"))
 
 
 def _open_input(name: str, cleanup: ExitStack) -> BinaryIO:
@@ -157,7 +171,7 @@ def _open_input(name: str, cleanup: ExitStack) -> BinaryIO:
     return copy
 
 
-def _survey(rows: Rows, pattern: str | None, name: str) -> tuple[int, list[str]]:
+def _survey(rows: Rows, asking: Asking, name: str) -> tuple[int, list[str]]:
     """The number of rows, and their columns. A file with no usable row is a mistake."""
     total, names, usable, first_problem = 0, dict[str, None](), False, None
     for row in rows:
@@ -166,7 +180,7 @@ def _survey(rows: Rows, pattern: str | None, name: str) -> tuple[int, list[str]]
             names |= dict.fromkeys(row.fields)
         if not usable:
             try:
-                usable = bool(request_of(row, pattern, rows))
+                usable = bool(request_of(row, asking, rows))
             except RequestError as error:
                 first_problem = first_problem or f"line {row.line}: {error}"
     if not usable:

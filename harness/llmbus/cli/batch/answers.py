@@ -6,37 +6,50 @@ import time
 from collections import deque
 from collections.abc import Generator, Iterator
 from contextlib import closing
+from dataclasses import dataclass
 from itertools import count, islice
 from typing import Any
 
 from llmbus.cli.batch.rows import Row, Rows, plain_name
 from llmbus.client import Client, Options, Reply, RequestError
 from llmbus.protocol.replies import Failure
+from llmbus.protocol.requests import RETRIEVAL_FIELDS
 
 _TEXT_ALONE = "{text}"
 _COLUMN = re.compile(r"\{\{|\}\}|\{\s*(\w[^{}\"':\n]*?)\s*\}")
 # Not `id`, `metadata` or `timeout`: in people's data those mean other things.
-_ROW_FIELDS = {
-    plain_name(name): name
-    for name in {*Options.__annotations__, "messages", "score"} - {"id", "metadata", "timeout"}
+_GENERATING = {*Options.__annotations__, "messages", "score"} - {"id", "metadata", "timeout"}
+_ROW_FIELDS = {  # by op
+    op: {plain_name(name): name for name in (*names, "priority", "truncate")}
+    for op, names in ((None, _GENERATING), *RETRIEVAL_FIELDS.items())
 }
 
 
-def columns_of(pattern: str | None) -> list[str]:
-    return list(dict.fromkeys(filter(None, _COLUMN.findall(pattern or _TEXT_ALONE))))
+@dataclass(frozen=True)
+class Asking:
+    """How a row becomes a request."""
+
+    pattern: str | None = None
+    op: str | None = None  # None generates
+    query: str | None = None  # a pattern too, for reranking
+
+    @property
+    def columns(self) -> list[str]:
+        patterns = (self.pattern or _TEXT_ALONE) + (self.query or "")
+        return list(dict.fromkeys(filter(None, _COLUMN.findall(patterns))))
 
 
-def request_of(row: Row, pattern: str | None, rows: Rows) -> dict[str, Any]:
+def request_of(row: Row, asking: Asking, rows: Rows) -> dict[str, Any]:
     if row.problem:
         raise RequestError("bad_request", row.problem)
     values = {plain_name(name): value for name, value in row.fields.items() if value is not None}
-    if pattern is None and rows.kind == "jsonl":  # the row is a request
-        fields = {_ROW_FIELDS[name]: values[name] for name in values.keys() & _ROW_FIELDS.keys()}
-        if fields.keys() & {"messages", "prompt", "history"}:
-            return fields
+    fields: dict[str, Any] = {}
+    if asking.pattern is None and rows.kind == "jsonl":  # the row is a request
+        own = _ROW_FIELDS[asking.op]
+        fields = {own[name]: values[name] for name in values.keys() & own.keys()}
+        if fields.keys() & {"messages", "prompt", "history", "input", "documents"}:
+            return fields | {"op": asking.op}
         fields.pop("text", None)
-    else:
-        fields = {}
 
     def look_up(found: re.Match[str]) -> str:
         if found[1] is None:
@@ -48,9 +61,14 @@ def request_of(row: Row, pattern: str | None, rows: Rows) -> dict[str, Any]:
             raise RequestError("bad_request", f"{problem}; name its columns in --prompt")
         return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
-    text = _COLUMN.sub(look_up, pattern or _TEXT_ALONE)
+    text = _COLUMN.sub(look_up, asking.pattern or _TEXT_ALONE)
     if not text.strip():
         raise RequestError("bad_request", "the row's text is empty")
+    if asking.op == "rerank":
+        query = {"query": _COLUMN.sub(look_up, asking.query)} if asking.query else {}
+        return fields | query | {"op": asking.op, "documents": [text]}
+    if asking.op:
+        return fields | {"op": asking.op, "input": text}
     return fields | {"messages": [{"role": "user", "content": text}]}
 
 
@@ -59,7 +77,7 @@ def answer_rows(
     rows: Rows,
     options: Options,
     *,
-    pattern: str | None,
+    asking: Asking,
     done: int,
     run: str | None,
     concurrency: int,
@@ -70,7 +88,7 @@ def answer_rows(
     def requests() -> Iterator[dict[str, Any]]:
         for number, row in islice(enumerate(rows), done, None):
             try:
-                fields = request_of(row, pattern, rows) | {"id": run and f"{run}-{number}"}
+                fields = request_of(row, asking, rows) | {"id": run and f"{run}-{number}"}
             except RequestError as error:
                 sent.append((row, error))
                 yield {}  # which `map` fails without sending, and so keeps the row's place

@@ -21,7 +21,12 @@ from llmbus.protocol import LlmbusError, Reply
 
 _FORMULA = re.compile(r"[\t\r\n]|[\s\x00-\x1f\ufeff\u200b]*[=+\-@＝＋－＠]")
 _NUMBER = re.compile(r"[+-]?[0-9]+([.,][0-9]+)?")
-_OWN_COLUMNS = ("line", "reply", "finish_reason", "error")
+_OWN_COLUMNS = {  # by op
+    None: ("reply", "finish_reason", "error"),
+    "embed": ("embedding", "truncated", "error"),
+    "rerank": ("score", "truncated", "error"),
+    "classify": ("label", "probability", "labels", "truncated", "error"),
+}
 _PLACE_BYTES = 256
 
 
@@ -35,19 +40,20 @@ class JsonLines:
 
 
 class Table:
-    def __init__(self, columns: Sequence[str], delimiter: str, *, reasoning: bool) -> None:
+    def __init__(
+        self, columns: Sequence[str], delimiter: str, op: str | None, *, reasoning: bool
+    ) -> None:
         self._columns = columns
         self._delimiter = delimiter
-        self._own = [*_OWN_COLUMNS, *["reasoning"] * reasoning]
+        self._own = ["line", *_OWN_COLUMNS[op], *["reasoning"] * reasoning]
         names = [f"input_{name}" if name in self._own else name for name in columns]
         # The mark is what makes Excel read UTF-8.
         self.header = "\ufeff".encode() + self._record(["line", *names, *self._own[1:]])
 
     def encode(self, row: Row, reply: Reply) -> bytes:
         given = [row.fields.get(name) for name in self._columns]
-        own = [reply.text, reply.finish_reason, reply.error and reply.error.message]
-        own += [reply.reasoning] * ("reasoning" in self._own)
-        return self._record([row.line, *given, *own])
+        own = _values(reply)
+        return self._record([row.line, *given, *map(own.get, self._own[1:])])
 
     def _record(self, values: Sequence[Any]) -> bytes:
         # Always quoted, or a spreadsheet that splits at semicolons would find new cells inside.
@@ -55,6 +61,27 @@ class Table:
         writer = csv.writer(text, delimiter=self._delimiter, quoting=csv.QUOTE_ALL)
         writer.writerow(map(_cell, values))
         return text.getvalue().encode(errors="replace")
+
+
+def _values(reply: Reply) -> dict[str, Any]:
+    """By column. Where a row has several texts, so has each of its results."""
+
+    def each(values: list[Any]) -> Any:
+        return values[0] if len(values) == 1 else values or None
+
+    labels = reply.labels or []
+    return {
+        "reply": reply.text,
+        "finish_reason": reply.finish_reason,
+        "error": reply.error and reply.error.message,
+        "reasoning": reply.reasoning,
+        "truncated": reply.truncated,
+        "embedding": each(reply.embeddings or []),
+        "score": each([r.score for r in sorted(reply.ranking or [], key=lambda r: r.index)]),
+        "label": each([found[0].label for found in labels]),
+        "probability": each([found[0].score for found in labels]),
+        "labels": each([{one.label: one.score for one in found} for found in labels]),
+    }
 
 
 def _cell(value: Any) -> str:

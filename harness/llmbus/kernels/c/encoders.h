@@ -3,23 +3,32 @@
 
 #include "attention.h"
 
-static void layer_norm(Team *team, const LayerNorm *op, const Call *call) {
-    int width = op->width;
-    EACH_TASK(row, team, call->rows) {
+/* Of the vector that begins at element `i`, which has `left` from there on. */
+INLINE vec centred(const float *x, int i, int left, float mean) {
+    if (left >= LANES) return load(x + i) - mean;
+    return choose(lanes_below(left), load_some(x + i, left) - mean, splat(0));
+}
+
+INLINE void write_normalised(const LayerNorm *op, vec scaled, int i, int left, float *out) {
+    vec bias = op->bias ? load_some(op->bias + i, left) : splat(0);
+    store_some(out + i, add_product(bias, scaled, load_some(op->weight + i, left)), left);
+}
+
+static void layer_norm(Team *team, const LayerNorm *given, const Call *call) {
+    const LayerNorm op = *given; /* which no store to a result can change */
+    int whole = op.width / LANES * LANES, rest = op.width - whole;
+    EACH_OF_ROWS(row, team, call->rows) {
         const float *x = row_of(call->x, row);
-        vec total = {0}, squares = {0};
-        for (int i = 0; i < width; i += LANES) total += load_some(x + i, width - i);
-        float mean = sum_lanes(total) / width;
-        for (int i = 0; i < width; i += LANES) {
-            vec centred = choose(lanes_below(width - i), load_some(x + i, width - i) - mean, splat(0));
-            squares = add_product(squares, centred, centred);
-        }
-        float scale = 1 / sqrtf(sum_lanes(squares) / width + op->epsilon);
-        for (int i = 0; i < width; i += LANES) {
-            vec value = (load_some(x + i, width - i) - mean) * scale * load_some(op->weight + i, width - i);
-            if (op->bias) value += load_some(op->bias + i, width - i);
-            store_some(row_of(call->out, row) + i, value, width - i);
-        }
+        float *out = row_of(call->out, row);
+        vec total = load_some(x + whole, rest);
+        for (int i = 0; i < whole; i += LANES) total += load(x + i);
+        float mean = sum_lanes(total) / op.width;
+        vec last = centred(x, whole, rest, mean), squares = last * last;
+        for (int i = 0; i < whole; i += LANES)
+            squares = add_product(squares, centred(x, i, LANES, mean), centred(x, i, LANES, mean));
+        float scale = 1 / sqrtf(sum_lanes(squares) / op.width + op.epsilon);
+        for (int i = 0; i < whole; i += LANES) write_normalised(&op, centred(x, i, LANES, mean) * scale, i, LANES, out);
+        write_normalised(&op, last * scale, whole, rest, out);
     }
 }
 
@@ -97,8 +106,8 @@ static void attend_rows(const FullAttention *op, const Call *call, const Head *h
 static void attend_fully(Team *team, const FullAttention *op, const Call *call) {
     const Batch *batch = call->batch;
     EACH_TASK(task, team, op->heads * batch->pieces) {
-        int piece = task % batch->pieces, first_row = batch->starts[piece];
-        Head h = {.head = task / batch->pieces, .first_row = first_row, .tokens = batch->starts[piece + 1] - first_row};
+        int piece = task / op->heads, first_row = batch->starts[piece];
+        Head h = {.head = task % op->heads, .first_row = first_row, .tokens = batch->starts[piece + 1] - first_row};
         h.page_floats = head_panels(op->head_dim, 1);
         h.keys = call->own;
         h.values = h.keys + head_panels(op->head_dim, h.tokens);

@@ -10,11 +10,14 @@ enum { BAND_BYTES = 384 << 10, FEWEST_BAND_ROWS = 48, PREFETCH_BYTES = 4 << 10 }
 INLINE size_t tile_floats(const Product *product) { return (size_t)blocks(product->op->inputs) * OPERAND_BLOCK; }
 
 static void prepare(const Product *product, int row, const float *x) {
-    const Linear *op = product->op;
+    const Linear copy = *product->op, *op = &copy; /* which no store to an operand can change */
+    Format format = product->part->format;
     float scale = norm_scale(op, x);
     float *to = (float *)product->operands + row / ROWS * tile_floats(product) + row % ROWS * BLOCK;
-    for (int k = 0; k < blocks(op->inputs) * BLOCK; k += LANES)
-        store_operand(to, k, activated(op, x, scale, k), product->part->format);
+    int k = 0;
+    for (; k + LANES <= op->inputs; k += LANES) store_operand(to, k, activated(op, x, scale, k, LANES), format);
+    for (; k < blocks(op->inputs) * BLOCK; k += LANES)
+        store_operand(to, k, activated(op, x, scale, k, op->inputs - k), format);
 }
 
 /* A task is one band of tiles against `width` panels. */
@@ -48,12 +51,10 @@ static void multiply(const Product *given, int task) {
         float sums[LONE_PANELS * OPERAND_BLOCK] __attribute__((aligned(64)));
         const float *operands = (const float *)product->operands + t * tile_floats(product);
         int count = min(ROWS, rows - t * ROWS);
-        for (int r = 0; r < count; r++)
-            for (int p = 0; p < width; p++) prefetch_result(product, t * ROWS + r, (panel + p) * BLOCK);
+        prefetch_results(product, t * ROWS, count, panel * BLOCK, width * BLOCK);
         if (rows == 1) lone_tile(operands, &panels, sums);
         else tile(count, operands, &panels, sums);
-        for (int r = 0; r < count; r++)
-            for (int c = 0; c < width * BLOCK; c += LANES)
-                write_result(product, t * ROWS + r, panel * BLOCK + c, tile_result(sums, r, c));
+        for (int c = 0; c < width * BLOCK; c += LANES)
+            write_results(product, t * ROWS, count, panel * BLOCK + c, sums + c / BLOCK * OPERAND_BLOCK + c % BLOCK, BLOCK);
     }
 }

@@ -14,7 +14,7 @@
 #define TILE 1
 #endif
 
-enum { BAND = 64 /* rows whose sums stay in the L1 cache */, PREFETCH_BYTES = 12 << 10 };
+enum { BAND = 64 /* rows whose sums stay in the L1 cache */, PREFETCH_BYTES = 12 << 10, STRETCH = 16 * GROUP };
 
 /* One group of one row. Its scale comes from that group alone, so no row depends on another. */
 typedef struct {
@@ -39,7 +39,7 @@ INLINE void quantize_group(Layout layout, const vec values[GROUP / LANES], Opera
     float peak = max_lanes(most) + sum_lanes(poison), inverse = 127 / peak;
     UNROLL for (int v = 0; v < GROUP / LANES; v++) {
         vec shifted = values[v] * inverse + ROUNDER;
-        ((narrow_bytes *)to->quads)[v] = __builtin_convertvector((ints)shifted, narrow_bytes);
+        store_low_bytes((char *)to->quads + v * LANES, (ints)shifted);
         totals[layout.halved && v * LANES >= GROUP / 2] += shifted - ROUNDER;
     }
     float total = sum_lanes(totals[0]);
@@ -68,7 +68,7 @@ INLINE void quantize_narrowly(const vec values[GROUP / LANES], Operand *to) {
     float scale = max_lanes(larger(most * (1.f / 127), sizes * (1.f / 247))) + poison, inverse = 1 / scale;
     UNROLL for (int v = 0; v < GROUP / LANES; v++) {
         vec shifted = values[v] * inverse + ROUNDER;
-        ((narrow_bytes *)to->quads)[v] = __builtin_convertvector((ints)shifted, narrow_bytes);
+        store_low_bytes((char *)to->quads + v * LANES, (ints)shifted);
         codes += shifted - ROUNDER;
     }
     ints starts = __builtin_convertvector(sum_sides(codes + swapped(codes, 1)) * -128, ints);
@@ -79,15 +79,20 @@ INLINE void quantize_narrowly(const vec values[GROUP / LANES], Operand *to) {
 
 /* Operands lie [band][group][row of the band], in the order that they are read. */
 INLINE void quantize_row(Layout layout, const Product *product, int row, const float *x) {
-    const Linear *op = product->op;
+    const Linear copy = *product->op, *op = &copy; /* which no store to an operand can change */
     int depth = groups(op->inputs), first = row / BAND * BAND, count = min(BAND, product->rows - first);
     Operand *to = (Operand *)product->operands + (size_t)first * depth + row % BAND;
     float scale = norm_scale(op, x);
-    for (int g = 0; g < depth; g++, to += count) {
-        vec values[GROUP / LANES];
-        UNROLL for (int v = 0; v < GROUP / LANES; v++) values[v] = activated(op, x, scale, g * GROUP + v * LANES);
-        if (layout.narrow) quantize_narrowly(values, to);
-        else quantize_group(layout, values, to);
+    /* A stretch at a time, in two loops: one long chain of latencies would leave the core idle. */
+    for (int start = 0; start < op->inputs; start += STRETCH) {
+        vec values[STRETCH / LANES];
+        int k = 0, left = min(STRETCH, op->inputs - start);
+        for (; k + LANES <= left; k += LANES) values[k / LANES] = activated(op, x, scale, start + k, LANES);
+        for (; k < groups(left) * GROUP; k += LANES) values[k / LANES] = activated(op, x, scale, start + k, left - k);
+        for (k = 0; k < left; k += GROUP, to += count) {
+            if (layout.narrow) quantize_narrowly(values + k / LANES, to);
+            else quantize_group(layout, values + k / LANES, to);
+        }
     }
 }
 
@@ -138,12 +143,10 @@ INLINE void multiply_as(Format format, const Product *product, int panel) {
         int rows = min(BAND, product->rows - first);
         const Operand *x = (const Operand *)product->operands + (size_t)first * groups(inputs);
         memset(sums, 0, rows * sizeof *sums);
-        for (int r = 0; r < rows; r++)
-            for (int c = 0; c < GROUP; c += BLOCK) prefetch_result(product, first + r, panel * GROUP + c);
+        prefetch_results(product, first, rows, panel * GROUP, GROUP);
         multiply_panel(LAYOUTS[format], weights, inputs, x, rows, sums);
-        for (int r = 0; r < rows; r++)
-            UNROLL for (int v = 0; v < GROUP / LANES; v++)
-                write_result(product, first + r, panel * GROUP + v * LANES, sums[r][v]);
+        for (int c = 0; c < GROUP; c += LANES)
+            write_results(product, first, rows, panel * GROUP + c, (const float *)sums + c, GROUP);
     }
 }
 

@@ -7,32 +7,41 @@ INLINE float norm_scale(const Linear *op, const float *x) {
     return op->norm ? inverse_rms(x, op->inputs, op->epsilon) : 1;
 }
 
-/* The vector that begins at element `k` of an activated row. Past the row's end it is 0. */
-INLINE vec activated(const Linear *op, const float *x, float norm_scale, int k) {
-    int left = op->inputs - k;
+/* The vector that begins at element `k` of an activated row, which has `left` from there on. Past
+ * its end it is 0. Callers give a constant for all but the last vectors. */
+INLINE vec activated(const Linear *op, const float *x, float norm_scale, int k, int left) {
     vec value = load_some(x + k, left);
     if (op->norm) value = value * norm_scale * load_some(op->norm + k, left);
     if (op->gate) value = activate(op->gate, value) * load_some(x + op->inputs + k, left);
-    if (op->activation) value = choose(lanes_below(left), activate(op->activation, value), splat(0));
-    return value;
+    if (op->activation) value = activate(op->activation, value);
+    return left >= LANES ? value : choose(lanes_below(left), value, splat(0));
 }
 
-INLINE float *result_of(const Product *product, int row, int column) {
-    size_t place = product->places ? product->places[row] : row;
-    return product->out + place * product->op->outputs + product->part->first_output + column;
-}
+INLINE size_t place_of(const Product *product, int row) { return product->places ? product->places[row] : row; }
 
 /* A row's results lie far from the next row's, so each would wait for memory at the end of a sum. */
-INLINE void prefetch_result(const Product *product, int row, int column) {
-    __builtin_prefetch(result_of(product, row, column), 1);
+INLINE void prefetch_results(const Product *product, int first, int rows, int column, int columns) {
+    const float *out = product->out + product->part->first_output + column;
+    size_t width = product->op->outputs;
+    for (int c = 0; c < columns; c += BLOCK)
+        for (int r = 0; r < rows; r++) __builtin_prefetch(out + place_of(product, first + r) * width + c, 1);
 }
 
-/* Writes the vector that begins at `column` of the part. A panel's padding is dropped. */
-INLINE void write_result(const Product *product, int row, int column, vec value) {
-    const float *bias = product->op->bias;
-    int left = product->part->outputs - column;
-    float *to = result_of(product, row, column);
-    if (bias) value += load_some(bias + product->part->first_output + column, left);
-    if (product->add) value += load_some(to, left);
-    store_some(to, value, left);
+/* Writes the vector that begins at `column` of the part, for each row. A panel's padding is dropped. */
+INLINE void write_results(const Product *product, int first, int rows, int column, const float *sums, int stride) {
+    int left = product->part->outputs - column, output = product->part->first_output + column;
+    size_t width = product->op->outputs;
+    vec bias = product->op->bias ? load_some(product->op->bias + output, left) : splat(0);
+    if (left >= LANES && !product->places) { /* nearly always, and this loop has no branch */
+        float *to = product->out + first * width + output;
+        if (product->add) for (int r = 0; r < rows; r++, to += width) store(to, load(sums + r * stride) + bias + load(to));
+        else for (int r = 0; r < rows; r++, to += width) store(to, load(sums + r * stride) + bias);
+        return;
+    }
+    for (int r = 0; r < rows; r++) {
+        float *to = product->out + place_of(product, first + r) * width + output;
+        vec value = load(sums + r * stride) + bias;
+        if (product->add) value += load_some(to, left);
+        store_some(to, value, left);
+    }
 }

@@ -11,7 +11,7 @@ void run_linear(Team *team, const Isa *isa, const Linear *op, const Call *call) 
     for (const Part *part = op->parts; part < op->parts + op->part_count; part++) {
         const Multiplier *kernel = multiplier_for(isa, part);
         Product product = {op, part, call->out.data, NULL, call->rows, call->add, call->shared};
-        EACH_TASK(row, team, call->rows) kernel->prepare(&product, row, row_of(call->x, row));
+        EACH_OF_ROWS(row, team, call->rows) kernel->prepare(&product, row, row_of(call->x, row));
         int tasks = kernel->tasks(&product);
         EACH_TASK(task, team, tasks) kernel->multiply(&product, task);
     }

@@ -27,3 +27,10 @@ typedef struct {
 bool next_task(Team *, int count, int *task);
 
 #define EACH_TASK(task, team, count) for (int task; next_task(team, count, &task);)
+
+/* For work on a row that is over as soon as a task is taken. Of many rows, a task is several. */
+static inline int rows_a_task(const Team *team, int rows) { return 1 + rows / (16 * team->threads); }
+
+#define EACH_OF_ROWS(row, team, rows)                                                 \
+    EACH_TASK(task, team, (rows + rows_a_task(team, rows) - 1) / rows_a_task(team, rows)) \
+    for (int size = rows_a_task(team, rows), row = task * size; row < (task + 1) * size && row < rows; row++)

@@ -159,6 +159,18 @@ INLINE vec load_int8(const void *from) {
 #endif
 }
 
+/* The low byte of each lane. Left to itself, GCC moves them one by one. */
+INLINE void store_low_bytes(void *to, ints value) {
+#if LANES == 16
+    _mm_storeu_si128(to, _mm512_cvtepi32_epi8((__m512i)value));
+#elif LANES == 8
+    __m256i quads = _mm256_shuffle_epi8((__m256i)value, _mm256_set1_epi32(0x0c080400));
+    _mm_storel_epi64(to, _mm_unpacklo_epi32(_mm256_castsi256_si128(quads), _mm256_extracti128_si256(quads, 1)));
+#else
+    *(narrow_bytes *)to = __builtin_convertvector(value, narrow_bytes);
+#endif
+}
+
 /* Drops the low `count` bits, rounding to nearest with ties to even. */
 INLINE bits shortened(bits raw, int count) {
     return (raw + ((1 << (count - 1)) - 1) + (raw >> count & 1)) >> count;
