@@ -5,7 +5,7 @@ GPU_PYTHON := HF_HUB_OFFLINE=1 PYTHONPATH=harness:templates:plugins:$$PYTHONPATH
 	$(if $(wildcard $(INSTALLED)),$(BIN)/python,$(PYTHON))
 KERNELS := $(wildcard harness/llmbus/kernels/c/*)
 
-.PHONY: run test test-backends test-slow test-gpu benchmark-gpu lint redis arm
+.PHONY: run test test-backends test-clients test-slow test-gpu benchmark-gpu lint redis arm
 
 run: $(INSTALLED) redis ## Chat with a small model behind a private Redis
 	@$(BIN)/llmbus demo $(ARGS)
@@ -16,6 +16,10 @@ test: $(INSTALLED) redis arm
 test-backends: $(INSTALLED) redis ## One contract on the fused decoder, llama.cpp and vLLM
 	$(BIN)/python -m tests.backends.prepare
 	$(BIN)/pytest tests/backends $(ARGS)
+
+test-clients: $(INSTALLED) redis ## Real clients and a real browser, against the gateway
+	@scripts/ensure chromium chromium chromium
+	$(BIN)/python -m tests.clients.run $(ARGS)
 
 test-slow: $(INSTALLED) redis ## Tests on a 1.7B model
 	$(BIN)/pytest -m slow $(ARGS)

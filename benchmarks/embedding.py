@@ -152,7 +152,7 @@ def start_systems(stack, texts):
 
         settings = product(loaders, BATCH_SIZES)
         load, size = min(settings, key=lambda each, run=run: run(texts[::8], *each)[0])
-        print(f"{name}: {load}, in batches of {size}", flush=True)
+        print(f"{name}: batches of {size}", *getattr(load, "args", ()), flush=True)
         systems[name] = lambda texts, singly, run=run, load=load, size=size: run(
             texts, load, None if singly else size
         )

@@ -66,6 +66,10 @@ class Keys:
     def reply(self, request_id: str | int) -> str:
         return self._key(f"reply:{request_id}")
 
+    def response(self, response_id: str) -> str:
+        """A string: the request of a response that a gateway has stored."""
+        return self._key(f"gateway:response:{response_id}")
+
     def channels(self, worker: str, pattern: str) -> tuple[str, str]:
         """A worker's own channel, and the one on which `pattern` changes hands."""
         return self._key(_INTERNAL["worker"] + worker), self._key(_INTERNAL["channel"] + pattern)

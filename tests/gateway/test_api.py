@@ -154,7 +154,7 @@ def test_refusals_have_their_status_and_shape(site, body, status, code, stream):
         (CHAT, None, 405),
         ("/v1/completions", {"prompt": [["a"]]}, 400),
         ("/v1/completions", {"prompt": "a", "suffix": "b"}, 400),
-        ("/v1/embeddings", {}, 404),
+        ("/v1/images/generations", {}, 404),
     ],
     ids=range(8),
 )
@@ -235,3 +235,81 @@ def test_the_page_is_self_contained_and_writes_no_markup(site):
     assert policy.startswith("default-src 'none'")
     assert policy.count("sha256-") == 2
     assert not any(word in page.text for word in ("innerHTML", "http://", "https://"))
+
+
+def sent(site, body):
+    """The request that a body becomes."""
+    link = send(site.address, CHAT, {"messages": user("slow 3000")} | body)
+    [(_, fields)] = wait_until(lambda: site.bus.redis.xrange(site.bus.key("requests")))
+    link.close()
+    wait_until(lambda: not site.bus.redis.xlen(site.bus.key("requests")))
+    return json.loads(fields[b"json"])
+
+
+def test_hints_are_accepted_and_other_kinds_of_text_are_read(site):
+    hints = {"verbosity": "low", "prediction": {"type": "content", "content": "a"}}
+    parts = [{"type": "output_text", "text": "say a"}, {"type": "refusal", "refusal": "b"}]
+    answer = site.chat(parts, prompt_cache_options={"mode": "implicit"}, **hints)
+    assert answer.choices[0].message.content == "a\nb"
+
+
+def test_allowed_tools_narrow_the_offer(site):
+    other = {"type": "function", "function": {"name": "other"}}
+    choice = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": [other]}}
+    request = sent(site, {"tools": [WEATHER, other], "tool_choice": choice})
+    assert (request["tools"], request["tool_choice"]) == ([other], "auto")
+
+
+def test_functions_are_answered_in_their_own_form(site):
+    messages = user('say <tool_call>{"name": "weather", "arguments": {"a": 1}}</tool_call>')
+    options = {"model": "first-model", "functions": [WEATHER["function"]]}
+    with site.client.chat.completions.stream(messages=messages, **options) as stream:
+        streamed = stream.get_final_completion()
+    for answer in streamed, site.client.chat.completions.create(messages=messages, **options):
+        [choice] = answer.choices
+        called = choice.message.function_call
+        assert (choice.finish_reason, called.name, called.arguments) == (
+            "function_call", "weather", '{"a": 1}',
+        )  # fmt: skip
+    messages += [choice.message, {"role": "function", "name": "weather", "content": "sunny"}]
+    again = site.client.chat.completions.create(messages=messages, **options)
+    assert "sunny" in again.choices[0].message.content
+
+
+def test_one_id_from_the_caller_to_the_log(site, caplog):
+    caplog.set_level("INFO", "llmbus.requests")
+    answer = site.chat("hi")
+    assert answer._request_id == answer.id
+    assert site.bus.result(answer.id)["text"] == "hi"
+    wait_until(lambda: answer.id in [getattr(r, "facts", {}).get("id") for r in caplog.records])
+
+
+def test_a_mistyped_model_is_404_beside_a_queue_without_a_worker(site, server):
+    with thread_worker(server.url, "gone-model", load=scripted()) as gone:
+        pass
+    queues = "--queue", site.bus.queue, "--queue", gone.queue, "--queue", "never-served"
+    with gateway(*queues, bus=site.bus) as address:
+        for model, status in ("frist-model", 404), ("gone-model", 503), ("never-served", 503):
+            assert fetch(address, CHAT, {"model": model, "messages": user("hi")}).status == status
+
+
+def test_a_stream_that_waits_is_kept_alive(start):
+    bus = start("--max-batch", 1, "--max-new-tokens", 15_000)
+    first = bus.submit(text="slow 3000")
+    with gateway(bus=bus) as address:
+        link = send(address, CHAT, {"messages": user("say at last"), "stream": True})
+        with link.getresponse() as response:
+            assert (response.status, response.readline()) == (200, b": keep-alive\n")
+            bus.submit(op="cancel", id=first)
+            lines = [line[6:] for line in response if line.startswith(b"data: {")]
+        deltas = [json.loads(line)["choices"][0]["delta"] for line in lines]
+        assert "".join(delta.get("content", "") for delta in deltas) == "at last"
+
+
+def test_a_reader_that_never_reads_loses_its_place_at_the_timeout(start):
+    bus = start("--max-new-tokens", 15_000, "--served-model-name", "m" * 256)
+    with gateway("--max-requests", 1, "--timeout", 4, bus=bus) as address:
+        link = send(address, CHAT, {"messages": user("count 3000"), "n": 4, "stream": True})
+        wait_until(lambda: fetch(address, "/v1/models").status == 429)
+        wait_until(lambda: fetch(address, "/v1/models").status == 200, 30)
+        link.close()

@@ -131,3 +131,9 @@ def test_a_queue_scales_from_zero(bus):
         assert fetch(address, CHAT, {"model": "chta", "messages": user("hi")}).status == 404
     with gateway(bus=bus) as address:
         assert fetch(address, CHAT, {"model": "chat", "messages": user("hi")}).status == 503
+
+
+def test_a_cancel_is_not_waiting_work(bus):
+    bus.submit(op="cancel", id=bus.submit(text="hi"))
+    with gateway(bus=bus) as address:
+        assert metrics(address, bus)["waiting"] == 1

@@ -85,3 +85,35 @@ def test_the_manual(smol, address, capsys):
         exec(code, names)  # noqa: S102
     names["client"].close()
     assert "Paris" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("body", "allowed"),
+    [
+        ({"guided_choice": ["mauve"]}, "mauve"),
+        ({"guided_regex": "7{3}"}, "777"),
+        ({"guided_json": '{"const": 7}'}, "7"),
+        ({"structured_outputs": {"json": {"const": 7}}}, "7"),
+        ({"structured_outputs": {"choice": ["mauve"]}}, "mauve"),
+        ({"response_format": {"type": "json_object", "schema": {"const": 7}}}, "7"),
+    ],
+)
+def test_other_servers_spellings_of_a_constraint(client, body, allowed):
+    answer = client.chat.completions.create(model=SMOL, messages=SKY, extra_body=body)
+    assert answer.choices[0].message.content.strip() == allowed
+
+
+def test_each_chunk_has_its_logprobs_with_their_real_bytes(client):
+    text = "a 𪚥 ꙮ b"  # no vocabulary has these two whole
+    options = {"model": SMOL, "extra_body": {"choices": [text]}, "stream": True}
+    chunks = client.chat.completions.create(messages=SKY, logprobs=True, **options)
+    said = [chunk.choices[0] for chunk in chunks if chunk.choices[0].delta.content]
+    tokens = [[bytes(token.bytes) for token in each.logprobs.content] for each in said]
+    assert b"".join(map(b"".join, tokens)).decode() == text
+    assert (len(tokens) > 3, max(map(len, tokens)) > 1) == (True, True)
+
+    chunks = client.completions.create(prompt="Say:", logprobs=0, echo=True, **options)
+    found = [chunk.choices[0].logprobs for chunk in chunks]
+    places = [pair for each in found for pair in zip(each.tokens, each.text_offset, strict=True)]
+    assert places[-1] == (" b", len(f"Say:{text}") - 2)
+    assert {f"Say:{text}"[offset] for token, offset in places if token == "\ufffd"} == {"𪚥", "ꙮ"}

@@ -89,6 +89,7 @@ def test_a_real_classifier(serving):
         ("roberta", "own forward", {"hidden_act": "relu"}),
         ("electra", "own forward", {}),
         ("qwen3", "own forward", {}),
+        ("gpt2", "own forward", {"bos_token_id": 0, "eos_token_id": 2}),
     ],
 )
 def test_tiny_classifiers(serving, tmp_path, family, path, fields):
@@ -232,3 +233,18 @@ def test_a_step_that_runs_out_of_memory_is_tried_again(tmp_path, monkeypatch):
 
     monkeypatch.setattr(FusedEncoder, "read", one_at_a_time)
     assert vectors(model, TEXTS[:4]) == expected
+
+
+def test_a_long_text_takes_turns_on_a_decoder(tiny):
+    model = load(tiny, task="embed")
+    model.backend.add(job_of(model, "a" * 3000))
+    assert model.backend.step() == []
+    model.backend.add(short := job_of(model, "short"))
+    assert [output.job for _ in range(2) for output in model.backend.step()] == [short]
+
+
+def test_a_text_that_the_model_refuses_fails_alone(serving, tmp_path):
+    with serving(save_encoder(tmp_path, "electra", labels=2, type_vocab_size=1)) as client:
+        with pytest.raises(RequestError, match="the model refuses a text"):
+            client.classify([("a pair has", "two token types")])
+        assert client.classify("one has one").labels

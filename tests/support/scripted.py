@@ -39,6 +39,9 @@ class ByteTokenizer:
     def decode(self, ids):
         return b"".join(self.spellings[i] for i in ids).decode(errors="replace")
 
+    def token_bytes(self, token):
+        return self.spellings[token]
+
     def render_chat(self, messages, tools, *, prompt):
         turns = "".join(f"{START}{m['role']}\n{m['content']}{END}\n" for m in messages)
         return turns + (f"{START}assistant\n" if prompt else "")

@@ -27,3 +27,13 @@ def fetch(address, path, body=None, **headers):
     response.text = response.read().decode()
     link.close()
     return response
+
+
+def server_sent(text):
+    """The data of events that have a name, which must be their type."""
+    events = []
+    for block in filter(None, text.replace(": keep-alive\n\n", "").split("\n\n")):
+        name, data = block.split("\n")
+        events.append(json.loads(data.removeprefix("data: ")))
+        assert name == f"event: {events[-1]['type']}"
+    return events

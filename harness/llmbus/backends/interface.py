@@ -26,6 +26,7 @@ class PoolingModel:
     context: int
     facts: dict[str, Any]
     width: int  # of a vector
+    dimensions: int  # how much of it is kept, unless a request says
     takes_bundles: bool  # whether a job may hold several texts
     labels: Sequence[str] = ()
     activation: Literal["softmax", "sigmoid", "none"] = "none"  # from logits to scores

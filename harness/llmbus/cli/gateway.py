@@ -1,4 +1,4 @@
-"""`llmbus gateway`: OpenAI's HTTP API in front of one or more queues."""
+"""`llmbus gateway`: OpenAI's and Anthropic's HTTP APIs in front of one or more queues."""
 
 import contextlib
 import ipaddress
@@ -11,8 +11,9 @@ import uvicorn
 
 from llmbus.cli import arguments as shared
 from llmbus.cli.terminal import remark
-from llmbus.client import AsyncClient, LlmbusError
+from llmbus.client import LlmbusError
 from llmbus.client.asynchronous import DEFAULT_TIMEOUT
+from llmbus.client.relay import Relay
 from llmbus.gateway.app import create_app
 from llmbus.gateway.guard import Rules
 from llmbus.settings import DEFAULT_QUEUE
@@ -23,7 +24,7 @@ _DRAIN_SECONDS = 25
 def main(arguments: Sequence[str]) -> int:
     parser = shared.new_parser(
         "gateway",
-        "Serves OpenAI's HTTP API under /v1, and a chat page at /. It keeps no state.",
+        "Serves OpenAI's and Anthropic's APIs under /v1, and a chat page. Its state is in Redis.",
         "llmbus gateway",
         "LLMBUS_API_KEY=secret llmbus gateway --host 0.0.0.0 --queue chat --queue code",
     )
@@ -55,18 +56,17 @@ def main(arguments: Sequence[str]) -> int:
     queues = flags.queue or (shared.from_environment("QUEUE") or "").split() or [DEFAULT_QUEUE]
     waits = flags.wait_for_worker
     clients = {
-        queue: AsyncClient(
-            flags.redis_url, queue=queue, timeout=flags.timeout, wait_for_worker=waits
-        )
+        queue: Relay(flags.redis_url, queue=queue, timeout=flags.timeout, wait_for_worker=waits)
         for queue in queues
     }
     key = (flags.api_key or shared.from_environment("API_KEY") or "").strip() or None
-    with _listen(flags.host, flags.port) as listener:
+    _allow_connections(flags.max_requests)
+    with _listen(flags.host, flags.port, flags.timeout) as listener:
         host, port = listener.getsockname()[:2]
         local = ipaddress.ip_address(host).is_loopback
         if not (local or key):
             remark("llmbus: there is no LLMBUS_API_KEY, so whoever reaches this port is served")
-        rules = Rules(key, flags.max_requests, local_only=local and not key)
+        rules = Rules(key, flags.max_requests, flags.timeout, local_only=local and not key)
         app = create_app(clients, rules, wait_for_worker=waits)
         config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=_DRAIN_SECONDS)
         place = f"[{host}]" if ":" in host else host
@@ -78,7 +78,18 @@ def main(arguments: Sequence[str]) -> int:
     return 0
 
 
-def _listen(host: str, port: int) -> socket.socket:
+def _allow_connections(count: int) -> None:
+    """The usual limit of 1,024 open files is below what the default of requests needs."""
+    if sys.platform != "win32":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        wanted = 2 * count + 1024 if hard == resource.RLIM_INFINITY else hard
+        with contextlib.suppress(OSError, ValueError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+
+
+def _listen(host: str, port: int, timeout: float) -> socket.socket:
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         listener = socket.create_server((host, port), family=family, backlog=2048)
@@ -88,4 +99,7 @@ def _listen(host: str, port: int) -> socket.socket:
             f"cannot listen on {host}:{port}: {problem}; see --host, --port"
         ) from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
+    if sys.platform == "linux":  # or closing would wait for ever for a caller that does not read
+        milliseconds = int(min(1000 * (timeout + _DRAIN_SECONDS), 2**31 - 1))
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
     return listener

@@ -36,6 +36,9 @@ class _NoModel:
     def decode(self, ids: Sequence[int]) -> str:
         return "".join("<EOS>" if id_ in self.eos_ids else chr(id_) for id_ in ids)
 
+    def token_bytes(self, token: int) -> bytes:
+        return self.decode([token]).encode()
+
     def render_chat(self, messages: object, tools: object, /, **options: object) -> str:
         raise ValueError("there is no model")
 

@@ -14,7 +14,7 @@ from llmbus.client.links import ChannelLink, Event, Link, QueueLink
 from llmbus.client.options import EmbedOptions, Input, Options, Outgoing, RankOptions, prepare
 from llmbus.client.shapes import as_floats, parse_reply, schema_of
 from llmbus.client.status import Status
-from llmbus.client.streams import AsyncStream, succeeded
+from llmbus.client.streams import AsyncStream, last, succeeded
 from llmbus.protocol import LlmbusError, Reply, RequestError
 from llmbus.protocol.replies import Failure, Score
 from llmbus.settings import DEFAULT_QUEUE
@@ -23,7 +23,6 @@ DEFAULT_URL = "redis://localhost:6379/0"
 DEFAULT_TIMEOUT = 600.0
 LOOK_AHEAD = 4  # times `concurrency`: how far `map` runs ahead of a slow input
 _FAREWELL_SECONDS = 2.0  # for the last cancels to reach Redis
-_AS_BASE64 = {"encoding_format": "base64"}
 
 Item = Input | Mapping[str, Any]  # for `map`: an input, or a request's own fields
 T = TypeVar("T")
@@ -98,9 +97,11 @@ class AsyncClient:
 
     async def embed(self, texts: str | Sequence[str], /, **options: Unpack[EmbedOptions]) -> Reply:
         """A vector for each text, in `embeddings`."""
+        asked = options.get("encoding_format")
         # As base64 they are a quarter of the size.
-        reply = await self._ask(None, {**options, "op": "embed", "input": texts, **_AS_BASE64})
-        if reply.embeddings and options.get("encoding_format") != "base64":
+        fields = {"op": "embed", "input": texts, "encoding_format": asked or "base64"}
+        reply = await self._ask(None, {**options, **fields})
+        if reply.embeddings and not asked:
             reply.embeddings = list(map(as_floats, reply.embeddings))
         return reply
 
@@ -120,16 +121,14 @@ class AsyncClient:
     async def submit(self, given: Input | None = None, /, **options: Unpack[Options]) -> str:
         """Returns an id for `result`. A queue takes the request even while it has no worker."""
         request = self._prepare(given, {"timeout": None, **options})
-        await self._link.check(needs_worker=False)
-        async with _within(self._timeout, "Redis did not take the request"):
-            await self._link.submit(request)
+        await self._send(request)
         return request.id
 
     async def result(self, request_id: str, /, *, timeout: float | None = None) -> Reply:
         """Waits for a submitted request. Giving up on it here does not cancel it."""
         await self._link.check(needs_worker=False)
         async with _within(self._timeout if timeout is None else timeout, "no reply"):
-            return succeeded(await _last(self._link.follow(request_id, None)))
+            return succeeded(await last(self._link.follow(request_id, None)))
 
     async def cancel(self, request_id: str, /) -> None:
         """The request ends with the finish reason "cancelled", unless it has ended already."""
@@ -193,8 +192,13 @@ class AsyncClient:
     def _prepare(self, given: Input | None, fields: Mapping[str, Any]) -> Outgoing:
         return prepare(given, {"timeout": self._timeout, **fields, **self._address})
 
+    async def _send(self, request: Outgoing) -> None:
+        await self._link.check(needs_worker=False)
+        async with _within(self._timeout, "Redis did not take the request"):
+            await self._link.submit(request)
+
     async def _ask(self, given: Input | None, fields: Mapping[str, Any]) -> Reply:
-        return succeeded(await _last(self._exchange(self._prepare(given, fields))))
+        return succeeded(await last(self._exchange(self._prepare(given, fields))))
 
     async def _open_room(self, concurrency: int) -> asyncio.Semaphore:
         if concurrency < 1:
@@ -209,7 +213,7 @@ class AsyncClient:
         try:
             async with room:
                 # Checked once for all items, so that a long run outlasts a restart of its workers.
-                return await _last(self._exchange(self._prepare(given, fields), checked=True))
+                return await last(self._exchange(self._prepare(given, fields), checked=True))
         except RequestError as error:
             failure = Failure(error.code, error.message)
             return Reply(text="", error=failure, metadata=fields.get("metadata"))
@@ -266,11 +270,3 @@ async def _within(
             yield
     except TimeoutError:
         raise RequestError("timeout", f"{problem} within {seconds:g} s") from None
-
-
-async def _last(events: AsyncGenerator[Event]) -> Reply:
-    async with contextlib.aclosing(events):
-        async for event in events:
-            if isinstance(event, Reply):
-                return event
-    raise AssertionError("every request ends in a reply")

@@ -1,9 +1,14 @@
 """The client's branches of the exception tree."""
 
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
 from redis.exceptions import OutOfMemoryError
 
-from llmbus.connections import refusal, without_secrets
+from llmbus.connections import REDIS_ERRORS, refusal, without_secrets
 from llmbus.protocol import LlmbusError, Reply
+
+T = TypeVar("T")
 
 
 class BusError(LlmbusError):
@@ -36,3 +41,14 @@ def bus_error(url: str, error: BaseException) -> BusError:
         return BusError(f"Redis at {without_secrets(url)} is out of memory; {cure}")
     unreachable = f"Redis does not answer at {without_secrets(url)}; start it, or check the URL"
     return BusError(refusal(error) or unreachable)
+
+
+async def promptly(url: str, command: Callable[[], Awaitable[T]]) -> T:
+    """Tries twice, since a pooled connection may have died while it lay idle."""
+    try:
+        try:
+            return await command()
+        except REDIS_ERRORS:
+            return await command()
+    except REDIS_ERRORS as error:
+        raise bus_error(url, error) from None

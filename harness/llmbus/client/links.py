@@ -5,14 +5,15 @@ import contextlib
 import logging
 import time
 from collections import OrderedDict
-from collections.abc import AsyncGenerator, Awaitable, Callable
-from typing import Any, Protocol, TypeVar
+from collections.abc import AsyncGenerator
+from typing import Any, Protocol
 
 import msgspec
 
 from llmbus.client.batching import Entries, Reader, Writer
-from llmbus.client.errors import BusError, NoWorkerError, bus_error, is_out_of_memory
+from llmbus.client.errors import BusError, NoWorkerError, bus_error, is_out_of_memory, promptly
 from llmbus.client.options import Outgoing
+from llmbus.client.records import Records
 from llmbus.client.status import Status, read_oldest_waiting, read_status
 from llmbus.connections import REDIS_ERRORS, SOCKET_TIMEOUT, connect, refusal, without_secrets
 from llmbus.keys import Keys
@@ -21,7 +22,6 @@ from llmbus.protocol import Chunk, LlmbusError, Reply, RequestError
 log = logging.getLogger(__name__)
 
 Event = Chunk | Reply
-T = TypeVar("T")
 
 _TRUSTED_SECONDS = 1.0  # for which a sighting of a worker spares further looks
 _RETRY_SECONDS = 0.2
@@ -80,17 +80,6 @@ def _check_owner(request_id: str, digest: str | None, entries: Entries) -> None:
         raise RequestError("bad_request", f"{problem}; use a new id")
 
 
-async def _promptly(url: str, command: Callable[[], Awaitable[T]]) -> T:
-    """Tries twice, since a pooled connection may have died while it lay idle."""
-    try:
-        try:
-            return await command()
-        except REDIS_ERRORS:
-            return await command()
-    except REDIS_ERRORS as error:
-        raise bus_error(url, error) from None
-
-
 class QueueLink:
     """Outlasts an outage: an id runs only once, so sending twice is safe, and replies are kept."""
 
@@ -98,6 +87,7 @@ class QueueLink:
         self._url = url
         self._keys = Keys(queue)
         self._redis = connect(url, password)
+        self.records = Records(url, self._keys, self._redis)
         self._writer = Writer(self._redis, self._keys.requests)
         self._reader = Reader(self._redis)
         self._look: asyncio.Task[Status] | None = None
@@ -120,10 +110,10 @@ class QueueLink:
             )
 
     async def status(self) -> Status:
-        return await _promptly(self._url, lambda: read_status(self._redis, self._keys))
+        return await promptly(self._url, lambda: read_status(self._redis, self._keys))
 
     async def oldest_waiting(self) -> float:
-        return await _promptly(self._url, lambda: read_oldest_waiting(self._redis, self._keys))
+        return await promptly(self._url, lambda: read_oldest_waiting(self._redis, self._keys))
 
     async def send(self, request: Outgoing) -> None:
         began = time.monotonic()
@@ -167,8 +157,13 @@ class QueueLink:
                 if isinstance(event, Reply):
                     return
 
+    async def so_far(self, request_id: str) -> list[Event]:
+        places = {self._keys.reply(request_id): _START}
+        found = await promptly(self._url, lambda: self._redis.xread(places))
+        return [_decode(fields.get(b"json", b"")) for _, entries in found for _, fields in entries]
+
     async def cancel(self, request_id: str) -> None:
-        await _promptly(self._url, lambda: self._writer.add(_cancellation(request_id)))
+        await promptly(self._url, lambda: self._writer.add(_cancellation(request_id)))
 
     async def close(self) -> None:
         await self._reader.close()
@@ -263,7 +258,7 @@ class ChannelLink:
     async def _publish(self, data: bytes) -> int:
         async with self._turn:
             if self._listener is None or self._listener.done():
-                subscription = await _promptly(self._url, self._subscribe)
+                subscription = await promptly(self._url, self._subscribe)
                 self._listener = asyncio.create_task(self._listen(subscription))
             try:
                 return int(await self._redis.publish(self._channel, data))

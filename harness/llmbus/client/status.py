@@ -9,6 +9,7 @@ from redis.exceptions import NoPermissionError, ResponseError
 
 from llmbus.connections import server_time
 from llmbus.keys import GROUP, Keys
+from llmbus.protocol import read_request
 
 _MOST_RUNNING = 100_000
 _PAGE = 16  # entries, which come with their bodies
@@ -64,10 +65,18 @@ async def read_status(redis: Any, keys: Keys) -> Status:
     waiting = max(0, unfinished - running)
     status = Status(queue=keys.queue, workers=workers, waiting=waiting, running=running, dead=dead)
     if not workers:
+        status.waiting -= await _cancels(redis, keys) if 0 < waiting <= _PAGE else 0
         with contextlib.suppress(NoPermissionError):  # an ACL need not allow this key
             if last := (await redis.hgetall(keys.model)).get(b"description"):
                 status.last_worker = msgspec.json.decode(last, type=WorkerStatus)
     return status
+
+
+async def _cancels(redis: Any, keys: Keys) -> int:
+    """A live worker takes those at once. They matter only in a backlog of a few."""
+    found = await redis.xread({keys.requests: b"0"}, _PAGE)
+    messages = (fields.get(b"json", b"") for _, entries in found for _, fields in entries)
+    return sum(read_request(data).request.op == "cancel" for data in messages if len(data) < 1024)
 
 
 async def read_oldest_waiting(redis: Any, keys: Keys) -> float:

@@ -21,26 +21,34 @@ def succeeded(reply: Reply) -> Reply:
     return reply
 
 
+async def last(events: AsyncGenerator[Chunk | Reply]) -> Reply:
+    async with aclosing(events):
+        async for event in events:
+            if isinstance(event, Reply):
+                return event
+    raise AssertionError("every request ends in a reply")
+
+
 async def _always_in_pieces(events: AsyncGenerator[Chunk | Reply]) -> AsyncGenerator[Chunk | Reply]:
     """If its id was first asked without streaming, the kept reply has no chunks of its own."""
     is_first = True
     async with aclosing(events):
         async for event in events:
             if is_first and isinstance(event, Reply):
-                for chunk in _pieces_of(event):
+                for chunk in pieces_of(event):
                     yield chunk
             is_first = False
             yield event
 
 
-def _pieces_of(reply: Reply) -> list[Chunk]:
+def pieces_of(reply: Reply) -> list[Chunk]:
     pieces: list[Chunk] = []
     for number, output in enumerate(reply.outputs or [reply]):
         piece = partial(Chunk, id=reply.id, index=number if reply.outputs else None)
         if output.reasoning:
             pieces.append(piece(delta="", reasoning=output.reasoning, seq=len(pieces)))
         if output.text:
-            pieces.append(piece(delta=output.text, seq=len(pieces)))
+            pieces.append(piece(delta=output.text, seq=len(pieces), logprobs=output.logprobs))
     return pieces
 
 

@@ -148,6 +148,11 @@ class Scheduler:
         if self.cache.shares_prefix:
             self.table.publish(sequence.blocks, sequence.tokens, sequence.computed)
 
+    def send_back(self, sequence: Sequence) -> None:
+        """Behind the others of its priority and place. It keeps its pages."""
+        sequence.turn = next(self._turns)
+        self.running.sort(key=_rank)
+
     def retreat(self, batch: StepBatch) -> Sequence | None:
         """After a step that ran out of memory, and may have left anything half written.
 

@@ -1,34 +1,15 @@
-"""What the chat and the completions endpoints write alike."""
+"""What several APIs write alike."""
 
-import secrets
 import time
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
 
 from llmbus.client import Reply
-from llmbus.gateway.errors import ApiError
-from llmbus.protocol.replies import Generated
-
-Json = dict[str, Any]
+from llmbus.gateway.bodies import Json
+from llmbus.protocol.replies import Alternative, TokenLogprob
 
 
-def envelope(prefix: str, kind: str, model: str) -> Json:
-    name = f"{prefix}-{secrets.token_hex(12)}"
-    return {"id": name, "object": kind, "created": int(time.time()), "model": model}
-
-
-def not_cancelled(reply: Reply) -> Reply:
-    if reply.finish_reason == "cancelled":  # OpenAI has no such finish reason
-        raise ApiError(500, "cancelled", "another client of the queue cancelled the request")
-    return reply
-
-
-def outputs_of(reply: Reply, options: Json) -> Sequence[Generated]:
-    return (not_cancelled(reply).outputs or [reply])[: choice_count(options)]
-
-
-def choice_count(options: Json) -> int:
-    return int(options["n"])
+def envelope(answer_id: str, kind: str, model: str) -> Json:
+    return {"id": answer_id, "object": kind, "created": int(time.time()), "model": model}
 
 
 def usage_of(replies: Sequence[Reply]) -> Json:
@@ -48,3 +29,15 @@ def usage_of(replies: Sequence[Reply]) -> Json:
 
 def finite(logprob: float) -> float:
     return max(logprob, -9999.0)  # OpenAI's stand-in for impossible
+
+
+def bytes_of(token: Alternative) -> bytes:
+    return token.token.encode() if token.bytes is None else bytes(token.bytes)
+
+
+def logprobs_of(tokens: Iterable[TokenLogprob] | None) -> list[Json]:
+    def one(token: Alternative) -> Json:
+        spelled = list(bytes_of(token))
+        return {"token": token.token, "logprob": finite(token.logprob), "bytes": spelled}
+
+    return [one(t) | {"top_logprobs": list(map(one, t.top_logprobs))} for t in tokens or ()]

@@ -1,17 +1,22 @@
 """`/v1/completions`, with the `echo` and `logprobs` that evaluation harnesses score by."""
 
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import Sequence
 from contextlib import aclosing
-from dataclasses import dataclass, field
-from itertools import accumulate
+from dataclasses import dataclass
 from typing import Any
 
 from llmbus.client import Reply
 from llmbus.concurrency import together
-from llmbus.gateway.answers import Json, choice_count, envelope, finite, outputs_of, usage_of
-from llmbus.gateway.bodies import Asked
+from llmbus.gateway import asking
+from llmbus.gateway.answers import bytes_of, envelope, finite, usage_of
+from llmbus.gateway.bodies import Body, Json
+from llmbus.gateway.caller import Caller, Events
+from llmbus.gateway.errors import bad_request, unsupported
 from llmbus.gateway.models import Route
 from llmbus.protocol.replies import Generated, TokenLogprob, Usage
+
+MAX_PROMPTS = 256
+_LEGACY_MAX_TOKENS = 16
 
 
 @dataclass(frozen=True)
@@ -19,92 +24,150 @@ class _Echo:
     """The prompt as it is handed back. Its first token has no probability."""
 
     text: str = ""
-    first: list[str] = field(default_factory=list)
+    first: str | None = None
     rest: Sequence[TokenLogprob] = ()
     count: int = 0
 
-    def alone(self) -> Reply:
-        return Reply(text="", finish_reason="length", usage=Usage(self.count, 0, 0))
+
+class _Choice:
+    """Writes one output, whole or piece by piece. The echo goes in front of the first piece."""
+
+    def __init__(self, index: int, echo: _Echo, *, has_logprobs: bool) -> None:
+        self._index = index
+        self._echo = echo
+        self._has_logprobs = has_logprobs
+        self._characters = self._scored = 0
+
+    def piece(self, text: str, tokens: Sequence[TokenLogprob], finish: str | None = None) -> Json:
+        echo, self._echo = self._echo, _Echo()
+        self._scored += len(tokens)
+        logprobs = self._logprobs(echo.first, [*echo.rest, *tokens]) if self._has_logprobs else None
+        written = {"text": echo.text + text, "logprobs": logprobs, "finish_reason": finish}
+        return {"index": self._index, **written}
+
+    def end(self, text: str, output: Generated) -> Json:
+        return self.piece(text, (output.logprobs or [])[self._scored :], output.finish_reason)
+
+    def _logprobs(self, first: str | None, scored: Sequence[TokenLogprob]) -> Json:
+        firsts = [] if first is None else [first]
+        unscored = [None] * len(firsts)
+        spelled = [*map(str.encode, firsts), *map(bytes_of, scored)]
+        return {
+            "tokens": [*firsts, *(token.token for token in scored)],
+            "token_logprobs": [*unscored, *(finite(token.logprob) for token in scored)],
+            "top_logprobs": [*unscored, *map(_alternatives, scored)],
+            "text_offset": list(map(self._offset, spelled)),
+        }
+
+    def _offset(self, token: bytes) -> int:
+        """Of the character that its first byte belongs to."""
+        begins = [byte & 0xC0 != 0x80 for byte in token]
+        offset = self._characters - (begins[:1] == [False])
+        self._characters += sum(begins)
+        return max(0, offset)
 
 
-async def answer(asked: Asked, route: Route) -> Json:
-    async def complete(prompt: Any) -> tuple[_Echo, Reply]:
-        echo = await _echo(prompt, asked, route)
-        if asked.options["max_tokens"] == 0:
-            return echo, echo.alone()
-        return echo, await route.client.ask(prompt=prompt, adapter=route.adapter, **asked.options)
+@dataclass(frozen=True)
+class _Completer:
+    caller: Caller
+    route: Route
+    fields: Json
+    echoes: bool
 
-    results = await together([complete(prompt) for prompt in asked.inputs])
-    choices = [
-        {"text": echo.text + output.text, **_ending(echo, output, asked)}
-        for echo, reply in results
-        for output in outputs_of(reply, asked.options)
-    ]
-    return envelope("cmpl", "text_completion", route.name) | {
-        "choices": [choice | {"index": index} for index, choice in enumerate(choices)],
-        "usage": usage_of([reply for _, reply in results]),
+    async def answer(self, prompts: list[Any]) -> Json:
+        async def complete(number: int, prompt: Any) -> tuple[list[Json], Reply]:
+            choices, reply = await self._begin(number, prompt)
+            fields = self.fields | {"prompt": prompt}
+            reply = reply or await self.caller.ask(self.route, fields, _part(number))
+            pairs = zip(choices, reply.outputs or [reply], strict=False)
+            return [choice.end(output.text, output) for choice, output in pairs], reply
+
+        results = await together([complete(*each) for each in enumerate(prompts)])
+        return envelope(self.caller.id, "text_completion", self.route.name) | {
+            "choices": [choice for choices, _ in results for choice in choices],
+            "usage": usage_of([reply for _, reply in results]),
+        }
+
+    async def stream(self, prompts: list[Any], *, include_usage: bool) -> Events:
+        """Several prompts stream one after another."""
+        head = envelope(self.caller.id, "text_completion", self.route.name)
+        head |= {"usage": None} if include_usage else {}
+        replies = []
+        for number, prompt in enumerate(prompts):
+            choices, reply = await self._begin(number, prompt)
+            fields = self.fields | {"prompt": prompt}
+            async with aclosing(self.caller.stream(self.route, fields, _part(number))) as pieces:
+                while reply is None:
+                    if isinstance(piece := await anext(pieces), Reply):
+                        reply = piece
+                    else:
+                        choice = choices[piece.index or 0]
+                        yield head | {"choices": [choice.piece(piece.delta, piece.logprobs or ())]}
+            for choice, output in zip(choices, reply.outputs or [reply], strict=False):
+                yield head | {"choices": [choice.end("", output)]}
+            replies.append(reply)
+        if include_usage:
+            yield head | {"choices": [], "usage": usage_of(replies)}
+
+    async def _begin(self, number: int, prompt: Any) -> tuple[list[_Choice], Reply | None]:
+        """With a reply, there is nothing to generate."""
+        echo = await self._echo(_part(number), prompt) if self.echoes else _Echo()
+        count, scores = self.fields["n"], "logprobs" in self.fields
+        indices = range(number * count, (number + 1) * count)[:32]  # a worker refuses more
+        alone = Reply(text="", finish_reason="length", usage=Usage(echo.count, 0, 0))
+        choices = [_Choice(index, echo, has_logprobs=scores) for index in indices]
+        return choices, None if self.fields["max_tokens"] else alone
+
+    async def _echo(self, part: str, prompt: Any) -> _Echo:
+        async def ask(name: str, **fields: Any) -> Reply:
+            return await self.caller.ask(self.route, fields, f"{part}-{name}")
+
+        whole = await ask("echo", op="tokenize", prompt=prompt)
+        tokens, logprobs = whole.tokens or [], self.fields.get("logprobs")
+        if logprobs is None or not tokens:
+            return _Echo(whole.text, count=len(tokens))
+        first = await ask("first", op="tokenize", prompt=tokens[:1])
+        scored = await ask("scores", prompt=tokens, echo=True, logprobs=logprobs)
+        rest = [token for score in scored.scores or () for token in score.logprobs or ()]
+        return _Echo(whole.text, first.text, rest, len(tokens))
+
+
+async def answer(body: Body, caller: Caller) -> Json | Events:
+    prompt = body.require("prompt", str | list[Any])
+    prompts = [prompt] if isinstance(prompt, str) or isinstance(prompt[0], int) else prompt
+    if len(prompts) > MAX_PROMPTS:
+        raise bad_request(f"send at most {MAX_PROMPTS} prompts at once", "prompt")
+    echoes, streams = body.take("echo", bool, False), body.take("stream", bool)
+    include_usage = bool(body.take("stream_options", Json, {}).get("include_usage"))
+    fields = _fields(body, echoes=echoes)
+    completer = _Completer(caller, await caller.models.find(body.close()), fields, echoes)
+    if streams:
+        return completer.stream(prompts, include_usage=include_usage)
+    return await completer.answer(prompts)
+
+
+def _fields(body: Body, *, echoes: bool) -> Json:
+    n = body.take("n", int, 1)
+    if body.take("best_of", int, n) not in (1, n):
+        raise unsupported("best_of is not supported; use n", "best_of")
+    if body.take("suffix", str):
+        raise unsupported("suffix is not supported; leave it out", "suffix")
+    own = {
+        "n": n,
+        "max_tokens": body.take("max_tokens", int, _LEGACY_MAX_TOKENS),
+        "logprobs": body.take("logprobs", int),
+        "json_schema": asking.schema_of("response_format", body.take("response_format", Json)),
     }
+    if own["max_tokens"] == 0 and not (echoes and n == 1):
+        raise bad_request("max_tokens 0 needs echo, and an n of 1", "max_tokens")
+    if echoes and own["logprobs"] is not None and own["max_tokens"] == 1:
+        # Scorers drop the last logprob as the generated one, so an end token must be listed too.
+        own["ignore_eos"] = True
+    return asking.options(body, own, chat=False)
 
 
-async def stream(asked: Asked, route: Route) -> AsyncGenerator[Json]:
-    """Several prompts stream one after another."""
-    head = envelope("cmpl", "text_completion", route.name)
-    head |= {"usage": None} if asked.include_usage else {}
-    replies: list[Reply] = []
-    unsent: dict[int, str] = {}  # the echo goes in front of each choice's first text
-
-    def event(index: int, text: str, **ending: object) -> Json:
-        place = len(replies) * choice_count(asked.options) + index
-        choice = {"index": place, "text": unsent.pop(index) + text if index in unsent else text}
-        return head | {"choices": [choice | {"logprobs": None, "finish_reason": None, **ending}]}
-
-    for prompt in asked.inputs:
-        echo = await _echo(prompt, asked, route)
-        reply = echo.alone()
-        pieces = None
-        if asked.options["max_tokens"] != 0:
-            pieces = route.client.stream(prompt=prompt, adapter=route.adapter, **asked.options)
-        unsent.update(dict.fromkeys(range(choice_count(asked.options)), echo.text))
-        if pieces:
-            async with aclosing(pieces.chunks()) as chunks:
-                async for chunk in chunks:
-                    if (index := chunk.index or 0) < choice_count(asked.options):
-                        yield event(index, chunk.delta)
-            reply = pieces.reply
-        for index, output in enumerate(outputs_of(reply, asked.options)):
-            yield event(index, "", **_ending(echo, output, asked))
-        replies.append(reply)
-    if asked.include_usage:
-        yield head | {"choices": [], "usage": usage_of(replies)}
-
-
-async def _echo(prompt: Any, asked: Asked, route: Route) -> _Echo:
-    if not asked.echo:
-        return _Echo()
-    client, logprobs = route.client, asked.options.get("logprobs")
-    whole = await client.tokenize(prompt=prompt)
-    tokens = whole.tokens or []
-    if logprobs is None or not tokens:
-        return _Echo(whole.text, count=len(tokens))
-    first = await client.tokenize(prompt=tokens[:1])
-    scored = await client.ask(prompt=tokens, echo=True, logprobs=logprobs, adapter=route.adapter)
-    rest = [token for score in scored.scores or () for token in score.logprobs or ()]
-    return _Echo(whole.text, [first.text], rest, len(tokens))
-
-
-def _ending(echo: _Echo, output: Generated, asked: Asked) -> Json:
-    if "logprobs" not in asked.options:
-        return {"finish_reason": output.finish_reason, "logprobs": None}
-    scored = [*echo.rest, *(output.logprobs or ())]
-    tokens = [*echo.first, *(token.token for token in scored)]
-    unscored = [None] * len(echo.first)
-    logprobs = {
-        "tokens": tokens,
-        "token_logprobs": [*unscored, *(finite(token.logprob) for token in scored)],
-        "top_logprobs": [*unscored, *map(_alternatives, scored)],
-        "text_offset": list(accumulate(map(len, tokens), initial=0))[:-1],
-    }
-    return {"finish_reason": output.finish_reason, "logprobs": logprobs}
+def _part(number: int) -> str:
+    return f"-{number}" if number else ""
 
 
 def _alternatives(token: TokenLogprob) -> dict[str, float]:

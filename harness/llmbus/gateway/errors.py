@@ -1,12 +1,17 @@
-"""Failures in OpenAI's shape."""
+"""Failures, in OpenAI's shape or in Anthropic's."""
 
+import json
+import logging
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
 from starlette.responses import Response
 
-from llmbus.client import LlmbusError, NoWorkerError, RequestError
+from llmbus.client import BusError, LlmbusError, NoWorkerError, RequestError
 from llmbus.protocol import ErrorCode
+
+log = logging.getLogger(__name__)
 
 _OF_CODES: dict[ErrorCode, tuple[int, str]] = {
     "bad_request": (400, "bad_request"),
@@ -18,6 +23,7 @@ _OF_CODES: dict[ErrorCode, tuple[int, str]] = {
     "internal": (500, "internal"),
 }
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_ANTHROPIC_TYPES = _TYPES | {404: "not_found_error", 413: "request_too_large", 504: "timeout_error"}
 
 
 class ApiError(LlmbusError):
@@ -35,8 +41,16 @@ class ApiError(LlmbusError):
             "error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}
         }
 
-    def response(self) -> Response:
-        response = json_response(self.body, self.status)
+    @property
+    def anthropic_body(self) -> dict[str, Any]:
+        usual = "api_error" if self.status >= 500 else "invalid_request_error"
+        # Its clients look for these words, and then shorten the conversation.
+        lead = "prompt is too long: " if self.code == "context_length_exceeded" else ""
+        kind = _ANTHROPIC_TYPES.get(self.status, usual)
+        return {"type": "error", "error": {"type": kind, "message": lead + str(self)}}
+
+    def response(self, path: str) -> Response:
+        response = json_response(shape_for(path)(self), self.status)
         if self.status in (429, 503):
             response.headers["retry-after"] = "1"
         elif self.status == 401:
@@ -44,6 +58,11 @@ class ApiError(LlmbusError):
         elif self.status >= 500:  # or OpenAI's clients would have it generated twice more
             response.headers["x-should-retry"] = "false"
         return response
+
+
+def shape_for(path: str) -> Callable[[ApiError], dict[str, Any]]:
+    is_anthropic = path.startswith("/v1/messages")
+    return lambda error: error.anthropic_body if is_anthropic else error.body
 
 
 def as_api_error(error: LlmbusError) -> ApiError:
@@ -54,6 +73,8 @@ def as_api_error(error: LlmbusError) -> ApiError:
     # Where Redis is, is not the caller's business.
     if isinstance(error, NoWorkerError):
         return ApiError(503, "no_worker", "no worker serves this model at the moment")
+    if isinstance(error, BusError):
+        log.warning("%s", error)
     return ApiError(503, "bus_unavailable", "the gateway cannot use Redis; its log says why")
 
 
@@ -61,5 +82,17 @@ def bad_request(message: str, param: str | None = None) -> ApiError:
     return ApiError(400, "bad_request", message, param)
 
 
+def unsupported(message: str, param: str | None = None) -> ApiError:
+    return ApiError(400, "unsupported", message, param)
+
+
 def json_response(value: object, status: int = 200) -> Response:
-    return Response(msgspec.json.encode(value), status, media_type="application/json")
+    return Response(encode(value), status, media_type="application/json")
+
+
+def encode(value: object) -> bytes:
+    try:
+        return msgspec.json.encode(value)
+    except UnicodeEncodeError:  # a caller's JSON can spell half a surrogate pair
+        text = json.dumps(value, ensure_ascii=False, default=msgspec.to_builtins)
+        return text.encode(errors="replace")

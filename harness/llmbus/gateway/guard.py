@@ -1,4 +1,4 @@
-"""Decides who is served, and ends a request whose caller has gone."""
+"""Decides who is served, and ends a request whose caller has gone or does not read."""
 
 import asyncio
 import hmac
@@ -9,18 +9,21 @@ from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from llmbus.client.asynchronous import DEFAULT_TIMEOUT
 from llmbus.gateway.errors import ApiError
 from llmbus.protocol.requests import MAX_MESSAGE_BYTES
 
 _OPEN_PATHS = ("/", "/health")  # they hold nothing private
 _SPARE_FOR_METRICS = 16  # requests; they matter most when the gateway is full
 _UPLOAD_SECONDS = 60
+_STUCK_SECONDS = 1  # of one write, once the timeout has passed
 
 
 @dataclass(frozen=True)
 class Rules:
     api_key: str | None = None
     max_requests: int = 1000
+    timeout: float = DEFAULT_TIMEOUT
     local_only: bool = True  # refuses other host names, which a web page can point at loopback
 
 
@@ -38,7 +41,7 @@ class Guard:
             self._admit(Headers(scope=scope), scope["path"])
             await self._serve(scope, await _read_body(Request(scope, receive)), receive, send)
         except ApiError as error:
-            await error.response()(scope, receive, send)
+            await error.response(scope["path"])(scope, receive, send)
         except ClientDisconnect:
             pass
         finally:
@@ -49,8 +52,9 @@ class Guard:
         rules, host = self._rules, headers.get("host", "localhost")
         if rules.api_key:
             scheme, _, key = headers.get("authorization", "").partition(" ")
-            right = hmac.compare_digest(key.strip().encode("latin-1"), rules.api_key.encode())
-            if not right or scheme.lower() != "bearer":
+            given = key if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")
+            wanted = rules.api_key.encode()
+            if not any(hmac.compare_digest(k.strip().encode("latin-1"), wanted) for k in given):
                 problem = "the API key is missing or wrong; send Authorization: Bearer KEY"
                 raise ApiError(401, "invalid_api_key", problem)
         elif headers.get("origin", f"://{host}").partition("://")[2] != host:
@@ -64,14 +68,29 @@ class Guard:
     async def _serve(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
         """Cancels the handler when the connection closes, and with it the model's work."""
         unread: list[Message] = [{"type": "http.request", "body": body}]
+        loop = asyncio.get_running_loop()
+        deadline = loop.time() + self._rules.timeout
+        sending_since: float | None = None
 
         async def replay() -> Message:
             return unread.pop() if unread else await asyncio.Future()
 
-        handler = asyncio.ensure_future(self._app(scope, replay, send))
+        async def watched(message: Message) -> None:
+            nonlocal sending_since
+            sending_since = loop.time()
+            await send(message)  # which waits while the caller does not read
+            sending_since = None
+
+        def is_stuck() -> bool:
+            return sending_since is not None and loop.time() - sending_since >= _STUCK_SECONDS
+
+        handler = asyncio.ensure_future(self._app(scope, replay, watched))
         closed = asyncio.ensure_future(receive())
         try:
-            await asyncio.wait([handler, closed], return_when=asyncio.FIRST_COMPLETED)
+            while not (handler.done() or closed.done() or is_stuck()):
+                seconds = max(deadline - loop.time(), _STUCK_SECONDS)
+                either = [handler, closed]
+                await asyncio.wait(either, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
         finally:
             closed.cancel()
             handler.cancel()

@@ -14,14 +14,6 @@ MAX_GENERATED_LOGPROBS = 1 << 20  # in one reply, alternatives included
 FinishReason = Literal["stop", "length", "tool_calls", "cancelled"]
 
 
-class Chunk(Struct, kw_only=True, omit_defaults=True):
-    id: str | int | None = None
-    delta: str
-    reasoning: str | None = None  # a piece of the thinking; `delta` is then empty
-    seq: int
-    index: int | None = None  # of the output, when `n` is more than 1
-
-
 class Usage(Struct, omit_defaults=True):
     prompt_tokens: int
     completion_tokens: int
@@ -34,7 +26,11 @@ class Failure(Struct):
     message: str
 
 
-class Alternative(Struct):
+class _Spelled(Struct, kw_only=True, omit_defaults=True):
+    bytes: list[int] | None = None  # if they are not whole characters
+
+
+class Alternative(_Spelled):
     token: str
     id: int
     logprob: float
@@ -42,6 +38,15 @@ class Alternative(Struct):
 
 class TokenLogprob(Alternative):
     top_logprobs: list[Alternative]
+
+
+class Chunk(Struct, kw_only=True, omit_defaults=True):
+    id: str | int | None = None
+    delta: str
+    reasoning: str | None = None  # a piece of the thinking; `delta` is then empty
+    seq: int
+    index: int | None = None  # of the output, when `n` is more than 1
+    logprobs: list[TokenLogprob] | None = None  # of the tokens since the last chunk
 
 
 class Score(Struct, omit_defaults=True):
@@ -76,6 +81,7 @@ class Generated(Struct, kw_only=True, omit_defaults=True):
     logprobs: list[TokenLogprob] | None = None
     tool_calls: list[ToolCall] | None = None
     tool_results: list[ToolResult] | None = None
+    stop_word: str | None = None  # the one of the request's `stop` that ended it
     beam_score: float | None = None
 
 

@@ -40,6 +40,9 @@ class Tokenizer(Protocol):
     def decode(self, ids: Sequence[int]) -> str:
         """Keeps control tokens."""
 
+    def token_bytes(self, token: int) -> bytes:
+        """Of one that is not whole characters."""
+
     def render_chat(
         self,
         messages: list[dict[str, Any]],

@@ -78,6 +78,7 @@ class Handler:
         limits = {
             "max_batch": settings.max_batch,
             "max_waiting": settings.max_waiting,
+            "reply_ttl": settings.reply_ttl,
             "max_message_bytes": requests.MAX_MESSAGE_BYTES,
         }
         return {

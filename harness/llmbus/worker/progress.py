@@ -7,12 +7,13 @@ model that wrote them may: another begins again, unless the reader has seen part
 
 import logging
 from collections import defaultdict, deque
+from collections.abc import Sequence
 from typing import Literal, TypeVar
 
 import msgspec
 
 from llmbus.protocol import Chunk, RequestError
-from llmbus.protocol.replies import MAX_GENERATED_LOGPROBS
+from llmbus.protocol.replies import MAX_GENERATED_LOGPROBS, TokenLogprob
 from llmbus.protocol.requests import ToolOutcome
 from llmbus.transport.delivery import Delivery
 
@@ -111,7 +112,9 @@ class Progress:
                 check_logprobs(self._logprobs)
         self._delivery.record(msgspec.json.encode(entry) + b"\n")
 
-    def emit(self, output: int, text: str, kind: Kind = "text") -> None:
+    def emit(
+        self, output: int, text: str, kind: Kind = "text", logprobs: Sequence[TokenLogprob] = ()
+    ) -> None:
         skipped = min(len(text), self._to_skip[output, kind])
         self._to_skip[output, kind] -= skipped
         if text := text[skipped:]:
@@ -119,6 +122,7 @@ class Progress:
             if self._request.stream and output < self._request.n:  # spare beams are not streamed
                 index = output if self._request.n > 1 else None
                 chunk = Chunk(id=self._request.id, delta=text, seq=self._seq, index=index)
+                chunk.logprobs = list(logprobs) or None
                 if kind == "reasoning":
                     chunk.delta, chunk.reasoning = "", text
                 self._delivery.send(chunk)

@@ -65,13 +65,13 @@ class Retrieval:
     def describe(self) -> dict[str, Any]:
         model = self._model
         limits = {"max_context": model.context, "max_inputs": MAX_INPUTS}
-        own: dict[str, Any] = {"dimensions": model.width, "prompts": dict(model.prompts)}
+        own: dict[str, Any] = {"dimensions": model.dimensions, "prompts": dict(model.prompts)}
         own = {"labels": list(model.labels)} if model.labels else own
         return {**model.facts, **own, "adapters": [], "limits": limits}
 
     async def _embed(self, work: Work) -> Reply:
         request, model = work.request, self._model
-        texts, width = _inputs(request), request.dimensions or model.width
+        texts, width = _inputs(request), request.dimensions or model.dimensions
         if width > model.width:
             raise RequestError("bad_request", f"dimensions can be at most {model.width} here")
         kind = request.encoding_format or "float"

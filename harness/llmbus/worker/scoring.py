@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from typing import Any
 
 from llmbus.engine.jobs import Job, Output
 from llmbus.lanes import checkpoint
@@ -65,15 +66,19 @@ def describe_scores(
     tokens: Iterable[int],
     scores: Iterable[tuple[float, Sequence[tuple[int, float]]]],
 ) -> list[TokenLogprob]:
-    def spell(token: int) -> str:
+    def about(token: int, logprob: float) -> dict[str, Any]:
         checkpoint()
         # Behind another token, or some tokenizers would drop its leading space.
-        return tokenizer.decode([anchor, token]).removeprefix(before)
+        text = tokenizer.decode([anchor, token]).removeprefix(before)
+        raw = list(tokenizer.token_bytes(token)) if "\ufffd" in text else None
+        return {"token": text, "id": token, "logprob": logprob, "bytes": raw}
 
     anchor = min(tokenizer.eos_ids, default=0)
     before = tokenizer.decode([anchor])
     return [
-        TokenLogprob(spell(token), token, logprob, [Alternative(spell(i), i, p) for i, p in others])
+        TokenLogprob(
+            **about(token, logprob), top_logprobs=[Alternative(**about(*o)) for o in others]
+        )
         for token, (logprob, others) in zip(tokens, scores, strict=True)
     ]
 

@@ -18,7 +18,7 @@ from llmbus.text.reader import BadCall, Event, Phase, Reader, Reasoning, Rules, 
 from llmbus.text.reasoning import Place
 from llmbus.text.transcript import Transcript
 from llmbus.worker.plan import Plan, derive_seed
-from llmbus.worker.progress import Progress, Step
+from llmbus.worker.progress import Kind, Progress, Step
 from llmbus.worker.scoring import describe_scores
 
 Steps = AsyncGenerator[Step]
@@ -45,6 +45,7 @@ class Turns:
         self._tokenizer = plan.prompter.codec.tokenizer
         self._reader: Reader | None = None
         self._has_thought = False
+        self._scores_sent = 0
         self._gap = ""  # between the thoughts of two turns
         self.transcript = Transcript(
             plan.prompter.codec, plan.prompt, continues_prompt=plan.continues_prompt
@@ -187,6 +188,7 @@ class Turns:
             gone = self.transcript.cut(reader.kept)
             self.generated -= gone + bool(turn.end_token)
             del self.logprobs[max(0, len(self.logprobs) - gone) :]
+            self._scores_sent = min(self._scores_sent, len(self.logprobs))
         else:
             self.transcript.end_stretch(reader.length)
 
@@ -217,11 +219,16 @@ class Turns:
             match event:
                 case Text(text):
                     self.latest.texts.append(text)
-                    self._progress.emit(self._index, text)
+                    self._emit(text, "text")
                 case Reasoning(text):
-                    self._progress.emit(self._index, self._gap + text, "reasoning")
+                    self._emit(self._gap + text, "reasoning")
                     self._gap, self._has_thought = "", True
                 case BadCall(problem):
                     self.latest.bad_call = problem
                 case Call():
                     self.latest.calls.append(event)
+
+    def _emit(self, text: str, kind: Kind) -> None:
+        if text:
+            self._progress.emit(self._index, text, kind, self.logprobs[self._scores_sent :])
+            self._scores_sent = len(self.logprobs)

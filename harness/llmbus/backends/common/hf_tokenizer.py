@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from llmbus.backends.common.tokenizer_spec import SpecTokenizer, TokenizerSpec
+from llmbus.backends.common.tokenizer_spec import SpecTokenizer, TokenizerSpec, piece_bytes
 from llmbus.text.passages import Frame, Frames
 
 EosIds = int | Collection[int] | None
@@ -57,6 +57,9 @@ class HfTokenizer(SpecTokenizer):
         if self._is_slow:
             return str(self._tokenizer.decode(ids, clean_up_tokenization_spaces=False))
         return super().decode(ids)
+
+    def token_bytes(self, token: int) -> bytes:
+        return piece_bytes(str(self._tokenizer.convert_ids_to_tokens(token)))
 
     def render_chat(
         self,

@@ -1,5 +1,6 @@
 """A tokenizer as plain data, which can be stored and then run without importing transformers."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,6 +9,11 @@ import tokenizers
 from llguidance import LLTokenizer
 
 from llmbus.backends.common.chat_template import ChatTemplates
+
+# Printable bytes stand for themselves, and the others for the letters from U+0100 on.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTES = {chr(byte): byte for byte in _PRINTABLE}
+_BYTES |= {chr(0x100 + n): byte for n, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))}
 
 
 class TokenizerSpec(msgspec.Struct, frozen=True, kw_only=True):
@@ -48,6 +54,9 @@ class SpecTokenizer:
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._backend.decode(ids, skip_special_tokens=False))
 
+    def token_bytes(self, token: int) -> bytes:
+        return piece_bytes(self._backend.id_to_token(token) or "")
+
     def render_chat(
         self,
         messages: list[dict[str, Any]],
@@ -68,6 +77,13 @@ class SpecTokenizer:
             raise ValueError("it is not a fast tokenizer")
         tokenizer_json = _without_gaps(spec.tokenizer_json, self.get_vocab())
         return LLTokenizer(tokenizer_json, spec.id_count, spec.eos_ids or None)
+
+
+def piece_bytes(piece: str) -> bytes:
+    """A vocabulary spells a byte as <0xE5>, or each of a token's bytes as one letter."""
+    if found := re.fullmatch("<0x([0-9A-F]{2})>", piece):
+        return bytes.fromhex(found[1])
+    return bytes(map(_BYTES.__getitem__, piece)) if _BYTES.keys() >= set(piece) else piece.encode()
 
 
 def added_token(token: str, token_id: int, *, special: bool) -> dict[str, Any]:

@@ -59,6 +59,9 @@ class GgufTokenizer:
         text = b"".join(map(self._piece, ids)).decode(errors="replace")
         return text.removeprefix(" ") if self._adds_space else text
 
+    def token_bytes(self, token: int) -> bytes:
+        return self._piece(token)
+
     def render_chat(
         self,
         messages: list[dict[str, Any]],

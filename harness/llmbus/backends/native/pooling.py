@@ -1,7 +1,9 @@
 """Loads an encoder, or a decoder that embeds with its last token, onto our own kernels."""
 
+import math
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from llmbus.backends.common.devices import choose_dtype
@@ -82,7 +84,10 @@ def _load_encoder(settings: Settings, source: _EncoderWeights) -> Loaded:
             return Q8_N if kernels.name in _WITHOUT_BYTE_DOT else Q8_0
         return Q4_K if settings.bits else FLOATS[dtype] if dtype else stored
 
-    spec, vectors = source.spec, Vectors(source)
+    spec = source.spec
+    tables = 4 * sum(math.prod(vector.shape) for vector in spec.vectors)  # they stay in fp32
+    hardware.check_room(settings, torch.device("cpu"), tables, gguf=False)
+    vectors = Vectors(source)
     packer = Packer(source, vectors, format_of)
     hardware.check_room(settings, device, packer.size, gguf=False)
     if in_c:
@@ -92,5 +97,5 @@ def _load_encoder(settings: Settings, source: _EncoderWeights) -> Loaded:
     encoder = FusedEncoder(
         spec, vectors, matrices, kernels, device, whole_texts(settings.max_batch)
     )
-    facts = facts_of(settings, packer, kernels, device)
+    facts = facts_of(settings, packer, kernels, device) | {"weight_bytes": packer.size + tables}
     return Loaded(encoder, spec.context, spec.words.shape[0], facts, encoder.head())

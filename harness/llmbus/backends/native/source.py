@@ -62,10 +62,7 @@ class Vectors:
     """Reads each of a spec's vectors once."""
 
     def __init__(self, source: Weights) -> None:
-        self._values = {
-            vector: (_read_floats(source, vector) + vector.offset) * vector.factor
-            for vector in source.spec.vectors
-        }
+        self._values = {vector: _read_floats(source, vector) for vector in source.spec.vectors}
 
     @overload
     def __call__(self, vector: Vector) -> Tensor: ...
@@ -104,4 +101,6 @@ def place_tensors(
 def _read_floats(source: Weights, vector: Vector) -> Tensor:
     values = source.read(vector.name)
     assert isinstance(values, Tensor)  # `place_tensors` has seen to that
-    return values.float().reshape(vector.shape)
+    values = values.float().reshape(vector.shape)
+    is_plain = (vector.offset, vector.factor) == (0, 1)  # and may be a large table
+    return values if is_plain else (values + vector.offset) * vector.factor

@@ -1,20 +1,24 @@
 """A back end that answers with vectors: schedule, run, pool."""
 
+from collections.abc import Iterator
 from collections.abc import Sequence as Many
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from llmbus.backends.common.resources import is_out_of_memory
 from llmbus.backends.common.stepping import after_out_of_memory
 from llmbus.backends.pooling.heads import Head, normalised
-from llmbus.engine.batch import CacheSpec, Span, StepBatch
+from llmbus.engine.batch import CacheSpec, StepBatch
 from llmbus.engine.jobs import Job, Output, Pooling
 from llmbus.engine.scheduler import Budget, Scheduler
 from llmbus.engine.sequences import Sequence
 from llmbus.protocol import RequestError
+
+Rows = Tensor | RequestError  # of one text
 
 
 class Reader(Protocol):
@@ -22,7 +26,7 @@ class Reader(Protocol):
 
     cache: CacheSpec
 
-    def read(self, batch: StepBatch, poolings: Many[Pooling]) -> Many[Tensor]:
+    def read(self, batch: StepBatch, poolings: Many[Pooling]) -> Many[Rows]:
         """The rows of each text that ends in this step, in fp32 on the CPU. A pooling a span."""
 
 
@@ -67,29 +71,31 @@ class PoolingBackend:
             return after_out_of_memory(self.scheduler, batch, self.abort)
         for span in batch.spans:
             self.scheduler.record(span, [])
+            if not span.logits:  # a long text takes turns with the others
+                self.scheduler.send_back(self.scheduler.sequences[span.sequence])
         for output in outputs:
             self.abort(output.job)
         return outputs
 
     def _compute(self, batch: StepBatch) -> list[Output]:
-        texts = iter(self._reader.read(batch, [self._pooling(span) for span in batch.spans]))
-        outputs = []
-        for span in (span for span in batch.spans if span.logits):
-            job, pooling = self.scheduler.sequences[span.sequence].job, self._pooling(span)
-            vectors = torch.stack([self._vector(next(texts), pooling) for _ in pooling.lengths])
-            if vectors.isfinite().all():
-                found = [vector.tobytes() for vector in vectors.numpy()]
-                outputs.append(Output(job, finish="stop", vectors=found))
-            else:
-                problem = "the model's result is not a number; try --torch-dtype fp32"
-                outputs.append(Output(job, error=RequestError("internal", problem)))
-        return outputs
+        jobs = [self.scheduler.sequences[span.sequence].job for span in batch.spans]
+        texts = iter(self._reader.read(batch, list(map(_pooling, jobs))))
+        ended = (job for job, span in zip(jobs, batch.spans, strict=True) if span.logits)
+        return [self._output(job, texts) for job in ended]
 
-    def _pooling(self, span: Span) -> Pooling:
-        pooling = self.scheduler.sequences[span.sequence].job.pooling
-        assert pooling is not None
-        return pooling
+    def _output(self, job: Job, texts: Iterator[Rows]) -> Output:
+        pooling, vectors = _pooling(job), []
+        for rows in [next(texts) for _ in pooling.lengths]:
+            if isinstance(rows, RequestError):
+                return Output(job, error=rows)
+            vector = self._head(rows, pooling.skipped)[: pooling.dimensions]
+            vectors.append((normalised(vector) if pooling.normalize else vector).numpy())
+        if not np.isfinite(vectors).all():
+            problem = "the model's result is not a number; try --torch-dtype fp32"
+            return Output(job, error=RequestError("internal", problem))
+        return Output(job, finish="stop", vectors=[vector.tobytes() for vector in vectors])
 
-    def _vector(self, rows: Tensor, pooling: Pooling) -> Tensor:
-        vector = self._head(rows, pooling.skipped)[: pooling.dimensions]
-        return normalised(vector) if pooling.normalize else vector
+
+def _pooling(job: Job) -> Pooling:
+    assert job.pooling is not None
+    return job.pooling

@@ -39,7 +39,7 @@ def load(settings: Settings, recipe: Recipe) -> PoolingModel:
             settings.model, trust_remote_code=settings.trust_remote_code
         )
         tokenizer, modules = load_tokenizer(settings, None), head_of(recipe)
-        loaded = _load_weights(settings, recipe, config)
+        loaded = _load_weights(settings, recipe, config, tokenizer)
         context = _context(settings, recipe.max_tokens or tokenizer.model_max_length, loaded)
         budget = step_budget(settings, on_cpu=loaded.facts["device"] == "cpu")
         backend = PoolingBackend(loaded.reader, loaded.head or modules, budget, loaded.vocabulary)
@@ -58,6 +58,7 @@ def load(settings: Settings, recipe: Recipe) -> PoolingModel:
         context=context,
         facts=loaded.facts,
         width=width,
+        dimensions=min(width, recipe.dimensions or width),
         takes_bundles=not loaded.reader.cache.takes_chunks,
         labels=labels,
         activation=_activation(config) if labels else "none",
@@ -69,7 +70,7 @@ def load(settings: Settings, recipe: Recipe) -> PoolingModel:
     )
 
 
-def _load_weights(settings: Settings, recipe: Recipe, config: Any) -> Loaded:
+def _load_weights(settings: Settings, recipe: Recipe, config: Any, tokenizer: Any) -> Loaded:
     try:
         return native.load(settings, recipe)
     except NotFused as reason:
@@ -78,7 +79,7 @@ def _load_weights(settings: Settings, recipe: Recipe, config: Any) -> Loaded:
             cure = "leave out --backend, --quantizer and --kernels, which ask for them"
             raise StartupError(f"{why}; {cure}") from None
     log.info("%s", why)
-    return encoder.load(settings, recipe, config)
+    return encoder.load(settings, recipe, config, tokenizer)
 
 
 def _context(settings: Settings, suggested: int, loaded: Loaded) -> int:

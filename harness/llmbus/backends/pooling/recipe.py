@@ -1,5 +1,6 @@
 """Whether a checkpoint embeds or classifies, and how. It reads sentence-transformers' files."""
 
+import logging
 import re
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -14,6 +15,8 @@ from llmbus.protocol import StartupError
 from llmbus.protocol.requests import Positive
 from llmbus.protocol.values import shorten
 from llmbus.settings import Settings
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 # In the order in which several are joined.
@@ -38,6 +41,7 @@ class Recipe:
     pools_prompt: bool = True
     modules: tuple[Module, ...] = ()
     normalizes: bool = False
+    dimensions: int | None = None  # unless a request says
     max_tokens: int | None = None
     lowercases: bool = False
     prompts: dict[str, str] = field(default_factory=dict)
@@ -59,11 +63,16 @@ class _Transformer(Struct):
     max_seq_length: Positive | None = None
     do_lower_case: bool = False
     modality_config: dict[str, Any] = {}
+    # With any of these, sentence-transformers would compute something else.
+    config_args: Any = None
+    config_kwargs: Any = None
+    processing_kwargs: Any = None
 
 
 class _Prompts(Struct):
     prompts: dict[str, str | None] = {}
     default_prompt_name: str | None = None
+    truncate_dim: Positive | None = None
 
 
 class _Pooling(Struct):
@@ -92,6 +101,8 @@ def find_recipe(settings: Settings) -> Recipe | None:
         if (folder / "modules.json").is_file():
             return _from_modules(settings.model, folder)
     if _ENCODER.fullmatch(str(config.model_type)) and not config.is_decoder:
+        cure = "if it has one on the hub, fetch that too"
+        log.warning("%s has no modules.json, so its tokens are averaged; %s", settings.model, cure)
         return Recipe(model=settings.model)
     return Recipe(model=settings.model, modes=("lasttoken",)) if settings.task == "embed" else None
 
@@ -142,7 +153,12 @@ def _pooling(file: Path) -> tuple[tuple[Mode, ...], bool]:
 
 
 def _with_text_options(recipe: Recipe, folder: Path, transformer: Path) -> Recipe:
-    options = read(transformer / "sentence_bert_config.json", _Transformer)
+    older = transformer.glob("sentence_*_config.json")  # named after the architecture
+    options = read(min(older, default=transformer / "sentence_bert_config.json"), _Transformer)
+    if options.config_args or options.config_kwargs or options.processing_kwargs:
+        raise ValueError(
+            "its sentence_bert_config.json changes the config or the tokenizer's calls"
+        )
     if "message" in options.modality_config:
         raise ValueError("it puts each text into a chat template, and llmbus reads them bare")
     named = read(folder / "config_sentence_transformers.json", _Prompts)
@@ -152,5 +168,6 @@ def _with_text_options(recipe: Recipe, folder: Path, transformer: Path) -> Recip
         max_tokens=options.max_seq_length,
         lowercases=options.do_lower_case,
         prompts=prompts,
+        dimensions=named.truncate_dim,
         default_prompt=prompts.get(named.default_prompt_name or "", ""),
     )

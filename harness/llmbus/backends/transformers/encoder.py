@@ -10,40 +10,49 @@ from torch import Tensor
 
 from llmbus.backends.common.devices import choose_device, choose_dtype
 from llmbus.backends.common.offline_import import import_bitsandbytes
-from llmbus.backends.pooling.backend import Loaded, whole_texts
+from llmbus.backends.pooling.backend import Loaded, Rows, whole_texts
 from llmbus.backends.pooling.heads import Head
 from llmbus.backends.pooling.recipe import Recipe
 from llmbus.backends.transformers import placement, weights
 from llmbus.engine.batch import StepBatch
 from llmbus.engine.jobs import Pooling
+from llmbus.protocol import RequestError
+from llmbus.protocol.values import shorten
 from llmbus.settings import Settings
 
 
 class OwnForward:
-    def __init__(self, model: Any, max_batch: int, *, classifies: bool) -> None:
+    def __init__(self, model: Any, max_batch: int, *, classifies: bool, has_types: bool) -> None:
         self.cache = whole_texts(max_batch)
         self._model = model
         self._classifies = classifies
         self._device = placement.input_device(model)
-        self._takes_types = "token_type_ids" in inspect.signature(model.forward).parameters
+        # GPT-2 takes token types too, and would add a word's embedding for each.
+        takes_types = "token_type_ids" in inspect.signature(model.forward).parameters
+        self._gives_types = has_types and takes_types
 
-    def read(self, batch: StepBatch, poolings: Sequence[Pooling]) -> list[Tensor]:
-        results: list[Tensor] = []
+    def read(self, batch: StepBatch, poolings: Sequence[Pooling]) -> list[Rows]:
+        results: list[Rows] = []
         for span, pooling in zip(batch.spans, poolings, strict=True):
             both = torch.tensor([span.tokens, pooling.token_types], device=self._device)
             results += map(self._forward, both.split(list(pooling.lengths), dim=1))
         return results
 
-    def _forward(self, text: Tensor) -> Tensor:
+    def _forward(self, text: Tensor) -> Rows:
         """A classifier's logits stand for the one row of its text."""
         ids, types = text[:, None]
-        more = {"token_type_ids": types} if self._takes_types else {}
-        output = self._model(input_ids=ids, attention_mask=torch.ones_like(ids), **more)
+        more = {"token_type_ids": types} if self._gives_types else {}
+        try:
+            output = self._model(input_ids=ids, attention_mask=torch.ones_like(ids), **more)
+        except (IndexError, ValueError) as error:  # it keeps nothing, so other texts are unharmed
+            return RequestError(
+                "unsupported", f"the model refuses a text: {shorten(str(error), 200)}"
+            )
         rows: Tensor = output.logits if self._classifies else output[0][0]
         return rows.float().cpu()
 
 
-def load(settings: Settings, recipe: Recipe, config: Any) -> Loaded:
+def load(settings: Settings, recipe: Recipe, config: Any, tokenizer: Any) -> Loaded:
     device, text = choose_device(settings), config.get_text_config()
     if settings.bits or hasattr(config, "quantization_config"):
         import_bitsandbytes()
@@ -56,18 +65,21 @@ def load(settings: Settings, recipe: Recipe, config: Any) -> Loaded:
     dtype = choose_dtype(settings, device, config.dtype, text.model_type)
     model = weights.load_weights(settings, loader, config, device, dtype)
     facts = {"backend": "transformers", "path": "own forward", **placement.facts(model)}
+    has_types = "token_type_ids" in tokenizer.model_input_names
     return Loaded(
-        OwnForward(model, settings.max_batch, classifies=recipe.classifies),
-        _positions(model, text),
+        OwnForward(model, settings.max_batch, classifies=recipe.classifies, has_types=has_types),
+        _positions(model, text, recipe),
         len(model.get_input_embeddings().weight),
         facts,
         Head(["cls"]) if recipe.classifies else None,
     )
 
 
-def _positions(model: Any, config: Any) -> int:
+def _positions(model: Any, config: Any, recipe: Recipe) -> int:
     """RoBERTa and its relatives count theirs from behind the padding's."""
     table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
     padding = getattr(table, "padding_idx", None)
     stated = getattr(config, "max_position_embeddings", None) or 0
+    if getattr(config, "rope_parameters", None):  # which has no last position
+        return max(stated, recipe.max_tokens or 0)
     return max(0, stated if padding is None else stated - padding - 1)

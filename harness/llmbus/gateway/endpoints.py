@@ -1,0 +1,15 @@
+"""The routes that take a body and ask a model, each with what its ids begin with."""
+
+from llmbus.gateway import chat, completions, messages, responses, retrieval
+from llmbus.gateway.caller import Endpoint
+from llmbus.gateway.responses.writing import PREFIX
+
+ENDPOINTS = {
+    "/v1/chat/completions": Endpoint("chatcmpl-", chat.answer),
+    "/v1/responses": Endpoint(PREFIX, responses.create),
+    "/v1/messages": Endpoint("msg_", messages.answer),
+    "/v1/messages/count_tokens": Endpoint("count_", messages.count_tokens),
+    "/v1/completions": Endpoint("cmpl-", completions.answer),
+    "/v1/embeddings": Endpoint("embed-", retrieval.embeddings),
+    "/v1/rerank": Endpoint("rerank-", retrieval.rerank),
+}

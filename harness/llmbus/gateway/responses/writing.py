@@ -1,0 +1,151 @@
+"""A response and its stream of events, from a worker's events."""
+
+from collections import deque
+from collections.abc import Iterable
+from itertools import count
+
+from llmbus.client import Reply, RequestError
+from llmbus.client.links import Event
+from llmbus.gateway.answers import logprobs_of
+from llmbus.gateway.blocks import Block, Blocks, Change
+from llmbus.gateway.bodies import Json
+from llmbus.gateway.errors import ApiError, as_api_error
+from llmbus.protocol.replies import Usage
+
+PREFIX = "resp_"
+_ITEM_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
+_GROWING = {"reasoning": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}
+_STATUSES = {None: "failed", "length": "incomplete", "cancelled": "cancelled"}
+_ERROR_CODES = {400: "invalid_prompt", 413: "invalid_prompt", 429: "rate_limit_exceeded"}
+
+
+def response_id_in(item_id: str) -> str:
+    return PREFIX + item_id.partition("_")[2].rpartition("_")[0]
+
+
+class Writer:
+    """It adds nothing of its own, so an event has the same number on every gateway."""
+
+    def __init__(self, head: Json) -> None:
+        self.has_begun = False
+        self._head = head
+        self._blocks = Blocks(one_call=not head["parallel_tool_calls"])
+        self._numbers = count()
+
+    @property
+    def has_ended(self) -> bool:
+        return self._blocks.reply is not None
+
+    def begin(self) -> list[Json]:
+        if self.has_begun:
+            return []
+        self.has_begun, response = True, self.response()
+        running = response | {"status": "in_progress"}
+        return [
+            self._event("created", response=response),
+            self._event("in_progress", response=running),
+        ]
+
+    def read(self, event: Event) -> list[Json]:
+        events = self.begin()
+        for change in self._blocks.read(event):
+            events += self._events(change)
+        if isinstance(event, Reply):
+            status = self._status()
+            name = "incomplete" if status == "cancelled" else status  # which has no event
+            events.append(self._event(name, response=self.response()))
+        return events
+
+    def catch_up(self, events: Iterable[Event]) -> None:
+        """For `response` alone."""
+        for event in events:
+            deque(self._blocks.read(event), maxlen=0)
+
+    def error(self, error: ApiError) -> Json:
+        """Of the gateway, so the response itself may go on. Clients raise on the inner form."""
+        about = {"code": error.code, "message": str(error), "param": error.param}
+        return self._event("", **about, **error.body) | {"type": "error"}
+
+    def response(self) -> Json:
+        reply, status = self._blocks.reply, self._status()
+        return self._head | {
+            "status": status,
+            "output": list(map(self._item, self._blocks.all)),
+            "error": reply and _error(reply),
+            "incomplete_details": {"reason": "max_output_tokens"}
+            if status == "incomplete"
+            else None,
+            "usage": reply and reply.usage and _usage(reply.usage),
+        }
+
+    def _status(self) -> str:
+        if reply := self._blocks.reply:
+            return _STATUSES.get(reply.finish_reason, "completed")
+        return "queued" if self._head["background"] and not self._blocks.all else "in_progress"
+
+    def _event(self, name: str, /, **fields: object) -> Json:
+        return {"type": f"response.{name}", "sequence_number": next(self._numbers), **fields}
+
+    def _events(self, change: Change) -> list[Json]:
+        block, growing = change.block, _GROWING[change.block.kind]
+        place = {"item_id": self._item_id(block), "output_index": block.index}
+        place |= {} if block.call else {"content_index": 0}
+
+        def scored(name: str, tokens: object, /, **fields: object) -> Json:
+            more = {"logprobs": tokens} if block.kind == "text" else {}
+            return self._event(f"{growing}.{name}", **place, **fields, **more)
+
+        def part(name: str) -> list[Json]:
+            return [] if block.call else [self._event(name, **place, part=_part(block))]
+
+        def item(name: str, **fields: object) -> Json:
+            return self._event(name, output_index=block.index, item=self._item(block) | fields)
+
+        if change.what == "grow":
+            return [scored("delta", logprobs_of(change.logprobs), delta=change.piece)]
+        if change.what == "open":
+            empty: Json = {} if block.call else {"content": []}
+            return [item("output_item.added", **empty), *part("content_part.added")]
+        whole = {"text": block.text}
+        if block.call:
+            whole = {"name": block.call.function.name, "arguments": block.text}
+        done = scored("done", logprobs_of(block.logprobs), **whole)
+        return [done, *part("content_part.done"), item("output_item.done")]
+
+    def _item_id(self, block: Block) -> str:
+        return f"{_ITEM_PREFIXES[block.kind]}_{self._head['id'].removeprefix(PREFIX)}_{block.index}"
+
+    def _item(self, block: Block) -> Json:
+        is_cut = self.has_ended and self._status() != "completed" and block is self._blocks.all[-1]
+        status = "in_progress" if block.is_open else "incomplete" if is_cut else "completed"
+        item = {"id": self._item_id(block), "status": status}
+        if call := block.call:
+            made = {"call_id": call.id, "name": call.function.name, "arguments": block.text}
+            return item | {"type": "function_call", **made}
+        if block.kind == "reasoning":
+            return item | {"type": "reasoning", "summary": [], "content": [_part(block)]}
+        return item | {"type": "message", "role": "assistant", "content": [_part(block)]}
+
+
+def _part(block: Block) -> Json:
+    if block.kind == "reasoning":
+        return {"type": "reasoning_text", "text": block.text}
+    logprobs = logprobs_of(block.logprobs)
+    return {"type": "output_text", "text": block.text, "annotations": [], "logprobs": logprobs}
+
+
+def _error(reply: Reply) -> Json | None:
+    if not reply.error:
+        return None
+    status = as_api_error(RequestError(reply.error.code, "")).status
+    return {"code": _ERROR_CODES.get(status, "server_error"), "message": reply.error.message}
+
+
+def _usage(usage: Usage) -> Json:
+    return {
+        "input_tokens": usage.prompt_tokens,
+        "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
+        "output_tokens": usage.completion_tokens,
+        "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+    }

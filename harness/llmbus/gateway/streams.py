@@ -1,0 +1,75 @@
+"""Server-sent events."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from llmbus.client import LlmbusError
+from llmbus.gateway.bodies import Json
+from llmbus.gateway.caller import Events
+from llmbus.gateway.errors import ApiError, as_api_error, encode
+
+QUIET_SECONDS = 3.0  # before the headers go without a first event, and between keep-alives
+_HEADERS = {"cache-control": "no-cache", "x-accel-buffering": "no"}
+
+
+class EventStream(Response):
+    """Until the headers have gone, a refusal is raised, and so has its own status."""
+
+    media_type = "text/event-stream"
+
+    def __init__(self, events: Events, shape: Callable[[ApiError], Json], *, named: bool) -> None:
+        """`named` events say their type, and need no mark at the end. `shape` writes an error."""
+        self.status_code = 200
+        self.init_headers(_HEADERS)
+        self._events = events
+        self._shape = shape
+        self._named = named
+        self._has_begun = False
+        self._is_quiet = True
+        self._sending = asyncio.Lock()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        keeper = asyncio.create_task(self._keep_alive(send))
+        try:
+            async with contextlib.aclosing(self._events):
+                async for event in self._events:
+                    await self._write(send, self._line(event))
+        except LlmbusError as error:
+            if not self._has_begun:
+                raise
+            await self._write(
+                send, self._line({"type": "error"} | self._shape(as_api_error(error)))
+            )
+        finally:
+            keeper.cancel()
+        await self._write(send, b"" if self._named else b"data: [DONE]\n\n", more=False)
+
+    async def _keep_alive(self, send: Send) -> None:
+        """Proxies give up on a connection that is silent for a minute."""
+        while True:
+            await asyncio.sleep(QUIET_SECONDS)
+            if self._is_quiet:
+                await self._write(send, b": keep-alive\n\n")
+            self._is_quiet = True
+
+    async def _write(self, send: Send, data: bytes, *, more: bool = True) -> None:
+        self._is_quiet = False
+        async with self._sending:
+            if not self._has_begun:
+                self._has_begun = True
+                await send(
+                    {"type": "http.response.start", "status": 200, "headers": self.raw_headers}
+                )
+            await send({"type": "http.response.body", "body": data, "more_body": more})
+
+    def _line(self, event: Json) -> bytes:
+        data = encode(event)
+        if not data.isascii():  # some clients also split lines at these, which JSON leaves alone
+            for raw in "\x85\u2028\u2029":
+                data = data.replace(raw.encode(), b"\\u%04x" % ord(raw))
+        name = b"event: %b\n" % event["type"].encode() if self._named else b""
+        return b"%bdata: %b\n\n" % (name, data)

@@ -1,0 +1,32 @@
+"""Runs this folder's tests in an environment of their own, which it builds once."""
+
+import hashlib
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from tests.backends.prepare import CACHE, ROOT, once, pip, run
+
+HERE = Path(__file__).parent
+REQUIREMENTS = HERE / "requirements.txt"
+DIGEST = hashlib.sha256(REQUIREMENTS.read_bytes()).hexdigest()[:12]
+VENV = CACHE / f"clients-{sys.implementation.cache_tag}-{DIGEST}"
+NO_TELEMETRY = {
+    "OPENAI_AGENTS_DISABLE_TRACING": "1",
+    "LANGSMITH_TRACING": "false",
+    "OTEL_SDK_DISABLED": "true",
+    "DO_NOT_TRACK": "1",
+}
+
+
+def build(folder):
+    run(sys.executable, "-m", "venv", folder)
+    pip("install", "--no-deps", "--no-compile", "-r", REQUIREMENTS, python=folder / "bin/python")
+
+
+if __name__ == "__main__":
+    once(VENV, build)
+    command = [VENV / "bin/python", "-m", "pytest", "--confcutdir", HERE, HERE, *sys.argv[1:]]
+    variables = os.environ | NO_TELEMETRY | {"LLMBUS_PYTHON": sys.executable}
+    sys.exit(subprocess.call(command, cwd=ROOT, env=variables))
