@@ -20,7 +20,9 @@ def script(prompt):
         answer = f"It is {result}."
     else:
         answer = call("weather", city="Oslo") if '"weather"' in prompt else said
-    return answer if prompt.endswith(CLOSED) else f"Let me see.{CLOSED}{answer}"
+    _, has_thought, written = prompt.rpartition("<|im_start|>assistant")[2].partition("</think>")
+    # A strict call is begun for the model.
+    return answer.removeprefix(written.lstrip()) if has_thought else f"Let me see.{CLOSED}{answer}"
 
 
 if __name__ == "__main__":

@@ -179,7 +179,8 @@ def test_langchain(address, where, api):
     assert isinstance(model("default").with_structured_output(Capital).invoke(QUESTION), Capital)
 
 
-def test_embedding_classes(client, where):
+def test_embedding_classes(where):
+    client = openai.OpenAI(**where)
     texts = ["The moon pulls the sea.", "Yeast."]
     expected = [
         each.embedding for each in client.embeddings.create(model="embeddings", input=texts).data

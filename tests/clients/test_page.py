@@ -25,7 +25,7 @@ def browser():
 @pytest.fixture
 def page(browser):
     page, faults = browser.new_page(viewport={"width": 1000, "height": 640}), []
-    page.on("pageerror", lambda error: faults.append(error))
+    page.on("pageerror", lambda error: faults.append(error.message))
     yield page
     page.close()
     assert faults == []

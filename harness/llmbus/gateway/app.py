@@ -38,7 +38,12 @@ def create_app(
     def record(route: Route) -> Json:
         """With the fields of OpenAI's, and then of Anthropic's."""
         date = datetime.fromtimestamp(started, UTC)
-        theirs = {"type": "model", "display_name": route.name, "created_at": date}
+        theirs = {
+            "type": "model",
+            "display_name": route.name,
+            "created_at": date,
+            "lifecycle": "active",
+        }
         ours = {"owned_by": "llmbus", "tasks": route.tasks}
         return {"id": route.name, "object": "model", "created": started, **ours, **theirs}
 
