@@ -1,17 +1,20 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+WORKER_INSTALLED := .venv/.installed-worker
 GPU_PYTHON := HF_HUB_OFFLINE=1 PYTHONPATH=harness:templates:plugins:$$PYTHONPATH \
 	$(if $(wildcard $(INSTALLED)),$(BIN)/python,$(PYTHON))
+# Two processes, each with its files' shared workers. A thread that waits must leave its core.
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadfile
 KERNELS := $(wildcard harness/llmbus/kernels/c/*)
 
 .PHONY: run test test-backends test-clients test-slow test-gpu benchmark-gpu lint redis arm
 
-run: $(INSTALLED) redis ## Chat with a small model behind a private Redis
+run: $(WORKER_INSTALLED) redis ## Chat with a small model behind a private Redis
 	@$(BIN)/llmbus demo $(ARGS)
 
 test: $(INSTALLED) redis arm
-	$(BIN)/pytest $(ARGS)
+	$(PYTEST) $(ARGS)
 
 test-backends: $(INSTALLED) redis ## One contract on the fused decoder, llama.cpp and vLLM
 	$(BIN)/python -m tests.backends.prepare
@@ -45,9 +48,19 @@ arm: # Without these, only the tests of the Arm kernels fail.
 	-@scripts/ensure aarch64-linux-gnu-gcc gcc-aarch64-linux-gnu
 	-@scripts/ensure qemu-aarch64 qemu-user
 
-$(INSTALLED): pyproject.toml constraints.txt setup.py $(KERNELS)
-	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("llmbus needs Python 3.11 or later: make PYTHON=python3.11")'
-	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	@scripts/prefer-cpu-torch $(BIN)/pip
-	$(BIN)/pip install -c constraints.txt -e '.[worker,gateway,dev]' >&2
-	@touch $@
+define install
+@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("llmbus needs Python 3.11 or later: make PYTHON=python3.11")'
+@test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+@scripts/prefer-cpu-torch $(BIN)/pip
+@scripts/install $(BIN)/pip $(1)
+@touch $@ $(WORKER_INSTALLED)
+endef
+
+ALL_EXTRAS := worker,gateway,dev
+BUILT_FROM := pyproject.toml constraints.txt setup.py $(KERNELS)
+
+$(WORKER_INSTALLED): $(BUILT_FROM)
+	$(call install,worker)
+
+$(INSTALLED): $(BUILT_FROM)
+	$(call install,$(ALL_EXTRAS))

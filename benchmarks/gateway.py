@@ -7,15 +7,13 @@ import argparse
 import asyncio
 import json
 import statistics
-import subprocess
 import time
-from contextlib import contextmanager
 
 import psutil
 
 from benchmarks import machine
 from benchmarks.bus import cpu_seconds, serving
-from tests.support.commands import running
+from tests.support.commands import doomed_gateway
 from tests.support.scripted import counted
 
 BODIES = {
@@ -23,13 +21,6 @@ BODIES = {
     "/v1/responses": lambda text: {"input": text},
     "/v1/messages": lambda text: {"messages": [{"role": "user", "content": text}]},
 }
-
-
-@contextmanager
-def gateway_on(bus):
-    with running("gateway", "--port", 0, bus=bus, stderr=subprocess.PIPE, text=True) as process:
-        process.port = int(process.stderr.readline().partition("/v1")[0].rpartition(":")[2])
-        yield process
 
 
 def request(path, body):
@@ -89,8 +80,9 @@ async def many_streams(gateway, count):
     seconds, used = time.perf_counter() - began, cpu_seconds(gateway) - used
     memory = psutil.Process(gateway.pid).memory_info().rss >> 20
     print(
-        f"{count:,} streams, {most_open:,} open at once, all whole: {events / seconds:,.0f} events a "
-        f"second, {used / events * 1e6:.0f} us of the gateway's CPU each, {memory} MiB"
+        f"{count:,} streams, {most_open:,} open at once, all whole: "
+        f"{events / seconds:,.0f} events a second, "
+        f"{used / events * 1e6:.0f} us of the gateway's CPU each, {memory} MiB"
     )
 
 
@@ -100,7 +92,7 @@ def main():
     parser.add_argument("--streams", type=int, default=1000)
     options = parser.parse_args()
     print(machine.name("cpu"))
-    with serving("--max-batch", 1024) as (bus, _, _), gateway_on(bus) as gateway:
+    with serving("--max-batch", 1024) as (bus, _, _), doomed_gateway(bus=bus) as gateway:
         asyncio.run(added_time(bus, gateway.port, options.rounds))
         asyncio.run(many_streams(gateway, options.streams))
 

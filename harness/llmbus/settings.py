@@ -1,4 +1,4 @@
-"""Every setting of a worker. The command line and the flag reference are made from this class."""
+"""Every setting of a worker. The command line and its reference are made from these classes."""
 
 import re
 from dataclasses import dataclass, field
@@ -39,6 +39,7 @@ KernelName = Literal[
 
 MODEL, PROMPTS, SAMPLING, TOOLS = "model", "prompts", "sampling defaults", "tools"
 ENGINE, REDIS, OPERATION = "engine", "Redis", "operation"
+GROUPS = MODEL, PROMPTS, SAMPLING, TOOLS, ENGINE, REDIS, OPERATION
 
 
 def parse_size(text: str) -> int:
@@ -55,18 +56,27 @@ def _flag(group: str, default: Any, text: str, metavar: str | None = None) -> An
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
-    model: str = DEFAULT_MODEL
-    given: frozenset[str] = field(default=frozenset(), compare=False)  # by a flag or a variable
+class CapacitySettings:
+    """How much runs at once, which a back end and the transports must agree on."""
 
+    max_batch: Annotated[int, Meta(ge=1, le=1024)] = _flag(
+        ENGINE, 64, "sequences computed together", "N"
+    )
+    time_slice: Seconds | None = _flag(
+        ENGINE, None, "long requests take turns of this length while others wait", "SECONDS"
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSettings(CapacitySettings):
+    """For a back end."""
+
+    model: str = DEFAULT_MODEL
     backend: Literal["auto", "native", "transformers", "llamacpp", "vllm"] = _flag(
         MODEL, "auto", "auto is native where it can be, else llamacpp for GGUF, else transformers"
     )
     task: Literal["auto", "generate", "embed"] = _flag(
         MODEL, "auto", "auto reads from the checkpoint whether it generates, embeds or classifies"
-    )
-    served_model_name: Name | None = _flag(
-        MODEL, None, "the name that the queue, replies and the gateway use", "NAME"
     )
     torch_dtype: Literal["fp16", "bf16", "fp32", "auto"] | None = _flag(
         MODEL,
@@ -94,6 +104,42 @@ class Settings:
     adapter_dir: str | None = _flag(
         MODEL, None, "a folder of adapters, each loaded when a request names it", "DIR"
     )
+
+    max_context: Annotated[int, Meta(ge=8, le=2**24)] | None = _flag(
+        ENGINE, None, "tokens of prompt and reply; unset is the model's", "N"
+    )
+    cache_memory: Bytes | None = _flag(
+        ENGINE, None, "the most memory for keys, values and states; unset fits the machine", "SIZE"
+    )
+    no_speculation: bool = _flag(ENGINE, False, "never verify guessed or forced tokens")
+    threads: Annotated[int, Meta(ge=1, le=1024)] | None = _flag(
+        ENGINE, None, "unset is the cores that the container may use", "N"
+    )
+    kernels: KernelName = _flag(
+        ENGINE, "auto", "for the fused decoder: an instruction set of the CPU, triton or torch"
+    )
+    gpu_layers: Annotated[int, Meta(ge=0, le=10_000)] | None = _flag(
+        ENGINE, None, "layers that llama.cpp keeps on the GPU; unset is all", "N"
+    )
+    engine_args: str | None = _flag(
+        ENGINE, None, "vLLM's own flags, as in --engine-args='--tensor-parallel-size 2'", "FLAGS"
+    )
+    logits_processors: tuple[str, ...] = _flag(
+        SAMPLING, (), "functions that edit the logits of every step", "MODULE:FUNCTION"
+    )
+
+    @property
+    def insists_on_fused(self) -> bool:
+        """Whether a flag asks for the fused decoder, so that no other way of running will do."""
+        named_kernels = self.kernels not in ("auto", "torch")
+        return named_kernels or "native" in (self.backend, self.quantizer)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TextSettings:
+    """For writing prompts, and for sampling and reading replies."""
+
+    given: frozenset[str] = field(default=frozenset(), compare=False)  # by a flag or a variable
 
     prompt_template: str = _flag(
         PROMPTS, "auto", "a named format, raw, or auto for the model's own", "NAME"
@@ -123,45 +169,27 @@ class Settings:
     top_p: Probability = _flag(SAMPLING, 0.75, "sample within this much probability", "P")
     repetition_penalty: RepetitionPenalty = _flag(SAMPLING, 1.0, "1 is none", "X")
     seed: Seed = _flag(SAMPLING, 0, "the source of seeds for requests that bring none", "N")
-    logits_processors: tuple[str, ...] = _flag(
-        SAMPLING, (), "functions that edit the logits of every step", "MODULE:FUNCTION"
-    )
 
-    with_plugins: tuple[str, ...] = _flag(
-        TOOLS, (), "calculate, solve, search, an installed plugin or module:function", "NAME"
-    )
     tool_dialect: Literal["auto", "json", "llama3", "mistral", "moss"] = _flag(
         TOOLS, "auto", "how the model writes calls; auto reads it from the template"
     )
     max_tool_rounds: Positive = _flag(TOOLS, 5, "rounds of calls in one reply", "N")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ToolSettings:
+    """For running plugins."""
+
+    with_plugins: tuple[str, ...] = _flag(
+        TOOLS, (), "calculate, solve, search, an installed plugin or module:function", "NAME"
+    )
     tool_timeout: Seconds = _flag(TOOLS, 10.0, "for one call", "SECONDS")
     tool_memory: Bytes = _flag(TOOLS, 1 << 30, "for one tool process", "SIZE")
 
-    max_batch: Annotated[int, Meta(ge=1, le=1024)] = _flag(
-        ENGINE, 64, "sequences computed together", "N"
-    )
-    max_context: Annotated[int, Meta(ge=8, le=2**24)] | None = _flag(
-        ENGINE, None, "tokens of prompt and reply; unset is the model's", "N"
-    )
-    cache_memory: Bytes | None = _flag(
-        ENGINE, None, "the most memory for keys, values and states; unset fits the machine", "SIZE"
-    )
-    time_slice: Seconds | None = _flag(
-        ENGINE, None, "long requests take turns of this length while others wait", "SECONDS"
-    )
-    no_speculation: bool = _flag(ENGINE, False, "never verify guessed or forced tokens")
-    threads: Annotated[int, Meta(ge=1, le=1024)] | None = _flag(
-        ENGINE, None, "unset is the cores that the container may use", "N"
-    )
-    kernels: KernelName = _flag(
-        ENGINE, "auto", "for the fused decoder: an instruction set of the CPU, triton or torch"
-    )
-    gpu_layers: Annotated[int, Meta(ge=0, le=10_000)] | None = _flag(
-        ENGINE, None, "layers that llama.cpp keeps on the GPU; unset is all", "N"
-    )
-    engine_args: str | None = _flag(
-        ENGINE, None, "vLLM's own flags, as in --engine-args='--tensor-parallel-size 2'", "FLAGS"
-    )
+
+@dataclass(frozen=True, kw_only=True)
+class RedisSettings(CapacitySettings):
+    """For the transports."""
 
     # These seven are rdh's flags, declared by its parser.
     redis_host: str = "localhost"
@@ -185,6 +213,20 @@ class Settings:
 
     max_waiting: Positive = _flag(OPERATION, 100_000, "requests that may wait", "N")
     max_waiting_bytes: Bytes = _flag(OPERATION, 256 << 20, "their total size", "SIZE")
+
+    @property
+    def redis_address(self) -> str:
+        host = f"[{self.redis_host}]" if ":" in self.redis_host else self.redis_host
+        return self.redis_url or f"redis://{host}:{self.redis_port}/{self.redis_db}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(RedisSettings, ToolSettings, TextSettings, ModelSettings):
+    """Of a whole worker. Each of its parts takes only the group that it needs."""
+
+    served_model_name: Name | None = _flag(
+        MODEL, None, "the name that the queue, replies and the gateway use", "NAME"
+    )
     drain_timeout: Annotated[float, Meta(ge=0, le=86_400)] = _flag(
         OPERATION, 25.0, "on SIGTERM, for requests that no other worker can finish", "SECONDS"
     )
@@ -195,16 +237,5 @@ class Settings:
     verbose: bool = _flag(OPERATION, False, "also log prompts and replies")
 
     @property
-    def insists_on_fused(self) -> bool:
-        """Whether a flag asks for the fused decoder, so that no other way of running will do."""
-        named_kernels = self.kernels not in ("auto", "torch")
-        return named_kernels or "native" in (self.backend, self.quantizer)
-
-    @property
     def model_name(self) -> str:
         return self.served_model_name or self.model
-
-    @property
-    def redis_address(self) -> str:
-        host = f"[{self.redis_host}]" if ":" in self.redis_host else self.redis_host
-        return self.redis_url or f"redis://{host}:{self.redis_port}/{self.redis_db}"

@@ -1,12 +1,13 @@
 import csv
 import io
 import json
+import math
 import signal
 from collections import Counter
 
 import pytest
 
-from llmbus.cli.batch.rows import Rows
+from llmbus.client.batch.rows import Rows
 from llmbus.protocol import LlmbusError
 from tests.support.commands import at_terminal, llmbus, running
 from tests.support.scripted import last_user_text, obey, scripted
@@ -176,3 +177,139 @@ def test_a_progress_bar_at_a_terminal(bus, tmp_path):
     options = {"bus": bus, "variables": {"TERM": "xterm"}}
     with at_terminal("batch", source, "-o", tmp_path / "out", **options) as terminal:
         assert "3/3" in terminal.expect("3 rows answered")
+
+
+def table(path):
+    with path.open(encoding="utf-8-sig", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("我的订单还没有到，请问怎么退款", "gbk"),
+        ("注文がまだ届きません。返金してください", "shift_jis"),
+        ("Мой заказ не пришёл, верните деньги", "cp1251"),
+        *[
+            (text, "cp1252")
+            for text in ("mañana niño", "It’s £5", "naïve", "25°C ½ cup", "Smørrebrød")
+        ],
+        ("a+b-c ~{ab~} \x1b[0m", "utf-8"),
+    ],
+)
+@pytest.mark.parametrize("before", [0, 5000])
+def test_other_encodings_are_read(text, encoding, before):
+    data = "".join(["plain\n"] * before + [text]).encode(encoding)
+    assert read(data, "a.txt")[-1].fields == {"text": text}
+
+
+def test_a_guessed_encoding_is_named_and_can_be_overridden(bus):
+    data = "Zażółć gęślą jaźń".encode("cp1250")
+    assert "pass --encoding" in llmbus("batch", "-", bus=bus, stdin=data).stderr
+    done = llmbus("batch", "-", "--encoding", "cp1250", bus=bus, stdin=data)
+    assert (json.loads(done.stdout)["text"], "--encoding" in done.stderr) == (
+        "Zażółć gęślą jaźń",
+        False,
+    )
+
+
+@pytest.mark.parametrize("name", ["out.csv", "out.jsonl"])
+def test_only_the_failed_rows_are_asked_again(start, tmp_path, name):
+    computed = Counter()
+
+    def counting(prompt):
+        computed[last_user_text(prompt)] += 1
+        return obey(prompt)
+
+    bus, source, out = start(load=scripted(counting)), tmp_path / "in.jsonl", tmp_path / name
+    texts = ["=1\r\n2", "count 9", "hi", "count 8"]
+    source.write_text("\n".join(map(json.dumps, texts)))
+    done = llmbus("batch", source, "-o", out, "--max-new-tokens", 8, bus=bus)
+    assert (done.returncode, "2 rows answered, 2 failed" in done.stderr) == (3, True)
+    assert "line 2: the reply was cut off" in done.stderr
+
+    done = llmbus("batch", source, "-o", out, "--retry-failed", bus=bus)
+    assert (done.returncode, "again for 2 of 4" in done.stderr) == (0, True)
+    assert [computed[text] for text in texts] == [1, 2, 1, 2]
+    assert sorted(tmp_path.iterdir()) == [source, out]
+    llmbus("batch", source, "-o", whole := tmp_path / f"whole-{name}", bus=bus)
+    assert out.read_bytes() == whole.read_bytes()
+
+    for other, problem in (texts[:3], "more rows"), (texts[::-1], "another row for line 1"):
+        source.write_text("\n".join(map(json.dumps, other)))
+        assert problem in llmbus("batch", source, "-o", out, "--retry-failed", bus=bus).stderr
+        assert out.read_bytes() == whole.read_bytes()
+
+
+def test_a_row_wins_over_the_flags_and_an_empty_one_is_reported(bus):
+    done = llmbus(
+        "batch", "-", "--max-new-tokens", 1, bus=bus, stdin='{"text": "hi", "max_tokens": 9}'
+    )
+    assert (done.returncode, json.loads(done.stdout)["text"]) == (0, "hi")
+    done = llmbus("batch", "-", "--prompt", "Label: {note}", bus=bus, stdin="id,note\n1,a\n2, \n")
+    assert (done.returncode, "line 3: the row is empty in note" in done.stderr) == (3, True)
+
+
+def test_an_output_that_is_batched_again_has_distinct_columns(bus, tmp_path):
+    (tmp_path / "0.csv").write_text("text,error\nhi,none\n")
+    for n in 0, 1:
+        flags = "-o", tmp_path / f"{n + 1}.csv", "--prompt", "{text}"
+        llmbus("batch", tmp_path / f"{n}.csv", *flags, bus=bus)
+    header = (tmp_path / "2.csv").read_text("utf-8-sig").splitlines()[0].split(",")
+    assert len(header) == len(set(header)) == 10
+    assert table(tmp_path / "2.csv")[0]["input_error"] == "none"
+
+
+def test_a_dry_run_shows_prompts_and_counts_and_writes_nothing(bus, tmp_path):
+    flags = "batch", "-", "-o", tmp_path / "out.csv", "--dry-run", "--system", "Be brief."
+    few = llmbus(*flags, bus=bus, stdin="abc\n" * 5).stdout
+    prompt = bus.ask(op="tokenize", text="abc", system="Be brief.")
+    assert few.count(prompt["text"]) == 3
+    assert f"5 rows, {5 * prompt['count']} prompt tokens" in few
+    assert (
+        f"about {1000 * prompt['count']:,} prompt"
+        in llmbus(*flags, bus=bus, stdin="abc\n" * 1000).stdout
+    )
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_labels_come_with_their_probability(smol, tmp_path):
+    question, labels = "What is the capital of France?", ["Paris", "Paris is it", "Rome"]
+    flags = "-o", tmp_path / "out.csv", "--choices", *labels
+    assert llmbus("batch", "-", *flags, bus=smol, stdin=question).returncode == 0
+    [row], scores = table(tmp_path / "out.csv"), smol.ask(text=question, score=labels)["scores"]
+    short, long, other = (math.exp(score["logprob"]) for score in scores)
+    shares = [share / (short + other) for share in (short - long, long, other)]
+    found = json.loads(row["probabilities"])
+    assert found == pytest.approx(dict(zip(labels, shares, strict=True)), rel=1e-3)
+    assert float(row["probability"]) == found[row["reply"]]
+
+
+def test_every_kind_of_result_reaches_a_table(smol, tmp_path):
+    fields = {"text": {"const": "Paris"}, "size": {"enum": [-2.5e-9]}, "tags": {"const": ["a"]}}
+    schema = {
+        "type": "object",
+        "properties": fields,
+        "required": list(fields),
+        "additionalProperties": False,
+    }
+    tool = {"function": {"name": "sky", "parameters": {"const": {}}}}
+    brief = {"max_new_tokens": 2, "ignore_eos": True}
+    asked = [
+        {"json_schema": schema},
+        {"score": ["Yes"]},
+        {"logprobs": 0, "n": 2, **brief},
+        {"tools": [tool], "tool_choice": "required"},
+        {"json_schema": schema, "max_new_tokens": 4},
+        {"json_schema": schema, "stop": "Paris"},
+    ]
+    lines = "\n".join(json.dumps({"text": "Hi", "name": "x"} | each) for each in asked)
+    done = llmbus("batch", "-", "-o", tmp_path / "out.csv", bus=smol, stdin=lines)
+    assert (done.returncode, "4 rows answered, 2 failed" in done.stderr) == (3, True)
+    typed, scored, sampled, called, cut, stopped = table(tmp_path / "out.csv")
+    assert [typed[name] for name in ("text", "reply_text", "tags")] == ["Hi", "Paris", '["a"]']
+    assert float(typed["size"]) == -2.5e-9
+    assert json.loads(scored["scores"])[0]["text"] == "Yes"
+    assert [len(json.loads(sampled[name])) for name in ("reply_logprobs", "outputs")] == [2, 2]
+    assert json.loads(called["tool_calls"])[0]["function"]["name"] == "sky"
+    assert ("cut off" in cut["error"], "before it was valid" in stopped["error"]) == (True, True)

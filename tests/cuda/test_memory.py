@@ -12,7 +12,7 @@ from llmbus.backends.transformers import own_cache
 from llmbus.engine.jobs import Job
 from llmbus.kernels import paged_attention
 from llmbus.kernels.interface import Batch, Piece
-from llmbus.kernels.paged_attention import GATHERED_COPIES, WORKING_BYTES, PagedCache, Plan
+from llmbus.kernels.paged_attention import GATHERED_COPIES, WORKING_BYTES, AttentionPlan, PagedCache
 from tests.support.adapters import adapter_named, assert_matches, save_adapter, tokens_of
 from tests.support.models import (
     generate,
@@ -43,7 +43,7 @@ def test_attention_of_an_8b_model_stays_within_its_bound(
     )
     cache = PagedCache(sequences * pages, key, key)
     tables = (range(i * pages, (i + 1) * pages) for i in range(sequences))
-    plan = Plan(Batch([Piece(keys - queries, keys, table) for table in tables]))
+    plan = AttentionPlan(Batch([Piece(keys - queries, keys, table) for table in tables]))
     before = gpus.used[0]
     with sdpa_kernel(SDPBackend.MATH):  # the worst that torch may choose
         cache.attend(plan, query, 0.1, softcap=softcap)

@@ -2,7 +2,10 @@ import json
 import runpy
 
 import pytest
+import torch
+from transformers import AutoTokenizer
 
+from tests.support.models import SMOL, reference, reference_logprobs
 from tests.support.workers import ROOT
 
 
@@ -21,8 +24,15 @@ def test_the_ticket_classifier(run):
     example, (*labelled, confidences) = run("classify_tickets.py")
     assert [line[10:] for line in labelled] == example["TICKETS"]
     assert {line.split()[0] for line in labelled} <= set(example["LABELS"])
+    messages = example["question"](example["TICKETS"][0])
+    tokenizer, model = AutoTokenizer.from_pretrained(SMOL), reference(SMOL)
+    prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
+    scores = [
+        reference_logprobs(model, prompt + tokenizer.encode(label))[len(prompt) - 1 :].sum()
+        for label in example["LABELS"]
+    ]
     shares = [int(part.split()[1].rstrip("%")) for part in confidences.split(", ")]
-    assert sum(shares) == pytest.approx(100, abs=2)
+    assert shares == pytest.approx((100 * torch.stack(scores).softmax(0)).tolist(), abs=0.6)
 
 
 def test_the_json_extractor(run):

@@ -6,6 +6,7 @@ from collections import Counter
 from llmbus.engine.jobs import Job, Output
 from llmbus.engine.scheduler import Budget
 from llmbus.engine.thread import Engine
+from llmbus.protocol.requests import BACKGROUND
 from tests.support.simulation import Simulation, uninterrupted
 
 
@@ -86,3 +87,15 @@ def test_a_thousand_jobs_reach_the_back_end_a_few_at_a_time_and_keep_their_order
 
     assert [output.tokens[0] for [output] in asyncio.run(main())] == list(range(1024))
     assert backend.most <= 64
+
+
+def test_background_work_takes_short_steps_and_none_before_a_first_token():
+    simulation = Simulation(400, Budget(64, 64, 4, background_tokens=16))
+    idle = [simulation.add(Job([n] * 10, 6, priority=BACKGROUND)) for n in range(20)]
+    for _ in range(3):
+        assert 0 < sum(len(span.tokens) for span in simulation.step()) <= 16
+    one = simulation.add(Job([99] * 30, 3))
+    assert [span.sequence for span in simulation.step()] == [one.id]
+    assert sum(len(span.tokens) for span in simulation.step() if span.sequence != one.id) == 4
+    simulation.finish()
+    assert [s.tokens for s in [*idle, one]] == [uninterrupted(s.job) for s in [*idle, one]]

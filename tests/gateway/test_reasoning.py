@@ -1,5 +1,6 @@
 """A model that thinks, through the official client."""
 
+import json
 from typing import Literal
 
 import openai
@@ -8,6 +9,7 @@ import pytest
 
 from tests.support.actors import Says, acting
 from tests.support.commands import gateway
+from tests.support.web import fetch
 from tests.support.workers import thread_worker
 
 ASKED = [{"role": "user", "content": "Go"}]
@@ -60,3 +62,16 @@ def test_a_typed_agent_gets_a_valid_call_or_a_valid_answer(chat, model):
     result = {"role": "tool", "tool_call_id": asked.tool_calls[0].id, "content": "-3"}
     answer = chat.parse(model="thinker", messages=[*ASKED, asked, result], **typed)
     assert answer.choices[0].message.parsed == Weather(city="Oslo")
+
+
+def test_a_strict_tool_is_held_to_its_schema(server):
+    model = Says("</think>\n\n<tool_call>\n<function=sky>\n<parameter=town>\n3\n</parameter>\n")
+    model.text += "</function>\n</tool_call>"
+    schema = {"type": "object", "properties": {"day": {"enum": ["today"]}}, "required": ["day"]}
+    schema["additionalProperties"] = False
+    with thread_worker(server.url, load=acting(model)) as bus, gateway(bus=bus) as address:
+        for strict, expected in (False, ["town"]), (True, ["day"]):
+            tool = {"function": {"name": "sky", "parameters": schema, "strict": strict}}
+            answer = fetch(address, "/v1/chat/completions", {"messages": ASKED, "tools": [tool]})
+            [call] = json.loads(answer.text)["choices"][0]["message"]["tool_calls"]
+            assert list(json.loads(call["function"]["arguments"])) == expected

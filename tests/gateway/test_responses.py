@@ -1,7 +1,6 @@
 """The Responses API, with every event checked against the official client's types."""
 
 import json
-import subprocess
 from itertools import islice
 from types import SimpleNamespace
 
@@ -11,7 +10,7 @@ import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 
 from tests.support.actors import Says, acting
-from tests.support.commands import gateway, running
+from tests.support.commands import doomed_gateway, gateway
 from tests.support.scripted import counted, scripted
 from tests.support.servers import wait_until
 from tests.support.web import connect, fetch, server_sent
@@ -159,10 +158,8 @@ def test_a_background_response_outlives_its_worker_and_its_gateway(server):
     flags = *bus.flags, "--lease", 1
     with (
         ProcessWorker(*flags) as worker,
-        running("gateway", "--port", 0, bus=bus, stderr=subprocess.PIPE, text=True) as first,
-        connect(
-            "http" + first.stderr.readline().partition("http")[2].partition("/v1")[0]
-        ) as client,
+        doomed_gateway(bus=bus) as first,
+        connect(first.address) as client,
     ):
         worker.ready()
         stream = client.responses.create(input="slow 300", background=True, stream=True)
@@ -177,3 +174,21 @@ def test_a_background_response_outlives_its_worker_and_its_gateway(server):
         assert "".join(deltas) == client.responses.retrieve(name).output_text == counted(300)
         with client.responses.stream(response_id=name, starting_after=19) as helper:
             assert helper.get_final_response().output_text == counted(300)
+
+
+def test_a_response_whose_reply_has_gone_is_not_waited_for(site):
+    gone = site.api.create(input="Go", background=True)
+    wait_until(lambda: site.api.retrieve(gone.id).status == "completed")
+    site.bus.redis.delete(site.bus.key(f"reply:{gone.id}"))
+    with pytest.raises(openai.NotFoundError):
+        site.api.retrieve(gone.id)
+    with pytest.raises(openai.APIError, match="has expired"):
+        list(site.api.retrieve(gone.id, stream=True))
+
+
+def test_a_small_request_cannot_stand_for_a_huge_one(site):
+    reference = {"id": site.api.create(input="Go").output[-1].id}
+    with pytest.raises(openai.NotFoundError, match="names it twice"):
+        site.api.create(input=[reference, reference])
+    parts = [{"role": "user", "content": ["a"] * 600_000}]
+    assert fetch(site.address, RESPONSES, {"input": parts}).status == 413

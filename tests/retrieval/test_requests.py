@@ -16,7 +16,7 @@ from llmbus import Client, RequestError
 from tests.support.commands import LLMBUS, examples, gateway, llmbus
 from tests.support.encoders import MINILM, TEXTS, assert_within, save_encoder
 from tests.support.servers import wait_until
-from tests.support.web import connect, fetch
+from tests.support.web import connect, fetch, finished, results, submit_batch
 from tests.support.workers import ROOT, Bus, ProcessWorker
 
 LONG = TEXTS[4]
@@ -189,3 +189,13 @@ def test_the_example_pipeline(embedder, reranker, smol, monkeypatch, capsys):
     source, answer = capsys.readouterr().out.split("\n", 1)
     assert source.endswith(example["NOTES"][2])
     assert "shed" in answer
+
+
+def test_the_batch_api_embeds(embedder):
+    lines = [{"custom_id": str(n), "body": {"input": text}} for n, text in enumerate(TEXTS)]
+    with gateway(bus=embedder.bus) as address, connect(address) as client:
+        batch = finished(client, submit_batch(client, lines, "/v1/embeddings"))
+        found = [
+            each["response"]["body"]["data"][0] for each in results(client, batch.output_file_id)
+        ]
+    assert [each["embedding"] for each in found] == embedder.embed(TEXTS).embeddings

@@ -86,16 +86,25 @@ def at_terminal(*arguments, command=LLMBUS, **options):
 
 
 @contextmanager
-def gateway(*flags, bus=None, command=LLMBUS, **variables):
-    """Yields its address."""
+def doomed_gateway(*flags, bus=None, command=LLMBUS, **variables):
+    """Yields the process, with its `address`, and then kills it."""
     options = {"bus": bus, "variables": variables, "stderr": subprocess.PIPE, "text": True}
     with running("gateway", "--port", 0, *flags, command=command, **options) as process:
         line = process.stderr.readline()
-        found = re.search(r"http://[\d.:]+", line)
+        found = re.search(r"http://[\d.]+:(\d+)", line)
         assert found, line + process.stderr.read()
-        yield found[0]
+        process.address, process.port = found[0], int(found[1])
+        yield process
+
+
+@contextmanager
+def gateway(*flags, **options):
+    """Yields its address."""
+    with doomed_gateway(*flags, **options) as process:
+        yield process.address
         process.terminate()
-        assert "Traceback" not in process.stderr.read()
+        log = process.stderr.read()
+        assert "Traceback" not in log, log
         assert process.wait() == 0
 
 

@@ -5,6 +5,8 @@ import json
 
 import openai
 
+from tests.support.servers import wait_until
+
 
 def user(text):
     return [{"role": "user", "content": text}]
@@ -37,3 +39,26 @@ def server_sent(text):
         events.append(json.loads(data.removeprefix("data: ")))
         assert name == f"event: {events[-1]['type']}"
     return events
+
+
+def chat_line(name, text, **fields):
+    body = {"messages": user(text), **fields}
+    return {"custom_id": name, "method": "POST", "url": "/v1/chat/completions", "body": body}
+
+
+def submit_batch(client, lines, endpoint="/v1/chat/completions"):
+    data = "\n".join(each if isinstance(each, str) else json.dumps(each) for each in lines)
+    file = client.files.create(file=("input.jsonl", data.encode()), purpose="batch")
+    return client.batches.create(input_file_id=file.id, endpoint=endpoint, completion_window="24h")
+
+
+def finished(client, batch):
+    def ended():
+        found = client.batches.retrieve(batch.id)
+        return found.status in ("completed", "failed", "expired", "cancelled") and found
+
+    return wait_until(ended)
+
+
+def results(client, file_id):
+    return [json.loads(line) for line in client.files.content(file_id).content.splitlines()]

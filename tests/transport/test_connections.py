@@ -7,8 +7,10 @@ import subprocess
 import pytest
 
 from llmbus import Client
-from llmbus.connections import connect
 from llmbus.protocol import StartupError
+from llmbus.redis.connections import connect
+from tests.support import web
+from tests.support.commands import gateway
 from tests.support.scripted import counted
 from tests.support.servers import free_port, wait_until
 from tests.support.workers import ROOT, Bus, checked
@@ -135,6 +137,27 @@ def test_the_documented_acl_is_enough_for_workers_and_clients(own_server, spawn)
 
     weak = spawn(bus, "--redis-url", users["llmbus-client"], wait=False)
     assert_refused(weak, "docs/deployment.md has the ACL")
+
+
+def test_the_documented_acl_is_enough_for_a_gateway(own_server, spawn):
+    server = own_server()
+    users, bus = documented_users(server), default_bus(server.url)
+    spawn(bus)
+    with gateway("--redis-url", users["llmbus-gateway"]) as address, web.connect(address) as client:
+        stored = client.responses.create(input="say hi", background=True)
+        assert (
+            list(client.responses.retrieve(stored.id, stream=True))[-1].response.output_text == "hi"
+        )
+        client.responses.delete(stored.id)
+        batch = web.finished(client, web.submit_batch(client, [web.chat_line("a", "say hi")]))
+        assert (
+            len(web.results(client, batch.output_file_id)) == len(client.batches.list().data) == 1
+        )
+        client.files.delete(batch.input_file_id)
+    assert {entry["object"].partition("|")[0] for entry in bus.redis.acl_log()} <= {"client"}
+    with gateway("--redis-url", users["llmbus-client"]) as address, web.connect(address) as client:
+        answer = client.responses.create(input="say hi")
+        assert (answer.output_text, answer.store) == ("hi", False)
 
 
 @pytest.mark.parametrize("queue", [[], ["--queue", ""]])

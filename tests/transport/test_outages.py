@@ -5,6 +5,7 @@ import time
 
 import pytest
 
+from llmbus.redis.connections import SOCKET_TIMEOUT
 from tests.support.scripted import counted
 from tests.support.servers import RedisServer, wait_until
 from tests.support.workers import Bus, checked
@@ -16,20 +17,22 @@ def has_loaded(server):
     return not server.client().info("persistence")["loading"]
 
 
-def test_a_worker_waits_for_redis_and_outlasts_15_seconds_without_it(tmp_path, stack, spawn, start):
+def test_a_worker_waits_for_redis_and_outlasts_every_timeout_without_it(
+    tmp_path, stack, spawn, start
+):
     idle_bus = start()  # on the shared server, these seconds are its idle spell
     idle_bus.listen()
     idle = spawn(other := Bus(idle_bus.url))
     server = RedisServer(tmp_path)
     bus = Bus(server.url)
     worker = spawn(bus, "--queue", "", wait=False)
-    queued = spawn(bus, "--redis_in", "elsewhere", wait=False)
+    queued = spawn(bus, "--redis_in", "elsewhere", "--lease", 1, wait=False)
     wait_until(lambda: all("waiting for Redis" in each.log for each in (worker, queued)))
     stack.enter_context(server)
     worker.ready(), queued.ready()
 
     server.stop()
-    time.sleep(15)
+    time.sleep(SOCKET_TIMEOUT + 1)
     server.start()
     assert bus.result(bus.submit(text="hi"))["text"] == "hi"
     wait_until(lambda: "Redis is back, to subscribe" in worker.log.partition("ready after")[2])

@@ -1,14 +1,16 @@
 """What earlier releases stored is finished, and their workers and clients mix with these."""
 
+import csv
 import json
 
 import pytest
 
 from llmbus import Client
 from tests.support import releases
+from tests.support.commands import LLMBUS, llmbus
 from tests.support.scripted import counted, obey, scripted
 from tests.support.servers import wait_until
-from tests.support.workers import Bus, checked, is_final
+from tests.support.workers import Bus, ProcessWorker, checked, is_final
 
 SHORT_LEASE = ("--lease", 0.5)
 OLD_CLIENT = """
@@ -98,3 +100,19 @@ def test_old_and_new_workers_share_a_queue_and_take_over(release, bus, spawn, dy
     assert not any(is_final(bus.stored(name)[-1]) for name in names)
     assert [checked(list(bus.follow(name)))[1]["text"] for name in names] == [counted(150)] * 8
     assert (bus.leftovers(), bus.receive(0.3)) == ([], None)
+
+
+def test_a_batch_that_an_earlier_release_left_unfinished_goes_on(release, start, tmp_path):
+    bus, source, out = start("--max-new-tokens", 15_000), tmp_path / "in.csv", tmp_path / "out.csv"
+    source.write_bytes("text,error\nsay é,a\nslow 150,b\nsay 3,c\n".encode("cp1252"))
+    command = "batch", source, "-o", out, "--prompt", "{text}", "--seed", 1, "--system", "S"
+    command += "--redis-url", bus.url, "--queue", bus.queue
+    with ProcessWorker(*command, **release.worker | {"command": LLMBUS}):
+        wait_until(lambda: out.exists() and out.read_bytes().count(b"\n") == 2)
+    assert "going on after row" in llmbus(*command).stderr
+    assert list(csv.reader(out.read_text("utf-8-sig").splitlines())) == [
+        ["line", "text", "input_error", "reply", "finish_reason", "error"],
+        ["2", "say é", "a", "é", "stop", ""],
+        ["3", "slow 150", "b", counted(150), "stop", ""],
+        ["4", "say 3", "c", "3", "stop", ""],
+    ]

@@ -15,8 +15,8 @@ from llmbus.backends import suggestions
 from llmbus.backends.common.gguf_paths import is_gguf
 from llmbus.backends.interface import AnyModel, Model, NotFused, PoolingModel
 from llmbus.backends.pooling.recipe import Recipe, find_recipe
-from llmbus.protocol import StartupError
-from llmbus.settings import Settings
+from llmbus.protocol import LoadError
+from llmbus.settings import ModelSettings
 
 log = logging.getLogger(__name__)
 
@@ -37,14 +37,14 @@ _HONOURED_BY = {
 }
 
 
-def load_model(settings: Settings) -> AnyModel:
+def load_model(settings: ModelSettings) -> AnyModel:
     # Before the libraries read them: no code fetched from the hub, and no thread pool of theirs.
     os.environ.setdefault("USE_HUB_KERNELS", "NO")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     if not sys.stderr.isatty():
         disable_progress_bars()
     if settings.quantizer != "auto" and not settings.bits:
-        raise StartupError("--quantizer needs --bits 4 or --bits 8")
+        raise LoadError("--quantizer needs --bits 4 or --bits 8")
     if recipe := find_recipe(settings):
         return _load_pooling(settings, recipe)
     name = choose_backend(settings)
@@ -55,25 +55,25 @@ def load_model(settings: Settings) -> AnyModel:
             why = f"the fused decoder cannot run {settings.model}: {reason}"
             if settings.insists_on_fused:
                 cure = "leave out --backend, --quantizer and --kernels, which ask for it"
-                raise StartupError(f"{why}; {cure}") from None
+                raise LoadError(f"{why}; {cure}") from None
         if name == "llamacpp":
             try:
                 _check_flags(name, settings)
                 _import(name)
-            except StartupError as error:
-                raise StartupError(f"{why}; and {error}") from None
+            except LoadError as error:
+                raise LoadError(f"{why}; and {error}") from None
         log.info("%s", why)
     return _load(name, settings)
 
 
-def choose_backend(settings: Settings) -> str:
+def choose_backend(settings: ModelSettings) -> str:
     """The one that runs the model if the fused decoder does not."""
     if settings.backend != "auto":
         return settings.backend
     return "llamacpp" if is_gguf(settings.model) else "transformers"
 
 
-def _load(name: str, settings: Settings) -> Model:
+def _load(name: str, settings: ModelSettings) -> Model:
     _check_flags(name, settings)
     model: Model = _import(name).load(settings)
     from llmbus.backends.digests import files_digest  # which needs what a back end has imported
@@ -86,7 +86,7 @@ def _load(name: str, settings: Settings) -> Model:
     )
 
 
-def _load_pooling(settings: Settings, recipe: Recipe) -> PoolingModel:
+def _load_pooling(settings: ModelSettings, recipe: Recipe) -> PoolingModel:
     _check_flags("native", settings)
     model: PoolingModel = _import("pooling").load(settings, recipe)
     from llmbus.backends.digests import files_digest
@@ -106,14 +106,14 @@ def _import(name: str) -> ModuleType:
     except ModuleNotFoundError as error:
         extra = name if name in ("llamacpp", "vllm") else "worker"
         cure = f"pip install '.[{extra}]' in the llmbus checkout"
-        raise StartupError(f"the {name} back end needs {error.name}: {cure}") from None
+        raise LoadError(f"the {name} back end needs {error.name}: {cure}") from None
     finally:
         gc.freeze()
         gc.enable()
 
 
-def _check_flags(name: str, settings: Settings) -> None:
+def _check_flags(name: str, settings: ModelSettings) -> None:
     for setting, backends in _HONOURED_BY.items():
-        if name not in backends and getattr(settings, setting) != getattr(Settings, setting):
+        if name not in backends and getattr(settings, setting) != getattr(ModelSettings, setting):
             flag, others = "--" + setting.replace("_", "-"), " or ".join(backends)
-            raise StartupError(f"the {name} back end has no {flag}; leave it out, or use {others}")
+            raise LoadError(f"the {name} back end has no {flag}; leave it out, or use {others}")

@@ -9,7 +9,7 @@ from llmbus.backends.common.adapters import named_sources
 from llmbus.backends.common.gguf_paths import find_gguf, is_gguf, part_names
 from llmbus.backends.common.hub import explained
 from llmbus.backends.native.disk_cache import DiskCache, disk_cache
-from llmbus.settings import Settings
+from llmbus.settings import ModelSettings
 
 _CONFIGS = ("config.json", "adapter_config.json", "params.json")
 # Of each group, the first pattern that has files counts, since loaders prefer it.
@@ -27,7 +27,7 @@ _KEPT_FROM = 64 << 20  # bytes; smaller files take a few milliseconds
 _PIECE = 1 << 20
 
 
-def files_digest(settings: Settings) -> str:
+def files_digest(settings: ModelSettings) -> str:
     disk, digest = disk_cache(settings), xxhash.xxh3_128()
     adapters = {f"adapter {name or ''}": path for name, path in named_sources(settings).items()}
     for role, source in sorted({"model": settings.model, **adapters}.items()):

@@ -6,13 +6,13 @@ from typing import Any, Literal
 
 from llmbus.backends.common.adapters import Adapters
 from llmbus.engine.jobs import Backend, Constraint
-from llmbus.protocol import StartupError
+from llmbus.protocol import LoadError
 from llmbus.protocol.requests import ConstraintKind
 from llmbus.text.codec import Tokenizer
 from llmbus.text.passages import Frames
 
 
-class NotFused(StartupError):
+class NotFused(LoadError):
     """Why the fused decoder cannot run a model exactly, though another back end may."""
 
 

@@ -111,20 +111,25 @@ def read_json(source: str) -> Any:
 
 
 def open_client(flags: argparse.Namespace) -> Client:
+    return Client(**bus_options(flags))
+
+
+def bus_options(flags: argparse.Namespace) -> dict[str, Any]:
     channels: Sequence[str] | None = getattr(flags, "channels", None)
     pair = (channels[0], channels[1]) if channels else None
     waits = getattr(flags, "wait_for_worker", False)
     if pair and waits:
         raise LlmbusError("channels keep no request; --wait-for-worker needs a queue")
-    return Client(flags.redis_url, queue=flags.queue, channels=pair, wait_for_worker=waits)
+    return {
+        "url": flags.redis_url,
+        "queue": flags.queue,
+        "channels": pair,
+        "wait_for_worker": waits,
+    }
 
 
-def announce_wait(client: Client, flags: argparse.Namespace) -> Status | None:
-    """Says so if the work is about to wait for a worker, and then returns the queue's status."""
-    if not flags.wait_for_worker or (status := client.status()).workers:
-        return None
+def announce_wait(status: Status) -> None:
     remark(f"queue {status.queue} has no worker; waiting for one")
-    return status
 
 
 def whole_number(least: int, most: int) -> Callable[[str], int]:

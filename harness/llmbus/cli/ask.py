@@ -1,14 +1,15 @@
 """`llmbus ask`: one question, for pipes and scripts."""
 
+import io
 import sys
 from collections.abc import Sequence
 
 import msgspec
 
 from llmbus.cli import arguments as shared
-from llmbus.cli.encodings import decode
-from llmbus.cli.terminal import show, write
+from llmbus.cli.terminal import remark, show, write
 from llmbus.client import LlmbusError, Reply, RequestError
+from llmbus.client.batch.encodings import find_encoding, guessed
 from llmbus.protocol.replies import Failure
 from llmbus.protocol.requests import MAX_MESSAGE_BYTES
 
@@ -40,7 +41,8 @@ def main(arguments: Sequence[str]) -> int:
         options["prompt"] = text
 
     with shared.open_client(flags) as client:
-        shared.announce_wait(client, flags)
+        if flags.wait_for_worker and not (status := client.status()).workers:
+            shared.announce_wait(status)
         if not flags.json:
             reply = show(client.stream(given, **options))
         else:
@@ -59,7 +61,10 @@ def _piped() -> str:
     data = sys.stdin.buffer.read(MAX_MESSAGE_BYTES + 1)
     if len(data) > MAX_MESSAGE_BYTES:
         raise LlmbusError(f"the input is over {MAX_MESSAGE_BYTES:,} bytes; send less text")
-    return decode(data, "the input")
+    encoding = find_encoding(file := io.BytesIO(data), "the input")
+    if doubt := guessed("the input", encoding):
+        remark(f"llmbus: {doubt}")
+    return io.TextIOWrapper(file, encoding, "replace").read()
 
 
 def _write_json(reply: Reply) -> None:

@@ -10,9 +10,9 @@ from typing import Any
 from llmbus.cli import arguments as shared
 from llmbus.cli.operating import on_queue
 from llmbus.cli.terminal import remark, write
-from llmbus.keys import Keys
 from llmbus.protocol import LlmbusError
 from llmbus.protocol.values import shorten
+from llmbus.redis.keys import Keys
 from llmbus.transport.dead_letters import DeadLetters, Letter
 
 

@@ -14,7 +14,7 @@ from msgspec import inspect
 
 from llmbus.protocol.requests import check_variables
 from llmbus.protocol.values import check
-from llmbus.settings import REDIS, Bytes, Settings, parse_size
+from llmbus.settings import GROUPS, REDIS, Bytes, Settings, parse_size
 
 _TYPES = typing.get_type_hints(Settings, include_extras=True)
 _ORIGINAL_DEFAULTS = {"prompt_template": "raw", "queue": None, "redis_in": None, "redis_out": None}
@@ -53,8 +53,7 @@ def build_parser(*, as_original: bool = False) -> argparse.ArgumentParser:
     )  # fmt: skip
 
     fields = [field for field in dataclasses.fields(Settings) if field.metadata]
-    titles = dict.fromkeys(field.metadata["group"] for field in fields)
-    groups = {title: parser.add_argument_group(title) for title in titles}
+    groups = {title: parser.add_argument_group(title) for title in GROUPS}
 
     def add(group: str, name: str, default: Any, text: str, **options: Any) -> None:
         if default not in (None, ()) and default is not False:

@@ -15,7 +15,7 @@ from llmbus.client import LlmbusError
 from llmbus.client.asynchronous import DEFAULT_TIMEOUT
 from llmbus.client.relay import Relay
 from llmbus.gateway.app import create_app
-from llmbus.gateway.guard import Rules
+from llmbus.gateway.guard import Access
 from llmbus.settings import DEFAULT_QUEUE
 
 _DRAIN_SECONDS = 25
@@ -37,8 +37,8 @@ def main(arguments: Sequence[str]) -> int:
     shared.add_flag(parser, "api_key", metavar="KEY", help=text)
     shared.add_flag(
         parser, "max_requests", metavar="N", type=shared.whole_number(1, 10**6),
-        default=Rules.max_requests,
-        help=f"open at once; more get status 429 (default: {Rules.max_requests})",
+        default=Access.max_requests,
+        help=f"open at once; more get status 429 (default: {Access.max_requests})",
     )  # fmt: skip
     parser.add_argument(
         "--timeout", metavar="SECONDS", type=shared.whole_number(1, 10**7),
@@ -66,7 +66,7 @@ def main(arguments: Sequence[str]) -> int:
         local = ipaddress.ip_address(host).is_loopback
         if not (local or key):
             remark("llmbus: there is no LLMBUS_API_KEY, so whoever reaches this port is served")
-        rules = Rules(key, flags.max_requests, flags.timeout, local_only=local and not key)
+        rules = Access(key, flags.max_requests, flags.timeout, local_only=local and not key)
         app = create_app(clients, rules, wait_for_worker=waits)
         config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=_DRAIN_SECONDS)
         place = f"[{host}]" if ":" in host else host

@@ -9,8 +9,8 @@ from llmbus.cli.arguments import from_environment
 from llmbus.client.asynchronous import DEFAULT_URL
 from llmbus.client.errors import bus_error
 from llmbus.concurrency import cancel_all
-from llmbus.connections import REDIS_ERRORS, connect
-from llmbus.keys import Keys
+from llmbus.redis.connections import REDIS_ERRORS, connect
+from llmbus.redis.keys import Keys
 from llmbus.settings import DEFAULT_QUEUE
 
 T = TypeVar("T")

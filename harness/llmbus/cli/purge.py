@@ -7,8 +7,8 @@ from llmbus.cli import arguments as shared
 from llmbus.cli.operating import on_queue
 from llmbus.cli.terminal import write
 from llmbus.client.status import read_status
-from llmbus.keys import Keys
-from llmbus.settings import Settings
+from llmbus.redis.keys import Keys
+from llmbus.settings import RedisSettings
 from llmbus.transport.purging import purge
 
 
@@ -22,8 +22,8 @@ def main(arguments: Sequence[str]) -> int:
     parser.add_argument("--all", action="store_true", help="end the running requests too")
     shared.add_flag(
         parser, "reply_ttl", metavar="SECONDS", type=shared.whole_number(1, 10**9),
-        default=Settings.reply_ttl,
-        help=f"how long their replies are kept (default: {Settings.reply_ttl})",
+        default=RedisSettings.reply_ttl,
+        help=f"how long their replies are kept (default: {RedisSettings.reply_ttl})",
     )  # fmt: skip
     shared.add_bus_flags(parser, channels=False)
     flags = parser.parse_args(arguments)

@@ -4,11 +4,11 @@ import asyncio
 import contextlib
 import os
 import secrets
-from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, Self, TypeVar, Unpack, overload
 
+from llmbus.client.batch.running import in_order
 from llmbus.client.conversations import AsyncConversation
 from llmbus.client.links import ChannelLink, Event, Link, QueueLink
 from llmbus.client.options import EmbedOptions, Input, Options, Outgoing, RankOptions, prepare
@@ -21,7 +21,6 @@ from llmbus.settings import DEFAULT_QUEUE
 
 DEFAULT_URL = "redis://localhost:6379/0"
 DEFAULT_TIMEOUT = 600.0
-LOOK_AHEAD = 4  # times `concurrency`: how far `map` runs ahead of a slow input
 _FAREWELL_SECONDS = 2.0  # for the last cancels to reach Redis
 
 Item = Input | Mapping[str, Any]  # for `map`: an input, or a request's own fields
@@ -138,19 +137,11 @@ class AsyncClient:
         self, items: Iterable[Item], /, *, concurrency: int = 64, **options: Unpack[Options]
     ) -> AsyncGenerator[Reply]:
         """Yields a reply for each item, in order. One that failed has `error`, and ends nothing."""
-        room = await self._open_room(concurrency)
-        window: deque[asyncio.Task[Reply]] = deque()
-        try:
-            for item in items:
-                window.append(asyncio.create_task(self._answer_item(item, options, room)))
-                while window and (len(window) >= LOOK_AHEAD * concurrency or window[0].done()):
-                    yield await window.popleft()
-            while window:
-                yield await window.popleft()
-        finally:
-            for task in window:
-                task.cancel()
-            await asyncio.gather(*window, return_exceptions=True)
+        await self._check_map(concurrency)
+        replies = in_order(items, partial(self._answer_item, options=options), concurrency)
+        async with contextlib.aclosing(replies):
+            async for reply in replies:
+                yield reply
 
     async def info(self) -> dict[str, Any]:
         """The model, back end, adapters and limits, from whichever worker answers."""
@@ -200,20 +191,18 @@ class AsyncClient:
     async def _ask(self, given: Input | None, fields: Mapping[str, Any]) -> Reply:
         return succeeded(await last(self._exchange(self._prepare(given, fields))))
 
-    async def _open_room(self, concurrency: int) -> asyncio.Semaphore:
+    async def _check_map(self, concurrency: int) -> None:
         if concurrency < 1:
             raise RequestError("bad_request", f"concurrency must be 1 or more, got {concurrency}")
         await self._link.check(needs_worker=self._needs_worker)
-        return asyncio.Semaphore(concurrency)
 
-    async def _answer_item(self, item: Item, options: Options, room: asyncio.Semaphore) -> Reply:
+    async def _answer_item(self, item: Item, options: Options) -> Reply:
         given, fields = (
             (None, {**options, **item}) if isinstance(item, Mapping) else (item, options)
         )
         try:
-            async with room:
-                # Checked once for all items, so that a long run outlasts a restart of its workers.
-                return await last(self._exchange(self._prepare(given, fields), checked=True))
+            # Checked once for all items, so that a long run outlasts a restart of its workers.
+            return await last(self._exchange(self._prepare(given, fields), checked=True))
         except RequestError as error:
             failure = Failure(error.code, error.message)
             return Reply(text="", error=failure, metadata=fields.get("metadata"))

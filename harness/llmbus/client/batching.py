@@ -4,7 +4,7 @@ import asyncio
 from dataclasses import dataclass
 from typing import Any
 
-from llmbus.connections import BLOCK_MS
+from llmbus.redis.connections import BLOCK_MS
 
 Entries = list[tuple[bytes, dict[bytes, bytes]]]
 

@@ -11,7 +11,8 @@ from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any, Generic, Self, TypeVar, Unpack, overload
 
-from llmbus.client.asynchronous import DEFAULT_TIMEOUT, LOOK_AHEAD, AsyncClient, Item
+from llmbus.client.asynchronous import DEFAULT_TIMEOUT, AsyncClient, Item
+from llmbus.client.batch.running import LOOK_AHEAD
 from llmbus.client.conversations import Conversation
 from llmbus.client.options import EmbedOptions, Input, Options, RankOptions
 from llmbus.client.status import Status
@@ -206,11 +207,16 @@ class Client:
         """Yields a reply for each item, in order. One that failed has `error`, and ends nothing."""
         # `items` is read in the caller's thread: it may block, or be a cursor tied to that thread.
         core = self._core
-        room = self._run(core._open_room(concurrency))
-        window: deque[_Pending[Reply]] = deque()
+        self._run(core._check_map(concurrency))
+        room, window = asyncio.Semaphore(concurrency), deque[_Pending[Reply]]()
+
+        async def in_turn(item: Item) -> Reply:
+            async with room:
+                return await core._answer_item(item, options)
+
         try:
             for item in items:
-                window.append(self._background.start(core._answer_item(item, options, room)))
+                window.append(self._background.start(in_turn(item)))
                 while window and (len(window) >= LOOK_AHEAD * concurrency or window[0].done()):
                     yield window.popleft().result()
             while window:

@@ -1,8 +1,6 @@
 """A conversation that keeps its history. A turn that fails or is cancelled leaves no trace."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import Any, Protocol, Unpack
 
 import msgspec
 
@@ -10,9 +8,17 @@ from llmbus.client.options import Input, Options, as_messages
 from llmbus.client.streams import AsyncStream, Stream
 from llmbus.protocol import Reply
 
-if TYPE_CHECKING:
-    from llmbus.client.asynchronous import AsyncClient
-    from llmbus.client.blocking import Client
+
+class _AsyncAsker(Protocol):
+    async def ask(self, given: Input, /, **options: Unpack[Options]) -> Reply: ...
+
+    def stream(self, given: Input, /, **options: Unpack[Options]) -> AsyncStream: ...
+
+
+class _Asker(Protocol):
+    def ask(self, given: Input, /, **options: Unpack[Options]) -> Reply: ...
+
+    def stream(self, given: Input, /, **options: Unpack[Options]) -> Stream: ...
 
 
 class _History:
@@ -40,7 +46,7 @@ class _History:
 
 
 class AsyncConversation(_History):
-    def __init__(self, client: AsyncClient, options: Options) -> None:
+    def __init__(self, client: _AsyncAsker, options: Options) -> None:
         super().__init__(options)
         self._client = client
 
@@ -56,7 +62,7 @@ class AsyncConversation(_History):
 
 
 class Conversation(_History):
-    def __init__(self, client: Client, options: Options) -> None:
+    def __init__(self, client: _Asker, options: Options) -> None:
         super().__init__(options)
         self._client = client
 

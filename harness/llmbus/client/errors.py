@@ -5,8 +5,8 @@ from typing import TypeVar
 
 from redis.exceptions import OutOfMemoryError
 
-from llmbus.connections import REDIS_ERRORS, refusal, without_secrets
 from llmbus.protocol import LlmbusError, Reply
+from llmbus.redis.connections import REDIS_ERRORS, refusal, twice, without_secrets
 
 T = TypeVar("T")
 
@@ -44,11 +44,7 @@ def bus_error(url: str, error: BaseException) -> BusError:
 
 
 async def promptly(url: str, command: Callable[[], Awaitable[T]]) -> T:
-    """Tries twice, since a pooled connection may have died while it lay idle."""
     try:
-        try:
-            return await command()
-        except REDIS_ERRORS:
-            return await command()
+        return await twice(command)
     except REDIS_ERRORS as error:
         raise bus_error(url, error) from None

@@ -15,9 +15,16 @@ from llmbus.client.errors import BusError, NoWorkerError, bus_error, is_out_of_m
 from llmbus.client.options import Outgoing
 from llmbus.client.records import Records
 from llmbus.client.status import Status, read_oldest_waiting, read_status
-from llmbus.connections import REDIS_ERRORS, SOCKET_TIMEOUT, connect, refusal, without_secrets
-from llmbus.keys import Keys
 from llmbus.protocol import Chunk, LlmbusError, Reply, RequestError
+from llmbus.redis.connections import (
+    REDIS_ERRORS,
+    SOCKET_TIMEOUT,
+    connect,
+    next_message,
+    refusal,
+    without_secrets,
+)
+from llmbus.redis.keys import Keys
 
 log = logging.getLogger(__name__)
 
@@ -280,11 +287,8 @@ class ChannelLink:
         problem = BusError("the link to Redis broke, and channels keep no replies; ask again")
         try:
             while True:
-                message = await subscription.get_message(timeout=SOCKET_TIMEOUT)
-                if message is None:
-                    await subscription.ping()
-                    message = await subscription.get_message(timeout=SOCKET_TIMEOUT)
-                if message is None or message["type"] == "subscribe":  # dead, or made anew
+                message = await next_message(subscription, SOCKET_TIMEOUT, spells=2)
+                if message["type"] == "subscribe":  # the link was made anew
                     break
                 if message["type"] == "message":
                     event = _decode(message["data"])

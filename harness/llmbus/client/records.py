@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from llmbus.client.errors import promptly
-from llmbus.keys import Keys
+from llmbus.redis.keys import Keys
 
 T = TypeVar("T")
 

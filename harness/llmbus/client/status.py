@@ -7,9 +7,9 @@ import msgspec
 from msgspec import Struct, field
 from redis.exceptions import NoPermissionError, ResponseError
 
-from llmbus.connections import server_time
-from llmbus.keys import GROUP, Keys
 from llmbus.protocol import read_request
+from llmbus.redis.connections import server_time
+from llmbus.redis.keys import GROUP, Keys
 
 _MOST_RUNNING = 100_000
 _PAGE = 16  # entries, which come with their bodies
@@ -24,7 +24,7 @@ class WorkerStatus(Struct, kw_only=True):
     fingerprint: str = ""
     backend: str = ""
     tasks: list[str] = field(default_factory=lambda: ["generate", "score", "tokenize"])
-    labels: list[str] = []
+    plugins: list[str] = []
     reasoning_markers: list[str] | None = None
     adapters: list[str] = []
     limits: dict[str, Any] = {}

@@ -11,7 +11,7 @@ from llmbus.protocol import Chunk, LlmbusError, Reply, RequestError
 T = TypeVar("T")
 
 
-class Runner(Protocol):
+class RunToEnd(Protocol):
     def __call__(self, work: Coroutine[Any, Any, T], /) -> T: ...
 
 
@@ -43,12 +43,14 @@ async def _always_in_pieces(events: AsyncGenerator[Chunk | Reply]) -> AsyncGener
 
 def pieces_of(reply: Reply) -> list[Chunk]:
     pieces: list[Chunk] = []
+    thought = reply.usage.reasoning_tokens if reply.usage and not reply.outputs else 0
     for number, output in enumerate(reply.outputs or [reply]):
         piece = partial(Chunk, id=reply.id, index=number if reply.outputs else None)
         if output.reasoning:
             pieces.append(piece(delta="", reasoning=output.reasoning, seq=len(pieces)))
         if output.text:
-            pieces.append(piece(delta=output.text, seq=len(pieces), logprobs=output.logprobs))
+            scores = output.logprobs and output.logprobs[thought:]
+            pieces.append(piece(delta=output.text, seq=len(pieces), logprobs=scores))
     return pieces
 
 
@@ -106,7 +108,7 @@ class AsyncStream:
 class Stream:
     """`AsyncStream`, for code that blocks."""
 
-    def __init__(self, inner: AsyncStream, run: Runner) -> None:
+    def __init__(self, inner: AsyncStream, run: RunToEnd) -> None:
         self.id = inner.id
         self._inner = inner
         self._run = run

@@ -3,7 +3,6 @@
 import math
 import time
 from bisect import insort
-from collections import Counter
 from collections.abc import Callable, Container
 from dataclasses import dataclass, replace
 from itertools import count
@@ -13,9 +12,11 @@ from llmbus.engine.jobs import Job
 from llmbus.engine.pacing import Pacer, Room
 from llmbus.engine.pages import PageTable
 from llmbus.engine.sequences import Sequence
+from llmbus.engine.shares import Shares
 from llmbus.engine.snapshots import Snapshots
 from llmbus.engine.states import StateTable
 from llmbus.engine.windows import WindowTable
+from llmbus.protocol.requests import BACKGROUND
 
 _STEPS_TO_RECOVER = 32  # after which a budget that was halved for lack of memory is doubled
 
@@ -29,26 +30,7 @@ class Budget:
     free_rows: int = 0  # a step of this many costs little more than one; 0 for no drafts
     step_seconds: float = 0.0  # how long further tokens may make a step that streams wait for
     scored_rows: int | None = None  # of texts being scored, each of which has its logits
-
-
-class _Shares:
-    """Keeps a request of many jobs from lengthening the steps that another request waits for.
-
-    It has as many rows as the smallest other request that is streaming has jobs, and a few more.
-    """
-
-    def __init__(self, streaming: dict[str | int, int], spare: int) -> None:
-        self._smallest = sorted(streaming.items(), key=lambda pair: pair[1])[:2]
-        self._spare = spare
-        self._granted: Counter[str | int] = Counter()
-
-    def grant(self, sequence: Sequence, rows: int) -> int:
-        """A first job gets what it would get as a request of its own."""
-        request = sequence.request
-        if sequence.place and (others := [n for other, n in self._smallest if other != request]):
-            rows = max(0, min(rows, others[0] + self._spare - self._granted[request]))
-        self._granted[request] += rows
-        return rows
+    background_tokens: int = 1 << 30  # a step of such work alone, which a newcomer must wait out
 
 
 class Scheduler:
@@ -205,13 +187,14 @@ class Scheduler:
         self.running.sort(key=_rank)
         self.waiting.sort(key=_rank)
 
-    def _shares(self, active: list[Sequence]) -> _Shares:
-        streaming = {
-            s.request: len(self._requests[s.request])
-            for s in active
-            if s.inputs - s.computed == 1 and s.job.score_from is None
-        }
-        return _Shares(streaming, self.budget.tokens_beside_streams)
+    def _shares(self, active: list[Sequence]) -> Shares:
+        streams = [s for s in active if s.inputs - s.computed == 1 and s.job.score_from is None]
+        streaming = {s.request: len(self._requests[s.request]) for s in streams}
+        budget, foreground = self.budget, [s for s in active if s.job.priority > BACKGROUND]
+        background = budget.tokens_beside_streams if foreground else budget.background_tokens
+        if any(s.slice_began is None for s in foreground):  # it waits for its first token
+            background = 0
+        return Shares(streaming, budget.tokens_beside_streams, background)
 
     def _room(self, beside: list[Span]) -> Room:
         budget = self.budget
@@ -221,7 +204,7 @@ class Scheduler:
         least = min(max(budget.tokens_beside_streams, len(beside)), budget.tokens)
         return self._pacer.room(budget.step_seconds, beside, least=least, most=budget.tokens)
 
-    def _chunks(self, active: list[Sequence], room: Room, shares: _Shares) -> list[Span]:
+    def _chunks(self, active: list[Sequence], room: Room, shares: Shares) -> list[Span]:
         """Of prompts, by rank, until the step is full."""
         # Of prompts that go on alike, one computes the page and the rest find it cached.
         alike: dict[object, list[Sequence]] = {}

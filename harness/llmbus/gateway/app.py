@@ -1,5 +1,6 @@
 """The routes."""
 
+import asyncio
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager
@@ -14,12 +15,17 @@ from starlette.responses import Response
 
 from llmbus.client import LlmbusError
 from llmbus.client.relay import Relay
+from llmbus.concurrency import cancel_all
 from llmbus.gateway import responses
+from llmbus.gateway.batches.files import Files
+from llmbus.gateway.batches.routes import BatchRoutes
+from llmbus.gateway.batches.running import BatchService
+from llmbus.gateway.batches.store import Batches
 from llmbus.gateway.bodies import Body, Json
 from llmbus.gateway.caller import Caller, Endpoint, Events
 from llmbus.gateway.endpoints import ENDPOINTS
-from llmbus.gateway.errors import ApiError, as_api_error, json_response, shape_for
-from llmbus.gateway.guard import Guard, Rules
+from llmbus.gateway.errors import ApiError, as_api_error, bad_request, json_response, shape_for
+from llmbus.gateway.guard import Access, Guard
 from llmbus.gateway.metrics import metrics_page
 from llmbus.gateway.models import Models, Route
 from llmbus.gateway.page import page
@@ -29,10 +35,13 @@ Handler = Callable[[Request], Awaitable[Json | Events | Response]]
 
 
 def create_app(
-    clients: Mapping[str, Relay], rules: Rules, *, wait_for_worker: bool = False
+    clients: Mapping[str, Relay], rules: Access, *, wait_for_worker: bool = False
 ) -> Starlette:
     """`clients` has one for each queue, by name. The app closes them when it stops."""
     models = Models(clients, wait_for_worker=wait_for_worker)
+    records = next(iter(clients.values())).records
+    batches, files = Batches(records), Files(records)
+    bulk = BatchRoutes(batches, files)
     started = int(time.time())
 
     def record(route: Route) -> Json:
@@ -48,8 +57,11 @@ def create_app(
         return {"id": route.name, "object": "model", "created": started, **ours, **theirs}
 
     async def list_models(_: Request) -> Json:
-        records = list(map(record, await models.listed()))
-        return {"object": "list", "data": records, "has_more": False}
+        return {
+            "object": "list",
+            "data": list(map(record, await models.listed())),
+            "has_more": False,
+        }
 
     async def one_model(request: Request) -> Json:
         return record(await models.find(request.path_params["name"]))
@@ -76,7 +88,9 @@ def create_app(
 
     @asynccontextmanager
     async def lifespan(_: Starlette) -> AsyncIterator[None]:
+        working = asyncio.create_task(BatchService(models, batches, files).run())
         yield
+        await cancel_all([working])
         for client in clients.values():
             await client.aclose()
 
@@ -89,6 +103,15 @@ def create_app(
                 lambda request: responses.cancel(models, request.path_params["id"]),
                 "POST",
             ),
+            _route("/v1/files", bulk.upload, "POST"),
+            _route("/v1/files", bulk.files),
+            _route("/v1/files/{id}", bulk.file),
+            _route("/v1/files/{id}", bulk.delete, "DELETE"),
+            _route("/v1/files/{id}/content", bulk.content),
+            _route("/v1/batches", bulk.create, "POST"),
+            _route("/v1/batches", bulk.batches),
+            _route("/v1/batches/{id}", bulk.batch),
+            _route("/v1/batches/{id}/cancel", bulk.cancel, "POST"),
             _route("/v1/models", list_models),
             _route("/v1/models/{name:path}", one_model),
             _route("/status", status),
@@ -127,7 +150,9 @@ async def _failure(request: Request, error: Exception) -> Response:
         request.scope["path"],
         ApiError(500, "internal", "the gateway failed; see its log"),
     )
-    if isinstance(error, HTTPException):
+    if isinstance(error, HTTPException) and error.status_code == 400:  # a form that cannot be read
+        failure = bad_request(error.detail)
+    elif isinstance(error, HTTPException):
         problem = f"{error.detail}: {request.method} {path}; the API is under /v1"
         failure = ApiError(error.status_code, "unknown_url", problem)
     elif isinstance(error, LlmbusError):

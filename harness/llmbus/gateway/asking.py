@@ -1,6 +1,6 @@
 """The parts of a worker's request that several APIs have, each in its own words."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 from llmbus.gateway.bodies import Body, Json, checked, present
@@ -69,6 +69,8 @@ def text_of(name: str, content: object) -> str:
                 texts.append(text)
             case {"text": str(text)} if part.get("type", "text") in _TEXT_PARTS:
                 texts.append(text)
+            case {"type": "text", **rest} if not rest:
+                texts.append("")
             case {"type": str(kind)} if kind not in _TEXT_PARTS:
                 raise unsupported(f"{name} holds {shorten(kind)}, and only text can be read", name)
             case _:
@@ -95,38 +97,52 @@ def offer(tools: Iterable[Json], choice: object) -> Json:
             "tools": list(allowed),
             **rest,
         }:
-            names = [_name_of(each) for each in checked("tool_choice", allowed, list[Json])]
-            tools, choice = _only(tools, names), rest.get("mode")
+            names = set(map(_name_of, checked("tool_choice", allowed, list[Json])))
+            tools, choice = [each for each in tools if _name_of(each) in names], rest.get("mode")
         case dict():
             choice = {"type": "function", "function": {"name": _name_of(choice)}}
     return {"tools": tools or None, "tool_choice": choice}
 
 
-def call(call_id: object, name: object, arguments: object) -> Json:
-    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+class Conversation:
+    """Collects the blocks or items of an API that has several for one message."""
+
+    def __init__(self, earlier: Iterable[Json] = ()) -> None:
+        self._messages = list(earlier)
+        self._open: dict[str, list[Any]] = {}  # the pieces of the message that may yet grow
+        self._role: object = None
+
+    def add(self, role: object, field: str, piece: object) -> None:
+        """To the last message, if that has this role and has not been ended."""
+        if role != self._role:
+            self.end_message()
+        self._role = role
+        self._open.setdefault(field, []).append(piece)
+
+    def add_call(self, call_id: object, name: object, arguments: object) -> None:
+        function = {"name": name, "arguments": arguments}
+        self.add(
+            "assistant", "tool_calls", {"id": call_id, "type": "function", "function": function}
+        )
+
+    def add_result(self, call_id: object, text: str) -> None:
+        self.end_message()
+        self._messages.append({"role": "tool", "tool_call_id": call_id, "content": text})
+
+    def end_message(self) -> None:
+        if self._open:
+            message = {"role": self._role, "content": ""}
+            for field, pieces in self._open.items():
+                message[field] = (
+                    pieces if field == "tool_calls" else "\n".join(filter(None, pieces))
+                )
+            self._messages.append(message)
+        self._open = {}
+
+    def messages(self) -> list[Json]:
+        self.end_message()
+        return self._messages
 
 
-def result(call_id: object, text: str) -> Json:
-    return {"role": "tool", "tool_call_id": call_id, "content": text}
-
-
-def add_to_turn(
-    messages: list[Json], *, reasoning: str = "", text: str = "", calls: Sequence[Json] = ()
-) -> None:
-    """The pieces of an assistant's turn are one message."""
-    last = messages[-1] if messages and messages[-1]["role"] == "assistant" else None
-    if last is None:
-        messages.append(last := {"role": "assistant", "content": ""})
-    for name, more in ("reasoning_content", reasoning), ("content", text):
-        if more:
-            last[name] = "\n".join(filter(None, [last.get(name), more]))
-    if calls:
-        last.setdefault("tool_calls", []).extend(calls)
-
-
-def _name_of(named: Json) -> Any:
-    return tool(named)["function"].get("name")
-
-
-def _only(tools: list[Json], names: Collection[Any]) -> list[Json]:
-    return [each for each in tools if each["function"].get("name") in names]
+def _name_of(named: Json) -> str:
+    return str(tool(named)["function"].get("name"))

@@ -3,7 +3,11 @@
 import json
 from typing import Any
 
+from msgspec import Raw
+
 from llmbus.gateway.errors import bad_request, unsupported
+from llmbus.protocol.reading import check_size
+from llmbus.protocol.requests import MAX_CONTAINERS
 from llmbus.protocol.values import check, shorten
 
 Json = dict[str, Any]
@@ -25,6 +29,8 @@ class Body:
 
     @classmethod
     def read(cls, data: bytes) -> "Body":
+        if len(data) > MAX_CONTAINERS:
+            check_size([Raw(data)], "in its body")
         try:
             return cls(json.loads(data, strict=False))
         except (ValueError, RecursionError) as error:

@@ -54,7 +54,7 @@ def _read(body: Body) -> _Asked:
     own = {
         "messages": messages,
         "n": body.take("n", int, 1),
-        "max_tokens": body.take("max_completion_tokens", int, body.take("max_tokens", int)),
+        "max_tokens": body.take("max_completion_tokens", int, body.take("max_tokens", Any)),
         "logprobs": alternatives if logprobs else None,
         "json_schema": asking.schema_of("response_format", body.take("response_format", Json)),
         **asking.offer(tools, body.take("tool_choice", Any, body.take("function_call", Any))),

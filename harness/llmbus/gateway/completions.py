@@ -14,6 +14,7 @@ from llmbus.gateway.caller import Caller, Events
 from llmbus.gateway.errors import bad_request, unsupported
 from llmbus.gateway.models import Route
 from llmbus.protocol.replies import Generated, TokenLogprob, Usage
+from llmbus.protocol.requests import MAX_OUTPUTS
 
 MAX_PROMPTS = 256
 _LEGACY_MAX_TOKENS = 16
@@ -113,7 +114,7 @@ class _Completer:
         """With a reply, there is nothing to generate."""
         echo = await self._echo(_part(number), prompt) if self.echoes else _Echo()
         count, scores = self.fields["n"], "logprobs" in self.fields
-        indices = range(number * count, (number + 1) * count)[:32]  # a worker refuses more
+        indices = range(number * count, (number + 1) * count)[:MAX_OUTPUTS]  # a worker refuses more
         alone = Reply(text="", finish_reason="length", usage=Usage(echo.count, 0, 0))
         choices = [_Choice(index, echo, has_logprobs=scores) for index in indices]
         return choices, None if self.fields["max_tokens"] else alone

@@ -6,21 +6,22 @@ import ipaddress
 from dataclasses import dataclass
 
 from starlette.datastructures import Headers
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from llmbus.client.asynchronous import DEFAULT_TIMEOUT
+from llmbus.gateway.batches.files import MAX_FILE_BYTES
 from llmbus.gateway.errors import ApiError
 from llmbus.protocol.requests import MAX_MESSAGE_BYTES
 
 _OPEN_PATHS = ("/", "/health")  # they hold nothing private
 _SPARE_FOR_METRICS = 16  # requests; they matter most when the gateway is full
-_UPLOAD_SECONDS = 60
+_UPLOAD_SECONDS, _FILE_SECONDS = 60, 1800
 _STUCK_SECONDS = 1  # of one write, once the timeout has passed
 
 
 @dataclass(frozen=True)
-class Rules:
+class Access:
     api_key: str | None = None
     max_requests: int = 1000
     timeout: float = DEFAULT_TIMEOUT
@@ -28,7 +29,7 @@ class Rules:
 
 
 class Guard:
-    def __init__(self, app: ASGIApp, rules: Rules) -> None:
+    def __init__(self, app: ASGIApp, rules: Access) -> None:
         self._app = app
         self._rules = rules
         self._open = 0
@@ -39,11 +40,13 @@ class Guard:
         self._open += 1
         try:
             self._admit(Headers(scope=scope), scope["path"])
-            await self._serve(scope, await _read_body(Request(scope, receive)), receive, send)
+            if (scope["method"], scope["path"]) == ("POST", "/v1/files"):  # too large to hold
+                await self._app(scope, _limited(receive, MAX_FILE_BYTES, _FILE_SECONDS), send)
+            else:
+                request = Request(scope, _limited(receive, MAX_MESSAGE_BYTES, _UPLOAD_SECONDS))
+                await self._serve(scope, await request.body(), receive, send)
         except ApiError as error:
             await error.response(scope["path"])(scope, receive, send)
-        except ClientDisconnect:
-            pass
         finally:
             self._open -= 1
         return None
@@ -99,18 +102,23 @@ class Guard:
             handler.result()
 
 
-async def _read_body(request: Request) -> bytes:
-    body = bytearray()
-    try:
-        async with asyncio.timeout(_UPLOAD_SECONDS):
-            async for part in request.stream():
-                if len(body) + len(part) > MAX_MESSAGE_BYTES:
-                    problem = f"the body is over {MAX_MESSAGE_BYTES:,} bytes; send less text"
-                    raise ApiError(413, "too_large", problem)
-                body += part
-    except TimeoutError:
-        raise ApiError(408, "timeout", f"the body took over {_UPLOAD_SECONDS} s to come") from None
-    return bytes(body)
+def _limited(receive: Receive, most_bytes: int, seconds: int) -> Receive:
+    deadline, size = asyncio.get_running_loop().time() + seconds, 0
+
+    async def within_limits() -> Message:
+        nonlocal size
+        try:
+            async with asyncio.timeout_at(deadline):
+                message = await receive()
+        except TimeoutError:
+            raise ApiError(408, "timeout", f"the body took over {seconds} s to come") from None
+        if message["type"] == "http.disconnect":
+            raise ApiError(400, "bad_request", "the connection closed before the body had come")
+        if (size := size + len(message.get("body", b""))) > most_bytes:
+            raise ApiError(413, "too_large", f"the body is over {most_bytes:,} bytes; send less")
+        return message
+
+    return within_limits
 
 
 def _is_local(host: str) -> bool:

@@ -43,9 +43,9 @@ async def count_tokens(body: Body, caller: Caller) -> Json:
 
 def _read(body: Body) -> tuple[Json, Blocks]:
     system = asking.text_of("system", body.take("system", Any))
-    messages = [{"role": "system", "content": system}] if system else []
+    conversation = asking.Conversation([{"role": "system", "content": system}] if system else [])
     for message in body.require("messages", list[Json]):
-        _add_message(messages, message.get("role"), message.get("content"))
+        _add_message(conversation, message.get("role"), message.get("content"))
 
     declared = body.take("tools", list[Json], [])
     own_tools = (
@@ -56,7 +56,7 @@ def _read(body: Body) -> tuple[Json, Blocks]:
         "format", config.get("format") or body.take("output_format", Json), Json | None
     )
     own = {
-        "messages": messages,
+        "messages": conversation.messages(),
         "max_tokens": body.take("max_tokens", int),
         "stop": body.take("stop_sequences", list[str]) or None,
         "json_schema": asking.schema_of("output_config.format", format),
@@ -70,27 +70,22 @@ def _read(body: Body) -> tuple[Json, Blocks]:
     return defaults | asking.options(body, own), blocks
 
 
-def _add_message(messages: list[Json], role: object, content: object) -> None:
+def _add_message(conversation: asking.Conversation, role: object, content: object) -> None:
     blocks: list[Any] = content if isinstance(content, list) and content else [content or ""]
-    for number, block in enumerate(blocks):
-        match role, block:
-            case "assistant", {"type": "thinking", "thinking": str(thought)}:
-                asking.add_to_turn(messages, reasoning=thought)
-            case "assistant", {"type": "redacted_thinking"}:
+    for block in blocks:
+        match block:
+            case {"type": "thinking", "thinking": str(thought)}:
+                conversation.add(role, "reasoning_content", thought)
+            case {"type": "redacted_thinking"}:
                 pass  # only its maker can read it
-            case "assistant", {"type": "tool_use"}:
-                made = asking.call(block.get("id"), block.get("name"), block.get("input"))
-                asking.add_to_turn(messages, calls=[made])
-            case "assistant", _:
-                asking.add_to_turn(messages, text=asking.text_of("messages", [block]))
-            case _, {"type": "tool_result"}:
+            case {"type": "tool_use"}:
+                conversation.add_call(block.get("id"), block.get("name"), block.get("input"))
+            case {"type": "tool_result"}:
                 text = asking.text_of("a tool_result", block.get("content"))
                 text = f"Error: {text}" if block.get("is_error") else text
-                messages.append(asking.result(block.get("tool_use_id"), text))
-            case _ if number and messages[-1]["role"] == role:
-                messages[-1]["content"] += "\n" + asking.text_of("messages", [block])
+                conversation.add_result(block.get("tool_use_id"), text)
             case _:
-                messages.append({"role": role, "content": asking.text_of("messages", [block])})
+                conversation.add(role, "content", asking.text_of("messages", [block]))
 
 
 def _choice(choice: Json) -> object:

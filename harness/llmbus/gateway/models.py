@@ -10,7 +10,7 @@ from llmbus.client.relay import Relay
 from llmbus.client.status import WorkerStatus
 from llmbus.gateway.errors import ApiError
 from llmbus.protocol.values import shorten
-from llmbus.settings import Settings
+from llmbus.settings import RedisSettings
 
 _FRESH_SECONDS = 1.0
 
@@ -69,7 +69,7 @@ class Models:
         for status in sorted(statuses, key=lambda each: not (each.workers or self._waits)):
             queue = status.queue  # which stands for the model, if it has never had a worker
             workers = status.workers or [status.last_worker or WorkerStatus(name="", model=queue)]
-            ttl = min(each.limits.get("reply_ttl", Settings.reply_ttl) for each in workers)
+            ttl = min(each.limits.get("reply_ttl", RedisSettings.reply_ttl) for each in workers)
             is_served = self._waits or bool(status.workers)
             route = Route(workers[0].model, self.clients[queue], workers[0].tasks, ttl, is_served)
             self._add(route, alias=queue)

@@ -29,7 +29,7 @@ from llmbus.kernels.operations import (
     Remembering,
     Router,
 )
-from llmbus.kernels.paged_attention import PagedCache, Plan
+from llmbus.kernels.paged_attention import AttentionPlan, PagedCache
 
 _OUTPUTS_AT_ONCE = 1024  # of a matrix of integers, widened to floats
 _ACTIVATIONS: Mapping[Activation, Callable[[Tensor], Tensor]] = {
@@ -67,12 +67,12 @@ class Rows:
     batch: Batch
 
     @cached_property
-    def plan(self) -> Plan:
-        return Plan(self.batch)
+    def plan(self) -> AttentionPlan:
+        return AttentionPlan(self.batch)
 
     @cached_property
-    def window_plan(self) -> Plan:
-        return Plan(self.batch.windowed)
+    def window_plan(self) -> AttentionPlan:
+        return AttentionPlan(self.batch.windowed)
 
 
 class TorchKernels:
@@ -266,7 +266,7 @@ def _route(op: Router, logits: Tensor) -> Tensor:
 
 
 def _attend(
-    op: Attention, cache: PagedCache, plan: Plan, x: Tensor, rotation: Tensor | None
+    op: Attention, cache: PagedCache, plan: AttentionPlan, x: Tensor, rotation: Tensor | None
 ) -> Tensor:
     heads = x.view(len(x), -1, op.head_dim)
     queries, rest = heads.tensor_split([op.heads * (1 + op.gated)], dim=1)

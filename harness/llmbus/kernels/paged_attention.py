@@ -45,7 +45,7 @@ class _Group:
         return (indices <= own) & (indices > own - self.window) if self.window else indices <= own
 
 
-class Plan:
+class AttentionPlan:
     """Where a step's rows go in the cache and what they see. Made once, used by every layer."""
 
     def __init__(self, batch: Batch) -> None:
@@ -104,14 +104,14 @@ class PagedCache:
         slots = 0 if key.is_cpu else self._most_slots
         self.keys, self.values = (each.new_empty(slots, *each.shape[1:]) for each in (key, value))
 
-    def write(self, plan: Plan, key: Tensor, value: Tensor) -> None:
+    def write(self, plan: AttentionPlan, key: Tensor, value: Tensor) -> None:
         self._grow(plan.slots_needed)
         self.keys.index_copy_(0, plan.new_slots(key.device), key)
         self.values.index_copy_(0, plan.new_slots(key.device), value)
 
     def attend(
         self,
-        plan: Plan,
+        plan: AttentionPlan,
         query: Tensor,  # [rows, heads, dim]
         scale: float,
         window: int | None = None,

@@ -1,6 +1,6 @@
 """The wire format: requests, replies and errors."""
 
-from llmbus.protocol.errors import ErrorCode, LlmbusError, RequestError, StartupError
+from llmbus.protocol.errors import ErrorCode, LlmbusError, LoadError, RequestError, StartupError
 from llmbus.protocol.reading import Incoming, read_request
 from llmbus.protocol.replies import Chunk, Reply
 from llmbus.protocol.requests import Message, Request
@@ -10,6 +10,7 @@ __all__ = [
     "ErrorCode",
     "Incoming",
     "LlmbusError",
+    "LoadError",
     "Message",
     "Reply",
     "Request",

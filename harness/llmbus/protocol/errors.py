@@ -31,3 +31,7 @@ class RequestError(LlmbusError):
 
 class StartupError(LlmbusError):
     """A process cannot start, or go on, as it is configured."""
+
+
+class LoadError(StartupError):
+    """A model or an adapter cannot be loaded. One that a request names fails only that request."""

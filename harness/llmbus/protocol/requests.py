@@ -13,12 +13,15 @@ MAX_STRINGS = 500_000
 MAX_ID_LENGTH = 256
 MAX_VARIABLES_BYTES = 256 << 10
 MAX_INPUTS = 8192
+MAX_OUTPUTS = 32
+MAX_SECONDS = 10**7
+BACKGROUND = -1000  # at this priority or below, work keeps out of the way of all other
 NO_SUCH_TOOL = "there is no such tool"
 
 Name = Annotated[str, Meta(min_length=1, max_length=MAX_ID_LENGTH)]
 Count = Annotated[int, Meta(ge=0, le=10**9)]
 Positive = Annotated[int, Meta(ge=1, le=10**9)]
-Seconds = Annotated[float, Meta(gt=0, le=10**7)]
+Seconds = Annotated[float, Meta(gt=0, le=MAX_SECONDS)]
 Temperature = Annotated[float, Meta(ge=0, le=1000)]
 TopK = Annotated[int, Meta(ge=-1, le=10**9)]  # 0 is off; so is -1, as other servers spell it
 Probability = Annotated[float, Meta(ge=0, le=1)]
@@ -27,7 +30,7 @@ Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Seed = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
 StopWord = Annotated[str, Meta(min_length=1, max_length=256)]
 Bias = Annotated[float, Meta(ge=-100, le=100)]
-Width = Annotated[int, Meta(ge=1, le=32)]
+Width = Annotated[int, Meta(ge=1, le=MAX_OUTPUTS)]
 Texts = Annotated[list[Annotated[str, Meta(min_length=1)]], Meta(min_length=1, max_length=1024)]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 ConstraintKind = Literal["json_schema", "regex", "choices", "grammar"]

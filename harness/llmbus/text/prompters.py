@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from llmbus.protocol import Request, RequestError, StartupError
-from llmbus.settings import Settings
+from llmbus.settings import TextSettings
 from llmbus.text.codec import Tokenizer
 from llmbus.text.compat.catalog import Catalog, built_in, fill
 from llmbus.text.compat.formats import NamedFormat, RawFormat
@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 class Prompters:
     def __init__(
         self,
-        settings: Settings,
+        settings: TextSettings,
         catalog: Catalog,
         tokenizer: Tokenizer,
         response_template: Any = None,
@@ -80,7 +80,7 @@ class Prompters:
             raise StartupError(f"{error}; name a format with --prompt-template") from None
 
 
-def _say_if_reworded(settings: Settings, catalog: Catalog, *, has_system: bool) -> None:
+def _say_if_reworded(settings: TextSettings, catalog: Catalog, *, has_system: bool) -> None:
     name, system_name = settings.prompt_template, settings.system_template
     reworded = []
     if has_system and name in catalog.prompt and catalog.prompt_template(name).reworded:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from llmbus.protocol.requests import ToolOutcome
-from llmbus.settings import Settings
+from llmbus.settings import ToolSettings
 from llmbus.tools.plugins import Plugin
 from llmbus.tools.processes import Died, Processes
 
@@ -13,12 +13,14 @@ MOST_PROCESSES = 4
 
 
 class ToolPool:
-    def __init__(self, plugins: Mapping[str, Plugin], settings: Settings) -> None:
+    def __init__(
+        self, plugins: Mapping[str, Plugin], settings: ToolSettings, secret: str | None
+    ) -> None:
         self.plugins = plugins
         self._seconds = settings.tool_timeout
         arguments = [str(settings.tool_memory), str(self._seconds)]
         arguments += [plugin.target for plugin in plugins.values()]
-        self._processes = Processes("llmbus.tools.child", arguments, MOST_PROCESSES, settings)
+        self._processes = Processes("llmbus.tools.child", arguments, MOST_PROCESSES, secret)
 
     async def call(self, name: str, arguments: Mapping[str, Any]) -> ToolOutcome:
         line = json.dumps({"target": self.plugins[name].target, "arguments": arguments})

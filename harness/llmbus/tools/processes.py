@@ -8,8 +8,6 @@ import sys
 from asyncio.subprocess import PIPE, Process
 from collections.abc import Sequence
 
-from llmbus.settings import Settings
-
 _START_SECONDS = 60
 _LINE_BYTES = 16 << 20
 
@@ -24,11 +22,11 @@ class NotStarted(Died):
 
 class Processes:
     def __init__(
-        self, module: str, arguments: Sequence[str], most: int, settings: Settings
+        self, module: str, arguments: Sequence[str], most: int, secret: str | None
     ) -> None:
-        """`module` serves with `tools.serving.serve`."""
+        """`module` serves with `tools.serving.serve`. It gets no variable that holds `secret`."""
         self._command = (sys.executable, "-P", "-m", module, *arguments)
-        self._password = settings.redis_password
+        self._secret = secret
         self._idle: list[Process] = []
         self._slots = asyncio.Semaphore(most)
 
@@ -57,7 +55,7 @@ class Processes:
         environment = {
             name: value
             for name, value in os.environ.items()
-            if not name.startswith("LLMBUS_REDIS") and value != self._password
+            if not name.startswith("LLMBUS_REDIS") and value != self._secret
         }
         return await asyncio.create_subprocess_exec(
             *self._command,

@@ -3,9 +3,9 @@
 from collections.abc import AsyncIterator
 from typing import Any, NamedTuple
 
-from llmbus.connections import server_time
-from llmbus.keys import Keys
 from llmbus.protocol import LlmbusError, read_request
+from llmbus.redis.connections import server_time
+from llmbus.redis.keys import Keys
 
 _PAGE = 16  # each can have 4 MiB
 # Atomic, so that two operators cannot both send it, and a crash cannot lose it.

@@ -10,7 +10,7 @@ import msgspec
 
 from llmbus.protocol import Chunk, Incoming, Reply, RequestError
 from llmbus.protocol.replies import MAX_PUBLISHED_BYTES, Failure
-from llmbus.settings import Settings
+from llmbus.settings import RedisSettings
 from llmbus.transport.exchange import BATCH, BATCH_BYTES
 
 T = TypeVar("T")
@@ -105,7 +105,9 @@ Serve = Callable[[Delivery], Coroutine[Any, Any, None]]
 class Room:
     """The deliveries being served. Urgent ones may crowd in; the scheduler then makes way."""
 
-    def __init__(self, serve: Serve, settings: Settings, on_vacancy: Callable[[], None]) -> None:
+    def __init__(
+        self, serve: Serve, settings: RedisSettings, on_vacancy: Callable[[], None]
+    ) -> None:
         self._serve = serve
         self._on_vacancy = on_vacancy
         self._capacity = settings.max_batch * (_TAKING_TURNS if settings.time_slice else 1)

@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 import msgspec
 
-from llmbus.keys import FORMAT
 from llmbus.protocol import Chunk, Incoming, Request, RequestError, read_request
 from llmbus.protocol.reading import too_large
 from llmbus.protocol.replies import MAX_REPLY_BYTES
 from llmbus.protocol.requests import MAX_MESSAGE_BYTES
 from llmbus.protocol.splitting import END_BYTES
+from llmbus.redis.keys import FORMAT
 from llmbus.transport.delivery import Delivery, Otherwise, failed, is_quick, overloaded
 from llmbus.transport.exchange import Arrival, Entry, Outcome, Taken, Write
 

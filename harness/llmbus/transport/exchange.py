@@ -10,9 +10,9 @@ import msgspec
 from msgspec import Struct
 from redis.exceptions import NoScriptError
 
-from llmbus.keys import FORMAT, GROUP, Keys
 from llmbus.protocol import StartupError
 from llmbus.protocol.requests import MAX_MESSAGE_BYTES
+from llmbus.redis.keys import FORMAT, GROUP, Keys
 
 # Of each kind of item in one call, so that no call holds Redis up or outlasts the socket timeout.
 BATCH = 256
@@ -84,7 +84,7 @@ class Purge(Struct):
     running: bool  # also takes what workers hold away from them
 
 
-class Call(Struct, kw_only=True):
+class ExchangeCall(Struct, kw_only=True):
     worker: str
     number: int
     last_answered: int
@@ -160,7 +160,7 @@ class Exchange:
         self._source = (resources.files(__package__) / "exchange.lua").read_bytes()
         self._digest = hashlib.sha1(self._source, usedforsecurity=False).hexdigest()
 
-    async def __call__(self, call: Call, parts: Sequence[bytes]) -> Answer:
+    async def __call__(self, call: ExchangeCall, parts: Sequence[bytes]) -> Answer:
         """`parts` are those of the writes, and then the requests to add."""
         arguments = (1, self._keys.requests, msgspec.json.encode(call), self._key_names, *parts)
         try:

@@ -9,7 +9,7 @@ from typing import Any
 
 from redis.exceptions import NoPermissionError
 
-from llmbus.connections import REDIS_ERRORS, RESUBSCRIBE_SECONDS, Patience, refuses_size
+from llmbus.redis.connections import REDIS_ERRORS, RESUBSCRIBE_SECONDS, Backoff, refuses_size
 from llmbus.transport.delivery import Otherwise, first_batch, refused_for_size
 
 log = logging.getLogger(__name__)
@@ -65,14 +65,14 @@ class Outbox:
             await self._next_batch()
 
     async def run(self) -> None:
-        patience = Patience(self._redis, "to publish replies")
+        backoff = Backoff(self._redis, "to publish replies")
         while True:
             await self._wake.wait()
             self._wake.clear()
             while self._ready:
                 batch = self._first_batch()
                 try:
-                    if patience.in_outage:
+                    if backoff.in_outage:
                         await self._redis.ping()
                         await asyncio.sleep(RESUBSCRIBE_SECONDS)
                     await self._publish(batch)
@@ -80,9 +80,9 @@ class Outbox:
                     if await refuses_size(self._redis, _size(batch[0]) - _OVERHEAD):
                         self._replace_first()
                     else:
-                        await patience.wait(error)
+                        await backoff.wait(error)
                     continue
-                patience.recovered()
+                backoff.recovered()
                 for _ in batch:
                     self._bytes -= _size(self._ready.popleft())
                 self._sent.set()

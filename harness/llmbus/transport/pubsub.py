@@ -9,9 +9,9 @@ from typing import Any
 
 import msgspec
 
-from llmbus.keys import PREFIX
 from llmbus.protocol import Chunk, Incoming, RequestError, read_request
-from llmbus.settings import Settings
+from llmbus.redis.keys import PREFIX
+from llmbus.settings import RedisSettings
 from llmbus.transport.delivery import Delivery, Otherwise, Room, Serve, is_quick, overloaded
 from llmbus.transport.outbox import Message, Outbox
 from llmbus.transport.queue import QueueTransport
@@ -40,7 +40,7 @@ class _ChannelDelivery(Delivery):
 
 class PubSubTransport:
     def __init__(
-        self, redis: Any, settings: Settings, serve: Serve, queue: QueueTransport | None
+        self, redis: Any, settings: RedisSettings, serve: Serve, queue: QueueTransport | None
     ) -> None:
         self._settings = settings
         self._queue = queue

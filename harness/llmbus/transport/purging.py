@@ -4,14 +4,14 @@ import secrets
 from itertools import count
 from typing import Any
 
-from llmbus.connections import server_time
-from llmbus.keys import Keys
 from llmbus.protocol import Reply
 from llmbus.protocol.replies import Usage
-from llmbus.settings import Settings
+from llmbus.redis.connections import server_time
+from llmbus.redis.keys import Keys
+from llmbus.settings import RedisSettings
 from llmbus.transport.delivery import address
 from llmbus.transport.entries import QueueDelivery, Unstored, describe, read_entry
-from llmbus.transport.exchange import Arrival, Call, Exchange, Limits, Purge, Taken
+from llmbus.transport.exchange import Arrival, Exchange, ExchangeCall, Limits, Purge, Taken
 
 _NO_LIMIT = 1 << 40
 
@@ -26,12 +26,12 @@ async def purge(redis: Any, keys: Keys, reply_ttl: int, *, running: bool) -> int
 async def _sweep(redis: Any, keys: Keys, reply_ttl: int, *, running: bool) -> int:
     before = await server_time(redis)
     exchange, name = Exchange(redis, keys), f"purge-{secrets.token_hex(4)}"
-    limits = Limits(int(Settings.lease * 1000), reply_ttl, _NO_LIMIT, _NO_LIMIT, _NO_LIMIT)
+    limits = Limits(int(RedisSettings.lease * 1000), reply_ttl, _NO_LIMIT, _NO_LIMIT, _NO_LIMIT)
     writes: list[Unstored] = []
     arrivals: list[Arrival] = []
     ended, taking = 0, True
     for number in count(1):
-        call = Call(
+        call = ExchangeCall(
             worker=name,
             number=number,
             last_answered=number - 1,

@@ -17,10 +17,16 @@ from typing import Any, Literal
 
 import msgspec
 
-from llmbus.connections import BLOCK_MS, REDIS_ERRORS, RESUBSCRIBE_SECONDS, Patience, refuses_size
-from llmbus.keys import GROUP, Keys
 from llmbus.protocol import Incoming, RequestError
-from llmbus.settings import Settings
+from llmbus.redis.connections import (
+    BLOCK_MS,
+    REDIS_ERRORS,
+    RESUBSCRIBE_SECONDS,
+    Backoff,
+    refuses_size,
+)
+from llmbus.redis.keys import GROUP, Keys
+from llmbus.settings import RedisSettings
 from llmbus.transport.delivery import Room, Serve, first_batch, refused_for_size
 from llmbus.transport.entries import QueueDelivery, Unstored, describe, read_entry
 from llmbus.transport.exchange import (
@@ -29,9 +35,9 @@ from llmbus.transport.exchange import (
     Addition,
     Answer,
     Beat,
-    Call,
     Entry,
     Exchange,
+    ExchangeCall,
     Limits,
 )
 from llmbus.transport.subscriber import Seat
@@ -46,7 +52,7 @@ class QueueTransport:
         self,
         redis: Any,
         keys: Keys,
-        settings: Settings,
+        settings: RedisSettings,
         serve: Serve,
         describe_worker: Callable[[], dict[str, Any]],
     ) -> None:
@@ -118,7 +124,7 @@ class QueueTransport:
         self._beat_now()
 
     async def run(self) -> None:
-        patience = Patience(self._redis, "to reach the queue")
+        backoff = Backoff(self._redis, "to reach the queue")
         while True:
             self._wake.clear()
             is_farewell = self._leaving
@@ -130,9 +136,9 @@ class QueueTransport:
                 # Let subscribers come back first, and then the workers whose leases have lapsed.
                 self._publish_after = time.monotonic() + RESUBSCRIBE_SECONDS
                 self._reclaim_after = self._publish_after + 1 + self._settings.lease / 4
-                await patience.wait(error)
+                await backoff.wait(error)
                 continue
-            patience.recovered()
+            backoff.recovered()
             if self._arrivals or self._additions or self._to_write:
                 continue
             if is_farewell:  # whatever has woken it since: on a busy queue, something always has
@@ -170,7 +176,7 @@ class QueueTransport:
             return await getattr(self._redis, command)(*arguments, block=BLOCK_MS, **options)
         except REDIS_ERRORS as error:
             self._beat_now()  # which finds whatever this read has missed, or reports the outage
-            await Patience.pause(error, 0.25)
+            await Backoff.pause(error, 0.25)
             return []
 
     def _add(self, addition: Addition, data: bytes) -> None:
@@ -205,7 +211,7 @@ class QueueTransport:
             del self._to_write[self._held[write.holder]]
         additions = first_batch(self._additions, lambda addition: len(addition[1]))
         alone = any(delivery.stored.alone for delivery in self._held.values())
-        call = Call(
+        call = ExchangeCall(
             worker=self.name,
             number=next(self._numbers),
             last_answered=self._last_answered,

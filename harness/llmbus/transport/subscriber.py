@@ -16,9 +16,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from redis.exceptions import ResponseError
-from redis.exceptions import TimeoutError as RedisTimeoutError
 
-from llmbus.connections import REDIS_ERRORS, Patience
+from llmbus.redis.connections import REDIS_ERRORS, Backoff, next_message
 
 _QUIET_SECONDS = 2.0  # then a PING asks whether anyone is still there
 _QUIET_SPELLS = 3  # in a row, and the link is dead. Counted, since a stall is no proof of that
@@ -70,18 +69,18 @@ class Subscriber:
         return self._serving or bool(self._seat and self._linked and self._seat.standing_by)
 
     async def run(self) -> None:
-        patience = Patience(self._redis, "to subscribe")
+        backoff = Backoff(self._redis, "to subscribe")
         while not self._stopping:
             self._pubsub = self._redis.pubsub()
             try:
-                await self._listen(patience)
+                await self._listen(backoff)
             except REDIS_ERRORS as error:
                 self._marker = None
                 self._update(linked=False, serving=False)
                 if self._can_do_without(error):
                     self._by_name = True
                 else:
-                    await patience.wait(error)
+                    await backoff.wait(error)
             finally:
                 await self._pubsub.aclose()
         self._ended.set()
@@ -114,8 +113,7 @@ class Subscriber:
         leave = self._pubsub.unsubscribe if self._by_name else self._pubsub.punsubscribe
         await leave(self._pattern)
 
-    async def _next(self, seconds: float) -> Any:
-        message = await self._pubsub.get_message(timeout=seconds)
+    def _as_if_by_pattern(self, message: Any) -> Any:
         if self._by_name and message and message["channel"] == self._pattern.encode():
             message["type"] = f"p{message['type']}"
         return message
@@ -127,21 +125,15 @@ class Subscriber:
             seat.standing_by &= linked
             seat.on_change()
 
-    async def _listen(self, patience: Patience) -> None:
+    async def _listen(self, backoff: Backoff) -> None:
         if self._seat:
             await self._pubsub.subscribe(self._seat.marker_channel, self._seat.own_channel)
         else:
             await self._subscribe()
-        quiet_spells = 0
         while True:
-            message = await self._next(_QUIET_SECONDS)
-            quiet_spells = 0 if message else quiet_spells + 1
-            if quiet_spells == _QUIET_SPELLS:
-                raise RedisTimeoutError("no answer to a PING")
-            if message is None:
-                await self._pubsub.ping()
-            elif message := await self._receive_requests(message):
-                patience.recovered()
+            heard = await next_message(self._pubsub, _QUIET_SECONDS, _QUIET_SPELLS)
+            if message := await self._receive_requests(self._as_if_by_pattern(heard)):
+                backoff.recovered()
                 if message["type"] == "punsubscribe" and self._stopping:
                     return
                 if self._seat:
@@ -159,7 +151,8 @@ class Subscriber:
                 size += len(message["data"])
                 if len(message["data"]) < _LARGE_BYTES or size > _BURST_BYTES:
                     return None
-                message = await self._next(_BURST_PAUSE_SECONDS)
+                heard = await self._pubsub.get_message(timeout=_BURST_PAUSE_SECONDS)
+                message = self._as_if_by_pattern(heard)
             return message
         finally:  # also when the link has broken
             while burst and self._serving:

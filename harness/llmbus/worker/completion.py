@@ -9,7 +9,7 @@ from llmbus.engine.thread import Engine
 from llmbus.protocol import Message
 from llmbus.protocol.replies import FinishReason, Generated, ToolResult
 from llmbus.protocol.requests import NO_SUCH_TOOL, FunctionCall, ToolCall, ToolOutcome
-from llmbus.settings import Settings
+from llmbus.settings import TextSettings
 from llmbus.text.compat.moss import END_OF_COMMANDS
 from llmbus.text.dialects.dialect import Call
 from llmbus.text.reasoning import Place
@@ -29,7 +29,7 @@ class Completion:
         progress: Progress,
         engine: Engine,
         tools: ToolPool,
-        settings: Settings,
+        settings: TextSettings,
     ) -> None:
         self._plan = plan
         self._index = index

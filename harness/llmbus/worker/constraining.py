@@ -13,7 +13,6 @@ from llmbus.lanes import NICENESS, Lanes, background
 from llmbus.protocol import Incoming, RequestError
 from llmbus.protocol.requests import ConstraintKind, Function
 from llmbus.protocol.schemas import Schema, enforceable
-from llmbus.settings import Settings
 from llmbus.text.dialects.grammar import calls_grammar
 from llmbus.text.prompter import Prompter
 from llmbus.tools.processes import Died, NotStarted, Processes
@@ -30,9 +29,9 @@ Warn = Callable[[str], None]
 class _Lane:
     """A process tries each constraint first, since nothing could stop the thread."""
 
-    def __init__(self, seconds: float, settings: Settings) -> None:
+    def __init__(self, seconds: float, secret: str | None) -> None:
         self.seconds = seconds
-        self.trials = Processes("llmbus.tools.grammars", [str(NICENESS)], 1, settings)
+        self.trials = Processes("llmbus.tools.grammars", [str(NICENESS)], 1, secret)
         self.thread = background(1)
 
 
@@ -45,12 +44,10 @@ class _Shared:
 
 
 class Constrainer:
-    def __init__(self, settings: Settings, model: Model, lanes: Lanes) -> None:
+    def __init__(self, secret: str | None, model: Model, lanes: Lanes) -> None:
         self._model = model
         self._lanes = lanes
-        self._compiling = [
-            _Lane(seconds, settings) for seconds in (_QUICK_SECONDS, COMPILE_SECONDS)
-        ]
+        self._compiling = [_Lane(seconds, secret) for seconds in (_QUICK_SECONDS, COMPILE_SECONDS)]
         self._known: OrderedDict[tuple[ConstraintKind, bytes], _Shared] = OrderedDict()
 
     async def answer(self, incoming: Incoming, warn: Warn) -> Constraint | None:

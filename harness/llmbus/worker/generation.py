@@ -17,6 +17,7 @@ from llmbus.text.prompters import Prompters
 from llmbus.tools.pool import ToolPool
 from llmbus.worker import beams, scoring
 from llmbus.worker.completion import Completion
+from llmbus.worker.constraining import Constrainer
 from llmbus.worker.identity import fingerprint
 from llmbus.worker.plan import Plan, Planner
 from llmbus.worker.progress import check_logprobs
@@ -33,7 +34,10 @@ class Generation:
         self._tools = tools
         self._prompters = Prompters(settings, catalog, model.tokenizer, model.response_template)
         self._lanes = Lanes()
-        self._planner = Planner(settings, model, self._prompters, tools.plugins, self._lanes)
+        self._constrainer = Constrainer(settings.redis_password, model, self._lanes)
+        self._planner = Planner(
+            settings, model, self._prompters, tools.plugins, self._lanes, self._constrainer
+        )
         self.fingerprint = fingerprint(settings, model, catalog, self._prompters)
         self.runners = {
             "generate": self._generate,
@@ -42,7 +46,7 @@ class Generation:
         }
 
     async def close(self) -> None:
-        await self._planner.close()
+        await self._constrainer.close()
 
     def describe(self) -> dict[str, Any]:
         return {

@@ -11,7 +11,7 @@ from llmbus.lanes import Lanes
 from llmbus.protocol import Incoming, Request, RequestError
 from llmbus.protocol.requests import Function
 from llmbus.protocol.values import shorten
-from llmbus.settings import Settings
+from llmbus.settings import TextSettings
 from llmbus.text.fitting import Prompt
 from llmbus.text.prompter import UNLIMITED, Prompter
 from llmbus.text.prompters import Prompters
@@ -48,23 +48,21 @@ class Plan:
 class Planner:
     def __init__(
         self,
-        settings: Settings,
+        settings: TextSettings,
         model: Model,
         prompters: Prompters,
         plugins: Mapping[str, Plugin],
         lanes: Lanes,
+        constrainer: Constrainer,
     ) -> None:
         self._settings = settings
         self._model = model
         self._prompters = prompters
         self._plugins = plugins
         self._lanes = lanes
-        self._constrainer = Constrainer(settings, model, lanes)
+        self._constrainer = constrainer
         thinks = prompters.messages.format.thinking is not None
         self._defaults = sampling_defaults(settings, model.generation_config, thinks=thinks)
-
-    async def close(self) -> None:
-        await self._constrainer.close()
 
     async def whole_prompt(self, request: Request, size: int) -> Prompt:
         """However long it is."""

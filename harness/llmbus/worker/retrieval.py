@@ -20,7 +20,7 @@ from llmbus.protocol.values import shorten
 from llmbus.text.codec import LONG_CHARACTERS, Codec
 from llmbus.text.passages import cut
 from llmbus.worker.identity import pooling_fingerprint
-from llmbus.worker.work import Runner, Work
+from llmbus.worker.work import TaskRunner, Work
 
 MAX_TOKENS = 4 << 20  # of one request, counting a query once for each document
 _BUNDLE_TOKENS = 192  # short texts share a job, since each costs the event loop a round
@@ -54,7 +54,7 @@ class Retrieval:
         self._engine = engine
         self._codec = Codec(model.tokenizer, markup="")
         self._lanes = Lanes()
-        self.runners: dict[str, Runner] = {"embed": self._embed}
+        self.runners: dict[str, TaskRunner] = {"embed": self._embed}
         if model.labels:
             ranks = {"rerank": self._rerank} if len(model.labels) == 1 else {}
             self.runners = {**ranks, "classify": self._classify}

@@ -7,7 +7,7 @@ from typing import Any
 
 from llmbus.protocol.requests import Probability, RepetitionPenalty, Temperature, TopK
 from llmbus.protocol.values import check
-from llmbus.settings import Settings
+from llmbus.settings import TextSettings
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +22,7 @@ _FIELDS: dict[str, tuple[Any, float]] = {
 
 
 def sampling_defaults(
-    settings: Settings, generation_config: Callable[[], Mapping[str, Any]], *, thinks: bool
+    settings: TextSettings, generation_config: Callable[[], Mapping[str, Any]], *, thinks: bool
 ) -> dict[str, Any]:
     flags = {name: getattr(settings, name, off) for name, (_, off) in _FIELDS.items()}
     mode = settings.generation_config

@@ -11,10 +11,10 @@ from typing import Any
 from llmbus.backends import load_model
 from llmbus.backends.interface import AnyModel, Model
 from llmbus.concurrency import cancel_all, in_own_thread
-from llmbus.connections import REDIS_ERRORS, connect, refusal, without_secrets
 from llmbus.engine.thread import Engine
-from llmbus.keys import Keys
 from llmbus.protocol import LlmbusError, RequestError, StartupError
+from llmbus.redis.connections import REDIS_ERRORS, connect, refusal, without_secrets
+from llmbus.redis.keys import Keys
 from llmbus.settings import Settings
 from llmbus.text.compat.catalog import load_catalog
 from llmbus.tools.plugins import find_plugins
@@ -108,7 +108,7 @@ class Worker:
         catalog = load_catalog(settings.templates_from)
         if settings.prompt_template not in ("auto", "raw"):
             catalog.prompt_template(settings.prompt_template)
-        tools = ToolPool(find_plugins(settings.with_plugins), settings)
+        tools = ToolPool(find_plugins(settings.with_plugins), settings, settings.redis_password)
         cleanup.push_async_callback(tools.close)
         channels, commands = (
             connect(settings.redis_address, settings.redis_password, one_node=one_node)

@@ -23,7 +23,7 @@ class Work:
         return self.delivery.incoming.request
 
 
-Runner = Callable[[Work], Awaitable[Reply]]
+TaskRunner = Callable[[Work], Awaitable[Reply]]
 
 
 class Abilities(Protocol):
@@ -32,7 +32,7 @@ class Abilities(Protocol):
     fingerprint: str
 
     @property
-    def runners(self) -> Mapping[str, Runner]:
+    def runners(self) -> Mapping[str, TaskRunner]:
         """By task."""
 
     def describe(self) -> dict[str, Any]:

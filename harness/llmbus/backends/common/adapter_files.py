@@ -19,7 +19,7 @@ from torch import Tensor
 from llmbus.backends.common.hub import explained, local_folder
 from llmbus.backends.common.offline_import import import_bitsandbytes
 from llmbus.backends.common.resources import free_memory
-from llmbus.protocol import StartupError
+from llmbus.protocol import LoadError
 
 _WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 _FROM_THE_HUB = [
@@ -65,10 +65,10 @@ class SavedAdapter:
         """Prompt tuning and activated LoRA act on the input as a whole, so they get no cache."""
         return bool(self.virtual_tokens or getattr(self.config, "alora_invocation_tokens", None))
 
-    def misfit(self, detail: str) -> StartupError:
+    def misfit(self, detail: str) -> LoadError:
         base = self.config.base_model_name_or_path or "another model"
         cure = f"serve it on the model it was trained on ({base})"
-        return StartupError(f"adapter {self.source} does not fit this model: {detail}; {cure}")
+        return LoadError(f"adapter {self.source} does not fit this model: {detail}; {cure}")
 
 
 def name_in_model(key: str) -> str:

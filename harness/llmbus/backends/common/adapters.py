@@ -10,9 +10,9 @@ from pathlib import Path
 
 from llmbus.concurrency import in_own_thread
 from llmbus.engine.jobs import Adapter
-from llmbus.protocol import RequestError, StartupError
+from llmbus.protocol import LoadError, RequestError
 from llmbus.protocol.values import shorten
-from llmbus.settings import Settings
+from llmbus.settings import ModelSettings
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +22,7 @@ _NAMED = re.compile(r"([\w.-]+)=(.+)")
 _Stamp = list[tuple[str, int, int, int]]
 
 
-def named_sources(settings: Settings) -> dict[str | None, str]:
+def named_sources(settings: ModelSettings) -> dict[str | None, str]:
     """The paths given to `--adapter`, by name; the default one is under None."""
     sources: dict[str | None, str] = {}
     for value in settings.adapter:
@@ -30,7 +30,7 @@ def named_sources(settings: Settings) -> dict[str | None, str]:
         name, source = (named[1], named[2]) if named else (None, value)
         if name in sources or name == BASE:
             taken = f"the name {name} is taken" if name else "only one can be the default"
-            raise StartupError(f"--adapter {value}: {taken}; write --adapter OTHER_NAME={source}")
+            raise LoadError(f"--adapter {value}: {taken}; write --adapter OTHER_NAME={source}")
         sources[name] = source
     return sources
 
@@ -57,7 +57,7 @@ class Adapters:
         self._loaded: OrderedDict[str, tuple[_Stamp, Adapter]] = OrderedDict()
         self._loading = asyncio.Lock()
         if self._folder and not self._folder.is_dir():
-            raise StartupError(f"--adapter-dir {folder} is not a folder")
+            raise LoadError(f"--adapter-dir {folder} is not a folder")
 
     def names(self) -> list[str]:
         return sorted({name for name in self._fixed if name} | set(self._in_folder()))
@@ -79,7 +79,7 @@ class Adapters:
                     if not self._is_current(name, stamp):
                         self._loaded[name] = stamp, await in_own_thread(lambda: load(path))
                         log.info("loaded adapter %s", name)
-        except (OSError, StartupError) as error:
+        except (OSError, LoadError) as error:
             raise RequestError("unsupported", f"adapter {name} cannot be used: {error}") from None
         self._loaded.move_to_end(name)
         if len(self._loaded) > MOST_LOADED:

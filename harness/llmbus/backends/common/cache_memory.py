@@ -8,7 +8,7 @@ import torch
 
 from llmbus.backends.common.resources import USUAL_CACHE_BYTES, cache_bytes, step_budget
 from llmbus.kernels.paged_attention import GATHERED_COPIES, WORKING_BYTES
-from llmbus.settings import Settings
+from llmbus.settings import ModelSettings
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ class Demand:
     weights: int = 0  # bytes that a step widens, or fetches from where they were offloaded
 
 
-def step_bytes(settings: Settings, demand: Demand) -> int:
+def step_bytes(settings: ModelSettings, demand: Demand) -> int:
     """The most that a step takes of a GPU."""
     budget = step_budget(settings, on_cpu=False)
     rows = budget.tokens + budget.sequences
@@ -39,7 +39,7 @@ def step_bytes(settings: Settings, demand: Demand) -> int:
     return activations + attention + 4 * _LOGIT_COPIES * logit_rows * demand.vocabulary
 
 
-def cache_memory(settings: Settings, demand: Demand, one_context: int) -> int:
+def cache_memory(settings: ModelSettings, demand: Demand, one_context: int) -> int:
     gpus = [device for device, share in demand.cache.items() if share and device.type == "cuda"]
     if not gpus:
         return cache_bytes(settings, one_context)

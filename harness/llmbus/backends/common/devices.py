@@ -7,8 +7,8 @@ from pathlib import Path
 import torch
 
 from llmbus.backends.common.resources import free_memory
-from llmbus.protocol import StartupError
-from llmbus.settings import Settings, parse_size
+from llmbus.protocol import LoadError
+from llmbus.settings import ModelSettings, parse_size
 
 log = logging.getLogger(__name__)
 
@@ -19,18 +19,18 @@ _OVERFLOWS_FP16 = re.compile(r"gemma[2-9]|glm4|plamo2|(long|m|um)?t5")
 _NVIDIA_DRIVER = Path("/dev/nvidiactl")
 
 
-def choose_device(settings: Settings) -> torch.device:
+def choose_device(settings: ModelSettings) -> torch.device:
     name = settings.device
     try:
         device = torch.device("cuda" if name == "auto" else name)
     except RuntimeError:
-        raise StartupError(f"--device {name} is unknown; use auto, cpu, cuda or cuda:N") from None
+        raise LoadError(f"--device {name} is unknown; use auto, cpu, cuda or cuda:N") from None
     if device.type != "cuda":
         return device
     device = torch.device("cuda", device.index or 0)
     if cause := why_unusable(device):
         if name != "auto":
-            raise StartupError(f"--device {name}: {cause}, or use --device cpu")
+            raise LoadError(f"--device {name}: {cause}, or use --device cpu")
         if _NVIDIA_DRIVER.exists():
             log.warning("running on the CPU, though this machine has a GPU: %s", cause)
         return torch.device("cpu")
@@ -62,7 +62,7 @@ def has_bf16(gpu: torch.device) -> bool:
 
 
 def choose_dtype(
-    settings: Settings,
+    settings: ModelSettings,
     device: torch.device,
     saved: torch.dtype | None,
     family: str,
@@ -82,7 +82,7 @@ def choose_dtype(
     return torch.bfloat16 if halves_are_fast and saved_in_halves else torch.float32
 
 
-def weight_limits(settings: Settings, device: torch.device) -> Limits | None:
+def weight_limits(settings: ModelSettings, device: torch.device) -> Limits | None:
     """The room for weights in each place; None if they all go on `device`, whatever their size."""
     gpus = [device.index or 0] if device.type == "cuda" else []
     spread = bool(gpus) and settings.device == "auto"
@@ -98,16 +98,16 @@ def weight_limits(settings: Settings, device: torch.device) -> Limits | None:
     return {place: given.get(place, int(0.8 * size)) for place, size in free.items()}
 
 
-def _in_place_of_fp16(settings: Settings, device: torch.device, family: str) -> torch.dtype:
+def _in_place_of_fp16(settings: ModelSettings, device: torch.device, family: str) -> torch.dtype:
     if not has_bf16(device):
         cause = f"{family} models overflow in fp16, and {device} has no bf16"
-        raise StartupError(f"{cause}; use --torch-dtype fp32")
+        raise LoadError(f"{cause}; use --torch-dtype fp32")
     level = logging.WARNING if settings.torch_dtype == "fp16" else logging.INFO
     log.log(level, "%s models overflow in fp16, so this one runs in bf16", family)
     return torch.bfloat16
 
 
-def _given_limits(settings: Settings, gpus: list[int]) -> Limits:
+def _given_limits(settings: ModelSettings, gpus: list[int]) -> Limits:
     limits: Limits = {}
     for entry in (part for value in settings.max_memory for part in value.split(",")):
         place, _, size = entry.strip().rpartition("=")
@@ -115,9 +115,9 @@ def _given_limits(settings: Settings, gpus: list[int]) -> Limits:
             amount = parse_size(size)
             gpu = None if place in ("", "cpu") else int(place.removeprefix("cuda:"))
         except ValueError:
-            raise StartupError(f"--max-memory {entry}: write 20GiB, 0=20GiB or cpu=64GiB") from None
+            raise LoadError(f"--max-memory {entry}: write 20GiB, 0=20GiB or cpu=64GiB") from None
         if gpu is not None and gpu not in gpus:
-            raise StartupError(f"--max-memory {entry}: GPU {gpu} is not in use; see --device")
+            raise LoadError(f"--max-memory {entry}: GPU {gpu} is not in use; see --device")
         if gpu is not None:
             limits[gpu] = amount
         elif place or not gpus:

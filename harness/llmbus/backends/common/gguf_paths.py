@@ -6,7 +6,7 @@ from pathlib import Path
 
 from huggingface_hub import errors, hf_hub_download, list_repo_files, snapshot_download
 
-from llmbus.protocol import StartupError
+from llmbus.protocol import LoadError
 from llmbus.protocol.values import shorten
 
 _ON_HUB = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:[:/](.+))?")
@@ -32,7 +32,7 @@ def find_gguf(source: str) -> Path:
         return folder / choose(source, _files_in(folder), wanted)
     on_hub = _ON_HUB.fullmatch(source)
     if not on_hub or on_hub[1].endswith(".gguf"):
-        raise StartupError(f"there is no file {source}; on the hub, write OWNER/NAME:{_USUAL}")
+        raise LoadError(f"there is no file {source}; on the hub, write OWNER/NAME:{_USUAL}")
     name = choose(source, _files_on_hub(on_hub[1]), on_hub[2] or "")
     paths = [hf_hub_download(on_hub[1], part) for part in part_names(name)]
     return Path(paths[0])  # the other parts are found beside it
@@ -45,7 +45,7 @@ def choose(source: str, names: Iterable[str], wanted: str) -> str:
         if name.lower().endswith(".gguf") and "mmproj" not in name and part_names(name)[0] == name
     )
     if not models:
-        raise StartupError(f"{source} holds no GGUF file, and llama.cpp reads nothing else")
+        raise LoadError(f"{source} holds no GGUF file, and llama.cpp reads nothing else")
     if len(models) == 1 and not wanted:
         return models[0]
     ending = re.compile(rf"(?i)(^|[-._/]){re.escape(wanted or _USUAL)}(\.gguf)?$")
@@ -54,7 +54,7 @@ def choose(source: str, names: Iterable[str], wanted: str) -> str:
     ]
     if len(found) != 1:
         choices = shorten(", ".join(found or models), 600)
-        raise StartupError(f"{source} does not name one file; after a colon, name one of {choices}")
+        raise LoadError(f"{source} does not name one file; after a colon, name one of {choices}")
     return found[0]
 
 

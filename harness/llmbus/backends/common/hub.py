@@ -8,7 +8,7 @@ from pathlib import Path
 from huggingface_hub import errors, snapshot_download
 
 from llmbus.backends.common.resources import is_out_of_memory
-from llmbus.protocol import LlmbusError, StartupError
+from llmbus.protocol import LlmbusError, LoadError
 from llmbus.protocol.values import shorten
 
 log = logging.getLogger(__name__)
@@ -30,7 +30,7 @@ def explained(what: str) -> Iterator[None]:
         raise
     except Exception as error:
         log.debug("loading %s failed", what, exc_info=True)
-        raise StartupError(f"cannot load {what}: {_cause_and_cure(error)}") from None
+        raise LoadError(f"cannot load {what}: {_cause_and_cure(error)}") from None
 
 
 def _cause_and_cure(error: BaseException) -> str:

@@ -12,8 +12,8 @@ from typing import Any
 import psutil
 
 from llmbus.engine.scheduler import Budget
-from llmbus.protocol import StartupError
-from llmbus.settings import Settings
+from llmbus.protocol import LoadError
+from llmbus.settings import ModelSettings
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +24,7 @@ USUAL_CACHE_BYTES = 2 << 30
 _STEP_SECONDS = 0.12
 
 
-def thread_count(settings: Settings, cgroup: Path = _CGROUP) -> int:
+def thread_count(settings: ModelSettings, cgroup: Path = _CGROUP) -> int:
     if settings.threads:
         return settings.threads
     if os.environ.get("OMP_NUM_THREADS", "").isdecimal():
@@ -43,24 +43,24 @@ def free_memory(cgroup: Path = _CGROUP) -> int:
     return max(0, int(min(psutil.virtual_memory().available, left)))
 
 
-def cache_bytes(settings: Settings, one_context: int) -> int:
+def cache_bytes(settings: ModelSettings, one_context: int) -> int:
     """On a CPU: 2 GiB, or one whole context if that is more, but at most half of what is free."""
     return settings.cache_memory or min(max(USUAL_CACHE_BYTES, one_context), free_memory() // 2)
 
 
 def whole_pages(memory: int, page_bytes: int) -> int:
     if memory < page_bytes:
-        raise StartupError(f"--cache-memory must be at least {page_bytes:,} bytes for this model")
+        raise LoadError(f"--cache-memory must be at least {page_bytes:,} bytes for this model")
     return memory // page_bytes
 
 
-def wanted_context(settings: Settings, own: int, rope: Mapping[str, Any] | None = None) -> int:
+def wanted_context(settings: ModelSettings, own: int, rope: Mapping[str, Any] | None = None) -> int:
     """`own` is the model's limit, or 0 if it has none. YaRN in its `rope` reaches further."""
     most = own
     if rope and rope.get("rope_type") == "yarn":
         most = max(own, int((rope["factor"] or 1) * rope["original_max_position_embeddings"]))
     if settings.max_context and 0 < most < settings.max_context:
-        raise StartupError(f"--max-context can be at most {most}, the model's own context")
+        raise LoadError(f"--max-context can be at most {most}, the model's own context")
     return settings.max_context or own
 
 
@@ -72,7 +72,7 @@ def fitting_context(context: int, cached_tokens: int) -> int:
     return min(context, cached_tokens)
 
 
-def step_budget(settings: Settings, *, on_cpu: bool) -> Budget:
+def step_budget(settings: ModelSettings, *, on_cpu: bool) -> Budget:
     tokens, beside_streams, free_rows = (384, 8, 8) if on_cpu else (2048, 256, 64)
     free_rows = 0 if settings.no_speculation else free_rows
     return Budget(
@@ -82,6 +82,7 @@ def step_budget(settings: Settings, *, on_cpu: bool) -> Budget:
         settings.time_slice,
         free_rows,
         _STEP_SECONDS,
+        background_tokens=32 if on_cpu else 512,
         scored_rows=None if on_cpu else 256,
     )
 

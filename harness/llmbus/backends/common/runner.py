@@ -21,7 +21,7 @@ class Runner(Protocol):
     cache: CacheSpec
 
     def admit(self, job: Job) -> None:
-        """Gets ready for a job; raises StartupError if its adapter cannot be loaded."""
+        """Gets ready for a job; raises LoadError if its adapter cannot be loaded."""
 
     def forward(self, batch: StepBatch) -> StepResult: ...
 

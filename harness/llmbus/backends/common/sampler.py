@@ -39,7 +39,7 @@ class Task:
 
 
 @dataclass
-class Progress:
+class Sampled:
     """What one span's rows of logits have yielded so far."""
 
     task: Task
@@ -89,14 +89,14 @@ class Sampler:
         self._vocabulary = vocabulary
         self._processors = processors
 
-    def sample(self, going: list[Progress], logits: Tensor) -> None:
+    def sample(self, going: list[Sampled], logits: Tensor) -> None:
         """Returns once the device has done all that it was given, even if none is going."""
         if logits.shape[1] > self._vocabulary:
             logits[:, self._vocabulary :] = -torch.inf  # ids that no text stands for
         while going := self._round(going, logits):
             pass
 
-    def _round(self, going: list[Progress], logits: Tensor) -> list[Progress]:
+    def _round(self, going: list[Sampled], logits: Tensor) -> list[Sampled]:
         """Waits once for the device. Returns those that have further rows."""
         counts = [(each, self._ready_rows(each, logits)) for each in going]
         rows = [(each, ahead) for each, count in counts for ahead in range(count)]
@@ -125,7 +125,7 @@ class Sampler:
                 further.append(each)
         return further
 
-    def _ready_rows(self, progress: Progress, logits: Tensor) -> int:
+    def _ready_rows(self, progress: Sampled, logits: Tensor) -> int:
         """Edits its next rows for this round, and says how many.
 
         A row behind a draft waits for the round after the guess is accepted. But on a GPU a round
@@ -141,7 +141,7 @@ class Sampler:
                 return 0
         return count
 
-    def _edit(self, progress: Progress, row: Tensor, drafted: Many[int]) -> RequestError | None:
+    def _edit(self, progress: Sampled, row: Tensor, drafted: Many[int]) -> RequestError | None:
         job, cursor = progress.job, progress.task.cursor
         if job.branches and progress.logprobs is not None:
             # Beams add up log-probabilities, so those are what is edited.

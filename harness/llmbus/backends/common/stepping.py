@@ -11,13 +11,13 @@ import torch
 
 from llmbus.backends.common.resources import is_out_of_memory
 from llmbus.backends.common.runner import Runner
-from llmbus.backends.common.sampler import Progress, Sampler, Task, no_token
+from llmbus.backends.common.sampler import Sampled, Sampler, Task, no_token
 from llmbus.backends.common.sampling import LogitsProcessor, Scores, on_device_of
 from llmbus.engine.batch import StepBatch
 from llmbus.engine.jobs import Job, Output
 from llmbus.engine.scheduler import Budget, Scheduler
-from llmbus.protocol import RequestError, StartupError
-from llmbus.settings import Settings
+from llmbus.protocol import LoadError, RequestError
+from llmbus.settings import ModelSettings
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ class SteppedBackend:
             raise RequestError("bad_request", f"the model lacks its tokenizer's token {highest}")
         try:
             self.runner.admit(job)
-        except StartupError as error:
+        except LoadError as error:
             raise RequestError("unsupported", str(error)) from None
         task = self._tasks[job] = Task(self.scheduler.add(job))
         task.start()
@@ -85,7 +85,7 @@ class SteppedBackend:
                 self.scheduler.finish(self._tasks.pop(output.job).sequence)
         return outputs
 
-    def _compute(self, batch: StepBatch) -> list[Progress]:
+    def _compute(self, batch: StepBatch) -> list[Sampled]:
         """All that needs the device. The scheduler hears none of it, so it may fail anywhere."""
         result = self.runner.forward(batch)
         logits = result.logits
@@ -98,7 +98,7 @@ class SteppedBackend:
             if span.logits:
                 wanted = job.logprobs is not None or job.score_from is not None or job.branches
                 logprobs = logits[row : row + span.logits].log_softmax(1) if wanted else None
-                yielding.append(each := Progress(task, span, row, logprobs))
+                yielding.append(each := Sampled(task, span, row, logprobs))
                 row += span.logits
                 if job.score_from is not None and logprobs is not None:
                     each.tokens = task.sequence.tokens[each.position + 1 : span.end + 1]
@@ -107,7 +107,7 @@ class SteppedBackend:
         self._sampler.sample([each for each in yielding if each.job.score_from is None], logits)
         return yielding
 
-    def _record(self, progress: Progress) -> Output:
+    def _record(self, progress: Sampled) -> Output:
         job, span, tokens = progress.job, progress.span, progress.tokens
         scores = [each for part in progress.scores for each in part.read()][: len(tokens)]
         if job.score_from is not None:
@@ -139,12 +139,12 @@ def after_out_of_memory(
     return []
 
 
-def import_processors(settings: Settings) -> list[LogitsProcessor]:
+def import_processors(settings: ModelSettings) -> list[LogitsProcessor]:
     processors = []
     for name in settings.logits_processors:
         try:
             processors.append(pkgutil.resolve_name(name))
         except (ImportError, AttributeError, ValueError) as error:
             cure = "give module:function, with the module on PYTHONPATH"
-            raise StartupError(f"--logits-processors {name}: {error}; {cure}") from None
+            raise LoadError(f"--logits-processors {name}: {error}; {cure}") from None
     return processors

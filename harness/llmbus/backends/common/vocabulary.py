@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from llmbus.backends.common.hub import explained
-from llmbus.protocol import StartupError
-from llmbus.settings import Settings
+from llmbus.protocol import LoadError
+from llmbus.settings import ModelSettings
 
 if TYPE_CHECKING:
     from llmbus.backends.common.adapter_files import SavedAdapter
@@ -48,19 +48,19 @@ def _processors_template(source: str, revision: str | None) -> str | None:
     return json.loads(Path(file).read_bytes()).get("chat_template") if file else None
 
 
-def load_tokenizer(settings: Settings, adapter: "SavedAdapter | None") -> Any:
+def load_tokenizer(settings: ModelSettings, adapter: "SavedAdapter | None") -> Any:
     source = str(adapter.folder) if adapter and has_tokenizer(adapter) else settings.model
     return read_tokenizer(source, trust_remote_code=settings.trust_remote_code)
 
 
-def check_tokens(settings: Settings, adapter: "SavedAdapter", tokenizer: Any) -> None:
+def check_tokens(settings: ModelSettings, adapter: "SavedAdapter", tokenizer: Any) -> None:
     """A worker has one tokenizer, so an adapter that was trained with other tokens cannot run."""
     if not has_tokenizer(adapter):
         return
     with explained(f"the tokenizer of adapter {adapter.source}"):
         own = load_tokenizer(settings, adapter).get_vocab()
     if extra := own.items() - tokenizer.get_vocab().items():
-        raise StartupError(
+        raise LoadError(
             f"adapter {adapter.source} has tokens that this worker lacks, such as "
             f"{min(extra)[0]!r}; make it a worker's default: --adapter PATH, without a name"
         )

@@ -21,13 +21,13 @@ from llmbus.backends.common.resources import (
 )
 from llmbus.backends.common.stepping import SteppedBackend, import_processors
 from llmbus.backends.interface import Model
-from llmbus.backends.llamacpp.native import Context, Lora, Weights
+from llmbus.backends.llamacpp.native import Context, GgufLora, Weights
 from llmbus.backends.llamacpp.runner import LlamaRunner
 from llmbus.backends.llamacpp.tokenizer import GgufTokenizer
 from llmbus.engine.batch import CacheSpec
 from llmbus.kernels.interface import PAGE_TOKENS
-from llmbus.protocol import StartupError
-from llmbus.settings import Settings
+from llmbus.protocol import LoadError
+from llmbus.settings import ModelSettings
 
 log = logging.getLogger(__name__)
 
@@ -36,14 +36,14 @@ _FEWEST_SLOTS = 16
 _GPU_BUILD = "CMAKE_ARGS=-DGGML_CUDA=on pip install --force-reinstall --no-cache-dir --no-deps"
 
 
-def load(settings: Settings) -> Model:
+def load(settings: ModelSettings) -> Model:
     torch.set_num_threads(1)  # it only samples, and a second OpenMP team would stall llama.cpp's
     processors = import_processors(settings)
     gpu_layers, only_gpu = _placement(settings)
     with explained(settings.model):
         weights = Weights(find_gguf(settings.model), gpu_layers, only_gpu)
         tokenizer = GgufTokenizer(weights)
-    loras: dict[str | None, Lora | None] = {None: None, BASE: None}
+    loras: dict[str | None, GgufLora | None] = {None: None, BASE: None}
     for name, source in named_sources(settings).items():
         with explained(f"adapter {source}"):
             loras[name] = weights.load_lora(find_gguf(source))
@@ -81,24 +81,24 @@ def load(settings: Settings) -> Model:
     )
 
 
-def _placement(settings: Settings) -> tuple[int, int | None]:
+def _placement(settings: ModelSettings) -> tuple[int, int | None]:
     """How many layers go to GPUs, and the one GPU to use if not all."""
     device = re.fullmatch(r"auto|cpu|cuda(?::(\d+))?", settings.device)
     if not device:
-        raise StartupError(f"--device {settings.device}: give auto, cpu, cuda or cuda:N")
+        raise LoadError(f"--device {settings.device}: give auto, cpu, cuda or cuda:N")
     if settings.device == "cpu" and settings.gpu_layers:
-        raise StartupError("--gpu-layers needs a GPU; leave --device cpu out")
+        raise LoadError("--gpu-layers needs a GPU; leave --device cpu out")
     if settings.device == "cpu" or settings.gpu_layers == 0:
         return 0, None
     if llama.llama_supports_gpu_offload():
         return settings.gpu_layers or _ALL_LAYERS, int(device[1]) if device[1] else None
     if settings.gpu_layers or settings.device != "auto":
         cure = f"{_GPU_BUILD} llama-cpp-python=={llama.__version__}"
-        raise StartupError(f"llama.cpp sees no GPU; if there is one, build for it: {cure}")
+        raise LoadError(f"llama.cpp sees no GPU; if there is one, build for it: {cure}")
     return 0, None
 
 
-def _sizes(settings: Settings, weights: Weights, slots: int) -> tuple[int, int]:
+def _sizes(settings: ModelSettings, weights: Weights, slots: int) -> tuple[int, int]:
     """The context and the pages. llama.cpp takes all of their memory at once, so be modest."""
     context = wanted_context(settings, weights.trained_context)
     page_bytes = PAGE_TOKENS * weights.token_bytes

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from llmbus.backends.common.adapters import digest_of
-from llmbus.protocol import StartupError
+from llmbus.protocol import LoadError
 from llmbus.protocol.values import shorten
 
 log = logging.getLogger(__name__)
@@ -42,7 +42,7 @@ def _cause() -> str:
 
 
 @dataclass(frozen=True, eq=False)
-class Lora:
+class GgufLora:
     digest: str
     handle: Any
 
@@ -57,13 +57,13 @@ class Weights:
             params.split_mode, params.main_gpu = llama.LLAMA_SPLIT_MODE_NONE, only_gpu
         self.handle = model = llama.llama_model_load_from_file(bytes(path), params)
         if not model:
-            raise StartupError(f"cannot load {path}: {_cause()}")
+            raise LoadError(f"cannot load {path}: {_cause()}")
         if (
             llama.llama_model_has_encoder(model)
             or llama.llama_model_is_diffusion(model)
             or self._about("attention.causal") == "false"
         ):
-            raise StartupError(f"{path} is not a decoder-only language model, as llamacpp needs")
+            raise LoadError(f"{path} is not a decoder-only language model, as llamacpp needs")
         self.vocab = llama.llama_model_get_vocab(model)
         self.size: int = llama.llama_model_size(model)
         self.trained_context: int = llama.llama_model_n_ctx_train(model)
@@ -90,12 +90,12 @@ class Weights:
         shared_heads = llama.llama_model_n_head_kv(model) or 1
         return int(2 * (key + value) * shared_heads * llama.llama_model_n_layer(model))
 
-    def load_lora(self, path: Path) -> Lora:
+    def load_lora(self, path: Path) -> GgufLora:
         _check_magic(path)
         handle = llama.llama_adapter_lora_init(self.handle, bytes(path))
         if not handle:
-            raise StartupError(f"cannot load adapter {path}: {_cause()}")
-        return Lora(digest_of([path]), handle)
+            raise LoadError(f"cannot load adapter {path}: {_cause()}")
+        return GgufLora(digest_of([path]), handle)
 
     def _about(self, key: str) -> str:
         return self._metadata(f"{self._metadata('general.architecture')}.{key}")
@@ -109,10 +109,10 @@ class Weights:
 def _check_magic(path: Path) -> None:
     with path.open("rb") as file:
         if file.read(4) != b"GGUF":
-            raise StartupError(f"{path} is not a GGUF file; convert it, or download it again")
+            raise LoadError(f"{path} is not a GGUF file; convert it, or download it again")
 
 
-class Entry(NamedTuple):
+class BatchRow(NamedTuple):
     """One token of a batch."""
 
     sequence: int
@@ -135,16 +135,16 @@ class Context:
         self._handle = llama.llama_init_from_model(weights.handle, params)
         if not self._handle:
             cure = "try less --cache-memory, --max-batch or --gpu-layers"
-            raise StartupError(f"llama.cpp cannot set up its cache: {_cause()}; {cure}")
+            raise LoadError(f"llama.cpp cannot set up its cache: {_cause()}; {cure}")
         self.sequences = sequences
         self.batch_tokens: int = llama.llama_n_batch(self._handle)
         self.vocabulary: int = llama.llama_vocab_n_tokens(weights.vocab)
         self._weights = weights
         self._memory = llama.llama_get_memory(self._handle)
         self._batch = llama.llama_batch_ext_init(self._handle)
-        self._lora: Lora | None = None
+        self._lora: GgufLora | None = None
 
-    def use(self, lora: Lora | None) -> None:
+    def use(self, lora: GgufLora | None) -> None:
         """For all of the batches that follow: llama.cpp cannot mix adapters in one."""
         if lora is not self._lora:
             handles = [lora.handle] if lora else []
@@ -154,7 +154,7 @@ class Context:
             )
             self._lora = lora
 
-    def decode(self, entries: Sequence[Entry]) -> NDArray[np.float32] | None:
+    def decode(self, entries: Sequence[BatchRow]) -> NDArray[np.float32] | None:
         """The logits that `entries` ask for; or None, with nothing changed, for lack of cells."""
         batch, position = self._batch, llama.llama_pos()
         llama.llama_batch_ext_clear(batch)

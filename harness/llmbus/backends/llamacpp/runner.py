@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from llmbus.backends.common.runner import StepResult
-from llmbus.backends.llamacpp.native import Context, Entry, Lora
+from llmbus.backends.llamacpp.native import BatchRow, Context, GgufLora
 from llmbus.backends.llamacpp.slots import Slots
 from llmbus.engine.batch import CacheSpec, Span, StepBatch
 from llmbus.engine.jobs import Job
@@ -30,9 +30,9 @@ class LlamaRunner:
         self._slots.release(sequence)
 
     def forward(self, batch: StepBatch) -> StepResult:
-        groups: dict[Lora | None, list[Span]] = defaultdict(list)
+        groups: dict[GgufLora | None, list[Span]] = defaultdict(list)
         for span in batch.spans:
-            groups[span.adapter if isinstance(span.adapter, Lora) else None].append(span)
+            groups[span.adapter if isinstance(span.adapter, GgufLora) else None].append(span)
         rows: dict[Span, Tensor] = {}
         cached: dict[int, int] = {}
         for lora, group in groups.items():
@@ -52,7 +52,7 @@ class LlamaRunner:
             cached.setdefault(span.sequence, held)
             first_logits = span.end - span.logits
             entries += [
-                Entry(slot.number, position, token, position >= first_logits)
+                BatchRow(slot.number, position, token, position >= first_logits)
                 for position, token in enumerate(span.tokens_from(held), held)
             ]
 

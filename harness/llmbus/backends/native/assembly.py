@@ -21,11 +21,11 @@ from llmbus.backends.native.source import Source, Vectors
 from llmbus.kernels.formats import Floats
 from llmbus.kernels.in_torch import TorchKernels
 from llmbus.kernels.interface import Kernels
-from llmbus.settings import Settings
+from llmbus.settings import ModelSettings
 
 
 class Assembly:
-    def __init__(self, settings: Settings, source: Source, device: torch.device) -> None:
+    def __init__(self, settings: ModelSettings, source: Source, device: torch.device) -> None:
         """Raises NotFused for a model that another back end should try."""
         self._settings = settings
         self._source = source
@@ -63,7 +63,7 @@ class Assembly:
 
 
 def facts_of(
-    settings: Settings, packer: Packer, kernels: Kernels[Any], device: torch.device
+    settings: ModelSettings, packer: Packer, kernels: Kernels[Any], device: torch.device
 ) -> dict[str, Any]:
     format = packer.main_format
     dtype = str(format.dtype).removeprefix("torch.") if isinstance(format, Floats) else format.name

@@ -8,7 +8,7 @@ from llmbus.engine.batch import CacheSpec
 from llmbus.engine.states import DRAFT_SLOTS, FEWEST_SLOTS, SLOTS_A_SEQUENCE
 from llmbus.engine.windows import most_held
 from llmbus.kernels.interface import PAGE_TOKENS
-from llmbus.settings import Settings
+from llmbus.settings import ModelSettings
 
 _USUAL_BYTES = 2 << 30  # that windows or states may add to the default size
 _CONTEXTS_WITHOUT_KEYS = 4
@@ -25,7 +25,7 @@ class Needs:
     short_limit: int = 0  # likewise
 
 
-def size_cache(settings: Settings, demand: Demand, context: int, needs: Needs) -> CacheSpec:
+def size_cache(settings: ModelSettings, demand: Demand, context: int, needs: Needs) -> CacheSpec:
     context_pages = -(-context // PAGE_TOKENS)
     one_context = context_pages * needs.page
     if needs.state:

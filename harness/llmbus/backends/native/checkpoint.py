@@ -19,7 +19,7 @@ from llmbus.backends.native.families.fields import unwrap
 from llmbus.backends.native.saved import SavedModel
 from llmbus.backends.native.source import Stored, place_tensors
 from llmbus.backends.native.spec import ModelSpec
-from llmbus.settings import Settings
+from llmbus.settings import ModelSettings
 
 _ROWS_COMPARED_AT_ONCE = 4096
 _EXPERT = re.compile(r"(.*\.experts)\.\d+\.(\w+)\.weight")
@@ -27,7 +27,7 @@ _STACK = re.compile(r".*\.experts\.(gate_up|down)_proj")
 
 
 class Checkpoint:
-    def __init__(self, settings: Settings, *, headless: bool = False) -> None:
+    def __init__(self, settings: ModelSettings, *, headless: bool = False) -> None:
         """A `headless` one needs no weights for logits."""
         self._settings = settings
         self._saved = saved = SavedModel(settings)

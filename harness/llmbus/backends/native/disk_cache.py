@@ -17,7 +17,7 @@ import xxhash
 from filelock import FileLock
 
 from llmbus.kernels.memory import prefer_huge_pages
-from llmbus.settings import Settings
+from llmbus.settings import ModelSettings
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ _HUGE_PAGE = 2 << 20
 _SPARE_DISK = 1 << 30  # left free, for everything else on the disk
 
 
-def disk_cache(settings: Settings) -> "DiskCache | None":
+def disk_cache(settings: ModelSettings) -> "DiskCache | None":
     usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "llmbus/weights"
     folder = Path(settings.weight_cache or usual).expanduser()
     return None if settings.no_weight_cache else DiskCache(folder, settings.weight_cache_size)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from llmbus.backends.common.gguf_paths import part_names
-from llmbus.protocol import StartupError
+from llmbus.protocol import LoadError
 from llmbus.protocol.values import shorten
 
 # Each limit is several times what the largest models need.
@@ -88,12 +88,12 @@ def read_gguf(path: Path) -> Gguf:
         return named
     paths = [path.with_name(name) for name in part_names(path.name)]
     if len(paths) != count or path not in paths:
-        raise StartupError(
+        raise LoadError(
             f"{path} is one of {shorten(repr(count))} parts, but is not named so; "
             "give the parts their names back, such as NAME-00001-of-00003.gguf"
         )
     if missing := [part for part in paths if not part.is_file()]:
-        raise StartupError(f"{path} lacks its part {missing[0].name}; put all in one folder")
+        raise LoadError(f"{path} lacks its part {missing[0].name}; put all in one folder")
 
     metadata: Mapping[str, Any] = {}
     tensors: dict[str, GgufTensor] = {}
@@ -106,10 +106,10 @@ def read_gguf(path: Path) -> Gguf:
             or part.metadata.get("split.count") != count
             or tensors.keys() & part.tensors
         ):
-            raise StartupError(f"{part_path} is not part {number + 1} of this model; {_AGAIN}")
+            raise LoadError(f"{part_path} is not part {number + 1} of this model; {_AGAIN}")
         tensors |= part.tensors
     if len(tensors) != metadata.get("split.tensors.count"):
-        raise StartupError(f"the parts of {path} do not hold the tensors that it counts; {_AGAIN}")
+        raise LoadError(f"the parts of {path} do not hold the tensors that it counts; {_AGAIN}")
     return Gguf(paths, metadata, tensors)
 
 
@@ -121,18 +121,18 @@ def _read_file(path: Path) -> Gguf:
                 return _Header(path, data).read()
     except OSError as error:
         cure = "check its path and permissions"
-        raise StartupError(f"cannot read {path}: {error.strerror}; {cure}") from None
+        raise LoadError(f"cannot read {path}: {error.strerror}; {cure}") from None
 
 
 def _check_magic(path: Path, start: bytes) -> None:
     if start.startswith(b"GGUF"):
         return
     if start.startswith(b"version https://git-lfs"):
-        raise StartupError(f"{path} is a Git LFS pointer, not the model; run `git lfs pull`")
+        raise LoadError(f"{path} is a Git LFS pointer, not the model; run `git lfs pull`")
     if start.lstrip().startswith(b"<"):
         cure = "download the file itself: on the hub, its address has /resolve/ for /blob/"
-        raise StartupError(f"{path} is a web page, not a GGUF file; {cure}")
-    raise StartupError(f"{path} is {'not a GGUF file' if start else 'empty'}; {_AGAIN}")
+        raise LoadError(f"{path} is a web page, not a GGUF file; {cure}")
+    raise LoadError(f"{path} is {'not a GGUF file' if start else 'empty'}; {_AGAIN}")
 
 
 class _Header:
@@ -163,10 +163,10 @@ class _Header:
     def _check_version(self) -> None:
         version = self._number("I")
         if version in (known << 24 for known in _VERSIONS):
-            raise StartupError(f"{self._path} is big-endian; use the little-endian file")
+            raise LoadError(f"{self._path} is big-endian; use the little-endian file")
         if version not in _VERSIONS:
             problem = f"is in version {version} of GGUF, and llmbus reads 2 and 3"
-            raise StartupError(f"{self._path} {problem}; {_AGAIN}")
+            raise LoadError(f"{self._path} {problem}; {_AGAIN}")
 
     def _tensors(self, count: int, alignment: Any) -> dict[str, GgufTensor]:
         if type(alignment) is not int or alignment < 1 or alignment.bit_count() != 1:
@@ -192,7 +192,7 @@ class _Header:
             free = start + offset + size
         if tensors and free > len(self._data):
             problem = f"its tensors need {free:,} bytes, and it has {len(self._data):,}"
-            raise StartupError(f"{self._path} is cut off: {problem}; {_AGAIN}")
+            raise LoadError(f"{self._path} is cut off: {problem}; {_AGAIN}")
         return tensors
 
     def _tensor_entry(self) -> tuple[int, str, int, tuple[int, ...]]:
@@ -251,10 +251,10 @@ class _Header:
     def _number(self, code: str) -> int:
         return int(self._numbers(code, 1)[0])
 
-    def _overrun(self, wanted: int) -> StartupError:
+    def _overrun(self, wanted: int) -> LoadError:
         if wanted > MAX_HEADER_BYTES:
             return self._damaged(f"its header claims more than {MAX_HEADER_BYTES >> 20} MiB")
-        return StartupError(f"{self._path} is cut off inside its header; {_AGAIN}")
+        return LoadError(f"{self._path} is cut off inside its header; {_AGAIN}")
 
-    def _damaged(self, cause: str) -> StartupError:
-        return StartupError(f"{self._path} is damaged: {cause}; {_AGAIN}")
+    def _damaged(self, cause: str) -> LoadError:
+        return LoadError(f"{self._path} is damaged: {cause}; {_AGAIN}")

@@ -13,9 +13,9 @@ from llmbus.backends.common.resources import free_memory
 from llmbus.backends.interface import NotFused
 from llmbus.backends.native.decoder import FusedDecoder
 from llmbus.kernels.interface import Kernels
-from llmbus.protocol import StartupError
+from llmbus.protocol import LoadError
 from llmbus.protocol.values import shorten
-from llmbus.settings import KernelName, Settings
+from llmbus.settings import KernelName, ModelSettings
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +23,7 @@ _PACKED = 1.05  # the most that a GGUF file's weights grow in our layouts
 _NOT_BUILT = "the C kernels were not built (install gcc, then reinstall llmbus)"
 
 
-def device_for(settings: Settings, *, gguf: bool) -> torch.device:
+def device_for(settings: ModelSettings, *, gguf: bool) -> torch.device:
     if gguf and settings.device != "cpu" and not settings.insists_on_fused and _llamacpp_has_gpu():
         raise NotFused("llama.cpp was built for a GPU")  # which torch may not even see
     if gguf and settings.device == "auto" and settings.kernels not in ("auto", "triton"):
@@ -35,7 +35,7 @@ def device_for(settings: Settings, *, gguf: bool) -> torch.device:
 
 
 def device_for_files(
-    settings: Settings, device: torch.device, files: Iterable[Path]
+    settings: ModelSettings, device: torch.device, files: Iterable[Path]
 ) -> torch.device:
     """Under `auto`, a GGUF model that the Triton kernels cannot run stays with those in C."""
     if device.type == "cpu" or settings.device != "auto":
@@ -47,31 +47,33 @@ def device_for_files(
     return torch.device("cpu")
 
 
-def c_kernels(settings: Settings, device: torch.device, *, integers: bool) -> Kernels[Any] | None:
+def c_kernels(
+    settings: ModelSettings, device: torch.device, *, integers: bool
+) -> Kernels[Any] | None:
     """None if it is to run in torch or Triton."""
     name: KernelName = settings.kernels
     if name == "triton" and device.type != "cuda":
-        raise StartupError("--kernels triton needs --device cuda")
+        raise LoadError("--kernels triton needs --device cuda")
     if name in ("torch", "triton") or (name == "auto" and device.type != "cpu"):
         return None
     if device.type != "cpu":
-        raise StartupError(f"--kernels {name} needs --device cpu")
+        raise LoadError(f"--kernels {name} needs --device cpu")
     try:
         from llmbus.kernels.in_c import CKernels, instruction_sets
     except ImportError:
         if name != "auto":
-            raise StartupError(f"--kernels {name}: {_NOT_BUILT}") from None
+            raise LoadError(f"--kernels {name}: {_NOT_BUILT}") from None
         if integers and not settings.insists_on_fused:
             raise NotFused(_NOT_BUILT) from None
         log.warning("%s, so this is the slower path, in torch", _NOT_BUILT)
         return None
     usable = instruction_sets()
     if name != "auto" and name not in usable:
-        raise StartupError(f"this CPU lacks --kernels {name}; it has {', '.join(usable)}")
+        raise LoadError(f"this CPU lacks --kernels {name}; it has {', '.join(usable)}")
     return CKernels(usable[0] if name == "auto" else name)
 
 
-def use_triton(settings: Settings, decoder: FusedDecoder) -> None:
+def use_triton(settings: ModelSettings, decoder: FusedDecoder) -> None:
     """Puts those kernels in the place of the torch ones, if the two agree on this very GPU."""
     try:
         from llmbus.backends.native.self_check import checked_kernels
@@ -82,11 +84,11 @@ def use_triton(settings: Settings, decoder: FusedDecoder) -> None:
         cause = shorten(" ".join(str(error).split()), 300) or type(error).__name__
         # After a stray address, CUDA fails every call until the process ends.
         if settings.kernels == "triton" or why_unusable(decoder.device):
-            raise StartupError(f"the Triton kernels failed: {cause}; use --kernels torch") from None
+            raise LoadError(f"the Triton kernels failed: {cause}; use --kernels torch") from None
         log.warning("the Triton kernels failed, so a slower path runs the model: %s", cause)
 
 
-def check_room(settings: Settings, device: torch.device, size: int, *, gguf: bool) -> None:
+def check_room(settings: ModelSettings, device: torch.device, size: int, *, gguf: bool) -> None:
     """Without this, the system would kill the process and leave no message."""
     if limits := weight_limits(settings, device):
         if len(limits) > 2 and not (gguf or settings.insists_on_fused):
@@ -97,7 +99,7 @@ def check_room(settings: Settings, device: torch.device, size: int, *, gguf: boo
         sizes = f"needs {size / 2**30:.1f} GiB and {free / 2**30:.1f} GiB are free"
         if gguf:  # llama.cpp can read it from the disk at every step
             raise NotFused(f"the file {sizes}")
-        raise StartupError(f"{settings.model} {sizes}; {LESS_MEMORY}")
+        raise LoadError(f"{settings.model} {sizes}; {LESS_MEMORY}")
 
 
 def _llamacpp_has_gpu() -> bool:

@@ -29,13 +29,13 @@ from llmbus.backends.native.gguf_source import GgufSource
 from llmbus.backends.native.lora import to_lora, why_not_plain
 from llmbus.backends.native.source import Source
 from llmbus.engine.jobs import Adapter
-from llmbus.protocol import StartupError
-from llmbus.settings import Settings
+from llmbus.protocol import LoadError
+from llmbus.settings import ModelSettings
 
 log = logging.getLogger(__name__)
 
 
-def load(settings: Settings) -> Model:
+def load(settings: ModelSettings) -> Model:
     """Raises NotFused for a model that another back end should try."""
     if settings.quantizer == "bitsandbytes":
         raise NotFused("bitsandbytes runs only in a model's own forward")
@@ -66,7 +66,7 @@ def load(settings: Settings) -> Model:
         check_tokens(settings, adapter, tokenizer)
         if why := why_not_plain(adapter):
             cure = "a worker that names it in --adapter can run it"
-            raise StartupError(f"{why}, which the fused decoder lacks; {cure}")
+            raise LoadError(f"{why}, which the fused decoder lacks; {cure}")
         with explained(f"adapter {folder}"):
             return decoder.prepare_lora(to_lora(adapter, spec), merged)
 
@@ -88,7 +88,7 @@ def load(settings: Settings) -> Model:
     )
 
 
-def _read_adapters(settings: Settings) -> dict[str | None, SavedAdapter]:
+def _read_adapters(settings: ModelSettings) -> dict[str | None, SavedAdapter]:
     saved = {}
     for name, source in named_sources(settings).items():
         if is_gguf(settings.model) and (is_gguf(source) or not _saved_by_peft(source)):
@@ -105,7 +105,7 @@ def _saved_by_peft(source: str) -> bool:
 
 
 def _load_tokenizer(
-    settings: Settings,
+    settings: ModelSettings,
     source: Source,
     saved: Mapping[str | None, SavedAdapter],
     disk: DiskCache | None,

@@ -25,12 +25,12 @@ from llmbus.engine.batch import StepBatch
 from llmbus.engine.jobs import Pooling
 from llmbus.kernels.formats import FLOATS, Q4_K, Q8_0, Q8_N, Format
 from llmbus.kernels.in_torch import TorchKernels
-from llmbus.settings import Settings
+from llmbus.settings import ModelSettings
 
 _WITHOUT_BYTE_DOT = "avx2", "avx512"
 
 
-def load(settings: Settings, recipe: Recipe) -> Loaded:
+def load(settings: ModelSettings, recipe: Recipe) -> Loaded:
     """Raises NotFused for a model that should run through its own forward."""
     if settings.quantizer == "bitsandbytes":
         raise NotFused("bitsandbytes runs only in a model's own forward")
@@ -69,7 +69,7 @@ class _EncoderWeights:
         return self._saved.read(name, rows)
 
 
-def _load_encoder(settings: Settings, source: _EncoderWeights) -> Loaded:
+def _load_encoder(settings: ModelSettings, source: _EncoderWeights) -> Loaded:
     if settings.kernels == "triton":
         raise NotFused("the Triton kernels have no encoder")
     device = hardware.device_for(settings, gguf=False)

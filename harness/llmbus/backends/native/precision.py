@@ -9,8 +9,8 @@ from llmbus.backends.native.gguf_source import GgufSource
 from llmbus.backends.native.source import Source
 from llmbus.backends.native.spec import LinearSpec, ModelSpec
 from llmbus.kernels.formats import F16, F32, FLOATS, Q4_K, Q6_K, Q8_0, Floats, Format, Integers
-from llmbus.protocol import StartupError
-from llmbus.settings import Settings
+from llmbus.protocol import LoadError
+from llmbus.settings import ModelSettings
 
 
 @dataclass(frozen=True)
@@ -32,11 +32,11 @@ class Precision:
 
 
 def choose_precision(
-    settings: Settings, source: Source, device: torch.device, *, in_c: bool
+    settings: ModelSettings, source: Source, device: torch.device, *, in_c: bool
 ) -> Precision:
     formats = list(source.formats.values())  # the embedding's first
     if (has_integers := any(isinstance(f, Integers) for f in formats)) and settings.bits:
-        raise StartupError(f"{settings.model} is quantized already; leave out --bits")
+        raise LoadError(f"{settings.model} is quantized already; leave out --bits")
     quantized = has_integers or bool(settings.bits)
     saved = next((f.dtype for f in formats if isinstance(f, Floats)), torch.float16)
     floats = FLOATS[choose_dtype(settings, device, saved, source.family, in_c=in_c) or saved]

@@ -14,7 +14,7 @@ from llmbus.backends.common.hub import local_folder
 from llmbus.backends.interface import NotFused
 from llmbus.backends.native.source import Stored
 from llmbus.kernels.formats import FLOATS, FORMATS
-from llmbus.settings import Settings
+from llmbus.settings import ModelSettings
 
 _CONFIG_FILES = ["config.json", "generation_config.json"]
 _WEIGHT_FILES = "model.safetensors", "pytorch_model.bin"
@@ -23,7 +23,7 @@ _WEIGHT_FILES = "model.safetensors", "pytorch_model.bin"
 class SavedModel:
     """Asks the hub for no file that transformers would not, so that its downloads do offline."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: ModelSettings) -> None:
         self._settings = settings
         self.folder = local_folder(settings.model, _CONFIG_FILES)
         self.config = self.json("config.json")

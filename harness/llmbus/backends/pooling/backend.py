@@ -21,7 +21,7 @@ from llmbus.protocol import RequestError
 Rows = Tensor | RequestError  # of one text
 
 
-class Reader(Protocol):
+class Encoder(Protocol):
     """What a model must offer to be pooled."""
 
     cache: CacheSpec
@@ -32,7 +32,7 @@ class Reader(Protocol):
 
 @dataclass(frozen=True)
 class Loaded:
-    reader: Reader
+    reader: Encoder
     positions: int  # the most tokens that it can read, or 0 if nothing says
     vocabulary: int
     facts: dict[str, Any]
@@ -45,7 +45,7 @@ def whole_texts(max_batch: int) -> CacheSpec:
 
 
 class PoolingBackend:
-    def __init__(self, reader: Reader, head: Head, budget: Budget, vocabulary: int) -> None:
+    def __init__(self, reader: Encoder, head: Head, budget: Budget, vocabulary: int) -> None:
         self.scheduler = Scheduler(reader.cache, budget, release=lambda _: None)
         self._reader = reader
         self._head = head

@@ -19,17 +19,17 @@ from llmbus.backends.pooling.heads import head_of
 from llmbus.backends.pooling.recipe import Recipe
 from llmbus.backends.transformers import encoder
 from llmbus.engine.jobs import Job, Pooling
-from llmbus.protocol import StartupError
-from llmbus.settings import Settings
+from llmbus.protocol import LoadError
+from llmbus.settings import ModelSettings
 
 log = logging.getLogger(__name__)
 
 _UNSTATED_CONTEXT = 512
 
 
-def load(settings: Settings, recipe: Recipe) -> PoolingModel:
+def load(settings: ModelSettings, recipe: Recipe) -> PoolingModel:
     if settings.adapter or settings.adapter_dir:
-        raise StartupError(f"{settings.model} does not generate; merge the adapter into it instead")
+        raise LoadError(f"{settings.model} does not generate; merge the adapter into it instead")
     torch.set_num_threads(thread_count(settings))
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
@@ -70,22 +70,22 @@ def load(settings: Settings, recipe: Recipe) -> PoolingModel:
     )
 
 
-def _load_weights(settings: Settings, recipe: Recipe, config: Any, tokenizer: Any) -> Loaded:
+def _load_weights(settings: ModelSettings, recipe: Recipe, config: Any, tokenizer: Any) -> Loaded:
     try:
         return native.load(settings, recipe)
     except NotFused as reason:
         why = f"llmbus's own kernels cannot run {settings.model}: {reason}"
         if settings.insists_on_fused:
             cure = "leave out --backend, --quantizer and --kernels, which ask for them"
-            raise StartupError(f"{why}; {cure}") from None
+            raise LoadError(f"{why}; {cure}") from None
     log.info("%s", why)
     return encoder.load(settings, recipe, config, tokenizer)
 
 
-def _context(settings: Settings, suggested: int, loaded: Loaded) -> int:
+def _context(settings: ModelSettings, suggested: int, loaded: Loaded) -> int:
     """A checkpoint may suggest fewer tokens than it has positions for, and a flag more."""
     if settings.max_context and 0 < loaded.positions < settings.max_context:
-        raise StartupError(f"--max-context can be at most {loaded.positions}, the model's own")
+        raise LoadError(f"--max-context can be at most {loaded.positions}, the model's own")
     stated = [limit for limit in (suggested, loaded.positions) if 0 < limit < 2**24]
     wanted = settings.max_context or min(stated, default=_UNSTATED_CONTEXT)
     return fitting_context(wanted, loaded.reader.cache.tokens)

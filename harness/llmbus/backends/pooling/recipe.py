@@ -11,10 +11,10 @@ from msgspec import Struct
 
 from llmbus.backends.common.gguf_paths import is_gguf
 from llmbus.backends.common.hub import explained, local_folder
-from llmbus.protocol import StartupError
+from llmbus.protocol import LoadError
 from llmbus.protocol.requests import Positive
 from llmbus.protocol.values import shorten
-from llmbus.settings import Settings
+from llmbus.settings import ModelSettings
 
 log = logging.getLogger(__name__)
 
@@ -80,12 +80,12 @@ class _Pooling(Struct):
     include_prompt: bool = True
 
 
-def find_recipe(settings: Settings) -> Recipe | None:
+def find_recipe(settings: ModelSettings) -> Recipe | None:
     """None for a model that is to generate."""
     others = settings.backend in ("llamacpp", "vllm") or settings.gpu_layers is not None
     if others or is_gguf(settings.model):
         if settings.task == "embed":
-            raise StartupError("--task embed takes no GGUF file, and neither llama.cpp nor vLLM")
+            raise LoadError("--task embed takes no GGUF file, and neither llama.cpp nor vLLM")
         return None
     if settings.task == "generate":
         return None

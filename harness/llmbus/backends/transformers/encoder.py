@@ -18,7 +18,7 @@ from llmbus.engine.batch import StepBatch
 from llmbus.engine.jobs import Pooling
 from llmbus.protocol import RequestError
 from llmbus.protocol.values import shorten
-from llmbus.settings import Settings
+from llmbus.settings import ModelSettings
 
 
 class OwnForward:
@@ -52,7 +52,7 @@ class OwnForward:
         return rows.float().cpu()
 
 
-def load(settings: Settings, recipe: Recipe, config: Any, tokenizer: Any) -> Loaded:
+def load(settings: ModelSettings, recipe: Recipe, config: Any, tokenizer: Any) -> Loaded:
     device, text = choose_device(settings), config.get_text_config()
     if settings.bits or hasattr(config, "quantization_config"):
         import_bitsandbytes()

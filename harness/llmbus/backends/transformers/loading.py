@@ -25,12 +25,12 @@ from llmbus.backends.common.vocabulary import check_tokens, load_tokenizer
 from llmbus.backends.interface import Model
 from llmbus.backends.transformers import paths, placement, vocabulary, weights
 from llmbus.engine.jobs import Adapter
-from llmbus.settings import Settings
+from llmbus.settings import ModelSettings
 
 _UNSTATED_CONTEXT = 8192  # for a model that has no limit of its own, such as Mamba
 
 
-def load(settings: Settings) -> Model:
+def load(settings: ModelSettings) -> Model:
     torch.set_num_threads(thread_count(settings))
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
@@ -76,7 +76,7 @@ def load(settings: Settings) -> Model:
     )
 
 
-def _load_config(settings: Settings) -> Any:
+def _load_config(settings: ModelSettings) -> Any:
     folder = Path(settings.model)
     if folder.is_dir() and not (folder / "config.json").exists():
         if (folder / "adapter_config.json").exists():
@@ -87,7 +87,7 @@ def _load_config(settings: Settings) -> Any:
     )
 
 
-def _context(settings: Settings, config: Any, tokenizer: Any) -> int:
+def _context(settings: ModelSettings, config: Any, tokenizer: Any) -> int:
     text = config.get_text_config()
     positions = getattr(text, "max_position_embeddings", None) or getattr(text, "max_seq_len", 0)
     positions = max(positions or 0, 0)  # some write -1 for no limit

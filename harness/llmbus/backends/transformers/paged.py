@@ -14,7 +14,7 @@ from llmbus.backends.transformers.through_peft import PeftSwitch
 from llmbus.engine.batch import CacheSpec, Span, StepBatch
 from llmbus.engine.jobs import Job
 from llmbus.kernels.interface import PAGE_TOKENS, Batch, Piece
-from llmbus.kernels.paged_attention import PagedCache, Plan
+from llmbus.kernels.paged_attention import AttentionPlan, PagedCache
 
 _NAME = "llmbus"
 _STEP = "llmbus_step"  # the keyword that carries a step through the model to the attention
@@ -30,7 +30,7 @@ class _Step:
     """Hands out the caches in the order that the layers ask for them."""
 
     def __init__(self, pieces: list[Piece], caches: list[PagedCache], pages: int) -> None:
-        self.plan = Plan(Batch(pieces))
+        self.plan = AttentionPlan(Batch(pieces))
         self.windows: list[int | None] = []
         self.caches = caches
         self._pages = pages

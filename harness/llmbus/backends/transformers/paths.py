@@ -15,8 +15,8 @@ from llmbus.backends.transformers.placement import LayerCache, demand
 from llmbus.backends.transformers.through_peft import PeftSwitch
 from llmbus.engine.jobs import Adapter
 from llmbus.kernels.interface import PAGE_TOKENS
-from llmbus.protocol import StartupError
-from llmbus.settings import Settings
+from llmbus.protocol import LoadError
+from llmbus.settings import ModelSettings
 
 log = logging.getLogger(__name__)
 
@@ -33,12 +33,12 @@ class RunPath:
     reserved_tokens: int = 0  # of the context, for an adapter's virtual tokens
 
 
-def choose_path(settings: Settings, model: Any, context: int, saved: _Saved) -> RunPath:
+def choose_path(settings: ModelSettings, model: Any, context: int, saved: _Saved) -> RunPath:
     switch = PeftSwitch(model)
     adapters = _install(switch, settings, saved)
     reserved = max((adapter.virtual_tokens for adapter in saved.values()), default=0)
     if reserved >= context:
-        raise StartupError(f"--max-context must exceed an adapter's {reserved} virtual tokens")
+        raise LoadError(f"--max-context must exceed an adapter's {reserved} virtual tokens")
     runner: Runner
     try:
         if any(adapter.reads_whole_input for adapter in saved.values()):
@@ -53,20 +53,20 @@ def choose_path(settings: Settings, model: Any, context: int, saved: _Saved) -> 
 
     def prepare(adapter: SavedAdapter) -> Adapter:
         if switch.changes_base(adapter):
-            raise StartupError(f"it changes the model's own weights; {_AT_START_UP}")
+            raise LoadError(f"it changes the model's own weights; {_AT_START_UP}")
         if adapter.virtual_tokens > reserved or (adapter.reads_whole_input and name == "paged"):
-            raise StartupError(f"it acts on the input as a whole; {_AT_START_UP}")
+            raise LoadError(f"it acts on the input as a whole; {_AT_START_UP}")
         return adapter
 
     return RunPath(name, runner, adapters, prepare, reserved)
 
 
 def _install(
-    switch: PeftSwitch, settings: Settings, saved: _Saved
+    switch: PeftSwitch, settings: ModelSettings, saved: _Saved
 ) -> dict[str | None, Adapter | None]:
     exclusive = [adapter for adapter in saved.values() if switch.changes_base(adapter)]
     if exclusive and (list(saved) != [None] or settings.adapter_dir):
-        raise StartupError(
+        raise LoadError(
             f"adapter {exclusive[0].source} changes the model's own weights, so it needs a worker "
             "of its own: give it as the only --adapter, without a name or --adapter-dir"
         )
@@ -75,7 +75,7 @@ def _install(
     return {**saved} if exclusive else {None: None, BASE: None, **saved}
 
 
-def _pages(settings: Settings, model: Any, context: int, layers: list[LayerCache]) -> int:
+def _pages(settings: ModelSettings, model: Any, context: int, layers: list[LayerCache]) -> int:
     page_bytes = PAGE_TOKENS * sum(layer.token_bytes for layer in layers)
     one_context = -(-context // PAGE_TOKENS) * page_bytes
     memory = cache_memory(settings, demand(model, layers, context), one_context)

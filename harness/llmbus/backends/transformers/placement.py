@@ -8,7 +8,7 @@ import torch
 
 from llmbus.backends.common.cache_memory import Demand
 from llmbus.backends.common.devices import weight_limits
-from llmbus.settings import Settings
+from llmbus.settings import ModelSettings
 
 
 class LayerCache(NamedTuple):
@@ -16,7 +16,7 @@ class LayerCache(NamedTuple):
     token_bytes: int
 
 
-def placement(settings: Settings, device: torch.device) -> dict[str, Any]:
+def placement(settings: ModelSettings, device: torch.device) -> dict[str, Any]:
     """Arguments for `from_pretrained`."""
     limits = weight_limits(settings, device)
     if limits is None:

@@ -12,7 +12,7 @@ from llmbus.backends.common.adapter_files import SavedAdapter, name_in_model, un
 from llmbus.backends.transformers.placement import input_device
 from llmbus.engine.batch import Span
 from llmbus.engine.jobs import Adapter
-from llmbus.protocol import StartupError
+from llmbus.protocol import LoadError
 from llmbus.protocol.values import shorten
 
 
@@ -45,7 +45,7 @@ class PeftSwitch:
         return False
 
     def install(self, adapter: Adapter | None) -> None:
-        """Raises StartupError, and leaves the model as it was, if the adapter cannot run."""
+        """Raises LoadError, and leaves the model as it was, if the adapter cannot run."""
         for digest in [digest for digest, holders in self._holders.items() if not holders]:
             self._remove(digest)
         if not isinstance(adapter, SavedAdapter):
@@ -57,10 +57,10 @@ class PeftSwitch:
             except Exception as error:
                 self._remove(adapter.digest)
                 detail = shorten(" ".join(str(error).split()), 300)
-                refusal = error if isinstance(error, StartupError) else adapter.misfit(detail)
+                refusal = error if isinstance(error, LoadError) else adapter.misfit(detail)
                 self._refused[adapter] = str(refusal)  # trying again would stall the others
         if adapter in self._refused:
-            raise StartupError(self._refused[adapter])
+            raise LoadError(self._refused[adapter])
         self._holders.setdefault(adapter.digest, weakref.WeakSet()).add(adapter)
 
     def each(self, spans: Sequence[Span]) -> Iterator[list[Span]]:
@@ -90,7 +90,7 @@ class PeftSwitch:
         offloaded = any(weight.is_meta for weight in self._own_weights.values())
         if offloaded and not adapter.virtual_tokens and (why := unusual_option(adapter)):
             problem = f"adapter {adapter.source} cannot run on offloaded weights, since {why}"
-            raise StartupError(f"{problem}; raise --max-memory, or try --bits 4")
+            raise LoadError(f"{problem}; raise --max-memory, or try --bits 4")
         name, config = adapter.digest, copy.deepcopy(adapter.config)
         if self.wrapped is None:
             seq2seq = self._model.config.is_encoder_decoder
@@ -98,9 +98,7 @@ class PeftSwitch:
             self.wrapped = kind(self._model, config, name)
         elif config.peft_type != self.wrapped.peft_type:
             kinds = f"{config.peft_type.value} beside {self.wrapped.peft_type.value}"
-            raise StartupError(
-                f"adapter {adapter.source}: PEFT cannot run {kinds}; use two workers"
-            )
+            raise LoadError(f"adapter {adapter.source}: PEFT cannot run {kinds}; use two workers")
         else:
             self.wrapped.add_adapter(name, config)
         self._keep_in_memory(name)

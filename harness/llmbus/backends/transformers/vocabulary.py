@@ -6,7 +6,7 @@ import torch
 
 from llmbus.backends.common.adapter_files import SavedAdapter, name_in_model
 from llmbus.backends.common.vocabulary import has_tokenizer
-from llmbus.protocol import StartupError
+from llmbus.protocol import LoadError
 
 
 def resize_embeddings(model: Any, adapter: SavedAdapter, tokenizer: Any) -> None:
@@ -20,7 +20,7 @@ def resize_embeddings(model: Any, adapter: SavedAdapter, tokenizer: Any) -> None
         return
     if any(table.weight.is_meta for table in tables):
         cure = "merge it into the model first, or raise --max-memory"
-        raise StartupError(f"adapter {adapter.source} resizes embeddings that are on disk; {cure}")
+        raise LoadError(f"adapter {adapter.source} resizes embeddings that are on disk; {cure}")
     model.resize_token_embeddings(wanted, mean_resizing=False)
     # Not random: every worker must agree, and the bare model must not favour the new tokens.
     with torch.no_grad():

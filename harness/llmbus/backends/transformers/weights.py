@@ -9,20 +9,24 @@ import transformers
 from llmbus.backends.common.hub import LESS_MEMORY
 from llmbus.backends.common.resources import free_memory
 from llmbus.backends.transformers.placement import placement, places
-from llmbus.protocol import StartupError
-from llmbus.settings import Settings
+from llmbus.protocol import LoadError
+from llmbus.settings import ModelSettings
 
 log = logging.getLogger(__name__)
 
 
 def load_weights(
-    settings: Settings, loader: Any, config: Any, device: torch.device, dtype: torch.dtype | None
+    settings: ModelSettings,
+    loader: Any,
+    config: Any,
+    device: torch.device,
+    dtype: torch.dtype | None,
 ) -> Any:
     options = placement(settings, device)
     computes_in = dtype or config.dtype or torch.float32
     if getattr(config, "quantization_config", None):
         if settings.bits:
-            raise StartupError(f"{settings.model} is quantized already; leave out --bits")
+            raise LoadError(f"{settings.model} is quantized already; leave out --bits")
     elif device.type == "cpu" and "max_memory" not in options:
         _check_memory(settings, loader, config, computes_in)
     if settings.bits:
@@ -44,7 +48,7 @@ def load_weights(
     # transformers fills those with random numbers. A bare encoder's pooler goes unread.
     unread = "pooler." if model.base_model is model else ()
     if missing := [key for key in report["missing_keys"] if not key.startswith(unread)]:
-        raise StartupError(
+        raise LoadError(
             f"{settings.model} lacks {min(missing)}, which {type(model).__name__} needs; "
             "name a model that was trained for this task, or see --task"
         )
@@ -64,14 +68,14 @@ def generating_loader(config: Any, *, whole: bool) -> Any:
     return transformers.AutoModelForCausalLM
 
 
-def _check_memory(settings: Settings, loader: Any, config: Any, dtype: torch.dtype) -> None:
+def _check_memory(settings: ModelSettings, loader: Any, config: Any, dtype: torch.dtype) -> None:
     """Without this, the system would kill the process and leave no message."""
     with torch.device("meta"):
         skeleton = loader.from_config(config, trust_remote_code=settings.trust_remote_code)
     needed = skeleton.num_parameters() * (settings.bits / 8 if settings.bits else dtype.itemsize)
     if needed > (free := free_memory()):
         sizes = f"needs {needed / 2**30:.1f} GiB and {free / 2**30:.1f} GiB are free"
-        raise StartupError(f"{settings.model} {sizes}; {LESS_MEMORY}")
+        raise LoadError(f"{settings.model} {sizes}; {LESS_MEMORY}")
 
 
 def _avoid_cpu_repacking_faults(model: Any) -> None:

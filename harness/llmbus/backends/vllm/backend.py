@@ -10,10 +10,10 @@ from vllm.exceptions import VLLMClientError
 
 from llmbus.backends.common.constraints import Cursor, Grammar
 from llmbus.backends.common.hub import explained
-from llmbus.backends.vllm.lora import Lora
+from llmbus.backends.vllm.lora import LoraFolder
 from llmbus.backends.vllm.sampling import counts_own_output, to_params
 from llmbus.engine.jobs import Job, Output, TokenScore
-from llmbus.protocol import RequestError, StartupError
+from llmbus.protocol import LoadError, RequestError
 from llmbus.protocol.values import shorten
 from llmbus.text.codec import Tokenizer
 
@@ -37,7 +37,7 @@ class VllmBackend:
         self._requests: dict[str, _Request] = {}
         self._names: dict[Job, str] = {}
 
-    def install(self, lora: Lora) -> None:
+    def install(self, lora: LoraFolder) -> None:
         """Loads it ahead of its first step, in which a bad file would take the engine down."""
         if not lora.installed:
             with explained(f"adapter {lora.source}"):
@@ -52,7 +52,7 @@ class VllmBackend:
         prompt = [*job.prompt] if to_repeat else [*job.prompt, *job.generated]
         if len(prompt) >= (context := self._engine.model_config.max_model_len):
             raise RequestError("context_overflow", f"vLLM reads at most {context - 1} tokens")
-        lora = job.adapter if isinstance(job.adapter, Lora) else None
+        lora = job.adapter if isinstance(job.adapter, LoraFolder) else None
         name = str(next(self._numbers))
         try:
             if lora:
@@ -64,7 +64,7 @@ class VllmBackend:
                 lora_request=lora.request if lora else None,
                 priority=-job.priority,
             )
-        except (VLLMClientError, ValueError, StartupError) as error:
+        except (VLLMClientError, ValueError, LoadError) as error:
             raise RequestError("unsupported", f"vLLM refuses: {shorten(str(error), 400)}") from None
         grammar = job.constraint if isinstance(job.constraint, Grammar) else None
         cursor = grammar.follow(job.generated, job.stop_ids) if grammar else None

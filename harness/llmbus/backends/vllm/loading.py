@@ -16,9 +16,9 @@ from llmbus.backends.common.resources import thread_count
 from llmbus.backends.common.vocabulary import read_tokenizer
 from llmbus.backends.interface import Model
 from llmbus.backends.vllm.backend import VllmBackend
-from llmbus.backends.vllm.lora import Lora
-from llmbus.protocol import StartupError
-from llmbus.settings import Settings
+from llmbus.backends.vllm.lora import LoraFolder
+from llmbus.protocol import LoadError
+from llmbus.settings import ModelSettings
 
 _DTYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32"}
 _MOST_LOGPROBS = 256  # beam search asks for twice its width
@@ -27,9 +27,9 @@ _LORA_RANK_FOR_FOLDER = 64
 _LORAS_IN_A_BATCH = 4
 
 
-def load(settings: Settings) -> Model:
+def load(settings: ModelSettings) -> Model:
     torch.set_num_threads(thread_count(settings))
-    loras = {name: Lora(source) for name, source in named_sources(settings).items()}
+    loras = {name: LoraFolder(source) for name, source in named_sources(settings).items()}
     with explained(settings.model):
         engine = LLMEngine.from_engine_args(engine_arguments(settings, loras))
         config = engine.model_config
@@ -41,7 +41,7 @@ def load(settings: Settings) -> Model:
         backend=backend,
         tokenizer=tokenizer,
         context=config.max_model_len,
-        adapters=Adapters({None: None, BASE: None, **loras}, settings.adapter_dir, Lora),
+        adapters=Adapters({None: None, BASE: None, **loras}, settings.adapter_dir, LoraFolder),
         compile=Compiler(tokenizer.for_constraints),
         facts={
             "backend": "vllm",
@@ -51,7 +51,7 @@ def load(settings: Settings) -> Model:
     )
 
 
-def engine_arguments(settings: Settings, loras: Mapping[str | None, Lora]) -> Any:
+def engine_arguments(settings: ModelSettings, loras: Mapping[str | None, LoraFolder]) -> Any:
     """What `--engine-args` says wins over what our own flags imply."""
     ours = {
         "model": settings.model,
@@ -90,7 +90,7 @@ def engine_arguments(settings: Settings, loras: Mapping[str | None, Lora]) -> An
 
 
 def _refuse(problem: str) -> NoReturn:
-    raise StartupError(f"--engine-args: {problem}")
+    raise LoadError(f"--engine-args: {problem}")
 
 
 def _load_tokenizer(config: Any) -> HfTokenizer:

@@ -10,12 +10,12 @@ from vllm.lora.request import LoRARequest
 
 from llmbus.backends.common.adapters import digest_of
 from llmbus.backends.common.hub import explained, local_folder
-from llmbus.protocol import StartupError
+from llmbus.protocol import LoadError
 
 _numbers = count(1)
 
 
-class Lora:
+class LoraFolder:
     """Copies the files: vLLM may read them again in any step, and dies if they are gone."""
 
     def __init__(self, source: str | Path) -> None:
@@ -27,14 +27,14 @@ class Lora:
             for path in local_folder(str(source), ["adapter_*"]).glob("adapter_*"):
                 shutil.copyfile(path, folder / path.name)
             if not (folder / "adapter_config.json").is_file():
-                raise StartupError(f"adapter {source} has no adapter_config.json")
+                raise LoadError(f"adapter {source} has no adapter_config.json")
             config = json.loads((folder / "adapter_config.json").read_bytes())
             if config.get("peft_type") != "LORA" or any(
                 config.get(option) for option in ("rank_pattern", "alpha_pattern")
             ):
                 # vLLM would load the patterns' weights and scale them wrongly.
                 cure = "use the transformers back end"
-                raise StartupError(f"adapter {source} is not a LoRA of one rank and scale; {cure}")
+                raise LoadError(f"adapter {source} is not a LoRA of one rank and scale; {cure}")
             self.rank = int(config["r"])
         self.digest = digest_of(folder.iterdir())
         # The name is the key of vLLM's prefix cache, and the number that of its weight cache.

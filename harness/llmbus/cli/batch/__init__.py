@@ -1,191 +1,174 @@
 """`llmbus batch`: a reply for every row of a file, in order."""
 
 import argparse
-import codecs
-import hashlib
-import shutil
+import asyncio
+import csv
 import signal
 import sys
-import tempfile
-from collections.abc import Sequence
-from contextlib import ExitStack, closing
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, aclosing
+from itertools import islice, repeat
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any
 
+import msgspec
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
 from llmbus.cli import arguments as shared
-from llmbus.cli.batch.answers import Asking, answer_rows, request_of
-from llmbus.cli.batch.results import JsonLines, Results, Table
-from llmbus.cli.batch.rows import Rows
+from llmbus.cli.batch.dry_run import dry_run
+from llmbus.cli.batch.options import SOME_FAILED, asking_of, build_parser
+from llmbus.cli.batch.results import Place, Results
+from llmbus.cli.batch.source import Source
 from llmbus.cli.terminal import remark
-from llmbus.client import Client, LlmbusError, Options, RequestError
-from llmbus.protocol.requests import RETRIEVAL_FIELDS
+from llmbus.client import LlmbusError, RequestError
+from llmbus.client.batch.answering import Result, answer
+from llmbus.client.batch.asking import Asking
+from llmbus.client.batch.layouts import JsonLines, Layout, Table, Written
+from llmbus.client.batch.rows import Row
+from llmbus.client.batch.running import in_order
+from llmbus.client.relay import Relay
 
-_SOME_FAILED = 3
-_MOST_COLUMNS = 1000
 _MOST_SHOWN = 20  # failures; the output has them all
+_DELIMITERS = {".csv": ",", ".tsv": "\t"}
+_OF_ANY_MODEL: dict[str, Any] = {"reasoning_markers": True, "plugins": True}  # while none is known
 
 
 def main(arguments: Sequence[str]) -> int:
-    parser = _parser()
+    parser = build_parser()
     flags = parser.parse_args(arguments)
-    options = shared.request_options(parser, flags)
-    asking = Asking(flags.prompt, flags.op, flags.query)
-    if flags.query and flags.op != "rerank":
-        parser.error("--query goes with --op rerank")
-    if flags.op and (unused := options.keys() - {"priority", "timeout"}):
-        parser.error(f"--op {flags.op} has no use for --{min(unused).replace('_', '-')}")
-    if not Asking(flags.prompt).columns:
-        parser.error("--prompt names no column; write one as {text}")
+    asking = asking_of(parser, flags)
+    output = None if flags.output == Path("-") else flags.output
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
+        if output and output.is_file() and flags.input != "-" and output.samefile(flags.input):
+            raise LlmbusError("the output would replace the input; give it another name")
         with ExitStack() as cleanup:
-            return _run(flags, options, asking, cleanup)
+            source = Source(flags, asking, cleanup)
+            return asyncio.run(_Batch(flags, asking, source, output).run(cleanup))
     except BrokenPipeError:
         raise
     except OSError as error:
         raise LlmbusError(f"{error.filename or flags.output}: {error.strerror}") from None
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = shared.new_parser(
-        "batch",
-        "Answers every row of JSON Lines, CSV or plain lines, in order. After an interruption,\n"
-        f"the same command goes on where it stopped. Exits with {_SOME_FAILED} if rows failed.",
-        "llmbus batch questions.txt -o answers.jsonl",
-        'llmbus batch reviews.csv -o labels.csv --prompt "Is this good or bad? {review}" \\',
-        "    --choices good bad",
-    )
-    parser.add_argument("input", metavar="IN", help="a file, or - for standard input")
-    text = "a .csv or .tsv file, or else JSON Lines (default: standard output)"
-    parser.add_argument("-o", "--output", metavar="OUT", type=Path, help=text)
-    text = "the user's text, with {column} for a value of the row (default: {text})"
-    parser.add_argument("--prompt", metavar="PATTERN", help=text)
-    text = "do this with each row's text, in place of generating"
-    parser.add_argument("--op", choices=list(RETRIEVAL_FIELDS), help=text)
-    text = "for --op rerank: what each row's text is scored against; it may name columns too"
-    parser.add_argument("--query", metavar="PATTERN", help=text)
-    text = "of IN (default: by its name, or else its first line)"
-    parser.add_argument("--format", choices=("jsonl", "csv", "lines"), help=text)
-    parser.add_argument(
-        "--encoding", metavar="NAME", type=_encoding, help="of IN, if it is misread"
-    )
-    parser.add_argument("--overwrite", action="store_true", help="start again, replacing OUT")
-    parser.add_argument(
-        "--concurrency", metavar="N", type=shared.whole_number(1, 10_000), default=128,
-        help="rows in the queue at once (default: 128)",
-    )  # fmt: skip
-    shared.add_bus_flags(parser, waiting=True)
-    shared.add_request_flags(parser, timeout=None)
-    return parser
+class _Batch:
+    def __init__(
+        self, flags: argparse.Namespace, asking: Asking, source: Source, output: Path | None
+    ) -> None:
+        self._flags = flags
+        self._asking = asking
+        self._source = source
+        self._output = output
+        self._client = Relay(**shared.bus_options(flags))
 
-
-def _encoding(name: str) -> str:
-    try:
-        "".encode(name)
-        return codecs.lookup(name).name
-    except LookupError:
-        raise argparse.ArgumentTypeError(f"{name} is unknown; try utf-8 or cp1252") from None
-
-
-def _run(flags: argparse.Namespace, options: Options, asking: Asking, cleanup: ExitStack) -> int:
-    output = None if flags.output == Path("-") else flags.output
-    if output and output.is_file() and flags.input != "-" and output.samefile(flags.input):
-        raise LlmbusError("the output would replace the input; give it another name")
-    source = _open_input(flags.input, cleanup)
-    digest = hashlib.file_digest(source, "sha256")  # type: ignore[call-overload]
-    digest.update(repr([flags.prompt, flags.format, flags.encoding, options]).encode())
-    digest.update(repr([flags.op, flags.query]).encode() if flags.op else b"")
-    source.seek(0)
-    name = "the input" if flags.input == "-" else flags.input
-    rows = Rows(source, name, asking.columns, flags.format, flags.encoding)
-    total, names = _survey(rows, asking, name)
-
-    client = cleanup.enter_context(shared.open_client(flags))
-    thinks = _may_think(client, flags)  # before the output is touched
-    delimiter = {".csv": ",", ".tsv": "\t"}.get(output.suffix.lower()) if output else None
-    results = Results(output, digest.hexdigest(), cleanup, overwrite=flags.overwrite)
-    place = results.place
-    if not place.bytes:
-        place.reasoning = thinks
-    layout = (
-        Table(names, delimiter, flags.op, reasoning=place.reasoning) if delimiter else JsonLines()
-    )
-    if place.rows:
-        remark(f"going on after row {place.rows:,} of {total:,}")
-    if not place.bytes:
-        results.write(layout.header, rows=0)
-
-    # A named request outlives this process, and its reply waits in the queue for the next one.
-    run = place.run if results.resumable and not flags.channels else None
-    answers = answer_rows(
-        client,
-        rows,
-        options,
-        asking=asking,
-        done=place.rows,
-        run=run,
-        concurrency=flags.concurrency,
-    )
-    try:
-        with _progress_bar(shown=output is not None) as bar, closing(answers):
-            task = bar.add_task("", total=total, completed=place.rows)
-            for row, reply in answers:
-                place.cancelled += reply.finish_reason == "cancelled"
-                results.write(layout.encode(row, reply), failed=reply.error is not None)
-                if reply.error and place.failed <= _MOST_SHOWN:
-                    remark(f"{name}, line {row.line}: {reply.error.message}")
-                bar.advance(task)
-    except (KeyboardInterrupt, LlmbusError):
-        if results.resumable:
-            remark(f"stopped after row {place.rows:,} of {total:,}; the same command goes on")
-        raise
-    results.finish()
-    answered = place.rows - place.failed - place.cancelled
-    cancelled = f", {place.cancelled:,} cancelled by another client" if place.cancelled else ""
-    remark(f"{answered:,} rows answered, {place.failed:,} failed{cancelled}")
-    return _SOME_FAILED if place.failed else 0
-
-
-def _may_think(client: Client, flags: argparse.Namespace) -> bool:
-    """Raises if there is no worker, unless the rows are to wait for one."""
-    if status := shared.announce_wait(client, flags):
-        return status.last_worker is None or bool(status.last_worker.reasoning_markers)
-    info = client.info()
-    if (flags.op or "generate") not in (tasks := info.get("tasks", ["generate"])):
-        cure = "leave out --op" if "generate" in tasks else f"pass --op {tasks[0]}"
-        raise LlmbusError(f"{info['model']} cannot {flags.op or 'generate'}; {cure}")
-    return bool(info.get("reasoning_markers"))
-
-
-def _open_input(name: str, cleanup: ExitStack) -> BinaryIO:
-    """It is read more than once, so a pipe is copied to a temporary file."""
-    file = sys.stdin.buffer if name == "-" else cleanup.enter_context(Path(name).open("rb"))  # noqa: SIM115
-    if name != "-" and file.seekable():
-        return file
-    copy = cleanup.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-    shutil.copyfileobj(file, copy)
-    copy.seek(0)
-    return copy
-
-
-def _survey(rows: Rows, asking: Asking, name: str) -> tuple[int, list[str]]:
-    """The number of rows, and their columns. A file with no usable row is a mistake."""
-    total, names, usable, first_problem = 0, dict[str, None](), False, None
-    for row in rows:
-        total += 1
-        if len(names) < _MOST_COLUMNS:
-            names |= dict.fromkeys(row.fields)
-        if not usable:
+    async def run(self, cleanup: ExitStack) -> int:
+        flags, source = self._flags, self._source
+        async with self._client:
+            info = await self._model()  # before the output is touched
+            if flags.dry_run:
+                await dry_run(self._client, source, self._asking, info)
+                return 0
+            fresh = Place.new(source.digest, info)
+            if flags.retry_failed:
+                self._check_earlier(self._layout(fresh))
+            results = Results(
+                self._output, fresh, cleanup, overwrite=flags.overwrite, redoes=flags.retry_failed
+            )
+            place = results.place
+            if place.rows:
+                remark(f"going on after row {place.rows:,} of {source.total:,}")
             try:
-                usable = bool(request_of(row, asking, rows))
+                await self._answer_rows(results, cleanup)
+            except (KeyboardInterrupt, asyncio.CancelledError, LlmbusError):
+                if results.resumable:
+                    done = f"{place.rows:,} of {source.total:,}"
+                    remark(f"stopped after row {done}; the same command goes on")
+                raise
+        results.finish()
+        answered = place.rows - place.failed - place.cancelled
+        cancelled = f", {place.cancelled:,} cancelled by another client" if place.cancelled else ""
+        cure = "; --retry-failed asks again for those" if place.failed and results.resumable else ""
+        remark(f"{answered:,} rows answered, {place.failed:,} failed{cancelled}{cure}")
+        return SOME_FAILED if place.failed else 0
+
+    async def _model(self) -> Mapping[str, Any]:
+        """Raises if there is no worker, unless the rows are to wait for one."""
+        flags = self._flags
+        if flags.wait_for_worker and not (status := await self._client.status()).workers:
+            shared.announce_wait(status)
+            last = status.last_worker
+            info = msgspec.structs.asdict(last) if last else _OF_ANY_MODEL
+        else:
+            info = await self._client.info()
+        task = flags.op or "generate"
+        if task not in (tasks := info.get("tasks", [task])):
+            cure = "leave out --op" if "generate" in tasks else f"pass --op {tasks[0]}"
+            raise LlmbusError(f"{info['model']} cannot {task}; {cure}")
+        return info
+
+    def _layout(self, place: Place) -> Layout:
+        source = self._source
+        if not (delimiter := _DELIMITERS.get(self._output.suffix.lower() if self._output else "")):
+            return JsonLines()
+        more = [*source.result_columns, *["tool_results"] * place.plugins] * place.has_all_columns
+        inputs, op = list(source.columns), self._flags.op
+        return Table(inputs, delimiter, op, more, reasoning=place.reasoning and not op)
+
+    def _earlier(self, layout: Layout, cleanup: ExitStack) -> Iterator[tuple[Row, Written]]:
+        assert self._output is not None
+        file = cleanup.enter_context(self._output.open(encoding="utf-8-sig", newline=""))
+        return layout.read(file, iter(self._source.rows))
+
+    def _check_earlier(self, layout: Layout) -> None:
+        with ExitStack() as cleanup:
+            try:
+                failed = sum(each.failed for _, each in self._earlier(layout, cleanup))
+            except (ValueError, csv.Error) as error:
+                problem = f"{self._output} is not the finished output of {self._source.name}"
+                raise LlmbusError(f"{problem}: {error}") from None
+        remark(f"asking again for {failed:,} of {self._source.total:,} rows")
+
+    async def _answer_rows(self, results: Results, cleanup: ExitStack) -> None:
+        flags, source, place = self._flags, self._source, results.place
+        layout = self._layout(place)
+        if not place.bytes:
+            results.write(layout.header, rows=0)
+        # A named request outlives this process, and its reply waits in the queue for the next one.
+        run = place.run if results.resumable and not flags.channels else None
+
+        async def settle(
+            item: tuple[int, tuple[Row, Written | None]],
+        ) -> tuple[Row, Result | Written]:
+            number, (row, earlier) = item
+            if earlier and not earlier.failed:
+                return row, earlier
+            try:
+                fields = self._asking.request(row, source.rows)
             except RequestError as error:
-                first_problem = first_problem or f"line {row.line}: {error}"
-    if not usable:
-        raise LlmbusError(f"{name} has no usable row" + (f"; {first_problem}" if total else ""))
-    return total, list(names)
+                return row, Result.of(error)
+            name = run and f"{run}-{number}"
+            return row, await answer(self._client, fields, name, weighs=place.has_all_columns)
+
+        afresh = zip(source.rows, repeat(None))
+        pairs: Iterator[tuple[Row, Written | None]]
+        pairs = self._earlier(layout, cleanup) if flags.retry_failed else afresh
+        settled = in_order(islice(enumerate(pairs), place.rows, None), settle, flags.concurrency)
+        with _progress_bar(shown=self._output is not None) as bar:
+            task = bar.add_task("", total=source.total, completed=place.rows)
+            async with aclosing(settled):
+                async for row, result in settled:
+                    self._write(results, layout, row, result)
+                    bar.advance(task)
+
+    def _write(self, results: Results, layout: Layout, row: Row, result: Result | Written) -> None:
+        if isinstance(result, Written):
+            results.write(result.data)
+            return
+        results.place.cancelled += result.reply.finish_reason == "cancelled"
+        results.write(layout.encode(row, result), failed=result.problem is not None)
+        if result.problem and results.place.failed <= _MOST_SHOWN:
+            remark(f"{self._source.name}, line {row.line}: {result.problem.message}")
 
 
 def _progress_bar(*, shown: bool) -> Progress:

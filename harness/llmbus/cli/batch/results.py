@@ -1,13 +1,9 @@
 """Writes a batch's results, and remembers how far it got."""
 
-import csv
-import io
-import json
 import os
-import re
 import secrets
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -15,80 +11,10 @@ from typing import Any, BinaryIO
 import msgspec
 from filelock import FileLock, Timeout
 
-from llmbus.cli.batch.rows import Row
 from llmbus.cli.terminal import harmless
-from llmbus.protocol import LlmbusError, Reply
+from llmbus.protocol import LlmbusError
 
-_FORMULA = re.compile(r"[\t\r\n]|[\s\x00-\x1f\ufeff\u200b]*[=+\-@＝＋－＠]")
-_NUMBER = re.compile(r"[+-]?[0-9]+([.,][0-9]+)?")
-_OWN_COLUMNS = {  # by op
-    None: ("reply", "finish_reason", "error"),
-    "embed": ("embedding", "truncated", "error"),
-    "rerank": ("score", "truncated", "error"),
-    "classify": ("label", "probability", "labels", "truncated", "error"),
-}
 _PLACE_BYTES = 256
-
-
-class JsonLines:
-    header = b""
-
-    def encode(self, row: Row, reply: Reply) -> bytes:
-        answer = msgspec.to_builtins(msgspec.structs.replace(reply, id=None))
-        record = json.dumps({"line": row.line, "input": row.fields, **answer}, ensure_ascii=False)
-        return record.encode(errors="replace") + b"\n"
-
-
-class Table:
-    def __init__(
-        self, columns: Sequence[str], delimiter: str, op: str | None, *, reasoning: bool
-    ) -> None:
-        self._columns = columns
-        self._delimiter = delimiter
-        self._own = ["line", *_OWN_COLUMNS[op], *["reasoning"] * reasoning]
-        names = [f"input_{name}" if name in self._own else name for name in columns]
-        # The mark is what makes Excel read UTF-8.
-        self.header = "\ufeff".encode() + self._record(["line", *names, *self._own[1:]])
-
-    def encode(self, row: Row, reply: Reply) -> bytes:
-        given = [row.fields.get(name) for name in self._columns]
-        own = _values(reply)
-        return self._record([row.line, *given, *map(own.get, self._own[1:])])
-
-    def _record(self, values: Sequence[Any]) -> bytes:
-        # Always quoted, or a spreadsheet that splits at semicolons would find new cells inside.
-        text = io.StringIO()
-        writer = csv.writer(text, delimiter=self._delimiter, quoting=csv.QUOTE_ALL)
-        writer.writerow(map(_cell, values))
-        return text.getvalue().encode(errors="replace")
-
-
-def _values(reply: Reply) -> dict[str, Any]:
-    """By column. Where a row has several texts, so has each of its results."""
-
-    def each(values: list[Any]) -> Any:
-        return values[0] if len(values) == 1 else values or None
-
-    labels = reply.labels or []
-    return {
-        "reply": reply.text,
-        "finish_reason": reply.finish_reason,
-        "error": reply.error and reply.error.message,
-        "reasoning": reply.reasoning,
-        "truncated": reply.truncated,
-        "embedding": each(reply.embeddings or []),
-        "score": each([r.score for r in sorted(reply.ranking or [], key=lambda r: r.index)]),
-        "label": each([found[0].label for found in labels]),
-        "probability": each([found[0].score for found in labels]),
-        "labels": each([{one.label: one.score for one in found} for found in labels]),
-    }
-
-
-def _cell(value: Any) -> str:
-    if value is None:
-        return ""
-    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-    return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
 
 
 class Place(msgspec.Struct):
@@ -99,15 +25,26 @@ class Place(msgspec.Struct):
     cancelled: int = 0
     bytes: int = 0
     reasoning: bool = False  # whether a table has that column
+    plugins: bool = False  # likewise, for their results
+    has_all_columns: bool = False  # a table that an earlier release began has only the basic ones
+
+    @classmethod
+    def new(cls, job: str, info: Mapping[str, Any]) -> "Place":
+        thinks, plugins = bool(info.get("reasoning_markers")), bool(info.get("plugins"))
+        return cls(
+            job, secrets.token_hex(8), reasoning=thinks, plugins=plugins, has_all_columns=True
+        )
 
 
 class Results:
     """Beside an unfinished file lies OUT.resume, which says how much of the file is whole."""
 
     def __init__(
-        self, path: Path | None, job: str, cleanup: ExitStack, *, overwrite: bool = False
+        self, path: Path | None, fresh: Place, cleanup: ExitStack, *, overwrite: bool, redoes: bool
     ) -> None:
-        self.place = Place(job, secrets.token_hex(8))
+        """If it `redoes` the file, it writes OUT.retry, which takes its place in the end."""
+        self.place = fresh
+        self._replaces = path.resolve() if path and redoes else None
         self._file: BinaryIO = sys.stdout.buffer
         self._note: BinaryIO | None = None
         if path is None:
@@ -116,14 +53,20 @@ class Results:
             self._file = cleanup.enter_context(path.open("wb"))
             return
 
+        if self._replaces:
+            _lock(path, cleanup)
+            path = self._replaces.with_name(self._replaces.name + ".retry")
         note = path.with_name(path.name + ".resume")
         self._file = cleanup.enter_context(path.open("ab"))
         _lock(path, cleanup)
         size = path.stat().st_size
         if not overwrite and note.exists() and note.stat().st_size:
-            self.place = _resumed(note, job, size)
-        elif not overwrite and size:
-            raise LlmbusError(f"{path} exists, and no batch is unfinished; pass --overwrite")
+            self.place = _resumed(
+                note, fresh.job, size, f"delete {note}" if redoes else "pass --overwrite"
+            )
+        elif size and not (overwrite or redoes):
+            cure = "pass --overwrite, or --retry-failed"
+            raise LlmbusError(f"{path} exists, and no batch is unfinished; {cure}")
         self._file.truncate(self.place.bytes)
         note.touch()
         self._note = cleanup.enter_context(note.open("r+b", buffering=0))
@@ -146,6 +89,9 @@ class Results:
             os.fsync(self._file.fileno())
             self._note.close()  # Windows deletes no open file
             Path(self._note.name).unlink()
+        if self._replaces:
+            self._file.close()
+            Path(self._file.name).replace(self._replaces)
 
     def _save(self) -> None:
         if self._note:  # one small write in place, which a kill cannot tear
@@ -165,8 +111,8 @@ def _lock(output: Path, cleanup: ExitStack) -> None:
         cleanup.callback(lock.unlink, missing_ok=True)
 
 
-def _resumed(note: Path, job: str, size: int) -> Place:
-    cure = "pass --overwrite to start again"
+def _resumed(note: Path, job: str, size: int, way_out: str) -> Place:
+    cure = f"{way_out} to start again"
     try:
         place = msgspec.json.decode(note.read_bytes(), type=Place)
     except msgspec.DecodeError:

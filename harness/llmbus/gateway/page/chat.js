@@ -3,12 +3,12 @@
 let running = null; // the AbortController of the reply under way
 
 // Code between fences, or indented after an empty line, gets a block. All of it stays text.
-const CODE = /^ *(```+)[^\n`]*\n([^]*?)(?:^ *\1 *$|(?![^]))|(?<=(?<![^])|\n\n)((?:(?: {4}|\t).*\n*)+)/gm;
+const CODE = /^ *(```+) *[\w+#.-]* *\n([^]*?)(?:^ *\1 *$|(?![^]))|(?<=(?<![^])|\n\n)((?:(?: {4}|\t).*\n*)+)/gm;
 
 function formatted(text) {
   const parts = [];
   const addProse = (prose) => {
-    const pieces = prose.replace(/^\n+|\n+$/g, "").split(/`([^`\n]+)`/);
+    const pieces = prose.replace(/^\n+|(?<!\n)\n+$/g, "").split(/`([^`\n]+)`/);
     if (prose.trim()) parts.push(element("p", "", ...pieces.map((each, i) => (i % 2 ? element("code", "", each) : each))));
   };
   let end = 0;

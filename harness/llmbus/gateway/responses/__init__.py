@@ -2,19 +2,23 @@
 
 import asyncio
 import contextlib
+import logging
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
-from llmbus.client import LlmbusError, Reply
+from llmbus.client import BusError, LlmbusError, Reply
 from llmbus.client.links import Event
 from llmbus.client.streams import last, succeeded
 from llmbus.gateway.bodies import Body, Json
 from llmbus.gateway.caller import Caller, Events
 from llmbus.gateway.errors import as_api_error
-from llmbus.gateway.models import Models
+from llmbus.gateway.models import Models, Route
 from llmbus.gateway.responses import store
 from llmbus.gateway.responses.reading import read_request
 from llmbus.gateway.responses.writing import Writer
+from llmbus.protocol.requests import MAX_SECONDS
+
+log = logging.getLogger(__name__)
 
 _CANCEL_SECONDS = 5  # for a worker to confirm
 
@@ -27,14 +31,18 @@ async def create(body: Body, caller: Caller) -> Json | Events:
 
     if head["background"]:
         # Always as a stream, so that it can be read as one later, from any event on.
-        lasting = {"stream": True, "timeout": route.reply_ttl}
+        lasting = {"stream": True, "timeout": min(route.reply_ttl, MAX_SECONDS)}
         await route.client.send(caller.fields(route, asked.fields | lasting))
         try:
             await store.save(route, record)
-        except LlmbusError:  # nobody could ever read it
-            await route.client.cancel(caller.id)
+        except BaseException:  # nobody could ever read it
+            await asyncio.shield(route.client.cancel(caller.id))
             raise
-        return _told(writer, route.client.follow(caller.id)) if asked.streams else writer.response()
+        return (
+            _told(writer, store.follow(route.client, record))
+            if asked.streams
+            else writer.response()
+        )
 
     async def events() -> AsyncGenerator[Event]:
         """The record follows the first event, so that a refused request leaves none."""
@@ -44,8 +52,7 @@ async def create(body: Body, caller: Caller) -> Json | Events:
                 if isinstance(piece, Reply) and not writer.has_begun:
                     succeeded(piece)
                 if unsaved:
-                    await store.save(route, record)
-                    unsaved = False
+                    unsaved, head["store"] = False, await _saved(route, record)
                 yield piece
 
     if asked.streams:
@@ -54,11 +61,21 @@ async def create(body: Body, caller: Caller) -> Json | Events:
     return writer.response()
 
 
+async def _saved(route: Route, record: store.Record) -> bool:
+    """An answer that has been written is still worth having."""
+    try:
+        await store.save(route, record)
+    except BusError as error:
+        log.warning("%s is not stored: %s", record.head["id"], error)
+        return False
+    return True
+
+
 async def retrieve(models: Models, response_id: str, query: Body) -> Json | Events:
     streams, after = query.take("stream", bool), query.take("starting_after", int, -1)
     client, record = await store.find(models, response_id)
     if streams:
-        return _told(Writer(record.head), client.follow(response_id), after=after)
+        return _told(Writer(record.head), store.follow(client, record), after=after)
     return await store.response_of(client, record)
 
 

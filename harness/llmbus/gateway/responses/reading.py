@@ -69,45 +69,42 @@ def _head(body: Body) -> Json:
 async def _conversation(body: Body, previous: str | None, models: Models) -> list[Json]:
     given = body.take("input", str | list[Json], [])
     items = [{"role": "user", "content": given}] if isinstance(given, str) else given
-    messages: list[Json] = []
+    conversation = asking.Conversation()
     if previous:
         record, output = await _finished(models, previous, "previous_response_id")
-        messages, items = record.conversation, output + items
-    referred: dict[str, list[Json]] = {}
+        conversation, items = asking.Conversation(record.conversation), output + items
+    referred: dict[str, dict[str, Json]] = {}
     for item in items:
-        is_reference = item.get("type", "message" if "role" in item else None) in (
-            None,
-            "item_reference",
-        )
-        _add_item(messages, await _look_up(item, referred, models) if is_reference else item)
-    if not messages:
+        is_whole = item.get("type", "role" in item) not in (None, False, "item_reference")
+        _add_item(conversation, item if is_whole else await _look_up(item, referred, models))
+    if not (messages := conversation.messages()):
         raise bad_request("input is required, and must not be empty", "input")
     return messages
 
 
-def _add_item(messages: list[Json], item: Json) -> None:
+def _add_item(conversation: asking.Conversation, item: Json) -> None:
     match item.get("type", "message"):
-        case "message" if item.get("role") == "assistant":
-            asking.add_to_turn(messages, text=asking.text_of("input", item.get("content")))
         case "message":
-            text = asking.text_of("input", item.get("content"))
-            messages.append({"role": item.get("role"), "content": text})
+            conversation.add(
+                item.get("role"), "content", asking.text_of("input", item.get("content"))
+            )
         case "reasoning":
             thought = asking.text_of("input", item.get("content") or item.get("summary"))
-            asking.add_to_turn(messages, reasoning=thought)
+            conversation.add("assistant", "reasoning_content", thought)
         case "function_call":
-            made = asking.call(item.get("call_id"), item.get("name"), item.get("arguments"))
-            asking.add_to_turn(messages, calls=[made])
+            conversation.add_call(item.get("call_id"), item.get("name"), item.get("arguments"))
         case "function_call_output":
-            text = asking.text_of("input", item.get("output"))
-            messages.append(asking.result(item.get("call_id"), text))
+            conversation.add_result(
+                item.get("call_id"), asking.text_of("input", item.get("output"))
+            )
         case kind:
             raise unsupported(
                 f"input items of type {shorten(str(kind))} are not supported", "input"
             )
 
 
-async def _look_up(reference: Json, referred: dict[str, list[Json]], models: Models) -> Json:
+async def _look_up(reference: Json, referred: dict[str, dict[str, Json]], models: Models) -> Json:
+    """Each item can be named once, so that a small request cannot stand for a huge one."""
     item_id = reference.get("id")
     if not isinstance(item_id, str):
         raise bad_request("an item of input needs a role, a type or an id", "input")
@@ -115,11 +112,12 @@ async def _look_up(reference: Json, referred: dict[str, list[Json]], models: Mod
         if len(referred) == _MOST_REFERRED:
             problem = f"input refers to over {_MOST_REFERRED} responses; send the items themselves"
             raise bad_request(problem, "input")
-        _, referred[owner] = await _finished(models, owner, "input")
-    for item in referred[owner]:
-        if item["id"] == item_id:
-            return item
-    raise ApiError(404, "not_found", f'there is no item "{shorten(item_id)}"', "input")
+        _, output = await _finished(models, owner, "input")
+        referred[owner] = {item["id"]: item for item in output}
+    if item_id not in referred[owner]:
+        problem = f'there is no item "{shorten(item_id)}", or input names it twice'
+        raise ApiError(404, "not_found", problem, "input")
+    return referred[owner].pop(item_id)
 
 
 async def _finished(

@@ -2,7 +2,6 @@
 
 from collections import deque
 from collections.abc import Iterable
-from itertools import count
 
 from llmbus.client import Reply, RequestError
 from llmbus.client.links import Event
@@ -30,7 +29,7 @@ class Writer:
         self.has_begun = False
         self._head = head
         self._blocks = Blocks(one_call=not head["parallel_tool_calls"])
-        self._numbers = count()
+        self._number = -1  # of the last event
 
     @property
     def has_ended(self) -> bool:
@@ -62,9 +61,9 @@ class Writer:
             deque(self._blocks.read(event), maxlen=0)
 
     def error(self, error: ApiError) -> Json:
-        """Of the gateway, so the response itself may go on. Clients raise on the inner form."""
+        """Of the gateway alone, so it takes no number. Clients raise on the inner form."""
         about = {"code": error.code, "message": str(error), "param": error.param}
-        return self._event("", **about, **error.body) | {"type": "error"}
+        return {"type": "error", "sequence_number": self._number, **about, **error.body}
 
     def response(self) -> Json:
         reply, status = self._blocks.reply, self._status()
@@ -84,7 +83,8 @@ class Writer:
         return "queued" if self._head["background"] and not self._blocks.all else "in_progress"
 
     def _event(self, name: str, /, **fields: object) -> Json:
-        return {"type": f"response.{name}", "sequence_number": next(self._numbers), **fields}
+        self._number += 1
+        return {"type": f"response.{name}", "sequence_number": self._number, **fields}
 
     def _events(self, change: Change) -> list[Json]:
         block, growing = change.block, _GROWING[change.block.kind]

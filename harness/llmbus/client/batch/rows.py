@@ -1,16 +1,15 @@
 """Reads rows from JSON Lines, CSV or plain lines, as people and their programs save them."""
 
 import csv
-import io
 import json
 import re
 from collections import deque
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import Any, BinaryIO, Literal, TextIO
+from typing import Any, BinaryIO, Literal
 
-from llmbus.cli.encodings import UNDECODED, find_encoding
+from llmbus.client.batch.encodings import as_text, find_encoding
 from llmbus.protocol import LlmbusError
 from llmbus.protocol.requests import MAX_MESSAGE_BYTES as MAX_ROW
 
@@ -26,6 +25,7 @@ _HEADER_LINES = 50  # how far down a header may stand
 _TOO_LONG = f"the row is over {MAX_ROW:,} characters"
 # NaN is pandas' "missing". Infinity is no JSON either, and stays a word.
 _JSON = json.JSONDecoder(strict=False, parse_constant=lambda word: None if word == "NaN" else word)
+_UNDECODED = re.compile("[\udc80-\udcff]")
 _BETWEEN_VALUES = re.compile(r"[\s,]*")
 
 
@@ -55,15 +55,14 @@ class Rows:
         """A table's header is the first row with all of `columns`."""
         self._name = name
         self._columns = columns
-        encoding = encoding or find_encoding(file, name)
-        errors = "replace" if re.search("16|32", encoding) else "surrogateescape"
-        self._text: TextIO = io.TextIOWrapper(file, encoding, errors)
+        self.encoding = encoding or find_encoding(file, name)
+        self._text = as_text(file, self.encoding)
         self.kind = kind or _SUFFIXES.get(name.lower().rpartition(".")[2]) or self._guess()
 
     def __iter__(self) -> Iterator[Row]:
         read = {"jsonl": self._json, "csv": self._table, "lines": self._plain}[self.kind]
         for row in read():
-            if UNDECODED.search(json.dumps(row.fields, ensure_ascii=False)):
+            if _UNDECODED.search(json.dumps(row.fields, ensure_ascii=False)):
                 row = Row(row.line, problem="the row has bytes that are not text; see --encoding")  # noqa: PLW2901
             yield row
 

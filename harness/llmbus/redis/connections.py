@@ -4,7 +4,8 @@ import asyncio
 import contextlib
 import logging
 import re
-from typing import Any
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
 from urllib.parse import parse_qsl, urlencode, urlsplit
 
 from redis import exceptions
@@ -13,11 +14,13 @@ from redis.asyncio.cluster import ClusterNode
 from redis.asyncio.connection import parse_url
 from redis.asyncio.retry import Retry
 from redis.asyncio.sentinel import MasterNotFoundError
-from redis.backoff import NoBackoff
+from redis.backoff import ExponentialBackoff, NoBackoff
 
 from llmbus.protocol import StartupError
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 SOCKET_TIMEOUT = 5.0  # a link that is silent for this long is dead
 BLOCK_MS = 2000  # of a blocking read: well under the timeout, which it does not extend
@@ -167,26 +170,47 @@ async def refuses_size(redis: Any, size: int) -> bool:
 
 
 async def _is_up(redis: Any) -> bool:
-    for _ in range(2):  # the first may go to a connection that Redis has just hung up on
-        with contextlib.suppress(*REDIS_ERRORS):
-            return bool(await redis.ping())
+    with contextlib.suppress(*REDIS_ERRORS):
+        return bool(await twice(redis.ping))
     return False
 
 
-class Patience:
+async def twice(command: Callable[[], Awaitable[T]]) -> T:
+    """The first try may go to a pooled connection that has died while it lay idle."""
+    try:
+        return await command()
+    except REDIS_ERRORS:
+        return await command()
+
+
+def retry_delay(failures: int, longest: float = 0.5) -> float:
+    """Seconds. The first is after no earlier failure."""
+    return float(ExponentialBackoff(longest, base=0.02).compute(min(failures, 16)))
+
+
+async def next_message(subscription: Any, quiet_seconds: float, spells: int) -> Any:
+    """Asks for a sign of life after each quiet spell. A link that stays silent is dead."""
+    for _ in range(spells):
+        if message := await subscription.get_message(timeout=quiet_seconds):
+            return message
+        await subscription.ping()
+    raise exceptions.TimeoutError("no answer to a PING")
+
+
+class Backoff:
     """Waits out an outage, with one log line at each end of it."""
 
     def __init__(self, redis: Any, activity: str) -> None:
         self._redis = redis
         self._activity = activity
-        self._delay = 0.0
+        self._failures = 0
 
     @property
     def in_outage(self) -> bool:
-        return self._delay > 0
+        return self._failures > 0
 
     async def wait(self, error: BaseException) -> None:
-        if not (self._delay or refusal(error)):
+        if not (self._failures or refusal(error)):
             # After the colon, Sentinel's error lists its connections with their settings.
             cause = str(error).partition(" : ")[0] or "no answer"
             log.warning("waiting for Redis, %s: %s", self._activity, cause)
@@ -194,8 +218,8 @@ class Patience:
             # Idle connections are likely as dead, or lead to a primary that has been demoted.
             with contextlib.suppress(*REDIS_ERRORS):
                 await self._redis.connection_pool.disconnect(inuse_connections=False)
-        self._delay = min(0.5, 2 * self._delay or 0.02)
-        await self.pause(error, self._delay)
+        self._failures += 1
+        await self.pause(error, retry_delay(self._failures - 1))
 
     @staticmethod
     async def pause(error: BaseException, seconds: float) -> None:
@@ -204,6 +228,6 @@ class Patience:
         await asyncio.sleep(seconds)
 
     def recovered(self) -> None:
-        if self._delay:
+        if self._failures:
             log.info("Redis is back, %s", self._activity)
-        self._delay = 0.0
+        self._failures = 0

@@ -70,6 +70,31 @@ class Keys:
         """A string: the request of a response that a gateway has stored."""
         return self._key(f"gateway:response:{response_id}")
 
+    @property
+    def files(self) -> str:
+        """A sorted set: the ids of a gateway's files, by when they expire. So are the next two."""
+        return self._key("gateway:files")
+
+    @property
+    def batches(self) -> str:
+        return self._key("gateway:batches")
+
+    @property
+    def open_batches(self) -> str:
+        return self._key("gateway:open-batches")
+
+    def file(self, file_id: str) -> str:
+        return self._key(f"gateway:file:{file_id}")
+
+    def file_content(self, file_id: str) -> str:
+        return self._key(f"gateway:content:{file_id}")
+
+    def batch(self, batch_id: str) -> str:
+        return self._key(f"gateway:batch:{batch_id}")
+
+    def batch_lease(self, batch_id: str) -> str:
+        return self._key(f"gateway:lease:{batch_id}")
+
     def channels(self, worker: str, pattern: str) -> tuple[str, str]:
         """A worker's own channel, and the one on which `pattern` changes hands."""
         return self._key(_INTERNAL["worker"] + worker), self._key(_INTERNAL["channel"] + pattern)

@@ -1,0 +1,48 @@
+"""What a batch would ask, and how many tokens that is."""
+
+from collections.abc import Mapping
+from contextlib import aclosing
+from typing import Any
+
+from llmbus.cli.batch.source import Source
+from llmbus.cli.terminal import remark, write
+from llmbus.client import RequestError
+from llmbus.client.batch.answering import Result, answer
+from llmbus.client.batch.asking import Asking
+from llmbus.client.batch.rows import Row
+from llmbus.client.batch.running import in_order
+from llmbus.client.relay import Relay
+
+_SHOWN, _COUNTED = 3, 300  # rows
+
+
+async def dry_run(client: Relay, source: Source, asking: Asking, info: Mapping[str, Any]) -> None:
+    async def measure(row: Row) -> tuple[Row, Result, str]:
+        try:
+            fields = asking.request(row, source.rows)
+        except RequestError as error:
+            return row, Result.of(error), ""
+        # A model that embeds counts tokens only as it reads them.
+        result = await answer(client, fields | {"op": asking.op or "tokenize"}, None, weighs=False)
+        return row, result, result.reply.text or str(fields.get("input") or fields.get("documents"))
+
+    step = -(-source.total // _COUNTED)
+    sample = (row for n, row in enumerate(source.rows) if n < _SHOWN or n % step == 0)
+    counts: list[int] = []
+    failed = 0
+    async with aclosing(in_order(sample, measure, 16)) as measured:
+        async for row, result, prompt in measured:
+            reply, is_shown = result.reply, len(counts) + failed < _SHOWN
+            if result.problem:
+                failed += 1
+                remark(f"{source.name}, line {row.line}: {result.problem.message}")
+                continue
+            counts.append(reply.usage.prompt_tokens if reply.usage else reply.count or 0)
+            if is_shown:
+                write(f"--- line {row.line}, {counts[-1]:,} tokens\n{prompt}\n")
+    looked_at = len(counts) + failed
+    total = f"{round(sum(counts) * source.total / looked_at):,} prompt tokens"
+    total = total if looked_at == source.total else f"about {total}, from {looked_at} rows"
+    context = info.get("limits", {}).get("max_context", 0)
+    longest = f"the longest has {max(counts, default=0):,}, and the context holds {context:,}"
+    write(f"--- {source.total:,} rows, {total}; {longest}\n")

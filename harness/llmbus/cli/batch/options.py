@@ -1,0 +1,69 @@
+"""The flags of `llmbus batch`."""
+
+import argparse
+import codecs
+from pathlib import Path
+
+from llmbus.cli import arguments as shared
+from llmbus.client.batch.asking import Asking
+from llmbus.protocol.requests import RETRIEVAL_FIELDS
+
+SOME_FAILED = 3
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = shared.new_parser(
+        "batch",
+        "Answers every row of JSON Lines, CSV or plain lines, in order. After an interruption,\n"
+        f"the same command goes on where it stopped. Exits with {SOME_FAILED} if rows failed.",
+        "llmbus batch questions.txt -o answers.jsonl",
+        'llmbus batch reviews.csv -o labels.csv --prompt "Is this good or bad? {review}" \\',
+        "    --choices good bad",
+    )
+    add = parser.add_argument
+    add("input", metavar="IN", help="a file, or - for standard input")
+    text = "a .csv or .tsv file, or else JSON Lines (default: standard output)"
+    add("-o", "--output", metavar="OUT", type=Path, help=text)
+    text = "the user's text, with {column} for a value of the row (default: {text})"
+    add("--prompt", metavar="PATTERN", help=text)
+    text = "do this with each row's text, in place of generating"
+    add("--op", choices=list(RETRIEVAL_FIELDS), help=text)
+    text = "for --op rerank: what each row's text is scored against; it may name columns too"
+    add("--query", metavar="PATTERN", help=text)
+    text = "of IN (default: by its name, or else its first line)"
+    add("--format", choices=("jsonl", "csv", "lines"), help=text)
+    add("--encoding", metavar="NAME", type=_encoding, help="of IN, if it is misread")
+    text = "rows in the queue at once (default: 128)"
+    add("--concurrency", metavar="N", type=shared.whole_number(1, 10_000), default=128, help=text)
+
+    modes = parser.add_mutually_exclusive_group()
+    for name, text in {
+        "overwrite": "start again, replacing OUT",
+        "retry_failed": "ask again for the rows of OUT that failed, and keep the others",
+        "dry_run": "show the first prompts and count the tokens; write nothing",
+    }.items():
+        shared.add_flag(modes, name, action="store_true", help=text)
+    shared.add_bus_flags(parser, waiting=True)
+    shared.add_request_flags(parser, timeout=None)
+    return parser
+
+
+def asking_of(parser: argparse.ArgumentParser, flags: argparse.Namespace) -> Asking:
+    options = shared.request_options(parser, flags)
+    if flags.query and flags.op != "rerank":
+        parser.error("--query goes with --op rerank")
+    if flags.op and (unused := options.keys() - {"priority", "timeout"}):
+        parser.error(f"--op {flags.op} has no use for --{min(unused).replace('_', '-')}")
+    if not Asking(flags.prompt).columns:
+        parser.error("--prompt names no column; write one as {text}")
+    if flags.retry_failed and flags.output in (None, Path("-")):
+        parser.error("--retry-failed needs the earlier output, as -o OUT")
+    return Asking(flags.prompt, flags.op, flags.query, options)
+
+
+def _encoding(name: str) -> str:
+    try:
+        "".encode(name)
+        return codecs.lookup(name).name
+    except LookupError:
+        raise argparse.ArgumentTypeError(f"{name} is unknown; try utf-8 or cp1252") from None

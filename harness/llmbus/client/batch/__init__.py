@@ -1,0 +1,1 @@
+"""Rows in and results out, for `llmbus batch` and the gateway alike."""

@@ -1,0 +1,86 @@
+"""Makes a request of a row."""
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, get_args
+
+from llmbus.client.batch.rows import Row, Rows, plain_name
+from llmbus.client.options import Options
+from llmbus.protocol import RequestError
+from llmbus.protocol.requests import RETRIEVAL_FIELDS, ConstraintKind
+
+_TEXT_ALONE = "{text}"
+_COLUMN = re.compile(r"\{\{|\}\}|\{\s*(\w[^{}\"':\n]*?)\s*\}")
+# Not `id`, `metadata` or `timeout`: in people's data those mean other things.
+_GENERATING = {*Options.__annotations__, "messages", "score"} - {"id", "metadata", "timeout"}
+_ROW_FIELDS = {  # by op
+    op: {plain_name(name): name for name in (*names, "priority", "truncate")}
+    for op, names in ((None, _GENERATING), *RETRIEVAL_FIELDS.items())
+}
+_WHOLE_INPUTS = {"messages", "prompt", "history", "input", "documents"}
+# A row's field displaces the options that it could not stand beside.
+_RIVALS = {"max_tokens", "max_new_tokens"}, set(get_args(ConstraintKind))
+
+
+@dataclass(frozen=True)
+class Asking:
+    pattern: str | None = None
+    op: str | None = None  # None generates
+    query: str | None = None  # a pattern too, for reranking
+    options: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def columns(self) -> list[str]:
+        patterns = f"{self.pattern or _TEXT_ALONE} {self.query or ''}"
+        return list(dict.fromkeys(filter(None, _COLUMN.findall(patterns))))
+
+    def takes_fields_from(self, rows: Rows) -> bool:
+        return self.pattern is None and rows.kind == "jsonl"
+
+    def request(self, row: Row, rows: Rows) -> dict[str, Any]:
+        """Raises RequestError."""
+        if row.problem:
+            raise RequestError("bad_request", row.problem)
+        values = {
+            plain_name(name): value for name, value in row.fields.items() if value is not None
+        }
+        known = _ROW_FIELDS[self.op] if self.takes_fields_from(rows) else {}
+        own = {known[name]: values[name] for name in values.keys() & known.keys()}
+        displaced = {name for rivals in _RIVALS if rivals & own.keys() for name in rivals}
+        fields = (
+            {k: v for k, v in self.options.items() if k not in displaced} | own | {"op": self.op}
+        )
+
+        if self.op == "rerank" and "query" not in own:
+            if not self.query:
+                raise RequestError("bad_request", "the row has no query; give one with --query")
+            fields["query"] = _filled(self.query, row, values)
+        if own.keys() & _WHOLE_INPUTS:
+            return fields
+        fields.pop("text", None)
+        text = _filled(self.pattern or _TEXT_ALONE, row, values)
+        if self.op:
+            return fields | ({"documents": [text]} if self.op == "rerank" else {"input": text})
+        return fields | {"messages": [{"role": "user", "content": text}]}
+
+
+def _filled(pattern: str, row: Row, values: Mapping[str, Any]) -> str:
+    used: dict[str, str] = {}
+
+    def look_up(found: re.Match[str]) -> str:
+        if (name := found[1]) is None:
+            return found[0][0]
+        value = row.fields.get(name, values.get(plain_name(name)))
+        if value is None:
+            has = ", ".join(name for name in row.fields if plain_name(name) in values)[:200]
+            problem = f"the row has no {name}, only {has or 'empty values'}"
+            raise RequestError("bad_request", f"{problem}; name its columns in --prompt")
+        used[name] = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        return used[name]
+
+    text = _COLUMN.sub(look_up, pattern)
+    if used and not "".join(used.values()).strip():  # the model would answer the pattern alone
+        raise RequestError("bad_request", f"the row is empty in {', '.join(used)}")
+    return text

@@ -1,0 +1,41 @@
+"""The ids of records that expire, so that they can be listed."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+from llmbus.client.records import Records
+
+
+class Index:
+    """A sorted set, by when each record expires."""
+
+    def __init__(self, records: Records, key: str) -> None:
+        self._records = records
+        self._key = key
+
+    async def add(self, name: str, expires_at: int) -> None:
+        async def write(redis: Any) -> None:
+            await redis.zremrangebyscore(self._key, 0, time.time())
+            await redis.zadd(self._key, {name: expires_at})
+
+        await self._records.run(write)
+
+    async def remove(self, name: str) -> None:
+        await self._records.run(lambda redis: redis.zrem(self._key, name))
+
+    async def names(self) -> list[str]:
+        found = await self._records.run(lambda redis: redis.zrange(self._key, 0, -1))
+        return [name.decode() for name in found]
+
+    async def read(self, command: Callable[[Any, str], object]) -> list[Any]:
+        """What a pipeline's `command` finds of each record that is still there."""
+        names = await self.names()
+
+        async def read_all(redis: Any) -> Any:
+            pipeline = redis.pipeline(transaction=False)
+            for name in names:
+                command(pipeline, name)
+            return await pipeline.execute()
+
+        return list(filter(None, await self._records.run(read_all)))

@@ -1,0 +1,148 @@
+"""Batches in Redis. A gateway works on one under a lease, and commits its results in order."""
+
+import time
+from importlib import resources
+from typing import Any, Literal
+
+import msgspec
+from msgspec import Struct, field
+
+from llmbus.client.records import Records
+from llmbus.gateway.batches.index import Index
+from llmbus.gateway.bodies import Json
+from llmbus.gateway.errors import ApiError, encode
+from llmbus.protocol.values import shorten
+from llmbus.redis.keys import FORMAT
+
+LEASE_SECONDS = 5
+_COMMIT = (resources.files(__package__) / "commit.lua").read_text("utf-8")
+
+Ending = Literal["completed", "failed", "expired", "cancelled"]
+
+
+class Batch(Struct, kw_only=True):
+    format: int = FORMAT
+    id: str
+    endpoint: str
+    input_file_id: str
+    metadata: dict[str, str] | None
+    created_at: int
+    expires_at: int
+    kept_seconds: int  # that it and its output last, once it has ended
+
+    commits: int = 0
+    total: int = 0
+    # Of the lines that are settled, which are the first ones: those that were answered, and others.
+    counts: list[int] = field(default_factory=lambda: [0, 0])
+    sizes: list[int] = field(default_factory=lambda: [0, 0])
+    tokens: dict[str, int] = {}
+    status: Literal["validating", "in_progress"] | Ending = "validating"
+    times: dict[str, int] = {}  # by status
+    problem: str | None = None
+    cancelling_at: int | None = None  # stored apart, since any gateway may set it
+
+    @property
+    def has_ended(self) -> bool:
+        return self.status not in ("validating", "in_progress")
+
+    @property
+    def file_ids(self) -> list[str]:
+        """Of its output, and of its errors."""
+        return [f"file-{self.id.removeprefix('batch_')}-{kind}" for kind in ("output", "errors")]
+
+    def public(self) -> Json:
+        output, errors = (
+            name if size and self.has_ended else None
+            for name, size in zip(self.file_ids, self.sizes, strict=True)
+        )
+        prompt, completion, cached, reasoning = (self.tokens.get(kind, 0) for kind in TOKEN_KINDS)
+        same = "id", "endpoint", "input_file_id", "metadata", "created_at", "expires_at"
+        return {
+            "object": "batch",
+            **{name: getattr(self, name) for name in (*same, "cancelling_at")},
+            **{f"{status}_at": when for status, when in self.times.items()},
+            "completion_window": "24h",
+            "status": "cancelling" if self.cancelling_at and not self.has_ended else self.status,
+            "output_file_id": output,
+            "error_file_id": errors,
+            "errors": self.problem
+            and {"object": "list", "data": [{"code": "failed", "message": self.problem}]},
+            "request_counts": {
+                "total": self.total,
+                "completed": self.counts[0],
+                "failed": self.counts[1],
+            },
+            "usage": {
+                "input_tokens": prompt,
+                "input_tokens_details": {"cached_tokens": cached},
+                "output_tokens": completion,
+                "output_tokens_details": {"reasoning_tokens": reasoning},
+                "total_tokens": prompt + completion,
+            },
+        }
+
+
+TOKEN_KINDS = "prompt_tokens", "completion_tokens", "cached_tokens", "reasoning_tokens"
+
+
+class Batches:
+    def __init__(self, records: Records) -> None:
+        self._records = records
+        self._keys = records.keys
+        self._all = Index(records, records.keys.batches)
+        self.open = Index(records, records.keys.open_batches)
+
+    async def add(self, batch: Batch) -> None:
+        key, until = self._keys.batch(batch.id), batch.expires_at + batch.kept_seconds
+
+        async def write(redis: Any) -> None:
+            await redis.hsetnx(key, "batch", encode(batch))
+            await redis.expireat(key, until)
+
+        await self._records.run(write)
+        await self.open.add(batch.id, until)
+        await self._all.add(batch.id, until)
+
+    async def get(self, name: str) -> Batch:
+        key = self._keys.batch(name)
+        found = name.isascii() and await self._records.run(lambda redis: redis.hgetall(key))
+        if not found or b"batch" not in found:
+            raise ApiError(
+                404, "not_found", f'there is no batch "{shorten(name)}", or it has expired'
+            )
+        return _decode(found)
+
+    async def all(self, *, only_open: bool = False) -> list[Batch]:
+        """The newest first."""
+        index = self.open if only_open else self._all
+        found = await index.read(lambda pipeline, name: pipeline.hgetall(self._keys.batch(name)))
+        batches = (_decode(each) for each in found if b"batch" in each)
+        return sorted(batches, key=lambda batch: (batch.created_at, batch.id), reverse=True)
+
+    async def cancel(self, batch: Batch) -> None:
+        key, now = self._keys.batch(batch.id), int(time.time())
+        await self._records.run(lambda redis: redis.hsetnx(key, "cancelling_at", now))
+
+    async def claim(self, name: str) -> bool:
+        """The lease only saves work: `commit` is what keeps two gateways from both writing."""
+        key = self._keys.batch_lease(name)
+        return bool(await self._records.run(lambda r: r.set(key, 1, nx=True, ex=LEASE_SECONDS)))
+
+    async def commit(self, batch: Batch, outputs: bytes = b"", errors: bytes = b"") -> bool:
+        """Stores it with its further lines, and learns of a cancel. False if another was first."""
+        keys = [self._keys.batch(batch.id), self._keys.batch_lease(batch.id)]
+        keys += map(self._keys.file_content, batch.file_ids)
+        until = batch.times.get(batch.status, 0) if batch.has_ended else batch.expires_at
+        batch.commits += 1
+        values = batch.commits, encode(batch), outputs, errors, until + batch.kept_seconds
+        found = await self._records.run(
+            lambda redis: redis.eval(_COMMIT, len(keys), *keys, *values, LEASE_SECONDS)
+        )
+        batch.cancelling_at = found if found and found > 0 else None
+        return found is not None
+
+
+def _decode(fields: dict[bytes, bytes]) -> Batch:
+    batch = msgspec.json.decode(fields[b"batch"], type=Batch)
+    batch.cancelling_at = int(fields.get(b"cancelling_at", 0)) or None
+    return batch

@@ -1,0 +1,1 @@
+"""What workers and clients share of Redis: its keys, and connections to it."""

@@ -1,0 +1,183 @@
+"""Files and batches, through the official client, which checks every answer against its types."""
+
+import json
+import signal
+from collections import Counter
+from types import SimpleNamespace
+
+import openai
+import pytest
+
+from llmbus.protocol.requests import BACKGROUND
+from tests.support.commands import doomed_gateway, gateway
+from tests.support.scripted import counted, last_user_text, obey, scripted
+from tests.support.servers import wait_until
+from tests.support.web import chat_line, connect, fetch, finished, results, submit_batch
+from tests.support.workers import Bus, ProcessWorker, thread_worker
+
+ROOMY = "--max-new-tokens", 15_000
+
+
+@pytest.fixture(scope="module")
+def site(server):
+    with thread_worker(server.url, *ROOMY, load=scripted()) as bus, gateway(bus=bus) as address:
+        options = {"api_key": "unused", "max_retries": 0, "_strict_response_validation": True}
+        with openai.OpenAI(base_url=f"{address}/v1", **options) as client:
+            yield SimpleNamespace(bus=bus, address=address, client=client)
+
+
+def texts(client, batch):
+    found = results(client, batch.output_file_id)
+    return {
+        r["custom_id"]: r["response"]["body"]["choices"][0]["message"]["content"] for r in found
+    }
+
+
+def test_a_file_is_kept_as_it_came_until_it_expires_or_is_deleted(site):
+    files, data = site.client.files, bytes(range(256)) * 20_000  # more than any other body may be
+    lifetime = {"anchor": "created_at", "seconds": 3600}
+    file = files.create(file=("../é.jsonl", data), purpose="batch", expires_after=lifetime)
+    assert (file.bytes, file.filename, file.expires_at - file.created_at) == (
+        len(data),
+        "../é.jsonl",
+        3600,
+    )
+    assert files.content(file.id).content == data
+    assert files.retrieve(file.id) == file
+    assert file in files.list(purpose="batch").data
+    keys = site.bus.redis.keys(site.bus.key(f"*{file.id}"))
+    assert [0 < site.bus.redis.ttl(key) <= 3600 for key in keys] == [True, True]
+    assert files.delete(file.id).deleted
+    assert site.bus.redis.exists(*keys) == 0
+    with pytest.raises(openai.NotFoundError):
+        files.retrieve(file.id)
+    with pytest.raises(openai.BadRequestError, match="purpose"):
+        files.create(file=b"a", purpose="fine-tune")
+    for kind in "application/json", "multipart/form-data", "multipart/form-data; boundary=b":
+        assert fetch(site.address, "/v1/files", b"{}", **{"content-type": kind}).status == 400
+
+
+def test_a_bad_line_fails_alone(site):
+    bad = [
+        '{"custom_id": "torn',
+        chat_line("first", "again"),
+        chat_line(None, "unnamed"),
+        chat_line("elsewhere", "a") | {"url": "/v1/embeddings"},
+        chat_line("cold", "a", temperature=-1),
+        chat_line("streamed", "a", stream=True),
+        chat_line("unknown", "a", model="gpt-4"),
+        {"custom_id": "bodiless"},
+    ]
+    client = site.client
+    batch = finished(
+        client, submit_batch(client, [chat_line("first", "é"), *bad, chat_line("last", "b")])
+    )
+    assert (batch.status, texts(client, batch)) == ("completed", {"first": "é", "last": "b"})
+    assert batch.request_counts.to_dict() == {"total": 10, "completed": 2, "failed": 8}
+    assert batch.usage.output_tokens == 3 + 2
+    errors = results(client, batch.error_file_id)
+    assert [each["error"]["message"][:6] for each in errors[:4]] == [
+        f"line {n}" for n in range(2, 6)
+    ]
+    assert [each["response"]["status_code"] for each in errors[4:]] == [400, 400, 404, 400]
+
+
+@pytest.mark.parametrize(
+    ("endpoint", "body", "text_of"),
+    [
+        (
+            "/v1/responses",
+            {"input": "say hi"},
+            lambda body: body["output"][0]["content"][0]["text"],
+        ),
+        (
+            "/v1/completions",
+            {"prompt": ["a", "<|im_start|>user\nsay hi<|im_end|>"]},
+            lambda body: body["choices"][1]["text"],
+        ),
+    ],
+)
+def test_the_other_endpoints(site, endpoint, body, text_of):
+    batch = submit_batch(site.client, [{"custom_id": "a", "url": endpoint, "body": body}], endpoint)
+    [line] = results(site.client, finished(site.client, batch).output_file_id)
+    assert text_of(line["response"]["body"]) == "hi"
+
+
+def test_an_unusable_file_fails_its_batch_and_batches_are_listed(site):
+    made = [submit_batch(site.client, lines) for lines in ([], ["PK\x03\x04"])]
+    problems = [finished(site.client, batch).errors.data[0].message for batch in made]
+    assert ("1 to 200,000 lines" in problems[0], "zip archive" in problems[1]) == (True, True)
+    listed = [batch.id for batch in site.client.batches.list(limit=1)]  # which turns the pages
+    assert len(listed) == len(set(listed)) and {batch.id for batch in made} <= set(listed)
+
+
+@pytest.mark.parametrize("ending", ["cancelled", "expired"])
+def test_a_batch_that_ends_early_keeps_its_results_and_stops_its_work(server, start, ending):
+    bus = start(*ROOMY)
+    lines = [chat_line("quick", "hi"), *(chat_line(str(n), "slow 3000") for n in range(300))]
+    with doomed_gateway(bus=bus) as first, connect(first.address) as client:
+        batch = submit_batch(client, lines)
+        wait_until(lambda: client.batches.retrieve(batch.id).request_counts.completed)
+        [(_, request), *_] = bus.redis.xrange(bus.key("requests"))
+        assert json.loads(request[b"json"])["priority"] == BACKGROUND
+        with pytest.raises(openai.BadRequestError, match="still reads this file"):
+            client.files.delete(batch.input_file_id)
+        if ending == "cancelled":
+            assert client.batches.cancel(batch.id).status == "cancelling"
+            finished(client, batch)
+            wait_until(lambda: not bus.redis.xlen(bus.key("requests")), 20)
+    if ending == "expired":
+        key = bus.key(f"gateway:batch:{batch.id}")
+        state = json.loads(bus.redis.hget(key, "batch"))
+        bus.redis.hset(key, "batch", json.dumps(state | {"expires_at": state["created_at"]}))
+        bus.redis.delete(bus.key(f"gateway:lease:{batch.id}"))
+    with gateway(bus=bus) as address, connect(address) as client:
+        batch = finished(client, batch)
+        assert (batch.status, texts(client, batch)) == (ending, {"quick": "hi"})
+        codes = Counter(each["error"]["code"] for each in results(client, batch.error_file_id))
+        assert codes == {f"batch_{ending}": 300}
+
+
+def test_killing_a_gateway_and_a_worker_loses_and_doubles_nothing(server, start):
+    bus, computed = Bus(server.url), Counter()
+    asked = {str(n): f"slow 20{' ' * n}" for n in range(400)}
+
+    def counting(prompt):
+        computed[last_user_text(prompt)] += 1
+        return obey(prompt)
+
+    with (
+        ProcessWorker(*bus.flags, "--lease", 1) as worker,
+        doomed_gateway(bus=bus) as first,
+        connect(first.address) as client,
+    ):
+        batch = submit_batch(client, [chat_line(*each) for each in asked.items()])
+        settled = wait_until(lambda: client.batches.retrieve(batch.id).request_counts.completed)
+        worker.kill()
+    assert settled < len(asked)
+
+    with gateway(bus=bus) as address, gateway(bus=bus), connect(address) as client:
+        start(*bus.flags, load=scripted(counting))
+        batch = finished(client, batch)
+        assert [each["custom_id"] for each in results(client, batch.output_file_id)] == list(asked)
+        assert set(texts(client, batch).values()) == {counted(20)}
+    assert (batch.request_counts.completed, batch.error_file_id) == (len(asked), None)
+    assert set(computed.values()) == {1}
+    assert computed.keys().isdisjoint(list(asked.values())[:settled])
+
+
+def test_a_gateway_that_was_frozen_cannot_write_over_its_successor(start):
+    bus = start()
+    lines = [chat_line(str(n), "slow 20") for n in range(400)]
+    with doomed_gateway(bus=bus) as first, connect(first.address) as client:
+        batch = submit_batch(client, lines)
+        wait_until(lambda: client.batches.retrieve(batch.id).request_counts.completed)
+        first.send_signal(signal.SIGSTOP)
+        bus.redis.delete(bus.key(f"gateway:lease:{batch.id}"))
+        with gateway(bus=bus) as address, connect(address) as other:
+            batch = finished(other, batch)
+        first.send_signal(signal.SIGCONT)
+        assert "another gateway has it" in first.stderr.readline()
+        stored = bus.redis.lrange(bus.key(f"gateway:content:{batch.output_file_id}"), 0, -1)
+        assert b"".join(stored).count(b"\n") == len(lines)
+        assert client.batches.retrieve(batch.id) == batch
