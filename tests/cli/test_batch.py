@@ -66,9 +66,10 @@ def test_files_as_people_save_them(name, data):
         ("a.jsonl", '{"text": "é"}\n\n{"text": \n"b"\n', 3),
         ("a.jsonl", '{"text": "é"}\n' + "[" * 100_000 + '\n"b"\n', 2),
         ("a.txt", "é\n".encode() + b"\xff\nb\n", 2),
+        ("a.jsonl", b'"\\u00e9"\n\xff\xfe\n"b"\n', 2),
         ("a.txt", "é\n" + "x" * (9 << 20) + "\nb\n", 2),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_a_bad_row_fails_alone(name, data, bad_line):
     first, bad, last = read(data, name)
@@ -205,7 +206,11 @@ def test_other_encodings_are_read(text, encoding, before):
 
 def test_a_guessed_encoding_is_named_and_can_be_overridden(bus):
     data = "Zażółć gęślą jaźń".encode("cp1250")
+    assert "encoding" not in llmbus("batch", "-", bus=bus, stdin="plain").stderr
     assert "pass --encoding" in llmbus("batch", "-", bus=bus, stdin=data).stderr
+    assert (
+        "see --encoding" in llmbus("batch", "-", "--encoding", "utf-16", bus=bus, stdin=data).stderr
+    )
     done = llmbus("batch", "-", "--encoding", "cp1250", bus=bus, stdin=data)
     assert (json.loads(done.stdout)["text"], "--encoding" in done.stderr) == (
         "Zażółć gęślą jaźń",
@@ -228,7 +233,9 @@ def test_only_the_failed_rows_are_asked_again(start, tmp_path, name):
     assert (done.returncode, "2 rows answered, 2 failed" in done.stderr) == (3, True)
     assert "line 2: the reply was cut off" in done.stderr
 
+    out.chmod(0o600)
     done = llmbus("batch", source, "-o", out, "--retry-failed", bus=bus)
+    assert out.stat().st_mode & 0o777 == 0o600
     assert (done.returncode, "again for 2 of 4" in done.stderr) == (0, True)
     assert [computed[text] for text in texts] == [1, 2, 1, 2]
     assert sorted(tmp_path.iterdir()) == [source, out]

@@ -21,6 +21,7 @@ from llmbus import (
     ParseError,
     RequestError,
 )
+from llmbus.client.options import EmbedOptions, RankOptions
 from llmbus.client.shapes import parse_reply
 from llmbus.protocol import Reply, Request
 from tests.support.scripted import counted, scripted
@@ -313,8 +314,12 @@ def test_a_reply_that_does_not_fit_its_shape():
 
 def test_options_cover_the_protocol():
     set_by_methods = {"messages", "stream", "op", "reply_to", "score"}
+    set_by_methods |= {"input", "query", "documents"}
     fields = {field.name for field in msgspec.structs.fields(Request)}
-    assert set(Options.__annotations__) == fields - set_by_methods | {"max_tokens"}
+    options = {
+        name for kind in (Options, EmbedOptions, RankOptions) for name in kind.__annotations__
+    }
+    assert options == fields - set_by_methods | {"max_tokens"}
 
 
 def test_imports_stay_light():

@@ -1,5 +1,6 @@
 """Files and batches, through the official client, which checks every answer against its types."""
 
+import asyncio
 import json
 import signal
 from collections import Counter
@@ -8,6 +9,9 @@ from types import SimpleNamespace
 import openai
 import pytest
 
+from llmbus.client.relay import Relay
+from llmbus.gateway.batches.running import _Overtaken, _Run
+from llmbus.gateway.batches.store import Batch, Batches
 from llmbus.protocol.requests import BACKGROUND
 from tests.support.commands import doomed_gateway, gateway
 from tests.support.scripted import counted, last_user_text, obey, scripted
@@ -115,6 +119,10 @@ def test_an_unusable_file_fails_its_batch_and_batches_are_listed(site):
 def test_a_batch_that_ends_early_keeps_its_results_and_stops_its_work(server, start, ending):
     bus = start(*ROOMY)
     lines = [chat_line("quick", "hi"), *(chat_line(str(n), "slow 3000") for n in range(300))]
+    kept = {"quick": "hi"}
+    if ending == "cancelled":  # it is answered, but waits for the line before it
+        lines.insert(2, chat_line("early", ""))
+        kept["early"] = ""
     with doomed_gateway(bus=bus) as first, connect(first.address) as client:
         batch = submit_batch(client, lines)
         wait_until(lambda: client.batches.retrieve(batch.id).request_counts.completed)
@@ -133,7 +141,7 @@ def test_a_batch_that_ends_early_keeps_its_results_and_stops_its_work(server, st
         bus.redis.delete(bus.key(f"gateway:lease:{batch.id}"))
     with gateway(bus=bus) as address, connect(address) as client:
         batch = finished(client, batch)
-        assert (batch.status, texts(client, batch)) == (ending, {"quick": "hi"})
+        assert (batch.status, texts(client, batch)) == (ending, kept)
         codes = Counter(each["error"]["code"] for each in results(client, batch.error_file_id))
         assert codes == {f"batch_{ending}": 300}
 
@@ -181,3 +189,20 @@ def test_a_gateway_that_was_frozen_cannot_write_over_its_successor(start):
         stored = bus.redis.lrange(bus.key(f"gateway:content:{batch.output_file_id}"), 0, -1)
         assert b"".join(stored).count(b"\n") == len(lines)
         assert client.batches.retrieve(batch.id) == batch
+
+
+def test_after_a_refused_commit_none_is_made(server):
+    """The second would have the right number again, and counts of lines that were never stored."""
+
+    async def commit_twice():
+        async with Relay(server.url, queue=Bus(server.url).queue) as client:
+            batches = Batches(client.records)
+            times = {"created_at": 0, "expires_at": 2**32, "kept_seconds": 1}
+            await batches.add(Batch(id="b", endpoint="", input_file_id="", metadata=None, **times))
+            stale = _Run(await batches.get("b"), None, batches, None)
+            assert await batches.commit(await batches.get("b"))
+            for _ in range(2):
+                with pytest.raises(_Overtaken):
+                    await stale._commit()
+
+    asyncio.run(commit_twice())

@@ -147,7 +147,7 @@ def _convert(name: str, value: Any) -> Any:
     if (
         isinstance(value, str)
         and value.startswith(".")
-        and isinstance(Settings.__dict__.get(name), float)
+        and isinstance(getattr(Settings, name, None), float)
     ):
         value = "0" + value
     return check(flag, value, _TYPES.get(name, str))

@@ -80,13 +80,12 @@ def main(arguments: Sequence[str]) -> int:
 
 def _allow_connections(count: int) -> None:
     """The usual limit of 1,024 open files is below what the default of requests needs."""
-    if sys.platform != "win32":
+    with contextlib.suppress(ImportError, OSError, ValueError):  # Windows has no such limit
         import resource
 
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         wanted = 2 * count + 1024 if hard == resource.RLIM_INFINITY else hard
-        with contextlib.suppress(OSError, ValueError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
 
 
 def _listen(host: str, port: int, timeout: float) -> socket.socket:

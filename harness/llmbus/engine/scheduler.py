@@ -188,9 +188,9 @@ class Scheduler:
         self.waiting.sort(key=_rank)
 
     def _shares(self, active: list[Sequence]) -> Shares:
-        streams = [s for s in active if s.inputs - s.computed == 1 and s.job.score_from is None]
-        streaming = {s.request: len(self._requests[s.request]) for s in streams}
         budget, foreground = self.budget, [s for s in active if s.job.priority > BACKGROUND]
+        streams = [s for s in foreground if s.inputs - s.computed == 1 and s.job.score_from is None]
+        streaming = {s.request: len(self._requests[s.request]) for s in streams}
         background = budget.tokens_beside_streams if foreground else budget.background_tokens
         if any(s.slice_began is None for s in foreground):  # it waits for its first token
             background = 0

@@ -1,7 +1,9 @@
 """Writes a batch's results, and remembers how far it got."""
 
+import hashlib
 import os
 import secrets
+import shutil
 import sys
 from collections.abc import Mapping
 from contextlib import ExitStack
@@ -42,7 +44,7 @@ class Results:
     def __init__(
         self, path: Path | None, fresh: Place, cleanup: ExitStack, *, overwrite: bool, redoes: bool
     ) -> None:
-        """If it `redoes` the file, it writes OUT.retry, which takes its place in the end."""
+        """If it `redoes` the file, it writes OUT.resume.new, which takes its place in the end."""
         self.place = fresh
         self._replaces = path.resolve() if path and redoes else None
         self._file: BinaryIO = sys.stdout.buffer
@@ -55,10 +57,14 @@ class Results:
 
         if self._replaces:
             _lock(path, cleanup)
-            path = self._replaces.with_name(self._replaces.name + ".retry")
+            path = self._replaces.with_name(self._replaces.name + ".resume.new")
+            stat = self._replaces.stat()  # what was copied of another OUT must not come back
+            fresh.job = hashlib.sha256(f"{fresh.job} {stat.st_mtime_ns}".encode()).hexdigest()
         note = path.with_name(path.name + ".resume")
         self._file = cleanup.enter_context(path.open("ab"))
         _lock(path, cleanup)
+        if self._replaces:
+            shutil.copymode(self._replaces, path)
         size = path.stat().st_size
         if not overwrite and note.exists() and note.stat().st_size:
             self.place = _resumed(

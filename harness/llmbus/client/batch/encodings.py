@@ -31,7 +31,10 @@ def find_encoding(file: BinaryIO, name: str) -> str:
     for magic, what in _NOT_TEXT.items():
         if head.startswith(magic):
             raise LlmbusError(f"{name} is {what}")
-    sample = head if head.strip(b"\0").count(0) > len(head) // 8 else _telling_lines(file)
+    is_wide = head.strip(b"\0").count(0) > len(head) // 8
+    sample = head if is_wide else _telling_lines(file)
+    if sample and not is_wide and head[:1].isascii():
+        sample = b"\n" + sample  # so that no later bytes pass for a byte order mark
     file.seek(0)
     return chardet.detect(sample, include_encodings=_LIKELY)["encoding"] or "utf-8"
 

@@ -57,6 +57,10 @@ class Rows:
         self._columns = columns
         self.encoding = encoding or find_encoding(file, name)
         self._text = as_text(file, self.encoding)
+        try:
+            self._text.read(1)
+        except UnicodeError as error:  # such as UTF-16 that lacks its byte order mark
+            raise LlmbusError(f"{name} is not {self.encoding} ({error}); see --encoding") from None
         self.kind = kind or _SUFFIXES.get(name.lower().rpartition(".")[2]) or self._guess()
 
     def __iter__(self) -> Iterator[Row]:

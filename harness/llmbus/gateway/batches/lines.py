@@ -60,14 +60,13 @@ async def settle(batch: Batch, line: Line, models: Models, tally: Tally) -> Sett
     name = endpoint.prefix + _digest(f"{batch.id}/{line.number}")
 
     async def attempt(ending: str) -> Json:
+        named = name + ending.replace("-", ".")  # a dash begins a part, as of several prompts
         while True:
             body = Body(line.body)
             if body.take("stream", bool) or body.take("background", bool):
                 raise unsupported("a line of a batch takes neither stream nor background")
             try:
-                answer = await endpoint.answer(
-                    body, Caller(name + ending, models, _IN_A_BATCH, tally)
-                )
+                answer = await endpoint.answer(body, Caller(named, models, _IN_A_BATCH, tally))
             except (NoWorkerError, BusError):  # neither is the line's fault
                 await asyncio.sleep(_WAIT_SECONDS)
                 continue

@@ -5,11 +5,13 @@ import contextlib
 import logging
 import tempfile
 import time
+from collections import deque
 from collections.abc import Iterator
 from itertools import islice
 from typing import Any, BinaryIO, Literal
 
 from llmbus.client import BusError, LlmbusError
+from llmbus.client.batch.encodings import find_encoding, guessed
 from llmbus.client.batch.rows import Rows
 from llmbus.client.batch.running import in_order
 from llmbus.concurrency import cancel_all
@@ -84,7 +86,9 @@ class _Run:
         self._files = files
         self._unsaved = bytearray(), bytearray()  # lines of output, and of errors
         self._under_way: dict[int, Tally] = {}  # by line
+        self._early: dict[int, Settled] = {}  # likewise: those that wait for an earlier line
         self._committing = asyncio.Lock()
+        self._is_in_doubt = False
 
     async def to_the_end(self) -> None:
         with tempfile.TemporaryFile() as copy:
@@ -102,40 +106,57 @@ class _Run:
             rows = await self._read_input(copy)
         except BusError:
             raise
-        except LlmbusError as error:
-            batch.problem = str(error)
+        except Exception as error:  # or every gateway would try it again, for ever
+            batch.problem = (
+                str(error) if isinstance(error, LlmbusError) else "the input is unreadable"
+            )
+            log.info("%s failed: %r", batch.id, error)
             return "failed"
-
-        def unsettled() -> Iterator[Line]:
-            return islice(read_lines(rows, batch.endpoint), sum(batch.counts), None)
-
         self._enter("in_progress")
-        answering = asyncio.create_task(self._answer(unsettled()))
+        if not batch.ending:
+            await self._answer_until_stopped(await self._unsettled(rows))
+            batch.ending = (
+                "completed" if sum(batch.counts) == batch.total else _reason_to_stop(batch)
+            )
+        if batch.ending is None:
+            batch.ending = "failed"
+            batch.problem = f"its output has passed {MAX_OUTPUT_BYTES:,} bytes; send the rest again"
+        if batch.ending != "completed":
+            await self._close_the_rest(await self._unsettled(rows))
+        return batch.ending
+
+    async def _unsettled(self, rows: Rows) -> Iterator[Line]:
+        """The others are read too, for their ids, and that takes long."""
+        lines = read_lines(rows, self._batch.endpoint)
+        await asyncio.to_thread(deque, islice(lines, sum(self._batch.counts)), 0)
+        return lines
+
+    async def _answer_until_stopped(self, lines: Iterator[Line]) -> None:
+        answering = asyncio.create_task(self._answer(lines))
         try:
-            while not (answering.done() or _reason_to_stop(batch)):
+            while not (answering.done() or _reason_to_stop(self._batch)):
                 await asyncio.wait([answering], timeout=_BEAT_SECONDS / 5)
         finally:
             await cancel_all([answering])
         if not answering.cancelled():
             answering.result()
-        if sum(batch.counts) == batch.total:
-            return "completed"
 
+    async def _close_the_rest(self, lines: Iterator[Line]) -> None:
         for tally in self._under_way.values():
             await tally.cancel()
-        ending = _reason_to_stop(batch) or "failed"
-        if ending == "failed":
-            batch.problem = f"its output has passed {MAX_OUTPUT_BYTES:,} bytes; send the rest again"
-        for line in unsettled():
-            await self._record(refused(batch, line, f"batch_{ending}", "the batch ended first"))
-        return ending
+        code = f"batch_{self._batch.ending}"
+        for line in lines:
+            early = self._early.pop(line.number, None)
+            await self._record(early or refused(self._batch, line, code, "the batch ended first"))
 
     async def _read_input(self, copy: BinaryIO) -> Rows:
         batch = self._batch
         async for piece in self._files.content(await self._files.get(batch.input_file_id)):
             copy.write(piece)
         copy.seek(0)
-        rows = await asyncio.to_thread(Rows, copy, "the input", (), "jsonl")
+        found = await asyncio.to_thread(find_encoding, copy, "the input")
+        # Nobody would see a notice of a guess, so other bytes fail their own lines.
+        rows = Rows(copy, "the input", (), "jsonl", "utf-8" if guessed("", found) else found)
         if not batch.total:
             total = await asyncio.to_thread(lambda: sum(1 for _ in islice(rows, MAX_LINES + 1)))
             if not 0 < total <= MAX_LINES:
@@ -144,15 +165,15 @@ class _Run:
         return rows
 
     async def _answer(self, lines: Iterator[Line]) -> None:
-        async def answer(line: Line) -> Settled:
+        async def answer(line: Line) -> int:
             tally = self._under_way[line.number] = Tally()
-            settled = await settle(self._batch, line, self._models, tally)
+            self._early[line.number] = await settle(self._batch, line, self._models, tally)
             del self._under_way[line.number]
-            return settled
+            return line.number
 
         async with contextlib.aclosing(in_order(lines, answer, _LINES_AT_ONCE)) as results:
-            async for settled in results:
-                await self._record(settled)
+            async for number in results:
+                await self._record(self._early.pop(number))
                 if sum(self._batch.sizes) > MAX_OUTPUT_BYTES:
                     return
 
@@ -172,8 +193,11 @@ class _Run:
             outputs, errors = map(bytes, self._unsaved)
             for lines in self._unsaved:
                 lines.clear()
-            if not await self._batches.commit(self._batch, outputs, errors):
+            # After one that failed, the counts would include lines that were never stored.
+            may_commit, self._is_in_doubt = not self._is_in_doubt, True
+            if not (may_commit and await self._batches.commit(self._batch, outputs, errors)):
                 raise _Overtaken
+            self._is_in_doubt = False
 
     def _enter(self, status: Ending | Literal["in_progress"]) -> None:
         self._batch.status = status

@@ -38,6 +38,7 @@ class Batch(Struct, kw_only=True):
     tokens: dict[str, int] = {}
     status: Literal["validating", "in_progress"] | Ending = "validating"
     times: dict[str, int] = {}  # by status
+    ending: Ending | None = None  # decided before it is the status
     problem: str | None = None
     cancelling_at: int | None = None  # stored apart, since any gateway may set it
 

@@ -166,7 +166,7 @@ def _format(weight: Tensor | Matrix) -> dict[str, Any]:
     floats = Integers("floats", bits=0)
     format = weight.format if isinstance(weight, Matrix) else floats
     assert isinstance(format, Integers)
-    return {key.upper(): value for key, value in vars(format).items() if key != "name"}
+    return {key.upper(): getattr(format, key) for key in ("bits", "offset", "nested", "halved")}
 
 
 @triton.jit
