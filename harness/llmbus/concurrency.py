@@ -2,11 +2,15 @@
 
 import asyncio
 import threading
-from collections.abc import Callable, Coroutine, Sequence
+from collections import deque
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Iterable, Sequence
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+R = TypeVar("R")
+
+LOOK_AHEAD = 4  # times `concurrency`: how far the work runs ahead of a slow item
 
 
 async def together(work: Sequence[Coroutine[Any, Any, T]]) -> list[T]:
@@ -19,6 +23,29 @@ async def together(work: Sequence[Coroutine[Any, Any, T]]) -> list[T]:
     except ExceptionGroup as failures:
         raise failures.exceptions[0] from None
     return [task.result() for task in tasks]
+
+
+async def in_order(
+    items: Iterable[T], work: Callable[[T], Awaitable[R]], concurrency: int
+) -> AsyncGenerator[R]:
+    """Closing it cancels what is under way."""
+    room, window = asyncio.Semaphore(concurrency), deque[asyncio.Task[R]]()
+
+    async def in_turn(item: T) -> R:
+        async with room:
+            return await work(item)
+
+    try:
+        for item in items:
+            window.append(asyncio.create_task(in_turn(item)))
+            while window and (len(window) >= LOOK_AHEAD * concurrency or window[0].done()):
+                yield await window.popleft()
+        while window:
+            yield await window.popleft()
+    finally:
+        for task in window:
+            task.cancel()
+        await asyncio.gather(*window, return_exceptions=True)
 
 
 async def in_own_thread(work: Callable[[], T]) -> T:

@@ -4,6 +4,7 @@ import asyncio
 import json
 import signal
 from collections import Counter
+from pathlib import Path
 from types import SimpleNamespace
 
 import openai
@@ -13,6 +14,7 @@ from llmbus.client.relay import Relay
 from llmbus.gateway.batches.running import _Overtaken, _Run
 from llmbus.gateway.batches.store import Batch, Batches
 from llmbus.protocol.requests import BACKGROUND
+from llmbus.redis.keys import FORMAT
 from tests.support.commands import doomed_gateway, gateway
 from tests.support.scripted import counted, last_user_text, obey, scripted
 from tests.support.servers import wait_until
@@ -84,6 +86,34 @@ def test_a_bad_line_fails_alone(site):
         f"line {n}" for n in range(2, 6)
     ]
     assert [each["response"]["status_code"] for each in errors[4:]] == [400, 400, 404, 400]
+
+
+@pytest.mark.parametrize(
+    ("first", "cause"),
+    [
+        (json.dumps([chat_line("a", "a"), chat_line("b", "b")]), "write one object a line"),
+        ("[oops", "not JSON"),
+    ],
+)
+def test_a_first_line_that_opens_a_list_fails_alone(site, first, cause):
+    batch = finished(site.client, submit_batch(site.client, [first, chat_line("next", "c")]))
+    assert texts(site.client, batch) == {"next": "c"}
+    [failed] = results(site.client, batch.error_file_id)
+    assert cause in failed["error"]["message"]
+
+
+def test_a_batch_that_is_gone_is_forgotten_and_a_newer_one_is_left_alone(site):
+    redis, key, index = site.bus.redis, site.bus.key, site.bus.key("gateway:open-batches")
+    newer = json.dumps({"format": FORMAT + 1, "status": "a new one"}).encode()
+    redis.hset(key("gateway:batch:newer"), "batch", newer)
+    redis.zadd(index, {"newer": 2**32, "gone": 2**32 + 1})
+    redis.zadd(key("gateway:batches"), {"newer": 2**32})
+    wait_until(lambda: redis.zscore(index, "gone") is None)
+    assert redis.zscore(index, "newer") and not redis.exists(key("gateway:lease:newer"))
+    assert redis.hget(key("gateway:batch:newer"), "batch") == newer
+    assert "newer" not in [batch.id for batch in site.client.batches.list()]
+    with pytest.raises(openai.BadRequestError, match="newer llmbus"):
+        site.client.batches.retrieve("newer")
 
 
 @pytest.mark.parametrize(
@@ -206,3 +236,15 @@ def test_after_a_refused_commit_none_is_made(server):
                     await stale._commit()
 
     asyncio.run(commit_twice())
+
+
+def test_a_full_disk_leaves_the_batch_for_another_try():
+    async def content(_):
+        yield b"{}"
+
+    times = {"created_at": 0, "expires_at": 2**32, "kept_seconds": 1}
+    batch = Batch(id="b", endpoint="", input_file_id="", metadata=None, **times)
+    files = SimpleNamespace(get=lambda _: asyncio.sleep(0), content=content)
+    with Path("/dev/full").open("wb", buffering=0) as full, pytest.raises(OSError, match="space"):
+        asyncio.run(_Run(batch, None, None, files)._work(full))
+    assert (batch.status, batch.problem) == ("validating", None)

@@ -8,13 +8,13 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, M
 from functools import partial
 from typing import Any, Self, TypeVar, Unpack, overload
 
-from llmbus.client.batch.running import in_order
 from llmbus.client.conversations import AsyncConversation
 from llmbus.client.links import ChannelLink, Event, Link, QueueLink
 from llmbus.client.options import EmbedOptions, Input, Options, Outgoing, RankOptions, prepare
 from llmbus.client.shapes import as_floats, parse_reply, schema_of
 from llmbus.client.status import Status
 from llmbus.client.streams import AsyncStream, last, succeeded
+from llmbus.concurrency import in_order
 from llmbus.protocol import LlmbusError, Reply, RequestError
 from llmbus.protocol.replies import Failure, Score
 from llmbus.settings import DEFAULT_QUEUE

@@ -12,11 +12,11 @@ from queue import Empty, SimpleQueue
 from typing import Any, Generic, Self, TypeVar, Unpack, overload
 
 from llmbus.client.asynchronous import DEFAULT_TIMEOUT, AsyncClient, Item
-from llmbus.client.batch.running import LOOK_AHEAD
 from llmbus.client.conversations import Conversation
 from llmbus.client.options import EmbedOptions, Input, Options, RankOptions
 from llmbus.client.status import Status
 from llmbus.client.streams import Stream
+from llmbus.concurrency import LOOK_AHEAD
 from llmbus.protocol import LlmbusError, Reply
 from llmbus.protocol.replies import Score
 

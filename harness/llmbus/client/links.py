@@ -10,8 +10,8 @@ from typing import Any, Protocol
 
 import msgspec
 
-from llmbus.client.batching import Entries, Reader, Writer
 from llmbus.client.errors import BusError, NoWorkerError, bus_error, is_out_of_memory, promptly
+from llmbus.client.multiplexing import Entries, Reader, Writer
 from llmbus.client.options import Outgoing
 from llmbus.client.records import Records
 from llmbus.client.status import Status, read_oldest_waiting, read_status

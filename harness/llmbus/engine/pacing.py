@@ -16,7 +16,7 @@ _KEYS_A_ROW = 512
 
 
 @dataclass
-class Room:
+class StepRoom:
     """What is left of a step."""
 
     rows: float
@@ -51,11 +51,11 @@ class Pacer:
         """The step has lasted until now, at least."""
         self._ended = self._clock()
 
-    def room(self, seconds: float, beside: Iterable[Span], least: int, most: int) -> Room:
+    def room(self, seconds: float, beside: Iterable[Span], least: int, most: int) -> StepRoom:
         """For further rows in a step that is to last `seconds`."""
         scale = seconds / (self._ended - self._began) if self._ended > self._began else 0
         rows, keys = _size(beside)
-        return Room(min(most, scale * self._rows - rows), scale * self._keys - keys, least)
+        return StepRoom(min(most, scale * self._rows - rows), scale * self._keys - keys, least)
 
 
 def _size(spans: Iterable[Span]) -> tuple[float, float]:

@@ -9,7 +9,7 @@ from itertools import count
 
 from llmbus.engine.batch import CacheSpec, History, Span, StepBatch
 from llmbus.engine.jobs import Job
-from llmbus.engine.pacing import Pacer, Room
+from llmbus.engine.pacing import Pacer, StepRoom
 from llmbus.engine.pages import PageTable
 from llmbus.engine.sequences import Sequence
 from llmbus.engine.shares import Shares
@@ -196,15 +196,15 @@ class Scheduler:
             background = 0
         return Shares(streaming, budget.tokens_beside_streams, background)
 
-    def _room(self, beside: list[Span]) -> Room:
+    def _room(self, beside: list[Span]) -> StepRoom:
         budget = self.budget
         if not beside:
-            return Room(budget.tokens, keys=math.inf)
+            return StepRoom(budget.tokens, keys=math.inf)
         # So many streams may fill the time by themselves. Prompts then get half of the step.
         least = min(max(budget.tokens_beside_streams, len(beside)), budget.tokens)
         return self._pacer.room(budget.step_seconds, beside, least=least, most=budget.tokens)
 
-    def _chunks(self, active: list[Sequence], room: Room, shares: Shares) -> list[Span]:
+    def _chunks(self, active: list[Sequence], room: StepRoom, shares: Shares) -> list[Span]:
         """Of prompts, by rank, until the step is full."""
         # Of prompts that go on alike, one computes the page and the rest find it cached.
         alike: dict[object, list[Sequence]] = {}
@@ -245,7 +245,7 @@ class Scheduler:
             long=self._is_long(sequence),
         )
 
-    def _with_draft(self, span: Span, guesses: int, room: Room) -> Span:
+    def _with_draft(self, span: Span, guesses: int, room: StepRoom) -> Span:
         sequence = self.sequences[span.sequence]
         if sequence.drafter is None or span.end < len(sequence.tokens):
             return span

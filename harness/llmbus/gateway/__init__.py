@@ -1,1 +1,1 @@
-"""OpenAI's HTTP API in front of queues. It is an ordinary client of them, and keeps no state."""
+"""OpenAI's and Anthropic's HTTP APIs, as a client of the queues. All its state is in Redis."""

@@ -24,7 +24,14 @@ from llmbus.gateway.batches.store import Batches
 from llmbus.gateway.bodies import Body, Json
 from llmbus.gateway.caller import Caller, Endpoint, Events
 from llmbus.gateway.endpoints import ENDPOINTS
-from llmbus.gateway.errors import ApiError, as_api_error, bad_request, json_response, shape_for
+from llmbus.gateway.errors import (
+    ApiError,
+    as_api_error,
+    bad_request,
+    internal,
+    json_response,
+    shape_for,
+)
 from llmbus.gateway.guard import Access, Guard
 from llmbus.gateway.metrics import metrics_page
 from llmbus.gateway.models import Models, Route
@@ -146,10 +153,7 @@ def _with_id(request: Request, response: Response) -> Response:
 
 
 async def _failure(request: Request, error: Exception) -> Response:
-    path, failure = (
-        request.scope["path"],
-        ApiError(500, "internal", "the gateway failed; see its log"),
-    )
+    path, failure = request.scope["path"], internal()
     if isinstance(error, HTTPException) and error.status_code == 400:  # a form that cannot be read
         failure = bad_request(error.detail)
     elif isinstance(error, HTTPException):

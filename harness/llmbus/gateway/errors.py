@@ -86,6 +86,10 @@ def unsupported(message: str, param: str | None = None) -> ApiError:
     return ApiError(400, "unsupported", message, param)
 
 
+def internal() -> ApiError:
+    return ApiError(500, "internal", "the gateway failed; see its log")
+
+
 def json_response(value: object, status: int = 200) -> Response:
     return Response(encode(value), status, media_type="application/json")
 

@@ -162,7 +162,8 @@ class Prompter:
             return said, Place.ANSWERING if said else Place.BEFORE
         opening = "" if thinking.place(text) is Place.INSIDE else thinking.open
         if thought := prefill and prefill.get("reasoning_content"):
-            said = thought + (thinking.ending + thinking.way_to_answer("") + said if said else "")
+            then = thinking.ending + thinking.way_to_answer("") + said if said else ""
+            said = thought + then
         elif said.lstrip().startswith(thinking.open):
             said = said.lstrip().removeprefix(thinking.open)
         elif thinking.close not in said:

@@ -114,7 +114,10 @@ class Room:
         self.tasks: dict[Delivery, asyncio.Task[None]] = {}
 
     def admits(self, priority: int) -> bool:
-        return self.free > 0 or any(priority > bar for bar in self.bars()[:1])
+        if self.free:
+            return True
+        bars = self.bars()
+        return bool(bars) and priority > bars[0]
 
     @property
     def free(self) -> int:
@@ -123,7 +126,9 @@ class Room:
     def bars(self) -> list[int]:
         """For each further newcomer beyond `free`, the priority of the one it would displace."""
         priorities = sorted(delivery.incoming.request.priority for delivery in self.tasks)
-        return priorities[-self._capacity :][: max(0, _CROWDING * self._capacity - len(priorities))]
+        not_displaced = priorities[-self._capacity :]
+        may_crowd_in = max(0, _CROWDING * self._capacity - len(priorities))
+        return not_displaced[:may_crowd_in]
 
     def start(self, delivery: Delivery) -> None:
         self.tasks[delivery] = asyncio.create_task(self._host(delivery))

@@ -39,7 +39,7 @@ class Generation:
             settings, model, self._prompters, tools.plugins, self._lanes, self._constrainer
         )
         self.fingerprint = fingerprint(settings, model, catalog, self._prompters)
-        self.runners = {
+        self.tasks = {
             "generate": self._generate,
             "score": self._score,
             "tokenize": self._tokenize,

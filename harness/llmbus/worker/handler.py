@@ -65,13 +65,13 @@ class Handler:
         return Reply(text=work.progress.text(0), finish_reason="cancelled", usage=Usage(0, 0, 0))
 
     async def _answer(self, work: Work) -> Reply:
-        task, runners = work.request.task, self._abilities.runners
+        task, tasks = work.request.task, self._abilities.tasks
         if task == "info":
             return Reply(text="", finish_reason="stop", info=self.info())
-        if task not in runners:
-            problem = f"{self._settings.model_name} cannot {task}; it can {', '.join(runners)}"
+        if task not in tasks:
+            problem = f"{self._settings.model_name} cannot {task}; it can {', '.join(tasks)}"
             raise RequestError("unsupported", f"{problem}. Send this to another model's queue")
-        return await runners[task](work)
+        return await tasks[task](work)
 
     def info(self) -> dict[str, Any]:
         settings, own = self._settings, self._abilities.describe()
@@ -85,7 +85,7 @@ class Handler:
             "model": settings.model_name,
             "source": settings.model,
             "fingerprint": self._abilities.fingerprint,
-            "tasks": list(self._abilities.runners),
+            "tasks": list(self._abilities.tasks),
             **own,
             "limits": own["limits"] | limits,
         }

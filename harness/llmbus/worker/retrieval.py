@@ -20,7 +20,7 @@ from llmbus.protocol.values import shorten
 from llmbus.text.codec import LONG_CHARACTERS, Codec
 from llmbus.text.passages import cut
 from llmbus.worker.identity import pooling_fingerprint
-from llmbus.worker.work import TaskRunner, Work
+from llmbus.worker.work import Perform, Work
 
 MAX_TOKENS = 4 << 20  # of one request, counting a query once for each document
 _BUNDLE_TOKENS = 192  # short texts share a job, since each costs the event loop a round
@@ -54,10 +54,10 @@ class Retrieval:
         self._engine = engine
         self._codec = Codec(model.tokenizer, markup="")
         self._lanes = Lanes()
-        self.runners: dict[str, TaskRunner] = {"embed": self._embed}
+        self.tasks: dict[str, Perform] = {"embed": self._embed}
         if model.labels:
             ranks = {"rerank": self._rerank} if len(model.labels) == 1 else {}
-            self.runners = {**ranks, "classify": self._classify}
+            self.tasks = {**ranks, "classify": self._classify}
 
     async def close(self) -> None:
         """It holds nothing open."""

@@ -1,4 +1,4 @@
-"""What the handler and the runner of one kind of request know of each other."""
+"""What the handler and the code for one kind of request know of each other."""
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from llmbus.worker.progress import Progress
 
 @dataclass
 class Work:
-    """One request, and what its runner leaves behind for the reply."""
+    """One request, and what its task leaves behind for the reply."""
 
     delivery: Delivery
     progress: Progress
@@ -23,7 +23,7 @@ class Work:
         return self.delivery.incoming.request
 
 
-TaskRunner = Callable[[Work], Awaitable[Reply]]
+Perform = Callable[[Work], Awaitable[Reply]]
 
 
 class Abilities(Protocol):
@@ -32,8 +32,8 @@ class Abilities(Protocol):
     fingerprint: str
 
     @property
-    def runners(self) -> Mapping[str, TaskRunner]:
-        """By task."""
+    def tasks(self) -> Mapping[str, Perform]:
+        """How it performs each, by name."""
 
     def describe(self) -> dict[str, Any]:
         """Its part of `info`, with its `limits`."""

@@ -22,7 +22,7 @@ _REPORT_SECONDS = 5
 
 
 @dataclass(frozen=True)
-class Recipe:
+class MatrixRecipe:
     """One matrix: adjacent modules of a linear operation, which get the same format."""
 
     linear: LinearSpec
@@ -45,11 +45,11 @@ class Packer:
         """`format_of` gives the format to run in, for a module that is stored in another."""
         self._source = source
         self._vectors = vectors
-        self.recipes: list[Recipe] = []
+        self.recipes: list[MatrixRecipe] = []
         for linear in source.spec.linears:
             for module in linear.modules:
                 format = format_of(linear, source.formats[f"{module[0]}.weight"])
-                self._add(Recipe(linear, (module,), format))
+                self._add(MatrixRecipe(linear, (module,), format))
         self.size = sum(recipe.size for recipe in self.recipes)
         self._done, self._reported = 0, time.monotonic()
 
@@ -62,7 +62,7 @@ class Packer:
                 weights[recipe.format] += recipe.outputs * recipe.linear.inputs
         return weights.most_common(1)[0][0]
 
-    def pieces(self, recipe: Recipe, merged: Lora | None) -> Iterator[Tensor]:
+    def pieces(self, recipe: MatrixRecipe, merged: Lora | None) -> Iterator[Tensor]:
         """The bytes of its matrix, with the updates of `merged` added to the weights."""
         linear = recipe.linear
         step = max(1, _WEIGHTS_AT_ONCE // linear.inputs // GROUP) * GROUP
@@ -80,7 +80,7 @@ class Packer:
                 yield (piece := pack(weights))
                 self._report(len(piece))
 
-    def _add(self, recipe: Recipe) -> None:
+    def _add(self, recipe: MatrixRecipe) -> None:
         """Where a module begins a panel, it can go on from the one before."""
         last = self.recipes[-1] if self.recipes else None
         alike = last and (last.linear, last.format) == (recipe.linear, recipe.format)

@@ -42,9 +42,9 @@ def load(settings: ModelSettings, recipe: Recipe) -> Loaded:
         raise NotFused("of a decoder they take only the last token's embedding")
     assembly = Assembly(settings, source, hardware.device_for(settings, gguf=False))
     decoder = assembly.decoder(merged=None)
-    reader = _LastToken(assembly.runner(decoder, message_ends=frozenset()))
+    encoder = _LastToken(assembly.runner(decoder, message_ends=frozenset()))
     facts = facts_of(settings, assembly.packer, decoder.kernels, decoder.device)
-    return Loaded(reader, assembly.context, source.spec.vocabulary, facts)
+    return Loaded(encoder, assembly.context, source.spec.vocabulary, facts)
 
 
 class _LastToken:

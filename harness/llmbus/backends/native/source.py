@@ -20,7 +20,7 @@ class Stored(NamedTuple):
     shape: tuple[int, ...]
 
 
-class Place(NamedTuple):
+class TensorRows(NamedTuple):
     key: str  # of a stored tensor
     first: int  # row of it, where all but its last dimension count as rows
 
@@ -74,12 +74,12 @@ class Vectors:
 
 def place_tensors(
     spec: Tensors, stored: Mapping[str, Stored], keys_of: Callable[[str], Iterable[str]]
-) -> dict[str, Place]:
+) -> dict[str, TensorRows]:
     """Finds each tensor under the first of its keys that is stored.
 
     Those that have the same key, such as a layer's experts, are its rows in the spec's order.
     """
-    places: dict[str, Place] = {}
+    places: dict[str, TensorRows] = {}
     rows = Counter[str]()
     for name, shape in spec.shapes.items():
         key = next((key for key in keys_of(name) if key in stored), None)
@@ -87,7 +87,7 @@ def place_tensors(
             raise NotFused(f"it finds no {name}")
         if stored[key].shape[-1:] != shape[-1:]:
             raise NotFused(f"{key} has the shape {stored[key].shape}, and not {shape}")
-        places[name] = Place(key, rows[key])
+        places[name] = TensorRows(key, rows[key])
         rows[key] += math.prod(shape[:-1])
     for key, count in rows.items():
         if math.prod(stored[key].shape[:-1]) != count:

@@ -17,7 +17,7 @@ from llmbus.backends.common.tokenizer_spec import TokenizerSpec
 from llmbus.backends.common.vocabulary import tokenizer_files
 from llmbus.backends.native.disk_cache import DiskCache
 from llmbus.backends.native.lora import Lora
-from llmbus.backends.native.packing import Packer, Recipe
+from llmbus.backends.native.packing import MatrixRecipe, Packer
 from llmbus.backends.native.source import Source, Weights
 from llmbus.backends.native.spec import LinearSpec
 from llmbus.kernels.formats import Matrix
@@ -76,7 +76,7 @@ def one_by_one(packer: Packer, merged: Lora | None) -> Matrices:
     return _matrices(packer, lambda recipe: _joined(packer.pieces(recipe, merged), recipe.size))
 
 
-def _matrices(packer: Packer, panels: Callable[[Recipe], Tensor]) -> Matrices:
+def _matrices(packer: Packer, panels: Callable[[MatrixRecipe], Tensor]) -> Matrices:
     recipes = defaultdict(list)
     for recipe in packer.recipes:
         recipes[recipe.linear].append(recipe)

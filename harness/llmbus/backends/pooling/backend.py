@@ -32,7 +32,7 @@ class Encoder(Protocol):
 
 @dataclass(frozen=True)
 class Loaded:
-    reader: Encoder
+    encoder: Encoder
     positions: int  # the most tokens that it can read, or 0 if nothing says
     vocabulary: int
     facts: dict[str, Any]
@@ -40,14 +40,14 @@ class Loaded:
 
 
 def whole_texts(max_batch: int) -> CacheSpec:
-    """For a reader that keeps nothing: a job is one page, however long it is."""
+    """For an encoder that keeps nothing: a job is one page, however long it is."""
     return CacheSpec(2 * max_batch, page_tokens=1 << 30, takes_chunks=False)
 
 
 class PoolingBackend:
-    def __init__(self, reader: Encoder, head: Head, budget: Budget, vocabulary: int) -> None:
-        self.scheduler = Scheduler(reader.cache, budget, release=lambda _: None)
-        self._reader = reader
+    def __init__(self, encoder: Encoder, head: Head, budget: Budget, vocabulary: int) -> None:
+        self.scheduler = Scheduler(encoder.cache, budget, release=lambda _: None)
+        self._encoder = encoder
         self._head = head
         self._vocabulary = vocabulary
         self._sequences: dict[Job, Sequence] = {}
@@ -79,7 +79,7 @@ class PoolingBackend:
 
     def _compute(self, batch: StepBatch) -> list[Output]:
         jobs = [self.scheduler.sequences[span.sequence].job for span in batch.spans]
-        texts = iter(self._reader.read(batch, list(map(_pooling, jobs))))
+        texts = iter(self._encoder.read(batch, list(map(_pooling, jobs))))
         ended = (job for job, span in zip(jobs, batch.spans, strict=True) if span.logits)
         return [self._output(job, texts) for job in ended]
 

@@ -42,7 +42,7 @@ def load(settings: ModelSettings, recipe: Recipe) -> PoolingModel:
         loaded = _load_weights(settings, recipe, config, tokenizer)
         context = _context(settings, recipe.max_tokens or tokenizer.model_max_length, loaded)
         budget = step_budget(settings, on_cpu=loaded.facts["device"] == "cpu")
-        backend = PoolingBackend(loaded.reader, loaded.head or modules, budget, loaded.vocabulary)
+        backend = PoolingBackend(loaded.encoder, loaded.head or modules, budget, loaded.vocabulary)
         text, frames = HfTokenizer(tokenizer), frames_from_hf(tokenizer)
         width = _width(backend, *frames.single.around([text.encode("a")]))
 
@@ -59,7 +59,7 @@ def load(settings: ModelSettings, recipe: Recipe) -> PoolingModel:
         facts=loaded.facts,
         width=width,
         dimensions=min(width, recipe.dimensions or width),
-        takes_bundles=not loaded.reader.cache.takes_chunks,
+        takes_bundles=not loaded.encoder.cache.takes_chunks,
         labels=labels,
         activation=_activation(config) if labels else "none",
         normalizes=recipe.normalizes,
@@ -88,7 +88,7 @@ def _context(settings: ModelSettings, suggested: int, loaded: Loaded) -> int:
         raise LoadError(f"--max-context can be at most {loaded.positions}, the model's own")
     stated = [limit for limit in (suggested, loaded.positions) if 0 < limit < 2**24]
     wanted = settings.max_context or min(stated, default=_UNSTATED_CONTEXT)
-    return fitting_context(wanted, loaded.reader.cache.tokens)
+    return fitting_context(wanted, loaded.encoder.cache.tokens)
 
 
 def _width(backend: PoolingBackend, ids: list[int], token_types: list[int]) -> int:

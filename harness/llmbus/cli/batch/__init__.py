@@ -16,18 +16,18 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
 from llmbus.cli import arguments as shared
+from llmbus.cli.batch.answering import Result, answer
+from llmbus.cli.batch.asking import Asking
 from llmbus.cli.batch.dry_run import dry_run
+from llmbus.cli.batch.layouts import JsonLines, Layout, Table, Written
 from llmbus.cli.batch.options import SOME_FAILED, asking_of, build_parser
-from llmbus.cli.batch.results import Place, Results
+from llmbus.cli.batch.results import Results, ResumePoint
 from llmbus.cli.batch.source import Source
 from llmbus.cli.terminal import remark
 from llmbus.client import LlmbusError, RequestError
-from llmbus.client.batch.answering import Result, answer
-from llmbus.client.batch.asking import Asking
-from llmbus.client.batch.layouts import JsonLines, Layout, Table, Written
 from llmbus.client.batch.rows import Row
-from llmbus.client.batch.running import in_order
 from llmbus.client.relay import Relay
+from llmbus.concurrency import in_order
 
 _MOST_SHOWN = 20  # failures; the output has them all
 _DELIMITERS = {".csv": ",", ".tsv": "\t"}
@@ -69,28 +69,28 @@ class _Batch:
             if flags.dry_run:
                 await dry_run(self._client, source, self._asking, info)
                 return 0
-            fresh = Place.new(source.digest, info)
+            fresh = ResumePoint.new(source.digest, info)
             if flags.retry_failed:
                 self._check_earlier(self._layout(fresh))
             results = Results(
                 self._output, fresh, cleanup, overwrite=flags.overwrite, redoes=flags.retry_failed
             )
-            place = results.place
-            if place.rows:
-                remark(f"going on after row {place.rows:,} of {source.total:,}")
+            point = results.point
+            if point.rows:
+                remark(f"going on after row {point.rows:,} of {source.total:,}")
             try:
                 await self._answer_rows(results, cleanup)
             except (KeyboardInterrupt, asyncio.CancelledError, LlmbusError):
                 if results.resumable:
-                    done = f"{place.rows:,} of {source.total:,}"
+                    done = f"{point.rows:,} of {source.total:,}"
                     remark(f"stopped after row {done}; the same command goes on")
                 raise
         results.finish()
-        answered = place.rows - place.failed - place.cancelled
-        cancelled = f", {place.cancelled:,} cancelled by another client" if place.cancelled else ""
-        cure = "; --retry-failed asks again for those" if place.failed and results.resumable else ""
-        remark(f"{answered:,} rows answered, {place.failed:,} failed{cancelled}{cure}")
-        return SOME_FAILED if place.failed else 0
+        answered = point.rows - point.failed - point.cancelled
+        cancelled = f", {point.cancelled:,} cancelled by another client" if point.cancelled else ""
+        cure = "; --retry-failed asks again for those" if point.failed and results.resumable else ""
+        remark(f"{answered:,} rows answered, {point.failed:,} failed{cancelled}{cure}")
+        return SOME_FAILED if point.failed else 0
 
     async def _model(self) -> Mapping[str, Any]:
         """Raises if there is no worker, unless the rows are to wait for one."""
@@ -107,13 +107,15 @@ class _Batch:
             raise LlmbusError(f"{info['model']} cannot {task}; {cure}")
         return info
 
-    def _layout(self, place: Place) -> Layout:
+    def _layout(self, point: ResumePoint) -> Layout:
         source = self._source
         if not (delimiter := _DELIMITERS.get(self._output.suffix.lower() if self._output else "")):
             return JsonLines()
-        more = [*source.result_columns, *["tool_results"] * place.plugins] * place.has_all_columns
+        more = list(source.result_columns) if point.has_all_columns else []
+        if point.plugins:
+            more.append("tool_results")
         inputs, op = list(source.columns), self._flags.op
-        return Table(inputs, delimiter, op, more, reasoning=place.reasoning and not op)
+        return Table(inputs, delimiter, op, more, reasoning=point.reasoning and not op)
 
     def _earlier(self, layout: Layout, cleanup: ExitStack) -> Iterator[tuple[Row, Written]]:
         assert self._output is not None
@@ -130,12 +132,12 @@ class _Batch:
         remark(f"asking again for {failed:,} of {self._source.total:,} rows")
 
     async def _answer_rows(self, results: Results, cleanup: ExitStack) -> None:
-        flags, source, place = self._flags, self._source, results.place
-        layout = self._layout(place)
-        if not place.bytes:
+        flags, source, point = self._flags, self._source, results.point
+        layout = self._layout(point)
+        if not point.bytes:
             results.write(layout.header, rows=0)
         # A named request outlives this process, and its reply waits in the queue for the next one.
-        run = place.run if results.resumable and not flags.channels else None
+        run = point.run if results.resumable and not flags.channels else None
 
         async def settle(
             item: tuple[int, tuple[Row, Written | None]],
@@ -148,14 +150,16 @@ class _Batch:
             except RequestError as error:
                 return row, Result.of(error)
             name = run and f"{run}-{number}"
-            return row, await answer(self._client, fields, name, weighs=place.has_all_columns)
+            return row, await answer(
+                self._client, fields, name, score_choices=point.has_all_columns
+            )
 
         afresh = zip(source.rows, repeat(None))
         pairs: Iterator[tuple[Row, Written | None]]
         pairs = self._earlier(layout, cleanup) if flags.retry_failed else afresh
-        settled = in_order(islice(enumerate(pairs), place.rows, None), settle, flags.concurrency)
+        settled = in_order(islice(enumerate(pairs), point.rows, None), settle, flags.concurrency)
         with _progress_bar(shown=self._output is not None) as bar:
-            task = bar.add_task("", total=source.total, completed=place.rows)
+            task = bar.add_task("", total=source.total, completed=point.rows)
             async with aclosing(settled):
                 async for row, result in settled:
                     self._write(results, layout, row, result)
@@ -165,9 +169,9 @@ class _Batch:
         if isinstance(result, Written):
             results.write(result.data)
             return
-        results.place.cancelled += result.reply.finish_reason == "cancelled"
+        results.point.cancelled += result.reply.finish_reason == "cancelled"
         results.write(layout.encode(row, result), failed=result.problem is not None)
-        if result.problem and results.place.failed <= _MOST_SHOWN:
+        if result.problem and results.point.failed <= _MOST_SHOWN:
             remark(f"{self._source.name}, line {row.line}: {result.problem.message}")
 
 

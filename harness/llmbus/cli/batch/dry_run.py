@@ -4,14 +4,14 @@ from collections.abc import Mapping
 from contextlib import aclosing
 from typing import Any
 
+from llmbus.cli.batch.answering import Result, answer
+from llmbus.cli.batch.asking import Asking
 from llmbus.cli.batch.source import Source
 from llmbus.cli.terminal import remark, write
 from llmbus.client import RequestError
-from llmbus.client.batch.answering import Result, answer
-from llmbus.client.batch.asking import Asking
 from llmbus.client.batch.rows import Row
-from llmbus.client.batch.running import in_order
 from llmbus.client.relay import Relay
+from llmbus.concurrency import in_order
 
 _SHOWN, _COUNTED = 3, 300  # rows
 
@@ -23,7 +23,9 @@ async def dry_run(client: Relay, source: Source, asking: Asking, info: Mapping[s
         except RequestError as error:
             return row, Result.of(error), ""
         # A model that embeds counts tokens only as it reads them.
-        result = await answer(client, fields | {"op": asking.op or "tokenize"}, None, weighs=False)
+        result = await answer(
+            client, fields | {"op": asking.op or "tokenize"}, None, score_choices=False
+        )
         return row, result, result.reply.text or str(fields.get("input") or fields.get("documents"))
 
     step = -(-source.total // _COUNTED)

@@ -5,7 +5,7 @@ import codecs
 from pathlib import Path
 
 from llmbus.cli import arguments as shared
-from llmbus.client.batch.asking import Asking
+from llmbus.cli.batch.asking import Asking
 from llmbus.protocol.requests import RETRIEVAL_FIELDS
 
 SOME_FAILED = 3

@@ -16,10 +16,10 @@ from filelock import FileLock, Timeout
 from llmbus.cli.terminal import harmless
 from llmbus.protocol import LlmbusError
 
-_PLACE_BYTES = 256
+_NOTE_BYTES = 256
 
 
-class Place(msgspec.Struct):
+class ResumePoint(msgspec.Struct):
     job: str  # a digest of the input and the options
     run: str  # requests are named after it, so that a later start finds their replies
     rows: int = 0
@@ -31,7 +31,7 @@ class Place(msgspec.Struct):
     has_all_columns: bool = False  # a table that an earlier release began has only the basic ones
 
     @classmethod
-    def new(cls, job: str, info: Mapping[str, Any]) -> "Place":
+    def new(cls, job: str, info: Mapping[str, Any]) -> "ResumePoint":
         thinks, plugins = bool(info.get("reasoning_markers")), bool(info.get("plugins"))
         return cls(
             job, secrets.token_hex(8), reasoning=thinks, plugins=plugins, has_all_columns=True
@@ -42,10 +42,16 @@ class Results:
     """Beside an unfinished file lies OUT.resume, which says how much of the file is whole."""
 
     def __init__(
-        self, path: Path | None, fresh: Place, cleanup: ExitStack, *, overwrite: bool, redoes: bool
+        self,
+        path: Path | None,
+        fresh: ResumePoint,
+        cleanup: ExitStack,
+        *,
+        overwrite: bool,
+        redoes: bool,
     ) -> None:
         """If it `redoes` the file, it writes OUT.resume.new, which takes its place in the end."""
-        self.place = fresh
+        self.point = fresh
         self._replaces = path.resolve() if path and redoes else None
         self._file: BinaryIO = sys.stdout.buffer
         self._note: BinaryIO | None = None
@@ -67,13 +73,13 @@ class Results:
             shutil.copymode(self._replaces, path)
         size = path.stat().st_size
         if not overwrite and note.exists() and note.stat().st_size:
-            self.place = _resumed(
+            self.point = _resumed(
                 note, fresh.job, size, f"delete {note}" if redoes else "pass --overwrite"
             )
         elif size and not (overwrite or redoes):
             cure = "pass --overwrite, or --retry-failed"
             raise LlmbusError(f"{path} exists, and no batch is unfinished; {cure}")
-        self._file.truncate(self.place.bytes)
+        self._file.truncate(self.point.bytes)
         note.touch()
         self._note = cleanup.enter_context(note.open("r+b", buffering=0))
         self._save()
@@ -85,9 +91,9 @@ class Results:
     def write(self, data: bytes, *, rows: int = 1, failed: bool = False) -> None:
         self._file.write(harmless(data.decode()).encode() if self._file.isatty() else data)
         self._file.flush()
-        self.place.rows += rows
-        self.place.failed += failed
-        self.place.bytes += len(data)
+        self.point.rows += rows
+        self.point.failed += failed
+        self.point.bytes += len(data)
         self._save()
 
     def finish(self) -> None:
@@ -102,7 +108,7 @@ class Results:
     def _save(self) -> None:
         if self._note:  # one small write in place, which a kill cannot tear
             self._note.seek(0)
-            self._note.write(msgspec.json.encode(self.place).ljust(_PLACE_BYTES))
+            self._note.write(msgspec.json.encode(self.point).ljust(_NOTE_BYTES))
 
 
 def _lock(output: Path, cleanup: ExitStack) -> None:
@@ -117,14 +123,14 @@ def _lock(output: Path, cleanup: ExitStack) -> None:
         cleanup.callback(lock.unlink, missing_ok=True)
 
 
-def _resumed(note: Path, job: str, size: int, way_out: str) -> Place:
+def _resumed(note: Path, job: str, size: int, way_out: str) -> ResumePoint:
     cure = f"{way_out} to start again"
     try:
-        place = msgspec.json.decode(note.read_bytes(), type=Place)
+        point = msgspec.json.decode(note.read_bytes(), type=ResumePoint)
     except msgspec.DecodeError:
         raise LlmbusError(f"{note} is damaged; {cure}") from None
-    if place.job != job:
+    if point.job != job:
         raise LlmbusError(f"{note} is from a batch with other input or options; {cure}")
-    if size < place.bytes:
+    if size < point.bytes:
         raise LlmbusError(f"{note} counts more rows than the output still has; {cure}")
-    return place
+    return point

@@ -9,11 +9,11 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import BinaryIO
 
+from llmbus.cli.batch.asking import Asking
+from llmbus.cli.batch.layouts import columns_for
 from llmbus.cli.terminal import remark
 from llmbus.client import LlmbusError, RequestError
-from llmbus.client.batch.asking import Asking
 from llmbus.client.batch.encodings import guessed
-from llmbus.client.batch.layouts import columns_for
 from llmbus.client.batch.rows import Rows
 
 _MOST_COLUMNS = 1000  # of the input, and again of the results

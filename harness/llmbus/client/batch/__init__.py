@@ -1,1 +1,1 @@
-"""Rows in and results out, for `llmbus batch` and the gateway alike."""
+"""What it takes to read rows and ask for them, for `llmbus batch` and the gateway alike."""

@@ -48,10 +48,13 @@ def _telling_lines(file: BinaryIO) -> bytes:
     return b"".join(sound if 2 * len(sound) >= len(lines) else lines)
 
 
+def is_unicode(encoding: str) -> bool:
+    return encoding.lower().startswith("utf")
+
+
 def guessed(name: str, encoding: str) -> str | None:
     """What to tell the user, unless the encoding is beyond doubt."""
-    is_sure = encoding.lower().startswith("utf")
-    return None if is_sure else f"{name} is not UTF-8, so it is read as {encoding}"
+    return None if is_unicode(encoding) else f"{name} is not UTF-8, so it is read as {encoding}"
 
 
 def as_text(file: BinaryIO, encoding: str) -> io.TextIOWrapper:

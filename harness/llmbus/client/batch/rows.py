@@ -51,10 +51,13 @@ class Rows:
         columns: Collection[str],
         kind: Format | None = None,
         encoding: str | None = None,
+        *,
+        one_a_line: bool = False,
     ) -> None:
         """A table's header is the first row with all of `columns`."""
         self._name = name
         self._columns = columns
+        self._one_a_line = one_a_line
         self.encoding = encoding or find_encoding(file, name)
         self._text = as_text(file, self.encoding)
         try:
@@ -98,7 +101,7 @@ class Rows:
     def _json(self) -> Iterator[Row]:
         """One value a line; unless the file begins as a list or an indented object does."""
         opening = "\n".join(islice(filter(None, (text.strip() for _, text in self._lines())), 2))
-        if re.match(r'\[|\{(.*,)?\n"', opening):
+        if not self._one_a_line and re.match(r'\[|\{(.*,)?\n"', opening):
             yield from self._json_document()
             return
         for number, line in self._lines():
@@ -217,6 +220,8 @@ def _json_row(number: int, value: object) -> Row:
         return Row(number, {"text": value})
     if isinstance(value, dict):
         return Row(number, value)
+    if isinstance(value, list):
+        return Row(number, problem="the row is a list; write one object a line")
     return Row(number, problem='the row is neither an object, as {"text": "Hi"} is, nor a string')
 
 

@@ -7,20 +7,20 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from llmbus.client import BusError, LlmbusError, NoWorkerError
+from llmbus.client.batch.retrying import retry_overloaded
 from llmbus.client.batch.rows import Rows
-from llmbus.client.batch.running import despite_overload
 from llmbus.gateway.batches.store import Batch
 from llmbus.gateway.bodies import Body, Json
 from llmbus.gateway.caller import Caller, Tally
 from llmbus.gateway.endpoints import ENDPOINTS
-from llmbus.gateway.errors import ApiError, as_api_error, encode, unsupported
+from llmbus.gateway.errors import as_api_error, encode, internal, unsupported
 from llmbus.gateway.models import Models
 from llmbus.protocol.requests import BACKGROUND, MAX_ID_LENGTH
+from llmbus.redis.connections import retry_delay
 
 log = logging.getLogger(__name__)
 
 _IN_A_BATCH = {"priority": BACKGROUND, "timeout": None}
-_WAIT_SECONDS = 1  # for a worker, or for Redis
 
 
 class Line(NamedTuple):
@@ -57,10 +57,11 @@ async def settle(batch: Batch, line: Line, models: Models, tally: Tally) -> Sett
     if line.problem:
         return refused(batch, line, "invalid_request", line.problem)
     endpoint = ENDPOINTS[batch.endpoint]
-    name = endpoint.prefix + _digest(f"{batch.id}/{line.number}")
+    name = endpoint.prefix + _line_id(batch, line)
 
-    async def attempt(ending: str) -> Json:
-        named = name + ending.replace("-", ".")  # a dash begins a part, as of several prompts
+    async def attempt(suffix: str) -> Json:
+        named = name + suffix.replace("-", ".")  # a dash begins a part, as of several prompts
+        failures = 0
         while True:
             body = Body(line.body)
             if body.take("stream", bool) or body.take("background", bool):
@@ -68,18 +69,19 @@ async def settle(batch: Batch, line: Line, models: Models, tally: Tally) -> Sett
             try:
                 answer = await endpoint.answer(body, Caller(named, models, _IN_A_BATCH, tally))
             except (NoWorkerError, BusError):  # neither is the line's fault
-                await asyncio.sleep(_WAIT_SECONDS)
+                await asyncio.sleep(retry_delay(failures, longest=1))
+                failures += 1
                 continue
             assert isinstance(answer, dict)
             return answer
 
     try:
-        status, body = 200, await despite_overload(attempt)
+        status, body = 200, await retry_overloaded(attempt)
     except LlmbusError as error:
         status, body = as_api_error(error).status, as_api_error(error).body
     except Exception:
         log.exception("line %d of %s failed", line.number, batch.id)
-        status, body = 500, ApiError(500, "internal", "the gateway failed; see its log").body
+        status, body = 500, internal().body
     response = {"status_code": status, "request_id": name, "body": body}
     return Settled(_encode(batch, line, response, None), status != 200, tally)
 
@@ -90,9 +92,13 @@ def refused(batch: Batch, line: Line, code: str, message: str) -> Settled:
 
 
 def _encode(batch: Batch, line: Line, response: Json | None, error: Json | None) -> bytes:
-    name = f"batch_req_{_digest(f'{batch.id}/{line.number}')}"
+    name = f"batch_req_{_line_id(batch, line)}"
     record = {"id": name, "custom_id": line.custom_id, "response": response, "error": error}
     return encode(record) + b"\n"
+
+
+def _line_id(batch: Batch, line: Line) -> str:
+    return _digest(f"{batch.id}/{line.number}")
 
 
 def _digest(text: str) -> str:

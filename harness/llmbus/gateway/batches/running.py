@@ -5,20 +5,19 @@ import contextlib
 import logging
 import tempfile
 import time
-from collections import deque
 from collections.abc import Iterator
 from itertools import islice
 from typing import Any, BinaryIO, Literal
 
 from llmbus.client import BusError, LlmbusError
-from llmbus.client.batch.encodings import find_encoding, guessed
+from llmbus.client.batch.encodings import find_encoding, is_unicode
 from llmbus.client.batch.rows import Rows
-from llmbus.client.batch.running import in_order
-from llmbus.concurrency import cancel_all
+from llmbus.concurrency import cancel_all, in_order
 from llmbus.gateway.batches.files import PIECE_BYTES, File, Files
 from llmbus.gateway.batches.lines import Line, Settled, read_lines, refused, settle
 from llmbus.gateway.batches.store import TOKEN_KINDS, Batch, Batches, Ending
 from llmbus.gateway.caller import Tally
+from llmbus.gateway.errors import ApiError
 from llmbus.gateway.models import Models
 
 log = logging.getLogger(__name__)
@@ -53,17 +52,19 @@ class BatchService:
     async def _claim_some(self) -> None:
         self._running = {name: task for name, task in self._running.items() if not task.done()}
         for name in await self._batches.open.names():
-            if name in self._running:
-                continue
-            is_due = len(self._running) < _BATCHES_AT_ONCE or await self._is_to_end(name)
+            is_due = name not in self._running and await self._is_due(name)
             if is_due and await self._batches.claim(name):
                 self._running[name] = asyncio.create_task(self._work_on(name))
 
-    async def _is_to_end(self, name: str) -> bool:
-        """Such a batch need not wait for its turn."""
-        with contextlib.suppress(LlmbusError):
-            return _reason_to_stop(await self._batches.get(name)) is not None
-        return False
+    async def _is_due(self, name: str) -> bool:
+        """One that is to end need not wait for its turn."""
+        try:
+            batch = await self._batches.get(name)
+        except ApiError as error:  # it is gone, or a newer gateway's
+            if error.status == 404:
+                await self._batches.open.remove(name)
+            return False
+        return len(self._running) < _BATCHES_AT_ONCE or _reason_to_stop(batch) is not None
 
     async def _work_on(self, name: str) -> None:
         """Whatever goes wrong, the lease lapses and some gateway goes on from the last commit."""
@@ -84,7 +85,8 @@ class _Run:
         self._models = models
         self._batches = batches
         self._files = files
-        self._unsaved = bytearray(), bytearray()  # lines of output, and of errors
+        self._output = bytearray()  # since the last commit
+        self._errors = bytearray()  # likewise
         self._under_way: dict[int, Tally] = {}  # by line
         self._early: dict[int, Settled] = {}  # likewise: those that wait for an earlier line
         self._committing = asyncio.Lock()
@@ -104,7 +106,7 @@ class _Run:
         batch = self._batch
         try:
             rows = await self._read_input(copy)
-        except BusError:
+        except (BusError, OSError):  # neither Redis nor this host's disk is the batch's fault
             raise
         except Exception as error:  # or every gateway would try it again, for ever
             batch.problem = (
@@ -115,9 +117,7 @@ class _Run:
         self._enter("in_progress")
         if not batch.ending:
             await self._answer_until_stopped(await self._unsettled(rows))
-            batch.ending = (
-                "completed" if sum(batch.counts) == batch.total else _reason_to_stop(batch)
-            )
+            batch.ending = "completed" if batch.settled == batch.total else _reason_to_stop(batch)
         if batch.ending is None:
             batch.ending = "failed"
             batch.problem = f"its output has passed {MAX_OUTPUT_BYTES:,} bytes; send the rest again"
@@ -128,7 +128,7 @@ class _Run:
     async def _unsettled(self, rows: Rows) -> Iterator[Line]:
         """The others are read too, for their ids, and that takes long."""
         lines = read_lines(rows, self._batch.endpoint)
-        await asyncio.to_thread(deque, islice(lines, sum(self._batch.counts)), 0)
+        await asyncio.to_thread(_count, islice(lines, self._batch.settled))
         return lines
 
     async def _answer_until_stopped(self, lines: Iterator[Line]) -> None:
@@ -156,9 +156,11 @@ class _Run:
         copy.seek(0)
         found = await asyncio.to_thread(find_encoding, copy, "the input")
         # Nobody would see a notice of a guess, so other bytes fail their own lines.
-        rows = Rows(copy, "the input", (), "jsonl", "utf-8" if guessed("", found) else found)
+        encoding = found if is_unicode(found) else "utf-8"
+        # A line's number names its request, so two cannot share one.
+        rows = Rows(copy, "the input", (), "jsonl", encoding, one_a_line=True)
         if not batch.total:
-            total = await asyncio.to_thread(lambda: sum(1 for _ in islice(rows, MAX_LINES + 1)))
+            total = await asyncio.to_thread(_count, islice(rows, MAX_LINES + 1))
             if not 0 < total <= MAX_LINES:
                 raise LlmbusError(f"the input must have 1 to {MAX_LINES:,} lines")
             batch.total = total
@@ -174,14 +176,16 @@ class _Run:
         async with contextlib.aclosing(in_order(lines, answer, _LINES_AT_ONCE)) as results:
             async for number in results:
                 await self._record(self._early.pop(number))
-                if sum(self._batch.sizes) > MAX_OUTPUT_BYTES:
+                if self._batch.output.bytes + self._batch.errors.bytes > MAX_OUTPUT_BYTES:
                     return
 
     async def _record(self, settled: Settled) -> None:
-        batch, unsaved = self._batch, self._unsaved[settled.failed]
+        batch = self._batch
+        totals = batch.errors if settled.failed else batch.output
+        totals.lines += 1
+        totals.bytes += len(settled.data)
+        unsaved = self._errors if settled.failed else self._output
         unsaved += settled.data
-        batch.counts[settled.failed] += 1
-        batch.sizes[settled.failed] += len(settled.data)
         for kind in TOKEN_KINDS:
             used = sum(getattr(usage, kind) for usage in settled.tally.usages.values())
             batch.tokens[kind] = batch.tokens.get(kind, 0) + used
@@ -190,12 +194,13 @@ class _Run:
 
     async def _commit(self) -> None:
         async with self._committing:
-            outputs, errors = map(bytes, self._unsaved)
-            for lines in self._unsaved:
-                lines.clear()
-            # After one that failed, the counts would include lines that were never stored.
-            may_commit, self._is_in_doubt = not self._is_in_doubt, True
-            if not (may_commit and await self._batches.commit(self._batch, outputs, errors)):
+            if self._is_in_doubt:  # the totals would include lines that were never stored
+                raise _Overtaken
+            output, errors = bytes(self._output), bytes(self._errors)
+            self._output.clear()
+            self._errors.clear()
+            self._is_in_doubt = True
+            if not await self._batches.commit(self._batch, output, errors):
                 raise _Overtaken
             self._is_in_doubt = False
 
@@ -206,10 +211,10 @@ class _Run:
     async def _end(self, ending: Ending) -> None:
         batch, now = self._batch, int(time.time())
         await self._commit()
-        for name, size in zip(batch.file_ids, batch.sizes, strict=True):
-            if size:
+        for name, totals in batch.files.items():
+            if totals.lines:
                 about = {"id": name, "filename": f"{name}.jsonl", "purpose": "batch_output"}
-                fields: dict[str, Any] = about | {"created_at": now, "bytes": size}
+                fields: dict[str, Any] = about | {"created_at": now, "bytes": totals.bytes}
                 await self._files.publish(File(expires_at=now + batch.kept_seconds, **fields))
         self._enter(ending)
         await self._commit()
@@ -219,3 +224,7 @@ def _reason_to_stop(batch: Batch) -> Ending | None:
     if batch.cancelling_at:
         return "cancelled"
     return "expired" if time.time() > batch.expires_at else None
+
+
+def _count(items: Iterator[object]) -> int:
+    return sum(1 for _ in items)

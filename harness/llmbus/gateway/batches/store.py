@@ -10,7 +10,7 @@ from msgspec import Struct, field
 from llmbus.client.records import Records
 from llmbus.gateway.batches.index import Index
 from llmbus.gateway.bodies import Json
-from llmbus.gateway.errors import ApiError, encode
+from llmbus.gateway.errors import ApiError, encode, unsupported
 from llmbus.protocol.values import shorten
 from llmbus.redis.keys import FORMAT
 
@@ -20,8 +20,16 @@ _COMMIT = (resources.files(__package__) / "commit.lua").read_text("utf-8")
 Ending = Literal["completed", "failed", "expired", "cancelled"]
 
 
-class Batch(Struct, kw_only=True):
+class Totals(Struct):
+    lines: int = 0
+    bytes: int = 0
+
+
+class _Versioned(Struct, kw_only=True):
     format: int = FORMAT
+
+
+class Batch(_Versioned, kw_only=True):
     id: str
     endpoint: str
     input_file_id: str
@@ -32,9 +40,8 @@ class Batch(Struct, kw_only=True):
 
     commits: int = 0
     total: int = 0
-    # Of the lines that are settled, which are the first ones: those that were answered, and others.
-    counts: list[int] = field(default_factory=lambda: [0, 0])
-    sizes: list[int] = field(default_factory=lambda: [0, 0])
+    output: Totals = field(default_factory=Totals)
+    errors: Totals = field(default_factory=Totals)
     tokens: dict[str, int] = {}
     status: Literal["validating", "in_progress"] | Ending = "validating"
     times: dict[str, int] = {}  # by status
@@ -47,14 +54,19 @@ class Batch(Struct, kw_only=True):
         return self.status not in ("validating", "in_progress")
 
     @property
-    def file_ids(self) -> list[str]:
-        """Of its output, and of its errors."""
-        return [f"file-{self.id.removeprefix('batch_')}-{kind}" for kind in ("output", "errors")]
+    def settled(self) -> int:
+        """So many of its first lines are in one of its two files."""
+        return self.output.lines + self.errors.lines
+
+    @property
+    def files(self) -> dict[str, Totals]:
+        """Its output and its errors, by their files' ids."""
+        stem = f"file-{self.id.removeprefix('batch_')}"
+        return {f"{stem}-output": self.output, f"{stem}-errors": self.errors}
 
     def public(self) -> Json:
         output, errors = (
-            name if size and self.has_ended else None
-            for name, size in zip(self.file_ids, self.sizes, strict=True)
+            name if totals.lines and self.has_ended else None for name, totals in self.files.items()
         )
         prompt, completion, cached, reasoning = (self.tokens.get(kind, 0) for kind in TOKEN_KINDS)
         same = "id", "endpoint", "input_file_id", "metadata", "created_at", "expires_at"
@@ -70,8 +82,8 @@ class Batch(Struct, kw_only=True):
             and {"object": "list", "data": [{"code": "failed", "message": self.problem}]},
             "request_counts": {
                 "total": self.total,
-                "completed": self.counts[0],
-                "failed": self.counts[1],
+                "completed": self.output.lines,
+                "failed": self.errors.lines,
             },
             "usage": {
                 "input_tokens": prompt,
@@ -111,13 +123,15 @@ class Batches:
             raise ApiError(
                 404, "not_found", f'there is no batch "{shorten(name)}", or it has expired'
             )
+        if _is_newer(found):
+            raise unsupported("a newer llmbus wrote this batch; ask a gateway of that release")
         return _decode(found)
 
     async def all(self, *, only_open: bool = False) -> list[Batch]:
         """The newest first."""
         index = self.open if only_open else self._all
         found = await index.read(lambda pipeline, name: pipeline.hgetall(self._keys.batch(name)))
-        batches = (_decode(each) for each in found if b"batch" in each)
+        batches = (_decode(each) for each in found if b"batch" in each and not _is_newer(each))
         return sorted(batches, key=lambda batch: (batch.created_at, batch.id), reverse=True)
 
     async def cancel(self, batch: Batch) -> None:
@@ -132,7 +146,7 @@ class Batches:
     async def commit(self, batch: Batch, outputs: bytes = b"", errors: bytes = b"") -> bool:
         """Stores it with its further lines, and learns of a cancel. False if another was first."""
         keys = [self._keys.batch(batch.id), self._keys.batch_lease(batch.id)]
-        keys += map(self._keys.file_content, batch.file_ids)
+        keys += map(self._keys.file_content, batch.files)
         until = batch.times.get(batch.status, 0) if batch.has_ended else batch.expires_at
         batch.commits += 1
         values = batch.commits, encode(batch), outputs, errors, until + batch.kept_seconds
@@ -141,6 +155,10 @@ class Batches:
         )
         batch.cancelling_at = found if found and found > 0 else None
         return found is not None
+
+
+def _is_newer(fields: dict[bytes, bytes]) -> bool:
+    return msgspec.json.decode(fields[b"batch"], type=_Versioned).format > FORMAT
 
 
 def _decode(fields: dict[bytes, bytes]) -> Batch:

@@ -2,6 +2,7 @@
 
 import ast
 import difflib
+import json
 import re
 import tomllib
 from collections.abc import Mapping
@@ -92,7 +93,7 @@ def _read(path: Path) -> dict[str, Any]:
     if path.stat().st_size > MAX_FILE_BYTES:
         raise ValueError(f"it is larger than {MAX_FILE_BYTES:,} bytes")
     data = path.read_bytes()
-    text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    text = data.decode(json.detect_encoding(data))  # UTF-8 or UTF-16, with or without a mark
     text = re.sub(r"\r\n?", "\n", text)
     return _read_xtuner(text) if path.suffix.lower() == ".py" else tomllib.loads(text)
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from llmbus.text.compat.moss import MOSS
 from llmbus.text.dialects import known
 from llmbus.text.dialects.dialect import Call, Dialect
-from llmbus.text.dialects.learning import NAMES, TOOLS, Sampler, learn_dialect
+from llmbus.text.dialects.learning import NAMES, TOOLS, TemplateProbe, learn_dialect
 from llmbus.text.formats import ChatFormat, OwnFormat
 
 NAMED = {"json": known.JSON, "llama3": known.LLAMA3, "mistral": known.MISTRAL, "moss": MOSS}
@@ -65,13 +65,13 @@ def find_calling(
         return assumed
     asked = [{"role": "user", "content": "Hi"}]
     lists_tools = NAMES[0] in chat_format.sample(asked, TOOLS, prompt=True)
-    sampler = Sampler(chat_format, ends)
-    if sampler.written([Call(NAMES[0], {})]):
-        learned = learn_dialect(sampler)
+    probe = TemplateProbe(chat_format, ends)
+    if probe.written([Call(NAMES[0], {})]):
+        learned = learn_dialect(probe)
         if declared and learned and declared.openers == learned.openers:
             declared, learned = learned, declared  # which has the template's white space too
         for dialect in (declared, known.HARMONY, learned, assumed.dialect, known.LLAMA3):
-            if dialect and _is_proven(dialect, sampler):
+            if dialect and _is_proven(dialect, probe):
                 return Calling(dialect, lists_tools, writes_calls=True)
     elif declared:
         return Calling(declared, lists_tools)
@@ -82,11 +82,11 @@ def find_calling(
     return Calling(known.JSON)
 
 
-def _is_proven(dialect: Dialect, sampler: Sampler) -> bool:
+def _is_proven(dialect: Dialect, probe: TemplateProbe) -> bool:
     """Whether it reads back what the template writes: for one call, and for two if it takes two."""
     both = [Call(NAMES[0], _ARGUMENTS), Call(NAMES[1], {})]
     for calls in both[:1], both[1:], both:
-        written = sampler.written(calls)
+        written = probe.written(calls)
         if not written and len(calls) > 1:
             continue
         if not any(opener in written for opener in dialect.openers):

@@ -36,7 +36,7 @@ def call_message(calls: Sequence[Call], ids: Sequence[str]) -> dict[str, Any]:
     return {"role": "assistant", "content": "", "reasoning_content": "", "tool_calls": made}
 
 
-class Sampler:
+class TemplateProbe:
     """Has a template write calls, and keeps the part that a model would write."""
 
     def __init__(self, template: OwnFormat, ends: Sequence[str]) -> None:
@@ -62,11 +62,11 @@ class Sampler:
         return self.template.sample([_ASKED, *messages], TOOLS, prompt=prompt).partition(USER)[2]
 
 
-def learn_dialect(sampler: Sampler) -> Dialect | None:
+def learn_dialect(probe: TemplateProbe) -> Dialect | None:
     """A guess, which the caller has to prove."""
-    one = _with_holes(sampler.written([Call(NAMES[0], _STRINGS)]))
+    one = _with_holes(probe.written([Call(NAMES[0], _STRINGS)]))
     parts = re.fullmatch(f"(?s)(.*){_KEY}(.*){_VALUE}(.*){_LAST_KEY}.*{_LAST_VALUE}(.*)", one)
-    if not parts or not (found := _notation(sampler, *parts.groups())):
+    if not parts or not (found := _notation(probe, *parts.groups())):
         return None
     notation, opening, closing = found
 
@@ -74,9 +74,9 @@ def learn_dialect(sampler: Sampler) -> Dialect | None:
         return re.sub(rf"\A{closing}|{opening}\Z", "", text)
 
     first, last = between_arguments(parts[1]), between_arguments(parts[4])
-    two = _with_holes(sampler.written([Call(name, _STRINGS) for name in NAMES]))
+    two = _with_holes(probe.written([Call(name, _STRINGS) for name in NAMES]))
     then = between_arguments(two.partition(_LAST_VALUE)[2].partition(_KEY)[0]) or None
-    opener = _opener(first, sampler.plain)
+    opener = _opener(first, probe.plain)
     if not opener or "{name}" not in first or len(first + last) > 2 * _LONGEST_MARKUP:
         return None
     is_object = first.count("{name}") == 1 and f'{NAME_KEY} "{{name}}"' in first
@@ -90,7 +90,7 @@ def _with_holes(text: str) -> str:
 
 
 def _notation(
-    sampler: Sampler, before: str, assign: str, between: str, after: str
+    probe: TemplateProbe, before: str, assign: str, between: str, after: str
 ) -> tuple[Notation, str, str] | None:
     """From the text around two arguments. With patterns for what it writes first and last."""
     if re.fullmatch(r'":\s*"', assign):
@@ -109,14 +109,14 @@ def _notation(
     others = {}
     any_words = re.sub(r"(?<!\\)[a-z]+", r"\\w+", re.escape(assign))
     for kind, value in _OTHER_TYPES.items():
-        text = sampler.written([Call(NAMES[0], {_KEY: value})]).partition(_KEY)[2]
+        text = probe.written([Call(NAMES[0], {_KEY: value})]).partition(_KEY)[2]
         if (typed := re.match(any_words, text)) and typed[0] != assign:
             others[kind] = f"{opening}{{key}}{typed[0]}"
     if others:
-        text = sampler.written([Call(NAMES[0], {_KEY: None})]).partition(_KEY)[2]
+        text = probe.written([Call(NAMES[0], {_KEY: None})]).partition(_KEY)[2]
         typed = re.match(any_words, text)
         others["null"] = f"{opening}{{key}}{typed[0]}" if typed else others["integer"]
-    cdata = "CDATA" in sampler.template.markup
+    cdata = "CDATA" in probe.template.markup
     tags = Tags(f"{opening}{{key}}{assign}", close, tuple(others.items()), cdata)
     return tags, re.escape(opening), re.escape(close)
 

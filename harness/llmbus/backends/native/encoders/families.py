@@ -35,7 +35,7 @@ _ACTIVATIONS = {"gelu": Activation.EXACT_GELU, "silu": Activation.SILU}
 _ACTIVATIONS |= dict.fromkeys(["gelu_new", "gelu_pytorch_tanh"], Activation.GELU)
 
 
-class Encoder(Struct, kw_only=True):
+class EncoderConfig(Struct, kw_only=True):
     """A config, with the defaults of transformers."""
 
     vocab_size: Size
@@ -66,7 +66,7 @@ class Encoder(Struct, kw_only=True):
         )
 
 
-class Bert(Encoder, kw_only=True):
+class Bert(EncoderConfig, kw_only=True):
     hidden_act: str = "gelu"
     layer_norm_eps: float = 1e-12
     type_vocab_size: Count = 2
@@ -158,7 +158,7 @@ class DistilBert(Bert, kw_only=True):
         return replace(super().layer(at), attention_norm=self.norm(f"{at}.sa_layer_norm"))
 
 
-class ModernBert(Encoder, kw_only=True):
+class ModernBert(EncoderConfig, kw_only=True):
     max_position_embeddings: Size = 8192
     hidden_activation: str = "gelu"
     norm_eps: float = 1e-5
@@ -224,7 +224,7 @@ class ModernBert(Encoder, kw_only=True):
         )
 
 
-FAMILIES: dict[str, type[Encoder]] = {
+FAMILIES: dict[str, type[EncoderConfig]] = {
     "bert": Bert,
     "camembert": Roberta,
     "distilbert": DistilBert,

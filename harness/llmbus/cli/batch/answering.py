@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from llmbus.client.batch.running import despite_overload
+from llmbus.client.batch.retrying import retry_overloaded
 from llmbus.client.relay import Relay
 from llmbus.client.streams import succeeded
 from llmbus.concurrency import together
@@ -38,15 +38,15 @@ class Result:
 
 
 async def answer(
-    client: Relay, fields: Mapping[str, Any], name: str | None, *, weighs: bool
+    client: Relay, fields: Mapping[str, Any], name: str | None, *, score_choices: bool
 ) -> Result:
-    """With a `name`, its requests outlive this process. If it `weighs`, choices are scored too."""
+    """With a `name`, its requests outlive this process."""
 
     async def ask(own: Mapping[str, Any], part: str = "") -> Reply:
-        async def attempt(ending: str) -> Reply:
-            return succeeded(await client.answer({**own, "id": name and name + part + ending}))
+        async def attempt(suffix: str) -> Reply:
+            return succeeded(await client.answer({**own, "id": name and name + part + suffix}))
 
-        return await despite_overload(attempt)
+        return await retry_overloaded(attempt)
 
     async def scores() -> Reply:
         try:
@@ -57,7 +57,7 @@ async def answer(
                 raise
             return Reply(text="")
 
-    work = [ask(fields), scores()] if weighs and fields.get("choices") else [ask(fields)]
+    work = [ask(fields), scores()] if score_choices and fields.get("choices") else [ask(fields)]
     try:
         reply, *scored = await together(work)
     except RequestError as error:
@@ -84,9 +84,9 @@ def _is_whole(fields: Mapping[str, Any], text: str, stop_word: str | None) -> bo
             json.loads(text)
         except (ValueError, RecursionError):
             return False
-    return text in (fields.get("choices") or [text]) and not (
-        fields.get("regex") or fields.get("grammar")
-    )
+    if fields.get("regex") or fields.get("grammar"):
+        return False
+    return not fields.get("choices") or text in fields["choices"]
 
 
 def _probabilities(scores: Sequence[Score]) -> dict[str, float]:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Protocol, TextIO, TypeVar
 
 import msgspec
 
-from llmbus.client.batch.answering import Result
+from llmbus.cli.batch.answering import Result
 from llmbus.client.batch.rows import Row
 
 T = TypeVar("T")
@@ -101,7 +101,9 @@ class Table:
         *,
         reasoning: bool,
     ) -> None:
-        basic = [*_BASIC_COLUMNS[op], *["reasoning"] * reasoning]
+        basic = list(_BASIC_COLUMNS[op])
+        if reasoning:
+            basic.append("reasoning")
         self._inputs = inputs
         self._delimiter = delimiter
         self._own = [*basic, *more]
