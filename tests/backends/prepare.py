@@ -80,9 +80,9 @@ def install_vllm(folder):
 
 
 def convert_models(folder):
-    from huggingface_hub import snapshot_download
+    from llmbus.backends.common.hub import local_folder
 
-    base = Path(snapshot_download(SMOL, allow_patterns=["*.json", "*.txt", "model.safetensors"]))
+    base = local_folder(SMOL, ["*.json", "*.txt", "model.safetensors"])
     save_lora(folder / "lora", json.loads((base / "config.json").read_text()))
     for kind in ("bf16", "q8_0"):
         convert("hf", base, kind, folder / f"smol-{kind}.gguf")

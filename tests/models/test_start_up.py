@@ -25,7 +25,7 @@ TOKEN = "hf_test"
 
 
 class Hub(BaseHTTPRequestHandler):
-    """Serves `server.repositories`, and treats those of the owner `gated` as gated."""
+    """Serves `server.repositories`, gates those of `gated`, and lists no tree of `mirrored`."""
 
     def do_GET(self):
         path = urlsplit(self.path).path.removeprefix("/api/models")
@@ -34,6 +34,8 @@ class Hub(BaseHTTPRequestHandler):
         if folder is None:
             return self.answer(404, code="RepoNotFound")
         files = {file.name: file.read_bytes() for file in Path(folder).iterdir()}
+        if rest[0] == "tree" and owner == "mirrored":
+            return self.answer(404)
         if rest[0] == "tree":
             listed = [{"type": "file", "path": f, "size": len(files[f]), "oid": f} for f in files]
             return self.answer(200, json.dumps([] if rest[2] else listed).encode())
@@ -68,6 +70,7 @@ def serve(server, tiny, tmp_path):
     save_adapter(tmp_path / "lora", tiny)
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
         hub.repositories = {"gated/llama": tiny, "open/lora": tmp_path / "lora"}
+        hub.repositories |= {"mirrored/llama": tiny, "mirrored/lora": tmp_path / "lora"}
         hub.repositories["open/other"] = tmp_path / "other"  # for a test to fill
         threading.Thread(target=hub.serve_forever, daemon=True).start()
         outer = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
@@ -117,6 +120,13 @@ def test_what_transformers_downloaded_is_enough_offline(serve, tmp_path):
         _, worker = serve("open/other", *flags, HF_HUB_OFFLINE=offline)
         with worker:
             assert ("fused decoder in" in worker.ready().log) == (offline == "1")
+
+
+def test_a_mirror_that_lists_no_tree_is_enough_now_and_offline(serve):
+    for offline in "01":
+        _, worker = serve("mirrored/llama", "--adapter", "mirrored/lora", HF_HUB_OFFLINE=offline)
+        with worker:
+            assert "fused decoder in" in worker.ready().log
 
 
 def test_a_gguf_file_from_the_hub(serve, tiny, tmp_path):

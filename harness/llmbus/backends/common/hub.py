@@ -3,9 +3,11 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
+from fnmatch import fnmatchcase
 from pathlib import Path
 
-from huggingface_hub import errors, snapshot_download
+import huggingface_hub as hub
+from huggingface_hub import errors
 
 from llmbus.backends.common.resources import is_out_of_memory
 from llmbus.protocol import LlmbusError, LoadError
@@ -17,8 +19,23 @@ LESS_MEMORY = "try --bits 4, --max-memory with --offload-folder, or a smaller mo
 
 
 def local_folder(source: str, patterns: list[str]) -> Path:
+    """Fetches file by file, as transformers does: some mirrors of the hub cannot list a tree."""
     folder = Path(source).expanduser()
-    return folder if folder.is_dir() else Path(snapshot_download(source, allow_patterns=patterns))
+    if folder.is_dir():
+        return folder
+    names = [name for name in _listed(source) if any(fnmatchcase(name, p) for p in patterns)]
+    if not names:  # this finds what an earlier start fetched, or says why there is nothing
+        return Path(hub.snapshot_download(source, allow_patterns=patterns))
+    revision = hub.resolve_revision(source)
+    files = [Path(hub.hf_hub_download(source, name, revision=revision)) for name in names]
+    return files[0].parents[names[0].count("/")]
+
+
+def _listed(repository: str) -> list[str]:
+    try:
+        return [file.rfilename for file in hub.model_info(repository).siblings or ()]
+    except Exception:  # offline or refused, in one of many ways
+        return []
 
 
 @contextmanager
