@@ -105,6 +105,10 @@ def test_anthropic(address):
     count = api.count_tokens(model="default", messages=ASKED).input_tokens
     assert usage.input_tokens + usage.cache_read_input_tokens == count
     assert isinstance(api.parse(**asked, output_format=Capital).parsed_output, Capital)
+    thread = client.beta.messages.thread(
+        **asked, unsupported_request_behavior="continue_unthreaded"
+    )
+    assert thread.send().content[0].text == message.content[0].text
     assert "agent" in [model.id for model in client.models.list()]
     with pytest.raises(anthropic.NotFoundError, match="choose from"):
         api.create(**asked | {"model": "claude"})

@@ -39,6 +39,15 @@ def test_thinking_is_off_unless_it_is_asked_for(site):
 
 
 @pytest.mark.parametrize(
+    "thread", [{"type": "create"}, {"type": "continue", "previous_message_id": "msg_1"}]
+)
+def test_a_thread_is_refused_with_the_code_that_clients_recover_from(site, thread):
+    error = site.ask(thread=thread, messages=[])["error"]
+    assert error["details"] == {"error_code": "thread_unsupported_request"}
+    assert "send all messages" in error["message"]
+
+
+@pytest.mark.parametrize(
     ("body", "text", "reason", "sequence"),
     [
         ({}, "One, two.", "end_turn", None),

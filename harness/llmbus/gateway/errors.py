@@ -47,7 +47,10 @@ class ApiError(LlmbusError):
         # Its clients look for these words, and then shorten the conversation.
         lead = "prompt is too long: " if self.code == "context_length_exceeded" else ""
         kind = _ANTHROPIC_TYPES.get(self.status, usual)
-        return {"type": "error", "error": {"type": kind, "message": lead + str(self)}}
+        error: dict[str, Any] = {"type": kind, "message": lead + str(self)}
+        if self.param == "thread":  # on this code, its clients send the whole conversation
+            error["details"] = {"error_code": "thread_unsupported_request"}
+        return {"type": "error", "error": error}
 
     def response(self, path: str) -> Response:
         response = json_response(shape_for(path)(self), self.status)

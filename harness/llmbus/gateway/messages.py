@@ -10,7 +10,7 @@ from llmbus.gateway import asking
 from llmbus.gateway.blocks import Block, Blocks, Change
 from llmbus.gateway.bodies import Body, Json, checked, present
 from llmbus.gateway.caller import Caller, Events
-from llmbus.gateway.errors import bad_request
+from llmbus.gateway.errors import bad_request, unsupported
 from llmbus.gateway.models import Route
 from llmbus.protocol.replies import Usage
 
@@ -42,6 +42,8 @@ async def count_tokens(body: Body, caller: Caller) -> Json:
 
 
 def _read(body: Body) -> tuple[Json, Blocks]:
+    if body.take("thread", Json):  # first, since the rest may be only a conversation's last turn
+        raise unsupported("threads are not kept; send all messages, without thread", "thread")
     system = asking.text_of("system", body.take("system", Any))
     conversation = asking.Conversation([{"role": "system", "content": system}] if system else [])
     for message in body.require("messages", list[Json]):
