@@ -18,7 +18,7 @@ test: $(INSTALLED) redis arm
 
 test-backends: $(INSTALLED) redis ## One contract on the fused decoder, llama.cpp and vLLM
 	$(BIN)/python -m tests.backends.prepare
-	$(BIN)/pytest tests/backends $(ARGS)
+	$(PYTEST) tests/backends $(ARGS)
 
 test-clients: $(INSTALLED) redis ## Real clients and a real browser, against the gateway
 	@scripts/ensure chromium chromium chromium
