@@ -72,6 +72,9 @@ class ModelSettings(CapacitySettings):
     """For a back end."""
 
     model: str = DEFAULT_MODEL
+    revision: str | None = _flag(
+        MODEL, None, "the hub's branch, tag or commit of the model; unset is main", "NAME"
+    )
     backend: Literal["auto", "native", "transformers", "llamacpp", "vllm"] = _flag(
         MODEL, "auto", "auto is native where it can be, else llamacpp for GGUF, else transformers"
     )
@@ -211,6 +214,7 @@ class RedisSettings(CapacitySettings):
         REDIS, 5, "workers that may die on a request before it is failed", "N"
     )
 
+    allow_eviction: bool = _flag(REDIS, False, "serve a queue on a Redis that may evict its keys")
     max_waiting: Positive = _flag(OPERATION, 100_000, "requests that may wait", "N")
     max_waiting_bytes: Bytes = _flag(OPERATION, 256 << 20, "their total size", "SIZE")
 

@@ -22,6 +22,7 @@ class _AnyOptions(TypedDict, total=False):
     priority: int | None
     timeout: float | None
     truncate: Truncate | bool | None
+    cache_salt: str | None
 
 
 class EmbedOptions(_AnyOptions, total=False):

@@ -40,7 +40,7 @@ _MAY_BE_EMPTY = ("text", "prompt", "system", "history", "input")  # in the other
 _VALUE = msgspec.json.Decoder(float_hook=float)  # for which 1e999 is infinity, not an error
 _ADDRESS_BYTES = 16 << 10
 _OF_DELIVERY = ("id", "priority", "reply_to", "stream", "timeout")  # these decide no word
-_OF_ANY_OP = (*_OF_DELIVERY, "op", "metadata", "truncate", "adapter")
+_OF_ANY_OP = (*_OF_DELIVERY, "op", "metadata", "truncate", "adapter", "cache_salt")
 _OF_RETRIEVAL = {name for names in RETRIEVAL_FIELDS.values() for name in names}
 _RETRIEVAL_EXAMPLES = {
     "embed": '{"op": "embed", "input": ["Hello"]}',

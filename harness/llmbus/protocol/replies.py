@@ -83,6 +83,7 @@ class Generated(Struct, kw_only=True, omit_defaults=True):
     tool_results: list[ToolResult] | None = None
     stop_word: str | None = None  # the one of the request's `stop` that ended it
     beam_score: float | None = None
+    probabilities: dict[str, float] | None = None  # each of the request's `choices`, with its share
 
 
 class Reply(Generated, kw_only=True, omit_defaults=True):
@@ -97,6 +98,7 @@ class Reply(Generated, kw_only=True, omit_defaults=True):
     outputs: list[Generated] | None = None
     scores: list[Score] | None = None
     embeddings: list[list[float] | str] | None = None  # a string is base64 of little-endian fp32
+    vector_space: str | None = None  # embeddings can be compared only if this is the same
     ranking: list[Ranked] | None = None
     labels: list[list[Label]] | None = None
     tokens: list[int] | None = None

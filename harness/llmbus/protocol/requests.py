@@ -121,6 +121,7 @@ class Request(Struct, kw_only=True, omit_defaults=True):
     timeout: Seconds | None = None
     truncate: Truncate | bool | None = None  # true is the default way, and false is "error"
     adapter: Name | None = None
+    cache_salt: Name | None = None  # only requests with the same one share cached prefixes
 
     reasoning_effort: Effort | None = None
     reasoning_budget: Count | None = None

@@ -42,5 +42,10 @@ def pooling_fingerprint(model: PoolingModel) -> str:
     return _digest((model.digest, model.facts["dtype"], model.context))
 
 
+def vector_space(model: PoolingModel, bits: int | None) -> str:
+    """Names the embeddings that can be compared. The float type and the context do not matter."""
+    return _digest((model.digest, bits))
+
+
 def _digest(deciding: object) -> str:
     return hashlib.sha256(repr(deciding).encode()).hexdigest()[:12]

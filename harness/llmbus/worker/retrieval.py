@@ -17,9 +17,10 @@ from llmbus.protocol import Reply, Request, RequestError
 from llmbus.protocol.replies import Label, Ranked, Usage
 from llmbus.protocol.requests import MAX_INPUTS
 from llmbus.protocol.values import shorten
+from llmbus.settings import Settings
 from llmbus.text.codec import LONG_CHARACTERS, Codec
 from llmbus.text.passages import cut
-from llmbus.worker.identity import pooling_fingerprint
+from llmbus.worker.identity import pooling_fingerprint, vector_space
 from llmbus.worker.work import Perform, Work
 
 MAX_TOKENS = 4 << 20  # of one request, counting a query once for each document
@@ -48,8 +49,9 @@ class _Read:
 
 
 class Retrieval:
-    def __init__(self, model: PoolingModel, engine: Engine) -> None:
+    def __init__(self, settings: Settings, model: PoolingModel, engine: Engine) -> None:
         self.fingerprint = pooling_fingerprint(model)
+        self._vector_space = vector_space(model, settings.bits)
         self._model = model
         self._engine = engine
         self._codec = Codec(model.tokenizer, markup="")
@@ -65,7 +67,11 @@ class Retrieval:
     def describe(self) -> dict[str, Any]:
         model = self._model
         limits = {"max_context": model.context, "max_inputs": MAX_INPUTS}
-        own: dict[str, Any] = {"dimensions": model.dimensions, "prompts": dict(model.prompts)}
+        own: dict[str, Any] = {
+            "dimensions": model.dimensions,
+            "prompts": dict(model.prompts),
+            "vector_space": self._vector_space,
+        }
         own = {"labels": list(model.labels)} if model.labels else own
         return {**model.facts, **own, "adapters": [], "limits": limits}
 
@@ -85,7 +91,7 @@ class Retrieval:
 
         size = len(texts) * width // 4
         embeddings = await self._lanes.run(size, lambda: list(map(spelled, read.vectors)))
-        return read.reply(embeddings=embeddings)
+        return read.reply(embeddings=embeddings, vector_space=self._vector_space)
 
     async def _rerank(self, work: Work) -> Reply:
         request = work.request

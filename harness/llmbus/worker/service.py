@@ -130,7 +130,7 @@ class Worker:
         if isinstance(model, Model):
             abilities = Generation(settings, model, catalog, engine, tools)
         else:
-            abilities = Retrieval(model, engine)
+            abilities = Retrieval(settings, model, engine)
         cleanup.push_async_callback(abilities.close)
         handler = Handler(settings, abilities, self.monitor)
 
