@@ -52,6 +52,10 @@ class Model:
     generation_config: Callable[[], Mapping[str, Any]] = dict  # slow for a GGUF file
     response_template: Any = None
     digest: str = ""  # of the files that it was loaded from, adapters included
+    suppressed_ids: frozenset[int] = frozenset()  # its files say that these are never sampled
+    # Slowly builds the tokenizer as AutoTokenizer does, which the journals of earlier releases
+    # were written with. It is None where that is `tokenizer` by construction.
+    auto_tokenizer: Callable[[], Tokenizer] | None = None
 
 
 AnyModel = Model | PoolingModel

@@ -62,6 +62,12 @@ class Adapters:
     def names(self) -> list[str]:
         return sorted({name for name in self._fixed if name} | set(self._in_folder()))
 
+    def versions(self) -> dict[str, str]:
+        """Which weights serve under each name that is loaded."""
+        loaded = {name: adapter for name, (_, adapter) in self._loaded.items()}
+        fixed = {name: each for name, each in self._fixed.items() if name and name != BASE and each}
+        return {name: adapter.digest[:8] for name, adapter in (loaded | fixed).items()}
+
     async def get(self, name: str | None) -> Adapter | None:
         if name in self._fixed:
             return self._fixed[name]
