@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any, Self, TypeVar, Unpack, overload
 
 from llmbus.client.conversations import AsyncConversation
+from llmbus.client.leftovers import Leftovers
 from llmbus.client.links import ChannelLink, Event, Link, QueueLink
 from llmbus.client.options import EmbedOptions, Input, Options, Outgoing, RankOptions, prepare
 from llmbus.client.shapes import as_floats, parse_reply, schema_of
@@ -21,7 +22,6 @@ from llmbus.settings import DEFAULT_QUEUE
 
 DEFAULT_URL = "redis://localhost:6379/0"
 DEFAULT_TIMEOUT = 600.0
-_FAREWELL_SECONDS = 2.0  # for the last cancels to reach Redis
 
 Item = Input | Mapping[str, Any]  # for `map`: an input, or a request's own fields
 T = TypeVar("T")
@@ -61,7 +61,7 @@ class AsyncClient:
         self._timeout = timeout
         self._needs_worker = not wait_for_worker
         self._open: set[str] = set()  # requests that only this client could collect
-        self._cancels: set[asyncio.Task[None]] = set()
+        self._leftovers = Leftovers(self._latest_link)
 
     async def ask(self, given: Input | None = None, /, **options: Unpack[Options]) -> Reply:
         """Sends the user's text or a list of messages, and returns the reply."""
@@ -156,11 +156,11 @@ class AsyncClient:
         return await self._link.oldest_waiting()
 
     async def aclose(self) -> None:
+        link = self._link
         for request_id in list(self._open):
             self._abandon(request_id)
-        if self._cancels:
-            await asyncio.wait(self._cancels)
-        await self._link.close()
+        await self._leftovers.close()
+        await link.close()
 
     async def __aenter__(self) -> Self:
         return self
@@ -176,7 +176,8 @@ class AsyncClient:
             if self._loop and self._loop.is_running():
                 cure = "make one for each thread, or share a Client"
                 raise LlmbusError(f"another event loop is using this AsyncClient; {cure}")
-            self._latest_link, self._cancels = self._new_link(), set()
+            self._latest_link = self._new_link()
+            self._leftovers = Leftovers(self._latest_link)
         self._loop = loop
         return self._latest_link
 
@@ -207,8 +208,14 @@ class AsyncClient:
             failure = Failure(error.code, error.message)
             return Reply(text="", error=failure, metadata=fields.get("metadata"))
 
-    async def _exchange(self, request: Outgoing, *, checked: bool = False) -> AsyncGenerator[Event]:
-        """Sends a request and yields its events. If nobody is left to read them, cancels it."""
+    async def _exchange(
+        self, request: Outgoing, *, checked: bool = False, keep_reply: bool = False
+    ) -> AsyncGenerator[Event]:
+        """Sends a request and yields its events.
+
+        Nobody can come back for an id that was made up here, so that request is forgotten once its
+        reply is read or its reader leaves. With `keep_reply`, a reply that was read stays.
+        """
         if not checked:
             await self._link.check(needs_worker=self._needs_worker)
         began = asyncio.get_running_loop().time()
@@ -223,24 +230,15 @@ class AsyncClient:
                     async with _within(request.timeout, "no reply", began):
                         event = await anext(events)
                     if isinstance(event, Reply):
-                        self._open.discard(request.id)
+                        (self._open.discard if keep_reply else self._abandon)(request.id)
                     yield event
-        except LlmbusError:  # it was never sent, or its own timeout is about to end it
-            self._open.discard(request.id)
-            raise
         finally:
             self._abandon(request.id)
 
     def _abandon(self, request_id: str) -> None:
         if request_id in self._open:
             self._open.remove(request_id)
-            task = asyncio.create_task(self._cancel_quietly(request_id))
-            self._cancels.add(task)
-            task.add_done_callback(self._cancels.discard)
-
-    async def _cancel_quietly(self, request_id: str) -> None:
-        with contextlib.suppress(LlmbusError, TimeoutError):
-            await asyncio.wait_for(self.cancel(request_id), _FAREWELL_SECONDS)
+            self._leftovers.add(request_id)
 
 
 def _with_history(given: Input | None, options: Options) -> Mapping[str, Any]:

@@ -5,16 +5,17 @@ import contextlib
 import logging
 import time
 from collections import OrderedDict
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 from typing import Any, Protocol
 
-import msgspec
-
 from llmbus.client.errors import BusError, NoWorkerError, bus_error, is_out_of_memory, promptly
+from llmbus.client.forgetting import Forgetter
 from llmbus.client.multiplexing import Entries, Reader, Writer
 from llmbus.client.options import Outgoing
 from llmbus.client.records import Records
 from llmbus.client.status import Status, read_oldest_waiting, read_status
+from llmbus.client.wire import Event as Event
+from llmbus.client.wire import cancellation, decode
 from llmbus.protocol import Chunk, LlmbusError, Reply, RequestError
 from llmbus.redis.connections import (
     REDIS_ERRORS,
@@ -27,8 +28,6 @@ from llmbus.redis.connections import (
 from llmbus.redis.keys import Keys
 
 log = logging.getLogger(__name__)
-
-Event = Chunk | Reply
 
 _TRUSTED_SECONDS = 1.0  # for which a sighting of a worker spares further looks
 _RETRY_SECONDS = 0.2
@@ -55,28 +54,14 @@ class Link(Protocol):
 
     async def cancel(self, request_id: str) -> None: ...
 
+    async def forget(self, request_ids: Sequence[str]) -> None:
+        """Cancels those that have not ended, and leaves nothing of any."""
+
     async def status(self) -> Status: ...
 
     async def oldest_waiting(self) -> float: ...
 
     async def close(self) -> None: ...
-
-
-class _Kind(msgspec.Struct):
-    seq: int | None = None
-
-
-def _decode(data: bytes) -> Event:
-    try:
-        if msgspec.json.decode(data, type=_Kind).seq is None:
-            return msgspec.json.decode(data, type=Reply)
-        return msgspec.json.decode(data, type=Chunk)
-    except msgspec.DecodeError as error:
-        raise BusError(f"a reply cannot be read ({error}); upgrade llmbus here") from None
-
-
-def _cancellation(request_id: str) -> bytes:
-    return msgspec.json.encode({"op": "cancel", "id": request_id})
 
 
 def _check_owner(request_id: str, digest: str | None, entries: Entries) -> None:
@@ -97,6 +82,7 @@ class QueueLink:
         self.records = Records(url, self._keys, self._redis)
         self._writer = Writer(self._redis, self._keys.requests)
         self._reader = Reader(self._redis)
+        self._forgetter = Forgetter(self._redis, self._keys, self._writer)
         self._look: asyncio.Task[Status] | None = None
         self._trusted_until = 0.0
         self._looking = asyncio.Semaphore(_LOOKS_AT_ONCE)
@@ -126,7 +112,7 @@ class QueueLink:
         began = time.monotonic()
         while True:
             try:
-                return await self._writer.add(request.data)
+                return await self._add(request)
             except REDIS_ERRORS as error:
                 if is_out_of_memory(error) and time.monotonic() > began + _FULL_SECONDS:
                     raise bus_error(self._url, error) from None
@@ -156,26 +142,41 @@ class QueueLink:
                 if request and place == _START:  # the server may have come back empty
                     await self.send(request)
                 continue
+            if place == _START:
+                self._forgetter.began(request_id, entries)
             place = entries[-1][0]
             submitted = self._submitted.pop(request_id, None)
             _check_owner(request_id, request.digest if request else submitted, entries)
             for _, fields in entries:
-                yield (event := _decode(fields.get(b"json", b"")))
+                event = decode(fields.get(b"json", b""))
                 if isinstance(event, Reply):
+                    self._forgetter.finished(request_id)
+                    yield event
                     return
+                yield event
 
     async def so_far(self, request_id: str) -> list[Event]:
         places = {self._keys.reply(request_id): _START}
         found = await promptly(self._url, lambda: self._redis.xread(places))
-        return [_decode(fields.get(b"json", b"")) for _, entries in found for _, fields in entries]
+        return [decode(fields.get(b"json", b"")) for _, entries in found for _, fields in entries]
 
     async def cancel(self, request_id: str) -> None:
-        await promptly(self._url, lambda: self._writer.add(_cancellation(request_id)))
+        await promptly(self._url, lambda: self._writer.add({"json": cancellation(request_id)}))
+
+    async def forget(self, request_ids: Sequence[str]) -> None:
+        await promptly(self._url, lambda: self._forgetter.forget(request_ids))
 
     async def close(self) -> None:
         await self._reader.close()
         await self._writer.close()
         await self._redis.aclose()
+
+    async def _add(self, request: Outgoing) -> None:
+        entry = None
+        try:
+            entry = await self._writer.add({"json": request.data})
+        finally:
+            self._forgetter.sent(request.id, entry)
 
     async def _read_on(self, key: str, place: bytes) -> Entries:
         """When Redis loses a reply, the worker that had it writes it again, if that one is up."""
@@ -208,6 +209,7 @@ class ChannelLink:
         self._reply_to = reply_to
         self._redis = connect(url, password, one_node=True)
         self._mailboxes: dict[str, asyncio.Queue[Event | BusError]] = {}
+        self._unfinished: set[str] = set()  # requests whose reader has not had their reply
         self._listener: asyncio.Task[None] | None = None
         self._turn = asyncio.Lock()  # so that a burst shares one connection
 
@@ -224,6 +226,8 @@ class ChannelLink:
         if request.id in self._mailboxes:
             raise LlmbusError(f"the id {request.id} is in use; collect its reply first")
         self._mailboxes[request.id] = asyncio.Queue()
+        if not request.named:
+            self._unfinished.add(request.id)
         try:
             # In a cluster, the count leaves out subscribers on other nodes.
             if not await self._publish(request.data) and "+cluster:" not in self._url:
@@ -231,8 +235,10 @@ class ChannelLink:
                     f"no worker listens on {self._channel} at {without_secrets(self._url)}; "
                     f"start one with `llmbus serve --redis_in {self._channel}`"
                 )
-        except BaseException:
+        except BaseException as error:
             del self._mailboxes[request.id]
+            if isinstance(error, LlmbusError):
+                self._unfinished.discard(request.id)
             raise
 
     async def submit(self, request: Outgoing) -> None:
@@ -248,13 +254,19 @@ class ChannelLink:
                 yield event
             if isinstance(event, BusError):
                 raise event
+            self._unfinished.discard(request_id)
             yield event
         finally:
             if request or isinstance(event, Reply | BusError):
                 self._mailboxes.pop(request_id, None)
 
     async def cancel(self, request_id: str) -> None:
-        await self._publish(_cancellation(request_id))
+        await self._publish(cancellation(request_id))
+
+    async def forget(self, request_ids: Sequence[str]) -> None:
+        for request_id in self._unfinished.intersection(request_ids):
+            await self.cancel(request_id)
+            self._unfinished.discard(request_id)
 
     async def close(self) -> None:
         if self._listener:
@@ -291,7 +303,7 @@ class ChannelLink:
                 if message["type"] == "subscribe":  # the link was made anew
                     break
                 if message["type"] == "message":
-                    event = _decode(message["data"])
+                    event = decode(message["data"])
                     if mailbox := self._mailboxes.get(str(event.id)):
                         mailbox.put_nowait(event)
         except BusError as error:

@@ -20,15 +20,16 @@ class Writer:
     def __init__(self, redis: Any, key: str) -> None:
         self._redis = redis
         self._key = key
-        self._unsent: list[tuple[bytes, asyncio.Future[None]]] = []
+        self._unsent: list[tuple[dict[str, bytes], asyncio.Future[bytes]]] = []
         self._task: asyncio.Task[None] | None = None
 
-    async def add(self, data: bytes) -> None:
-        done = asyncio.get_running_loop().create_future()
-        self._unsent.append((data, done))
+    async def add(self, fields: dict[str, bytes]) -> bytes:
+        """Returns the entry's id."""
+        done: asyncio.Future[bytes] = asyncio.get_running_loop().create_future()
+        self._unsent.append((fields, done))
         if self._task is None or self._task.done():
             self._task = asyncio.create_task(self._send())
-        await done
+        return await done
 
     async def close(self) -> None:
         if self._task:
@@ -40,14 +41,14 @@ class Writer:
             batch = [each for each in self._unsent[:_ADDITIONS_PER_TRIP] if not each[1].done()]
             del self._unsent[:_ADDITIONS_PER_TRIP]
             pipeline = self._redis.pipeline(transaction=False)
-            for data, _ in batch:
-                pipeline.xadd(self._key, {"json": data})
+            for fields, _ in batch:
+                pipeline.xadd(self._key, fields)
             try:
                 results = await pipeline.execute(raise_on_error=False)
             except Exception as error:
                 results = [error] * len(batch)
             for (_, done), result in zip(batch, results, strict=True):
-                _settle(done, result if isinstance(result, Exception) else None)
+                _settle(done, result)
 
 
 @dataclass

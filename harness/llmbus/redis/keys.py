@@ -11,7 +11,7 @@ PREFIX = "llmbus:{"  # of every key, and of the channels that workers keep to th
 
 # Workers' own bookkeeping. A name that ends in a colon is followed by an id or a name.
 _INTERNAL = {
-    "meta": "meta",  # hash: format, model, bytes waiting
+    "meta": "meta",  # hash: format, model, bytes waiting, when data was last lost
     "waiting": "waiting",  # sorted set: entries by priority, then age
     "deadlines": "deadlines",  # sorted set: waiting entries by when they time out
     "active": "active",  # hash: reply key -> entry, so that an id runs once

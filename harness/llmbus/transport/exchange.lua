@@ -15,6 +15,8 @@ local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
 local AT_ONCE = '-inf' -- the rank of an entry that needs no room, only a reply
 local SUSPECT = 2 -- strikes from which a request runs alone
 local ORPHAN_MS = 300000 -- for which a deleted request whose worker has died may be sent again
+local NOTICE_MS = 600000 + 2 * limits.lease -- for which a cancel waits for a request that it overtook
+local ERASED = '!' -- ends such a notice if the request is to leave no reply
 local refused, lost, missing, cancelled, unfiled, taken = {}, {}, {}, {}, {}, {}
 local answer_bytes, work_added, next_part = 0, false, 3
 
@@ -270,9 +272,49 @@ local function add(addition, data)
   end
 end
 
+local oldest_unfiled -- the first entry that another call has yet to file, or false
+local function may_have_overtaken(entry)
+  if oldest_unfiled == nil then
+    local in_this_call = {}
+    for _, arrival in ipairs(call.arrivals) do in_this_call[arrival.entry] = true end
+    oldest_unfiled = false
+    for _, pending in ipairs(redis.call('XPENDING', K.requests, group, '-', '+', 20000)) do
+      if not (in_this_call[pending[1]] or redis.call('HGET', K.job .. pending[1], 'holder')) then
+        oldest_unfiled = sortable(pending[1])
+        break
+      end
+    end
+    -- After a loss of data, workers add their requests again.
+    local lost_at = tonumber(redis.call('HGET', K.meta, 'lost_at') or 0)
+    if now < lost_at + NOTICE_MS then oldest_unfiled = '' end
+  end
+  return oldest_unfiled and oldest_unfiled < sortable(entry)
+end
+
+-- Leaves no trace of an id. A worker that runs it finds it missing at its next call, and stops.
+local function erase(id, entry)
+  if may_have_overtaken(entry) then
+    redis.call('SET', K.cancel .. id, sortable(entry) .. ERASED, 'PX', NOTICE_MS)
+  end
+  local reply = K.reply .. id
+  local target = redis.call('HGET', K.active, reply)
+  local job = target and job_of(target) or {}
+  local first = not target and redis.pcall('XRANGE', reply, '-', '+', 'COUNT', 1)[1]
+  local origin = job.origin or (first and as_table(first[2]).entry)
+  if origin and sortable(origin) > sortable(entry) then return end -- the id is in use again
+  redis.call('DEL', reply)
+  if not job.reply then return end
+  dequeue(target, job)
+  redis.call('XACK', K.requests, group, target)
+  remove(target, job)
+  if job.holder then signal('cancel') end
+end
+
 local function cancel(id, entry)
+  local flat = (redis.call('XRANGE', K.requests, entry, entry)[1] or {})[2]
+  if as_table(flat or {}).forget then return erase(id, entry) end
   -- The request may be with a worker that has read it but not filed it yet.
-  redis.call('SET', K.cancel .. id, sortable(entry), 'PX', 600000 + 2 * limits.lease)
+  redis.call('SET', K.cancel .. id, sortable(entry), 'PX', NOTICE_MS)
   for _, target in ipairs(redis.call('SMEMBERS', K.named .. id)) do
     if sortable(target) < sortable(entry) then
       redis.call('HSET', K.job .. target, 'cancelled', 1)
@@ -330,6 +372,9 @@ local function file(arrival)
   job.origin = job.origin or entry
   job.id = arrival.id or job.origin
   local reply = job.channel and K.relayed .. job.origin or K.reply .. job.id
+  local notice = redis.call('GET', K.cancel .. job.id) or ''
+  job.cancelled = notice > sortable(job.origin) and 1 or nil
+  if job.cancelled and notice:sub(-1) == ERASED then return remove(entry, job) end
   job.digest = arrival.digest
   job.deadline = arrival.timeout and milliseconds(job.origin) + arrival.timeout
   local is_new
@@ -344,7 +389,6 @@ local function file(arrival)
   job.quick = arrival.quick and 1
   job.refusal = not job.quick and is_full(job.bytes) and 'overloaded' or nil
   if job.quick or job.refusal then job.bytes = 0 end -- answered at once, it crowds nobody out
-  job.cancelled = (redis.call('GET', K.cancel .. job.id) or '') > sortable(job.origin) and 1 or nil
 
   local fields = {}
   for field, value in pairs(job) do
@@ -488,7 +532,10 @@ redis.call('HDEL', K.meta, '')
 local log = as_table(redis.call('HGETALL', K.worker .. me))
 local latest, forgot_at = tonumber(log.call or 0), tonumber(log.forgot_at or 0)
 if latest >= call.number then return redis.error_reply('TRYAGAIN a later call came first') end
-if latest < call.last_answered then forgot_at = call.number end
+if latest < call.last_answered then
+  forgot_at = call.number
+  redis.call('HSET', K.meta, 'lost_at', now)
+end
 
 if redis.pcall('XPENDING', K.requests, group, '-', '+', 1).err then
   redis.call('XGROUP', 'CREATE', K.requests, group, 0, 'MKSTREAM')

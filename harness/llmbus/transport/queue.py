@@ -286,9 +286,12 @@ class QueueTransport:
             self._beat_now()
         for holder in answer.cancelled:
             self._held[holder].interrupt()
+        forgotten = set()
         for holder in answer.missing:
-            # Otherwise it was answered, and the reply has expired or been deleted.
-            if (delivery := self._held[holder]).in_doubt:
+            if not (delivery := self._held[holder]).in_doubt:  # its client has had it erased
+                forgotten.add(holder)
+                delivery.interrupt()
+            else:
                 channel, origin = delivery.stored.channel, delivery.stored.origin
                 sent = max(delivery.events_stored, int(delivery.stored.published or 0))
                 begun_by = (delivery.begun_by or self._fingerprint) if sent else None
@@ -304,7 +307,8 @@ class QueueTransport:
             if write.outcome or write.holder in ended:
                 del self._held[write.holder]
                 self._to_write.pop(delivery, None)
-                self._room.evict(delivery)
+                if write.holder not in forgotten:  # those end as cancelled, and are logged so
+                    self._room.evict(delivery)
 
     def _start(self, answer: Answer, filed: dict[bytes, Incoming]) -> None:
         """What this call has `filed` is not read again: a large message holds up every stream."""
