@@ -1,9 +1,7 @@
-"""Labels support tickets. Every answer is one of the labels, because no other can be written.
+"""Labels support tickets. Every answer is the likeliest of the labels, with its probability.
 
 Start a worker with `llmbus serve`, then run this.
 """
-
-import math
 
 from llmbus import Client
 
@@ -16,7 +14,7 @@ TICKETS = [
 ]
 
 
-# A small model needs to be shown the task: the constraint only keeps it to the labels.
+# A small model needs to be shown the task: `choices` only keeps it to the labels.
 EXAMPLES = {
     "The courier left my package at the wrong house.": "shipping",
     "Why is my invoice higher than last time?": "billing",
@@ -34,11 +32,7 @@ def question(ticket: str) -> list[dict[str, str]]:
 
 
 with Client() as client:
-    replies = client.map(map(question, TICKETS), choices=LABELS, temperature=0)
+    replies = client.map(map(question, TICKETS), choices=LABELS)
     for ticket, reply in zip(TICKETS, replies, strict=True):
-        print(f"{reply.text:<10}{ticket}")
-
-    # Scoring says how sure the model is, so that doubtful tickets can go to a person.
-    scores = client.score(question(TICKETS[0]), LABELS)
-    total = sum(math.exp(score.logprob) for score in scores)
-    print(", ".join(f"{score.text} {math.exp(score.logprob) / total:.0%}" for score in scores))
+        # The probability says how sure the model is, so that doubtful tickets can go to a person.
+        print(f"{reply.text:<10}{reply.probabilities[reply.text]:>4.0%}  {ticket}")

@@ -144,6 +144,7 @@ class TextSettings:
 
     given: frozenset[str] = field(default=frozenset(), compare=False)  # by a flag or a variable
 
+    as_original: bool = False  # whether it was started as predict_redis.py
     prompt_template: str = _flag(
         PROMPTS, "auto", "a named format, raw, or auto for the model's own", "NAME"
     )
@@ -161,6 +162,9 @@ class TextSettings:
     chat_template_kwargs: str | None = _flag(
         PROMPTS, None, "variables for the model's template, as an object", "JSON"
     )
+    truncate: Literal["auto", "oldest", "middle", "error"] | None = _flag(
+        PROMPTS, None, "how to cut input that does not fit; unset cuts only a history's old turns"
+    )
     no_history: bool = _flag(PROMPTS, False, "leave history and turns out of replies")
 
     generation_config: Literal["auto", "model", "flags"] = _flag(
@@ -168,8 +172,10 @@ class TextSettings:
     )
     max_new_tokens: Positive = _flag(SAMPLING, 2048, "the longest reply", "N")
     temperature: Temperature = _flag(SAMPLING, 0.1, "0 is greedy", "T")
-    top_k: TopK = _flag(SAMPLING, 40, "sample among this many tokens; 0 is all", "K")
-    top_p: Probability = _flag(SAMPLING, 0.75, "sample within this much probability", "P")
+    top_k: TopK = _flag(
+        SAMPLING, 40, "0 is all tokens. Unset, it goes with the default temperature only", "K"
+    )
+    top_p: Probability = _flag(SAMPLING, 0.75, "1 is all tokens. Likewise", "P")
     repetition_penalty: RepetitionPenalty = _flag(SAMPLING, 1.0, "1 is none", "X")
     seed: Seed = _flag(SAMPLING, 0, "the source of seeds for requests that bring none", "N")
 

@@ -224,3 +224,4 @@ def test_a_constraint_may_spell_added_tokens_and_decomposed_letters(start, tmp_p
     assert re.fullmatch(pattern, bus.ask(text="x", regex=pattern)["text"])
     for text in (unicodedata.normalize("NFD", "café Ångström"), "a<|im_end|>b"):
         assert bus.ask(text="x", choices=[text])["text"] == text
+        assert bus.ask(text="x", regex=text.replace("|", r"\|"))["text"] == text

@@ -196,7 +196,7 @@ def test_masks_and_forced_tokens_are_llguidances_own(monkeypatch):
     tokenizer = HfTokenizer(transformers.AutoTokenizer.from_pretrained(SMOL))
     compiler, chance, width = Compiler(tokenizer.for_constraints), random.Random(0), tokenizer.size
     cases = [("json_schema", schema) for schema in [*SCHEMAS, {}, {"type": "number"}]]
-    cases += [("regex", r"\d\d is the end"), ("choices", ["positive", "possible", "鱻 🦒"])]
+    cases += [("regex", r"\d\d is the end"), ("regex", "positive|possible|鱻 🦒")]
     cases += [("grammar", 'start: "I say " /[a-z]{2,5}/ <|im_start|> "and then" // no more')]
     for kind, value in cases * 3:
         source = to_grammar(kind, value)

@@ -1,4 +1,5 @@
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 import torch
@@ -142,3 +143,24 @@ def test_an_operators_logits_processor(start, tiny_flags):
     failed, reply = bus.ask_all([request | {"prompt": [99]}, request | {"prompt": [98]}])
     assert "not this one" in failed["error"]["message"]
     assert [token["id"] % 2 for token in reply["logprobs"]] == [0] * 30
+
+
+def test_suppressed_tokens_are_never_sampled(start, tiny_flags, babbler):
+    requests = [{"temperature": 0}, {"temperature": 1, "seed": 1}, {"num_beams": 2}]
+    requests = [{"prompt": "abc", "max_tokens": 12, "regex": "[a-z]{12}"} | r for r in requests]
+    usual = set("".join(reply["text"][:3] for reply in babbler.ask_all(requests)))
+    ids = frozenset(tiny_tokenizer().encode("".join(usual)))
+    bus = start(*tiny_flags, load=lambda flags: replace(load_model(flags), suppressed_ids=ids))
+    requests += [requests[0] | {"logit_bias": dict.fromkeys(ids, 100)}]
+    for reply in bus.ask_all(requests):
+        assert len(reply["text"]) == 12 and not usual & set(reply["text"])
+
+
+def test_only_requests_with_one_cache_salt_share_a_prefix(babbler):
+    request = {"prompt": "A secret of forty-eight tokens, give or take one", "max_tokens": 1}
+
+    def cached(salt):
+        return babbler.ask(cache_salt=salt, **request)["usage"]["cached_tokens"]
+
+    assert [cached(salt) for salt in ("ann", "bob", None)] == [0, 0, 0]
+    assert [cached(salt) for salt in ("ann", "bob", None)] == [32, 32, 32]

@@ -47,16 +47,27 @@ def test_dimensions_normalising_and_base64(embedder):
 
 def test_long_texts_are_cut_and_reported_or_refused(embedder):
     words = [("tide", "moon", "sea", "rock", "sand")[n % 7 % 5] for n in range(300)]
-    kept = {None: words[:254], "oldest": words[46:], "middle": words[:127] + words[173:]}
+    kept = {True: words[:254], "oldest": words[46:], "middle": words[:127] + words[173:]}
     for how, part in kept.items():
         reply = embedder.embed([" ".join(part), " ".join(words)], truncate=how)
         assert (reply.truncated, reply.truncated_inputs) == (46, [1])
         assert reply.embeddings[0] == reply.embeddings[1]
-    for how in "error", False, "False":
+    for how in None, "error", False, "False":
         with pytest.raises(RequestError, match=r"input\[1\] makes 302 tokens, and .* reads 256"):
             embedder.embed(["Hi", " ".join(words)], truncate=how)
     huge = embedder.embed(" ".join(words * 2000), truncate=True)
-    assert huge.embeddings == embedder.embed(" ".join(words)).embeddings
+    assert huge.embeddings == embedder.embed(" ".join(words), truncate=True).embeddings
+
+
+def test_a_rerankers_query_is_cut_only_on_request(reranker):
+    long, short = "the tide and the moon " * 120, "Why is there a tide?"
+    with pytest.raises(RequestError, match=r"^documents\[1\] makes 609 tokens.*truncate"):
+        reranker.rerank(short, [short, long])
+    assert reranker.rerank(short, [short, long], truncate="documents").truncated_inputs == [1]
+    for how in None, "documents":
+        with pytest.raises(RequestError, match=r"^the query, with documents\[0\], makes 609"):
+            reranker.rerank(long, [short], truncate=how)
+    assert reranker.rerank(long, [short], truncate=True).truncated_inputs == [0]
 
 
 def test_a_control_token_in_a_text_stays_text(embedder):

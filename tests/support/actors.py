@@ -8,7 +8,7 @@ from tokenizers import AddedToken
 
 from llmbus.backends.common.constraints import Compiler
 from llmbus.backends.common.hf_tokenizer import HfTokenizer
-from llmbus.engine.jobs import Output
+from llmbus.engine.jobs import Output, TokenScore
 from tests.support.models import tiny_tokenizer
 from tests.support.scripted import scripted
 
@@ -69,7 +69,7 @@ class Actor:
 
     def add(self, job):
         self.jobs.append(job)
-        self._running[job] = self._outputs(job)
+        self._running[job] = self._outputs(job) if job.score_from is None else self._scores(job)
 
     def abort(self, job):
         del self._running[job]
@@ -100,6 +100,14 @@ class Actor:
             if finish or len(tokens) == self._stride:
                 yield Output(job, tokens, finish=finish)
                 tokens = []
+
+    def _scores(self, job):
+        """A token of its lines is certain, and any other is unlikely."""
+        tokenizer, tokens = self._tokenizer, job.prompt[job.score_from :]
+        lines = tokenizer.encode(self._script(tokenizer.decode(job.prompt[: job.score_from])))
+        lines += [min(tokenizer.eos_ids)] * len(tokens)
+        scores = [TokenScore(0.0 if a == b else -5.0) for a, b in zip(tokens, lines, strict=False)]
+        yield Output(job, tokens, scores, "stop")
 
     def _improvise(self, cursor, chance, job):
         allowed = np.flatnonzero(~cursor.forbidden(self._tokenizer.size)).tolist()

@@ -6,12 +6,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models
 
+from llmbus.backends.common.tokenizer_spec import piece_bytes
 from llmbus.text.codec import MARK, Codec
 from llmbus.text.decoding import IncrementalDecoder
 from llmbus.text.reader import Reader, Rules
 from tests.support.scripted import END, START, ByteTokenizer
 
-texts = st.text("ab \né🦒鱻", max_size=40)
+texts = st.text("ab \né🦒鱻\ufffd", max_size=40)
 
 
 class Pieces(ByteTokenizer):
@@ -22,16 +23,14 @@ class Pieces(ByteTokenizer):
         data = text.encode()
         bounds = sorted({0, len(data), *(cut for cut in cuts if cut < len(data))})
         self.pieces = [data[a:b] for a, b in pairwise(bounds)]
-
-    def decode(self, ids):
-        return b"".join(self.pieces[i] for i in ids).decode(errors="replace")
+        self.spellings = self.pieces
 
 
 @settings(max_examples=500)
 @given(texts, st.sets(st.integers(0, 120)), st.lists(st.text("ab é🦒", min_size=1, max_size=4)))
 def test_the_text_before_the_first_stop_word_comes_out_however_it_is_cut(text, cuts, stop_words):
     tokenizer = Pieces(text, cuts)
-    decoder, reader = IncrementalDecoder(tokenizer.decode, []), Reader(Rules(stop_words))
+    decoder, reader = IncrementalDecoder(tokenizer, []), Reader(Rules(stop_words))
     events = [e for token in range(len(tokenizer.pieces)) for e in reader.feed(decoder.push(token))]
     passed = "".join(event.text for event in events + reader.finish())
 
@@ -43,7 +42,7 @@ def test_the_text_before_the_first_stop_word_comes_out_however_it_is_cut(text, c
 
 @given(texts, st.integers(0, 120))
 def test_a_limit_inside_a_character_leaves_no_replacement_character(text, limit):
-    decoder = IncrementalDecoder(ByteTokenizer().decode, [])
+    decoder = IncrementalDecoder(ByteTokenizer(), [])
     data = text.encode()[:limit]
     assert "".join(map(decoder.push, data)) == data.decode(errors="ignore")
 
@@ -55,7 +54,10 @@ def test_sentencepiece_keeps_its_spaces_and_its_runs_of_bytes(text):
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
     tokenizer.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1, 0)])
     context = tokenizer.encode("a鱻🦒").ids[:-4] + tokenizer.encode("鱻").ids
-    decoder = IncrementalDecoder(tokenizer.decode, context)
+    ours = SimpleNamespace(
+        decode=tokenizer.decode, token_bytes=lambda token: piece_bytes(tokenizer.id_to_token(token))
+    )
+    decoder = IncrementalDecoder(ours, context)
     assert "".join(map(decoder.push, tokenizer.encode(text.replace(" ", "▁")).ids)) == text
 
 

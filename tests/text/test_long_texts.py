@@ -90,6 +90,7 @@ def test_any_number_of_bos_tokens_is_one(start, repeats, truncate):
 def test_the_oldest_turns_of_a_long_conversation_are_dropped_and_counted(start):
     bus = start("--max-context", 1000, "--max-new-tokens", 10)
     messages = [{"role": ("user", "assistant")[i % 2], "content": "x" * 200} for i in range(301)]
-    whole, reply = bus.ask(op="tokenize", messages=messages), bus.ask(messages=messages)
+    whole = bus.ask(op="tokenize", messages=messages)
+    reply = bus.ask(messages=messages, truncate="oldest")
     assert 500 < reply["usage"]["prompt_tokens"] <= 990
     assert reply["usage"]["prompt_tokens"] + reply["truncated"] == whole["count"]

@@ -245,3 +245,14 @@ def test_a_piece_costs_the_same_however_much_came_before(opening, piece, closing
         return total
 
     assert work(4000) < 4.5 * work(1000)
+
+
+@pytest.mark.parametrize("whole", [True, False])
+def test_stop_words_apply_to_an_answer_that_began_like_a_call(whole):
+    reader = Reader(Rules(["STOP"], dialect=known.LLAMA3, schemas={"f": {}}), Place.BEFORE)
+    events = reader.feed('{"name": "Ann STOP", "age": 31}') + reader.finish(whole=whole)
+    assert (events, reader.stop_word) == ([Text('{"name": "Ann ')], "STOP")
+    assert reader.length == len('{"name": "Ann STOP')
+    call = '{"name": "f", "parameters": {"x": "STOP"}}'
+    rules = Rules(["STOP"], dialect=known.LLAMA3, schemas={"f": {}})
+    assert read([call], rules)[:2] == ([Call("f", {"x": "STOP"})], None)

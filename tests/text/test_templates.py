@@ -8,7 +8,7 @@ from llmbus.settings import Settings
 from llmbus.text.compat.catalog import built_in, load_catalog
 from llmbus.text.prompters import Prompters
 from tests.support.models import CHATML, tiny_tokenizer
-from tests.support.scripted import END, START, ByteTokenizer
+from tests.support.scripted import END, START, ByteTokenizer, scripted
 from tests.support.workers import encode
 
 CHATML_TURNS = f"{START}system\nS{END}\n{START}user\nU{END}\n{START}assistant\nA{END}\n"
@@ -92,12 +92,43 @@ def test_a_long_history_loses_its_oldest_whole_turns_and_keeps_the_system_text(s
     assert history.count("Be brief.") == (name != "minicpm")
 
 
-def test_messages_lose_their_oldest_turns_too():
+@pytest.mark.parametrize(
+    ("fields", "flags"),
+    [({"truncate": "oldest"}, {}), ({"truncate": True}, {}), ({}, {"truncate": "oldest"})],
+)
+def test_messages_lose_their_oldest_turns_only_when_someone_asks(fields, flags):
     messages = [{"role": "system", "content": "S"}, *chat("x" * 200, "y" * 200, "U", "A", "V")]
-    prompt = render({"messages": messages}, context=256)
+    prompt = render({"messages": messages} | fields, context=256, **flags)
     assert (prompt.text, prompt.truncated) == (CHATML_TURNS, 421)
-    with pytest.raises(RequestError, match=r"has \d+ tokens, and the context holds 256"):
-        render({"messages": messages, "truncate": "error"}, context=256)
+    for refusal, its_flags in [
+        ({}, {}),
+        ({"truncate": "error"}, flags),
+        ({"truncate": False}, flags),
+    ]:
+        with pytest.raises(RequestError, match=r"has 475 tokens, .* holds 256 .*truncate"):
+            render({"messages": messages} | refusal, context=256, **its_flags)
+
+
+def test_true_drops_old_turns_and_then_the_middle_of_the_newest():
+    messages = chat("old", "A", "HEAD" + "x" * 300 + "TAIL")
+    whole = render({"messages": messages})
+    prompt = render({"messages": messages, "truncate": True}, context=100)
+    assert "old" not in prompt.text and "HEADx" in prompt.text and "xTAIL" in prompt.text
+    assert (len(prompt.ids), prompt.truncated) == (92, len(whole.ids) - 92)
+
+
+@pytest.mark.parametrize("fields", [{"text": "x" * 300}, {"prompt": "A line.\n" * 40}])
+def test_a_text_without_a_history_is_not_cut_unasked(fields):
+    with pytest.raises(RequestError, match="context holds 256"):
+        render(fields, context=256)
+    assert render(fields | {"truncate": True}, context=256).truncated
+
+
+def test_system_text_that_a_history_lacks_is_not_dropped():
+    history = render({"text": "U", "system": "Be brief."}).text + f"A{END}\n"
+    later = {"text": "V", "history": history, "turns": 1}
+    assert render(later | {"system": "Be brief."}).text == render(later).text
+    assert f"user\nSpeak French.\n\nV{END}" in render(later | {"system": "Speak French."}).text
 
 
 @pytest.mark.parametrize("name", ["auto", "vicuna", "raw"])
@@ -209,6 +240,20 @@ def test_system_text_inside_the_first_turn_outlasts_that_turn():
     history = render({"text": "x" * 200, "system": "S"}, tokenizer).text + f"A{END}"
     prompt = render({"text": "V", "history": history, "turns": 1}, tokenizer, context=100)
     assert prompt.text == "[INST] <<SYS>>S<</SYS>>V [/INST]"
+
+
+@pytest.mark.parametrize("system", ["Be brief.\n\nBe kind.", None])
+def test_system_text_that_nothing_marks_off_outlasts_old_turns(start, system):
+    """As in Gemma's template, where it is joined to the user's first words."""
+    refusing = "{{ raise_exception('no') if messages[0].role == 'system' }}" + CHATML
+    load = scripted(lambda _: "A", HfTokenizer(tiny_tokenizer(refusing)))
+    bus = start("--max-context", 300, "--max-new-tokens", 3, load=load)
+    reply = bus.ask(text="question 00", system=system)
+    for turn in range(1, 20):
+        reply = bus.ask(text=f"question {turn:02}", history=reply["history"], turns=turn)
+    history = reply["history"]
+    assert "question 01" not in history and "question 18" in history
+    assert history.startswith(f"{START}user\n{system}\n\n") if system else "00" not in history
 
 
 def test_a_template_can_read_the_models_own_markup_but_not_a_users():

@@ -116,3 +116,23 @@ def test_a_batch_that_an_earlier_release_left_unfinished_goes_on(release, start,
         ["3", "slow 150", "b", counted(150), "stop", ""],
         ["4", "say 3", "c", "3", "stop", ""],
     ]
+
+
+def test_a_reply_begun_with_other_token_ids_is_finished_as_it_was_begun(release, bus, spawn, start):
+    from llmbus.backends import load_model
+    from tests.support.models import SMOL
+
+    flags = [SMOL, "--torch-dtype", "fp32", "--device", "cpu"]
+    old = spawn(bus, *flags, **release.worker | {"command": (*LLMBUS, "serve")})
+    request = {"prompt": "Steps:\n\n1. Count   42 crates", "temperature": 1, "seed": 3}
+    request |= {"max_tokens": 24, "ignore_eos": True, "stream": True}
+    whole = bus.result(bus.submit(**request))
+    next(bus.follow(bus.submit(id="seen", **request)))
+    old.process.terminate()
+    old.process.wait()
+    assert not is_final(bus.stored("seen")[-1])
+
+    start(*bus.flags, *flags, load=load_model)
+    reply = checked(list(bus.follow("seen")))[1]
+    assert (reply["text"], reply["usage"]["prompt_tokens"]) == (whole["text"], 13)
+    assert bus.result(bus.submit(**request))["usage"]["prompt_tokens"] == 11

@@ -5,7 +5,9 @@ import signal
 import sys
 import time
 
-from tests.support.scripted import counted, scripted
+import pytest
+
+from tests.support.scripted import ByteTokenizer, counted, scripted
 from tests.support.servers import wait_until
 from tests.support.workers import checked, is_final, thread_worker
 
@@ -149,3 +151,54 @@ def test_the_real_model_goes_on_mid_sentence_with_the_same_text(bus, spawn, star
     assert resumed["outputs"] == whole["outputs"]
     assert resumed["outputs"][0] != resumed["outputs"][1]
     assert resumed["history"] == whole["history"]
+
+
+def begun_and_left(bus, load, *flags, **request):
+    """A streamed request and an unstreamed one, which a worker has begun and handed back."""
+    step = load.backend.step
+    load.backend.step = lambda: time.sleep(0.005) or step()
+    with thread_worker(bus.url, *bus.flags, *flags, load=load):
+        bus.submit(id="unseen", **request)
+        wait_until(has_chunks(bus, bus.submit(id="seen", stream=True, **request), 5))
+    assert len(bus.redis.keys(bus.key("journal:*"))) == 2
+
+
+class Dated(ByteTokenizer):
+    def __init__(self, date):
+        super().__init__()
+        self.date = date
+
+    def render_chat(self, messages, tools, *, prompt):
+        return self.date + super().render_chat(messages, tools, prompt=prompt)
+
+
+@pytest.mark.parametrize(("date", "context"), [("31 Dec", 2000), ("1 Jan", 4000)])
+def test_a_reply_never_goes_on_from_another_prompt(bus, start, date, context):
+    messages = [{"role": role, "content": "x" * 1000} for role in ("user", "assistant")]
+    request = {"messages": [*messages, {"role": "user", "content": "Go"}], "truncate": True}
+    begun_and_left(
+        bus, scripted(lambda _: "a" * 900, Dated("31 Dec")), "--max-context", 4000, **request
+    )
+    start(*bus.flags, "--max-context", context, load=scripted(lambda _: "b" * 900, Dated(date)))
+    assert bus.result("unseen")["text"] == "b" * 900
+    error = bus.result("seen")["error"]
+    assert error["code"] == "overloaded" and "another prompt" in error["message"]
+
+
+def test_a_journal_of_a_newer_format_is_not_read(bus, start):
+    begun_and_left(bus, scripted(lambda _: "a" * 900), text="Go")
+    for key in bus.redis.keys(bus.key("journal:*")):
+        first, *others = bus.redis.get(key).splitlines(keepends=True)
+        step = json.loads(first)
+        step[6] += 1
+        bus.redis.set(key, b"".join([json.dumps(step).encode(), b"\n", *others]))
+    start(*bus.flags, load=scripted(lambda _: "b" * 9))
+    assert bus.result("unseen")["text"] == "b" * 9
+    assert "a newer llmbus began this reply" in bus.result("seen")["error"]["message"]
+
+
+def test_chunks_are_never_continued_by_a_text_that_differs_from_them(bus, start):
+    begun_and_left(bus, scripted(lambda _: "a" * 900), text="Go")
+    bus.redis.delete(*bus.redis.keys(bus.key("journal:*")))
+    start(*bus.flags, load=scripted(lambda _: "b" * 900))
+    assert bus.result("seen")["error"]["code"] == "overloaded"

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 
 import jsonschema
 import pytest
@@ -224,6 +225,27 @@ def test_a_takeover(server, start, steps, chunks):
     )
 
 
+def test_a_takeover_keeps_the_choice_that_was_made(server, start):
+    bus, request = Bus(server.url), {"messages": ASKED, "reasoning_effort": "none"}
+    journal = [["s", 0, [5], 0, "stop", [], 3], ["d", 0, 0, [math.log(0.75), math.log(0.25)]]]
+    left_by_a_dead_worker(bus, request | {"choices": ["a", "b"]}, journal, [{"delta": "a"}])
+    start("--queue", bus.queue, load=acting(Says("b"), tokenizer_for(CHATML)))
+    deltas, reply = checked(list(bus.follow("r")))
+    assert (deltas, reply["probabilities"]) == (["a"], pytest.approx({"a": 0.75, "b": 0.25}))
+
+
+def test_a_journal_of_format_2_is_finished_by_the_rules_of_its_time(server, start):
+    bus, load = Bus(server.url), acting(Says("neutral"), tokenizer_for(CHATML))
+    old = [{"role": role, "content": "x" * 100} for role in ("user", "assistant")]
+    request = {"messages": [*old, *ASKED], "choices": ["no", "neutral"], "temperature": 1}
+    journal = [["s", 0, tokenizer_for(CHATML).encode("ne"), 0, None, [], 2]]
+    left_by_a_dead_worker(bus, request, journal, [{"delta": "ne"}])
+    start("--queue", bus.queue, "--max-context", 100, load=load)
+    _, reply = checked(list(bus.follow("r")))
+    assert reply["text"] == "neutral" and reply["truncated"] > 200
+    assert (load.backend.jobs[0].sampling.top_k, load.backend.jobs[0].sampling.top_p) == (40, 0.75)
+
+
 def test_a_calls_id_is_the_same_on_the_worker_that_takes_over(server, start):
     model, request = Says(f"Hm.{CLOSED}{call('weather', 'city', 'Oslo')}"), {"tools": [WEATHER]}
     early, late = (
@@ -258,6 +280,34 @@ def test_whose_sampling_defaults_apply(start, caplog, flags, template, expected)
     plain, steered = (job.sampling for job in load.backend.jobs)
     assert (plain.temperature, plain.top_k, plain.top_p) == expected and steered.top_k == 3
     assert f"from {'the checkpoint' if expected[1] == 20 else 'the flags'}" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("flags", "template", "usual", "beside_a_temperature"),
+    [
+        ([], CHATML, (0.1, 40, 0.75), (0, 1.0)),
+        (["--top-k", 7], CHATML, (0.1, 7, 0.75), (7, 1.0)),
+        (["--temperature", 0.9], CHATML, (0.9, 0, 1.0), (0, 1.0)),
+        (["original", "--prompt-template", "auto"], CHATML, (0.1, 40, 0.75), (40, 0.75)),
+        ([], THINKER, (0.6, 20, 0.95), (0, 1.0)),
+    ],
+    ids=["ours", "a flag's filter", "a flag's temperature", "the original", "thinks"],
+)
+def test_our_filters_go_with_our_temperature(start, flags, template, usual, beside_a_temperature):
+    load = acting(Says(""), tokenizer_for(template))
+    bus = start(*flags, load=load, as_original="original" in flags)
+    bus.ask(text="Go"), bus.ask(text="Go", temperature=1)
+    plain, warm = (job.sampling for job in load.backend.jobs)
+    assert (plain.temperature, plain.top_k, plain.top_p) == usual
+    assert (warm.temperature, warm.top_k, warm.top_p) == (1, *beside_a_temperature)
+
+
+def test_a_choice_is_decided_after_the_thinking(start):
+    model = Says(EASY, {CLOSED: "five"})
+    reply = start(load=acting(model)).stream(messages=ASKED, choices=["four", "five"])[1]
+    assert (reply["reasoning"], reply["text"]) == ("Easy.", "five")
+    assert reply["probabilities"]["five"] == pytest.approx(1 / (1 + math.exp(-15)))
+    assert model.prompts[1:] == [f"{model.prompts[0]}Easy.{CLOSED}"] * 2
 
 
 def test_a_sentencepiece_reply_does_not_begin_with_a_space(start):

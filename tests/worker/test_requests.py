@@ -52,6 +52,7 @@ def test_id_metadata_usage_and_reply_to(start):
         ("the morning train", ["zzz", "ning tr"], "the mor"),
         ("one\n\ntwo", "\n\n", "one"),
         ("ok 🦒 鱻 end", None, "ok 🦒 鱻 end"),
+        ("\ufffda\ufffdb\ufffd", None, "\ufffda\ufffdb\ufffd"),
     ],
 )
 def test_stop_words_streamed_and_not(start, said, stop, expected):

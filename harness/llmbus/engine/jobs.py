@@ -1,7 +1,9 @@
 """What crosses between the event loop and the model thread, and the shape of a back end."""
 
+import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal, NamedTuple, Protocol
 
 from llmbus.protocol import RequestError
@@ -19,6 +21,7 @@ class Sampling:
     frequency_penalty: float = 0.0
     seed: int = 0
     logit_bias: Mapping[int, float] = field(default_factory=dict)
+    suppressed_ids: frozenset[int] = frozenset()  # the checkpoint forbids these tokens
 
 
 class Adapter(Protocol):
@@ -55,6 +58,7 @@ class Job:
     stop_ids: frozenset[int] = frozenset()
     priority: int = 0
     adapter: Adapter | None = None
+    cache_salt: str | None = None  # only jobs with the same one share cached prefixes
     constraint: Constraint | None = None
     logprobs: int | None = None  # alternatives to report with each token
     score_from: int | None = None  # report the log-probabilities of the prompt from here on
@@ -62,10 +66,14 @@ class Job:
     request: str | None = None  # jobs of one request share its part of the model
     pooling: Pooling | None = None
 
-    @property
+    @cached_property
     def cache_key(self) -> str | None:
-        """All that its cached keys and values depend on, besides the tokens."""
-        return self.adapter.digest if self.adapter else None
+        """What two jobs must have in common, besides their tokens, to share keys and values."""
+        adapter = self.adapter.digest if self.adapter else None
+        if self.cache_salt is None:
+            return adapter
+        # As a digest, a caller's text cannot spell the rest of another job's key.
+        return f"{adapter or ''}/{hashlib.sha256(self.cache_salt.encode()).hexdigest()}"
 
 
 class TokenScore(NamedTuple):

@@ -42,6 +42,7 @@ _ADDRESS_BYTES = 16 << 10
 _OF_DELIVERY = ("id", "priority", "reply_to", "stream", "timeout")  # these decide no word
 _OF_ANY_OP = (*_OF_DELIVERY, "op", "metadata", "truncate", "adapter", "cache_salt")
 _OF_RETRIEVAL = {name for names in RETRIEVAL_FIELDS.values() for name in names}
+_ONLY_FOR_RERANK = '"truncate": "documents" is for rerank; use true'
 _RETRIEVAL_EXAMPLES = {
     "embed": '{"op": "embed", "input": ["Hello"]}',
     "rerank": '{"op": "rerank", "query": "Why?", "documents": ["Because."]}',
@@ -192,6 +193,8 @@ def _misfit(op: str, request: Request) -> str | None:
             return f"{op} has no use for {name}; leave it out"
     if op == "embed" and any(isinstance(each, tuple) for each in request.input or ()):
         return "embed takes texts, not pairs of them"
+    if request.truncate == "documents" and op != "rerank":
+        return _ONLY_FOR_RERANK
     return None
 
 
@@ -207,8 +210,11 @@ def _conflict(request: Request) -> str | None:
         return "history goes with text or a single user's message, not with more or with prompt"
     if request.prompt is not None and (extra := given("system", "tools")):
         return f"a raw prompt has no place for {extra[0]}; use text or messages"
-    if isinstance(request.prompt, list) and (request.score or request.truncation):
+    cuts_text = request.truncate in ("oldest", "middle")
+    if isinstance(request.prompt, list) and (request.score or cuts_text):
         return "a prompt of token ids takes neither score nor truncate"
+    if request.truncate == "documents":
+        return _ONLY_FOR_RERANK
     if request.score and request.echo:
         return "give only one of score and echo"
     several = request.n > 1 or request.num_beams > 1

@@ -33,9 +33,9 @@ Bias = Annotated[float, Meta(ge=-100, le=100)]
 Width = Annotated[int, Meta(ge=1, le=MAX_OUTPUTS)]
 Texts = Annotated[list[Annotated[str, Meta(min_length=1)]], Meta(min_length=1, max_length=1024)]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
-ConstraintKind = Literal["json_schema", "regex", "choices", "grammar"]
+ConstraintKind = Literal["json_schema", "regex", "grammar"]
 Inputs = Meta(min_length=1, max_length=MAX_INPUTS)
-Truncate = Literal["oldest", "middle", "error"]
+Truncate = Literal["auto", "oldest", "middle", "documents", "error"]
 Retrieval = Literal["embed", "rerank", "classify"]
 Task = Literal["generate", "score", "tokenize"] | Retrieval
 
@@ -119,7 +119,7 @@ class Request(Struct, kw_only=True, omit_defaults=True):
     op: Literal["cancel", "tokenize", "info", "embed", "rerank", "classify"] | None = None
     priority: Annotated[int, Meta(ge=-(10**6), le=10**6)] = 0
     timeout: Seconds | None = None
-    truncate: Truncate | bool | None = None  # true is the default way, and false is "error"
+    truncate: Truncate | bool | None = None  # true is "auto", and false is "error"
     adapter: Name | None = None
     cache_salt: Name | None = None  # only requests with the same one share cached prefixes
 
@@ -169,15 +169,20 @@ class Request(Struct, kw_only=True, omit_defaults=True):
 
     @property
     def truncation(self) -> Truncate | None:
-        """None is the default of its kind of request."""
-        return (
-            None if self.truncate is True else "error" if self.truncate is False else self.truncate
-        )
+        """How it asks for input that does not fit to be cut, if it says."""
+        if isinstance(self.truncate, bool):
+            return "auto" if self.truncate else "error"
+        return self.truncate
 
     @property
     def constraint(self) -> ConstraintKind | None:
         kinds: tuple[ConstraintKind, ...] = get_args(ConstraintKind)
         return next((kind for kind in kinds if getattr(self, kind) is not None), None)
+
+    @property
+    def has_fixed_form(self) -> bool:
+        """Whether its answer must fit a constraint, or be one of its choices."""
+        return bool(self.constraint or self.choices)
 
     @property
     def is_scoring(self) -> bool:

@@ -1,12 +1,14 @@
 """Turns tokens into text as they come, holding back only what might yet change."""
 
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from functools import lru_cache
 
+from llmbus.text.codec import Tokenizer
 from llmbus.text.markup import any_of
 
 _REPLACEMENT = "\ufffd"
+_REPLACEMENT_TOKENS = 3  # it has three bytes
 _USUAL_WINDOW = 8
 _LONGEST_WINDOW = 64
 
@@ -14,8 +16,8 @@ _LONGEST_WINDOW = 64
 class IncrementalDecoder:
     """A token's text depends on its neighbours, so each is decoded behind the ones before it."""
 
-    def __init__(self, decode: Callable[[Sequence[int]], str], context: Sequence[int]) -> None:
-        self._decode = decode
+    def __init__(self, tokenizer: Tokenizer, context: Sequence[int]) -> None:
+        self._tokenizer = tokenizer
         self._window = list(context[-_USUAL_WINDOW:])
         self._given = 0  # characters of the window's text
         self._restart(finished=True)
@@ -23,22 +25,37 @@ class IncrementalDecoder:
     def push(self, token: int) -> str:
         """The new text. An unfinished character comes with the token that completes it."""
         self._window.append(token)
-        text = self._decode(self._window)
-        whole = text.rstrip(_REPLACEMENT)
+        text = whole = self._tokenizer.decode(self._window)
+        # An unfinished character also decodes to U+FFFD, so only the bytes tell the two apart.
+        if text.endswith(_REPLACEMENT) and not self._bytes(_REPLACEMENT_TOKENS).endswith(
+            _REPLACEMENT.encode()
+        ):
+            whole = text.rstrip(_REPLACEMENT)
         new = whole[self._given :]
         self._given = max(self._given, len(whole))
         if len(self._window) > (_USUAL_WINDOW if whole == text else _LONGEST_WINDOW):
             self._restart(finished=whole == text)
-        return new.replace(_REPLACEMENT, "")
+        return new
 
     def _restart(self, *, finished: bool) -> None:
         # Begin at a character's first byte: a broken run of bytes spoils the ones that follow it.
         for keep in range(1, _USUAL_WINDOW):
-            text = self._decode(self._window[-keep:])
-            if text and not text.startswith(_REPLACEMENT):
+            text = self._tokenizer.decode(self._window[-keep:])
+            if text.startswith(_REPLACEMENT):
+                if self._bytes(keep).startswith(_REPLACEMENT.encode()):
+                    break
+            elif text:
                 break
         self._window = self._window[-keep:]
         self._given = len(text if finished else text.rstrip(_REPLACEMENT))
+
+    def _bytes(self, count: int) -> bytes:
+        """What the last `count` tokens spell."""
+        pieces = ((token, self._tokenizer.decode([token])) for token in self._window[-count:])
+        return b"".join(
+            self._tokenizer.token_bytes(token) if _REPLACEMENT in piece else piece.encode()
+            for token, piece in pieces
+        )
 
 
 class Scanner:

@@ -53,7 +53,8 @@ def drop_middle(whole: Prompt, codec: Codec, markers: Sequence[str], room: int) 
         seen += len(piece)
         if len(head) + len(tail) < len(piece):
             pieces[index] = head + tail
-            halves = (codec.tokenizer.decode(half).strip("\ufffd") for half in (head, tail))
-            texts[index] = codec.escape("".join(halves))
+            # The cut may have split a character.
+            before, after = map(codec.tokenizer.decode, (head, tail))
+            texts[index] = codec.escape(before.rstrip("\ufffd") + after.lstrip("\ufffd"))
     ids = [*prefix, *(token for piece in pieces for token in piece), *suffix]
-    return Prompt("".join(texts), ids, len(whole.ids) - len(ids))
+    return Prompt("".join(texts), ids)

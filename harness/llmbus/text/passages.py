@@ -34,7 +34,7 @@ class Frames(NamedTuple):
     pair: Frame
 
 
-def cut(texts: Sequence[list[int]], room: int, how: Truncate | None) -> list[list[int]]:
+def cut(texts: Sequence[list[int]], room: int, how: Truncate) -> list[list[int]]:
     """Of a pair the longer gives way first, as in transformers. By default a text loses its end."""
     lengths = [room]
     if len(texts) == 2:
@@ -44,7 +44,7 @@ def cut(texts: Sequence[list[int]], room: int, how: Truncate | None) -> list[lis
     return [_shortened(ids, length, how) for ids, length in zip(texts, lengths, strict=True)]
 
 
-def _shortened(ids: list[int], length: int, how: Truncate | None) -> list[int]:
+def _shortened(ids: list[int], length: int, how: Truncate) -> list[int]:
     if len(ids) <= length:
         return ids
     tail = length if how == "oldest" else length // 2 if how == "middle" else 0

@@ -10,6 +10,7 @@ import msgspec
 
 from llmbus.protocol import Message, Request, RequestError
 from llmbus.protocol.requests import Function, Tool
+from llmbus.settings import TextSettings
 from llmbus.text.codec import LONG_CHARACTERS, MOST_EXACT_TOKENS, Codec, Tokenizer
 from llmbus.text.compat import history
 from llmbus.text.compat.formats import RawFormat
@@ -33,12 +34,12 @@ class Prompter:
         chat_format: ChatFormat,
         tokenizer: Tokenizer,
         system: str | None,
-        dialect_flag: str,
+        settings: TextSettings,
         declared: Dialect | None,
     ) -> None:
         self.format = chat_format
         self._system = system
-        self._dialect_flag = dialect_flag
+        self._settings = settings
         thinking = chat_format.thinking
         inner = " ".join(thinking.markers if thinking else ())
         # A token that stands within a turn ends none, whatever the model's files say.
@@ -47,7 +48,7 @@ class Prompter:
             token for text, token in eos.items() if not text or text not in inner
         )
         self._ends = [*chat_format.stop_words, *(t for t in eos if t and eos[t] in self.eos_ids)]
-        self.calling = find_calling(chat_format, self._ends, dialect_flag, declared)
+        self.calling = find_calling(chat_format, self._ends, settings.tool_dialect, declared)
 
         dialect = self.calling.dialect
         calls = "" if self.calling.is_described else dialect.first + dialect.last
@@ -82,21 +83,24 @@ class Prompter:
         older = copy.copy(self)
         older.format = copy.copy(self.format)
         older.format.thinking = None
-        older.calling = assumed_calling(self.format, self._dialect_flag)
+        older.calling = assumed_calling(self.format, self._settings.tool_dialect)
         vars(older).pop("markup_tokens", None)
         return older
 
     def prompt(
         self, request: Request, functions: Sequence[Function], context: int, reply_tokens: int
     ) -> Prompt:
-        """Fits `context`, leaving room for a reply if there is anything that may be dropped."""
-        mode = request.truncation or ("error" if request.prompt is not None else "oldest")
+        """Raises RequestError if it does not fit `context`. A cut leaves room for the reply."""
+        # The original's clients cannot ask for a cut, and their history grows without end.
+        unasked = "oldest" if request.history else "error"
+        mode = request.truncation or self._settings.truncate or unasked
         if isinstance(request.prompt, list):
             prompt = self._from_ids(request.prompt)
         else:
             prompt = self._fitted(request, functions, mode, context, context - max(1, reply_tokens))
         if len(prompt.ids) >= context:
-            cure = "Shorten it" + ("" if mode == "middle" else ', or set "truncate": "middle"')
+            could_cut = mode in ("error", "oldest") and not isinstance(request.prompt, list)
+            cure = "Shorten it" + ', or set "truncate": true to have it cut' * could_cut
             count = len(prompt.ids) if isinstance(request.prompt, list) else self._count(prompt)
             counts = f"{count} tokens, and the context holds {context} with the reply"
             raise RequestError("context_overflow", f"the prompt has {counts}. {cure}")
@@ -139,18 +143,18 @@ class Prompter:
 
         whole = rendering.without(0)
         ending, place = self._ending(request, whole, prefill)
-        prompt = self._encode(whole + ending, None if mode == "middle" else context)
-        if len(prompt.ids) > room and mode == "middle":
-            prompt = drop_middle(prompt, self.codec, self.format.marker_patterns(), room)
-        elif len(prompt.ids) > room and mode == "oldest" and rendering.turns:
+        # Only a prompt that may lose its middle is tokenized beyond the context.
+        most = None if mode in ("middle", "auto") else context
+        prompt = original = self._encode(whole + ending, most)
+        if len(prompt.ids) > room and mode in ("oldest", "auto") and rendering.turns:
             prompt = drop_oldest(
-                rendering.turns,
-                lambda n: self._encode(rendering.without(n) + ending, context),
-                room,
+                rendering.turns, lambda n: self._encode(rendering.without(n) + ending, most), room
             )
-            if len(prompt.ids) < context:
-                dropped = len(self._encode(whole + ending, None).ids) - len(prompt.ids)
-                prompt = replace(prompt, truncated=dropped)
+        if len(prompt.ids) > room and mode in ("middle", "auto"):
+            prompt = drop_middle(prompt, self.codec, self.format.marker_patterns(), room)
+        if prompt is not original and len(prompt.ids) < context:
+            counted = original if most is None else self._encode(whole + ending, None)
+            prompt = replace(prompt, truncated=len(counted.ids) - len(prompt.ids))
         return replace(prompt, place=place)
 
     def _ending(
@@ -198,15 +202,21 @@ class Prompter:
     def _system_text(self, request: Request) -> str | None:
         return self._system if request.system is None else self.escape(request.system)
 
+    def _unheard_system(self, request: Request) -> str:
+        """System text that the history lacks opens the new turn, since its head is written."""
+        system = self.escape(request.system or "").strip()
+        return "" if system in (request.history or "") else f"{system}\n\n"
+
     def _from_text(self, request: Request, tools: Tools) -> Rendering:
         text = self.escape(request.next_turn or "")
         introduction = self.tool_prompts.introduce(request.history or "", tools)
         system, listed = self.tool_prompts.advertise(self._system_text(request), tools)
         if request.history:
-            turn = self.format.user_turn(introduction + text, request.turns + 1)
+            text = self._unheard_system(request) + introduction + text
+            turn = self.format.user_turn(text, request.turns + 1)
             return history.with_turn(self.format, request.history, turn, system, listed)
         if request.turns and self.format.adds_bos:
-            turn = self.format.user_turn(text, request.turns + 1)
+            turn = self.format.user_turn(self._unheard_system(request) + text, request.turns + 1)
             return history.with_turn(self.format, "", turn, None)
         messages = [*_opening(system), {"role": "user", "content": text}]
         return Rendering(0, lambda _: self.tool_prompts.render(messages, listed))

@@ -61,7 +61,7 @@ class Prompters:
 
     def _prompter(self, chat_format: ChatFormat, system: str | None) -> Prompter:
         declared = declared_dialect(self._response_template)
-        return Prompter(chat_format, self._tokenizer, system, self._settings.tool_dialect, declared)
+        return Prompter(chat_format, self._tokenizer, system, self._settings, declared)
 
     def _choose_format(self, catalog: Catalog) -> ChatFormat:
         name = self._settings.prompt_template

@@ -116,12 +116,21 @@ class Reader:
         if not whole:  # an answer in JSON can begin like a call
             sure = dialect.sure_openers(schemas)
             may_be_call = any(text.startswith(each) or each.startswith(text) for each in sure)
-            return [Text(text)] if text.startswith(dialect.openers) and not may_be_call else []
+            is_answer = text.startswith(dialect.openers) and not may_be_call
+            return [self._held_answer(text)] if is_answer else []
         try:
             calls, prose = dialect.read(text, schemas)
         except ValueError as error:
             return [BadCall(str(error))]
-        return [Text(prose)] if prose else calls
+        return [self._held_answer(prose)] if prose else calls
+
+    def _held_answer(self, text: str) -> Text:
+        """Text that began like a call has passed the stop words by, so they apply to it now."""
+        before, stop_word, after = Scanner(self._rules.stop_words).push(text)
+        if stop_word is None:
+            return Text(text)
+        self.stop_word, self.length = stop_word, self.length - len(after)
+        return Text(before)
 
     def _take_events(self) -> list[Event]:
         events, self._events = self._events, []

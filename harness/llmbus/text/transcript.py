@@ -55,7 +55,7 @@ class Transcript:
 
     def _begin_stretch(self) -> None:
         context = self.tokens if self._continues_prompt else []
-        self._decoder = IncrementalDecoder(self._codec.tokenizer.decode, context)
+        self._decoder = IncrementalDecoder(self._codec.tokenizer, context)
         self._start = len(self.tokens)
         self._pieces: list[str] = []
         self._ends = [0]  # the length of the text after each number of tokens

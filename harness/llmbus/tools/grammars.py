@@ -4,7 +4,6 @@ Nothing can stop llguidance once it has begun, and 150 KB of regex can take it m
 compiles only what has compiled here in time.
 """
 
-import json
 import os
 import re
 import signal
@@ -33,9 +32,6 @@ def to_grammar(kind: ConstraintKind, value: Any) -> str:
             return LLMatcher.grammar_from_json_schema(value, overrides=JSON_STYLE)
         if kind == "regex":
             return LLMatcher.grammar_from_regex(value)
-        if kind == "choices":
-            options = " | ".join(json.dumps(choice, ensure_ascii=False) for choice in value)
-            return LLMatcher.grammar_from_lark(f"start: CHOICE\nCHOICE: {options}")
         return grammar_from("gbnf", value) if is_gbnf else LLMatcher.grammar_from_lark(value)
     except Exception as error:  # the GBNF converter raises bare exceptions
         raise cannot_enforce(kind, str(error)) from None

@@ -31,6 +31,7 @@ async def search(plan: Plan, engine: Engine) -> list[Beam]:
             (beam.score + logprob, beam, token)
             for beam, outputs in zip(running, results, strict=True)
             for token, logprob in outputs[0].scores[0].alternatives
+            if token not in job.sampling.suppressed_ids  # vLLM reports them all the same
         ]
         candidates.sort(key=lambda candidate: -candidate[0])
         divisor = length**plan.request.length_penalty

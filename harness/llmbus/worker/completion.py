@@ -1,6 +1,7 @@
 """One output of a request: the model's turns, and the tool calls between them."""
 
 import json
+import math
 import string
 from collections.abc import Sequence
 
@@ -14,6 +15,7 @@ from llmbus.text.compat.moss import END_OF_COMMANDS
 from llmbus.text.dialects.dialect import Call
 from llmbus.text.reasoning import Place
 from llmbus.tools.pool import ToolPool
+from llmbus.worker.choices import Chooser
 from llmbus.worker.plan import Plan, derive_seed
 from llmbus.worker.progress import Progress, ToolRound
 from llmbus.worker.turns import Turns
@@ -28,17 +30,19 @@ class Completion:
         index: int,
         progress: Progress,
         engine: Engine,
+        chooser: Chooser,
         tools: ToolPool,
         settings: TextSettings,
     ) -> None:
         self._plan = plan
         self._index = index
         self._progress = progress
+        self._choices = chooser.choices
         self._tools = tools
         self._settings = settings
         self._rounds: list[Message] = []  # the turns before the latest, and their results
         self._result = Generated(text="", finish_reason="cancelled")
-        self.turns = Turns(plan, index, progress, engine)
+        self.turns = Turns(plan, index, progress, engine, chooser)
 
     @property
     def result(self) -> Generated:
@@ -98,6 +102,11 @@ class Completion:
             self._result.stop_word = latest.stop_word
         if self._settings.keep_stop_words:
             self._progress.emit(self._index, latest.stop_word or latest.end_token)
+        if decision := latest.decision:
+            shares = map(math.exp, decision.logprobs)
+            self._result.probabilities = dict(zip(self._choices, shares, strict=True))
+            if self._plan.request.num_beams > 1:
+                self._result.beam_score = decision.logprobs[decision.choice]
         self._result.finish_reason = finish
 
     async def _call(self, calls: Sequence[Call]) -> list[ToolOutcome]:

@@ -1,26 +1,29 @@
 """What a language model does with a request: generate, score or tokenize."""
 
+import asyncio
 from functools import partial
 from typing import Any
 
 import msgspec
 
 from llmbus.backends.interface import Model
-from llmbus.concurrency import together
+from llmbus.concurrency import in_own_thread, together
 from llmbus.engine.thread import Engine
 from llmbus.lanes import Lanes
 from llmbus.protocol import Reply, Request
 from llmbus.protocol.replies import Usage
 from llmbus.settings import Settings
+from llmbus.text.codec import Tokenizer
 from llmbus.text.compat.catalog import Catalog
 from llmbus.text.prompters import Prompters
 from llmbus.tools.pool import ToolPool
 from llmbus.worker import beams, scoring
+from llmbus.worker.choices import Chooser
 from llmbus.worker.completion import Completion
 from llmbus.worker.constraining import Constrainer
 from llmbus.worker.identity import fingerprint
 from llmbus.worker.plan import Plan, Planner
-from llmbus.worker.progress import check_logprobs
+from llmbus.worker.progress import JOURNAL_FORMAT, check_logprobs
 from llmbus.worker.work import Work
 
 
@@ -32,12 +35,12 @@ class Generation:
         self._model = model
         self._engine = engine
         self._tools = tools
-        self._prompters = Prompters(settings, catalog, model.tokenizer, model.response_template)
+        self._catalog = catalog
+        self._prompters = self._prompters_with(model.tokenizer)
         self._lanes = Lanes()
         self._constrainer = Constrainer(settings.redis_password, model, self._lanes)
-        self._planner = Planner(
-            settings, model, self._prompters, tools.plugins, self._lanes, self._constrainer
-        )
+        self._planner = self._planner_with(self._prompters)
+        self._old_planner: asyncio.Task[Planner] | None = None
         self.fingerprint = fingerprint(settings, model, catalog, self._prompters)
         self.tasks = {
             "generate": self._generate,
@@ -54,6 +57,7 @@ class Generation:
             "template": self._settings.prompt_template,
             **self._prompters.describe(),
             "adapters": self._model.adapters.names(),
+            "adapter_versions": self._model.adapters.versions(),
             "plugins": list(self._tools.plugins),
             "limits": {
                 "max_context": self._model.context,
@@ -72,14 +76,20 @@ class Generation:
             tokens = min(plan.job.max_new_tokens, plan.context - len(plan.prompt.ids))
             check_logprobs(request.n * tokens * (1 + request.logprobs))
         completions: list[Completion] = []
+        chooser = Chooser(plan, self._engine, self._lanes)
 
         def begin(index: int) -> Completion:
-            parts = work.progress, self._engine, self._tools, self._settings
+            parts = work.progress, self._engine, chooser, self._tools, self._settings
             completions.append(Completion(plan, index, *parts))
             work.so_far = partial(self._reply, plan, completions)
             return completions[-1]
 
-        if request.num_beams > 1:
+        if (
+            request.num_beams > 1 and chooser.choices
+        ):  # their scores are all that a search could find
+            best = min(len(chooser.choices), request.n if request.n > 1 else request.num_beams)
+            await together([begin(index).run() for index in range(best)])
+        elif request.num_beams > 1:
             found = await beams.search(plan, self._engine)
             for index, beam in enumerate(found[: request.n if request.n > 1 else None]):
                 await begin(index).adopt(beam.tokens, stopped=beam.stopped, beam_score=beam.score)
@@ -107,9 +117,33 @@ class Generation:
         adapter = await self._model.adapters.get(work.request.adapter)
         digest = adapter.digest if adapter else None
         work.progress.resume(self.fingerprint, digest, self._model.tokenizer.size)
-        plan = await self._planner.plan(work.delivery, adapter, work.progress.in_format_1)
+        journal_format = work.progress.journal_format
+        planner = await self._planner_for(journal_format)
+        plan = await planner.plan(work.delivery, adapter, journal_format)
+        work.progress.check_prompt(plan.prompt.ids)
         work.warnings = plan.warnings
         return plan
+
+    async def _planner_for(self, journal_format: int) -> Planner:
+        """Earlier releases tokenized some checkpoints otherwise, and their replies go on so."""
+        build_tokenizer = self._model.auto_tokenizer
+        if journal_format == JOURNAL_FORMAT or build_tokenizer is None:
+            return self._planner
+
+        def build() -> Planner:
+            return self._planner_with(self._prompters_with(build_tokenizer()))
+
+        self._old_planner = self._old_planner or asyncio.create_task(in_own_thread(build))
+        return await asyncio.shield(self._old_planner)
+
+    def _prompters_with(self, tokenizer: Tokenizer) -> Prompters:
+        return Prompters(self._settings, self._catalog, tokenizer, self._model.response_template)
+
+    def _planner_with(self, prompters: Prompters) -> Planner:
+        plugins = self._tools.plugins
+        return Planner(
+            self._settings, self._model, prompters, plugins, self._lanes, self._constrainer
+        )
 
     async def _reply(self, plan: Plan, completions: list[Completion]) -> Reply:
         """Writing its history renders the template again."""

@@ -24,7 +24,7 @@ def make_offer(request: Request, plugins: Mapping[str, Plugin], dialect: Dialect
         functions = callers = {tool.function.name: tool.function for tool in request.tools or ()}
         if callers and dialect is MOSS:
             raise RequestError("unsupported", "the MOSS format knows only its three built-in tools")
-        if not (request.constraint or request.is_scoring or request.num_beams > 1):
+        if not (request.has_fixed_form or request.is_scoring or request.num_beams > 1):
             functions = {name: plugin.function for name, plugin in plugins.items()} | callers
     return Offer(functions, frozenset(callers), _forced(request, functions, callers, dialect))
 

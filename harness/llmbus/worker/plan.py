@@ -2,8 +2,7 @@
 
 import hashlib
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
 
 from llmbus.backends.interface import Model
 from llmbus.engine.jobs import Adapter, Constraint, Job, Sampling
@@ -20,7 +19,9 @@ from llmbus.tools.plugins import Plugin
 from llmbus.transport.delivery import Delivery
 from llmbus.worker.constraining import Constrainer, Warn
 from llmbus.worker.offers import Offer, make_offer
-from llmbus.worker.sampling_defaults import sampling_defaults
+from llmbus.worker.old_journals import as_then_understood
+from llmbus.worker.progress import JOURNAL_FORMAT
+from llmbus.worker.sampling_defaults import SamplingDefaults
 
 _MOST_WARNINGS = 10
 
@@ -62,7 +63,7 @@ class Planner:
         self._lanes = lanes
         self._constrainer = constrainer
         thinks = prompters.messages.format.thinking is not None
-        self._defaults = sampling_defaults(settings, model.generation_config, thinks=thinks)
+        self._defaults = SamplingDefaults(settings, model.generation_config, thinks=thinks)
 
     async def whole_prompt(self, request: Request, size: int) -> Prompt:
         """However long it is."""
@@ -71,9 +72,14 @@ class Planner:
         offered = list(offer.functions.values())
         return await self._lanes.run(size, lambda: prompter.prompt(request, offered, UNLIMITED, 0))
 
-    async def plan(self, delivery: Delivery, adapter: Adapter | None, in_format_1: bool) -> Plan:
-        """`in_format_1` is for a request whose journal an earlier release began."""
-        incoming, model = delivery.incoming, self._model
+    async def plan(
+        self, delivery: Delivery, adapter: Adapter | None, journal_format: int = JOURNAL_FORMAT
+    ) -> Plan:
+        """A lower `journal_format` is for a reply that an earlier release began."""
+        incoming, model, in_format_1 = delivery.incoming, self._model, journal_format == 1
+        if journal_format < JOURNAL_FORMAT:
+            then = as_then_understood(incoming.request, self._defaults)
+            incoming = replace(incoming, request=then)
         request, size = incoming.request, incoming.size
         prompter = await self._prompter(request, size)
         if in_format_1:
@@ -104,7 +110,7 @@ class Planner:
 
         end_ids, stop_words = self._stops(request, prompter)
         # Inline thinking would spoil the text that a constraint promises, so there is none.
-        inline, bound = self._settings.reasoning == "inline", bool(constraint or forced)
+        inline, bound = self._settings.reasoning == "inline", bool(request.has_fixed_form or forced)
         thinks = request.reasoning_effort != "none" and not (inline and bound)
         rules = Rules(
             stop_words,
@@ -120,6 +126,7 @@ class Planner:
             stop_ids=frozenset() if request.ignore_eos else end_ids,
             priority=request.priority,
             adapter=adapter,
+            cache_salt=request.cache_salt,
             constraint=constraint,
             logprobs=request.logprobs,
             request=delivery.salt,
@@ -158,7 +165,7 @@ class Planner:
             return None  # that call ends the request
         strict = [function for function in functions if function.strict]
         free = [function for function in functions if not function.strict]
-        if request.constraint and free:
+        if request.has_fixed_form and free:
             try:
                 return await self._constrainer.calls(
                     size, prompter, functions, several=True, warn=warn
@@ -172,10 +179,6 @@ class Planner:
         return await self._constrainer.calls(size, prompter, strict, free, several=True, warn=warn)
 
     def _sampling(self, request: Request, serial: str) -> Sampling:
-        def setting(name: str) -> Any:
-            given = getattr(request, name)
-            return self._defaults[name] if given is None else given
-
         if request.num_beams > 1 and (request.temperature or request.logprobs is not None):
             problem = "beam search does not sample and has no logprobs; leave those fields out"
             raise RequestError("unsupported", problem)
@@ -184,17 +187,15 @@ class Planner:
             if not (key.isascii() and key.isdecimal() and len(key) < 10 and int(key) < size):
                 problem = f'logit_bias key "{shorten(key)}" is not a token id from 0 to {size - 1}'
                 raise RequestError("bad_request", f'{problem}; "op": "tokenize" gives ids')
+        fields = self._defaults.fill_in(request)
         return Sampling(
-            temperature=setting("temperature"),
-            top_k=max(0, setting("top_k")),
-            top_p=setting("top_p"),
-            min_p=setting("min_p"),
-            repetition_penalty=setting("repetition_penalty"),
+            **fields | {"top_k": max(0, fields["top_k"])},
             repetition_in_prompt=not self._model.encoder_decoder,
             presence_penalty=request.presence_penalty,
             frequency_penalty=request.frequency_penalty,
             seed=derive_seed(self._settings.seed, serial) if request.seed is None else request.seed,
             logit_bias={int(key): bias for key, bias in (request.logit_bias or {}).items()},
+            suppressed_ids=self._model.suppressed_ids,
         )
 
     def _stops(
@@ -204,7 +205,7 @@ class Planner:
         controls, markers = prompter.codec.controls, prompter.format.stop_words
         ids = prompter.eos_ids | {controls[m] for m in markers if m in controls}
         words = [request.stop] if isinstance(request.stop, str) else list(request.stop or ())
-        if not request.constraint:  # or they could cut short what the constraint promises
+        if not request.has_fixed_form:  # or they could cut short what it promises
             words += self._settings.stop_words
             words += [m for m in markers if m not in controls and not request.ignore_eos]
         return ids, tuple(words)

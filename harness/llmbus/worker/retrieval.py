@@ -52,6 +52,7 @@ class Retrieval:
     def __init__(self, settings: Settings, model: PoolingModel, engine: Engine) -> None:
         self.fingerprint = pooling_fingerprint(model)
         self._vector_space = vector_space(model, settings.bits)
+        self._truncate = settings.truncate
         self._model = model
         self._engine = engine
         self._codec = Codec(model.tokenizer, markup="")
@@ -137,8 +138,15 @@ class Retrieval:
             passages = self._passages(read, name, prompt, texts, request)
             for ids, types, lengths in self._bundles(passages):
                 pooling = Pooling(lengths, types, skipped, dimensions, normalize)
-                fields: Any = {"priority": request.priority, "request": work.delivery.salt}
-                read.jobs.append(Job(ids, 1, pooling=pooling, **fields))
+                job = Job(
+                    ids,
+                    1,
+                    priority=request.priority,
+                    cache_salt=request.cache_salt,
+                    request=work.delivery.salt,
+                    pooling=pooling,
+                )
+                read.jobs.append(job)
             return read
 
         read = await self._lanes.run(work.delivery.incoming.size, prepare)
@@ -169,7 +177,7 @@ class Retrieval:
     def _passages(
         self, read: _Read, name: str, prompt: str, texts: Sequence[Sequence[str]], request: Request
     ) -> Iterator[tuple[list[int], list[int]]]:
-        model, how = self._model, request.truncation
+        model, how = self._model, request.truncation or self._truncate or "error"
         most = None if how in ("oldest", "middle") else model.context
         first: tuple[str, list[int]] | None = None  # a query is tokenized once
         for index, (text, *second) in enumerate(texts):
@@ -180,14 +188,15 @@ class Retrieval:
             frame = model.frames.pair if second else model.frames.single
             count = frame.added + sum(map(len, parts))
             if count > model.context:
-                if how == "error":
+                room = model.context - frame.added
+                # A query that took more than half would leave too little of a document to rank.
+                blames_query = name == "documents" and len(parts[0]) > room // 2
+                if how == "error" or (how == "documents" and blames_query):
+                    what = f"{name}[{index}]"
+                    what = f"the query, with {what}," if blames_query else what
                     is_exact = max(map(len, [text, *second])) <= LONG_CHARACTERS
-                    has = f"{'' if is_exact else 'at least '}{count} tokens"
-                    problem = f"{name}[{index}] makes {has}, and the model reads {model.context}"
-                    raise RequestError(
-                        "context_overflow", f"{problem}. Shorten it, or allow truncate"
-                    )
-                parts = cut(parts, model.context - frame.added, how)
+                    raise _overflow(what, count, model.context, is_exact=is_exact)
+                parts = cut(parts, room, how)
                 read.dropped[index] = count - model.context
             if not count:
                 raise RequestError("bad_request", f"{name}[{index}] has no tokens")
@@ -214,6 +223,14 @@ class Retrieval:
 def _inputs(request: Request) -> list[Sequence[str]]:
     given = [request.input] if isinstance(request.input, str) else request.input or []
     return [(each,) if isinstance(each, str) else each for each in given]
+
+
+def _overflow(what: str, count: int, context: int, *, is_exact: bool) -> RequestError:
+    has = f"{'' if is_exact else 'at least '}{count} tokens"
+    cure = 'Shorten or split it, or set "truncate": true to have it cut'
+    return RequestError(
+        "context_overflow", f"{what} makes {has}, and the model reads {context}. {cure}"
+    )
 
 
 def _check_size(work: Work, size: float, cure: str) -> None:

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from llmbus.protocol import Request
 from llmbus.protocol.requests import Probability, RepetitionPenalty, Temperature, TopK
 from llmbus.protocol.values import check
 from llmbus.settings import TextSettings
@@ -19,22 +20,42 @@ _FIELDS: dict[str, tuple[Any, float]] = {
     "min_p": (Probability, 0.0),
     "repetition_penalty": (RepetitionPenalty, 1.0),
 }
+_FILTERS = ("top_k", "top_p")
+# A thinking model goes round in circles when it is nearly greedy, as the flags' defaults are.
+_FOR_THINKING = {"temperature": 0.6, "top_k": 20, "top_p": 0.95}
 
 
-def sampling_defaults(
-    settings: TextSettings, generation_config: Callable[[], Mapping[str, Any]], *, thinks: bool
-) -> dict[str, Any]:
-    flags = {name: getattr(settings, name, off) for name, (_, off) in _FIELDS.items()}
-    mode = settings.generation_config
-    # A thinking model goes round in circles when it is nearly greedy, as the flags' defaults are.
-    wanted = mode == "model" or (mode == "auto" and thinks)
-    suggested = _suggested(generation_config()) if wanted else {}
-    defaults = flags | {k: v for k, v in suggested.items() if k not in settings.given}
-    source = "the checkpoint" if suggested else "the flags"
-    source += " (the checkpoint suggests none)" if wanted and not suggested else ""
-    values = ", ".join(f"{name} {value:g}" for name, value in defaults.items())
-    log.info("sampling defaults from %s: %s", source, values)
-    return defaults
+class SamplingDefaults:
+    """A field of the request wins over a flag, and a flag over the checkpoint."""
+
+    def __init__(
+        self,
+        settings: TextSettings,
+        generation_config: Callable[[], Mapping[str, Any]],
+        *,
+        thinks: bool,
+    ) -> None:
+        mode = settings.generation_config
+        wanted = mode == "model" or (mode == "auto" and thinks)
+        suggested = _suggested(generation_config()) if wanted else {}
+        ours = {name: getattr(settings, name, off) for name, (_, off) in _FIELDS.items()}
+        chosen = suggested | {name: ours[name] for name in settings.given & ours.keys()}
+        source = "the checkpoint" if suggested else "the flags"
+        if wanted and not suggested:
+            ours |= _FOR_THINKING if thinks else {}
+            source = f"{'llmbus' if thinks else source} (the checkpoint suggests none)"
+        # Our filters suit our temperature. Beside another they would undo what it asks for.
+        unfiltered = {} if settings.as_original else {name: _FIELDS[name][1] for name in _FILTERS}
+        self._beside_a_temperature = ours | unfiltered | chosen
+        self.usual = self._beside_a_temperature if "temperature" in chosen else ours | chosen
+        values = ", ".join(f"{name} {value:g}" for name, value in self.usual.items())
+        log.info("sampling defaults from %s: %s", source, values)
+
+    def fill_in(self, request: Request) -> dict[str, Any]:
+        """The request's own sampling fields, with a default for each that it leaves out."""
+        defaults = self.usual if request.temperature is None else self._beside_a_temperature
+        own = {name: getattr(request, name) for name in _FIELDS}
+        return defaults | {name: value for name, value in own.items() if value is not None}
 
 
 def _suggested(config: Mapping[str, Any]) -> dict[str, Any]:

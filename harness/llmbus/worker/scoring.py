@@ -9,20 +9,27 @@ from llmbus.lanes import checkpoint
 from llmbus.protocol import Reply, RequestError
 from llmbus.protocol.replies import Alternative, Score, TokenLogprob, Usage
 from llmbus.text.codec import LONG_CHARACTERS, Tokenizer
+from llmbus.text.fitting import Prompt
 from llmbus.worker.plan import Plan
 
 MAX_SCORED_TOKENS = 4 << 20  # prompt and continuation, over all continuations
 MAX_LOGPROBS = 1 << 18  # in one reply, alternatives included
-_SEAM_CHARACTERS = 1024
+SEAM_CHARACTERS = 1024  # at the end of a prompt, which are tokenized again with what follows
 
 
 def scoring_jobs(plan: Plan) -> list[Job]:
     jobs = _jobs(plan)
-    tokens = sum(len(job.prompt) - (job.score_from or 0) for job in jobs)
-    if tokens * (1 + (plan.request.logprobs or 0)) > MAX_LOGPROBS:
+    check_scoring_size(jobs)
+    return jobs
+
+
+def check_scoring_size(jobs: Sequence[Job]) -> None:
+    count = sum(
+        (len(job.prompt) - (job.score_from or 0)) * (1 + (job.logprobs or 0)) for job in jobs
+    )
+    if count > MAX_LOGPROBS:
         problem = f"the reply would hold over {MAX_LOGPROBS:,} log-probabilities"
         raise RequestError("too_large", f"{problem}; score less at once, or lower logprobs")
-    return jobs
 
 
 def _jobs(plan: Plan) -> list[Job]:
@@ -32,17 +39,12 @@ def _jobs(plan: Plan) -> list[Job]:
         return [replace(plan.job, max_new_tokens=0, score_from=1)] if plan.prompt.ids[1:] else []
     jobs, total = [], 0
     for number, text in enumerate(plan.request.score or ()):
-        kept, ids = _join(plan, plan.prompter.escape(text))
-        if len(ids) > plan.context:
-            count = f"{'at least ' * (len(text) > LONG_CHARACTERS)}{len(ids)}"
-            counts = f"{count} tokens with the prompt, and the context holds {plan.context}"
-            raise RequestError("context_overflow", f"score[{number}] has {counts}. Shorten it")
-        if len(ids) == kept:
-            raise RequestError("bad_request", f"score[{number}] has no tokens")
-        if (total := total + len(ids)) > MAX_SCORED_TOKENS:
-            limit = f"over {MAX_SCORED_TOKENS:,} tokens; send fewer at once"
-            raise RequestError("too_large", f"the continuations, each with the prompt, are {limit}")
-        jobs.append(replace(plan.job, prompt=ids, max_new_tokens=0, score_from=kept))
+        escaped = plan.prompter.escape(text)
+        start, ids = continue_prompt(plan, plan.prompt, escaped, f"score[{number}]", total)
+        if not start:  # the first token needs one before it
+            start, ids = 1, sorted(plan.prompter.codec.tokenizer.eos_ids)[:1] + ids
+        total += len(ids)
+        jobs.append(replace(plan.job, prompt=ids, max_new_tokens=0, score_from=start))
     return jobs
 
 
@@ -83,22 +85,44 @@ def describe_scores(
     ]
 
 
-def _join(plan: Plan, text: str) -> tuple[int, list[int]]:
-    """How many tokens of the prompt remain, and all the tokens.
+def continue_prompt(
+    plan: Plan, prompt: Prompt, text: str, name: str, tokens_so_far: int, *, spare: int = 0
+) -> tuple[int, list[int]]:
+    """Where the tokens of `text` begin, and those of the prompt and the text together.
 
-    The two are tokenized as one text, as the model saw text in training. A token that spans the
-    boundary belongs to the continuation.
+    `name` is the field that the text came from, and `spare` tokens of the context must stay free.
     """
-    codec, prompt = plan.prompter.codec, plan.prompt
+    start, ids = _join(plan, prompt, text)
+    if len(ids) + spare > plan.context:
+        count = f"{'at least ' * (len(text) > LONG_CHARACTERS)}{len(ids) + spare}"
+        counts = f"{count} tokens with the prompt, and the context holds {plan.context}"
+        raise RequestError("context_overflow", f"{name} has {counts}. Shorten it")
+    if len(ids) == start:
+        raise RequestError("bad_request", f"{name} has no tokens")
+    if tokens_so_far + len(ids) > MAX_SCORED_TOKENS:
+        limit = f"over {MAX_SCORED_TOKENS:,} tokens; send fewer at once"
+        raise RequestError("too_large", f"the continuations, each with the prompt, are {limit}")
+    return start, ids
+
+
+def _join(plan: Plan, prompt: Prompt, text: str) -> tuple[int, list[int]]:
+    """Tokenizes the two as one text, as the model saw text in training.
+
+    A token that spans the boundary belongs to the continuation.
+    """
+    codec = plan.prompter.codec
     if not plan.continues_prompt or not prompt.text:
         return len(prompt.ids), [*prompt.ids, *codec.encode(text, most=plan.context)]
     # Only the end of the prompt can merge with what follows.
-    seam = prompt.text[-_SEAM_CHARACTERS:]
+    seam = prompt.text[-SEAM_CHARACTERS:]
     alone = codec.encode(seam)
     joined = codec.encode(seam + text, most=plan.context + len(alone))
     pairs = zip(alone, joined, strict=False)
     same = next((i for i, (a, b) in enumerate(pairs) if a != b), min(len(alone), len(joined)))
-    kept = (
-        prompt.ids[: len(prompt.ids) - (len(alone) - same)] or sorted(codec.tokenizer.eos_ids)[:1]
-    )
-    return len(kept), [*kept, *joined[same:]]
+    start = len(prompt.ids) - len(alone[same:])
+    if prompt.ids[start:] != alone[same:]:  # the model wrote that end in tokens of its own choosing
+        return len(prompt.ids), [
+            *prompt.ids,
+            *codec.encode(text, continues=True, most=plan.context),
+        ]
+    return start, [*prompt.ids[:start], *joined[same:]]

@@ -14,11 +14,13 @@ from llmbus.engine.jobs import Constraint, Job
 from llmbus.engine.thread import Engine
 from llmbus.protocol.replies import FinishReason, TokenLogprob
 from llmbus.text.dialects.dialect import Call
+from llmbus.text.fitting import Prompt
 from llmbus.text.reader import BadCall, Event, Phase, Reader, Reasoning, Rules, Text
 from llmbus.text.reasoning import Place
 from llmbus.text.transcript import Transcript
+from llmbus.worker.choices import Chooser
 from llmbus.worker.plan import Plan, derive_seed
-from llmbus.worker.progress import Kind, Progress, Step
+from llmbus.worker.progress import Decision, Kind, Progress, Step
 from llmbus.worker.scoring import describe_scores
 
 Steps = AsyncGenerator[Step]
@@ -32,16 +34,20 @@ class Turn:
     bad_call: str | None = None
     stop_word: str | None = None
     end_token: str = ""
+    decision: Decision | None = None
 
 
 class Turns:
     """Takes the turns of one output, and sends their text and reasoning as it comes."""
 
-    def __init__(self, plan: Plan, index: int, progress: Progress, engine: Engine) -> None:
+    def __init__(
+        self, plan: Plan, index: int, progress: Progress, engine: Engine, chooser: Chooser
+    ) -> None:
         self._plan = plan
         self._index = index
         self._progress = progress
         self._engine = engine
+        self._chooser = chooser
         self._tokenizer = plan.prompter.codec.tokenizer
         self._reader: Reader | None = None
         self._has_thought = False
@@ -62,8 +68,8 @@ class Turns:
 
     async def take(self, place: Place, forced: Constraint | None = None) -> Turn:
         plan, self.latest = self._plan, Turn()
-        answer, calls = plan.job.constraint, forced or plan.strict_calls
-        pause_at = [Phase.ANSWER] * bool(forced or answer) + [Phase.CALLS] * bool(calls)
+        calls, is_bound = forced or plan.strict_calls, forced or plan.request.has_fixed_form
+        pause_at = [Phase.ANSWER] * bool(is_bound) + [Phase.CALLS] * bool(calls)
         rules = replace(plan.rules, pause_at=pause_at)
         may_call = bool(rules.dialect and not forced)
 
@@ -87,7 +93,7 @@ class Turns:
         if paused is Phase.CALLS or (paused and forced):
             await self._call_under(calls, again=peeked)
         elif paused:
-            await self._answer_under(answer, place, again=peeked)
+            await self._answer_in_form(place, again=peeked)
         return self.latest
 
     async def adopt(self, tokens: list[int], *, stopped: bool) -> Turn:
@@ -123,14 +129,46 @@ class Turns:
         reader = Reader(rules, opened=rules.dialect.lead)
         await self._read(reader, self._steps(self._job(constraint, again=again)))
 
-    async def _answer_under(
-        self, constraint: Constraint | None, place: Place, *, again: bool
-    ) -> None:
-        rules = self._plan.rules
+    async def _answer_in_form(self, place: Place, *, again: bool) -> None:
+        rules, constraint = self._plan.rules, self._plan.job.constraint
         if rules.thinking and place is not Place.ANSWERING:
             self.transcript.append(rules.thinking.way_to_answer(self.text))
-        reader = Reader(Rules(rules.stop_words))  # whatever the constraint allows is text
-        await self._read(reader, self._steps(self._job(constraint, again=again)))
+        job = self._job(constraint, again=again)
+        if constraint:
+            reader = Reader(Rules(rules.stop_words))  # whatever the constraint allows is text
+            await self._read(reader, self._steps(job))
+        elif job.max_new_tokens > 0:
+            await self._choose(job.sampling.seed)
+        else:
+            self.latest.finish = "length"
+
+    async def _choose(self, seed: int) -> None:
+        """Answers with one of the choices. Half of one would be a wrong answer, so none is cut."""
+        step = self._progress.replay(self._index, Step)
+        decision = self._progress.replay(self._index, Decision)
+        if not (step and decision):
+            step, decision = await self._decide(seed)
+        text, turn = self._chooser.choices[decision.choice], self.latest
+        self.cached = step.cached_tokens if self.cached is None else self.cached
+        self.generated += len(step.tokens)
+        if step.scores:
+            self.logprobs += describe_scores(self._tokenizer, step.tokens, step.scores)
+        self.transcript.append(self._plan.prompter.codec.escape(text))
+        self._pass_on([Text(text)])
+        turn.finish, turn.end_token, turn.decision = "stop", "", decision
+
+    async def _decide(self, seed: int) -> tuple[Step, Decision]:
+        scored = await self._chooser.score(Prompt(self.text, list(self.transcript.tokens)))
+        self._progress.first_token_at = self._progress.first_token_at or time.monotonic()
+        choice = self._chooser.pick(scored, self._index, seed)
+        spelling = scored.likeliest_spellings[choice]
+        step = Step(self._index, spelling.own_tokens, scored.cached_tokens, "stop")
+        if self._plan.request.logprobs is not None:
+            step.scores = [(each.logprob, list(each.alternatives)) for each in spelling.scores]
+        decision = Decision(self._index, choice, scored.logprobs)
+        self._progress.record(step)
+        self._progress.record(decision)
+        return step, decision
 
     def _job(self, constraint: Constraint | None, *, again: bool = False) -> Job:
         job, tokens = self._plan.job, self.transcript.tokens
@@ -184,6 +222,8 @@ class Turns:
                 first = False
         self._pass_on(reader.finish(whole=turn.finish == "stop"))
         turn.stop_word, self._reader = reader.stop_word, None
+        if turn.stop_word:
+            turn.finish = "stop"
         if reader.paused:
             gone = self.transcript.cut(reader.kept)
             self.generated -= gone + bool(turn.end_token)

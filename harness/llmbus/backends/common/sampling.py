@@ -25,7 +25,7 @@ _ALMOST_ALL = 1 - 1e-15
 
 
 def penalise(row: Tensor, sampling: Sampling, tokens: Sequence[int], prompt_length: int) -> None:
-    """Applies penalties and biases to one row of logits, in place."""
+    """Applies penalties, biases and suppressed tokens to one row of logits, in place."""
     first = 0 if sampling.repetition_in_prompt else prompt_length
     if sampling.repetition_penalty != 1 and len(tokens) > first:
         seen = on_device_of(row, list(set(tokens[first:])))
@@ -38,6 +38,8 @@ def penalise(row: Tensor, sampling: Sampling, tokens: Sequence[int], prompt_leng
     if bias := sampling.logit_bias:
         biases = np.array(list(bias.values()), np.float32)
         row[on_device_of(row, list(bias))] += on_device_of(row, biases)
+    if sampling.suppressed_ids:
+        row.index_fill_(0, on_device_of(row, list(sampling.suppressed_ids)), -torch.inf)
 
 
 def pick(logits: Tensor, samplings: Sequence[Sampling], positions: Sequence[int]) -> Tensor:

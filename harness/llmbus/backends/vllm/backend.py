@@ -54,12 +54,13 @@ class VllmBackend:
             raise RequestError("context_overflow", f"vLLM reads at most {context - 1} tokens")
         lora = job.adapter if isinstance(job.adapter, LoraFolder) else None
         name = str(next(self._numbers))
+        salted = {"cache_salt": job.cache_salt} if job.cache_salt else {}
         try:
             if lora:
                 self.install(lora)
             self._engine.add_request(
                 name,
-                {"type": "token", "prompt_token_ids": prompt},
+                {"type": "token", "prompt_token_ids": prompt} | salted,
                 to_params(job, len(to_repeat), self._tokenizer.eos_ids),
                 lora_request=lora.request if lora else None,
                 priority=-job.priority,

@@ -32,7 +32,7 @@ def to_params(job: Job, repeated: int, eos_ids: Collection[int]) -> Any:
             raise RequestError("unsupported", f"{problem}; leave them out, or sample")
         return _params(temperature=0, max_tokens=1, logprobs=job.branches)
 
-    bias = dict(sampling.logit_bias)
+    bias = dict(sampling.logit_bias) | dict.fromkeys(sampling.suppressed_ids, _RULED_OUT)
     structured = None
     if isinstance(job.constraint, Grammar):
         structured = StructuredOutputsParams(grammar=_as_lark(job.constraint))

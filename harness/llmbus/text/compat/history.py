@@ -100,9 +100,16 @@ def _named_head(chat_format: NamedFormat, history: str) -> int | None:
 
 
 def _own_head(chat_format: OwnFormat, history: str) -> int | None:
-    """It can be found if the template opens system text with a marker."""
+    """Finds system text by the template's markers, or else spares a turn that may hold it."""
     before, _, after = chat_format.first_turn(ANSWER, USER).partition(USER)[0].partition(ANSWER)
-    if not history.startswith(before) or chat_format.first_turn(None, USER).startswith(before):
+    if not history.startswith(before):
         return None
     ending = history.find(after, len(before))
-    return ending + len(after) if ending >= 0 else None
+    if not chat_format.first_turn(None, USER).startswith(before):
+        return ending + len(after) if ending >= 0 else None
+    # As in Gemma's template, only a blank line parts it from the user's first words.
+    turn_ends = history.find(chat_format.around_user[-1], len(before))
+    if not 0 <= ending < turn_ends:
+        return None
+    second_turn = re.compile(chat_format.marker_patterns()[0]).search(history, turn_ends)
+    return second_turn.end() if second_turn else len(history)

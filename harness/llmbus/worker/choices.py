@@ -1,0 +1,170 @@
+"""Decides a request's `choices` by scoring each one whole.
+
+Generating under a constraint would commit to a first token, and a likely first token can begin an
+unlikely choice. So every choice is scored as the beginning of the answer.
+"""
+
+import asyncio
+import math
+import random
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate
+
+from llmbus.engine.jobs import Job, TokenScore
+from llmbus.engine.thread import Engine
+from llmbus.lanes import Lanes
+from llmbus.protocol import RequestError
+from llmbus.text.fitting import Prompt
+from llmbus.worker.plan import Plan
+from llmbus.worker.scoring import SEAM_CHARACTERS, check_scoring_size, continue_prompt
+
+
+@dataclass
+class Spelling:
+    """One way to write a choice in tokens, and what the model makes of it."""
+
+    choice: int  # its place among the choices
+    tokens: list[int]  # the prompt's, and then its own
+    start: int  # where its own begin
+    scores: Sequence[TokenScore] = ()  # of its own tokens
+    logprob: float = 0.0
+
+    @property
+    def own_tokens(self) -> list[int]:
+        return self.tokens[self.start :]
+
+
+@dataclass(frozen=True)
+class Scored:
+    """All the choices behind one prompt."""
+
+    likeliest_spellings: list[Spelling]  # one for each choice
+    logprobs: list[float]  # of each choice's share
+    cached_tokens: int
+
+
+class Chooser:
+    """Serves all outputs of one request, and scores a prompt that they share only once."""
+
+    def __init__(self, plan: Plan, engine: Engine, lanes: Lanes) -> None:
+        self.choices = list(dict.fromkeys(plan.request.choices or ()))
+        self._plan = plan
+        self._engine = engine
+        self._lanes = lanes
+        self._scoring = asyncio.Lock()
+        self._latest: tuple[list[int], Scored] | None = None
+
+    async def score(self, prompt: Prompt) -> Scored:
+        async with self._scoring:
+            if self._latest is None or self._latest[0] != prompt.ids:
+                self._latest = prompt.ids, await self._score(prompt)
+            return self._latest[1]
+
+    def pick(self, scored: Scored, output: int, seed: int) -> int:
+        """The likeliest choice, or a draw if the request itself sets a temperature."""
+        request, bias = self._plan.request, self._plan.job.sampling.logit_bias
+        logits = [
+            logprob + sum(bias.get(token, 0) for token in spelling.own_tokens)
+            for logprob, spelling in zip(scored.logprobs, scored.likeliest_spellings, strict=True)
+        ]
+        ranked = sorted(range(len(logits)), key=lambda choice: -logits[choice])
+        if not request.temperature:
+            return ranked[output if request.num_beams > 1 else 0]
+        if request.top_k and request.top_k > 0:
+            del ranked[request.top_k :]
+        weights = [math.exp((logits[c] - logits[ranked[0]]) / request.temperature) for c in ranked]
+        nucleus = sum(weights) * (1 if request.top_p is None else request.top_p)
+        count = 1 + sum(total < nucleus for total in accumulate(weights[:-1]))
+        weights = [weight * (weight >= (request.min_p or 0)) for weight in weights[:count]]
+        return random.Random(seed).choices(ranked[:count], weights)[0]
+
+    async def _score(self, prompt: Prompt) -> Scored:
+        size = sum(SEAM_CHARACTERS + len(choice) for choice in self.choices)
+        groups, jobs = await self._lanes.run(size, lambda: self._prepare(prompt))
+        results = await self._engine.run_all(jobs)
+        scores = iter([[s for output in outputs for s in output.scores] for outputs in results])
+        first_scored = jobs[0].score_from or 0
+        for group in groups:
+            _weigh(group, [next(scores) for _ in group], first_scored)
+
+        by_choice: list[list[Spelling]] = [[] for _ in self.choices]
+        for group in groups:
+            for spelling in group:
+                by_choice[spelling.choice].append(spelling)
+        logprobs = [_log_sum(each.logprob for each in spellings) for spellings in by_choice]
+        total = _log_sum(logprobs)
+        return Scored(
+            [max(spellings, key=lambda each: each.logprob) for spellings in by_choice],
+            [logprob - total for logprob in logprobs],
+            cached_tokens=min(outputs[0].cached_tokens for outputs in results),
+        )
+
+    def _prepare(self, prompt: Prompt) -> tuple[list[list[Spelling]], list[Job]]:
+        """Groups the spellings that begin with the same shorter one, and makes a job of each."""
+        spellings = sorted(self._spellings(prompt), key=lambda each: each.tokens)
+        # A choice may merge with the prompt's last token. All are scored from the same place.
+        score_from = min(each.start for each in spellings)
+        if not score_from:  # the first token needs one before it
+            for each in spellings:
+                each.tokens, each.start = [*self._end_token(), *each.tokens], each.start + 1
+        groups: list[list[Spelling]] = []
+        for each in spellings:
+            if groups and each.tokens[: len(groups[-1][0].tokens)] == groups[-1][0].tokens:
+                groups[-1].append(each)
+            else:
+                groups.append([each])
+        scoring = replace(self._plan.job, max_new_tokens=0, score_from=score_from or 1)
+        jobs = [
+            replace(scoring, prompt=each.tokens + self._end_token() * (len(group) > 1))
+            for group in groups
+            for each in group
+        ]
+        check_scoring_size(jobs)
+        return groups, jobs
+
+    def _spellings(self, prompt: Prompt) -> Iterator[Spelling]:
+        prompter, total = self._plan.prompter, 0
+        tokenizer = prompter.codec.tokenizer
+        for number, choice in enumerate(self.choices):
+            # Even without a template, a choice is text and never a control token.
+            name, text = f"choices[{number}]", prompter.codec.escape(choice)
+            start, tokens = continue_prompt(self._plan, prompt, text, name, total, spare=1)
+            total += len(tokens)
+            yield Spelling(number, tokens, start)
+            if prompter.is_chat:
+                # SentencePiece marks a word's beginning with a space that no reply shows.
+                marked = prompter.codec.encode(f" {text}", continues=True, most=self._plan.context)
+                ids = [*prompt.ids, *marked]
+                is_another = ids != tokens and len(ids) < self._plan.context
+                if is_another and tokenizer.decode(marked) == choice:
+                    yield Spelling(number, ids, len(prompt.ids))
+
+    def _end_token(self) -> list[int]:
+        """The token with which the model ends an answer, or the first one of such a marker."""
+        prompter = self._plan.prompter
+        if markers := prompter.format.stop_words:
+            return prompter.codec.encode(markers[0], continues=True)[:1]
+        return sorted(self._plan.end_ids)[:1] or prompter.codec.encode("\n", continues=True)[:1]
+
+
+def _weigh(group: list[Spelling], scores: list[list[TokenScore]], first_scored: int) -> None:
+    """Gives each spelling of a group its log-probability.
+
+    The first is the beginning of all the others, as "spam" is of "spam and phishing", so it would
+    always win. The group therefore shares its probability out by where the model ends the answer.
+    """
+    ended = [sum(score.logprob for score in each) for each in scores]
+    begun = sum(score.logprob for score in scores[0][: len(group[0].tokens) - first_scored])
+    total = _log_sum(ended)
+    for spelling, logprob, own in zip(group, ended, scores, strict=True):
+        spelling.logprob = begun + logprob - total
+        spelling.scores = own[spelling.start - first_scored : len(spelling.tokens) - first_scored]
+
+
+def _log_sum(logprobs: Iterable[float]) -> float:
+    values = list(logprobs)
+    peak = max(values)
+    if not math.isfinite(peak):
+        raise RequestError("internal", "the model gives a choice no probability at all")
+    return peak + math.log(sum(math.exp(value - peak) for value in values))
