@@ -1,15 +1,16 @@
 import csv
 import io
 import json
-import math
 import signal
 from collections import Counter
 
 import pytest
 
 from llmbus.client.batch.rows import Rows
+from llmbus.client.relay import Relay
 from llmbus.protocol import LlmbusError
-from tests.support.commands import at_terminal, llmbus, running
+from tests.support.commands import at_terminal, running
+from tests.support.commands import llmbus_here as llmbus
 from tests.support.scripted import last_user_text, obey, scripted
 from tests.support.servers import wait_until
 from tests.support.workers import thread_worker
@@ -26,8 +27,13 @@ def bus(server):
         yield bus
 
 
-def read(data, name):
-    return list(Rows(io.BytesIO(data.encode() if isinstance(data, str) else data), name, ["text"]))
+def read(data, name, encoding=None):
+    file = io.BytesIO(data.encode() if isinstance(data, str) else data)
+    return list(Rows(file, name, ["text"], encoding=encoding))
+
+
+def replies_of(bus, run=""):
+    return bus.redis.keys(bus.key(f"reply:{run}*"))
 
 
 def records(path):
@@ -38,7 +44,7 @@ def records(path):
     ("name", "data"),
     [
         ("a.csv", TABLE),
-        *(("a.csv", TABLE.encode(e)) for e in ("utf-8-sig", "utf-16", "utf-16-be", "cp1252")),
+        *(("a.csv", TABLE.encode(e)) for e in ("utf-8-sig", "utf-16", "utf-16-be")),
         *(("a.CSV", TABLE.replace("\n", end)) for end in ("\r\n", "\r")),
         ("a.csv", 'sep=;\nid;text\n1;café, au lait\n2;"two\nlines"'),
         ("a.tsv", 'id\ttext\n1\tcafé, au lait\n2\t"two\nlines"\n'),
@@ -72,7 +78,7 @@ def test_files_as_people_save_them(name, data):
     ids=range(7),
 )
 def test_a_bad_row_fails_alone(name, data, bad_line):
-    first, bad, last = read(data, name)
+    first, bad, last = read(data, name, "utf-8")
     assert (first.fields["text"], last.fields["text"]) == ("é", "b")
     assert (bad.line, last.line) == (bad_line, bad_line + 1)
     assert (first.problem, last.problem, bool(bad.problem)) == (None, None, True)
@@ -81,7 +87,7 @@ def test_a_bad_row_fails_alone(name, data, bad_line):
 @pytest.mark.parametrize(
     ("data", "problem"),
     [
-        (b"PK\x03\x04", "save it as CSV"),
+        (b"%PDF-1.7\n", "not text, but application/pdf"),
         ("id,review\n1,a\n", "seem to be id, review"),
         ("text,Text\na,b\n", "two columns"),
     ],
@@ -131,7 +137,16 @@ def test_no_cell_becomes_a_formula(bus, tmp_path):
     assert llmbus("batch", "-", "-o", out, bus=bus, stdin=lines).returncode == 0
     with out.open(encoding="utf-8-sig", newline="") as file:
         rows = list(csv.DictReader(file))
-    assert list(rows[0]) == ["line", "text", "'=name", "reply", "finish_reason", "error"]
+    assert list(rows[0]) == [
+        "line",
+        "text",
+        "'=name",
+        "reply",
+        "finish_reason",
+        "error",
+        "truncated",
+        "warnings",
+    ]
     for column in ("text", "reply"):
         assert [row[column] for row in rows] == [f"'{text}" for text in risky] + safe
 
@@ -148,9 +163,9 @@ def test_it_resumes_without_redoing_or_losing_rows(start, tmp_path, number):
     texts = [*map(str, range(10)), "slow 3000", *map(str, range(11, 60))]
     source, out = tmp_path / "in.txt", tmp_path / "out.jsonl"
     source.write_text("\n".join(texts))
-    command = "batch", source, "-o", out, "--concurrency", 4
+    command, note = ("batch", source, "-o", out, "--concurrency", 4), tmp_path / "out.jsonl.resume"
     with running(*command, bus=bus) as process:
-        wait_until(lambda: "20" in computed and out.read_bytes().count(b"\n") == 10)
+        wait_until(lambda: "20" in computed and json.loads(note.read_text())["rows"] == 10)
         assert "another batch" in llmbus(*command, bus=bus).stderr
         process.send_signal(number)
         assert process.wait() != 0
@@ -158,19 +173,22 @@ def test_it_resumes_without_redoing_or_losing_rows(start, tmp_path, number):
         file.write(b'{"line": 11, "torn')
     assert "other input or options" in llmbus(*command, "--seed", 1, bus=bus).stderr
 
-    run = json.loads(out.with_name("out.jsonl.resume").read_text())["run"]
+    run = json.loads(note.read_text())["run"]
     bus.submit(op="cancel", id=f"{run}-10")  # the row that held it up
     done = llmbus(*command, bus=bus)
-    assert (done.returncode, "after row 10 of 60" in done.stderr) == (0, True)
+    assert (done.returncode, "after row 10 of 60" in done.stderr) == (3, True)
+    assert "59 rows answered, 0 failed, 1 cancelled" in done.stderr
     assert [record["input"]["text"] for record in records(out)] == texts
     assert [record["text"] for record in records(out)][11:] == texts[11:]
     assert computed == Counter(texts)
+    wait_until(lambda: not replies_of(bus, run))
 
 
 def test_a_full_queue_fails_no_row(start):
     bus = start("--max-batch", 1, "--max-waiting", 1)
     done = llmbus("batch", "-", bus=bus, stdin="slow 3\n" * 12)
     assert [json.loads(line)["text"] for line in done.stdout.splitlines()] == ["0 1 2"] * 12
+    assert replies_of(bus) == []  # the refusals are gone too
 
 
 def test_a_progress_bar_at_a_terminal(bus, tmp_path):
@@ -188,34 +206,61 @@ def table(path):
 @pytest.mark.parametrize(
     ("text", "encoding"),
     [
-        ("我的订单还没有到，请问怎么退款", "gbk"),
-        ("注文がまだ届きません。返金してください", "shift_jis"),
-        ("Мой заказ не пришёл, верните деньги", "cp1251"),
-        *[
-            (text, "cp1252")
-            for text in ("mañana niño", "It’s £5", "naïve", "25°C ½ cup", "Smørrebrød")
-        ],
-        ("a+b-c ~{ab~} \x1b[0m", "utf-8"),
+        ("Łódź", "cp1250"),
+        ("Да", "cp1251"),
+        ("İstanbul'da ığüş", "cp1254"),
+        ("Rīga ļoti šķ", "cp1257"),
+        ("我的订单还没有到，请问怎么退款", "gb18030"),
+        ("注文がまだ届きません。返金してください", "cp932"),
+        *((text, "cp1252") for text in ("mañana niño", "It’s £5", "naïve", "Smørrebrød")),
     ],
 )
-@pytest.mark.parametrize("before", [0, 5000])
-def test_other_encodings_are_read(text, encoding, before):
-    data = "".join(["plain\n"] * before + [text]).encode(encoding)
-    assert read(data, "a.txt")[-1].fields == {"text": text}
+def test_a_code_page_is_never_guessed(text, encoding):
+    data = f"text\n{text}\n".encode(encoding)
+    with pytest.raises(LlmbusError, match=f"pass the --encoding that reads right.* {encoding} for"):
+        read(data, "a.csv")
+    with pytest.raises(LlmbusError, match="is not UTF-8"):
+        read(b"plain\n" * 50_000 + data, "a.txt")
+    assert read(data, "a.csv", encoding)[0].fields == {"text": text}
 
 
-def test_a_guessed_encoding_is_named_and_can_be_overridden(bus):
-    data = "Zażółć gęślą jaźń".encode("cp1250")
-    assert "encoding" not in llmbus("batch", "-", bus=bus, stdin="plain").stderr
-    assert "pass --encoding" in llmbus("batch", "-", bus=bus, stdin=data).stderr
-    assert (
-        "see --encoding" in llmbus("batch", "-", "--encoding", "utf-16", bus=bus, stdin=data).stderr
-    )
-    done = llmbus("batch", "-", "--encoding", "cp1250", bus=bus, stdin=data)
-    assert (json.loads(done.stdout)["text"], "--encoding" in done.stderr) == (
-        "Zażółć gęślą jaźń",
-        False,
-    )
+@pytest.mark.parametrize(
+    "text",
+    ["a+b-c ~{ab~}", "+AGE-+AGI- +ZeVnLIqe-", "\x1b[31mré\x1b[0m", "# coding: latin-1", "Да"],
+)
+@pytest.mark.parametrize("before", [0, 10_922, 50_000])
+def test_utf_8_is_read_whatever_it_resembles(text, before):
+    assert read("plain\n" * before + text + "\n", "a.txt")[-1].fields == {"text": text}
+
+
+def test_damage_in_utf_16_fails_its_row():
+    data = "one\ntwo \ud800.\nthree\n".encode("utf-16", "surrogatepass")
+    assert [bool(row.problem) for row in read(data, "a.txt", "utf-16")] == [False, True, False]
+
+
+@pytest.mark.parametrize("command", [["batch", "-"], ["ask"], ["chat"]], ids=str)
+def test_every_command_takes_an_encoding_and_refuses_what_is_not_text(bus, command):
+    data, wave = "Łódź\n".encode("cp1250"), b"RIFF$\0\0\0WAVEfmt \x10\0\0\0\1\0\1\0" + b"a\0" * 99
+    refused = llmbus(*command, bus=bus, stdin=data)
+    assert (refused.returncode, refused.stdout, "--encoding" in refused.stderr) == (1, "", True)
+    assert "Łódź" in llmbus(*command, "--encoding", "cp1250", bus=bus, stdin=data).stdout
+    for other in wave, b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR" + bytes(range(256)):
+        refused = llmbus(*command, bus=bus, stdin=other)
+        assert (refused.returncode, refused.stdout, "not text" in refused.stderr) == (1, "", True)
+
+
+def test_a_row_is_cut_only_on_request_and_the_table_says_so(start, tmp_path):
+    bus = start("--max-context", 128, load=scripted(lambda _: "ok"))
+    command, lines = ("batch", "-", "-o", tmp_path / "out.csv"), "hi\n" + "long " * 100
+    done = llmbus(*command, bus=bus, stdin=lines)
+    assert (done.returncode, "--truncate" in done.stderr) == (3, True)
+    failed = json.loads(llmbus("batch", "-", bus=bus, stdin=lines).stdout.splitlines()[1])
+    assert failed["error"]["code"] == "context_overflow"
+
+    done = llmbus(*command, "--retry-failed", "--truncate", bus=bus, stdin=lines)
+    assert (done.returncode, "2 rows answered, 0 failed, 1 cut to fit" in done.stderr) == (0, True)
+    cut = bus.ask(text=("long " * 100).strip(), truncate=True)["truncated"]
+    assert [row["truncated"] for row in table(tmp_path / "out.csv")] == ["", str(cut)]
 
 
 @pytest.mark.parametrize("name", ["out.csv", "out.jsonl"])
@@ -263,7 +308,7 @@ def test_an_output_that_is_batched_again_has_distinct_columns(bus, tmp_path):
         flags = "-o", tmp_path / f"{n + 1}.csv", "--prompt", "{text}"
         llmbus("batch", tmp_path / f"{n}.csv", *flags, bus=bus)
     header = (tmp_path / "2.csv").read_text("utf-8-sig").splitlines()[0].split(",")
-    assert len(header) == len(set(header)) == 10
+    assert len(header) == len(set(header)) == 14
     assert table(tmp_path / "2.csv")[0]["input_error"] == "none"
 
 
@@ -277,19 +322,35 @@ def test_a_dry_run_shows_prompts_and_counts_and_writes_nothing(bus, tmp_path):
         f"about {1000 * prompt['count']:,} prompt"
         in llmbus(*flags, bus=bus, stdin="abc\n" * 1000).stdout
     )
-    assert list(tmp_path.iterdir()) == []
+    assert (list(tmp_path.iterdir()), replies_of(bus)) == ([], [])
 
 
-def test_labels_come_with_their_probability(smol, tmp_path):
-    question, labels = "What is the capital of France?", ["Paris", "Paris is it", "Rome"]
+def test_a_label_takes_one_request_and_the_summary_counts_each(smol, tmp_path, monkeypatch):
+    questions = [f"What is the capital of {land}?" for land in ("France", "Italy", "France")]
+    labels, asked, answer = ["Rome", "Paris", "=Oslo"], [], Relay.answer
+    monkeypatch.setattr(Relay, "answer", lambda *given: asked.append(given) or answer(*given))
     flags = "-o", tmp_path / "out.csv", "--choices", *labels
-    assert llmbus("batch", "-", *flags, bus=smol, stdin=question).returncode == 0
-    [row], scores = table(tmp_path / "out.csv"), smol.ask(text=question, score=labels)["scores"]
-    short, long, other = (math.exp(score["logprob"]) for score in scores)
-    shares = [share / (short + other) for share in (short - long, long, other)]
+    done = llmbus("batch", "-", *flags, bus=smol, stdin="\n".join(questions))
+    assert done.stderr == "3 rows answered, 0 failed\n  2  Paris\n  1  Rome\n  0  =Oslo\n"
+    assert len(asked) == 3
+    row = table(tmp_path / "out.csv")[1]
     found = json.loads(row["probabilities"])
-    assert found == pytest.approx(dict(zip(labels, shares, strict=True)), rel=1e-3)
-    assert float(row["probability"]) == found[row["reply"]]
+    alone = smol.ask(text=questions[1], choices=labels)
+    assert found == pytest.approx(alone["probabilities"], abs=1e-3)
+    assert (row["reply"], float(row["probability"])) == ("Rome", max(found.values()))
+
+
+@pytest.mark.parametrize("name", ["out.csv", "out.jsonl"])
+def test_warnings_reach_the_output_and_the_terminal(smol, tmp_path, name):
+    schema = {"type": "string", "format": "phone", "maxLength": 1}
+    rows = [{"json_schema": schema}, {"choices": ["a"], "max_token": 3, "label": "x", "id": 1}]
+    lines = "\n".join(json.dumps({"text": "Hi"} | row) for row in rows)
+    done = llmbus("batch", "-", "-o", out := tmp_path / name, bus=smol, stdin=lines)
+    first, second = (str(row["warnings"]) for row in (table if "csv" in name else records)(out))
+    assert "phone" in first and "label" not in second
+    assert '"max_token" is no field, so it was only copied; did you mean "max_tokens"?' in second
+    for said in "line 1: warning:", "line 2: warning:", "2 with warnings":
+        assert said in done.stderr
 
 
 def test_every_kind_of_result_reaches_a_table(smol, tmp_path):

@@ -4,7 +4,8 @@ import subprocess
 
 import pytest
 
-from tests.support.commands import at_terminal, llmbus, running
+from tests.support.commands import at_terminal, running
+from tests.support.commands import llmbus_here as llmbus
 from tests.support.scripted import counted, scripted
 from tests.support.servers import free_port, wait_until
 from tests.support.workers import ROOT, thread_worker
@@ -85,6 +86,23 @@ def test_chat_from_a_pipe_keeps_and_resets_its_history(start):
     bus = start(load=scripted(turns_so_far))
     done = llmbus("chat", bus=bus, stdin='a\n"""\nb\nc\n"""\n/reset\nd\n/exit\ne\n')
     assert (done.returncode, done.stdout) == (0, "turn 1\nturn 2\nturn 1\n")
+
+
+def test_ask_cuts_on_request_and_chat_cuts_and_says_so(start):
+    bus, long = start("--max-context", 256, load=scripted(lambda _: "ok")), "word " * 30
+    refused = llmbus("ask", long * 2, bus=bus)
+    assert (refused.returncode, refused.stdout, "--truncate" in refused.stderr) == (1, "", True)
+    cut = llmbus("ask", long * 2, "--truncate", "middle", bus=bus)
+    assert (cut.stdout, "did not fit" in cut.stderr) == ("ok\n", True)
+    chat = llmbus("chat", "--max-new-tokens", 8, bus=bus, stdin=f"{long}\n" * 2)
+    assert (chat.stdout, chat.stderr.count("did not fit")) == ("ok\nok\n", 1)
+
+
+@pytest.mark.parametrize("command", [["ask"], ["ask", "--json"], ["chat"]], ids=str)
+def test_a_warning_reaches_whoever_asked(smol, command):
+    schema = '{"type": "string", "format": "phone", "maxLength": 1}'
+    done = llmbus(*command, "--json-schema", schema, bus=smol, stdin="Hi\n")
+    assert done.stderr.startswith("[warning: ") and "phone" in done.stderr
 
 
 def test_chat_at_a_terminal(bus):

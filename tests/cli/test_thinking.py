@@ -6,7 +6,7 @@ import json
 import pytest
 
 from tests.support.actors import THINKER, Says, acting, tokenizer_for
-from tests.support.commands import llmbus
+from tests.support.commands import llmbus_here as llmbus
 from tests.support.workers import thread_worker
 
 

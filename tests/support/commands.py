@@ -1,12 +1,17 @@
 """The `llmbus` command as a process, through pipes or at a terminal, and the docs' examples."""
 
+import io
 import os
 import re
 import select
+import signal
 import subprocess
 import sys
 from contextlib import contextmanager
 
+import pytest
+
+from llmbus.cli import main
 from tests.support.servers import wait_until
 from tests.support.workers import PATIENCE, ROOT
 
@@ -31,6 +36,29 @@ def llmbus(*arguments, bus=None, stdin=b"", command=LLMBUS, **variables):
     done.stdout, done.stderr = done.stdout.decode(), done.stderr.decode()
     assert "Traceback" not in done.stderr
     return done
+
+
+def llmbus_here(*arguments, bus=None, stdin=b""):
+    """Like `llmbus`, but in this process, which is much quicker."""
+    given = stdin.encode() if isinstance(stdin, str) else stdin
+    streams = {"stdin": io.BytesIO(given), "stdout": io.BytesIO(), "stderr": io.BytesIO()}
+    on_terminate = signal.getsignal(signal.SIGTERM)
+    with pytest.MonkeyPatch.context() as patch:
+        for name, data in streams.items():
+            patch.setattr(sys, name, io.TextIOWrapper(data, "utf-8", write_through=True))
+        wanted = environment(bus)
+        for name in os.environ.keys() - wanted.keys():
+            patch.delenv(name)
+        for name, value in wanted.items() - os.environ.items():
+            patch.setenv(name, value)
+        try:
+            status = main(list(map(str, arguments)))
+        except SystemExit as error:
+            status = error.code
+        finally:
+            signal.signal(signal.SIGTERM, on_terminate)
+        written = (streams[name].getvalue().decode() for name in ("stdout", "stderr"))
+        return subprocess.CompletedProcess(arguments, status, *written)
 
 
 @contextmanager

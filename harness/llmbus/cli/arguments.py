@@ -1,6 +1,7 @@
 """Flags that the client commands share."""
 
 import argparse
+import codecs
 import json
 import os
 from collections.abc import Callable, Sequence
@@ -30,6 +31,12 @@ _REQUEST_FLAGS: dict[str, dict[str, Any]] = {
     "reasoning_effort": {"choices": get_args(Effort), "help": "none turns thinking off"},
     "reasoning_budget": {"metavar": "N", "type": int, "help": "the most tokens of thinking"},
     "chat_template_kwargs": {"metavar": "JSON|FILE", "help": "variables for the model's template"},
+    "truncate": {
+        "nargs": "?",
+        "const": True,
+        "choices": ("oldest", "middle", "error"),
+        "help": "cut an input that does not fit the context",
+    },
     "priority": {"metavar": "N", "type": int, "help": "higher runs first"},
 }
 
@@ -59,6 +66,19 @@ def add_url_flag(group: Any) -> None:
 def add_wait_flag(group: Any) -> None:
     text = "queue the work although no worker is up"
     add_flag(group, "wait_for_worker", action="store_true", help=text)
+
+
+def add_encoding_flag(group: Any, of: str) -> None:
+    text = f"of {of}, unless that is UTF-8"
+    add_flag(group, "encoding", metavar="NAME", type=_encoding, help=text)
+
+
+def _encoding(name: str) -> str:
+    try:
+        "".encode(name)
+        return codecs.lookup(name).name
+    except LookupError:
+        raise argparse.ArgumentTypeError(f"{name} is unknown; try utf-8 or cp1252") from None
 
 
 def add_bus_flags(

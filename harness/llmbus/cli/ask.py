@@ -7,9 +7,9 @@ from collections.abc import Sequence
 import msgspec
 
 from llmbus.cli import arguments as shared
-from llmbus.cli.terminal import remark, show, write
+from llmbus.cli.terminal import comment_on, explained, show, write
 from llmbus.client import LlmbusError, Reply, RequestError
-from llmbus.client.batch.encodings import find_encoding, guessed
+from llmbus.client.batch.encodings import certain_encoding
 from llmbus.protocol.replies import Failure
 from llmbus.protocol.requests import MAX_MESSAGE_BYTES
 
@@ -26,12 +26,14 @@ def main(arguments: Sequence[str]) -> int:
     parser.add_argument("--json", action="store_true", help="write the whole reply as JSON")
     parser.add_argument("--raw", action="store_true", help="send a prompt, with no template")
     parser.add_argument("-n", "--no-stdin", action="store_true", help="leave standard input unread")
+    shared.add_encoding_flag(parser, "standard input")
     shared.add_bus_flags(parser, waiting=True)
     shared.add_request_flags(parser)
     flags = parser.parse_intermixed_args(arguments)
     options = shared.request_options(parser, flags)
 
-    piped = "" if flags.no_stdin or sys.stdin is None or sys.stdin.isatty() else _piped()
+    is_piped = not (flags.no_stdin or sys.stdin is None or sys.stdin.isatty())
+    piped = _piped(flags.encoding) if is_piped else ""
     parts = [" ".join(flags.words), piped if flags.raw else piped.strip("\n")]
     text = "\n\n".join(part for part in parts if part.strip())
     if not text:
@@ -43,28 +45,30 @@ def main(arguments: Sequence[str]) -> int:
     with shared.open_client(flags) as client:
         if flags.wait_for_worker and not (status := client.status()).workers:
             shared.announce_wait(status)
-        if not flags.json:
-            reply = show(client.stream(given, **options))
-        else:
-            try:
-                reply = client.ask(given, **options)
-            except RequestError as error:
+        try:
+            if flags.json:
+                _write_json(reply := client.ask(given, **options))
+                comment_on(reply)
+            else:
+                reply = show(client.stream(given, **options))
+        except RequestError as error:
+            if flags.json:
                 _write_json(Reply(text="", error=Failure(error.code, error.message)))
-                raise
-            _write_json(reply)
+            raise LlmbusError(explained(error)) from None
     if reply.finish_reason == "cancelled":
         raise LlmbusError("another client cancelled the request, or the queue was purged")
     return 0
 
 
-def _piped() -> str:
+def _piped(encoding: str | None) -> str:
     data = sys.stdin.buffer.read(MAX_MESSAGE_BYTES + 1)
+    encoding = encoding or certain_encoding(io.BytesIO(data), "the input")
     if len(data) > MAX_MESSAGE_BYTES:
         raise LlmbusError(f"the input is over {MAX_MESSAGE_BYTES:,} bytes; send less text")
-    encoding = find_encoding(file := io.BytesIO(data), "the input")
-    if doubt := guessed("the input", encoding):
-        remark(f"llmbus: {doubt}")
-    return io.TextIOWrapper(file, encoding, "replace").read()
+    try:
+        return io.TextIOWrapper(io.BytesIO(data), encoding).read()
+    except UnicodeError as error:
+        raise LlmbusError(f"the input is not {encoding} ({error}); pass --encoding") from None
 
 
 def _write_json(reply: Reply) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import io
 import sys
 import time
 from collections.abc import Sequence
@@ -25,10 +26,14 @@ def main(arguments: Sequence[str]) -> int:
         "llmbus chat",
         'llmbus chat --redis-url redis://host --system "Answer in French"',
     )
+    shared.add_encoding_flag(parser, "a pipe")
     shared.add_bus_flags(parser)
     shared.add_request_flags(parser)
     flags = parser.parse_args(arguments)
     options = shared.request_options(parser, flags)
+    if isinstance(sys.stdin, io.TextIOWrapper) and not sys.stdin.isatty():
+        # The system's own encoding would take any bytes for text.
+        sys.stdin.reconfigure(encoding=flags.encoding or "utf-8", errors="strict")
     with shared.open_client(flags) as client:
         converse(client, options)
     return 0
@@ -41,7 +46,8 @@ def converse(client: Client, options: Options) -> None:
         with contextlib.suppress(ImportError):
             importlib.import_module("readline")  # gives `input` line editing and a history
         remark(f"Chatting with {model}. /help lists the commands; Ctrl-D leaves.")
-    conversation = client.conversation(**options)
+    # A conversation outgrows any context, and `show` says when its oldest turns were left out.
+    conversation = client.conversation(**Options(truncate=True) | options)
     while (text := _read(interactive=interactive)) is not None:
         match text.strip():
             case "":
@@ -53,6 +59,8 @@ def converse(client: Client, options: Options) -> None:
             case "/reset":
                 conversation.reset()
                 remark("[the conversation is forgotten]")
+            case _ if "\0" in text:
+                raise LlmbusError("the input is not text in UTF-8; convert it, or pass --encoding")
             case _ if interactive:
                 _answer(conversation, text)
             case _:
@@ -69,8 +77,9 @@ def _read(*, interactive: bool) -> str | None:
         while (line := input(". " if interactive else "")).strip() != _FENCE:
             lines.append(line)
         return "\n".join(lines)
-    except UnicodeDecodeError:
-        raise LlmbusError(f"the input is not {sys.stdin.encoding}; save it as that") from None
+    except UnicodeError:
+        problem = f"the input is not text in {sys.stdin.encoding}"
+        raise LlmbusError(f"{problem}; save it as that, or pass --encoding") from None
     except EOFError:
         if interactive:
             print()

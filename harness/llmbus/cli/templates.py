@@ -122,9 +122,8 @@ def _prompters(flags: argparse.Namespace) -> Prompters:
 
 def _describe(info: Mapping[str, Any]) -> None:
     """On standard error, so that the output is the prompt alone."""
-    if "tool_dialect" in info:  # a worker of an earlier release does not say
-        remark(f"reasoning: {' ... '.join(info['reasoning_markers'] or ['none'])}")
-        remark(f"tool dialect: {info['tool_dialect']}, as in {info['tool_call']!r}")
+    remark(f"reasoning: {' ... '.join(info['reasoning_markers'] or ['none'])}")
+    remark(f"tool dialect: {info['tool_dialect']}, as in {info['tool_call']!r}")
 
 
 def _listing(catalog: Catalog) -> str:

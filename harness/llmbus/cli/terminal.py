@@ -4,7 +4,8 @@ import os
 import re
 import sys
 
-from llmbus.client import Reply, Stream
+from llmbus.client import Reply, RequestError, Stream
+from llmbus.protocol.replies import Failure
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _FAINT = "\x1b[2m{}\x1b[0m"
@@ -27,6 +28,14 @@ def write(text: str) -> None:
 
 def remark(text: str) -> None:
     print(harmless(text), file=sys.stderr, flush=True)
+
+
+def explained(error: Failure | RequestError) -> str:
+    """A worker names a request's field as the cure, and here that is a flag."""
+    is_overflow = error.code == "context_overflow"
+    return error.message + " (here that is --truncate)" * (
+        is_overflow and "truncate" in error.message
+    )
 
 
 def _aside(text: str) -> None:
@@ -56,9 +65,14 @@ def show(stream: Stream) -> Reply:
         _aside("\n" if thinking else "")
         if not last.endswith("\n"):
             write("\n")
-    reply = stream.reply
+    comment_on(stream.reply)
+    return stream.reply
+
+
+def comment_on(reply: Reply) -> None:
+    for warning in reply.warnings or ():
+        remark(f"[warning: {warning}]")
     if reply.finish_reason == "length":
         remark("[cut short: raise --max-new-tokens for more]")
     if reply.truncated:
         remark(f"[{reply.truncated} tokens of the input did not fit, and were left out]")
-    return reply

@@ -1,12 +1,14 @@
 """Makes a request of a row."""
 
+import difflib
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, get_args
+from functools import lru_cache
+from typing import Any, Protocol, get_args
 
-from llmbus.client.batch.rows import Row, Rows, plain_name
+from llmbus.client.batch.rows import Row, plain_name
 from llmbus.client.options import Options
 from llmbus.protocol import RequestError
 from llmbus.protocol.requests import RETRIEVAL_FIELDS, ConstraintKind
@@ -21,7 +23,16 @@ _ROW_FIELDS = {  # by op
 }
 _WHOLE_INPUTS = {"messages", "prompt", "history", "input", "documents"}
 # A row's field displaces the options that it could not stand beside.
-_RIVALS = {"max_tokens", "max_new_tokens"}, set(get_args(ConstraintKind))
+_RIVALS = {"max_tokens", "max_new_tokens"}, {*get_args(ConstraintKind), "choices"}
+
+
+class Rows(Protocol):
+    """The rows of a text file or of a sheet."""
+
+    @property
+    def kind(self) -> str: ...
+
+    def __iter__(self) -> Iterator[Row]: ...
 
 
 @dataclass(frozen=True)
@@ -38,6 +49,14 @@ class Asking:
 
     def takes_fields_from(self, rows: Rows) -> bool:
         return self.pattern is None and rows.kind == "jsonl"
+
+    def misspelt(self, row: Row, rows: Rows) -> list[str]:
+        """A row's other keys are data, but one that is nearly a field was likely meant as that."""
+        if not self.takes_fields_from(rows):
+            return []
+        used = set(map(plain_name, self.columns))
+        names = (name for name in row.fields if plain_name(name) not in used)
+        return [warning for name in names if (warning := _near_miss(name[:100], self.op))]
 
     def request(self, row: Row, rows: Rows) -> dict[str, Any]:
         """Raises RequestError."""
@@ -64,6 +83,15 @@ class Asking:
         if self.op:
             return fields | ({"documents": [text]} if self.op == "rerank" else {"input": text})
         return fields | {"messages": [{"role": "user", "content": text}]}
+
+
+@lru_cache(maxsize=1024)
+def _near_miss(name: str, op: str | None) -> str | None:
+    fields = _ROW_FIELDS[op]
+    nearest = difflib.get_close_matches(plain_name(name), fields, n=1, cutoff=0.85)
+    if not nearest or plain_name(name) in fields:
+        return None
+    return f'"{name}" is no field, so it was only copied; did you mean "{fields[nearest[0]]}"?'
 
 
 def _filled(pattern: str, row: Row, values: Mapping[str, Any]) -> str:

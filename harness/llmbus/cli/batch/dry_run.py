@@ -4,8 +4,9 @@ from collections.abc import Mapping
 from contextlib import aclosing
 from typing import Any
 
-from llmbus.cli.batch.answering import Result, answer
+from llmbus.cli.batch.answering import Result
 from llmbus.cli.batch.asking import Asking
+from llmbus.cli.batch.replies import Replies, new_run
 from llmbus.cli.batch.source import Source
 from llmbus.cli.terminal import remark, write
 from llmbus.client import RequestError
@@ -16,20 +17,31 @@ from llmbus.concurrency import in_order
 _SHOWN, _COUNTED = 3, 300  # rows
 
 
-async def dry_run(client: Relay, source: Source, asking: Asking, info: Mapping[str, Any]) -> None:
-    async def measure(row: Row) -> tuple[Row, Result, str]:
+async def dry_run(
+    client: Relay, source: Source, asking: Asking, info: Mapping[str, Any], *, is_queued: bool
+) -> None:
+    replies = Replies(client, new_run() if is_queued else None)
+    try:
+        await _report(replies, source, asking, info)
+    finally:
+        await replies.forget()
+
+
+async def _report(
+    replies: Replies, source: Source, asking: Asking, info: Mapping[str, Any]
+) -> None:
+    async def measure(item: tuple[int, Row]) -> tuple[Row, Result, str]:
+        number, row = item
         try:
             fields = asking.request(row, source.rows)
         except RequestError as error:
             return row, Result.of(error), ""
         # A model that embeds counts tokens only as it reads them.
-        result = await answer(
-            client, fields | {"op": asking.op or "tokenize"}, None, score_choices=False
-        )
+        result = await replies.answer(number, fields | {"op": asking.op or "tokenize"})
         return row, result, result.reply.text or str(fields.get("input") or fields.get("documents"))
 
     step = -(-source.total // _COUNTED)
-    sample = (row for n, row in enumerate(source.rows) if n < _SHOWN or n % step == 0)
+    sample = ((n, row) for n, row in enumerate(source.rows) if n < _SHOWN or n % step == 0)
     counts: list[int] = []
     failed = 0
     async with aclosing(in_order(sample, measure, 16)) as measured:
@@ -41,6 +53,8 @@ async def dry_run(client: Relay, source: Source, asking: Asking, info: Mapping[s
                 continue
             counts.append(reply.usage.prompt_tokens if reply.usage else reply.count or 0)
             if is_shown:
+                for warning in *asking.misspelt(row, source.rows), *(reply.warnings or ()):
+                    remark(f"{source.name}, line {row.line}: warning: {warning}")
                 write(f"--- line {row.line}, {counts[-1]:,} tokens\n{prompt}\n")
     looked_at = len(counts) + failed
     total = f"{round(sum(counts) * source.total / looked_at):,} prompt tokens"

@@ -1,7 +1,6 @@
 """The flags of `llmbus batch`."""
 
 import argparse
-import codecs
 from pathlib import Path
 
 from llmbus.cli import arguments as shared
@@ -14,15 +13,16 @@ SOME_FAILED = 3
 def build_parser() -> argparse.ArgumentParser:
     parser = shared.new_parser(
         "batch",
-        "Answers every row of JSON Lines, CSV or plain lines, in order. After an interruption,\n"
-        f"the same command goes on where it stopped. Exits with {SOME_FAILED} if rows failed.",
+        "Answers every row of JSON Lines, CSV, .xlsx or plain lines, in order. After an\n"
+        "interruption, the same command goes on where it stopped.\n"
+        f"Exits with {SOME_FAILED} if rows failed or were cancelled.",
         "llmbus batch questions.txt -o answers.jsonl",
         'llmbus batch reviews.csv -o labels.csv --prompt "Is this good or bad? {review}" \\',
         "    --choices good bad",
     )
     add = parser.add_argument
     add("input", metavar="IN", help="a file, or - for standard input")
-    text = "a .csv or .tsv file, or else JSON Lines (default: standard output)"
+    text = "an .xlsx, .csv or .tsv file, or else JSON Lines (default: standard output)"
     add("-o", "--output", metavar="OUT", type=Path, help=text)
     text = "the user's text, with {column} for a value of the row (default: {text})"
     add("--prompt", metavar="PATTERN", help=text)
@@ -32,7 +32,8 @@ def build_parser() -> argparse.ArgumentParser:
     add("--query", metavar="PATTERN", help=text)
     text = "of IN (default: by its name, or else its first line)"
     add("--format", choices=("jsonl", "csv", "lines"), help=text)
-    add("--encoding", metavar="NAME", type=_encoding, help="of IN, if it is misread")
+    shared.add_encoding_flag(parser, "IN")
+    add("--sheet", metavar="NAME", help="of a workbook (default: the one that has the columns)")
     text = "rows in the queue at once (default: 128)"
     add("--concurrency", metavar="N", type=shared.whole_number(1, 10_000), default=128, help=text)
 
@@ -52,18 +53,12 @@ def asking_of(parser: argparse.ArgumentParser, flags: argparse.Namespace) -> Ask
     options = shared.request_options(parser, flags)
     if flags.query and flags.op != "rerank":
         parser.error("--query goes with --op rerank")
-    if flags.op and (unused := options.keys() - {"priority", "timeout"}):
+    if flags.op and (unused := options.keys() - {"priority", "timeout", "truncate"}):
         parser.error(f"--op {flags.op} has no use for --{min(unused).replace('_', '-')}")
     if not Asking(flags.prompt).columns:
         parser.error("--prompt names no column; write one as {text}")
+    if flags.output and flags.output.suffix.lower() in (".xls", ".xlsm", ".xlsb", ".ods"):
+        parser.error(f"a workbook is written as .xlsx, not as {flags.output.suffix}")
     if flags.retry_failed and flags.output in (None, Path("-")):
         parser.error("--retry-failed needs the earlier output, as -o OUT")
     return Asking(flags.prompt, flags.op, flags.query, options)
-
-
-def _encoding(name: str) -> str:
-    try:
-        "".encode(name)
-        return codecs.lookup(name).name
-    except LookupError:
-        raise argparse.ArgumentTypeError(f"{name} is unknown; try utf-8 or cp1252") from None

@@ -2,118 +2,119 @@
 
 import hashlib
 import os
-import secrets
 import shutil
 import sys
-from collections.abc import Mapping
-from contextlib import ExitStack
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
-import msgspec
 from filelock import FileLock, Timeout
+from msgspec.structs import replace
 
+from llmbus.cli.batch.layouts import Layout
+from llmbus.cli.batch.resuming import ResumePoint, read_note, write_note
 from llmbus.cli.terminal import harmless
 from llmbus.protocol import LlmbusError
 
-_NOTE_BYTES = 256
-
-
-class ResumePoint(msgspec.Struct):
-    job: str  # a digest of the input and the options
-    run: str  # requests are named after it, so that a later start finds their replies
-    rows: int = 0
-    failed: int = 0
-    cancelled: int = 0
-    bytes: int = 0
-    reasoning: bool = False  # whether a table has that column
-    plugins: bool = False  # likewise, for their results
-    has_all_columns: bool = False  # a table that an earlier release began has only the basic ones
-
-    @classmethod
-    def new(cls, job: str, info: Mapping[str, Any]) -> "ResumePoint":
-        thinks, plugins = bool(info.get("reasoning_markers")), bool(info.get("plugins"))
-        return cls(
-            job, secrets.token_hex(8), reasoning=thinks, plugins=plugins, has_all_columns=True
-        )
-
 
 class Results:
-    """Beside an unfinished file lies OUT.resume, which says how much of the file is whole."""
+    """Rows are appended to a file, beside which a note says how much of it is safely on disk."""
 
     def __init__(
         self,
-        path: Path | None,
+        output: Path | None,
         fresh: ResumePoint,
         cleanup: ExitStack,
         *,
         overwrite: bool,
         redoes: bool,
+        is_workbook: bool,
+        former_digests: Sequence[str] = (),
     ) -> None:
-        """If it `redoes` the file, it writes OUT.resume.new, which takes its place in the end."""
-        self.point = fresh
-        self._replaces = path.resolve() if path and redoes else None
+        """An output that it `redoes`, or a workbook, is made of another file in the end."""
+        self.point = fresh  # replaced whole, so that a signal never finds it half changed
+        self.discarded: ResumePoint | None = None  # the unfinished batch that was overwritten
+        self.path: Path | None = None  # of the rows so far, if the batch can be resumed
+        self.is_reread = False  # it was begun in a guessed encoding, and now has one that is given
+        self._saved: ResumePoint | None = None
         self._file: BinaryIO = sys.stdout.buffer
-        self._note: BinaryIO | None = None
-        if path is None:
+        if output is None:
             return
-        if path.exists() and not path.is_file():  # a pipe or a device
-            self._file = cleanup.enter_context(path.open("wb"))
+        if output.exists() and not output.is_file():  # a pipe or a device
+            if is_workbook:
+                raise LlmbusError(f"a workbook must be a file, and {output} is not")
+            self._file = cleanup.enter_context(output.open("wb"))
             return
 
-        if self._replaces:
-            _lock(path, cleanup)
-            path = self._replaces.with_name(self._replaces.name + ".resume.new")
-            stat = self._replaces.stat()  # what was copied of another OUT must not come back
-            fresh.job = hashlib.sha256(f"{fresh.job} {stat.st_mtime_ns}".encode()).hexdigest()
-        note = path.with_name(path.name + ".resume")
-        self._file = cleanup.enter_context(path.open("ab"))
-        _lock(path, cleanup)
-        if self._replaces:
-            shutil.copymode(self._replaces, path)
-        size = path.stat().st_size
-        if not overwrite and note.exists() and note.stat().st_size:
-            self.point = _resumed(
-                note, fresh.job, size, f"delete {note}" if redoes else "pass --overwrite"
-            )
-        elif size and not (overwrite or redoes):
-            cure = "pass --overwrite, or --retry-failed"
-            raise LlmbusError(f"{path} exists, and no batch is unfinished; {cure}")
+        _lock(output, cleanup)
+        self._output = output.resolve() if redoes or is_workbook else output
+        suffix = ".resume.new" if redoes else ".resume.rows" if is_workbook else ""
+        self.path = _beside(self._output, suffix)
+        self._note = _beside(self.path if redoes else self._output, ".resume")
+        digests = [fresh.digest, *former_digests]
+        if redoes:
+            _lock(self.path, cleanup)
+            # What was copied of another OUT must not come back.
+            written = self._output.stat().st_mtime_ns
+            digests = [hashlib.sha256(f"{d} {written}".encode()).hexdigest() for d in digests]
+            self.point = replace(fresh, digest=digests[0])
+
+        if not _size(self._note):
+            if _size(output) and not (overwrite or redoes):
+                cure = "pass --overwrite, or --retry-failed"
+                raise LlmbusError(f"{output} exists, and no batch is unfinished; {cure}")
+        elif overwrite:
+            with suppress(LlmbusError):
+                self.discarded = read_note(self._note, "")
+        else:
+            way_out = f"delete {self._note}" if redoes else "pass --overwrite"
+            self.point = _resumed(self._note, digests, _size(self.path), way_out)
+        self.is_reread = self.point.digest != digests[0]
+        self._digest = digests[0]
+        self._file = cleanup.enter_context(self.path.open("ab"))
+        if suffix and self._output.exists():
+            shutil.copymode(self._output, self.path)
         self._file.truncate(self.point.bytes)
-        note.touch()
-        self._note = cleanup.enter_context(note.open("r+b", buffering=0))
-        self._save()
 
-    @property
-    def resumable(self) -> bool:
-        return self._note is not None
-
-    def write(self, data: bytes, *, rows: int = 1, failed: bool = False) -> None:
+    def write(self, data: bytes, *, rows: int = 1) -> None:
         self._file.write(harmless(data.decode()).encode() if self._file.isatty() else data)
         self._file.flush()
-        self.point.rows += rows
-        self.point.failed += failed
-        self.point.bytes += len(data)
-        self._save()
+        self.point = replace(
+            self.point, rows=self.point.rows + rows, bytes=self.point.bytes + len(data)
+        )
 
-    def finish(self) -> None:
-        if self._note:
+    def save(self) -> int:
+        """Returns how many rows are now safe from a kill and from a power cut."""
+        point = self.point
+        if self.path and point != self._saved:
             os.fsync(self._file.fileno())
-            self._note.close()  # Windows deletes no open file
-            Path(self._note.name).unlink()
-        if self._replaces:
-            self._file.close()
-            Path(self._file.name).replace(self._replaces)
+            write_note(self._note, replace(point, digest=self._digest))
+            self._saved = point
+        return point.rows
 
-    def _save(self) -> None:
-        if self._note:  # one small write in place, which a kill cannot tear
-            self._note.seek(0)
-            self._note.write(msgspec.json.encode(self.point).ljust(_NOTE_BYTES))
+    def finish(self, layout: Layout) -> None:
+        if not self.path:
+            return
+        self._file.close()  # Windows renames and deletes no open file
+        if self.path != self._output:
+            layout.publish(self.path, self._output)
+        self._note.unlink()
+        if self.path != self._output:
+            self.path.unlink(missing_ok=True)
+
+
+def _beside(path: Path, suffix: str) -> Path:
+    return path.with_name(path.name + suffix)
+
+
+def _size(path: Path) -> int:
+    return path.stat().st_size if path.exists() else 0
 
 
 def _lock(output: Path, cleanup: ExitStack) -> None:
-    real = output.resolve()
-    lock = real.with_name(real.name + ".resume.lock")  # OUT.lock might be the user's own
+    lock = _beside(output.resolve(), ".resume.lock")  # OUT.lock might be the user's own
+    lock.parent.stat()  # the lock would make a folder whose name is mistyped
     try:
         held = FileLock(lock).acquire(timeout=0)
     except Timeout:
@@ -123,13 +124,10 @@ def _lock(output: Path, cleanup: ExitStack) -> None:
         cleanup.callback(lock.unlink, missing_ok=True)
 
 
-def _resumed(note: Path, job: str, size: int, way_out: str) -> ResumePoint:
+def _resumed(note: Path, digests: Sequence[str], size: int, way_out: str) -> ResumePoint:
     cure = f"{way_out} to start again"
-    try:
-        point = msgspec.json.decode(note.read_bytes(), type=ResumePoint)
-    except msgspec.DecodeError:
-        raise LlmbusError(f"{note} is damaged; {cure}") from None
-    if point.job != job:
+    point = read_note(note, cure)
+    if point.digest not in (digests if point.format == 1 else digests[:1]):
         raise LlmbusError(f"{note} is from a batch with other input or options; {cure}")
     if size < point.bytes:
         raise LlmbusError(f"{note} counts more rows than the output still has; {cure}")

@@ -5,55 +5,81 @@ import hashlib
 import shutil
 import sys
 import tempfile
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import BinaryIO
 
-from llmbus.cli.batch.asking import Asking
-from llmbus.cli.batch.layouts import columns_for
-from llmbus.cli.terminal import remark
+from llmbus.cli.batch.asking import Asking, Rows
+from llmbus.cli.batch.columns import columns_for
 from llmbus.client import LlmbusError, RequestError
-from llmbus.client.batch.encodings import guessed
-from llmbus.client.batch.rows import Rows
+from llmbus.client.batch import rows as text_files
 
 _MOST_COLUMNS = 1000  # of the input, and again of the results
+_ZIP = b"PK\x03\x04"
 
 
 class Source:
     def __init__(self, flags: argparse.Namespace, asking: Asking, cleanup: ExitStack) -> None:
         self.name = "the input" if flags.input == "-" else flags.input
         file = _open(flags.input, cleanup)
-        digest = hashlib.file_digest(file, "sha256")  # type: ignore[call-overload]
-        digest.update(repr([flags.prompt, flags.format, flags.encoding, asking.options]).encode())
-        if flags.op:
-            digest.update(repr([flags.op, flags.query]).encode())
-        self.digest: str = digest.hexdigest()  # unfinished batches hold it, so it never changes
-        file.seek(0)
-        self.rows = Rows(file, self.name, asking.columns, flags.format, flags.encoding)
-        if not flags.encoding and (doubt := guessed(self.name, self.rows.encoding)):
-            remark(f"llmbus: {doubt}; if that is wrong, pass --encoding")
+        content = hashlib.file_digest(file, "sha256")  # type: ignore[call-overload]
+
+        def digest(encoding: str | None) -> str:
+            """Unfinished batches hold it, so it never changes."""
+            whole = content.copy()
+            whole.update(repr([flags.prompt, flags.format, encoding, asking.options]).encode())
+            whole.update(repr([flags.op, flags.query]).encode() if flags.op else b"")
+            whole.update(repr(flags.sheet).encode() if flags.sheet else b"")
+            return str(whole.hexdigest())
+
+        self.digest = digest(flags.encoding)
+        self.digest_with_guessed_encoding = digest(None)  # which a note of format 1 may hold
+        self.rows = _rows(file, self.name, asking, flags, cleanup)
         self.total = 0
         self.columns: dict[str, None] = {}
         self.result_columns: dict[str, None] = {}
         self._survey(asking)
+
+    def table_columns(self) -> list[str]:
+        if max(len(self.columns), len(self.result_columns)) > _MOST_COLUMNS:
+            raise LlmbusError(f"the table would have over {_MOST_COLUMNS:,} columns; write .jsonl")
+        return list(self.columns)
 
     def _survey(self, asking: Asking) -> None:
         """A file with no usable row is a mistake."""
         usable, first_problem = False, None
         for row in self.rows:
             self.total += 1
-            if len(self.columns) < _MOST_COLUMNS:
+            if len(self.columns) <= _MOST_COLUMNS:
                 self.columns |= dict.fromkeys(row.fields)
             if usable and not asking.takes_fields_from(self.rows):
                 continue
             try:
                 needed, usable = columns_for(asking.request(row, self.rows)), True
-                if len(self.result_columns) < _MOST_COLUMNS:
-                    self.result_columns |= dict.fromkeys(needed[-_MOST_COLUMNS:])
+                if len(self.result_columns) <= _MOST_COLUMNS:
+                    self.result_columns |= dict.fromkeys(needed)
             except RequestError as error:
                 first_problem = first_problem or f"; line {row.line}: {error}"
         if not usable:
             raise LlmbusError(f"{self.name} has no usable row{first_problem or ''}")
+
+
+def _rows(
+    file: BinaryIO, name: str, asking: Asking, flags: argparse.Namespace, cleanup: ExitStack
+) -> Rows:
+    file.seek(0)
+    is_workbook = file.read(len(_ZIP)) == _ZIP
+    file.seek(0)
+    if not is_workbook:
+        if flags.sheet:
+            raise LlmbusError(f"{name} is no .xlsx workbook; leave out --sheet")
+        return text_files.Rows(file, name, asking.columns, flags.format, flags.encoding)
+    # Their libraries are slow to import.
+    from llmbus.client.batch.sheets import SheetRows
+    from llmbus.client.batch.workbooks import Workbook
+
+    book = cleanup.enter_context(closing(Workbook(file, name)))
+    return SheetRows(book, name, asking.columns, flags.sheet)
 
 
 def _open(name: str, cleanup: ExitStack) -> BinaryIO:

@@ -2,6 +2,7 @@
 
 import codecs
 import io
+import re
 from functools import partial
 from itertools import islice
 from typing import BinaryIO
@@ -10,54 +11,60 @@ import chardet
 
 from llmbus.protocol import LlmbusError
 
-_NOT_TEXT = {
-    b"PK\x03\x04": "a workbook or zip archive; save it as CSV",
-    b"\xd0\xcf\x11\xe0": "an Office document; save it as CSV",
-    b"\x1f\x8b": "compressed; unpack it first",
-    b"PAR1": "a Parquet file; save it as JSON Lines",
-    b"%PDF-": "a PDF; extract its text first",
-}
-# Few enough to tell apart in a short file. The Latin code pages are not, so one stands for all.
-_LIKELY = (
-    *("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"),
-    *("cp1252", "cp1251", "gb18030", "big5hkscs", "cp932", "cp949"),
-)
-_LINE_BYTES, _LINES = 4096, 200
+_SAMPLE_BYTES = 1 << 16
+_MOST_NAMED = 6
+_FOREIGN_WORD = re.compile(r"\w{0,12}[^\x00-\x7f]\S{0,12}")
+
+codecs.register_error("llmbus.mark", lambda error: ("\udcff", getattr(error, "end", 0)))
 
 
 def find_encoding(file: BinaryIO, name: str) -> str:
-    """Reads `file`, and goes back to its start."""
-    head = file.read(_LINE_BYTES)
-    for magic, what in _NOT_TEXT.items():
-        if head.startswith(magic):
-            raise LlmbusError(f"{name} is {what}")
-    is_wide = head.strip(b"\0").count(0) > len(head) // 8
-    sample = head if is_wide else _telling_lines(file)
-    if sample and not is_wide and head[:1].isascii():
-        sample = b"\n" + sample  # so that no later bytes pass for a byte order mark
-    file.seek(0)
-    return chardet.detect(sample, include_encodings=_LIKELY)["encoding"] or "utf-8"
+    """The likeliest. It reads `file`, goes back to its start, and raises if that is not text."""
+    return next(iter(_readings(file, name)))
 
 
-def _telling_lines(file: BinaryIO) -> bytes:
-    """Those that are not ASCII, however late they come. Among sound UTF-8, the rest are damage."""
+def certain_encoding(file: BinaryIO, name: str) -> str:
+    """Only Unicode proves itself. The bytes of one code page are as valid in a dozen others."""
+    readings = _readings(file, name)
+    if is_unicode(likeliest := next(iter(readings))):
+        return likeliest
+    by_excerpt: dict[str, list[str]] = {}
+    for encoding, text in readings.items():
+        excerpt = " ".join(word[0] for word in islice(_FOREIGN_WORD.finditer(text), 3))
+        by_excerpt.setdefault(excerpt, []).append(encoding)
+    # Where several read alike, a Windows code page is the one that a spreadsheet saves.
+    choices = [
+        f"{min(names, key=lambda each: not each.startswith('cp125'))} for {excerpt!r}"
+        for excerpt, names in islice(by_excerpt.items(), _MOST_NAMED)
+    ]
+    cure = f"save it as UTF-8, or pass the --encoding that reads right: {', '.join(choices)}"
+    raise LlmbusError(f"{name} is not UTF-8; {cure}")
+
+
+def _readings(file: BinaryIO, name: str) -> dict[str, str]:
+    """A sample's text in each encoding that it may have, the likeliest first."""
+    head = file.read(_SAMPLE_BYTES)
     file.seek(0)
-    pieces = iter(partial(file.readline, _LINE_BYTES), b"")
-    lines = list(islice((line for line in pieces if not line.isascii()), _LINES))
-    sound = [line for line in lines if line.decode(errors="ignore").encode() == line]
-    return b"".join(sound if 2 * len(sound) >= len(lines) else lines)
+    blocks = iter(partial(file.read, _SAMPLE_BYTES), b"")
+    sample = next((block for block in blocks if not block.isascii()), head)
+    file.seek(0)
+    # A log's colours and an old program's end mark would make a short text look binary.
+    sample = sample.replace(b"\x1b[", b"  ").removesuffix(b"\x1a")
+    # The two that are left out would take ordinary ASCII, such as "~{", for their escapes.
+    found = chardet.detect_all(
+        sample, ignore_threshold=True, compat_names=False, exclude_encodings=("hz", "utf-7")
+    )
+    if not found[0]["encoding"]:
+        raise LlmbusError(f"{name} is not text, but {found[0]['mime_type']}; convert it to text")
+    readings = {e: sample.decode(e, "replace") for each in found if (e := each["encoding"])}
+    is_ascii = readings[found[0]["encoding"]].encode() == sample
+    return {"utf-8": ""} if is_ascii else readings
 
 
 def is_unicode(encoding: str) -> bool:
     return encoding.lower().startswith("utf")
 
 
-def guessed(name: str, encoding: str) -> str | None:
-    """What to tell the user, unless the encoding is beyond doubt."""
-    return None if is_unicode(encoding) else f"{name} is not UTF-8, so it is read as {encoding}"
-
-
 def as_text(file: BinaryIO, encoding: str) -> io.TextIOWrapper:
-    """A byte that is no text becomes a lone surrogate, where the encoding allows that."""
-    is_wide = codecs.lookup(encoding).name.startswith(("utf-16", "utf-32"))
-    return io.TextIOWrapper(file, encoding, "replace" if is_wide else "surrogateescape")
+    """Bytes that are no text become a lone surrogate, by which their row is known."""
+    return io.TextIOWrapper(file, encoding, "llmbus.mark")

@@ -11,6 +11,10 @@ from llmbus.redis.connections import retry_delay
 R = TypeVar("R")
 
 
+def suffix_of(attempt: int) -> str:
+    return f"-{attempt}" if attempt else ""
+
+
 async def retry_overloaded(attempt: Callable[[str], Awaitable[R]]) -> R:
     """Each attempt gets a suffix for its request's id: the old id would find the refusal again.
 
@@ -18,7 +22,7 @@ async def retry_overloaded(attempt: Callable[[str], Awaitable[R]]) -> R:
     """
     for number in count():
         try:
-            return await attempt(f"-{number}" if number else "")
+            return await attempt(suffix_of(number))
         except RequestError as error:
             if error.code != "overloaded":
                 raise

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any, BinaryIO, Literal
 
-from llmbus.client.batch.encodings import as_text, find_encoding
+from llmbus.client.batch.encodings import as_text, certain_encoding
 from llmbus.protocol import LlmbusError
 from llmbus.protocol.requests import MAX_MESSAGE_BYTES as MAX_ROW
 
@@ -21,7 +21,7 @@ _SUFFIXES: dict[str, Format] = {
 }
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"
-_HEADER_LINES = 50  # how far down a header may stand
+HEADER_LINES = 50  # how far down a header may stand
 _TOO_LONG = f"the row is over {MAX_ROW:,} characters"
 # NaN is pandas' "missing". Infinity is no JSON either, and stays a word.
 _JSON = json.JSONDecoder(strict=False, parse_constant=lambda word: None if word == "NaN" else word)
@@ -58,7 +58,7 @@ class Rows:
         self._name = name
         self._columns = columns
         self._one_a_line = one_a_line
-        self.encoding = encoding or find_encoding(file, name)
+        self.encoding = encoding or certain_encoding(file, name)
         self._text = as_text(file, self.encoding)
         try:
             self._text.read(1)
@@ -157,8 +157,7 @@ class Rows:
 
     def _header(self) -> tuple[int, list[str], str]:
         """Its line, its names and the delimiter. Titles and notes may stand above it."""
-        head = list(islice(self._lines(), _HEADER_LINES))
-        wanted = set(map(plain_name, self._columns))
+        head = list(islice(self._lines(), HEADER_LINES))
         candidates = [
             (number, [cell.strip() for cell in cells], delimiter)
             for delimiter in _DELIMITERS
@@ -166,25 +165,34 @@ class Rows:
             if isinstance(cells, list) and "".join(cells).strip()
         ]
         if not candidates:
-            return _HEADER_LINES, [], ","
+            return HEADER_LINES, [], ","
         candidates.sort(key=lambda each: (each[0], -len(each[1])))
         for number, cells, delimiter in candidates:
-            names = [plain_name(cell) for cell in cells]
-            if wanted <= set(names):
-                if twice := [name for name in wanted if names.count(name) > 1]:
-                    problem = f"two columns are named {twice[0]}; rename one"
-                    raise LlmbusError(f"{self._name}, line {number}: {problem}")
+            if is_header(cells, self._columns, f"{self._name}, line {number}"):
                 if len(cells) == 1:  # a lone column needs no quotes around its commas
                     return number, cells, _NO_DELIMITER
                 while not cells[-1]:
                     cells.pop()
                 return number, cells, delimiter
-        widest = max(candidates[: 5 * len(_DELIMITERS)], key=lambda each: len(each[1]))[1]
-        raise LlmbusError(
-            f"{self._name} has no header with {', '.join(self._columns)}; its columns seem to be "
-            f"{', '.join(widest)[:200]}. Name them in --prompt '... {{column}} ...', or pass "
-            "--format lines"
-        )
+        first = [cells for _, cells, _ in candidates[: 5 * len(_DELIMITERS)]]
+        raise LlmbusError(f"{no_header(self._name, self._columns, first)}, or pass --format lines")
+
+
+def is_header(cells: list[str], columns: Collection[str], where: str) -> bool:
+    wanted, names = set(map(plain_name, columns)), list(map(plain_name, cells))
+    if not wanted <= set(names):
+        return False
+    if twice := [name for name in wanted if names.count(name) > 1]:
+        raise LlmbusError(f"{where}: two columns are named {twice[0]}; rename one")
+    return True
+
+
+def no_header(name: str, columns: Collection[str], first_rows: list[list[str]]) -> str:
+    widest: list[str] = max(first_rows, key=len, default=["missing"])
+    return (
+        f"{name} has no header with {', '.join(columns)}; its columns seem to be "
+        f"{', '.join(widest)[:200]}. Name them in --prompt '... {{column}} ...'"
+    )
 
 
 def _records(

@@ -1,0 +1,107 @@
+"""Results as an .xlsx file, in which a text is a text cell whatever it looks like."""
+
+import json
+import math
+import os
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import xlsxwriter
+
+from llmbus.cli.batch.answering import Problem, Result
+from llmbus.cli.batch.columns import Columns
+from llmbus.cli.batch.layouts import Table, Written, as_text, json_line
+from llmbus.client.batch.rows import Row
+from llmbus.client.batch.workbooks import Workbook
+from llmbus.protocol import LlmbusError, Reply
+
+MOST_ROWS = (1 << 20) - 1  # below the header
+MOST_CHARACTERS = 32_767  # in a cell, where one beyond U+FFFF counts twice
+_CURE = "write .csv or .jsonl"
+
+
+class Spreadsheet(Table):
+    """A workbook cannot be appended to, so until the end its rows are lists in JSON Lines."""
+
+    def __init__(self, columns: Columns) -> None:
+        super().__init__(columns)
+        self.header = self._record(self._names)
+
+    def check(self, rows: Iterable[Row], name: str) -> None:
+        if problem := _too_long(["name"] * len(self._names), self._names):
+            raise LlmbusError(f"{name}: a column's {problem}")
+        for count, row in enumerate(rows, 1):
+            if count > MOST_ROWS:
+                raise LlmbusError(f"{name} has more rows than a sheet's {MOST_ROWS:,}; {_CURE}")
+            if problem := _too_long(list(row.fields), list(row.fields.values())):
+                raise LlmbusError(f"{name}, line {row.line}: {problem}")
+
+    def encode(self, row: Row, result: Result) -> Written:
+        own = self._columns.own(result)
+        if problem := _too_long(list(own), list(own.values())):
+            result = Result(Reply(text=""), Problem("too_long", problem))
+        return super().encode(row, result)
+
+    def publish(self, appended: Path, output: Path) -> None:
+        with tempfile.TemporaryDirectory(
+            prefix=f"{output.name}.resume.", dir=output.parent
+        ) as work:
+            with (made := Path(work, "made")).open("wb") as file:
+                options = {"constant_memory": True, "tmpdir": work, "use_zip64": True}
+                try:
+                    with xlsxwriter.Workbook(file, options) as book:
+                        _fill(book, self._records(appended))
+                except xlsxwriter.exceptions.FileCreateError as error:
+                    raise error.args[0] from None  # the OSError that it wraps
+                file.flush()
+                os.fsync(file.fileno())
+            shutil.copymode(appended, made)
+            made.replace(output)
+
+    def _cell(self, value: Any) -> str | float:
+        """A number keeps 15 digits in a spreadsheet, so a longer one, such as an id, is text."""
+        if type(value) is int and abs(value) < 10**15:
+            return value
+        if type(value) is float and math.isfinite(value) and abs(value) < 10**15:
+            return int(value) if value.is_integer() else float(f"{value:.15g}")
+        return as_text(value)
+
+    def _record(self, cells: Sequence[Any]) -> bytes:
+        return json_line(list(map(self._cell, cells)))
+
+    def _records(self, path: Path) -> Iterator[list[Any]]:
+        with path.open("rb") as file:
+            if path.suffix.lower() != ".xlsx":
+                yield from map(json.loads, file)
+                return
+            with closing(Workbook(file, str(path))) as book:
+                if len(book.sheets) != 1:
+                    raise ValueError("it has other sheets, which would be lost")
+                for _, cells in book.rows(book.sheets[0]):
+                    yield ["" if cell.value is None else cell.value for cell in cells]
+
+
+def _fill(book: Any, records: Iterator[list[Any]]) -> None:
+    sheet = book.add_worksheet("results")
+    sheet.freeze_panes(1, 0)
+    text = book.add_format({"num_format": "@"})  # so that it stays text when it is edited
+    for row, cells in enumerate(records):
+        for column, cell in enumerate(cells):
+            if not isinstance(cell, str):
+                sheet.write_number(row, column, cell)
+            elif cell:
+                sheet.write_string(row, column, cell, text)
+
+
+def _too_long(names: Sequence[str], values: Sequence[Any]) -> str | None:
+    for name, value in zip(names, values, strict=True):
+        length = len(as_text(value).encode("utf-16-le", "replace")) // 2
+        if length > MOST_CHARACTERS:
+            return (
+                f"{name} has {length:,} characters, and a cell holds {MOST_CHARACTERS:,}; {_CURE}"
+            )
+    return None
