@@ -53,6 +53,8 @@ services:
       - redis-server
       - --appendonly
       - "yes"
+      - --appendfsync
+      - always
       - --maxmemory-policy
       - noeviction
       - --requirepass
@@ -116,8 +118,6 @@ services:
       LLMBUS_QUEUE: ${EMBED_QUEUE:-embeddings}
       LLMBUS_MODEL: ${EMBED_MODEL:-sentence-transformers/all-MiniLM-L6-v2}
       LLMBUS_BITS: ${EMBED_BITS:-}
-      LLMBUS_REDIS_IN: ${EMBED_QUEUE:-embeddings}:in
-      LLMBUS_REDIS_OUT: ${EMBED_QUEUE:-embeddings}:out
       HF_TOKEN: ${HF_TOKEN:-}
     build:
       context: .

@@ -1,6 +1,7 @@
 """What the bus itself carries: one worker process, on a model that ends every reply at once.
 
     python -m benchmarks.bus
+    python -m benchmarks.bus --appendfsync no-file everysec always --idle 0 --flood 0
 
 The figures include parsing, the template, the model thread, metrics and the log line.
 """
@@ -26,8 +27,9 @@ def cpu_seconds(process):
 
 
 @contextlib.contextmanager
-def serving(*flags):
-    with tempfile.TemporaryDirectory() as folder, RedisServer(folder) as server:
+def serving(*flags, fsync="no-file"):
+    options = () if fsync == "no-file" else ("--appendonly", "yes", "--appendfsync", fsync)
+    with tempfile.TemporaryDirectory() as folder, RedisServer(folder, *options) as server:
         bus = Bus(server.url)
         worker = ProcessWorker(*bus.flags, *flags)
         try:
@@ -43,8 +45,8 @@ def submit_all(bus, count, request):
     return [name.decode() for name in pipeline.execute()]
 
 
-def backlog(count):
-    with serving() as (bus, worker, server):
+def backlog(fsync, count):
+    with serving(fsync=fsync) as (bus, worker, server):
         worker.send_signal(signal.SIGSTOP)
         empty = bus.redis.info("memory")["used_memory"]
         names = submit_all(bus, count, REQUEST)
@@ -65,7 +67,7 @@ def backlog(count):
     )
 
 
-def latency(rounds):
+def latency(fsync, rounds):
     def measure(label, ask):
         times = []
         for _ in range(rounds):
@@ -76,24 +78,24 @@ def latency(rounds):
         middle, tail = statistics.median(times), statistics.quantiles(times, n=100)[-1]
         print(f"round trip, {label}: median {middle:.2f} ms, 99th percentile {tail:.2f} ms")
 
-    with serving() as (bus, _, _):
+    with serving(fsync=fsync) as (bus, _, _):
         measure("the client's two commands alone", lambda: (bus.redis.ping(), bus.redis.ping()))
         measure("queue", lambda: bus.result(bus.submit(REQUEST)))
         measure("channel", lambda: bus.ask(REQUEST))
         measure("channel with an id", lambda: bus.ask(REQUEST | {"id": "a"}))
 
 
-def idle(seconds):
-    with serving() as (_, worker, _):
+def idle(fsync, seconds):
+    with serving(fsync=fsync) as (_, worker, _):
         before = cpu_seconds(worker)
         time.sleep(seconds)
         print(f"idle: {(cpu_seconds(worker) - before) / seconds:.2%} of a core")
 
 
-def flood(count):
+def flood(fsync, count):
     """Five waves at a worker that is full. Its memory should not grow from one to the next."""
     request = {"text": "slow 3000", "max_new_tokens": 15_000, "metadata": "x" * 1000}
-    with serving("--max-batch", 1, "--max-waiting", 100) as (bus, worker, _):
+    with serving("--max-batch", 1, "--max-waiting", 100, fsync=fsync) as (bus, worker, _):
         bus.listen()
         sizes = []
         for _ in range(5):
@@ -113,12 +115,20 @@ def main():
     parser.add_argument("--rounds", type=int, default=500, help="of each round trip")
     parser.add_argument("--idle", type=float, default=20, help="seconds")
     parser.add_argument("--flood", type=int, default=5000, help="requests a wave and transport")
+    parser.add_argument(
+        "--appendfsync", nargs="+", choices=["no-file", "everysec", "always"], default=["no-file"],
+        help="how Redis syncs its append-only file, which lies in $TMPDIR",
+    )  # fmt: skip
     options = parser.parse_args()
-    for count in options.queued:
-        backlog(count)
-    latency(options.rounds)
-    idle(options.idle)
-    flood(options.flood)
+    for fsync in options.appendfsync:
+        print(f"appendfsync {fsync}")
+        for count in options.queued:
+            backlog(fsync, count)
+        latency(fsync, options.rounds)
+        if options.idle:
+            idle(fsync, options.idle)
+        if options.flood:
+            flood(fsync, options.flood)
 
 
 if __name__ == "__main__":

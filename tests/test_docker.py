@@ -86,7 +86,7 @@ def test_the_embedder_has_a_queue_and_a_channel_of_its_own(env):
     assert services(env)["embedder"]["profiles"] == ["embed"]
     assert ours.model == env.get("EMBED_MODEL", "sentence-transformers/all-MiniLM-L6-v2")
     assert (ours.redis_address, ours.redis_password) == (other.redis_address, other.redis_password)
-    assert (ours.queue, ours.redis_in, ours.system) == ("embeddings", "embeddings:in", None)
+    assert (ours.queue, ours.redis_in, ours.system) == ("embeddings", "llmbus:embeddings:in", None)
     assert container("gateway", env)[1]["LLMBUS_QUEUE"].split() == [other.queue, ours.queue]
 
 
@@ -134,6 +134,10 @@ def test_redis_keeps_the_queue_through_a_kill(env, tmp_path):
         server.stop()
         [(kept, _)] = server.start().client(password=password).xrange("requests")
         assert kept == entry
+        # A kill spares what the kernel holds. Only this setting covers a power cut too.
+        assert server.client(password=password).config_get("appendfsync") == {
+            "appendfsync": "always"
+        }
         if password:
             with pytest.raises(redis.AuthenticationError):
                 server.client(retry=None).ping()

@@ -1,13 +1,19 @@
+import re
 import signal
 import subprocess
 import sys
+from pathlib import Path
+from urllib.parse import urlsplit
 
 import psutil
 import pytest
 
+from llmbus import Client
 from llmbus.cli.demo import QUESTION
 from tests.support.commands import at_terminal, llmbus, running
-from tests.support.servers import wait_until
+from tests.support.scripted import counted
+from tests.support.servers import is_listening, wait_until
+from tests.support.workers import Bus
 
 SCRIPTED_DEMO = (
     sys.executable,
@@ -46,6 +52,7 @@ def test_it_leaves_no_process(ending):
         terminal.expect("\n> ")
         children = psutil.Process(terminal.process.pid).children(recursive=True)
         [redis] = [child for child in children if "server" in child.cmdline()[0]]
+        folder = Path(redis.cwd())
         assert {link.laddr.ip for link in redis.net_connections()} == {"127.0.0.1"}
         terminal.type("slow 500\n")
         terminal.expect("0 1 2")
@@ -64,6 +71,21 @@ def test_it_leaves_no_process(ending):
         else:
             terminal.process.send_signal(signal.Signals[ending])
         assert all_gone(children)
+        assert not folder.exists()
+
+
+def test_its_redis_loses_nothing_in_a_kill():
+    with at_terminal(command=SCRIPTED_DEMO) as terminal:
+        url = re.search(r"LLMBUS_REDIS_URL=(\S+)", terminal.expect("\n> "))[1]
+        children = psutil.Process(terminal.process.pid).children()
+        [redis] = [child for child in children if "server" in child.cmdline()[0]]
+        with Client(url) as client:
+            name = client.submit("slow 50")
+            redis.kill()
+            assert all_gone([redis])
+            wait_until(lambda: is_listening(urlsplit(url).port))
+            wait_until(lambda: not Bus(url).redis.info("persistence")["loading"])
+            assert client.result(name).text == counted(50)
 
 
 def test_ctrl_c_while_it_starts():

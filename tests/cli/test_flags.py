@@ -18,6 +18,20 @@ def test_the_originals_defaults():
     assert (own.redis_in, own.redis_out) == ("llmbus:in", "llmbus:out")
 
 
+@pytest.mark.parametrize(
+    ("arguments", "channels"),
+    [
+        (["--queue", "emb"], ("llmbus:emb:in", "llmbus:emb:out")),
+        (["--queue", "emb", "--redis_in", "llmbus:in"], ("llmbus:in", "llmbus:emb:out")),
+        (["--queue", "default"], ("llmbus:in", "llmbus:out")),
+        (["--queue", ""], ("llmbus:in", "llmbus:out")),
+    ],
+)
+def test_each_queue_has_its_own_default_channels(arguments, channels):
+    settings = parse_settings(arguments, {})
+    assert (settings.redis_in, settings.redis_out) == channels
+
+
 @pytest.mark.parametrize("joiner", "-_")
 def test_every_flag_of_the_original_with_either_joiner(joiner):
     line = """--adapter lora model --torch-dtype bf16 --prompt-template moss_sft --bits 4
@@ -59,6 +73,7 @@ def test_variables_set_flags_and_the_command_line_wins():
     ("arguments", "problem"),
     [
         (["model"], "required: --redis_in, --redis_out"),
+        (["model", "--queue", "emb"], "required: --redis_in, --redis_out"),
         (CHANNELS, "required: MODEL"),
         (["m", *CHANNELS, "--bits", "3"], "--bits must be one of 4, 8"),
         (["m", *CHANNELS, "--top-p", "2"], "--top-p must be a number from 0 up to 1"),

@@ -148,6 +148,32 @@ def test_purge_relieves_a_full_redis(tmp_path):
         assert llmbus("dead", "retry", "a", bus=bus).stdout == "retried a\n"
 
 
+def test_purging_replies_spares_the_running_and_works_on_a_full_redis(tmp_path):
+    with RedisServer(tmp_path) as server, serving(bus := Bus(server.url), *LONG):
+        bus.ask_all([{"text": "hi"}] * 1100)
+        next(bus.follow(bus.submit(text="slow 3000", id="running", stream=True)))
+        bus.redis.set(other := "llmbus:{other}:reply:a", "kept")
+        bus.redis.config_set("maxmemory", 1)
+        done = llmbus("purge", "--replies", bus=bus)
+        assert done.stdout == f"queue {bus.queue}: 1,100 replies deleted\n"
+        assert set(bus.redis.keys("*:reply:*")) == {
+            other.encode(),
+            bus.key("reply:running").encode(),
+        }
+        assert bus.stored("running")[0]["seq"] == 0
+
+
+def test_status_shows_adapter_versions_and_durability(bus):
+    description = {"name": "w", "adapter_versions": {"legal": "3f2a (its files are damaged)"}}
+    bus.redis.zadd(bus.key("leases"), {"w": 1 << 50})
+    bus.redis.hset(bus.key("workers"), "w", json.dumps(description))
+    assert [line.strip() for line in llmbus("status", bus=bus).stdout.splitlines()[-2:]] == [
+        "w: adapter legal: 3f2a (its files are damaged)",
+        "Redis's durability: a restart loses everything (no persistence)",
+    ]
+    assert status(bus)["durability"] == "a restart loses everything (no persistence)"
+
+
 def test_dead_letters_are_listed_retried_and_dropped(bus):
     requests = [{"text": "raise é", "id": "a"}, {"text": "raise"}]
     _, unnamed = bury(bus, *requests)
@@ -228,6 +254,7 @@ def test_a_workers_rights_are_enough_for_an_operator(tmp_path):
             add_letter(bus, name, {"id": name, "text": "hi"}, channel)
         for action in (["list"], ["retry", "b", "c"], ["drop", "d"]):
             assert llmbus("dead", *action, *url, bus=bus).returncode == 0
+        assert llmbus("purge", "--replies", *url, bus=bus).stdout.endswith(": 3 replies deleted\n")
         # From Redis 7.2 on, redis-py introduces itself, and does not mind a refusal.
         assert {entry["object"] for entry in bus.redis.acl_log()} <= {"client|setinfo"}
 
@@ -244,6 +271,8 @@ def test_operating_on_a_cluster(tmp_path):
         add_letter(bus, "a", {"id": "a", "text": "hi"})
         assert llmbus("dead", "retry", "a", *url, bus=bus).stdout == "retried a\n"
         assert llmbus("purge", *url, bus=bus).stdout.endswith(": 1 cancelled\n")
+        assert llmbus("purge", "--replies", *url, bus=bus).stdout.endswith(": 1 replies deleted\n")
+        assert "no persistence" in llmbus("status", *url, bus=bus).stdout
 
 
 @pytest.mark.parametrize(
@@ -273,7 +302,7 @@ def test_status_shows_who_serves_what(bus):
         ("chat", "run-b/final"),
     }
     assert len({worker["fingerprint"] for worker in workers}) == 2
-    rows = [line.split()[:4] for line in table.splitlines()[2:]]
+    rows = [line.split()[:4] for line in table.splitlines()[2:4]]
     assert rows == [[w["name"], "chat", f"({w['source']})", w["fingerprint"]] for w in workers]
     assert "The last one served chat (run-" in llmbus("status", bus=bus).stdout
 

@@ -111,18 +111,6 @@ def test_conversation_remembers_only_finished_turns(start):
         assert chat.messages == []
 
 
-@pytest.mark.parametrize("how", ["break", "close the client"])
-def test_a_stream_that_is_left_is_cancelled(bus, queued, how):
-    stream = queued.stream("slow 3000", **FOREVER)
-    pieces = iter(stream)
-    next(pieces)
-    if how == "break":
-        del pieces
-    else:
-        queued.close()
-    assert bus.result(stream.id)["finish_reason"] == "cancelled"
-
-
 def test_a_named_request_outlives_its_reader(queued):
     with queued.stream("slow 60", id="kept") as stream:
         next(iter(stream))

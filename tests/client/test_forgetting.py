@@ -2,9 +2,14 @@
 
 import asyncio
 
+import pytest
+
+from llmbus import AsyncClient, Client, RequestError
 from llmbus.client.relay import Relay
+from tests.support import relay as network
 from tests.support.scripted import scripted
-from tests.support.servers import wait_until
+from tests.support.servers import RedisServer, wait_until
+from tests.support.workers import Bus, thread_worker
 
 FOREVER = {"text": "slow 3000", "max_new_tokens": 15_000}
 
@@ -55,3 +60,99 @@ def test_forgetting_ends_what_runs_and_waits_after_the_caller_has_gone(start):
     assert bus.result(bus.submit(id="runs", text="say anew"))["text"] == "anew"
     assert traces(bus) == [bus.key("reply:runs").encode()]
     assert len(load.backend.jobs) == 2
+
+
+def test_a_client_leaves_only_the_replies_that_somebody_can_collect(start):
+    bus = start()
+    with Client(bus.url, queue=bus.queue) as client:
+        client.ask("hi"), client.info(), client.tokenize("hi"), list(client.stream("count 9"))
+        assert len(list(client.map(map(str, range(300))))) == 300
+        with pytest.raises(RequestError):
+            client.embed("a language model refuses this")
+        client.ask("hi", id="named")
+        client.result(submitted := client.submit("hi"))
+    assert set(traces(bus)) == {bus.key(f"reply:{each}").encode() for each in ("named", submitted)}
+    assert entries_added(bus) == 307  # so no cancel was sent
+
+
+@pytest.mark.parametrize("how", ["break", "close the client", "timeout"])
+def test_a_request_that_is_given_up_is_stopped_and_leaves_nothing(start, caplog, how):
+    caplog.set_level("INFO")
+    bus = start("--max-new-tokens", 15_000)
+    with Client(bus.url, queue=bus.queue) as client:
+        pieces = iter(client.stream("slow 3000", timeout=0.2 if how == "timeout" else None))
+        if how == "timeout":
+            with pytest.raises(RequestError):
+                list(pieces)
+        else:
+            next(pieces)
+            client.close() if how == "close the client" else pieces.close()
+        wait_until(lambda: not traces(bus))
+    [line] = wait_until(lambda: [each for each in caplog.records if each.msg == "request"])
+    assert how == "timeout" or line.facts["outcome"] == "cancelled"
+
+
+@pytest.mark.filterwarnings("ignore::ResourceWarning")
+def test_an_async_client_that_is_never_closed_leaves_nothing(start):
+    bus = start()
+    assert asyncio.run(AsyncClient(bus.url, queue=bus.queue).ask("hi")).text == "hi"
+    assert traces(bus) == []
+
+
+def test_a_repeat_that_no_worker_has_read_yet_does_not_run_again(server):
+    bus, load, request = Bus(server.url), scripted(), {"id": "a", "text": "say one"}
+    with thread_worker(bus.url, *bus.flags, load=load):
+        relayed(bus, lambda relay: relay.answer(request))
+
+    async def resume(relay):
+        assert (await relay.answer(request)).text == "one"
+        await relay.forget("a")
+
+    relayed(bus, resume)
+    assert bus.stored("a") == []
+    with thread_worker(bus.url, *bus.flags, load=load):
+        wait_until(lambda: not traces(bus))
+    assert len(load.backend.jobs) == 1
+
+
+def test_a_request_that_was_sent_again_after_a_broken_link_runs_once(server, start):
+    load = scripted()
+    bus = start(load=load)
+    with network.Relay(server.port) as link, Client(link.url, queue=bus.queue) as client:
+        link.cut_answer_to = b"XADD"
+        assert (client.ask("say once").text, link.cuts) == ("once", 1)
+        wait_until(lambda: entries_added(bus) == 3 and not traces(bus))
+    assert len(load.backend.jobs) == 1
+
+
+def test_a_worker_that_missed_the_receipt_does_not_run_a_deleted_reply_again(server, start):
+    load = scripted()
+    with network.Relay(server.port) as link:
+        with (
+            thread_worker(server.url, "--redis-url", link.url, load=load) as bus,
+            Client(bus.url, queue=bus.queue) as client,
+        ):
+            link.cut_answer_to = b'"outcome":"finished"'
+            assert client.ask("say once").text == "once"
+            assert client.ask("say next").text == "next"
+        assert (link.cuts, len(load.backend.jobs), traces(bus)) == (1, 2, [])
+
+
+def test_forgetting_overtakes_a_request_that_a_dead_worker_had_read(server, start):
+    bus, load = Bus(server.url), scripted()
+    bus.submit(id="a", text="hi")
+    bus.redis.xgroup_create(bus.key("requests"), "workers", 0)
+    bus.redis.xreadgroup("workers", "dead", {bus.key("requests"): ">"})
+    relayed(bus, lambda relay: relay.forget("a"))
+    start(*bus.flags, "--lease", 0.5, load=load)
+    wait_until(lambda: not bus.leftovers())
+    assert (bus.stored("a"), load.backend.jobs) == ([], [])
+
+
+def test_an_acl_that_denies_deleting_costs_one_log_line(tmp_path, caplog):
+    with RedisServer(tmp_path) as server, thread_worker(server.url, load=scripted()) as bus:
+        bus.redis.execute_command("ACL SETUSER old on >pw ~* +@all -del")
+        with Client(server.url.replace("//", "//old:pw@"), queue=bus.queue) as client:
+            assert [client.ask(text).text for text in "abc"] == ["a", "b", "c"]
+        assert len(traces(bus)) == 3
+    assert caplog.text.count("does not let this user delete replies") == 1

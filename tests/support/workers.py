@@ -49,6 +49,10 @@ class Bus:
     def pending(self):
         return self.redis.xpending(self.key("requests"), "workers")["pending"]
 
+    def workers(self):
+        """Each one's description, as of its last heartbeat."""
+        return [json.loads(each) for each in self.redis.hvals(self.key("workers"))]
+
     def leftovers(self):
         """What the queue still holds of any request, besides its reply."""
         kinds = ("job:*", "journal:*", "id:*", "channel-reply:*", "active", "waiting", "deadlines")

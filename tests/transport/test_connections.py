@@ -102,6 +102,12 @@ def documented_users(server, *more_rules, lacking=""):
     return urls
 
 
+def denied(bus):
+    """Neither redis-py's introduction nor the look at `appendfsync` minds a refusal."""
+    commands = {entry["object"].partition("|")[0] for entry in bus.redis.acl_log()}
+    return commands - {"client", "config"}
+
+
 def default_bus(url):
     bus = Bus(url)
     bus.queue, bus.channel_in, bus.channel_out = "default", "llmbus:in", "llmbus:out"
@@ -123,6 +129,8 @@ def test_the_documented_acl_is_enough_for_workers_and_clients(own_server, spawn)
         client.cancel(name := client.submit("slow 3000", max_new_tokens=15_000))
         assert client.result(name).finish_reason == "cancelled"
         assert len(client.status().workers) == 1
+        asked = client.ask("hi")
+    assert bus.stored(asked.id) == []
     with Client(users["llmbus-client"], channels=("llmbus:in", "llmbus:out")) as client:
         assert client.ask("hi").text == "hi"
     worker.process.terminate()
@@ -132,8 +140,7 @@ def test_the_documented_acl_is_enough_for_workers_and_clients(own_server, spawn)
     assert bus.ask(text="hi")["text"] == "hi"
     alone.process.terminate()
     assert alone.process.wait() == 0
-    denied = {entry["object"].partition("|")[0] for entry in bus.redis.acl_log()}
-    assert denied <= {"client"}  # redis-py introduces itself, and does not mind a refusal
+    assert denied(bus) == set()
 
     weak = spawn(bus, "--redis-url", users["llmbus-client"], wait=False)
     assert_refused(weak, "docs/deployment.md has the ACL")
@@ -154,7 +161,7 @@ def test_the_documented_acl_is_enough_for_a_gateway(own_server, spawn):
             len(web.results(client, batch.output_file_id)) == len(client.batches.list().data) == 1
         )
         client.files.delete(batch.input_file_id)
-    assert {entry["object"].partition("|")[0] for entry in bus.redis.acl_log()} <= {"client"}
+    assert denied(bus) == set()
     with gateway("--redis-url", users["llmbus-client"]) as address, web.connect(address) as client:
         answer = client.responses.create(input="say hi")
         assert (answer.output_text, answer.store) == ("hi", False)

@@ -4,13 +4,15 @@ import json
 
 import pytest
 
+from llmbus.settings import Settings
+from llmbus.worker.identity import identity
 from tests.support import successor
 from tests.support.scripted import counted
 from tests.support.servers import wait_until
 from tests.support.successor import lettered
 from tests.support.workers import checked, is_final
 
-NEW = {"command": successor.COMMAND}
+NEW = {"command": (*successor.COMMAND, "--served-model-name", identity(Settings()))}
 LONG_LEASE = ("--lease", 3600)
 
 

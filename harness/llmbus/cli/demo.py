@@ -12,6 +12,7 @@ import termios
 import threading
 import time
 from collections.abc import Sequence
+from pathlib import Path
 
 from llmbus.cli import arguments as shared
 from llmbus.cli.chat import converse
@@ -49,36 +50,37 @@ def main(arguments: Sequence[str], *, worker_command: Sequence[str] = _WORKER) -
 
     queue = settings.queue or DEFAULT_QUEUE
     with Children() as children:
-        url, redis = _start_redis(children, program)
+        redis = _Redis(children, Path(program).absolute())
         remark(f"Starting {settings.model}. A model from the hub is downloaded the first time.")
         log = _Log()
         worker = children.start(
             [*worker_command, "--queue", queue, *arguments],
-            env=os.environ | {"LLMBUS_REDIS_URL": url},  # not an argument: it has the password
+            env=os.environ | {"LLMBUS_REDIS_URL": redis.url},  # no argument: it has the password
             stdin=subprocess.DEVNULL,
             stdout=log.sink,
             stderr=log.sink,
         )
         log.start()
-        with Client(url, queue=queue) as client:
-            if not _wait_until_ready(client, redis, worker):
+        with Client(redis.url, queue=queue) as client:
+            if not _wait_until_ready(client, redis.process, worker):
                 log.finish()  # which has said why
                 return 1
             log.shown = False
-            _talk(client, url, worker, log)
+            _talk(client, redis, worker, log)
     return 0
 
 
-def _talk(client: Client, url: str, worker: subprocess.Popen[bytes], log: "_Log") -> None:
-    def check_worker(*_: object) -> None:
+def _talk(client: Client, redis: "_Redis", worker: subprocess.Popen[bytes], log: "_Log") -> None:
+    def check_children(*_: object) -> None:
+        redis.restart_if_killed()
         if worker.poll() is not None:
             log.finish()
             sys.exit(f"\n{log.tail.decode(errors='replace')}llmbus: the worker has stopped")
 
-    signal.signal(signal.SIGCHLD, check_worker)
+    signal.signal(signal.SIGCHLD, check_children)
     try:
         if sys.stdin is not None and sys.stdin.isatty() and sys.stdout.isatty():
-            remark(f"\nOther clients can join with: export LLMBUS_REDIS_URL={url}")
+            remark(f"\nOther clients can join with: export LLMBUS_REDIS_URL={redis.url}")
             converse(client, {})
         else:
             write(f"> {QUESTION}\n")
@@ -87,20 +89,38 @@ def _talk(client: Client, url: str, worker: subprocess.Popen[bytes], log: "_Log"
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
 
 
-def _start_redis(children: Children, program: str) -> tuple[str, subprocess.Popen[bytes]]:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    password = secrets.token_hex(12)
-    configuration = [
-        f"bind 127.0.0.1\nport {port}\nrequirepass {password}\nloglevel warning",
-        f'save ""\ndbfilename llmbus-demo-{port}.rdb',  # so that no dump.rdb here is loaded
-    ]
-    redis = children.start([program, "-"], stdin=subprocess.PIPE, stdout=subprocess.DEVNULL)
-    assert redis.stdin is not None
-    with contextlib.suppress(BrokenPipeError), redis.stdin:
-        redis.stdin.write("\n".join([*configuration, ""]).encode())
-    return f"redis://default:{password}@127.0.0.1:{port}", redis
+class _Redis:
+    """It writes all to disk before it answers, so it can be killed and go on where it was."""
+
+    def __init__(self, children: Children, program: Path) -> None:
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            port = probe.getsockname()[1]
+        password = secrets.token_hex(12)
+        self.url = f"redis://default:{password}@127.0.0.1:{port}"
+        self._children = children
+        self._program = program
+        self._configuration = (
+            f"bind 127.0.0.1\nport {port}\nrequirepass {password}\nloglevel warning\n"
+            'save ""\nappendonly yes\nappendfsync always\n'
+        )
+        self.process = self._start()
+
+    def restart_if_killed(self) -> None:
+        if self.process.poll() == -signal.SIGKILL:
+            self.process = self._start()
+
+    def _start(self) -> subprocess.Popen[bytes]:
+        process = self._children.start(
+            [str(self._program), "-"],
+            cwd=self._children.folder,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+        )
+        assert process.stdin is not None
+        with contextlib.suppress(BrokenPipeError), process.stdin:
+            process.stdin.write(self._configuration.encode())
+        return process
 
 
 def _wait_until_ready(

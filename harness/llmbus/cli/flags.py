@@ -14,11 +14,12 @@ from msgspec import inspect
 
 from llmbus.protocol.requests import check_variables
 from llmbus.protocol.values import check
-from llmbus.settings import GROUPS, REDIS, Bytes, Settings, parse_size
+from llmbus.settings import DEFAULT_QUEUE, GROUPS, REDIS, Bytes, Settings, parse_size
 
 _TYPES = typing.get_type_hints(Settings, include_extras=True)
 _ORIGINAL_DEFAULTS = {"prompt_template": "raw", "queue": None, "redis_in": None, "redis_out": None}
 _ORIGINAL_DEFAULTS |= {"reasoning": "inline", "generation_config": "flags"}
+_CHANNELS = {"redis_in": "llmbus:{}:in", "redis_out": "llmbus:{}:out"}  # of a queue with a name
 _RDH_HELP = {
     "redis_host": "the server",
     "redis_port": "its port",
@@ -62,8 +63,10 @@ def build_parser(*, as_original: bool = False) -> argparse.ArgumentParser:
         groups[group].add_argument(flag, default=default, help=text, **options)
 
     for action in rdh.create_parser("", prefix="redis_")._actions[1:]:
-        default = defaults.get(action.dest, action.default)
-        add(REDIS, action.dest, default, _RDH_HELP[action.dest], metavar=action.metavar)
+        default, text = defaults.get(action.dest, action.default), _RDH_HELP[action.dest]
+        if action.dest in _CHANNELS and not as_original:
+            text += f"; {_CHANNELS[action.dest].format('QUEUE')} on any queue but {DEFAULT_QUEUE}"
+        add(REDIS, action.dest, default, text, metavar=action.metavar)
     for field in fields:
         about = field.metadata
         options = _argparse_options(field.name, about["metavar"])
@@ -92,6 +95,9 @@ def parse_settings(
                 value = _from_environment(name, environment)
             values[name] = default if value is None else _convert(name, value)
             present |= set() if value is None else {name}
+        if values["queue"] not in (None, "", DEFAULT_QUEUE) and not as_original:
+            for name in _CHANNELS.keys() - present:
+                values[name] = _CHANNELS[name].format(values["queue"])
         return _settings(values | {"given": frozenset(present)})
     except ValueError as error:
         parser.error(str(error))

@@ -1,4 +1,4 @@
-"""`llmbus purge`: ends a queue's requests as cancelled."""
+"""`llmbus purge`: ends a queue's requests as cancelled, or deletes its finished replies."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,10 +6,10 @@ from typing import Any
 from llmbus.cli import arguments as shared
 from llmbus.cli.operating import on_queue
 from llmbus.cli.terminal import write
-from llmbus.client.status import read_status
+from llmbus.client.status import read_counts
 from llmbus.redis.keys import Keys
 from llmbus.settings import RedisSettings
-from llmbus.transport.purging import purge
+from llmbus.transport.purging import purge, purge_replies
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -18,8 +18,15 @@ def main(arguments: Sequence[str]) -> int:
         "Ends every waiting request as cancelled, so that its reader is told. It needs no worker.",
         "llmbus purge --queue summaries",
         "llmbus purge --all",
+        "llmbus purge --replies",
     )
-    parser.add_argument("--all", action="store_true", help="end the running requests too")
+    scope = parser.add_mutually_exclusive_group()
+    scope.add_argument("--all", action="store_true", help="end the running requests too")
+    scope.add_argument(
+        "--replies", action="store_true",
+        help="end nothing, but delete every finished reply, read or not; a gateway's stored "
+        "responses lose theirs too",
+    )  # fmt: skip
     shared.add_flag(
         parser, "reply_ttl", metavar="SECONDS", type=shared.whole_number(1, 10**9),
         default=RedisSettings.reply_ttl,
@@ -29,12 +36,14 @@ def main(arguments: Sequence[str]) -> int:
     flags = parser.parse_args(arguments)
 
     async def run(redis: Any, keys: Keys) -> str:
-        ended, status = 0, await read_status(redis, keys)
+        if flags.replies:
+            return f"queue {keys.queue}: {await purge_replies(redis, keys):,} replies deleted\n"
+        ended, status = 0, await read_counts(redis, keys)
         if status.waiting or status.running:  # or a mistyped name would create a queue
             # With no live worker, what the last one had in hand is waiting too.
             everything = flags.all or not status.workers
             ended = await purge(redis, keys, flags.reply_ttl, running=everything)
-        running = 0 if flags.all else (await read_status(redis, keys)).running
+        running = 0 if flags.all else (await read_counts(redis, keys)).running
         rest = f", {running:,} still running (--all ends those too)" if running else ""
         return f"queue {keys.queue}: {ended:,} cancelled{rest}\n"
 

@@ -11,9 +11,11 @@ from rich.table import Table
 from rich.text import Text
 
 from llmbus.cli import arguments as shared
+from llmbus.cli.operating import on_queue
 from llmbus.cli.terminal import harmless, remark, write
 from llmbus.client import BusError, Client, Status
 from llmbus.client.status import WorkerStatus
+from llmbus.redis.safety import durability
 
 _WATCH_SECONDS = 1
 _NO_WORKER = 3
@@ -34,17 +36,22 @@ def main(arguments: Sequence[str]) -> int:
 
     def print_once(status: Status) -> None:
         if flags.json:
-            write(msgspec.json.encode(status).decode() + "\n")
+            fields = msgspec.to_builtins(status) | {"durability": durable}
+            write(msgspec.json.encode(fields).decode() + "\n")
         else:
-            console.print(_render(status))
+            console.print(render(status))
+
+    def render(status: Status) -> RenderableType:
+        return Group(_render(status), _plain(f"Redis's durability: {durable}"))
 
     with shared.open_client(flags) as client:
         status = client.status()
+        durable = on_queue(flags, lambda redis, _: durability(redis))
         if flags.watch and console.is_terminal and not flags.json:
-            with Live(_render(status), console=console, auto_refresh=False) as live:
+            with Live(render(status), console=console, auto_refresh=False) as live:
                 while True:
                     later = _next(client)
-                    live.update(_plain(later) if isinstance(later, str) else _render(later))
+                    live.update(_plain(later) if isinstance(later, str) else render(later))
                     live.refresh()
         print_once(status)
         while flags.watch:
@@ -91,4 +98,9 @@ def _render(status: Status) -> RenderableType:
         cells += [", ".join(worker.adapters), load]
         cells += [f"{worker.served:,}", "holds" if worker.holds_channel else ""]
         table.add_row(*map(_plain, cells))
-    return Group(_plain(summary), table)
+    versions = [
+        _plain(f"{worker.name}: adapter {name}: {version}")
+        for worker in status.workers
+        for name, version in worker.adapter_versions.items()
+    ]
+    return Group(_plain(summary), table, *versions)

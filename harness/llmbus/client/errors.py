@@ -37,7 +37,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 def bus_error(url: str, error: BaseException) -> BusError:
     if is_out_of_memory(error):
-        cure = "raise maxmemory, shorten the workers' --reply-ttl, or run `llmbus purge`"
+        cure = "raise maxmemory, or free some with `llmbus purge --replies` or `llmbus purge`"
         return BusError(f"Redis at {without_secrets(url)} is out of memory; {cure}")
     unreachable = f"Redis does not answer at {without_secrets(url)}; start it, or check the URL"
     return BusError(refusal(error) or unreachable)

@@ -13,7 +13,7 @@ from llmbus.client.forgetting import Forgetter
 from llmbus.client.multiplexing import Entries, Reader, Writer
 from llmbus.client.options import Outgoing
 from llmbus.client.records import Records
-from llmbus.client.status import Status, read_oldest_waiting, read_status
+from llmbus.client.status import Status, read_counts, read_oldest_waiting, read_status
 from llmbus.client.wire import Event as Event
 from llmbus.client.wire import cancellation, decode
 from llmbus.protocol import Chunk, LlmbusError, Reply, RequestError
@@ -92,7 +92,8 @@ class QueueLink:
         if time.monotonic() < self._trusted_until:
             return
         if self._look is None or self._look.done():  # a burst of requests shares one look
-            self._look = asyncio.create_task(self.status())
+            look = promptly(self._url, lambda: read_counts(self._redis, self._keys))
+            self._look = asyncio.create_task(look)
         if (await asyncio.shield(self._look)).workers:
             self._trusted_until = time.monotonic() + _TRUSTED_SECONDS
         elif needs_worker:

@@ -7,12 +7,13 @@ import msgspec
 from msgspec import Struct, field
 from redis.exceptions import NoPermissionError, ResponseError
 
-from llmbus.protocol import read_request
+from llmbus.redis.backlog import read_backlog
 from llmbus.redis.connections import server_time
 from llmbus.redis.keys import GROUP, Keys
 
 _MOST_RUNNING = 100_000
 _PAGE = 16  # entries, which come with their bodies
+_SIFTED_BYTES = 4 << 20  # of a backlog with no worker; what lies behind that counts as waiting
 
 
 class WorkerStatus(Struct, kw_only=True):
@@ -27,6 +28,8 @@ class WorkerStatus(Struct, kw_only=True):
     plugins: list[str] = []
     reasoning_markers: list[str] | None = None
     adapters: list[str] = []
+    adapter_versions: dict[str, str] = {}
+    vector_space: str | None = None
     limits: dict[str, Any] = {}
     running: int = 0
     served: int = 0
@@ -43,6 +46,19 @@ class Status(Struct, kw_only=True):
 
 
 async def read_status(redis: Any, keys: Keys) -> Status:
+    status = await read_counts(redis, keys)
+    if not status.workers:
+        if status.waiting:
+            spent = (await read_backlog(redis, keys, _SIFTED_BYTES)).spent
+            status.waiting = max(0, status.waiting - spent)
+        with contextlib.suppress(NoPermissionError):  # an ACL need not allow this key
+            if last := (await redis.hgetall(keys.model)).get(b"description"):
+                status.last_worker = msgspec.json.decode(last, type=WorkerStatus)
+    return status
+
+
+async def read_counts(redis: Any, keys: Keys) -> Status:
+    """It is cheap, since it reads no entry: one that was cancelled still counts as waiting."""
     now = await server_time(redis)
     pipeline = redis.pipeline(transaction=False)
     pipeline.zrange(keys.leases, 0, -1, withscores=True)
@@ -63,25 +79,15 @@ async def read_status(redis: Any, keys: Keys) -> Status:
     # What a killed worker had in hand stays pending, but only waits for the next one.
     running = pending["pending"] if workers and not isinstance(pending, ResponseError) else 0
     waiting = max(0, unfinished - running)
-    status = Status(queue=keys.queue, workers=workers, waiting=waiting, running=running, dead=dead)
-    if not workers:
-        status.waiting -= await _cancels(redis, keys) if 0 < waiting <= _PAGE else 0
-        with contextlib.suppress(NoPermissionError):  # an ACL need not allow this key
-            if last := (await redis.hgetall(keys.model)).get(b"description"):
-                status.last_worker = msgspec.json.decode(last, type=WorkerStatus)
-    return status
-
-
-async def _cancels(redis: Any, keys: Keys) -> int:
-    """A live worker takes those at once. They matter only in a backlog of a few."""
-    found = await redis.xread({keys.requests: b"0"}, _PAGE)
-    messages = (fields.get(b"json", b"") for _, entries in found for _, fields in entries)
-    return sum(read_request(data).request.op == "cancel" for data in messages if len(data) < 1024)
+    return Status(queue=keys.queue, workers=workers, waiting=waiting, running=running, dead=dead)
 
 
 async def read_oldest_waiting(redis: Any, keys: Keys) -> float:
     """The age of the stream's first entry that is in no live worker's hands."""
-    running, place = await _running_entries(redis, keys), b"0"
+    status, place = await read_status(redis, keys), b"0"
+    if not status.waiting:
+        return 0.0
+    running = await _running_entries(redis, keys) if status.running else set()
     while found := await redis.xread({keys.requests: place}, _PAGE if running else 1):
         for place, _ in found[0][1]:
             if place not in running:
@@ -90,8 +96,6 @@ async def read_oldest_waiting(redis: Any, keys: Keys) -> float:
 
 
 async def _running_entries(redis: Any, keys: Keys) -> set[bytes]:
-    if not (await read_status(redis, keys)).running:
-        return set()
     try:
         pending = await redis.xpending_range(keys.requests, GROUP, "-", "+", _MOST_RUNNING)
     except ResponseError as error:

@@ -25,6 +25,13 @@ _INTERNAL = {
     "relayed": "channel-reply:",  # stream: events of a request that came by pub/sub
     "channel": "channel:",  # string: the worker elected to serve this channel pattern
 }
+ANY_MARKER = f"{PREFIX}*}}:{_INTERNAL['channel']}*"  # a pattern for the markers of every queue
+
+
+def read_marker(channel: str) -> tuple[str, str]:
+    """The queue and the pattern that a marker channel names."""
+    queue, _, pattern = channel.removeprefix(PREFIX).partition("}:" + _INTERNAL["channel"])
+    return queue, pattern
 
 
 @dataclass(frozen=True)
@@ -65,6 +72,9 @@ class Keys:
 
     def reply(self, request_id: str | int) -> str:
         return self._key(f"reply:{request_id}")
+
+    def job(self, entry: str) -> str:
+        return self._key(_INTERNAL["job"] + entry)
 
     def response(self, response_id: str) -> str:
         """A string: the request of a response that a gateway has stored."""

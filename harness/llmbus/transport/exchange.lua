@@ -105,14 +105,36 @@ local function remove(entry, job)
   end
 end
 
--- Returns the model that the queue serves, or its format, if this worker does not fit it.
+local function is_subscribed(worker)
+  return redis.call('PUBSUB', 'NUMSUB', K.worker .. worker)[2] > 0
+end
+
+-- The live workers that this one has yet to vet (admission.py), unless it is live itself.
+local function unvetted(vetting)
+  local live, peers = as_table(redis.call('ZRANGEBYSCORE', K.leases, now, '+inf', 'WITHSCORES')), {}
+  if live[me] then return peers end
+  for worker, lease in pairs(live) do
+    if vetting.dead[worker] == lease then
+      redis.call('ZADD', K.leases, 0, worker) -- if it does wake, it has to join anew
+    elseif not vetting.fitting[worker] then
+      local description = redis.call('HGET', K.workers, worker) or '{}'
+      local is_taking = (redis.call('HGET', K.worker .. worker, 'fingerprint') or '') ~= ''
+      table.insert(peers, { worker, lease, description, is_taking, is_subscribed(worker) })
+    end
+  end
+  return peers
+end
+
+-- Returns what stands in this worker's way, if anything does.
 local function join(beat)
   local meta = redis.call('HMGET', K.meta, 'model', 'format')
-  if meta[2] and tonumber(meta[2]) > call.format then return 'data of format ' .. meta[2] end
+  if meta[2] and tonumber(meta[2]) > call.format then return { 'format', meta[2] } end
   if not beat then return end
+  local peers = unvetted(beat.vetting)
+  if #peers > 0 then return { 'peers', peers } end
   if meta[1] and meta[1] ~= beat.model then
-    local staffed = redis.call('ZCOUNT', K.leases, now, '+inf') > 0
-    if staffed or redis.call('XLEN', K.requests) > 0 then return meta[1] end
+    local unseen = redis.call('XRANGE', K.requests, '(' .. beat.vetting.spent_until, '+', 'COUNT', 1)
+    if #unseen > 0 then return { 'backlog', meta[1] } end
   end
   redis.call('HSET', K.meta, 'model', beat.model, 'format', call.format)
   if redis.call('ZADD', K.leases, now + limits.lease, me) == 1 and call.taking then signal('joined') end
@@ -141,10 +163,6 @@ local function forget(worker)
   redis.call('XGROUP', 'DELCONSUMER', K.requests, group, worker)
   redis.call('ZREM', K.leases, worker)
   redis.call('HDEL', K.workers, worker)
-end
-
-local function is_subscribed(worker)
-  return redis.call('PUBSUB', 'NUMSUB', K.worker .. worker)[2] > 0
 end
 
 -- Whether everyone who hears the channel's markers is known not to serve it.
@@ -272,7 +290,8 @@ local function add(addition, data)
   end
 end
 
-local oldest_unfiled -- the first entry that another call has yet to file, or false
+-- Whether an earlier request may be with a worker that has read it but not filed it yet.
+local oldest_unfiled -- it is looked for once in a call, and is false if there is none
 local function may_have_overtaken(entry)
   if oldest_unfiled == nil then
     local in_this_call = {}
@@ -293,9 +312,6 @@ end
 
 -- Leaves no trace of an id. A worker that runs it finds it missing at its next call, and stops.
 local function erase(id, entry)
-  if may_have_overtaken(entry) then
-    redis.call('SET', K.cancel .. id, sortable(entry) .. ERASED, 'PX', NOTICE_MS)
-  end
   local reply = K.reply .. id
   local target = redis.call('HGET', K.active, reply)
   local job = target and job_of(target) or {}
@@ -312,9 +328,11 @@ end
 
 local function cancel(id, entry)
   local flat = (redis.call('XRANGE', K.requests, entry, entry)[1] or {})[2]
-  if as_table(flat or {}).forget then return erase(id, entry) end
-  -- The request may be with a worker that has read it but not filed it yet.
-  redis.call('SET', K.cancel .. id, sortable(entry), 'PX', NOTICE_MS)
+  local erases = as_table(flat or {}).forget
+  if may_have_overtaken(entry) then
+    redis.call('SET', K.cancel .. id, sortable(entry) .. (erases and ERASED or ''), 'PX', NOTICE_MS)
+  end
+  if erases then return erase(id, entry) end
   for _, target in ipairs(redis.call('SMEMBERS', K.named .. id)) do
     if sortable(target) < sortable(entry) then
       redis.call('HSET', K.job .. target, 'cancelled', 1)
@@ -544,8 +562,8 @@ if redis.pcall('XPENDING', K.requests, group, '-', '+', 1).err then
   end
 end
 local beat, standing_by, rivalled, more = call.beat, false, false, false
-local other = (beat or call.purge) and join(beat)
-if other then return { other } end
+local obstacle = (beat or call.purge) and join(beat)
+if obstacle then return obstacle end
 if beat then standing_by, rivalled = elect(beat), next(other_fingerprints()) ~= nil end
 
 for _, w in ipairs(call.writes) do write(w) end

@@ -32,6 +32,14 @@ class Limits(Struct):
     batch_bytes: int = BATCH_BYTES
 
 
+class Vetting(Struct):
+    """What a worker has found out about the queue that it asks to join."""
+
+    fitting: dict[str, bool] = {}  # live workers that it may serve beside
+    dead: dict[str, str] = {}  # workers that have not renewed these leases
+    spent_until: str = "0-0"  # no entry up to this one wants an answer
+
+
 class Beat(Struct):
     """Joins the queue or stays in it, and stands for the channel or lets go of it."""
 
@@ -42,6 +50,7 @@ class Beat(Struct):
     serving: bool
     reclaim: bool
     leaving: bool
+    vetting: Vetting
 
 
 class Write(Struct, omit_defaults=True):
@@ -149,6 +158,24 @@ class Answer(NamedTuple):
     call_again: float | None  # in this many seconds, a waiting request needs an answer
 
 
+class Peer(NamedTuple):
+    """A worker whose lease is live."""
+
+    name: bytes
+    lease: bytes
+    description: bytes
+    is_taking: int | None
+    is_subscribed: int | None
+
+
+class NotAdmittedError(Exception):
+    """The call has done nothing: there are workers to vet, or entries that another model left."""
+
+    def __init__(self, peers: Sequence[Peer] = (), backlog_of: str | None = None) -> None:
+        self.peers = peers
+        self.backlog_of = backlog_of
+
+
 _RECORD = msgspec.json.Decoder(Record)
 
 
@@ -167,12 +194,14 @@ class Exchange:
             reply = await self._redis.evalsha(self._digest, *arguments)
         except NoScriptError:  # SCRIPT LOAD would need every node of a Cluster to be up
             reply = await self._redis.eval(self._source, *arguments)
-        if reply[0]:
-            raise StartupError(
-                f"queue {self._keys.queue} serves {reply[0].decode()}; choose another --queue, or "
-                "let its requests finish and stop its workers first (to replace a model in "
-                "service, give the new one that name with --served-model-name)"
-            )
+        match reply[0]:
+            case b"format":
+                problem = f"queue {self._keys.queue} serves data of format {reply[1].decode()}"
+                raise StartupError(f"{problem}; upgrade llmbus here, or choose another --queue")
+            case b"peers":
+                raise NotAdmittedError(peers=[Peer(*peer) for peer in reply[1]])
+            case b"backlog":
+                raise NotAdmittedError(backlog_of=reply[1].decode())
         forgot, standing_by, rivalled, waiting, again = reply[1]
         refused, lost, missing, cancelled, unfiled, taken = reply[2:]
         return Answer(

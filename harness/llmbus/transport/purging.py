@@ -14,6 +14,17 @@ from llmbus.transport.entries import QueueDelivery, Unstored, describe, read_ent
 from llmbus.transport.exchange import Arrival, Exchange, ExchangeCall, Limits, Purge, Taken
 
 _NO_LIMIT = 1 << 40
+_KEYS_PER_TRIP = 1000
+# Atomic, since an id may begin to run again between a look and a delete.
+_DELETE_FINISHED = """
+local deleted = 0
+for i = 2, #KEYS do
+  if not redis.call('HGET', KEYS[1], KEYS[i]) then
+    deleted = deleted + redis.call('DEL', KEYS[i])
+  end
+end
+return deleted
+"""
 
 
 async def purge(redis: Any, keys: Keys, reply_ttl: int, *, running: bool) -> int:
@@ -21,6 +32,22 @@ async def purge(redis: Any, keys: Keys, reply_ttl: int, *, running: bool) -> int
     # The running ones go last, or workers would fill their places from the backlog.
     ended = await _sweep(redis, keys, reply_ttl, running=False)
     return ended + (await _sweep(redis, keys, reply_ttl, running=True) if running else 0)
+
+
+async def purge_replies(redis: Any, keys: Keys) -> int:
+    """Deletes the replies of the requests that have ended, and returns how many those were."""
+    active, deleted = keys.for_script()["active"], 0
+    replies: list[bytes] = []
+
+    async def delete() -> int:
+        return int(await redis.eval(_DELETE_FINISHED, 1 + len(replies), active, *replies))
+
+    async for key in redis.scan_iter(match=keys.reply("*"), count=_KEYS_PER_TRIP):
+        replies.append(key)
+        if len(replies) == _KEYS_PER_TRIP:
+            deleted += await delete()
+            replies.clear()
+    return deleted + await delete()
 
 
 async def _sweep(redis: Any, keys: Keys, reply_ttl: int, *, running: bool) -> int:

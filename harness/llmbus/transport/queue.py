@@ -27,6 +27,7 @@ from llmbus.redis.connections import (
 )
 from llmbus.redis.keys import GROUP, Keys
 from llmbus.settings import RedisSettings
+from llmbus.transport.admission import Admission
 from llmbus.transport.delivery import Room, Serve, first_batch, refused_for_size
 from llmbus.transport.entries import QueueDelivery, Unstored, describe, read_entry
 from llmbus.transport.exchange import (
@@ -39,6 +40,7 @@ from llmbus.transport.exchange import (
     Exchange,
     ExchangeCall,
     Limits,
+    NotAdmittedError,
 )
 from llmbus.transport.subscriber import Seat
 
@@ -59,6 +61,7 @@ class QueueTransport:
         self.name = f"{socket.gethostname()}-{os.getpid()}-{secrets.token_hex(3)}"
         self.seat = Seat(*keys.channels(self.name, settings.redis_in), on_change=self._beat_now)
         self.connected = False
+        self.joined = asyncio.Event()
         self.waiting = 0  # in the whole queue
         self._redis = redis
         self._keys = keys
@@ -66,6 +69,7 @@ class QueueTransport:
         self._describe_worker = describe_worker
         self._fingerprint: str = describe_worker()["fingerprint"]
         self._exchange = Exchange(redis, keys)
+        self._admission = Admission(redis, keys, describe_worker())
         self._limits = Limits(
             lease=int(settings.lease * 1000),
             reply_ttl=settings.reply_ttl,
@@ -128,6 +132,8 @@ class QueueTransport:
         while True:
             self._wake.clear()
             is_farewell = self._leaving
+            if is_farewell and not self.joined.is_set():  # a lease from a lost answer just lapses
+                return
             try:
                 pause = await self._call()
             except REDIS_ERRORS as error:
@@ -139,7 +145,7 @@ class QueueTransport:
                 await backoff.wait(error)
                 continue
             backoff.recovered()
-            if self._arrivals or self._additions or self._to_write:
+            if pause is None or self._arrivals or self._additions or self._to_write:
                 continue
             if is_farewell:  # whatever has woken it since: on a busy queue, something always has
                 return
@@ -197,8 +203,8 @@ class QueueTransport:
         if self.waiting:
             self._wake.set()
 
-    async def _call(self) -> float:
-        """Returns how long the next call can wait, if nothing comes up."""
+    async def _call(self) -> float | None:
+        """Returns how long the next call can wait if nothing comes up, or None to try again."""
         began, beat = time.monotonic(), None
         if began >= self._next_beat or self._leaving:
             self._next_beat = began + min(1, self._settings.lease / 4)
@@ -211,6 +217,7 @@ class QueueTransport:
             del self._to_write[self._held[write.holder]]
         additions = first_batch(self._additions, lambda addition: len(addition[1]))
         alone = any(delivery.stored.alone for delivery in self._held.values())
+        is_closed = alone or self._admission.is_clearing
         call = ExchangeCall(
             worker=self.name,
             number=next(self._numbers),
@@ -222,27 +229,34 @@ class QueueTransport:
             additions=[addition for addition, _ in additions],
             arrivals=[describe(*arrival) for arrival in self._arrivals],
             taking=self._taking,
-            room=0 if alone else self._room.free,
-            bars=[] if alone else self._room.bars(),
+            room=0 if is_closed else self._room.free,
+            bars=[] if is_closed else self._room.bars(),
             idle=not self._room.tasks,
         )
         parts = [part for _, each in writes for part in each] + [data for _, data in additions]
         try:
             answer = await self._exchange(call, parts)
+        except NotAdmittedError as obstacle:
+            await self._admission.consider(obstacle, taking=call.taking)
+            self._beat_now()
+            return None
         except REDIS_ERRORS:
             if not await self._fail_if_too_large(writes):
                 raise
             self._beat_now()
-            return 0
+            return None
 
         self._last_answered, self.connected, self.waiting = call.number, True, answer.waiting
         if beat:
+            self._admission.granted()
+            self.joined.set()
             self.seat.standing_by, self._rivalled = answer.standing_by, answer.rivalled
         for _ in additions:
             self._addition_bytes -= len(self._additions.popleft()[1])
         filed = {entry.id: incoming for entry, incoming in self._arrivals[: len(call.arrivals)]}
         self._arrivals[: len(call.arrivals)] = []
         self._arrivals += [(entry, read_entry(entry)) for entry in answer.unfiled]
+        self._admission.has_read(len(answer.unfiled))
         self._settle(writes, answer)
         self._start(answer, filed)
         (self._caught_up.clear if self._arrivals else self._caught_up.set)()
@@ -263,6 +277,7 @@ class QueueTransport:
             serving=self.seat.serving,
             reclaim=reclaim,
             leaving=self._leaving,
+            vetting=self._admission.vetting,
         )
 
     async def _fail_if_too_large(self, writes: list[Unstored]) -> bool:

@@ -13,12 +13,14 @@ from llmbus.backends.interface import AnyModel, Model
 from llmbus.concurrency import cancel_all, in_own_thread
 from llmbus.engine.thread import Engine
 from llmbus.protocol import LlmbusError, RequestError, StartupError
-from llmbus.redis.connections import REDIS_ERRORS, connect, refusal, without_secrets
+from llmbus.redis.connections import REDIS_ERRORS, Backoff, connect, refusal, without_secrets
 from llmbus.redis.keys import Keys
+from llmbus.redis.safety import check_eviction, durability
 from llmbus.settings import Settings
 from llmbus.text.compat.catalog import load_catalog
 from llmbus.tools.plugins import find_plugins
 from llmbus.tools.pool import ToolPool
+from llmbus.transport.channels import check_channel
 from llmbus.transport.pubsub import PubSubTransport
 from llmbus.transport.queue import Handback, QueueTransport
 from llmbus.worker.generation import Generation
@@ -66,6 +68,39 @@ class _Transports:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_FAREWELL_SECONDS):
                 await self.leave()
+
+
+@dataclass(frozen=True)
+class _Link:
+    """A queue's Redis, and what must hold there before the queue is served."""
+
+    channels: Any
+    commands: Any
+    keys: Keys
+    settings: Settings
+
+    async def check(self) -> None:
+        """A Redis that is not up yet passes."""
+        if not self.settings.allow_eviction:
+            await check_eviction(self.commands)
+        await self.check_channel()
+
+    async def check_channel(self) -> None:
+        await check_channel(self.channels, self.commands, self.keys, self.settings.redis_in)
+
+    async def serve(self, queue: QueueTransport) -> None:
+        """Redis may have come up only after the worker, so it is checked again once it answers."""
+        backoff = Backoff(self.commands, "to reach the queue")
+        while True:
+            try:
+                await self.commands.ping()
+                break
+            except REDIS_ERRORS as error:
+                await backoff.wait(error)
+        backoff.recovered()
+        await self.check()
+        log.info("Redis's durability: %s", await durability(self.commands))
+        await queue.run()
 
 
 class Worker:
@@ -117,6 +152,9 @@ class Worker:
         for client in (channels, commands):
             cleanup.push_async_callback(client.aclose)
         await _check_login(channels)
+        link = _Link(channels, commands, keys, settings) if keys else None
+        if link:
+            await link.check()
         if settings.metrics_port:
             server = await self.monitor.listen(settings.metrics_host, settings.metrics_port)
             cleanup.callback(server.close)
@@ -135,18 +173,18 @@ class Worker:
         handler = Handler(settings, abilities, self.monitor)
 
         queue = awaiting_entries = exchanging = None
-        if keys:
+        if link:
             queue = QueueTransport(
-                commands, keys, settings, handler.serve, lambda: self._describe(handler)
+                commands, link.keys, settings, handler.serve, lambda: self._describe(handler)
             )
-            exchanging = self._spawn(queue.run())
+            exchanging = self._spawn(link.serve(queue))
             awaiting_entries = self._spawn(queue.await_entries())
             self._spawn(queue.await_signals())
         pubsub = PubSubTransport(channels, settings, handler.serve, queue)
         self._spawn(pubsub.outbox.run())
-        subscribing = self._spawn(pubsub.subscriber.run())
+        subscribing = self._spawn(_subscribe(pubsub, queue))
         self._observe(pubsub, queue)
-        self._spawn(self._announce(began))
+        self._spawn(self._announce(began, link))
         self._transports = _Transports(pubsub, queue, subscribing, awaiting_entries, exchanging)
 
     def _observe(self, pubsub: PubSubTransport, queue: QueueTransport | None) -> None:
@@ -164,9 +202,11 @@ class Worker:
             "channel_depth", "Pub/sub requests waiting in this worker", lambda: pubsub.waiting
         )
 
-    async def _announce(self, began: float) -> None:
+    async def _announce(self, began: float, link: _Link | None) -> None:
         while not self.monitor.is_ready():
             await asyncio.sleep(0.02)
+        if link:
+            await link.check_channel()  # another queue's worker may have started at the same time
         settings = self._settings
         log.info(
             "ready after %.1f s at %s: %s -> %s%s",
@@ -180,6 +220,7 @@ class Worker:
     def _describe(self, handler: Handler) -> dict[str, Any]:
         return handler.info() | {
             "identity": identity(self._settings),
+            "named": bool(self._settings.served_model_name),
             "running": self.monitor.running_now,
             "served": self.monitor.served,
         }
@@ -217,6 +258,13 @@ class Worker:
         await asyncio.wait(waiting, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
         if self.failure.done():
             self.failure.result()
+
+
+async def _subscribe(pubsub: PubSubTransport, queue: QueueTransport | None) -> None:
+    """A worker that the queue has not admitted takes no part in the channel's election."""
+    if queue:
+        await queue.joined.wait()
+    await pubsub.subscriber.run()
 
 
 async def _check_login(redis: Any) -> None:
