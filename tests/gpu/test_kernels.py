@@ -24,6 +24,8 @@ from tests.kernels.compare import (
     GIVEN,
     SPEC,
     assert_close,
+    overflows,
+    perform,
     random_linear,
     random_matrix,
     recurrent_operations,
@@ -104,6 +106,16 @@ def test_linear(gpu, floats, format):
 def test_linear_of_mixed_parts(gpu, floats):
     parts = [random_matrix(FORMATS[name], 37, 70) for name in ("Q4_K", "F32", "Q6_K", floats.name)]
     Checked(gpu, floats, Linear(parts, norm=torch.randn(70)))(torch.randn(5, 70))
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # from numpy, in Triton's interpreter
+def test_a_key_or_value_beyond_fp16_spoils_the_rows_that_see_it(gpu):
+    batch, op = Batch([Piece(0, 3, [0])]), Attention(1, 1, 20, 1.0, F16)
+    for qkv in overflows():
+        found, _ = Checked(gpu, F16, op, 1).results(qkv, batch=batch)
+        in_torch = perform(SPEC, SPEC.prepare(op, 1), 20, qkv, batch=batch)
+        for result in found, in_torch:
+            assert not result[1:].isfinite().all(dim=1).any()
 
 
 @pytest.mark.parametrize("shape", ATTENTIONS, ids=lambda each: str(each[:4]))

@@ -234,12 +234,28 @@ def check_attention(name, format):
 def check_cached_values(name, format):
     """A first token attends to itself alone, which shows how its value was rounded."""
     ours, batch = c_kernels(name), Batch([Piece(0, 1, [0])])
-    value = torch.cat([torch.randn(26), torch.tensor([0, 3e-6, -1e-5, 65504, 1e9, -7e4])])
+    value = torch.cat([torch.randn(26), torch.tensor([0, 3e-6, -1e-5, 65504, 65519, -65519])])
     attention = ours.prepare(Attention(1, 1, 32, 1.0, format), 1)
     qkv = torch.cat([torch.zeros(64), value])[None]
-    largest = torch.finfo(format.dtype).max
-    expected = value.clamp(-largest, largest).to(format.dtype).float()
+    expected = value.to(format.dtype).float()
     assert torch.equal(perform(ours, attention, 32, qkv, batch=batch)[0], expected)
+
+
+def overflows():
+    """Three rows of one head. The second has a key, or a value, that fp16 cannot hold."""
+    for place in 20 + 19, 40 + 3:
+        qkv = torch.rand(3, 60) + 1
+        qkv[1, place] = -65520  # as infinity, a key would only hide its token from these queries
+        yield qkv
+
+
+def check_overflow(name, format):
+    """No row gets a result from a clipped number, and the rows before it stay sound."""
+    ours, batch = c_kernels(name), Batch([Piece(0, 3, [0])])
+    attention = ours.prepare(Attention(1, 1, 20, 1.0, format), 1)
+    for qkv in overflows():
+        result = perform(ours, attention, 20, qkv, batch=batch)
+        assert result[0].isfinite().all() and result[1:].isnan().all()
 
 
 def recurrent_operations():
@@ -411,6 +427,7 @@ OPERATIONS = [
     *product([check_linear], FORMATS.values()),
     *product([check_extremes], INTEGERS),
     (check_mixed_parts, Q4_K),
+    (check_overflow, F16),
     *product([check_attention, check_cached_values], FLOATS.values()),
     *product([check_recurrence, check_rowwise, check_encoder_rows, check_full_attention], [F32]),
     (check_narrow_sums, Q8_N),

@@ -106,7 +106,7 @@ class PagedCache:
 
     def write(self, plan: AttentionPlan, key: Tensor, value: Tensor) -> None:
         self._grow(plan.slots_needed)
-        self.keys.index_copy_(0, plan.new_slots(key.device), key)
+        self.keys.index_copy_(0, plan.new_slots(key.device), _overflow_as_nan(key))
         self.values.index_copy_(0, plan.new_slots(key.device), value)
 
     def attend(
@@ -117,6 +117,7 @@ class PagedCache:
         window: int | None = None,
         softcap: float | None = None,
     ) -> Tensor:
+        query = _overflow_as_nan(query)
         out = query.new_empty(*query.shape[:2], self.values.shape[-1])
         gathered = GATHERED_COPIES * self.token_bytes
         for group in plan.groups(query.device, window):
@@ -143,6 +144,13 @@ class PagedCache:
         if len(self.keys) < slots:
             size = min(2 * slots, self._most_slots)
             self.keys, self.values = _grown(self.keys, size), _grown(self.values, size)
+
+
+def _overflow_as_nan(heads: Tensor) -> Tensor:
+    """Infinity can give a score of minus infinity, which hides a token. A NaN fails the request."""
+    if heads.dtype != torch.float16:
+        return heads
+    return heads.nan_to_num(torch.nan, torch.nan, torch.nan)
 
 
 def _grown(store: Tensor, slots: int) -> Tensor:

@@ -14,8 +14,8 @@ INLINE char *keys_of(const Attention *op, int page, int kv_head) {
 }
 
 /* Writes the first `count` lanes into a block: lane i goes `down` deeper and `across` further on
- * than lane i - 1. */
-INLINE void scatter(Format format, char *block, int deep, int column, int down, int across, vec value,
+ * than lane i - 1. Returns the lanes that F16 cannot hold. */
+INLINE bits scatter(Format format, char *block, int deep, int column, int down, int across, vec value,
                     int count) {
     narrow_shorts halves = to_halves(value, format);
     for (int lane = 0; lane < min(count, LANES); lane++, deep += down, column += across) {
@@ -23,6 +23,7 @@ INLINE void scatter(Format format, char *block, int deep, int column, int down, 
         else if (format == F16) ((uint16_t *)block)[deep * BLOCK + column] = halves[lane];
         else ((uint16_t *)block)[(deep / 2 * BLOCK + column) * 2 + deep % 2] = halves[lane];
     }
+    return beyond_f16(value);
 }
 
 INLINE const Paging *paging_of(const Attention *op, const Call *call) { return &call->batch->paging[op->window > 0]; }
@@ -60,12 +61,17 @@ static void cache_row(const Attention *op, const Call *call, int row, int kv_hea
     /* Unused slots get weight 0, but 0 times a NaN left by the page's last owner would be NaN. */
     if (slot == 0) memset(keys, 0, 2 * half_bytes(op));
     float scale = op->value_norm ? inverse_rms(value, dim, op->epsilon) : 1;
+    bits beyond = {0};
     for (int d = 0; d < dim; d += LANES) {
         char *block = values + d / BLOCK * block_bytes(op->format);
-        scatter(op->format, block, slot, d % BLOCK, 0, 1, load_some(value + d, dim - d) * scale, dim - d);
+        beyond |= scatter(op->format, block, slot, d % BLOCK, 0, 1, load_some(value + d, dim - d) * scale, dim - d);
     }
     rotate(op, call->other, row, op->key_norm, key); /* only now, since it may be the value too */
-    for (int d = 0; d < dim; d += LANES) scatter(op->format, keys, d, slot, 1, 0, load_some(key + d, dim - d), dim - d);
+    for (int d = 0; d < dim; d += LANES)
+        beyond |= scatter(op->format, keys, d, slot, 1, 0, load_some(key + d, dim - d), dim - d);
+    /* A NaN in the key reaches the logits of exactly the rows that see this token, and so fails their
+     * requests. One in the value would also spoil earlier rows, which multiply it by 0. */
+    if (op->format == F16 && sum_lanes(to_floats((ints)beyond))) ((uint16_t *)keys)[slot] = F16_NAN;
 }
 
 INLINE float *score_of(float *scores, int token) { return scores + (size_t)(token / BLOCK) * OPERAND_BLOCK + token % BLOCK; }

@@ -145,7 +145,8 @@ INLINE vec load_f16(const void *from) {
     return vcvt_f32_f16(vld1_f16(from));
 #else
     bits raw = __builtin_convertvector(*(const narrow_shorts *)from, bits);
-    return (vec)((raw & 0x8000) << 16 | (raw & 0x7fff) << 13) * 0x1p112f;
+    bits not_finite = (bits)((raw & 0x7c00) == 0x7c00) & 0x7f800000;
+    return (vec)((raw & 0x8000) << 16 | (raw & 0x7fff) << 13 | not_finite) * 0x1p112f;
 #endif
 }
 
@@ -176,7 +177,12 @@ INLINE bits shortened(bits raw, int count) {
     return (raw + ((1 << (count - 1)) - 1) + (raw >> count & 1)) >> count;
 }
 
-/* To BF16 or F16. F16 stops at its largest number, where infinity would spoil a whole row. */
+#define F16_NAN 0x7e00
+
+/* Marks the lanes that would round to infinity in F16, or are NaN. */
+INLINE bits beyond_f16(vec value) { return ~(bits)(magnitude(value) < 65520); }
+
+/* To BF16 or F16. F16 stops at its largest number, so the caller must see to `beyond_f16`. */
 INLINE narrow_shorts to_halves(vec value, Format format) {
     if (format == BF16) return __builtin_convertvector(shortened((bits)value, 16), narrow_shorts);
     vec size = -larger(-magnitude(value), splat(-65504));

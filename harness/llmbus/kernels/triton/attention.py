@@ -120,7 +120,7 @@ def _store(
     out = _turned(x + heads * STEP, lanes, inside, query_norm, rotation, row, epsilon, HALF, DIM)
     if rotation is not None:
         out *= tl.load(rotation + row * (2 * HALF + 1) + 2 * HALF)
-    tl.store(query + (row * HEADS + heads) * DIM + lanes, out, inside)
+    tl.store(query + (row * HEADS + heads) * DIM + lanes, _overflow_as_nan(out, query), inside)
 
     if KV_INPUTS:
         heads, lanes, inside = _heads(KV_HEADS, KV_HEIGHT, DIM, WIDTH)
@@ -128,11 +128,19 @@ def _store(
         places = (slot * KV_HEADS + heads) * DIM + lanes
         raw = x + HEADS * STEP + heads * DIM
         key = _turned(raw, lanes, inside, key_norm, rotation, row, epsilon, HALF, DIM)
-        tl.store(keys + places, key, inside)
+        tl.store(keys + places, _overflow_as_nan(key, keys), inside)
         value = tl.load(raw + (KV_INPUTS - 1) * KV_HEADS * DIM + lanes, inside, 0).to(tl.float32)
         if VALUE_NORM:
             value *= tl.rsqrt(tl.sum(value * value, 1)[:, None] / DIM + epsilon)
         tl.store(values + places, value, inside)
+
+
+@triton.jit
+def _overflow_as_nan(heads: tl.tensor, destination: tl.tensor) -> tl.tensor:
+    """Infinity can give a score of minus infinity, which hides a token. A NaN fails the request."""
+    if destination.dtype.element_ty == tl.float16:
+        heads = tl.where(tl.abs(heads) < 65520, heads, float("nan"))  # the rest round to infinity
+    return heads
 
 
 @triton.jit
