@@ -27,6 +27,8 @@ def test_a_checkpoint_wins_over_a_gguf_file_beside_it(tmp_path):
     (tmp_path / "model.gguf").touch()
     assert choose_backend(Settings(model=str(tmp_path))) == "llamacpp"
     (tmp_path / "config.json").touch()
+    assert choose_backend(Settings(model=str(tmp_path))) == "llamacpp"
+    (tmp_path / "model.safetensors").touch()
     assert choose_backend(Settings(model=str(tmp_path))) == "transformers"
 
 

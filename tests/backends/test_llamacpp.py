@@ -107,29 +107,3 @@ def test_a_missing_file_is_not_looked_for_on_the_hub():
 def test_a_folder_is_searched():
     assert gguf_paths.find_gguf(f"{MODELS}:Q8_0") == Q8
     assert gguf_paths.find_gguf(str(MODELS / "lora")) == MODELS / "lora/adapter.gguf"
-
-
-ON_HUB = ["README.md", "m-Q4_K_M.gguf", "m-IQ4_K_M.gguf", "m.f16.gguf", "m-bf16.gguf"]
-ON_HUB += ["mmproj-f16.gguf", "Q8_0/m-Q8_0-00001-of-00002.gguf", "Q8_0/m-Q8_0-00002-of-00002.gguf"]
-
-
-@pytest.mark.parametrize(
-    ("source", "fetched"),
-    [
-        ("owner/m-GGUF", ["m-Q4_K_M.gguf"]),
-        ("owner/m-GGUF:F16", ["m.f16.gguf"]),
-        ("owner/m-GGUF/m-bf16.gguf", ["m-bf16.gguf"]),
-        ("owner/m-GGUF:q8_0", ON_HUB[-2:]),
-    ],
-)
-def test_a_hub_reference_fetches_one_model(monkeypatch, source, fetched):
-    asked = []
-    monkeypatch.setattr(gguf_paths, "list_repo_files", {"owner/m-GGUF": ON_HUB}.get)
-    monkeypatch.setattr(gguf_paths, "hf_hub_download", lambda _, name: asked.append(name) or name)
-    assert str(gguf_paths.find_gguf(source)) == fetched[0]
-    assert asked == fetched
-
-
-def test_an_unknown_quantization_lists_the_files():
-    with pytest.raises(StartupError, match=r"m-bf16\.gguf"):
-        gguf_paths.choose("owner/m-GGUF:Q2_K", ON_HUB, "Q2_K")

@@ -1,6 +1,7 @@
 """`--adapter-dir`, which a running worker follows."""
 
 import gc
+import re
 import shutil
 import weakref
 
@@ -54,6 +55,31 @@ def test_the_cache_is_keyed_by_an_adapters_content(base, tmp_path):
         assert [ask(name) for name in cold] == [(cold[name], cached) for name in cold]
     shutil.copytree(tmp_path / "b", tmp_path / "a", dirs_exist_ok=True)
     assert ask("a") == (cold["b"], 96)
+
+
+def test_the_old_weights_serve_until_the_new_are_whole(base, tmp_path):
+    served, incoming = tmp_path / "served/a", tmp_path / "incoming"
+    old, new = save_adapter(served, base), save_adapter(incoming, base, lora(r=8), seed=2)
+    model = load(base, adapter_dir=str(served.parent))
+    assert_matches(model, "a", old)
+    version = model.adapters.versions()["a"]
+    assert re.fullmatch("[0-9a-f]{8}", version)
+
+    config, weights = "adapter_config.json", "adapter_model.safetensors"
+    content = (incoming / weights).read_bytes()
+    for step, cause in (
+        ((served / config).unlink, "lacks adapter_config.json"),
+        (lambda: shutil.copy(incoming / config, served), "does not fit"),
+        (lambda: (served / weights).write_bytes(content[: len(content) // 2]), "cut short"),
+    ):
+        step()
+        assert_matches(model, "a", old)
+        shown = model.adapters.versions()["a"]
+        assert shown.startswith(f"{version} (its new files cannot be loaded: ") and cause in shown
+
+    (served / weights).write_bytes(content)
+    assert_matches(model, "a", new)
+    assert re.fullmatch(f"(?!{version})[0-9a-f]{{8}}", model.adapters.versions()["a"])
 
 
 def test_a_running_request_keeps_an_adapter_that_is_removed(base, tmp_path):
@@ -152,7 +178,9 @@ def test_through_redis(server, tiny, tmp_path):
         assert replies[0]["text"] == replies[1]["text"] != replies[2]["text"] == plain
 
         (folder / "new/adapter_model.safetensors").write_bytes(b"half")
-        assert "cut short" in bus.ask(text="Hi", adapter="new")["error"]["message"]
+        assert bus.ask(text="Hi", adapter="new")["text"] == replies[0]["text"]
+        shutil.copytree(folder / "new", folder / "broken")
+        assert "cut short" in bus.ask(text="Hi", adapter="broken")["error"]["message"]
         shutil.rmtree(folder / "new")
         assert "this worker has: base" in bus.ask(text="Hi", adapter="new")["error"]["message"]
         assert bus.ask(text="Hi")["text"] == plain

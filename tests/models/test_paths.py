@@ -79,9 +79,14 @@ def test_a_flag_that_asks_for_the_fused_decoder_gets_it_or_an_error(tiny, tmp_pa
         load(save_tiny(tmp_path, "gpt2"), device="cpu", **flags)
 
 
-def test_naming_transformers_costs_no_speed(tiny):
+def test_naming_transformers_runs_the_models_own_forward(tiny):
     model = load(tiny, backend="transformers")
-    assert model.facts["backend"] == "transformers" and is_fused(model)
+    assert (model.facts["backend"], model.facts["path"]) == ("transformers", "paged")
+    assert_matches(model, None, reference(tiny))
+    with pytest.raises(StartupError, match="runs none of llmbus's own kernels; leave out"):
+        load(tiny, backend="transformers", kernels="portable")
+    with pytest.raises(StartupError, match="reads no GGUF file; leave out --backend"):
+        load("owner/name-GGUF", backend="transformers")
 
 
 def test_bits_fall_back_on_bitsandbytes(tiny, tmp_path):

@@ -1,13 +1,8 @@
-"""Loading from a hub, and the one line that says why a model cannot be loaded."""
+"""What a worker's process says as it starts, and the one line that says why it cannot."""
 
-import hashlib
-import json
 import os
 import sys
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from urllib.parse import urlsplit
 
 import pytest
 import torch
@@ -15,66 +10,20 @@ import transformers
 
 from llmbus.kernels.in_torch import TorchKernels
 from llmbus.protocol import StartupError
-from tests.support.adapters import fresh, save_adapter
-from tests.support.gguf_models import save_gguf
+from tests.support.adapters import save_adapter
+from tests.support.mock_hub import TOKEN, MockHub
 from tests.support.models import DEVICE, load, save_tiny, tiny_tokenizer
 from tests.support.workers import Bus, ProcessWorker
-
-COMMIT = "c" * 40
-TOKEN = "hf_test"
-
-
-class Hub(BaseHTTPRequestHandler):
-    """Serves `server.repositories`, gates those of `gated`, and lists no tree of `mirrored`."""
-
-    def do_GET(self):
-        path = urlsplit(self.path).path.removeprefix("/api/models")
-        _, owner, name, *rest = [*path.split("/"), ""]
-        folder = self.server.repositories.get(f"{owner}/{name}")
-        if folder is None:
-            return self.answer(404, code="RepoNotFound")
-        files = {file.name: file.read_bytes() for file in Path(folder).iterdir()}
-        if rest[0] == "tree" and owner == "mirrored":
-            return self.answer(404)
-        if rest[0] == "tree":
-            listed = [{"type": "file", "path": f, "size": len(files[f]), "oid": f} for f in files]
-            return self.answer(200, json.dumps([] if rest[2] else listed).encode())
-        if rest[0] != "resolve":
-            about = {"id": name, "sha": COMMIT, "siblings": [{"rfilename": f} for f in files]}
-            return self.answer(200, json.dumps(about).encode())
-        if owner == "gated" and self.headers["Authorization"] != f"Bearer {TOKEN}":
-            return self.answer(401, code="GatedRepo")
-        if rest[2] not in files:
-            return self.answer(404, code="EntryNotFound")
-        return self.answer(200, files[rest[2]])
-
-    do_HEAD = do_GET
-
-    def answer(self, status, body=b"", code=""):
-        self.send_response(status)
-        self.send_header("X-Error-Code", code)
-        self.send_header("X-Repo-Commit", COMMIT)
-        self.send_header("ETag", f'"{hashlib.sha1(body).hexdigest()}"')
-        self.send_header("Content-Length", str(len(body)))
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body)
-
-    def log_message(self, *_):
-        pass
 
 
 @pytest.fixture
 def serve(server, tiny, tmp_path):
     """Starts worker processes whose hub is on loopback."""
     save_adapter(tmp_path / "lora", tiny)
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
+    with MockHub() as hub:
         hub.repositories = {"gated/llama": tiny, "open/lora": tmp_path / "lora"}
-        hub.repositories |= {"mirrored/llama": tiny, "mirrored/lora": tmp_path / "lora"}
-        hub.repositories["open/other"] = tmp_path / "other"  # for a test to fill
-        threading.Thread(target=hub.serve_forever, daemon=True).start()
         outer = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
-        own = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(tmp_path)}
+        own = {"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path)}
         command = sys.executable, "-c", "from llmbus.cli import main; exit(main())", "serve"
 
         def serve(*flags, **variables):
@@ -84,21 +33,23 @@ def serve(server, tiny, tmp_path):
             return bus, ProcessWorker(*flags, command=command, env=environment)
 
         yield serve
-        hub.shutdown()
 
 
-@pytest.mark.parametrize(
-    ("name", "cure"),
-    [("gated/llama", "accept its terms"), ("open/lama", "check the name")],
-)
-def test_a_refusal_by_the_hub_ends_the_worker_with_one_line(serve, name, cure):
-    _, worker = serve(name)
+def test_a_refusal_by_the_hub_ends_the_worker_with_one_line(serve):
+    _, worker = serve("gated/llama")
     with worker:
         assert worker.process.wait(300) != 0
         [line] = [line for line in worker.log.splitlines() if "INFO" not in line.upper()]
-        assert f"cannot load {name}" in line
-        assert cure in line
-        assert "HF_TOKEN" in line
+        assert "cannot load gated/llama: it is gated" in line
+
+
+def test_the_cause_is_the_last_line_of_a_load_that_fails_late(serve, tiny, tmp_path):
+    transformers.AutoModel.from_pretrained(tiny).save_pretrained(tmp_path / "headless")
+    tiny_tokenizer().save_pretrained(tmp_path / "headless")
+    _, worker = serve(tmp_path / "headless")
+    with worker:
+        assert worker.process.wait(300) != 0
+        assert "lacks lm_head.weight" in worker.log.splitlines()[-1]
 
 
 def test_a_gated_model_with_a_token_and_an_adapter_from_the_hub(serve):
@@ -110,34 +61,6 @@ def test_a_gated_model_with_a_token_and_an_adapter_from_the_hub(serve):
         assert adapted != pytest.approx(bare, abs=0.01)
         assert TOKEN not in worker.log
         assert "%|" not in worker.log, "a progress bar would spoil a log file"
-
-
-def test_what_transformers_downloaded_is_enough_offline(serve, tmp_path):
-    fresh(save_tiny(tmp_path / "other")).save_pretrained(tmp_path / "other", max_shard_size="50KB")
-    (tmp_path / "other/model.safetensors").unlink(missing_ok=True)
-    (tmp_path / "other/pytorch_model.bin.index.json").write_text("{}")
-    for flags, offline in (["--bits", 8, "--quantizer", "bitsandbytes"], "0"), ([], "1"):
-        _, worker = serve("open/other", *flags, HF_HUB_OFFLINE=offline)
-        with worker:
-            assert ("fused decoder in" in worker.ready().log) == (offline == "1")
-
-
-def test_a_mirror_that_lists_no_tree_is_enough_now_and_offline(serve):
-    for offline in "01":
-        _, worker = serve("mirrored/llama", "--adapter", "mirrored/lora", HF_HUB_OFFLINE=offline)
-        with worker:
-            assert "fused decoder in" in worker.ready().log
-
-
-def test_a_gguf_file_from_the_hub(serve, tiny, tmp_path):
-    (tmp_path / "other").mkdir()
-    save_gguf(tmp_path / "other/m-F16.gguf", tiny, "F16")
-    for offline in "01":
-        bus, worker = serve("open/other:F16", HF_HUB_OFFLINE=offline)
-        with worker:
-            assert "fused decoder in float16" in worker.ready().log
-            reply = bus.ask(text="Hi", max_new_tokens=3, ignore_eos=True)
-            assert reply["usage"]["completion_tokens"] == 3
 
 
 def refusal(name, **settings):

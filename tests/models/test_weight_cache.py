@@ -2,11 +2,13 @@
 
 import errno
 import os
+import re
 import shutil
 import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -153,6 +155,39 @@ def test_a_write_that_fails_or_is_killed_leaves_nothing(folder):
 def test_the_disk_is_never_filled(folder, monkeypatch):
     monkeypatch.setattr(disk_cache, "_SPARE_DISK", 1 << 60)
     assert put(DiskCache(folder, 1000), "a", 10) is None
+
+
+def test_a_slow_file_holds_up_no_other_and_counts_against_the_limit(folder):
+    cache, meanwhile = DiskCache(folder, limit=2500), []
+
+    def slow():
+        yield memoryview(500 * b"a")
+        with ThreadPoolExecutor(1) as other:
+            meanwhile.extend(other.map(partial(put, cache), "bc", [1000, 2000], timeout=60))
+        yield memoryview(500 * b"a")
+
+    assert cache.put("a", "1", 1000, slow()) == 1000 * b"a"
+    assert meanwhile == [1000 * b"b", None]
+
+
+def test_each_thread_packs_whole_pieces_by_itself(tiny, start, monkeypatch):
+    scores, _ = start(tiny, bits=4, threads=1, no_weight_cache=True)
+    teams, pack = set(), packing.pack
+    monkeypatch.setattr(packing, "pack", lambda x: teams.add(torch.get_num_threads()) or pack(x))
+    assert start(tiny, bits=4, threads=2, no_weight_cache=True) == (scores, True)
+    assert teams == {1}
+    with ThreadPoolExecutor(1) as later:  # as the model's thread is
+        assert later.submit(torch.get_num_threads).result() == 2
+
+
+def test_packing_shows_a_bar_at_a_terminal_only(tiny, start, monkeypatch, capsys):
+    start(tiny, no_weight_cache=True)
+    assert "packing weights" not in capsys.readouterr().err
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    start(tiny)
+    assert re.search("packing weights.*━.*100%", capsys.readouterr().err)
+    start(tiny)
+    assert "packing weights" not in capsys.readouterr().err
 
 
 def test_of_workers_that_start_at_once_one_packs(folder):

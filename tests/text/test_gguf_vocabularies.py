@@ -57,6 +57,15 @@ def tokenizer(metadata):
     return SpecTokenizer(spec_from_gguf(metadata))
 
 
+def test_an_added_word_outside_ascii(tiny):
+    ours = tokenizer(extended(tiny, {"für": USER_DEFINED}))
+    ids = ours.encode("süß für 東")
+    assert ids.count(264) == 1
+    assert ours.decode(ids) == b"".join(map(ours.token_bytes, ids)).decode() == "süß für 東"
+    constrained = ours.for_constraints()
+    assert constrained.decode_bytes(constrained.tokenize_str("für")) == "für".encode()
+
+
 def test_smollm(tmp_path):
     # Not AutoTokenizer, which drops the rule for digits that tokenizer.json and llama.cpp have.
     source = transformers.PreTrainedTokenizerFast.from_pretrained(SMOL)
@@ -145,7 +154,11 @@ def without_bytes(metadata):
         ("tiny", lambda m: extended(m, {"a": 1}), "a token twice"),
         ("tiny", lambda m: extended(m, {"\udcff": 1}), "not UTF-8"),
         ("tiny", lambda m: extended(m, {"a" * 1025: 1}), "1,024 characters"),
-        ("tiny", lambda m: extended(m, {"für": USER_DEFINED}), "other bytes"),
+        (
+            "tiny",
+            lambda m: extended(changed(m, merges=["Ã ¼"]), {"Ã¼": USER_DEFINED}),
+            "other bytes",
+        ),
         ("tiny", lambda m: extended(m, {"<0x00>": 6}), "byte tokens"),
         ("tiny", lambda m: extended(m, {"<a>": CONTROL, ">bc>": CONTROL}), "overlap"),
         ("tiny", lambda m: extended(m, {"<PAD>": 1, "[PAD]": 1}), "several"),

@@ -1,5 +1,6 @@
 """Back ends run jobs on token ids. Each is imported only when it is chosen."""
 
+import atexit
 import gc
 import importlib
 import logging
@@ -12,7 +13,8 @@ from types import ModuleType
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from llmbus.backends import suggestions
-from llmbus.backends.common.gguf_paths import is_gguf
+from llmbus.backends.common.gguf_paths import is_gguf, is_on_disk
+from llmbus.backends.common.watch import FilesChanged, Watch
 from llmbus.backends.interface import AnyModel, Model, NotFused, PoolingModel
 from llmbus.backends.pooling.recipe import Recipe, find_recipe
 from llmbus.protocol import LoadError
@@ -35,6 +37,11 @@ _HONOURED_BY = {
     "time_slice": ("native", "transformers", "llamacpp"),
     "torch_dtype": ("native", "transformers", "vllm"),
 }
+_MOST_LOADS = 3  # of files that keep changing
+_LOAD_ONCE = ("llamacpp", "vllm")  # these never free a model
+
+# The libraries report every object as leaked that is still frozen when the process ends.
+atexit.register(gc.unfreeze)
 
 
 def load_model(settings: ModelSettings) -> AnyModel:
@@ -45,10 +52,46 @@ def load_model(settings: ModelSettings) -> AnyModel:
         disable_progress_bars()
     if settings.quantizer != "auto" and not settings.bits:
         raise LoadError("--quantizer needs --bits 4 or --bits 8")
+    if settings.revision and is_on_disk(settings.model):
+        raise LoadError(f"{settings.model} is not on the hub; leave out --revision")
+    if settings.backend == "transformers" and settings.insists_on_fused:
+        cure = "leave out --backend, or --kernels and --quantizer"
+        raise LoadError(f"the transformers back end runs none of llmbus's own kernels; {cure}")
+    if settings.backend == "transformers" and is_gguf(settings.model):
+        raise LoadError("the transformers back end reads no GGUF file; leave out --backend")
+    return _load_one_version(settings)
+
+
+def _load_one_version(settings: ModelSettings, loads_left: int = _MOST_LOADS) -> AnyModel:
+    """The weights, the tokenizer and the digest all come from the same files, or it starts over."""
+    from llmbus.backends.digests import changeable_files, files_digest  # a worker alone has xxhash
+
+    def check() -> None:
+        before.check(*before.stamps, *changeable_files(settings))
+
+    before, model = Watch(changeable_files(settings)), None
+    try:
+        try:
+            model = _load_any(settings)
+            model = replace(model, digest=files_digest(settings))
+        finally:
+            check()  # after a failure too, which the change may have caused
+        return model
+    except FilesChanged as change:
+        backend = model.facts["backend"] if model else settings.backend
+        if loads_left == 1 or backend in _LOAD_ONCE:
+            raise
+        log.warning("loading again, since %s has changed", change.file)
+    del model
+    gc.collect()
+    return _load_one_version(settings, loads_left - 1)
+
+
+def _load_any(settings: ModelSettings) -> AnyModel:
     if recipe := find_recipe(settings):
         return _load_pooling(settings, recipe)
     name = choose_backend(settings)
-    if settings.backend in ("native", "auto", "transformers") and settings.gpu_layers is None:
+    if settings.backend in ("native", "auto") and settings.gpu_layers is None:
         try:
             return _load("native", settings)
         except NotFused as reason:
@@ -76,22 +119,17 @@ def choose_backend(settings: ModelSettings) -> str:
 def _load(name: str, settings: ModelSettings) -> Model:
     _check_flags(name, settings)
     model: Model = _import(name).load(settings)
-    from llmbus.backends.digests import files_digest  # which needs what a back end has imported
-
     return replace(
         model,
-        digest=files_digest(settings),
-        generation_config=partial(suggestions.generation_config, settings.model),
-        response_template=suggestions.response_template(settings.model),
+        generation_config=partial(suggestions.generation_config, settings.model, settings.revision),
+        response_template=suggestions.response_template(settings.model, settings.revision),
     )
 
 
 def _load_pooling(settings: ModelSettings, recipe: Recipe) -> PoolingModel:
     _check_flags("native", settings)
     model: PoolingModel = _import("pooling").load(settings, recipe)
-    from llmbus.backends.digests import files_digest
-
-    return replace(model, digest=files_digest(settings))
+    return model
 
 
 def _import(name: str) -> ModuleType:

@@ -3,11 +3,11 @@
 from pathlib import Path
 
 import xxhash
-from huggingface_hub import try_to_load_from_cache
 
 from llmbus.backends.common.adapters import named_sources
-from llmbus.backends.common.gguf_paths import find_gguf, is_gguf, part_names
-from llmbus.backends.common.hub import explained
+from llmbus.backends.common.gguf_paths import find_gguf, is_gguf, is_on_disk, part_names
+from llmbus.backends.common.hub import explained, local_folder
+from llmbus.backends.common.watch import Watch
 from llmbus.backends.native.disk_cache import DiskCache, disk_cache
 from llmbus.settings import ModelSettings
 
@@ -29,25 +29,36 @@ _PIECE = 1 << 20
 
 def files_digest(settings: ModelSettings) -> str:
     disk, digest = disk_cache(settings), xxhash.xxh3_128()
-    adapters = {f"adapter {name or ''}": path for name, path in named_sources(settings).items()}
-    for role, source in sorted({"model": settings.model, **adapters}.items()):
+    for role, source in sorted(_sources(settings).items()):
         with explained(source):
-            contents = [_of_file(file, disk) for file in _files(source)]
+            files = _files(source, settings.revision if role == "model" else None)
+            contents = [_of_file(file, disk) for file in files]
         digest.update(repr((role, contents or source)).encode())
     return digest.hexdigest()
 
 
-def _files(source: str) -> list[Path]:
+def changeable_files(settings: ModelSettings) -> list[Path]:
+    """Those of the digest that may be replaced at any time, as a commit on the hub cannot be."""
+    files = []
+    for source in filter(is_on_disk, _sources(settings).values()):
+        with explained(source):
+            files += _files(source, None)
+    return files
+
+
+def _sources(settings: ModelSettings) -> dict[str, str]:
+    adapters = {f"adapter {name or ''}": path for name, path in named_sources(settings).items()}
+    return {"model": settings.model, **adapters}
+
+
+def _files(source: str, revision: str | None) -> list[Path]:
     """Loading has fetched them."""
-    folder = Path(source).expanduser()
+    if is_gguf(source) and not (Path(source).expanduser() / "adapter_config.json").is_file():
+        first = find_gguf(source, revision)
+        return [first.with_name(name) for name in part_names(first.name)]
+    folder = local_folder(source, [], revision)
     if not any((folder / name).is_file() for name in _CONFIGS):
-        if is_gguf(source):
-            first = find_gguf(source)
-            return [first.with_name(name) for name in part_names(first.name)]
-        cached = (try_to_load_from_cache(source, name) for name in _CONFIGS)
-        if not (config := next((path for path in cached if isinstance(path, str)), None)):
-            return []
-        folder = Path(config).parent
+        return []
     groups = ([sorted(folder.glob(pattern)) for pattern in group] for group in _DECIDING)
     files = (file for group in groups for file in next(filter(None, group), []))
     return list(dict.fromkeys(files))  # tokenizer.json leads two groups
@@ -55,7 +66,7 @@ def _files(source: str) -> list[Path]:
 
 def _of_file(file: Path, disk: DiskCache | None) -> str:
     """A large file is read once, and again only when it has changed."""
-    stat = file.stat()
+    watch, stat = Watch([file]), file.stat()
     disk = disk if stat.st_size >= _KEPT_FROM else None
     name, version = f"digest {file.resolve()}", f"{stat.st_size} {stat.st_mtime} {stat.st_ctime}"
     if disk and (kept := disk.get(name, version)):
@@ -64,6 +75,7 @@ def _of_file(file: Path, disk: DiskCache | None) -> str:
     with file.open("rb", buffering=0) as content:
         while piece := content.read(_PIECE):
             digest.update(piece)
+    watch.check()
     if disk:
         disk.put(name, version, digest.digest_size, [memoryview(digest.digest())])
     return digest.hexdigest()

@@ -1,15 +1,14 @@
 """What a model's files suggest for using it: how to sample, and how to read its replies."""
 
-import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import try_to_load_from_cache
-
 from llmbus.backends.common.gguf_paths import find_gguf, is_gguf
-from llmbus.backends.common.hub import explained
-from llmbus.backends.native.gguf_file import read_gguf
+from llmbus.backends.common.hub import explained, read_json
+from llmbus.backends.native.gguf_file import may_have_key, read_gguf
 
+_GGUF_SUPPRESSED = "tokenizer.ggml.suppress_tokens"
 _GGUF_SAMPLING = {
     "temp": "temperature",
     "top_k": "top_k",
@@ -19,28 +18,46 @@ _GGUF_SAMPLING = {
 }
 
 
-def generation_config(model: str) -> dict[str, Any]:
+def generation_config(model: str, revision: str | None = None) -> dict[str, Any]:
     if not is_gguf(model):
-        return _read_json(model, "generation_config.json")
+        return _read_json(model, "generation_config.json", revision)
     with explained(model):
-        metadata = read_gguf(find_gguf(model)).metadata
+        metadata = read_gguf(find_gguf(model, revision)).metadata
     found = {name: metadata.get(f"general.sampling.{key}") for key, name in _GGUF_SAMPLING.items()}
     return {k: round(v, 6) if isinstance(v, float) else v for k, v in found.items()}  # from fp32
 
 
-def response_template(model: str) -> Any:
-    return (
-        None
-        if is_gguf(model)
-        else _read_json(model, "tokenizer_config.json").get("response_template")
-    )
+def response_template(model: str, revision: str | None = None) -> Any:
+    if is_gguf(model):
+        return None
+    return _read_json(model, "tokenizer_config.json", revision).get("response_template")
 
 
-def _read_json(model: str, name: str) -> dict[str, Any]:
-    """Loading the model has fetched the file, if there is one."""
-    folder = Path(model).expanduser()
-    path = folder / name if folder.is_dir() else try_to_load_from_cache(model, name)
-    if not (isinstance(path, str | Path) and Path(path).is_file()):
-        return {}
-    with explained(str(path)):
-        return dict(json.loads(Path(path).read_bytes()))
+def suppressed_in_checkpoint(model: str, revision: str | None, size: int) -> frozenset[int]:
+    """Older checkpoints keep the settings for generating in config.json."""
+    config = _read_json(model, "config.json", revision)
+    places = _read_json(model, "generation_config.json", revision), config
+    stated = (each.get("suppress_tokens") for each in (*places, config.get("text_config") or {}))
+    return _token_ids(next((ids for ids in stated if ids is not None), []), size)
+
+
+def suppressed_in_metadata(metadata: Mapping[str, Any], size: int) -> frozenset[int]:
+    return _token_ids(metadata.get(_GGUF_SUPPRESSED, []), size)
+
+
+def suppressed_in_gguf(path: Path, size: int) -> frozenset[int]:
+    """Few files have any, and parsing a header takes far longer than searching it."""
+    has_any = may_have_key(path, _GGUF_SUPPRESSED)
+    return suppressed_in_metadata(read_gguf(path).metadata if has_any else {}, size)
+
+
+def _token_ids(stated: Any, size: int) -> frozenset[int]:
+    """An id outside the vocabulary cannot be sampled anyway."""
+    if not (isinstance(stated, list) and all(type(each) is int for each in stated)):
+        raise ValueError("its suppress_tokens is not a list of token ids; correct or remove it")
+    return frozenset(each for each in stated if 0 <= each < size)
+
+
+def _read_json(model: str, name: str, revision: str | None) -> dict[str, Any]:
+    with explained(model):
+        return read_json(model, name, revision)

@@ -10,8 +10,8 @@ from llmbus.backends.native.gguf_tokenizer import spec_from_gguf
 from llmbus.text.codec import Tokenizer
 
 
-def load_tokenizer(model: str) -> Tokenizer:
+def load_tokenizer(model: str, revision: str | None = None) -> Tokenizer:
     with explained(model):
         if is_gguf(model):
-            return SpecTokenizer(spec_from_gguf(read_gguf(find_gguf(model)).metadata))
-        return HfTokenizer(read_tokenizer(model, trust_remote_code=False))
+            return SpecTokenizer(spec_from_gguf(read_gguf(find_gguf(model, revision)).metadata))
+        return HfTokenizer(read_tokenizer(model, trust_remote_code=False, revision=revision))

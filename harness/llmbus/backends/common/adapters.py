@@ -6,8 +6,10 @@ import logging
 import re
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
+from llmbus.backends.common.watch import Watch
 from llmbus.concurrency import in_own_thread
 from llmbus.engine.jobs import Adapter
 from llmbus.protocol import LoadError, RequestError
@@ -19,7 +21,7 @@ log = logging.getLogger(__name__)
 BASE = "base"
 MOST_LOADED = 16  # from the folder; the one unused longest makes way
 _NAMED = re.compile(r"([\w.-]+)=(.+)")
-_Stamp = list[tuple[str, int, int, int]]
+_SHOWN = 8  # characters of a digest
 
 
 def named_sources(settings: ModelSettings) -> dict[str | None, str]:
@@ -43,6 +45,18 @@ def digest_of(files: Iterable[Path]) -> str:
     return digest.hexdigest()[:32]
 
 
+@dataclass(frozen=True)
+class _Loaded:
+    adapter: Adapter
+    watch: Watch  # of the files that were last tried
+    problem: str | None = None  # with those, if `adapter` is older than they are
+
+    @property
+    def version(self) -> str:
+        note = self.problem and f" (its new files cannot be loaded: {shorten(self.problem, 300)})"
+        return self.adapter.digest[:_SHOWN] + (note or "")
+
+
 class Adapters:
     def __init__(
         self,
@@ -54,7 +68,7 @@ class Adapters:
         self._fixed = fixed
         self._folder = None if folder is None else Path(folder).expanduser()
         self._load = load
-        self._loaded: OrderedDict[str, tuple[_Stamp, Adapter]] = OrderedDict()
+        self._loaded: OrderedDict[str, _Loaded] = OrderedDict()
         self._loading = asyncio.Lock()
         if self._folder and not self._folder.is_dir():
             raise LoadError(f"--adapter-dir {folder} is not a folder")
@@ -64,9 +78,9 @@ class Adapters:
 
     def versions(self) -> dict[str, str]:
         """Which weights serve under each name that is loaded."""
-        loaded = {name: adapter for name, (_, adapter) in self._loaded.items()}
         fixed = {name: each for name, each in self._fixed.items() if name and name != BASE and each}
-        return {name: adapter.digest[:8] for name, adapter in (loaded | fixed).items()}
+        followed = {name: loaded.version for name, loaded in self._loaded.items()}
+        return followed | {name: each.digest[:_SHOWN] for name, each in fixed.items()}
 
     async def get(self, name: str | None) -> Adapter | None:
         if name in self._fixed:
@@ -77,23 +91,32 @@ class Adapters:
             known = ", ".join(self.names()) or "none"
             problem = f'there is no adapter "{shorten(name or "")}"; this worker has: {known}'
             raise RequestError("bad_request", problem)
-        load = self._load
-        try:
-            stamp = _stamp(path)
-            if not self._is_current(name, stamp):
-                async with self._loading:
-                    if not self._is_current(name, stamp):
-                        self._loaded[name] = stamp, await in_own_thread(lambda: load(path))
-                        log.info("loaded adapter %s", name)
-        except (OSError, LoadError) as error:
-            raise RequestError("unsupported", f"adapter {name} cannot be used: {error}") from None
+        if not self._is_current(name, path):
+            async with self._loading:
+                if not self._is_current(name, path):
+                    self._loaded[name] = await self._newest(name, path, self._load)
         self._loaded.move_to_end(name)
         if len(self._loaded) > MOST_LOADED:
             self._loaded.popitem(last=False)
-        return self._loaded[name][1]
+        return self._loaded[name].adapter
 
-    def _is_current(self, name: str, stamp: _Stamp) -> bool:
-        return name in self._loaded and self._loaded[name][0] == stamp
+    def _is_current(self, name: str, path: Path) -> bool:
+        return name in self._loaded and self._loaded[name].watch.stamps == _watch(path).stamps
+
+    async def _newest(self, name: str, path: Path, load: Callable[[Path], Adapter]) -> _Loaded:
+        """The weights in the folder if they are whole, and until then those that are loaded."""
+        watch = _watch(path)
+        try:
+            adapter = await in_own_thread(lambda: load(path))
+            watch.check()
+        except (OSError, LoadError) as error:
+            if (old := self._loaded.get(name)) is None:
+                problem = f"adapter {name} cannot be used: {error}"
+                raise RequestError("unsupported", problem) from None
+            log.warning("adapter %s keeps its old weights: %s", name, error)
+            return _Loaded(old.adapter, watch, problem=str(error))
+        log.info("loaded adapter %s", name)
+        return _Loaded(adapter, watch)
 
     def _in_folder(self) -> dict[str, Path]:
         """Also drops the adapters that have left it. Running requests keep theirs."""
@@ -102,11 +125,13 @@ class Adapters:
         # A hidden folder is one that is still being copied.
         configs = self._folder.glob("[!.]*/adapter_config.json")
         found = {config.parent.name: config.parent for config in configs}
+        # A loaded one stays while its folder does, since a copy may remove each old file first.
+        found |= {name: path for name in self._loaded if (path := self._folder / name).is_dir()}
         for name in self._loaded.keys() - found.keys():
             del self._loaded[name]
         return found
 
 
-def _stamp(folder: Path) -> _Stamp:
-    stats = ((path.name, path.stat()) for path in sorted(folder.glob("adapter_*")))
-    return [(name, stat.st_size, stat.st_ctime_ns, stat.st_ino) for name, stat in stats]
+def _watch(folder: Path) -> Watch:
+    """A tokenizer's files count too, since they can be what keeps an adapter from loading."""
+    return Watch(file for pattern in ("adapter_*", "*token*") for file in folder.glob(pattern))

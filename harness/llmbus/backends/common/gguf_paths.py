@@ -4,54 +4,62 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from huggingface_hub import errors, hf_hub_download, list_repo_files, snapshot_download
-
+from llmbus.backends.common.snapshots import files_in, snapshot
 from llmbus.protocol import LoadError
 from llmbus.protocol.values import shorten
 
 _ON_HUB = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:[:/](.+))?")
 _PART = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
 _USUAL = "Q4_K_M"
+_CHECKPOINT_WEIGHTS = ("*.safetensors", "*model*.bin")
+# Files that come with a model: its tower, and the small models that guess its tokens.
+_COMPANION = re.compile(r"(?i)mmproj|(^|/)(mtp|dflash|eagle3)[-_/]")
+# A model's own name may have these words too, so they only decide between several files.
+_PERHAPS_COMPANION = re.compile(r"(?i)imatrix|(^|[-._])mtp[-._]")
 
 
 def is_gguf(model: str) -> bool:
     """A file, a folder of such files, OWNER/NAME-GGUF, OWNER/NAME:Q4_K_M or OWNER/NAME/X.gguf."""
     path = Path(model).expanduser()
     if path.is_dir():
-        return any(path.glob("*.gguf")) and not (path / "config.json").exists()
+        has_weights = any(any(path.glob(pattern)) for pattern in _CHECKPOINT_WEIGHTS)
+        return any(path.glob("*.gguf")) and not (has_weights and (path / "config.json").exists())
     return path.is_file() or "gguf" in path.name.lower() or ":" in path.name
 
 
-def find_gguf(source: str) -> Path:
+def is_on_disk(source: str) -> bool:
+    """Whether it names a file or a folder, with or without :QUANTIZATION."""
+    head = source.rpartition(":")[0]
+    return Path(source).expanduser().exists() or bool(head and Path(head).expanduser().is_dir())
+
+
+def find_gguf(source: str, revision: str | None = None) -> Path:
     """A file, a folder, OWNER/NAME, either of those with :QUANTIZATION, or OWNER/NAME/FILE."""
     path = Path(source).expanduser()
     if path.is_file():
         return path
     head, _, wanted = (source, "", "") if path.is_dir() else source.rpartition(":")
     if head and (folder := Path(head).expanduser()).is_dir():
-        return folder / choose(source, _files_in(folder), wanted)
+        return folder / choose(source, files_in(folder), wanted)
     on_hub = _ON_HUB.fullmatch(source)
     if not on_hub or on_hub[1].endswith(".gguf"):
         raise LoadError(f"there is no file {source}; on the hub, write OWNER/NAME:{_USUAL}")
-    name = choose(source, _files_on_hub(on_hub[1]), on_hub[2] or "")
-    paths = [hf_hub_download(on_hub[1], part) for part in part_names(name)]
-    return Path(paths[0])  # the other parts are found beside it
+    found = snapshot(on_hub[1], revision)
+    paths = [found.fetch(part) for part in part_names(choose(source, found.names, on_hub[2] or ""))]
+    return paths[0]  # the other parts are found beside it
 
 
 def choose(source: str, names: Iterable[str], wanted: str) -> str:
-    models = sorted(
-        name
-        for name in names
-        if name.lower().endswith(".gguf") and "mmproj" not in name and part_names(name)[0] == name
-    )
+    files = [n for n in sorted(names) if n.lower().endswith(".gguf") and part_names(n)[0] == n]
+    if wanted in files:
+        return wanted
+    models = [name for name in files if not _COMPANION.search(name)]
     if not models:
-        raise LoadError(f"{source} holds no GGUF file, and llama.cpp reads nothing else")
-    if len(models) == 1 and not wanted:
-        return models[0]
+        raise LoadError(f"{source} holds no GGUF file of a model; name a folder or file that does")
     ending = re.compile(rf"(?i)(^|[-._/]){re.escape(wanted or _USUAL)}(\.gguf)?$")
-    found = [name for name in models if name == wanted] or [
-        name for name in models if ending.search(_PART.sub(".gguf", name))
-    ]
+    found = _likeliest([name for name in models if ending.search(_PART.sub(".gguf", name))])
+    if not (found or wanted):
+        found = _likeliest(models)
     if len(found) != 1:
         choices = shorten(", ".join(found or models), 600)
         raise LoadError(f"{source} does not name one file; after a colon, name one of {choices}")
@@ -67,14 +75,5 @@ def part_names(name: str) -> list[str]:
     return [f"{name[: split.start()]}-{number:05}-of-{split[2]}.gguf" for number in numbers]
 
 
-def _files_in(folder: Path) -> list[str]:
-    return [str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()]
-
-
-def _files_on_hub(repository: str) -> list[str]:
-    try:
-        return list(list_repo_files(repository))
-    except errors.RepositoryNotFoundError:
-        raise
-    except Exception:  # offline, in one of many ways: what an earlier start fetched will do
-        return _files_in(Path(snapshot_download(repository, local_files_only=True)))
+def _likeliest(names: list[str]) -> list[str]:
+    return [name for name in names if not _PERHAPS_COMPANION.search(name)] or names

@@ -3,7 +3,13 @@
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from llmbus.backends.common.tokenizer_spec import SpecTokenizer, TokenizerSpec, piece_bytes
+from llmbus.backends.common.tokenizer_file import to_json
+from llmbus.backends.common.tokenizer_spec import (
+    SpecTokenizer,
+    TokenizerSpec,
+    piece_bytes,
+    reads_as_bytes,
+)
 from llmbus.text.passages import Frame, Frames
 
 EosIds = int | Collection[int] | None
@@ -12,7 +18,7 @@ EosIds = int | Collection[int] | None
 def spec_from_hf(
     tokenizer: Any, eos_ids: EosIds = None, rows: int | None = None
 ) -> TokenizerSpec | None:
-    """`eos_ids` come from a generation config, and `rows` are those of the embedding.
+    """`eos_ids` come from the model's configs, and `rows` are those of the embedding.
 
     None if data alone cannot do what the tokenizer does; `HfTokenizer` can.
     """
@@ -59,7 +65,9 @@ class HfTokenizer(SpecTokenizer):
         return super().decode(ids)
 
     def token_bytes(self, token: int) -> bytes:
-        return piece_bytes(str(self._tokenizer.convert_ids_to_tokens(token)))
+        if self._is_slow:
+            return piece_bytes(str(self._tokenizer.convert_ids_to_tokens(token)))
+        return super().token_bytes(token)
 
     def render_chat(
         self,
@@ -86,7 +94,7 @@ def _describe(tokenizer: Any, eos_ids: EosIds, rows: int | None) -> TokenizerSpe
     bare, framed = tokenizer.encode("a", add_special_tokens=False), tokenizer.encode("a")
     start = next((i for i in range(len(framed)) if framed[i : i + len(bare)] == bare), 0)
     return TokenizerSpec(
-        tokenizer_json=_to_json(tokenizer),
+        tokenizer_json=to_json(tokenizer),
         id_count=id_count,
         size=min(id_count, rows or id_count),
         special_tokens=special,
@@ -96,20 +104,18 @@ def _describe(tokenizer: Any, eos_ids: EosIds, rows: int | None) -> TokenizerSpe
         suffix=framed[start + len(bare) :],
         chat_templates={"default": templates} if isinstance(templates, str) else dict(templates),
         template_variables=dict(tokenizer.special_tokens_map),
+        literal_words=_literal_words(tokenizer),
     )
 
 
-def _to_json(tokenizer: Any) -> str:
-    """Empty for a slow tokenizer, and for a fast one with a step written in Python."""
-    if not hasattr(tokenizer, "backend_tokenizer"):
-        return ""
-    backend = tokenizer.backend_tokenizer
-    backend.no_truncation()
-    backend.no_padding()
-    try:
-        return str(backend.to_str())
-    except Exception:  # the library raises nothing narrower
-        return ""
+def _literal_words(tokenizer: Any) -> dict[int, str]:
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    if backend is None or "ByteLevel" not in repr(backend.decoder):
+        return {}
+    words = {i: t.content for i, t in tokenizer.added_tokens_decoder.items()}
+    # One that is in the BPE's own vocabulary too does stand for those bytes.
+    model = backend.model
+    return {i: w for i, w in words.items() if reads_as_bytes(w) and model.token_to_id(w) is None}
 
 
 def _renders_for_itself(tokenizer: Any) -> bool:

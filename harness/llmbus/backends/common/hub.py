@@ -1,15 +1,17 @@
 """Finds files on disk or on the Hugging Face hub, and says in one line why a load failed."""
 
+import json
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import Any
 
-import huggingface_hub as hub
 from huggingface_hub import errors
 
 from llmbus.backends.common.resources import is_out_of_memory
+from llmbus.backends.common.snapshots import snapshot
 from llmbus.protocol import LlmbusError, LoadError
 from llmbus.protocol.values import shorten
 
@@ -18,24 +20,33 @@ log = logging.getLogger(__name__)
 LESS_MEMORY = "try --bits 4, --max-memory with --offload-folder, or a smaller model"
 
 
-def local_folder(source: str, patterns: list[str]) -> Path:
-    """Fetches file by file, as transformers does: some mirrors of the hub cannot list a tree."""
+def local_folder(source: str, patterns: list[str], revision: str | None = None) -> Path:
+    """Of a repository on the hub, it fetches the files that match a pattern."""
     folder = Path(source).expanduser()
     if folder.is_dir():
         return folder
-    names = [name for name in _listed(source) if any(fnmatchcase(name, p) for p in patterns)]
-    if not names:  # this finds what an earlier start fetched, or says why there is nothing
-        return Path(hub.snapshot_download(source, allow_patterns=patterns))
-    revision = hub.resolve_revision(source)
-    files = [Path(hub.hf_hub_download(source, name, revision=revision)) for name in names]
-    return files[0].parents[names[0].count("/")]
+    found = snapshot(source, revision)
+    for name in found.names:
+        if any(fnmatchcase(name, pattern) for pattern in patterns):
+            found.fetch(name)
+    return found.folder
 
 
-def _listed(repository: str) -> list[str]:
+def pinned(source: str, revision: str | None) -> dict[str, Any]:
+    """Arguments that keep `from_pretrained` to one commit, and away from a hub that is down."""
+    if Path(source).expanduser().is_dir():
+        return {}
+    found = snapshot(source, revision)
+    return {"revision": found.commit, "local_files_only": found.offline}
+
+
+def read_json(source: str, name: str, revision: str | None = None) -> dict[str, Any]:
+    """An absent file has no fields."""
+    file = local_folder(source, [name], revision) / name
     try:
-        return [file.rfilename for file in hub.model_info(repository).siblings or ()]
-    except Exception:  # offline or refused, in one of many ways
-        return []
+        return dict(json.loads(file.read_bytes())) if file.is_file() else {}
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"{name} is not a JSON object ({error}); copy it again") from None
 
 
 @contextmanager
@@ -61,6 +72,8 @@ def _cause_and_cure(error: BaseException) -> str:
     text = " ".join(str(error).split())
     if caused_by(errors.GatedRepoError):
         return "it is gated; accept its terms on huggingface.co, then set HF_TOKEN"
+    if caused_by(errors.RevisionNotFoundError):
+        return "the hub has no such branch, tag or commit of it; check --revision"
     if caused_by(errors.RepositoryNotFoundError, errors.HFValidationError):
         return "no such folder or hub repository; check the name, and set HF_TOKEN if it is private"
     if "trust_remote_code" in text:
@@ -76,7 +89,8 @@ def _cause_and_cure(error: BaseException) -> str:
     if "does not recognize this architecture" in text:
         return "transformers does not know its architecture; upgrade transformers"
     if caused_by(errors.HfHubHTTPError, errors.LocalEntryNotFoundError):
-        return "no such folder, and the hub did not supply it; check the name, HF_TOKEN and network"
+        cure = "check the name, any --revision, HF_TOKEN and the network"
+        return f"no such folder, and the hub did not supply it ({shorten(text, 200)}); {cure}"
     if isinstance(error, KeyError):  # whose text is the key alone
         return f"its files name or need {shorten(text)}, which is unknown; check config.json"
     return shorten(text, 400) or type(error).__name__

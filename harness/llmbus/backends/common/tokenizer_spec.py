@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from itertools import groupby
 from typing import Any
 
 import msgspec
@@ -29,6 +30,7 @@ class TokenizerSpec(msgspec.Struct, frozen=True, kw_only=True):
     suffix: list[int]
     chat_templates: dict[str, str]
     template_variables: dict[str, str]
+    literal_words: dict[int, str]  # added to a byte-level BPE, whose decoder would misread them
 
 
 class SpecTokenizer:
@@ -52,9 +54,21 @@ class SpecTokenizer:
         return list(self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids)
 
     def decode(self, ids: Sequence[int]) -> str:
+        words = self._spec.literal_words
+        if not words:
+            return self._decode(ids)
+        runs = ((literal, list(run)) for literal, run in groupby(ids, words.__contains__))
+        return "".join(
+            "".join(words[i] for i in run) if literal else self._decode(run)
+            for literal, run in runs
+        )
+
+    def _decode(self, ids: Sequence[int]) -> str:
         return str(self._backend.decode(ids, skip_special_tokens=False))
 
     def token_bytes(self, token: int) -> bytes:
+        if word := self._spec.literal_words.get(token):
+            return word.encode()
         return piece_bytes(self._backend.id_to_token(token) or "")
 
     def render_chat(
@@ -75,7 +89,7 @@ class SpecTokenizer:
         spec = self._spec
         if not spec.tokenizer_json:
             raise ValueError("it is not a fast tokenizer")
-        tokenizer_json = _without_gaps(spec.tokenizer_json, self.get_vocab())
+        tokenizer_json = _for_llguidance(spec, self.get_vocab())
         return LLTokenizer(tokenizer_json, spec.id_count, spec.eos_ids or None)
 
 
@@ -86,19 +100,30 @@ def piece_bytes(piece: str) -> bytes:
     return bytes(map(_BYTES.__getitem__, piece)) if _BYTES.keys() >= set(piece) else piece.encode()
 
 
+def reads_as_bytes(word: str) -> bool:
+    """Whether a byte-level decoder would take a letter of it, such as "ü", for a single byte."""
+    return not word.isascii() and _BYTES.keys() >= set(word)
+
+
 def added_token(token: str, token_id: int, *, special: bool) -> dict[str, Any]:
     """An entry of the JSON's `added_tokens`, for a token that matches its exact spelling."""
     exact = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False}
     return {"id": token_id, "content": token, "special": special, **exact}
 
 
-def _without_gaps(tokenizer_json: str, vocab: dict[str, int]) -> str:
-    """llguidance panics if ids are skipped. As special tokens, no constraint allows them."""
+def _for_llguidance(spec: TokenizerSpec, vocab: dict[str, int]) -> str:
+    """llguidance panics if ids are skipped, and misreads the literal words.
+
+    Both become special tokens, which no constraint allows. Other tokens can still spell the words.
+    """
+    words = spec.literal_words
+    vocab = {token: i for token, i in vocab.items() if i not in words}
     ids = set(vocab.values())
-    gaps = {f"<|gap {i}|>": i for i in range(max(ids)) if i not in ids}
+    gaps = {f"<|gap {i}|>": i for i in range(max(ids | words.keys()) + 1) if i not in ids}
     if not gaps:
-        return tokenizer_json
-    steps = msgspec.json.decode(tokenizer_json)
+        return spec.tokenizer_json
+    steps = msgspec.json.decode(spec.tokenizer_json)
     steps["model"]["vocab"] = vocab | gaps
+    steps["added_tokens"] = [token for token in steps["added_tokens"] if token["id"] not in words]
     steps["added_tokens"] += [added_token(token, i, special=True) for token, i in gaps.items()]
     return msgspec.json.encode(steps).decode()

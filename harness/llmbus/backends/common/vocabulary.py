@@ -1,10 +1,12 @@
 """Loads the tokenizer, which the default adapter may replace with one that has more tokens."""
 
-import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from llmbus.backends.common.hub import explained
+from llmbus.backends.common.hf_tokenizer import EosIds, HfTokenizer
+from llmbus.backends.common.hub import explained, local_folder, pinned, read_json
+from llmbus.backends.common.tokenizer_file import follow_file
 from llmbus.protocol import LoadError
 from llmbus.settings import ModelSettings
 
@@ -16,12 +18,23 @@ _TOKENIZER_FILES = ("*.json", "*.txt", "*.jinja", "additional_chat_templates/*",
 
 
 def read_tokenizer(source: str, *, trust_remote_code: bool, revision: str | None = None) -> Any:
+    """Its ids are those of tokenizer.json, where there is one."""
+    tokenizer = read_auto_tokenizer(source, trust_remote_code=trust_remote_code, revision=revision)
+    follow_file(tokenizer, local_folder(source, ["tokenizer.json"], revision) / "tokenizer.json")
+    return tokenizer
+
+
+def read_auto_tokenizer(source: str, *, trust_remote_code: bool, revision: str | None) -> Any:
+    """It cuts a text as its class in transformers does, whatever tokenizer.json says."""
     import transformers  # it takes seconds, which a start from a stored tokenizer saves
 
     # Given tekken.json and mistral-common, transformers would make a class that lacks added tokens,
     # a chat template and the JSON that constraints need.
     tokenizer = transformers.AutoTokenizer.from_pretrained(
-        source, trust_remote_code=trust_remote_code, revision=revision, mistral_format=False
+        source,
+        trust_remote_code=trust_remote_code,
+        mistral_format=False,
+        **pinned(source, revision),
     )
     vocab_file = str(getattr(tokenizer, "vocab_file", ""))
     if vocab_file.endswith("tekken.json") and tokenizer.bos_token is None:
@@ -39,18 +52,24 @@ def read_tokenizer(source: str, *, trust_remote_code: bool, revision: str | None
 
 def _processors_template(source: str, revision: str | None) -> str | None:
     """Some models with a vision tower, such as Mistral Small 3.1, have theirs only there."""
-    from transformers.utils.hub import cached_file
-
-    try:
-        file = cached_file(source, "chat_template.json", revision=revision)
-    except OSError:
-        return None
-    return json.loads(Path(file).read_bytes()).get("chat_template") if file else None
+    return read_json(source, "chat_template.json", revision).get("chat_template")
 
 
-def load_tokenizer(settings: ModelSettings, adapter: "SavedAdapter | None") -> Any:
+def load_tokenizer(
+    settings: ModelSettings,
+    adapter: "SavedAdapter | None",
+    read: Callable[..., Any] = read_tokenizer,
+) -> Any:
     source = str(adapter.folder) if adapter and has_tokenizer(adapter) else settings.model
-    return read_tokenizer(source, trust_remote_code=settings.trust_remote_code)
+    return read(source, trust_remote_code=settings.trust_remote_code, revision=settings.revision)
+
+
+def auto_tokenizer(
+    settings: ModelSettings, adapter: "SavedAdapter | None", eos_ids: EosIds, rows: int
+) -> HfTokenizer:
+    """Builds `Model.auto_tokenizer`."""
+    with explained(f"the tokenizer of {settings.model}"):
+        return HfTokenizer(load_tokenizer(settings, adapter, read_auto_tokenizer), eos_ids, rows)
 
 
 def check_tokens(settings: ModelSettings, adapter: "SavedAdapter", tokenizer: Any) -> None:

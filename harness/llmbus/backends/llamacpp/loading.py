@@ -7,6 +7,7 @@ from dataclasses import replace
 import llama_cpp as llama
 import torch
 
+from llmbus.backends import suggestions
 from llmbus.backends.common.adapters import BASE, Adapters, named_sources
 from llmbus.backends.common.constraints import Compiler
 from llmbus.backends.common.gguf_paths import find_gguf
@@ -41,8 +42,10 @@ def load(settings: ModelSettings) -> Model:
     processors = import_processors(settings)
     gpu_layers, only_gpu = _placement(settings)
     with explained(settings.model):
-        weights = Weights(find_gguf(settings.model), gpu_layers, only_gpu)
+        path = find_gguf(settings.model, settings.revision)
+        weights = Weights(path, gpu_layers, only_gpu)
         tokenizer = GgufTokenizer(weights)
+        suppressed_ids = suggestions.suppressed_in_gguf(path, tokenizer.size)
     loras: dict[str | None, GgufLora | None] = {None: None, BASE: None}
     for name, source in named_sources(settings).items():
         with explained(f"adapter {source}"):
@@ -78,6 +81,7 @@ def load(settings: ModelSettings) -> Model:
             "device": "gpu" if gpu_layers else "cpu",
             "weight_bytes": weights.size,
         },
+        suppressed_ids=suppressed_ids,
     )
 
 

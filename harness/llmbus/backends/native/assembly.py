@@ -62,13 +62,11 @@ class Assembly:
         return FusedRunner(decoder, replace(cache, message_ends=message_ends))
 
 
-def facts_of(
-    settings: ModelSettings, packer: Packer, kernels: Kernels[Any], device: torch.device
-) -> dict[str, Any]:
+def facts_of(packer: Packer, kernels: Kernels[Any], device: torch.device) -> dict[str, Any]:
     format = packer.main_format
     dtype = str(format.dtype).removeprefix("torch.") if isinstance(format, Floats) else format.name
     return {
-        "backend": "transformers" if settings.backend == "transformers" else "native",
+        "backend": "native",
         "path": f"fused/{kernels.name}",
         "dtype": dtype,
         "device": str(device),

@@ -1,17 +1,20 @@
 """A decoder that `save_pretrained` wrote."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from llmbus.backends import suggestions
 from llmbus.backends.common.adapter_files import SavedAdapter
+from llmbus.backends.common.end_tokens import end_ids
 from llmbus.backends.common.hf_tokenizer import spec_from_hf
 from llmbus.backends.common.tokenizer_spec import TokenizerSpec
-from llmbus.backends.common.vocabulary import load_tokenizer, tokenizer_files
+from llmbus.backends.common.vocabulary import auto_tokenizer, load_tokenizer, tokenizer_files
 from llmbus.backends.common.wrapped import text_name
 from llmbus.backends.interface import NotFused
 from llmbus.backends.native.families import spec_of
@@ -20,6 +23,7 @@ from llmbus.backends.native.saved import SavedModel
 from llmbus.backends.native.source import Stored, place_tensors
 from llmbus.backends.native.spec import ModelSpec
 from llmbus.settings import ModelSettings
+from llmbus.text.codec import Tokenizer
 
 _ROWS_COMPARED_AT_ONCE = 4096
 _EXPERT = re.compile(r"(.*\.experts)\.\d+\.(\w+)\.weight")
@@ -43,6 +47,8 @@ class Checkpoint:
         elif self.spec.tied and "lm_head.weight" in self._stored:
             self.spec = self._untied_if_trained_apart(self.spec)
         self._places = place_tensors(self.spec, self._stored, _keys_of)
+        read = {key for key, _ in self._places.values()} | set(_of_shared_layers(self.spec))
+        saved.refuse_the_rest(read if headless else read | {"lm_head.weight"})
         self.formats = {name: self._stored[key].format for name, (key, _) in self._places.items()}
         self.files = saved.files
 
@@ -58,15 +64,24 @@ class Checkpoint:
         return self._read(key, (expert, rows))
 
     def tokenizer(self, adapter: SavedAdapter | None) -> TokenizerSpec:
-        generation = self._saved.json("generation_config.json") or self._saved.config
-        loaded = load_tokenizer(self._settings, adapter)
-        spec = spec_from_hf(loaded, generation.get("eos_token_id"), self.spec.vocabulary)
+        loaded, read_json = load_tokenizer(self._settings, adapter), self._saved.json
+        ends = end_ids(read_json("generation_config.json"), read_json("config.json"), loaded)
+        spec = spec_from_hf(loaded, ends, self.spec.vocabulary)
         if spec is None:
             raise NotFused("the tokenizer needs Python code")
         return spec
 
     def tokenizer_files(self) -> Sequence[Path]:
         return tokenizer_files(self._saved.folder)
+
+    def auto_tokenizer(self, adapter: SavedAdapter | None) -> Callable[[], Tokenizer]:
+        generation = self._saved.json("generation_config.json") or self._saved.config
+        ends = generation.get("eos_token_id")
+        return partial(auto_tokenizer, self._settings, adapter, ends, self.spec.vocabulary)
+
+    def suppressed_ids(self, size: int) -> frozenset[int]:
+        settings = self._settings
+        return suggestions.suppressed_in_checkpoint(settings.model, settings.revision, size)
 
     def _upright(self, name: str, stored: Stored) -> Stored:
         """Qwen3-VL stacks its experts with their inputs first. Only the shape tells."""
@@ -86,6 +101,14 @@ class Checkpoint:
         if all(torch.equal(*(self._read(name, rows) for name in names)) for rows in parts):
             return spec
         return replace(spec, head=replace(spec.head, modules=(("lm_head", spec.vocabulary),)))
+
+
+def _of_shared_layers(spec: ModelSpec) -> Iterator[str]:
+    """A layer that reads another's keys and values may still be saved with weights for its own."""
+    for attention in spec.attentions:
+        if attention.shares is not None:
+            module = attention.out.modules[0][0].rpartition(".")[0]
+            yield from (f"{module}.{part}.weight" for part in ("k_proj", "v_proj", "k_norm"))
 
 
 def _keys_of(name: str) -> Iterator[str]:

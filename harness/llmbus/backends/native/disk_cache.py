@@ -2,7 +2,8 @@
 
 A file is its content, then a hash of that content and of all that it was made from. One that is
 stale, cut off or damaged therefore fails the same check, and is made again. Files appear by
-renaming and are never changed, so reading needs no lock.
+renaming and are never changed, so reading needs no lock. Writing takes the file's own lock, and
+the folder's only for the moment in which it makes room.
 """
 
 import contextlib
@@ -10,11 +11,11 @@ import logging
 import mmap
 import os
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import xxhash
-from filelock import FileLock
+from filelock import BaseFileLock, FileLock, Timeout
 
 from llmbus.kernels.memory import prefer_huge_pages
 from llmbus.settings import ModelSettings
@@ -48,10 +49,13 @@ class DiskCache:
         path = self._path(name)
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
-            with FileLock(self._folder / "lock"):
+            with _in_turn(path):
                 if found := _map(path, version):  # another worker made it while this one waited
                     return found
-                self._make_room(path, size + _HASH_BYTES)
+                with FileLock(self._folder / "lock"):
+                    self._make_room(path, size + _HASH_BYTES)
+                    with path.with_suffix(_PARTIAL).open("wb") as partial:
+                        partial.truncate(size + _HASH_BYTES)  # so that others count it in full
                 _write(path, version, pieces)
                 return _map(path, version)
         except OSError as error:
@@ -66,16 +70,46 @@ class DiskCache:
         """Removes the files unused longest. Workers that have mapped one keep it until they end."""
         if size > self._limit:
             raise OSError(f"{size:,} bytes are over its limit")
-        for dead in path, *self._folder.glob(f"*{_PARTIAL}"):
-            dead.unlink(missing_ok=True)
+        for stale in path, path.with_suffix(_PARTIAL):
+            stale.unlink(missing_ok=True)
+        promised = self._being_written()  # first, since each may become a whole file meanwhile
         files = sorted(self._folder.glob(f"*{_WHOLE}"), key=lambda file: file.stat().st_mtime_ns)
         used = sum(file.stat().st_size for file in files)
-        room = min(self._limit, used + shutil.disk_usage(self._folder).free - _SPARE_DISK)
+        free = shutil.disk_usage(self._folder).free - _SPARE_DISK
+        room = min(self._limit, used + free) - promised
         if size > room:
             raise OSError("its disk is too full")
         while used + size > room:
             used -= files[0].stat().st_size
             files.pop(0).unlink()
+
+    def _being_written(self) -> int:
+        """The bytes that other workers are writing. What a dead one left has no lock, and goes."""
+        promised = 0
+        for partial in self._folder.glob(f"*{_PARTIAL}"):
+            try:
+                with _lock_of(partial).acquire(blocking=False):
+                    partial.unlink(missing_ok=True)
+            except Timeout:
+                with contextlib.suppress(FileNotFoundError):
+                    promised += partial.stat().st_size
+        return promised
+
+
+def _lock_of(path: Path) -> BaseFileLock:
+    return FileLock(path.with_suffix(".lock"))
+
+
+@contextlib.contextmanager
+def _in_turn(path: Path) -> Iterator[None]:
+    lock = _lock_of(path)
+    try:
+        held = lock.acquire(blocking=False)
+    except Timeout:
+        log.info("waiting for another worker, which is writing %s", path)
+        held = lock.acquire()
+    with held:
+        yield
 
 
 def _map(path: Path, version: str) -> memoryview | None:
@@ -100,7 +134,7 @@ def _write(path: Path, version: str, pieces: Iterable[memoryview]) -> None:
     partial, digest = path.with_suffix(_PARTIAL), xxhash.xxh3_128(version.encode())
     try:
         # Whole huge pages at a time, so that the system can keep and map the file in those.
-        with partial.open("wb") as file:
+        with partial.open("r+b") as file:
             pending = bytearray()
             for piece in pieces:
                 digest.update(piece)
@@ -109,6 +143,7 @@ def _write(path: Path, version: str, pieces: Iterable[memoryview]) -> None:
                 file.write(pending[:whole])
                 del pending[:whole]
             file.write(pending + digest.digest())
+            file.truncate()
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)

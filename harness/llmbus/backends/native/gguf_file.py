@@ -113,6 +113,12 @@ def read_gguf(path: Path) -> Gguf:
     return Gguf(paths, metadata, tensors)
 
 
+def may_have_key(path: Path, key: str) -> bool:
+    """Whether the key's name occurs where a header can lie. It parses nothing."""
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        return data.find(key.encode(), 0, MAX_HEADER_BYTES) >= 0
+
+
 def _read_file(path: Path) -> Gguf:
     try:
         with path.open("rb") as file:

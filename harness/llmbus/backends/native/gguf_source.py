@@ -8,10 +8,13 @@ import numpy as np
 from msgspec.structs import replace
 from torch import Tensor
 
+from llmbus.backends import suggestions
 from llmbus.backends.common.adapter_files import SavedAdapter
+from llmbus.backends.common.gguf_paths import part_names
 from llmbus.backends.common.hf_tokenizer import spec_from_hf
 from llmbus.backends.common.tokenizer_spec import TokenizerSpec
 from llmbus.backends.common.vocabulary import read_tokenizer
+from llmbus.backends.common.watch import Watch
 from llmbus.backends.interface import NotFused
 from llmbus.backends.native.families import spec_of_gguf
 from llmbus.backends.native.gguf_blocks import read_rows
@@ -28,6 +31,7 @@ _EXPERT = re.compile(r"(?<=experts)\.\d+")
 
 class GgufSource:
     def __init__(self, path: Path) -> None:
+        self._watch = Watch(map(path.with_name, {path.name, *part_names(path.name)}))
         self._file = file = read_gguf(path)
         self.files = file.paths
         for name, tensor in file.tensors.items():
@@ -54,9 +58,10 @@ class GgufSource:
         if head_dim := self._interleaved.get(name.rpartition(".")[0]):
             order = order.reshape(-1, head_dim // 2, 2).swapaxes(1, 2).flatten()
         tensor = self._file.tensors[key]
+        values = read_rows(tensor, slice(None) if name in self._offsets else first + order[rows])
+        self._watch.check(tensor.path)
         if name not in self._offsets:
-            return read_rows(tensor, first + order[rows])
-        values = read_rows(tensor, slice(None))
+            return values
         assert isinstance(values, Tensor)  # `place_tensors` has seen to that
         values = values.float().reshape(shape)[order[rows]]
         # A file has worked into these what a checkpoint leaves to the model.
@@ -64,6 +69,7 @@ class GgufSource:
 
     def tokenizer(self, adapter: SavedAdapter | None) -> TokenizerSpec:
         """The ids are always the file's. An adapter decides how a chat is written and ended."""
+        self._watch.check()
         spec = spec_from_gguf(self._file.metadata)
         brought = adapter and read_tokenizer(str(adapter.folder), trust_remote_code=False)
         if not (trained_with := brought and spec_from_hf(brought)):
@@ -77,6 +83,12 @@ class GgufSource:
 
     def tokenizer_files(self) -> Sequence[Path]:
         return self.files
+
+    def auto_tokenizer(self, adapter: SavedAdapter | None) -> None:
+        """AutoTokenizer has no say in a GGUF file's ids."""
+
+    def suppressed_ids(self, size: int) -> frozenset[int]:
+        return suggestions.suppressed_in_metadata(self._file.metadata, size)
 
     def _keys_of(self, name: str) -> list[str]:
         prefix = ""

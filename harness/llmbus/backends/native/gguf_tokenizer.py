@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 from tokenizers.pre_tokenizers import ByteLevel
 
-from llmbus.backends.common.tokenizer_spec import TokenizerSpec, added_token
+from llmbus.backends.common.tokenizer_spec import TokenizerSpec, added_token, reads_as_bytes
 from llmbus.backends.interface import NotFused
 from llmbus.backends.native.gguf_pre_tokenizers import PRE_TOKENIZERS
 from llmbus.backends.native.gguf_vocabulary import Vocabulary, read_key, read_vocabulary
@@ -67,6 +67,7 @@ def spec_from_gguf(metadata: Mapping[str, Any]) -> TokenizerSpec:
             "bos_token": "" if bos is None else vocabulary.tokens[bos],
             "eos_token": "" if eos is None else vocabulary.tokens[eos],
         },
+        literal_words=_literal_words(vocabulary) if model == "gpt2" else {},
     )
 
 
@@ -86,16 +87,21 @@ def _byte_level(metadata: Mapping[str, Any], vocabulary: Vocabulary) -> tuple[Js
         splits.append(_split(f"[{_literal(sorted(missing))}]", "Removed"))
 
     merges = _stored_merges(metadata, vocabulary)
-    # The decoder and llguidance would take its "ü" for the byte that this stands for elsewhere.
-    for token in vocabulary.added:
-        if not token.isascii() and _BYTE_ALPHABET.issuperset(token):
-            raise NotFused(f"its added token {shorten(token)!r} reads as other bytes")
+    if words := set(_literal_words(vocabulary).values()):
+        # The BPE would give such a word's id for other bytes too, so no decoder could tell which.
+        made = _BYTE_ALPHABET - _NEVER_IN_UTF8 | {left + right for left, right in merges}
+        if both := words & made:
+            raise NotFused(f"its added token {shorten(min(both))!r} stands for other bytes too")
     steps = {
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": splits},
         "model": _bpe(vocabulary, merges, ignore_merges=rule.ignore_merges),
         "decoder": _BYTE_LEVEL,
     }
     return steps, rule.add_bos
+
+
+def _literal_words(vocabulary: Vocabulary) -> dict[int, str]:
+    return {i: token for token, i in vocabulary.added.items() if reads_as_bytes(token)}
 
 
 def _sentencepiece(metadata: Mapping[str, Any], vocabulary: Vocabulary) -> tuple[Json, bool]:

@@ -45,10 +45,15 @@ def load(settings: ModelSettings) -> Model:
     device = hardware.device_for(settings, gguf=gguf)
     disk = disk_cache(settings)
     with explained(settings.model):
-        source: Source = GgufSource(find_gguf(settings.model)) if gguf else Checkpoint(settings)
+        source: Source = (
+            GgufSource(find_gguf(settings.model, settings.revision))
+            if gguf
+            else Checkpoint(settings)
+        )
         spec, assembly = source.spec, Assembly(settings, source, device)
         saved = _read_adapters(settings)
         tokenizer = _load_tokenizer(settings, source, saved, disk)
+        suppressed_ids = source.suppressed_ids(tokenizer.size)
         loras = {name: to_lora(adapter, spec) for name, adapter in saved.items()}
 
         # Rounding to integers would lose most of an update, so those weights stay as they are.
@@ -75,7 +80,7 @@ def load(settings: ModelSettings) -> Model:
         BASE: merged and decoder.prepare_lora(None, merged),
         **{name: decoder.prepare_lora(lora, merged) for name, lora in loras.items()},
     }
-    facts = facts_of(settings, assembly.packer, decoder.kernels, decoder.device)
+    facts = facts_of(assembly.packer, decoder.kernels, decoder.device)
     log.info("running the fused decoder in %s on %s kernels", facts["dtype"], decoder.kernels.name)
     budget = step_budget(settings, on_cpu=decoder.device.type == "cpu")
     return Model(
@@ -85,6 +90,8 @@ def load(settings: ModelSettings) -> Model:
         adapters=Adapters(adapters, settings.adapter_dir, load_adapter),
         compile=Compiler(tokenizer.for_constraints),
         facts=facts,
+        suppressed_ids=suppressed_ids,
+        auto_tokenizer=source.auto_tokenizer(saved.get(None)),
     )
 
 

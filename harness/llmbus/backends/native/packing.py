@@ -1,24 +1,23 @@
 """Turns a source's tensors into the matrices that the kernels read, a few rows at a time."""
 
-import logging
-import time
-from collections import Counter
-from collections.abc import Callable, Iterator
+from collections import Counter, deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from llmbus.backends.native.lora import Lora
+from llmbus.backends.native.progress import Progress
 from llmbus.backends.native.source import Vectors, Weights
 from llmbus.backends.native.spec import LinearSpec
 from llmbus.kernels.formats import GROUP, Floats, Format, Quantized, pack, packed_bytes
 from llmbus.kernels.quantizing import quantize
 
-log = logging.getLogger(__name__)
-
 _WEIGHTS_AT_ONCE = 1 << 19  # the search for scales passes over them many times, best in the cache
-_REPORT_SECONDS = 5
 
 
 @dataclass(frozen=True)
@@ -51,7 +50,7 @@ class Packer:
                 format = format_of(linear, source.formats[f"{module[0]}.weight"])
                 self._add(MatrixRecipe(linear, (module,), format))
         self.size = sum(recipe.size for recipe in self.recipes)
-        self._done, self._reported = 0, time.monotonic()
+        self._progress = Progress(self.size)
 
     @property
     def main_format(self) -> Format:
@@ -62,23 +61,33 @@ class Packer:
                 weights[recipe.format] += recipe.outputs * recipe.linear.inputs
         return weights.most_common(1)[0][0]
 
-    def pieces(self, recipe: MatrixRecipe, merged: Lora | None) -> Iterator[Tensor]:
-        """The bytes of its matrix, with the updates of `merged` added to the weights."""
-        linear = recipe.linear
-        step = max(1, _WEIGHTS_AT_ONCE // linear.inputs // GROUP) * GROUP
-        # What a norm multiplies by is the best guess at the size of each input that needs no text.
-        norm = self._vectors(linear.norm)
-        for module, outputs in recipe.modules:
-            for rows in (slice(first, first + step) for first in range(0, outputs, step)):
-                weights = self._source.read(f"{module}.weight", rows)
-                if isinstance(weights, Tensor):
-                    if update := merged and merged.modules.get(module):
-                        weights = weights.float().addmm(update.expand[rows], update.reduce)
-                    weights = _convert(module, weights, recipe.format, norm)
-                if isinstance(weights, Quantized):
-                    _check_finite(module, weights.factors, weights.multipliers)
-                yield (piece := pack(weights))
-                self._report(len(piece))
+    def pieces(self, recipes: Iterable[MatrixRecipe], merged: Lora | None) -> Generator[Tensor]:
+        """The bytes of their matrices, with the updates of `merged` added to the weights."""
+        work = (
+            partial(self._piece, recipe, module, rows, merged)
+            for recipe in recipes
+            for module, outputs in recipe.modules
+            for rows in _few_rows_each(outputs, recipe.linear.inputs)
+        )
+        try:
+            with closing(_side_by_side(work)) as pieces:
+                for piece in pieces:
+                    self._progress.advance(len(piece))
+                    yield piece
+        except BaseException:
+            self._progress.end()
+            raise
+
+    def _piece(self, recipe: MatrixRecipe, module: str, rows: slice, merged: Lora | None) -> Tensor:
+        weights = self._source.read(f"{module}.weight", rows)
+        if isinstance(weights, Tensor):
+            if update := merged and merged.modules.get(module):
+                weights = weights.float().addmm(update.expand[rows], update.reduce)
+            # What a norm multiplies by is the best guess at the inputs' sizes that needs no text.
+            weights = _convert(module, weights, recipe.format, self._vectors(recipe.linear.norm))
+        if isinstance(weights, Quantized):
+            _check_finite(module, weights.factors, weights.multipliers)
+        return pack(weights)
 
     def _add(self, recipe: MatrixRecipe) -> None:
         """Where a module begins a panel, it can go on from the one before."""
@@ -89,12 +98,29 @@ class Packer:
         else:
             self.recipes.append(recipe)
 
-    def _report(self, more: int) -> None:
-        self._done += more
-        if time.monotonic() - self._reported >= _REPORT_SECONDS:
-            self._reported = time.monotonic()
-            share = self._done % self.size / self.size or 1
-            log.info("packing weights: %d%% of %d MB", 100 * share, self.size / 1e6)
+
+def _few_rows_each(outputs: int, inputs: int) -> Iterator[slice]:
+    step = max(1, _WEIGHTS_AT_ONCE // inputs // GROUP) * GROUP
+    return (slice(first, first + step) for first in range(0, outputs, step))
+
+
+def _side_by_side(work: Iterable[Callable[[], Tensor]]) -> Generator[Tensor]:
+    """Gives each thread whole pieces, and yields them in order.
+
+    torch's own threads would share each small operation and spin until the last has finished it,
+    which wastes most of their time when another process has one of the cores.
+    """
+    threads, begun = torch.get_num_threads(), deque[Future[Tensor]]()
+    try:
+        with ThreadPoolExecutor(threads, "packing", torch.set_num_threads, (1,)) as pool:
+            for each in work:
+                begun.append(pool.submit(each))
+                if len(begun) > 2 * threads:
+                    yield begun.popleft().result()
+            while begun:
+                yield begun.popleft().result()
+    finally:
+        torch.set_num_threads(threads)  # a thread that starts later takes the last number set
 
 
 def _convert(

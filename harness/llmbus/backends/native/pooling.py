@@ -43,7 +43,7 @@ def load(settings: ModelSettings, recipe: Recipe) -> Loaded:
     assembly = Assembly(settings, source, hardware.device_for(settings, gguf=False))
     decoder = assembly.decoder(merged=None)
     encoder = _LastToken(assembly.runner(decoder, message_ends=frozenset()))
-    facts = facts_of(settings, assembly.packer, decoder.kernels, decoder.device)
+    facts = facts_of(assembly.packer, decoder.kernels, decoder.device)
     return Loaded(encoder, assembly.context, source.spec.vocabulary, facts)
 
 
@@ -61,6 +61,7 @@ class _EncoderWeights:
         self.spec = families.spec_of(saved.config, classifies=classifies)
         stored = saved.open(families.bare_name)
         places = place_tensors(self.spec, stored, lambda name: [name])
+        saved.refuse_the_rest(read=places)
         self.formats = {name: stored[name].format for name in places}
         self.files = saved.files
         self._saved = saved
@@ -97,5 +98,5 @@ def _load_encoder(settings: ModelSettings, source: _EncoderWeights) -> Loaded:
     encoder = FusedEncoder(
         spec, vectors, matrices, kernels, device, whole_texts(settings.max_batch)
     )
-    facts = facts_of(settings, packer, kernels, device) | {"weight_bytes": packer.size + tables}
+    facts = facts_of(packer, kernels, device) | {"weight_bytes": packer.size + tables}
     return Loaded(encoder, spec.context, spec.words.shape[0], facts, encoder.head())

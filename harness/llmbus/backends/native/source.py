@@ -13,6 +13,7 @@ from llmbus.backends.common.tokenizer_spec import TokenizerSpec
 from llmbus.backends.interface import NotFused
 from llmbus.backends.native.spec import ModelSpec, Tensors, Vector
 from llmbus.kernels.formats import Floats, Format, Quantized
+from llmbus.text.codec import Tokenizer
 
 
 class Stored(NamedTuple):
@@ -38,7 +39,10 @@ class Weights(Protocol):
         """All that the weights are made from."""
 
     def read(self, name: str, rows: slice = ...) -> Tensor | Quantized:
-        """A copy, so that no more of a file is in memory than what is being packed."""
+        """A copy, so that no more of a file is in memory than what is being packed.
+
+        Raises FilesChanged if the file is no longer the one that was opened.
+        """
 
 
 class Source(Weights, Protocol):
@@ -56,6 +60,12 @@ class Source(Weights, Protocol):
 
     def tokenizer_files(self) -> Sequence[Path]:
         """Those that are on disk by now. `tokenizer` may fetch more."""
+
+    def auto_tokenizer(self, adapter: SavedAdapter | None) -> Callable[[], Tokenizer] | None:
+        """What `Model` has under this name."""
+
+    def suppressed_ids(self, size: int) -> frozenset[int]:
+        """What `Model` has under this name, for a vocabulary of that size."""
 
 
 class Vectors:

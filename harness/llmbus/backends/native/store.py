@@ -3,7 +3,9 @@
 import importlib.metadata
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
+from contextlib import closing
+from functools import partial
 from itertools import accumulate
 from pathlib import Path
 
@@ -15,6 +17,7 @@ from torch import Tensor
 from llmbus.backends.common.adapter_files import SavedAdapter
 from llmbus.backends.common.tokenizer_spec import TokenizerSpec
 from llmbus.backends.common.vocabulary import tokenizer_files
+from llmbus.backends.common.watch import Watch
 from llmbus.backends.native.disk_cache import DiskCache
 from llmbus.backends.native.lora import Lora
 from llmbus.backends.native.packing import MatrixRecipe, Packer
@@ -34,15 +37,19 @@ def load_tokenizer(
         return source.tokenizer(adapter)
     name = f"tokenizer {source.files[0].resolve()} {adapter and adapter.folder.resolve()}"
 
-    def version() -> str:
-        files = [*source.tokenizer_files(), *(tokenizer_files(adapter.folder) if adapter else ())]
-        return _version(files) + importlib.metadata.version("transformers")
+    def files() -> list[Path]:
+        return [*source.tokenizer_files(), *(tokenizer_files(adapter.folder) if adapter else ())]
 
+    def version() -> str:
+        return _version(files()) + importlib.metadata.version("transformers")
+
+    watch = Watch(files())
     if kept := disk.get(name, version()):
         return msgspec.msgpack.decode(kept, type=TokenizerSpec)
     made = source.tokenizer(adapter)
-    encoded = memoryview(msgspec.msgpack.encode(made))
-    disk.put(name, version(), len(encoded), [encoded])
+    encoded, made_from = memoryview(msgspec.msgpack.encode(made)), version()
+    watch.check()  # or the old tokenizer would be kept as that of the new files
+    disk.put(name, made_from, len(encoded), [encoded])
     return made
 
 
@@ -50,17 +57,15 @@ def in_memory(
     source: Weights, packer: Packer, merged: Lora | None, disk: DiskCache | None
 ) -> Matrices:
     """All of them in one stretch of memory, for kernels that read them where they lie."""
-
-    def pieces() -> Iterator[Tensor]:
-        return (piece for recipe in packer.recipes for piece in packer.pieces(recipe, merged))
-
+    pieces = partial(packer.pieces, packer.recipes, merged)
     kept = None
     if disk:
         formats = sorted({recipe.format.name for recipe in packer.recipes})
         name = f"weights {source.files[0].resolve()} {formats} {merged and merged.digest}"
         version = _version(source.files) + repr(packer.recipes)
-        content = (piece.numpy().data for piece in pieces())
-        kept = disk.get(name, version) or disk.put(name, version, packer.size, content)
+        with closing(pieces()) as packed:  # a write that fails leaves it unfinished
+            content = (piece.numpy().data for piece in packed)
+            kept = disk.get(name, version) or disk.put(name, version, packer.size, content)
     if kept:
         with warnings.catch_warnings(action="ignore"):  # torch has no read-only tensors
             memory = torch.frombuffer(kept, dtype=torch.uint8)
@@ -73,7 +78,7 @@ def in_memory(
 
 def one_by_one(packer: Packer, merged: Lora | None) -> Matrices:
     """Each packed when it is asked for, for kernels that make a copy of their own."""
-    return _matrices(packer, lambda recipe: _joined(packer.pieces(recipe, merged), recipe.size))
+    return _matrices(packer, lambda recipe: _joined(packer.pieces([recipe], merged), recipe.size))
 
 
 def _matrices(packer: Packer, panels: Callable[[MatrixRecipe], Tensor]) -> Matrices:

@@ -24,6 +24,8 @@ ACTIVATIONS: Mapping[str, Layer] = {
     "silu": functional.silu,
     "sigmoid": torch.sigmoid,
 }
+_OF_A_NORM = "norm.weight", "norm.bias"
+_OF_A_DENSE = "linear.weight", "linear.bias", "residual.weight"
 
 
 @dataclass(frozen=True)
@@ -78,11 +80,11 @@ def _layer(module: Module) -> Layer:
     if module.kind == "Normalize":
         return normalised
     if module.kind == "LayerNorm":
-        weight, bias = map(_weights(module).__getitem__, ("norm.weight", "norm.bias"))
+        weight, bias = map(_weights(module, _OF_A_NORM).__getitem__, _OF_A_NORM)
         return partial(torch.layer_norm, normalized_shape=weight.shape, weight=weight, bias=bias)
     if module.kind != "Dense":
         raise ValueError(f"llmbus cannot run its module {shorten(module.kind)}")
-    config, weights = read(module.folder / "config.json", _Dense), _weights(module)
+    config, weights = read(module.folder / "config.json", _Dense), _weights(module, _OF_A_DENSE)
     activate = ACTIVATIONS.get(config.activation_function.rpartition(".")[2].lower())
     if activate is None:
         raise ValueError(f"llmbus lacks its activation {shorten(config.activation_function)}")
@@ -95,9 +97,12 @@ def _layer(module: Module) -> Layer:
     return dense
 
 
-def _weights(module: Module) -> dict[str, Tensor]:
+def _weights(module: Module, known: Sequence[str]) -> dict[str, Tensor]:
     if (file := module.folder / "model.safetensors").is_file():
         found = load_file(file)
     else:
         found = torch.load(module.folder / "pytorch_model.bin", "cpu", weights_only=True)
-    return {name: tensor.float() for name, tensor in found.items()}
+    if unknown := found.keys() - set(known):
+        raise ValueError(f"llmbus does not know {shorten(min(unknown))} in {module.folder.name}")
+    # They are copied, since a mapped file may be overwritten while the worker runs.
+    return {name: tensor.to(torch.float32, copy=True) for name, tensor in found.items()}

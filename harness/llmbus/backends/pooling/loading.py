@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from llmbus.backends.common.hf_tokenizer import HfTokenizer, frames_from_hf
-from llmbus.backends.common.hub import explained
+from llmbus.backends.common.hub import explained, pinned
 from llmbus.backends.common.resources import fitting_context, step_budget, thread_count
 from llmbus.backends.common.vocabulary import load_tokenizer
 from llmbus.backends.interface import NotFused, PoolingModel
@@ -36,7 +36,9 @@ def load(settings: ModelSettings, recipe: Recipe) -> PoolingModel:
     with explained(settings.model):
         settings = replace(settings, model=recipe.model)
         config = transformers.AutoConfig.from_pretrained(
-            settings.model, trust_remote_code=settings.trust_remote_code
+            settings.model,
+            trust_remote_code=settings.trust_remote_code,
+            **pinned(settings.model, settings.revision),
         )
         tokenizer, modules = load_tokenizer(settings, None), head_of(recipe)
         loaded = _load_weights(settings, recipe, config, tokenizer)
@@ -71,6 +73,8 @@ def load(settings: ModelSettings, recipe: Recipe) -> PoolingModel:
 
 
 def _load_weights(settings: ModelSettings, recipe: Recipe, config: Any, tokenizer: Any) -> Loaded:
+    if settings.backend == "transformers":
+        return encoder.load(settings, recipe, config, tokenizer)
     try:
         return native.load(settings, recipe)
     except NotFused as reason:

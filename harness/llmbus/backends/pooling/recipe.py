@@ -90,7 +90,7 @@ def find_recipe(settings: ModelSettings) -> Recipe | None:
     if settings.task == "generate":
         return None
     with explained(settings.model):
-        folder = local_folder(settings.model, _FILES)
+        folder = local_folder(settings.model, _FILES, settings.revision)
         try:
             config = read(folder / "config.json", _Config)
         except ValueError:
@@ -99,7 +99,7 @@ def find_recipe(settings: ModelSettings) -> Recipe | None:
         if classifies and settings.task == "auto":
             return _with_text_options(Recipe(model=settings.model, classifies=True), folder, folder)
         if (folder / "modules.json").is_file():
-            return _from_modules(settings.model, folder)
+            return _from_modules(settings, folder)
     if _ENCODER.fullmatch(str(config.model_type)) and not config.is_decoder:
         cure = "if it has one on the hub, fetch that too"
         log.warning("%s has no modules.json, so its tokens are averaged; %s", settings.model, cure)
@@ -116,7 +116,8 @@ def read(file: Path, shape: type[T]) -> T:
         raise ValueError(f"{file.parent.name}/{file.name} cannot be read ({error})") from None
 
 
-def _from_modules(model: str, folder: Path) -> Recipe:
+def _from_modules(settings: ModelSettings, folder: Path) -> Recipe:
+    model = settings.model
     listed = read(folder / "modules.json", list[_Listed])
     for each in listed:
         if not (each.type.startswith("sentence_transformers.") and re.fullmatch(r"\w*", each.path)):
@@ -125,7 +126,7 @@ def _from_modules(model: str, folder: Path) -> Recipe:
     if [module.kind for module in modules[:2]] != ["Transformer", "Pooling"]:
         kinds = shorten(", ".join(module.kind for module in modules), 200)
         raise ValueError(f"its modules are {kinds}, and llmbus needs a Transformer, then a Pooling")
-    local_folder(model, [f"{each.path}/*" for each in listed if each.path])
+    local_folder(model, [f"{each.path}/*" for each in listed if each.path], settings.revision)
 
     transformer, pooling, *later = (module for module in modules if module.kind != "Dropout")
     if normalizes := bool(later and later[-1].kind == "Normalize"):

@@ -1,18 +1,21 @@
 """Loads a model, its tokenizer and its adapters."""
 
 import sys
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 
+from llmbus.backends import suggestions
 from llmbus.backends.common.adapter_files import read_adapter
 from llmbus.backends.common.adapters import Adapters, named_sources
 from llmbus.backends.common.constraints import Compiler
 from llmbus.backends.common.devices import choose_device, choose_dtype
+from llmbus.backends.common.end_tokens import end_ids
 from llmbus.backends.common.hf_tokenizer import HfTokenizer
-from llmbus.backends.common.hub import explained
+from llmbus.backends.common.hub import explained, pinned, read_json
 from llmbus.backends.common.offline_import import import_bitsandbytes
 from llmbus.backends.common.resources import (
     fitting_context,
@@ -21,7 +24,7 @@ from llmbus.backends.common.resources import (
     wanted_context,
 )
 from llmbus.backends.common.stepping import SteppedBackend, import_processors
-from llmbus.backends.common.vocabulary import check_tokens, load_tokenizer
+from llmbus.backends.common.vocabulary import auto_tokenizer, check_tokens, load_tokenizer
 from llmbus.backends.interface import Model
 from llmbus.backends.transformers import paths, placement, vocabulary, weights
 from llmbus.engine.jobs import Adapter
@@ -54,7 +57,12 @@ def load(settings: ModelSettings) -> Model:
             vocabulary.resize_embeddings(model, saved[None], tokenizer)
         facts = placement.facts(model)
         rows = len(model.get_input_embeddings().weight)
-        text = HfTokenizer(tokenizer, model.generation_config.eos_token_id, rows)
+        generation = model.generation_config
+        stated = read_json(settings.model, "generation_config.json", settings.revision)
+        text = HfTokenizer(tokenizer, end_ids(stated, config.to_dict(), tokenizer), rows)
+        suppressed = suggestions.suppressed_in_checkpoint(
+            settings.model, settings.revision, text.size
+        )
         path = paths.choose_path(settings, model, context, saved)
 
     def load_adapter(folder: Path) -> Adapter:
@@ -73,6 +81,10 @@ def load(settings: ModelSettings) -> Model:
         compile=Compiler(text.for_constraints),
         facts={"backend": "transformers", "path": path.name, **facts},
         encoder_decoder=config.is_encoder_decoder,
+        suppressed_ids=suppressed,
+        auto_tokenizer=partial(
+            auto_tokenizer, settings, saved.get(None), generation.eos_token_id, rows
+        ),
     )
 
 
@@ -83,7 +95,9 @@ def _load_config(settings: ModelSettings) -> Any:
             raise ValueError(f"it is an adapter; name its base model, and add --adapter {folder}")
         raise ValueError("it has no config.json; name the folder that save_pretrained wrote")
     return transformers.AutoConfig.from_pretrained(
-        settings.model, trust_remote_code=settings.trust_remote_code
+        settings.model,
+        trust_remote_code=settings.trust_remote_code,
+        **pinned(settings.model, settings.revision),
     )
 
 

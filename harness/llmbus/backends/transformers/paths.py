@@ -56,6 +56,7 @@ def choose_path(settings: ModelSettings, model: Any, context: int, saved: _Saved
             raise LoadError(f"it changes the model's own weights; {_AT_START_UP}")
         if adapter.virtual_tokens > reserved or (adapter.reads_whole_input and name == "paged"):
             raise LoadError(f"it acts on the input as a whole; {_AT_START_UP}")
+        switch.install(adapter)  # only PEFT can tell whether it fits, and may replace an older one
         return adapter
 
     return RunPath(name, runner, adapters, prepare, reserved)

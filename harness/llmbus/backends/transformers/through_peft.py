@@ -1,6 +1,7 @@
 """Adapters that PEFT itself applies, inside the model's own forward."""
 
 import copy
+import threading
 import warnings
 import weakref
 from collections.abc import Iterator, Sequence
@@ -17,7 +18,7 @@ from llmbus.protocol.values import shorten
 
 
 class PeftSwitch:
-    """Puts adapters into the model and turns one on at a time, on the model thread."""
+    """Puts adapters into the model and turns one on at a time."""
 
     def __init__(self, model: Any) -> None:
         self._model = model
@@ -28,6 +29,7 @@ class PeftSwitch:
         self._holders: dict[str, weakref.WeakSet[SavedAdapter]] = {}
         self._refused = weakref.WeakKeyDictionary[SavedAdapter, str]()
         self._active: str | None = None
+        self._in_use = threading.RLock()  # a thread that loads an adapter waits for the step to end
 
     def changes_base(self, adapter: SavedAdapter) -> bool:
         """Whether loading it overwrites the model's own weights, for every other adapter too."""
@@ -46,6 +48,10 @@ class PeftSwitch:
 
     def install(self, adapter: Adapter | None) -> None:
         """Raises LoadError, and leaves the model as it was, if the adapter cannot run."""
+        with self._in_use:
+            self._install(adapter)
+
+    def _install(self, adapter: Adapter | None) -> None:
         for digest in [digest for digest, holders in self._holders.items() if not holders]:
             self._remove(digest)
         if not isinstance(adapter, SavedAdapter):
@@ -68,10 +74,11 @@ class PeftSwitch:
         groups: dict[str | None, list[Span]] = {}
         for span in spans:
             groups.setdefault(span.adapter.digest if span.adapter else None, []).append(span)
-        for digest in sorted(groups, key=lambda digest: digest != self._active):
-            if digest != self._active:
-                self._turn_on(digest)
-            yield groups[digest]
+        with self._in_use:
+            for digest in sorted(groups, key=lambda digest: digest != self._active):
+                if digest != self._active:
+                    self._turn_on(digest)
+                yield groups[digest]
 
     def _turn_on(self, digest: str | None) -> None:
         # Prompt learning lives in the wrapper alone, and has no layers to switch.

@@ -5,14 +5,19 @@ from typing import Any
 
 import torch
 import transformers
+from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
 
-from llmbus.backends.common.hub import LESS_MEMORY
+from llmbus.backends.common.hub import LESS_MEMORY, pinned, read_json
 from llmbus.backends.common.resources import free_memory
+from llmbus.backends.common.unread import first_unknown
 from llmbus.backends.transformers.placement import placement, places
 from llmbus.protocol import LoadError
+from llmbus.protocol.values import shorten
 from llmbus.settings import ModelSettings
 
 log = logging.getLogger(__name__)
+
+_OTHERS = "serve the unquantized model, with --bits if need be, or try --backend vllm"
 
 
 def load_weights(
@@ -22,9 +27,9 @@ def load_weights(
     device: torch.device,
     dtype: torch.dtype | None,
 ) -> Any:
-    options = placement(settings, device)
+    options = placement(settings, device) | pinned(settings.model, settings.revision)
     computes_in = dtype or config.dtype or torch.float32
-    if getattr(config, "quantization_config", None):
+    if _is_quantized(settings, config):
         if settings.bits:
             raise LoadError(f"{settings.model} is quantized already; leave out --bits")
     elif device.type == "cpu" and "max_memory" not in options:
@@ -45,13 +50,8 @@ def load_weights(
         output_loading_info=True,
         **options,
     )
-    # transformers fills those with random numbers. A bare encoder's pooler goes unread.
-    unread = "pooler." if model.base_model is model else ()
-    if missing := [key for key in report["missing_keys"] if not key.startswith(unread)]:
-        raise LoadError(
-            f"{settings.model} lacks {min(missing)}, which {type(model).__name__} needs; "
-            "name a model that was trained for this task, or see --task"
-        )
+    _check_tensors(settings, model, report)
+    _copy_out_of_files(model)
     if "disk" in (found := places(model)) or (device.type != "cpu" and "cpu" in found):
         log.warning("some weights are offloaded, which is slow: they are on %s", ", ".join(found))
     _avoid_cpu_repacking_faults(model)
@@ -66,6 +66,47 @@ def generating_loader(config: Any, *, whole: bool) -> Any:
     if wraps_text and (whole or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING):
         return transformers.AutoModelForImageTextToText
     return transformers.AutoModelForCausalLM
+
+
+def _is_quantized(settings: ModelSettings, config: Any) -> bool:
+    """Refuses a method that transformers lacks, whose codes it would take for the weights."""
+    levels = config, config.get_text_config(decoder=True)
+    stated = next(filter(None, (getattr(c, "quantization_config", None) for c in levels)), None)
+    if stated:
+        by_bitsandbytes = stated.get("load_in_4bit") or stated.get("load_in_8bit")
+        method = stated.get("quant_method")
+        if by_bitsandbytes or method in AUTO_QUANTIZATION_CONFIG_MAPPING:
+            return True
+        how = shorten(str(method)) if method else "a method that its config does not name"
+    elif read_json(settings.model, "hf_quant_config.json", settings.revision):
+        how = "modelopt, as its hf_quant_config.json says"
+    else:
+        return False
+    raise LoadError(f"{settings.model} was quantized by {how}, which llmbus cannot run; {_OTHERS}")
+
+
+def _check_tensors(settings: ModelSettings, model: Any, report: dict[str, Any]) -> None:
+    """transformers fills a missing tensor with random numbers, and drops one that is unknown."""
+    kind = type(model).__name__
+    unread = "pooler." if model.base_model is model else ()  # of a bare encoder
+    if missing := [key for key in report["missing_keys"] if not key.startswith(unread)]:
+        cure = "name a model that was trained for this task, or see --task"
+        raise LoadError(f"{settings.model} lacks {min(missing)}, which {kind} needs; {cure}")
+    read = (name for name, _ in model.named_parameters(remove_duplicate=False))
+    if unknown := first_unknown(report["unexpected_keys"], read):
+        problem = f"has the tensor {shorten(unknown, 200)}, which {kind} would leave out"
+        cure = (
+            f"check that config.json belongs to these weights, or if they are quantized, {_OTHERS}"
+        )
+        raise LoadError(f"{settings.model} {problem}; {cure}")
+
+
+def _copy_out_of_files(model: Any) -> None:
+    """A weight that needed no converting is still mapped, and would change with its file."""
+    for tensor in (*model.parameters(), *model.buffers()):
+        is_plain = type(tensor.data) is torch.Tensor and tensor.is_cpu
+        if is_plain and not tensor.untyped_storage().resizable():
+            tensor.data = tensor.data.clone()
 
 
 def _check_memory(settings: ModelSettings, loader: Any, config: Any, dtype: torch.dtype) -> None:

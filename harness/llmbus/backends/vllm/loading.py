@@ -1,19 +1,24 @@
 """Starts vLLM's engine from our settings and `--engine-args`."""
 
 import shlex
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
 from vllm import EngineArgs, LLMEngine
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
+from llmbus.backends import suggestions
 from llmbus.backends.common.adapters import BASE, Adapters, named_sources
 from llmbus.backends.common.constraints import Compiler
-from llmbus.backends.common.hf_tokenizer import HfTokenizer
+from llmbus.backends.common.end_tokens import end_ids
+from llmbus.backends.common.gguf_paths import find_gguf, is_gguf, is_on_disk
+from llmbus.backends.common.hf_tokenizer import EosIds, HfTokenizer
 from llmbus.backends.common.hub import explained
 from llmbus.backends.common.resources import thread_count
-from llmbus.backends.common.vocabulary import read_tokenizer
+from llmbus.backends.common.snapshots import snapshot
+from llmbus.backends.common.vocabulary import read_auto_tokenizer, read_tokenizer
 from llmbus.backends.interface import Model
 from llmbus.backends.vllm.backend import VllmBackend
 from llmbus.backends.vllm.lora import LoraFolder
@@ -34,6 +39,8 @@ def load(settings: ModelSettings) -> Model:
         engine = LLMEngine.from_engine_args(engine_arguments(settings, loras))
         config = engine.model_config
         tokenizer = _load_tokenizer(config)
+        stated_ends = config.try_get_generation_config().get("eos_token_id")
+        suppressed_ids = _suppressed_ids(settings, tokenizer.size)
     backend = VllmBackend(engine, tokenizer)
     for lora in loras.values():
         backend.install(lora)
@@ -48,13 +55,15 @@ def load(settings: ModelSettings) -> Model:
             "dtype": str(config.dtype).removeprefix("torch."),
             "device": engine.vllm_config.device_config.device_type,
         },
+        suppressed_ids=suppressed_ids,
+        auto_tokenizer=partial(_auto_tokenizer, config, stated_ends),
     )
 
 
 def engine_arguments(settings: ModelSettings, loras: Mapping[str | None, LoraFolder]) -> Any:
     """What `--engine-args` says wins over what our own flags imply."""
     ours = {
-        "model": settings.model,
+        **_model_arguments(settings),
         "dtype": _DTYPES.get(settings.torch_dtype or "auto"),
         "trust_remote_code": settings.trust_remote_code,
         "max_model_len": settings.max_context,
@@ -93,12 +102,37 @@ def _refuse(problem: str) -> NoReturn:
     raise LoadError(f"--engine-args: {problem}")
 
 
+def _model_arguments(settings: ModelSettings) -> dict[str, Any]:
+    """vLLM asks the hub by itself, so it gets the commit, or the folder if the hub is down."""
+    if is_on_disk(settings.model) or is_gguf(settings.model):
+        return {"model": settings.model, "revision": settings.revision}
+    found = snapshot(settings.model, settings.revision)
+    if found.offline:
+        return {"model": str(found.folder)}
+    return {"model": settings.model, "revision": found.commit}
+
+
+def _suppressed_ids(settings: ModelSettings, size: int) -> frozenset[int]:
+    if is_gguf(settings.model):
+        return suggestions.suppressed_in_gguf(find_gguf(settings.model, settings.revision), size)
+    return suggestions.suppressed_in_checkpoint(settings.model, settings.revision, size)
+
+
 def _load_tokenizer(config: Any) -> HfTokenizer:
     """One of our own, since other threads use it while vLLM uses its."""
-    tokenizer = read_tokenizer(
+    tokenizer = _read(read_tokenizer, config)
+    ends = end_ids(config.try_get_generation_config(), config.hf_config.to_dict(), tokenizer)
+    return HfTokenizer(tokenizer, ends, config.get_vocab_size())
+
+
+def _auto_tokenizer(config: Any, eos_ids: EosIds) -> HfTokenizer:
+    with explained(f"the tokenizer of {config.model}"):
+        return HfTokenizer(_read(read_auto_tokenizer, config), eos_ids, config.get_vocab_size())
+
+
+def _read(read: Callable[..., Any], config: Any) -> Any:
+    return read(
         config.tokenizer,
         revision=config.tokenizer_revision,
         trust_remote_code=config.trust_remote_code,
     )
-    eos_ids = config.try_get_generation_config().get("eos_token_id")
-    return HfTokenizer(tokenizer, eos_ids, config.get_vocab_size())

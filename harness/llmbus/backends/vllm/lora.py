@@ -5,7 +5,10 @@ import shutil
 import tempfile
 from itertools import count
 from pathlib import Path
+from typing import Any
 
+import torch
+from safetensors import safe_open
 from vllm.lora.request import LoRARequest
 
 from llmbus.backends.common.adapters import digest_of
@@ -36,6 +39,21 @@ class LoraFolder:
                 cure = "use the transformers back end"
                 raise LoadError(f"adapter {source} is not a LoRA of one rank and scale; {cure}")
             self.rank = int(config["r"])
+            _check_whole(folder, self.rank)
         self.digest = digest_of(folder.iterdir())
         # The name is the key of vLLM's prefix cache, and the number that of its weight cache.
         self.request = LoRARequest(self.digest, next(_numbers), str(folder))
+
+
+def _check_whole(folder: Path, rank: int) -> None:
+    """vLLM reads the weights only for a request, when the older ones would have made way."""
+    file = folder / "adapter_model.safetensors"
+    if not file.is_file():
+        torch.load(folder / "adapter_model.bin", "cpu", weights_only=True)
+        return
+    tensors: Any = safe_open(file, "pt")  # which refuses a file that is cut short
+    with tensors:
+        halves = (key for key in tensors.offset_keys() if ".lora_A." in key)
+        plain = (key for key in halves if ".experts." not in key)  # a stack has a rank for each
+        if any(tensors.get_slice(key).get_shape()[0] != rank for key in plain):
+            raise ValueError("its config and its weights disagree about the rank; copy both again")

@@ -38,7 +38,7 @@ class _Lfm2(Family, kw_only=True):
     FINAL_NORM: ClassVar[str] = "model.embedding_norm"
     UNUSED: ClassVar = {
         *("block_dim", "block_norm_eps", "conv_dim", "conv_dim_out", "num_heads", "theta"),
-        *("block_mlp_init_scale", "block_out_init_scale"),
+        *("block_mlp_init_scale", "block_out_init_scale", "block__name_mlp"),
         *("block_use_xavier_init", "conv_use_xavier_init"),
     }
     GGUF_NAMES: ClassVar = Family.GGUF_NAMES | {

@@ -1,0 +1,106 @@
+"""Asks the Hugging Face hub once which commit a name means, so that all files come from that one.
+
+Where the hub does not answer, the commit that an earlier start fetched serves in its place.
+"""
+
+import contextlib
+import logging
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import huggingface_hub as hub
+from huggingface_hub import constants, errors
+from huggingface_hub.file_download import repo_folder_name
+from huggingface_hub.utils._validators import validate_repo_id
+
+from llmbus.protocol.values import shorten
+
+log = logging.getLogger(__name__)
+
+# The seconds to wait for an answer, and the pauses before asking a busy hub again. A start that
+# has files to fall back on gives up sooner.
+_WITH_CACHE = 5.0, (0.5, 1.0)
+_WITHOUT_CACHE = 60.0, (0.5, 1.0, 2.0, 4.0, 8.0)
+_BUSY = (429, 500, 502, 503, 504)
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """One commit of a repository, and its folder in the hub's cache."""
+
+    repository: str
+    folder: Path
+    names: list[str]  # of its files; without the hub, only those that are cached
+    offline: bool
+
+    @property
+    def commit(self) -> str:
+        return self.folder.name
+
+    def fetch(self, name: str) -> Path:
+        """Fetches one file at a time, as transformers does: some mirrors cannot list a tree."""
+        options = {"revision": self.commit, "local_files_only": self.offline}
+        return Path(hub.hf_hub_download(self.repository, name, **options))  # type: ignore[call-overload]
+
+
+_resolved: dict[tuple[Path, str], Snapshot] = {}
+
+
+def snapshot(repository: str, revision: str | None = None) -> Snapshot:
+    validate_repo_id(repository)
+    cache = Path(constants.HF_HUB_CACHE).expanduser()
+    storage = cache / repo_folder_name(repo_id=repository, repo_type="model")
+    key = storage, revision or constants.DEFAULT_REVISION
+    if key not in _resolved:
+        found = _resolve(repository, *key)
+        _resolved[key] = _resolved[storage, found.commit] = found
+    return _resolved[key]
+
+
+def files_in(folder: Path) -> list[str]:
+    return [str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()]
+
+
+def _resolve(repository: str, storage: Path, revision: str) -> Snapshot:
+    reference, snapshots = storage / "refs" / revision, storage / "snapshots"
+    known = reference.read_text().strip() if reference.is_file() else revision
+    cached = files_in(snapshots / known) if known else []
+    try:
+        about = _ask(repository, revision, *(_WITH_CACHE if cached else _WITHOUT_CACHE))
+    except Exception as error:  # the hub can be offline or refuse in many ways
+        cause = shorten(str(error).partition("\n")[0] or type(error).__name__, 200)
+        if not cached:
+            raise errors.LocalEntryNotFoundError(cause) from error
+        if not isinstance(error, errors.OfflineModeIsEnabled):
+            log.warning("using the cached files of %s, since the hub failed: %s", repository, cause)
+        return Snapshot(repository, snapshots / known, cached, offline=True)
+    commit = Path(str(about.sha)).name
+    if commit != known:
+        _remember(reference, commit)
+    names = [file.rfilename for file in about.siblings or ()]
+    return Snapshot(repository, snapshots / commit, names, offline=False)
+
+
+def _ask(
+    repository: str, revision: str, seconds: float, pauses: tuple[float, ...]
+) -> hub.ModelInfo:
+    for pause in pauses:
+        try:
+            return hub.model_info(repository, revision=revision, timeout=seconds)
+        except errors.HfHubHTTPError as error:
+            if error.response.status_code not in _BUSY:
+                raise
+        time.sleep(pause)
+    return hub.model_info(repository, revision=revision, timeout=seconds)
+
+
+def _remember(reference: Path, commit: str) -> None:
+    """The library records a branch's commit only in calls of its own, which have no time limit."""
+    with contextlib.suppress(OSError):  # a read-only cache is still of use
+        reference.parent.mkdir(parents=True, exist_ok=True)
+        # Other workers read it meanwhile, so it appears whole.
+        with tempfile.TemporaryDirectory(dir=reference.parent) as folder:
+            (written := Path(folder) / "commit").write_text(commit)
+            written.replace(reference)

@@ -1,0 +1,200 @@
+"""Loading by name from a hub that is well, busy, silent or out of reach."""
+
+import logging
+import shutil
+from functools import partial
+
+import httpx2
+import huggingface_hub
+import pytest
+import transformers
+from huggingface_hub import constants
+from huggingface_hub.utils import _http
+
+from llmbus.backends.common import snapshots
+from llmbus.backends.common.gguf_paths import choose, find_gguf
+from llmbus.protocol import StartupError
+from tests.support.adapters import assert_matches, fresh, save_adapter
+from tests.support.gguf_models import save_gguf
+from tests.support.mock_hub import TOKEN, MockHub, commit_of
+from tests.support.models import load, reference, save_tiny
+
+
+@pytest.fixture
+def hub(tiny, tmp_path, monkeypatch):
+    """Every request of the hub's client goes to it, and the cache begins empty."""
+    with MockHub() as mock:
+
+        class ToLoopback(httpx2.HTTPTransport):
+            def handle_request(self, request):
+                url = mock.url + request.url.raw_path.decode()
+                given = {"headers": request.headers, "extensions": request.extensions}
+                moved = httpx2.Request(request.method, url, **given)
+                return super().handle_request(moved)
+
+        hooks = {"request": [_http.hf_request_event_hook]}  # which honours HF_HUB_OFFLINE
+        huggingface_hub.set_client_factory(
+            partial(httpx2.Client, transport=ToLoopback(), event_hooks=hooks, timeout=None)
+        )
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+        monkeypatch.setattr(snapshots, "_resolved", {})
+        monkeypatch.setattr(snapshots, "_WITHOUT_CACHE", (60, (0, 0)))
+        monkeypatch.setattr(snapshots, "_WITH_CACHE", (60, (0,)))
+        monkeypatch.delenv("HF_TOKEN", raising=False)
+        mock.repositories["open/llama"] = tiny
+        yield mock
+        huggingface_hub.set_client_factory(_http.default_client_factory)
+
+
+def start(hub, name, **settings):
+    """Loads as a new process would."""
+    snapshots._resolved.clear()
+    hub.asked.clear()
+    return load(name, **settings)
+
+
+def resolutions(hub):
+    return [path for path in hub.asked if path.startswith("/api/models") and "/tree/" not in path]
+
+
+def refusal(hub, name, **settings):
+    with pytest.raises(StartupError) as caught:
+        start(hub, name, **settings)
+    assert "\n" not in str(caught.value)
+    return str(caught.value)
+
+
+WAYS = {"native": {}, "transformers": {"backend": "transformers"}, "pooling": {"task": "embed"}}
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_name_is_resolved_once_and_a_silent_hub_is_asked_once(hub, way, monkeypatch, caplog):
+    first = start(hub, "open/llama", **WAYS[way])
+    assert resolutions(hub) == ["/api/models/open/llama/revision/main"]
+
+    hub.hangs = True
+    monkeypatch.setattr(snapshots, "_WITH_CACHE", (0.05, (0,)))
+    again = start(hub, "open/llama", no_weight_cache=True, **WAYS[way])
+    assert len(hub.asked) <= 1
+    assert (again.digest, again.facts) == (first.digest, first.facts)
+    assert "using the cached files of open/llama" in caplog.text
+
+
+def test_a_busy_hub_is_asked_again_and_then_the_cache_serves(hub, tiny):
+    hub.failures = [503, 503, 503]
+    assert "503" in refusal(hub, "open/llama")
+    hub.failures = [503, 429]
+    assert_matches(start(hub, "open/llama"), None, reference(tiny))
+    hub.failures = 9 * [503]
+    assert_matches(start(hub, "open/llama"), None, reference(tiny))
+    assert len(hub.asked) == 2
+
+
+@pytest.mark.parametrize("backend", ["native", "transformers"])
+def test_a_revision_decides_every_file(hub, tiny, tmp_path, backend, monkeypatch):
+    other = save_tiny(tmp_path / "v2", initializer_range=0.1)
+    (tmp_path / "v2/chat_template.jinja").write_text("second")
+    (tmp_path / "v2/generation_config.json").write_text('{"top_k": 7, "suppress_tokens": [9]}')
+    hub.repositories["open/llama@v2"] = other
+    hub.repositories["open/lora"] = tmp_path / "lora"  # which has no such branch
+    save_adapter(tmp_path / "lora", other)
+    adapter = ("a=open/lora",)
+    digest = load(other, adapter=(f"a={tmp_path}/lora",)).digest
+
+    assert_matches(start(hub, "open/llama", backend=backend), None, reference(tiny))
+    for offline, revision in (False, "v2"), (True, "v2"), (True, commit_of(other)):
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", offline)
+        model = start(hub, "open/llama", revision=revision, backend=backend, adapter=adapter)
+        assert_matches(model, None, reference(other))
+        assert model.tokenizer.chat_template == model.auto_tokenizer().chat_template == "second"
+        assert (model.generation_config()["top_k"], model.suppressed_ids) == (7, {9})
+        assert model.digest == digest
+
+
+def test_a_revision_that_cannot_be(hub, tiny):
+    assert "no such branch, tag or commit" in refusal(hub, "open/llama", revision="v9")
+    assert "leave out --revision" in refusal(hub, tiny, revision="main")
+
+
+def test_a_gated_model_needs_a_token_and_an_unknown_one_another_name(hub, tiny, monkeypatch):
+    hub.repositories["gated/llama"] = tiny
+    assert "check the name, and set HF_TOKEN" in refusal(hub, "open/lama")
+    assert "accept its terms on huggingface.co, then set HF_TOKEN" in refusal(hub, "gated/llama")
+    monkeypatch.setenv("HF_TOKEN", TOKEN)
+    assert_matches(start(hub, "gated/llama"), None, reference(tiny))
+
+
+def test_shards_that_transformers_fetched_are_enough_offline(hub, tmp_path, monkeypatch, caplog):
+    folder = hub.repositories["open/sharded"] = save_tiny(tmp_path / "sharded")
+    fresh(folder).save_pretrained(folder, max_shard_size="50KB")
+    (tmp_path / "sharded/model.safetensors").unlink(missing_ok=True)
+    (tmp_path / "sharded/pytorch_model.bin.index.json").write_text("{}")
+    expected = fresh("open/sharded")
+    transformers.AutoTokenizer.from_pretrained("open/sharded")
+    monkeypatch.setattr(logging.getLogger("huggingface_hub"), "propagate", True)
+    caplog.clear()
+    for offline in True, False:
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", offline)
+        assert_matches(start(hub, "open/sharded", backend="native"), None, expected)
+    assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
+
+
+def test_a_mirror_that_lists_no_tree_is_enough_now_and_offline(hub, tiny, tmp_path, monkeypatch):
+    expected = save_adapter(tmp_path / "lora", tiny)
+    hub.repositories |= {"mirrored/llama": tiny, "mirrored/lora": tmp_path / "lora"}
+    for offline in False, True:
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", offline)
+        model = start(hub, "mirrored/llama", adapter=("mirrored/lora",), backend="native")
+        assert_matches(model, None, expected)
+
+
+def test_one_gguf_file_that_hf_download_fetched_starts_offline(hub, tiny, tmp_path, monkeypatch):
+    (folder := tmp_path / "gguf").mkdir()
+    hub.repositories["open/m-GGUF"] = folder
+    shutil.copy(save_gguf(folder / "m-F32.gguf", tiny, "F32"), folder / "m-Q4_K_M.gguf")
+    huggingface_hub.snapshot_download("open/m-GGUF", allow_patterns="*F32*")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert_matches(start(hub, "open/m-GGUF:F32"), None, reference(tiny))
+
+
+ON_HUB = ["README.md", "m-Q4_K_M.gguf", "m-IQ4_K_M.gguf", "m.f16.gguf", "m-bf16.gguf"]
+ON_HUB += ["mmproj-f16.gguf", "MTP/mtp-m-Q8_0.gguf", "mtp-m-Q4_K_M.gguf", "imatrix-Q8_0.gguf"]
+ON_HUB += ["Q8_0/m-Q8_0-00001-of-00002.gguf", "Q8_0/m-Q8_0-00002-of-00002.gguf"]
+
+
+@pytest.mark.parametrize(
+    ("source", "revision", "fetched"),
+    [
+        ("open/m-GGUF", None, ["m-Q4_K_M.gguf"]),
+        ("open/m-GGUF:F16", None, ["m.f16.gguf"]),
+        ("open/m-GGUF/m-bf16.gguf", None, ["m-bf16.gguf"]),
+        ("open/m-GGUF:q8_0", None, ON_HUB[-2:]),
+        ("open/m-GGUF", "old", ["old-Q2_K.gguf"]),
+    ],
+)
+def test_a_name_fetches_one_gguf_model(hub, tmp_path, source, revision, fetched):
+    for branch, names in ("", ON_HUB), ("@old", ["old-Q2_K.gguf"]):
+        folder = hub.repositories[f"open/m-GGUF{branch}"] = tmp_path / f"files{branch}"
+        for name in names:
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_text(name)
+    assert find_gguf(source, revision).read_text() == fetched[0]
+    assert sorted(file.read_text() for file in (tmp_path / "hub").rglob("*.gguf")) == fetched
+
+
+@pytest.mark.parametrize(
+    ("names", "wanted"),
+    [
+        (["m-Q8_0.gguf", "imatrix.gguf", "m.imatrix.gguf", "mtp-m-Q8_0.gguf"], ""),
+        (["m-Q8_0.gguf", "m-MTP-Q8_0.gguf"], "Q8_0"),
+        (["m-MTP-Q8_0.gguf", "m-MTP-Q4_K_M.gguf", "imatrix.gguf"], "Q8_0"),
+        (["m-imatrix-Q4_K_M.gguf", "m-F16.gguf"], ""),
+    ],
+)
+def test_the_models_own_file_is_told_from_its_companions(names, wanted):
+    assert choose("folder", names, wanted) == names[0]
+
+
+def test_a_quantization_that_only_a_companion_has_lists_the_models():
+    with pytest.raises(StartupError, match=r"name one of m-F16\.gguf$"):
+        choose("folder:Q8_0", ["m-F16.gguf", "MTP/mtp-m-Q8_0.gguf"], "Q8_0")
