@@ -93,7 +93,8 @@ def test_the_embedder_has_a_queue_and_a_channel_of_its_own(env):
 def test_every_variable_has_a_reader():
     flags = {f"LLMBUS_{name.upper()}" for name in vars(build_parser().parse_args([]))}
     texts = [COMPOSE, DOCKERFILE, *EXAMPLE, (ROOT / "docs/docker.md").read_text()]
-    assert set(re.findall(r"LLMBUS_[A-Z_]+", " ".join(texts))) - flags == {"LLMBUS_API_KEY"}
+    of_the_gateway = {"LLMBUS_API_KEY", "LLMBUS_ALLOW_HOST"}
+    assert set(re.findall(r"LLMBUS_[A-Z_]+", " ".join(texts))) - flags == of_the_gateway
     unread = {name for name in EXAMPLE.keys() - flags if name not in COMPOSE}
     assert unread == {"COMPOSE_PROFILES", "SERPER_API_KEY"}  # Compose's own, and a plugin's
 
@@ -186,3 +187,6 @@ def test_the_gateway_runs_its_command_and_finds_the_worker(env, tmp_path):
             key = env.get("LLMBUS_API_KEY")
             assert status_of(port, "/v1/models") == (401 if key else 200)
             assert status_of(port, "/v1/models", Authorization=f"Bearer {key}") == 200
+            if not key:
+                assert status_of(port, "/v1/models", Host="gateway:8000") == 200
+                assert status_of(port, "/v1/models", Host="site.example") == 403

@@ -3,17 +3,15 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
-from urllib.parse import urlsplit
 
 import psutil
 import pytest
 
-from llmbus import Client
+from llmbus import BusError, Client
 from llmbus.cli.demo import QUESTION
 from tests.support.commands import at_terminal, llmbus, running
 from tests.support.scripted import counted
-from tests.support.servers import is_listening, wait_until
-from tests.support.workers import Bus
+from tests.support.servers import wait_until
 
 SCRIPTED_DEMO = (
     sys.executable,
@@ -71,7 +69,14 @@ def test_it_leaves_no_process(ending):
         else:
             terminal.process.send_signal(signal.Signals[ending])
         assert all_gone(children)
-        assert not folder.exists()
+        wait_until(lambda: not folder.exists())
+
+
+def answers(client):
+    try:
+        return client.status()
+    except BusError:
+        return None
 
 
 def test_its_redis_loses_nothing_in_a_kill():
@@ -82,9 +87,8 @@ def test_its_redis_loses_nothing_in_a_kill():
         with Client(url) as client:
             name = client.submit("slow 50")
             redis.kill()
-            assert all_gone([redis])
-            wait_until(lambda: is_listening(urlsplit(url).port))
-            wait_until(lambda: not Bus(url).redis.info("persistence")["loading"])
+            wait_until(lambda: not redis.is_running())
+            wait_until(lambda: answers(client))
             assert client.result(name).text == counted(50)
 
 

@@ -14,6 +14,7 @@ def test_the_originals_defaults():
     }
     assert {name: getattr(settings, name) for name in expected} == expected
     own = parse_settings([], {})
+    assert (settings.as_original, own.as_original) == (True, False)
     assert (own.prompt_template, own.queue) == ("auto", "default")
     assert (own.redis_in, own.redis_out) == ("llmbus:in", "llmbus:out")
 

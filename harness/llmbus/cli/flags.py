@@ -98,7 +98,7 @@ def parse_settings(
         if values["queue"] not in (None, "", DEFAULT_QUEUE) and not as_original:
             for name in _CHANNELS.keys() - present:
                 values[name] = _CHANNELS[name].format(values["queue"])
-        return _settings(values | {"given": frozenset(present)})
+        return _settings(values | {"given": frozenset(present), "as_original": as_original})
     except ValueError as error:
         parser.error(str(error))
 

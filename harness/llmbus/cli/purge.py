@@ -25,7 +25,7 @@ def main(arguments: Sequence[str]) -> int:
     scope.add_argument(
         "--replies", action="store_true",
         help="end nothing, but delete every finished reply, read or not; a gateway's stored "
-        "responses lose theirs too",
+        "response stays if a gateway has seen it end",
     )  # fmt: skip
     shared.add_flag(
         parser, "reply_ttl", metavar="SECONDS", type=shared.whole_number(1, 10**9),
