@@ -8,7 +8,7 @@ from openai.lib.streaming.chat import ChatCompletionStreamState
 from tests.support.commands import gateway
 from tests.support.scripted import counted, scripted
 from tests.support.servers import free_port, wait_until
-from tests.support.web import connect, fetch, send, user
+from tests.support.web import connect, fetch, replies, send, user
 from tests.support.workers import thread_worker
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # as openai calls completions
@@ -168,12 +168,13 @@ def test_bad_bodies_and_paths(site, path, body, status):
 def test_a_closed_connection_cancels(site, stream):
     redis, requests = site.bus.redis, site.bus.key("requests")
     link = send(site.address, CHAT, {"messages": user("slow 3000"), "stream": stream})
-    [(_, fields)] = wait_until(lambda: redis.xrange(requests))
+    wait_until(lambda: redis.xlen(requests))
     if stream:
         with link.getresponse() as response:
             assert response.readline().startswith(b"data: ")
     link.close()
-    assert site.bus.result(json.loads(fields[b"json"])["id"])["finish_reason"] == "cancelled"
+    wait_until(lambda: not redis.xlen(requests), 30)  # the whole answer would take over a minute
+    assert (site.bus.leftovers(), replies(site.bus)) == ([], [])
 
 
 def test_an_error_in_mid_stream_is_raised(site):
@@ -191,6 +192,16 @@ def test_without_a_key_other_sites_are_kept_out(site):
     assert fetch(site.address, "/status", Host="other.test").status == 403
 
 
+def test_the_host_is_checked_on_all_addresses_too(site):
+    hosts = {"localhost:1": 200, "10.1.2.3:8000": 200, "[fd00::1]:8000": 200, "Gateway:8000": 200}
+    hosts |= {"gateway.other.test": 403, "other": 403, "127.0.0.1.other.test": 403}
+    with gateway("--host", "0.0.0.0", bus=site.bus, LLMBUS_ALLOW_HOST="gateway b") as bound:
+        address = bound.replace("0.0.0.0", "127.0.0.1")
+        assert {host: fetch(address, "/metrics", Host=host).status for host in hosts} == hosts
+        assert "--allow-host" in fetch(address, "/status", Host="other").text
+        assert fetch(address, "/health", Host="other").status == 200
+
+
 def test_the_key_and_the_limits(start):
     bus = start("--max-new-tokens", 15_000)
     with gateway("--max-requests", 1, bus=bus, LLMBUS_API_KEY="secret") as address:
@@ -199,6 +210,7 @@ def test_the_key_and_the_limits(start):
             200,
             401,
         ]
+        assert fetch(address, "/status", Host="any.test", **{"x-api-key": "secret"}).status == 200
         with connect(address, "wrong") as client, pytest.raises(openai.AuthenticationError):
             client.models.list()
         with connect(address, "secret") as client:
@@ -280,7 +292,6 @@ def test_one_id_from_the_caller_to_the_log(site, caplog):
     caplog.set_level("INFO", "llmbus.requests")
     answer = site.chat("hi")
     assert answer._request_id == answer.id
-    assert site.bus.result(answer.id)["text"] == "hi"
     wait_until(lambda: answer.id in [getattr(r, "facts", {}).get("id") for r in caplog.records])
 
 

@@ -12,13 +12,22 @@ import pytest
 
 from llmbus.client.relay import Relay
 from llmbus.gateway.batches.running import _Overtaken, _Run
-from llmbus.gateway.batches.store import Batch, Batches
+from llmbus.gateway.batches.store import FORMAT, Batch, Batches
 from llmbus.protocol.requests import BACKGROUND
-from llmbus.redis.keys import FORMAT
 from tests.support.commands import doomed_gateway, gateway
 from tests.support.scripted import counted, last_user_text, obey, scripted
 from tests.support.servers import wait_until
-from tests.support.web import chat_line, connect, fetch, finished, results, submit_batch
+from tests.support.web import (
+    chat_line,
+    connect,
+    end_lease,
+    fetch,
+    finished,
+    replies,
+    results,
+    submit_batch,
+    under_way,
+)
 from tests.support.workers import Bus, ProcessWorker, thread_worker
 
 ROOMY = "--max-new-tokens", 15_000
@@ -116,6 +125,15 @@ def test_a_batch_that_is_gone_is_forgotten_and_a_newer_one_is_left_alone(site):
         site.client.batches.retrieve("newer")
 
 
+def test_a_file_of_a_newer_format_is_refused(site):
+    file = site.client.files.create(file=b"a", purpose="batch")
+    site.bus.redis.set(site.bus.key(f"gateway:file:{file.id}"), '{"format": 2, "bytes": "many"}')
+    assert file.id not in [each.id for each in site.client.files.list()]
+    for use in site.client.files.content, site.client.files.delete:
+        with pytest.raises(openai.BadRequestError, match="newer llmbus wrote this file"):
+            use(file.id)
+
+
 @pytest.mark.parametrize(
     ("endpoint", "body", "text_of"),
     [
@@ -138,9 +156,9 @@ def test_the_other_endpoints(site, endpoint, body, text_of):
 
 
 def test_an_unusable_file_fails_its_batch_and_batches_are_listed(site):
-    made = [submit_batch(site.client, lines) for lines in ([], ["PK\x03\x04"])]
+    made = [submit_batch(site.client, lines) for lines in ([], ["PK\x03\x04" + "\0" * 30])]
     problems = [finished(site.client, batch).errors.data[0].message for batch in made]
-    assert ("1 to 200,000 lines" in problems[0], "zip archive" in problems[1]) == (True, True)
+    assert ("1 to 200,000 lines" in problems[0], "zip" in problems[1]) == (True, True)
     listed = [batch.id for batch in site.client.batches.list(limit=1)]  # which turns the pages
     assert len(listed) == len(set(listed)) and {batch.id for batch in made} <= set(listed)
 
@@ -155,7 +173,7 @@ def test_a_batch_that_ends_early_keeps_its_results_and_stops_its_work(server, st
         kept["early"] = ""
     with doomed_gateway(bus=bus) as first, connect(first.address) as client:
         batch = submit_batch(client, lines)
-        wait_until(lambda: client.batches.retrieve(batch.id).request_counts.completed)
+        under_way(client, batch)
         [(_, request), *_] = bus.redis.xrange(bus.key("requests"))
         assert json.loads(request[b"json"])["priority"] == BACKGROUND
         with pytest.raises(openai.BadRequestError, match="still reads this file"):
@@ -168,12 +186,47 @@ def test_a_batch_that_ends_early_keeps_its_results_and_stops_its_work(server, st
         key = bus.key(f"gateway:batch:{batch.id}")
         state = json.loads(bus.redis.hget(key, "batch"))
         bus.redis.hset(key, "batch", json.dumps(state | {"expires_at": state["created_at"]}))
-        bus.redis.delete(bus.key(f"gateway:lease:{batch.id}"))
+        end_lease(bus, batch)
     with gateway(bus=bus) as address, connect(address) as client:
         batch = finished(client, batch)
         assert (batch.status, texts(client, batch)) == (ending, kept)
         codes = Counter(each["error"]["code"] for each in results(client, batch.error_file_id))
         assert codes == {f"batch_{ending}": 300}
+    wait_until(lambda: not bus.leftovers() and not replies(bus), 30)
+
+
+def test_a_batch_that_is_cancelled_after_its_gateway_was_killed_computes_no_more(server, start):
+    bus, model = Bus(server.url), scripted()
+    with doomed_gateway("--wait-for-worker", bus=bus) as first, connect(first.address) as client:
+        prompts = [{"custom_id": str(n), "body": {"prompt": ["a", "b"]}} for n in range(100)]
+        batch = submit_batch(client, prompts, "/v1/completions")
+        wait_until(lambda: bus.redis.xlen(bus.key("requests")) == 2 * 64)
+        first.send_signal(signal.SIGSTOP)
+    with gateway(bus=bus) as address, connect(address) as client:
+        client.batches.cancel(batch.id)
+        end_lease(bus, batch)
+        batch = finished(client, batch)
+    assert (batch.status, batch.request_counts.failed) == ("cancelled", 100)
+    start(*bus.flags, load=model)
+    wait_until(lambda: not bus.leftovers())
+    assert (model.backend.jobs, replies(bus)) == ([], [])
+
+
+def test_a_batch_is_left_for_a_gateway_that_has_its_queue(start):
+    bus, other, unused = start(load=scripted(lambda _: "wrong")), start("other-model"), start()
+    both = "--queue", bus.queue, "--queue", other.queue
+    lines = [chat_line(str(n), "slow 20", model="other-model") for n in range(300)]
+    with (
+        doomed_gateway(*both, "--queue", unused.queue, bus=bus) as first,
+        connect(first.address) as client,
+    ):
+        under_way(client, batch := submit_batch(client, lines))
+    end_lease(bus, batch)
+    with doomed_gateway(bus=bus) as lacking, connect(lacking.address) as client:
+        assert any("for a gateway that has its queues" in line for line in lacking.stderr)
+        with gateway(*both, bus=bus):
+            batch = finished(client, batch)
+        assert texts(client, batch) == {str(n): counted(20) for n in range(300)}
 
 
 def test_killing_a_gateway_and_a_worker_loses_and_doubles_nothing(server, start):
@@ -190,9 +243,10 @@ def test_killing_a_gateway_and_a_worker_loses_and_doubles_nothing(server, start)
         connect(first.address) as client,
     ):
         batch = submit_batch(client, [chat_line(*each) for each in asked.items()])
-        settled = wait_until(lambda: client.batches.retrieve(batch.id).request_counts.completed)
+        settled = under_way(client, batch)
         worker.kill()
     assert settled < len(asked)
+    end_lease(bus, batch)
 
     with gateway(bus=bus) as address, gateway(bus=bus), connect(address) as client:
         start(*bus.flags, load=scripted(counting))
@@ -202,6 +256,7 @@ def test_killing_a_gateway_and_a_worker_loses_and_doubles_nothing(server, start)
     assert (batch.request_counts.completed, batch.error_file_id) == (len(asked), None)
     assert set(computed.values()) == {1}
     assert computed.keys().isdisjoint(list(asked.values())[:settled])
+    wait_until(lambda: not bus.leftovers() and not replies(bus), 30)
 
 
 def test_a_gateway_that_was_frozen_cannot_write_over_its_successor(start):
@@ -209,13 +264,14 @@ def test_a_gateway_that_was_frozen_cannot_write_over_its_successor(start):
     lines = [chat_line(str(n), "slow 20") for n in range(400)]
     with doomed_gateway(bus=bus) as first, connect(first.address) as client:
         batch = submit_batch(client, lines)
-        wait_until(lambda: client.batches.retrieve(batch.id).request_counts.completed)
+        under_way(client, batch)
         first.send_signal(signal.SIGSTOP)
-        bus.redis.delete(bus.key(f"gateway:lease:{batch.id}"))
+        end_lease(bus, batch)
         with gateway(bus=bus) as address, connect(address) as other:
             batch = finished(other, batch)
         first.send_signal(signal.SIGCONT)
-        assert "another gateway has it" in first.stderr.readline()
+        assert any("another gateway has it" in line for line in first.stderr)
+        wait_until(lambda: not bus.leftovers() and not replies(bus), 30)
         stored = bus.redis.lrange(bus.key(f"gateway:content:{batch.output_file_id}"), 0, -1)
         assert b"".join(stored).count(b"\n") == len(lines)
         assert client.batches.retrieve(batch.id) == batch

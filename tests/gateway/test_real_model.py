@@ -1,4 +1,5 @@
 import json
+import re
 from typing import Literal
 
 import openai
@@ -7,6 +8,7 @@ import pytest
 
 from tests.support.commands import examples, gateway
 from tests.support.models import SMOL
+from tests.support.web import fetch
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # as openai calls completions
 
@@ -117,3 +119,31 @@ def test_each_chunk_has_its_logprobs_with_their_real_bytes(client):
     places = [pair for each in found for pair in zip(each.tokens, each.text_offset, strict=True)]
     assert places[-1] == (" b", len(f"Say:{text}") - 2)
     assert {f"Say:{text}"[offset] for token, offset in places if token == "\ufffd"} == {"𪚥", "ꙮ"}
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("api", ["chat/completions", "completions", "messages", "responses"])
+def test_choices_come_with_their_probabilities(address, api, stream):
+    asked = {"completions": {"prompt": "The sky is "}, "responses": {"input": SKY}}
+    body = asked.get(api, {"messages": SKY}) | {"choices": ["blue", "tartan"], "stream": stream}
+    text = fetch(address, f"/v1/{api}", body).text
+    [shares] = map(json.loads, re.findall(r'"probabilities":(\{.*?\})', text))
+    assert (list(shares), sum(shares.values())) == (["blue", "tartan"], pytest.approx(1))
+    assert shares["blue"] > 0.9
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_format_that_is_not_enforced_is_warned_of(address, stream):
+    schema = {"type": "json_object", "schema": {"type": "string", "format": "phone"}}
+    body = {"prompt": "Call", "max_tokens": 2, "response_format": schema, "stream": stream}
+    assert re.search(r'"warnings":\["[^]]*phone', fetch(address, "/v1/completions", body).text)
+
+
+def test_callers_with_other_keys_share_no_prefix(client):
+    def cached(key):
+        messages = [{"role": "user", "content": "A private matter. " * 20}]
+        options = {"messages": messages, "max_tokens": 1, "prompt_cache_key": key}
+        usage = client.chat.completions.create(model=SMOL, **options).usage
+        return usage.prompt_tokens_details.cached_tokens
+
+    assert (cached("a"), cached("b"), cached("a") > 64) == (0, 0, True)

@@ -9,11 +9,12 @@ import pydantic
 import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 
+from llmbus.gateway.responses.store import FORMAT
 from tests.support.actors import Says, acting
 from tests.support.commands import doomed_gateway, gateway
 from tests.support.scripted import counted, scripted
 from tests.support.servers import wait_until
-from tests.support.web import connect, fetch, server_sent
+from tests.support.web import connect, fetch, replies, server_sent
 from tests.support.workers import Bus, ProcessWorker, thread_worker
 
 EVENT = pydantic.TypeAdapter(ResponseStreamEvent)
@@ -176,14 +177,65 @@ def test_a_background_response_outlives_its_worker_and_its_gateway(server):
             assert helper.get_final_response().output_text == counted(300)
 
 
-def test_a_response_whose_reply_has_gone_is_not_waited_for(site):
-    gone = site.api.create(input="Go", background=True)
-    wait_until(lambda: site.api.retrieve(gone.id).status == "completed")
-    site.bus.redis.delete(site.bus.key(f"reply:{gone.id}"))
-    with pytest.raises(openai.NotFoundError):
-        site.api.retrieve(gone.id)
-    with pytest.raises(openai.APIError, match="has expired"):
-        list(site.api.retrieve(gone.id, stream=True))
+def test_a_result_moves_to_its_record_without_a_reader(site):
+    site.model.text = f"{CLOSED}Yes."
+    streamed = list(site.api.create(input="Go", stream=True))
+    unread = site.api.create(input="Go", background=True)
+    wait_until(lambda: not site.bus.redis.exists(site.bus.key("gateway:open-responses")))
+    wait_until(lambda: not replies(site.bus))  # so nothing that deletes replies can harm these
+    assert site.api.retrieve(unread.id).output_text == "Yes."
+    assert list(site.api.retrieve(streamed[0].response.id, stream=True)) == streamed
+
+
+def test_a_response_whose_reply_has_gone_is_not_waited_for(server):
+    bus = Bus(server.url)
+    with gateway("--wait-for-worker", bus=bus) as address, connect(address) as client:
+        gone = client.responses.create(input="Go", background=True)
+        assert client.responses.retrieve(gone.id).status == "queued"
+        [(entry, _)] = bus.redis.xrange(bus.key("requests"))
+        bus.submit(text="someone else's, which keeps the queue from being empty")
+        bus.redis.xdel(bus.key("requests"), entry)
+        with pytest.raises(openai.NotFoundError):
+            client.responses.retrieve(gone.id)
+        with pytest.raises(openai.APIError, match="has expired"):
+            list(client.responses.retrieve(gone.id, stream=True))
+
+
+def test_another_model_begins_a_response_again_unless_it_was_streamed(server):
+    bus = Bus(server.url)
+    flags = *bus.flags, "--max-new-tokens", 15_000
+    with gateway(bus=bus) as address, connect(address) as client:
+        with thread_worker(server.url, *flags, load=scripted(digest="old")):
+            unread = client.responses.create(input="slow 3000", background=True)
+            with client.responses.create(input="slow 3000", background=True, stream=True) as stream:
+                read = next(stream).response
+                assert any(event.type == "response.output_text.delta" for event in stream)
+            wait_until(lambda: bus.stored(unread.id))
+        with thread_worker(server.url, *flags, load=scripted(lambda _: "anew", digest="new")):
+            wait_until(lambda: not bus.redis.exists(bus.key("gateway:open-responses")))
+        assert client.responses.retrieve(unread.id).output_text == "anew"
+        failed = client.responses.retrieve(read.id)
+        assert (failed.status, failed.error.code) == ("failed", "server_error")
+        assert counted(3000).startswith(failed.output_text)
+    assert replies(bus) == []
+
+
+def test_a_response_whose_caller_has_left_is_stored_as_cancelled(site):
+    with site.api.create(model="counter", input="slow 3000", stream=True) as stream:
+        name = next(stream).response.id
+        follower = site.api.retrieve(name, stream=True)
+    final = list(follower)[-1].response
+    assert (final.status, counted(3000).startswith(final.output_text)) == ("cancelled", True)
+    stored = site.api.retrieve(name)
+    assert (stored.status, final.output_text.startswith(stored.output_text)) == ("cancelled", True)
+
+
+def test_a_response_of_a_newer_format_is_refused(site):
+    newer = json.dumps({"format": FORMAT + 1, "head": "of another shape"})
+    site.bus.redis.set(site.bus.key("gateway:response:resp_newer"), newer)
+    for use in site.api.retrieve, site.api.cancel, site.api.delete:
+        with pytest.raises(openai.BadRequestError, match="newer llmbus wrote this response"):
+            use("resp_newer")
 
 
 def test_a_small_request_cannot_stand_for_a_huge_one(site):

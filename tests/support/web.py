@@ -41,6 +41,24 @@ def server_sent(text):
     return events
 
 
+def holding(redis, text):
+    """The keys, of any queue, that have this text anywhere in their value."""
+    readers = {
+        b"string": redis.get,
+        b"hash": redis.hgetall,
+        b"set": redis.smembers,
+        b"list": lambda key: redis.lrange(key, 0, -1),
+        b"zset": lambda key: redis.zrange(key, 0, -1),
+        b"stream": redis.xrange,
+        b"none": lambda _: "",
+    }
+    return [key for key in redis.scan_iter() if text in repr(readers[redis.type(key)](key))]
+
+
+def replies(bus):
+    return bus.redis.keys(bus.key("reply:*"))
+
+
 def chat_line(name, text, **fields):
     body = {"messages": user(text), **fields}
     return {"custom_id": name, "method": "POST", "url": "/v1/chat/completions", "body": body}
@@ -50,6 +68,16 @@ def submit_batch(client, lines, endpoint="/v1/chat/completions"):
     data = "\n".join(each if isinstance(each, str) else json.dumps(each) for each in lines)
     file = client.files.create(file=("input.jsonl", data.encode()), purpose="batch")
     return client.batches.create(input_file_id=file.id, endpoint=endpoint, completion_window="24h")
+
+
+def under_way(client, batch):
+    """Waits for its first results, and returns how many there are."""
+    return wait_until(lambda: client.batches.retrieve(batch.id).request_counts.completed)
+
+
+def end_lease(bus, batch):
+    """Spares a test the wait for the lease of a gateway that was killed."""
+    bus.redis.delete(bus.key(f"gateway:lease:{batch.id}"))
 
 
 def finished(client, batch):

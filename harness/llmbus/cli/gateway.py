@@ -1,7 +1,10 @@
 """`llmbus gateway`: OpenAI's and Anthropic's HTTP APIs in front of one or more queues."""
 
+import argparse
+import asyncio
 import contextlib
 import ipaddress
+import re
 import signal
 import socket
 import sys
@@ -11,14 +14,19 @@ import uvicorn
 
 from llmbus.cli import arguments as shared
 from llmbus.cli.terminal import remark
-from llmbus.client import LlmbusError
+from llmbus.client import BusError, LlmbusError
 from llmbus.client.asynchronous import DEFAULT_TIMEOUT
+from llmbus.client.records import Records
 from llmbus.client.relay import Relay
+from llmbus.concurrency import cancel_all
 from llmbus.gateway.app import create_app
 from llmbus.gateway.guard import Access
+from llmbus.redis.safety import check_eviction, durability
 from llmbus.settings import DEFAULT_QUEUE
 
 _DRAIN_SECONDS = 25
+_CHECK_SECONDS = 1  # for which the start waits for Redis
+_ON, _OFF = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -35,6 +43,11 @@ def main(arguments: Sequence[str]) -> int:
     )  # fmt: skip
     text = "that callers must send (default: LLMBUS_API_KEY, which other users cannot see)"
     shared.add_flag(parser, "api_key", metavar="KEY", help=text)
+    text = (
+        "a name to answer to without a key, besides localhost and addresses; repeatable "
+        "(default: those in LLMBUS_ALLOW_HOST)"
+    )
+    shared.add_flag(parser, "allow_host", metavar="NAME", action="append", help=text)
     shared.add_flag(
         parser, "max_requests", metavar="N", type=shared.whole_number(1, 10**6),
         default=Access.max_requests,
@@ -51,7 +64,13 @@ def main(arguments: Sequence[str]) -> int:
     )
     group.add_argument("--queue", metavar="NAME", action="append", help=text)
     shared.add_wait_flag(group)
+    text = "start on a Redis that may evict its keys (default: LLMBUS_ALLOW_EVICTION)"
+    shared.add_flag(group, "allow_eviction", action="store_true", help=text)
     flags = parser.parse_args(arguments)
+    hosts, may_evict = (
+        _hosts(parser, flags),
+        flags.allow_eviction or _is_on(parser, "ALLOW_EVICTION"),
+    )
 
     queues = flags.queue or (shared.from_environment("QUEUE") or "").split() or [DEFAULT_QUEUE]
     waits = flags.wait_for_worker
@@ -63,19 +82,80 @@ def main(arguments: Sequence[str]) -> int:
     _allow_connections(flags.max_requests)
     with _listen(flags.host, flags.port, flags.timeout) as listener:
         host, port = listener.getsockname()[:2]
-        local = ipaddress.ip_address(host).is_loopback
-        if not (local or key):
-            remark("llmbus: there is no LLMBUS_API_KEY, so whoever reaches this port is served")
-        rules = Access(key, flags.max_requests, flags.timeout, local_only=local and not key)
+        rules = Access(key, flags.max_requests, flags.timeout, hosts)
         app = create_app(clients, rules, wait_for_worker=waits)
         config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=_DRAIN_SECONDS)
         place = f"[{host}]" if ":" in host else host
-        remark(f"serving {', '.join(queues)} at http://{place}:{port}/v1, with a chat page at /")
+        greeting = f"serving {', '.join(queues)} at http://{place}:{port}/v1, with a chat page at /"
+        if not (ipaddress.ip_address(host).is_loopback or key):
+            greeting += (
+                "\nllmbus: there is no LLMBUS_API_KEY, so whoever reaches this port is served"
+            )
+        server = _Server(config, clients[queues[0]].records, greeting, may_evict=may_evict)
         # Once it has drained, uvicorn raises the signal again.
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
         with contextlib.suppress(KeyboardInterrupt):
-            uvicorn.Server(config).run([listener])
+            server.run([listener])
     return 0
+
+
+def _hosts(parser: argparse.ArgumentParser, flags: argparse.Namespace) -> frozenset[str]:
+    names = flags.allow_host or (shared.from_environment("ALLOW_HOST") or "").split()
+    for name in names:
+        if not re.fullmatch(r"[\w.-]+", name):
+            parser.error(f"--allow-host takes a bare name, as gateway.example.com, not {name}")
+    return frozenset(name.lower().removesuffix(".") for name in [*names, flags.host])
+
+
+def _is_on(parser: argparse.ArgumentParser, name: str) -> bool:
+    value = (shared.from_environment(name) or "0").lower()
+    if value not in (*_ON, *_OFF):
+        parser.error(f"LLMBUS_{name} must be true or false, not {value}")
+    return value in _ON
+
+
+class _Server(uvicorn.Server):
+    """It starts while Redis is down too, and ends if that Redis then turns out to evict."""
+
+    def __init__(
+        self, config: uvicorn.Config, records: Records, greeting: str, *, may_evict: bool
+    ) -> None:
+        super().__init__(config)
+        self._records = records
+        self._greeting = greeting
+        self._may_evict = may_evict
+
+    async def serve(self, sockets: list[socket.socket] | None = None) -> None:
+        checking = asyncio.create_task(self._check_redis())
+        try:
+            if (await asyncio.wait([checking], timeout=_CHECK_SECONDS))[0]:
+                checking.result()
+            remark(self._greeting)
+            checking.add_done_callback(self._on_checked)
+            await super().serve(sockets)
+        finally:
+            await cancel_all([checking])
+        if not checking.cancelled():
+            checking.result()
+
+    async def _check_redis(self) -> str:
+        """Waits until Redis answers, and returns how durable it is. Raises if it evicts."""
+        while True:
+            with contextlib.suppress(BusError):
+                await self._records.run(lambda redis: redis.ping())
+                break
+            await asyncio.sleep(0.5)
+        if not self._may_evict:
+            await check_eviction(self._records.redis)
+        return await durability(self._records.redis)
+
+    def _on_checked(self, checking: asyncio.Task[str]) -> None:
+        if checking.cancelled():
+            return
+        if checking.exception():
+            self.should_exit = True
+        else:
+            remark(f"Redis's durability: {checking.result()}")
 
 
 def _allow_connections(count: int) -> None:

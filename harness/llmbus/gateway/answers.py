@@ -4,8 +4,8 @@ import time
 from collections.abc import Iterable, Sequence
 
 from llmbus.client import Reply
-from llmbus.gateway.bodies import Json
-from llmbus.protocol.replies import Alternative, TokenLogprob
+from llmbus.gateway.bodies import Json, present
+from llmbus.protocol.replies import Alternative, Generated, TokenLogprob
 
 
 def envelope(answer_id: str, kind: str, model: str) -> Json:
@@ -25,6 +25,17 @@ def usage_of(replies: Sequence[Reply]) -> Json:
             "reasoning_tokens": sum(usage.reasoning_tokens for usage in usages)
         },
     }
+
+
+def remarks_of(replies: Sequence[Reply]) -> Json:
+    """What a worker says beside its answer: the tokens that it cut, and what it passed over."""
+    warnings = dict.fromkeys(text for reply in replies for text in reply.warnings or ())
+    truncated = sum(reply.truncated or 0 for reply in replies)
+    return present({"truncated": truncated or None, "warnings": list(warnings) or None})
+
+
+def probabilities_of(output: Generated) -> Json:
+    return present({"probabilities": output.probabilities})
 
 
 def finite(logprob: float) -> float:

@@ -36,6 +36,7 @@ from llmbus.gateway.guard import Access, Guard
 from llmbus.gateway.metrics import metrics_page
 from llmbus.gateway.models import Models, Route
 from llmbus.gateway.page import page
+from llmbus.gateway.responses.collecting import collect_responses
 from llmbus.gateway.streams import EventStream
 
 Handler = Callable[[Request], Awaitable[Json | Events | Response]]
@@ -48,7 +49,7 @@ def create_app(
     models = Models(clients, wait_for_worker=wait_for_worker)
     records = next(iter(clients.values())).records
     batches, files = Batches(records), Files(records)
-    bulk = BatchRoutes(batches, files)
+    bulk = BatchRoutes(batches, files, list(clients))
     started = int(time.time())
 
     def record(route: Route) -> Json:
@@ -95,9 +96,11 @@ def create_app(
 
     @asynccontextmanager
     async def lifespan(_: Starlette) -> AsyncIterator[None]:
-        working = asyncio.create_task(BatchService(models, batches, files).run())
+        services = [BatchService(models, batches, files).run()]
+        services += map(collect_responses, clients.values())
+        working = list(map(asyncio.create_task, services))
         yield
-        await cancel_all([working])
+        await cancel_all(working)
         for client in clients.values():
             await client.aclose()
 

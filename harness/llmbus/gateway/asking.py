@@ -1,10 +1,12 @@
 """The parts of a worker's request that several APIs have, each in its own words."""
 
+import hashlib
 from collections.abc import Iterable
 from typing import Any
 
 from llmbus.gateway.bodies import Body, Json, checked, present
 from llmbus.gateway.errors import bad_request, unsupported
+from llmbus.protocol.requests import MAX_ID_LENGTH
 from llmbus.protocol.values import shorten
 
 # The same name and meaning here: OpenAI's, then our own, which clients send as `extra_body`.
@@ -28,7 +30,7 @@ _TEXT_PARTS = "text", "input_text", "output_text", "reasoning_text", "summary_te
 
 def options(body: Body, own: Json, *, chat: bool = True) -> Json:
     """The fields that go as they are, vLLM's constraints, and those of `own` that are set."""
-    found = body.passed(*_PASSED, *(_ABOUT_THINKING if chat else ()))
+    found = body.passed(*_PASSED, *(_ABOUT_THINKING if chat else ())) | cache_salt(body)
     structured = body.take("structured_outputs", Json, {})
     if structured.pop("json_object", None):
         structured.setdefault("json", {"type": "object"})
@@ -42,6 +44,15 @@ def options(body: Body, own: Json, *, chat: bool = True) -> Json:
     for name in (name for name, value in structured.items() if value):
         raise unsupported(f"structured_outputs.{shorten(name)} is not supported; leave it out")
     return found | present(own)
+
+
+def cache_salt(body: Body) -> Json:
+    """OpenAI's `prompt_cache_key` serves as the salt, unless the request has one of its own."""
+    key = body.take("prompt_cache_key", str, "")
+    salt = body.take("cache_salt", str) or key
+    if len(salt) > MAX_ID_LENGTH:  # a worker would refuse it
+        salt = hashlib.sha256(salt.encode(errors="backslashreplace")).hexdigest()
+    return {"cache_salt": salt} if salt else {}
 
 
 def schema_of(name: str, format: Json | None) -> Json | None:
@@ -84,8 +95,9 @@ def tool(declared: Json, parameters: str = "parameters") -> Json:
         cure = "declare a function and run it yourself, or give the worker --with-plugins"
         raise unsupported(f"the tool {shorten(str(kind))} is not supported; {cure}", "tools")
     own = checked("tools", declared.get("function", declared), Json)
-    fields = {name: own.get(name) for name in ("name", "description", "strict")}
-    return {"type": "function", "function": present(fields | {"parameters": own.get(parameters)})}
+    # Unknown fields go along, so that the worker warns of them.
+    fields = {name: value for name, value in own.items() if name not in ("type", parameters)}
+    return {"type": "function", "function": present({"parameters": own.get(parameters)} | fields)}
 
 
 def offer(tools: Iterable[Json], choice: object) -> Json:

@@ -12,10 +12,10 @@ from llmbus.protocol.values import check, shorten
 
 Json = dict[str, Any]
 
-# They concern accounts, storage and caches, or are hints that a model is free to pass over.
+# They concern accounts and storage, or are hints that a model is free to pass over.
 _HINTS = (
     *("user", "store", "metadata", "service_tier", "safety_identifier", "verbosity", "prediction"),
-    *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "stream_options"),
+    *("prompt_cache_retention", "prompt_cache_options", "stream_options"),
 )
 
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from llmbus.client import Reply
 from llmbus.gateway import asking
-from llmbus.gateway.answers import envelope, logprobs_of, usage_of
-from llmbus.gateway.bodies import Body, Json, present
+from llmbus.gateway.answers import envelope, logprobs_of, probabilities_of, remarks_of, usage_of
+from llmbus.gateway.bodies import Body, Json
 from llmbus.gateway.caller import Caller, Events
 from llmbus.gateway.errors import bad_request, unsupported
 from llmbus.gateway.models import Route
@@ -38,7 +38,7 @@ async def answer(body: Body, caller: Caller) -> Json | Events:
         said = message | _thinking(output.reasoning) | calls
         ending = _finish(output, asked) | _logprobs(output.logprobs, asked)
         choices.append({"index": index, "message": said, **ending})
-    head = envelope(caller.id, "chat.completion", route.name) | _cut(reply)
+    head = envelope(caller.id, "chat.completion", route.name) | remarks_of([reply])
     return head | {"choices": choices, "usage": usage_of([reply])}
 
 
@@ -100,7 +100,7 @@ async def _stream(asked: _Asked, caller: Caller, route: Route) -> Events:
             scored[index] += len(piece.logprobs or ())
             for event in events(index, delta, **_logprobs(piece.logprobs, asked)):
                 yield event
-    head |= _cut(reply)
+    head |= remarks_of([reply])
     for index, output in enumerate(asked.outputs(reply)):
         calls = _calls(output, asked)
         for number, each in enumerate(calls.get("tool_calls", ())):
@@ -128,12 +128,9 @@ def _calls(output: Generated, asked: _Asked) -> Json:
 
 def _finish(output: Generated, asked: _Asked) -> Json:
     is_function = asked.as_functions and output.tool_calls
-    return {"finish_reason": "function_call" if is_function else output.finish_reason}
+    reason = "function_call" if is_function else output.finish_reason
+    return {"finish_reason": reason, **probabilities_of(output)}
 
 
 def _logprobs(tokens: list[TokenLogprob] | None, asked: _Asked) -> Json:
     return {"logprobs": {"content": logprobs_of(tokens)} if "logprobs" in asked.fields else None}
-
-
-def _cut(reply: Reply) -> Json:
-    return present({"truncated": reply.truncated})

@@ -8,7 +8,14 @@ from typing import Any
 from llmbus.client import Reply
 from llmbus.concurrency import together
 from llmbus.gateway import asking
-from llmbus.gateway.answers import bytes_of, envelope, finite, usage_of
+from llmbus.gateway.answers import (
+    bytes_of,
+    envelope,
+    finite,
+    probabilities_of,
+    remarks_of,
+    usage_of,
+)
 from llmbus.gateway.bodies import Body, Json
 from llmbus.gateway.caller import Caller, Events
 from llmbus.gateway.errors import bad_request, unsupported
@@ -47,7 +54,8 @@ class _Choice:
         return {"index": self._index, **written}
 
     def end(self, text: str, output: Generated) -> Json:
-        return self.piece(text, (output.logprobs or [])[self._scored :], output.finish_reason)
+        rest = (output.logprobs or [])[self._scored :]
+        return self.piece(text, rest, output.finish_reason) | probabilities_of(output)
 
     def _logprobs(self, first: str | None, scored: Sequence[TokenLogprob]) -> Json:
         firsts = [] if first is None else [first]
@@ -84,9 +92,11 @@ class _Completer:
             return [choice.end(output.text, output) for choice, output in pairs], reply
 
         results = await together([complete(*each) for each in enumerate(prompts)])
+        replies = [reply for _, reply in results]
         return envelope(self.caller.id, "text_completion", self.route.name) | {
             "choices": [choice for choices, _ in results for choice in choices],
-            "usage": usage_of([reply for _, reply in results]),
+            "usage": usage_of(replies),
+            **remarks_of(replies),
         }
 
     async def stream(self, prompts: list[Any], *, include_usage: bool) -> Events:
@@ -105,10 +115,10 @@ class _Completer:
                         choice = choices[piece.index or 0]
                         yield head | {"choices": [choice.piece(piece.delta, piece.logprobs or ())]}
             for choice, output in zip(choices, reply.outputs or [reply], strict=False):
-                yield head | {"choices": [choice.end("", output)]}
+                yield head | {"choices": [choice.end("", output)], **remarks_of([reply])}
             replies.append(reply)
         if include_usage:
-            yield head | {"choices": [], "usage": usage_of(replies)}
+            yield head | {"choices": [], "usage": usage_of(replies), **remarks_of(replies)}
 
     async def _begin(self, number: int, prompt: Any) -> tuple[list[_Choice], Reply | None]:
         """With a reply, there is nothing to generate."""
@@ -128,7 +138,9 @@ class _Completer:
         if logprobs is None or not tokens:
             return _Echo(whole.text, count=len(tokens))
         first = await ask("first", op="tokenize", prompt=tokens[:1])
-        scored = await ask("scores", prompt=tokens, echo=True, logprobs=logprobs)
+        # Scoring fills the cache too. It is never cut, since each token needs its own score.
+        apart = {"cache_salt": self.fields.get("cache_salt"), "truncate": "error"}
+        scored = await ask("scores", prompt=tokens, echo=True, logprobs=logprobs, **apart)
         rest = [token for score in scored.scores or () for token in score.logprobs or ()]
         return _Echo(whole.text, first.text, rest, len(tokens))
 

@@ -13,6 +13,7 @@ from llmbus.client.asynchronous import DEFAULT_TIMEOUT
 from llmbus.gateway.batches.files import MAX_FILE_BYTES
 from llmbus.gateway.errors import ApiError
 from llmbus.protocol.requests import MAX_MESSAGE_BYTES
+from llmbus.protocol.values import shorten
 
 _OPEN_PATHS = ("/", "/health")  # they hold nothing private
 _SPARE_FOR_METRICS = 16  # requests; they matter most when the gateway is full
@@ -25,7 +26,7 @@ class Access:
     api_key: str | None = None
     max_requests: int = 1000
     timeout: float = DEFAULT_TIMEOUT
-    local_only: bool = True  # refuses other host names, which a web page can point at loopback
+    hosts: frozenset[str] = frozenset()  # names that are served without a key, besides localhost
 
 
 class Guard:
@@ -62,9 +63,10 @@ class Guard:
                 raise ApiError(401, "invalid_api_key", problem)
         elif headers.get("origin", f"://{host}").partition("://")[2] != host:
             raise ApiError(403, "forbidden", "pages of other sites may not use this gateway")
-        elif rules.local_only and not _is_local(host):
-            problem = "without LLMBUS_API_KEY, this gateway answers only as localhost"
-            raise ApiError(403, "forbidden", problem)
+        elif not _is_own(name := _name_in(host), rules.hosts):
+            problem = f'without a key, this gateway does not answer to "{shorten(name)}"'
+            cure = "start it with LLMBUS_API_KEY, or give --allow-host that name"
+            raise ApiError(403, "forbidden", f"{problem}; {cure}")
         if self._open > rules.max_requests + (_SPARE_FOR_METRICS if path == "/metrics" else 0):
             raise ApiError(429, "overloaded", "too many requests are open; try again later")
 
@@ -121,9 +123,18 @@ def _limited(receive: Receive, most_bytes: int, seconds: int) -> Receive:
     return within_limits
 
 
-def _is_local(host: str) -> bool:
+def _name_in(host: str) -> str:
     name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
+    return name.lower().removesuffix(".")
+
+
+def _is_own(name: str, allowed: frozenset[str]) -> bool:
+    """A site can point its own name at the gateway, and its pages would then be served as ours.
+
+    It cannot do that with an address, which is what probes and scrapes use.
+    """
     try:
-        return ipaddress.ip_address(name).is_loopback
+        ipaddress.ip_address(name)
     except ValueError:
-        return name.lower().rpartition(".")[2] == "localhost"
+        return name in allowed or name.rpartition(".")[2] == "localhost"
+    return True

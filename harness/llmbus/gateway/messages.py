@@ -7,6 +7,7 @@ from typing import Any
 
 from llmbus.client import Reply
 from llmbus.gateway import asking
+from llmbus.gateway.answers import probabilities_of, remarks_of
 from llmbus.gateway.blocks import Block, Blocks, Change
 from llmbus.gateway.bodies import Body, Json, checked, present
 from llmbus.gateway.caller import Caller, Events
@@ -31,14 +32,15 @@ async def answer(body: Body, caller: Caller) -> Json | Events:
         return _stream(fields, blocks, caller, route)
     deque(blocks.read(reply := await caller.ask(route, fields)), maxlen=0)
     content = {"content": list(map(_block, blocks.all)), "usage": _usage(reply.usage)}
-    return _head(caller, route) | content | _ending(reply)
+    return _head(caller, route) | content | _ending(reply) | _own(reply)
 
 
 async def count_tokens(body: Body, caller: Caller) -> Json:
     fields, _ = _read(body)
     route = await caller.models.find(body.close(*_HINTS))
     asked = {name: fields.get(name) for name in _OF_THE_PROMPT} | {"op": "tokenize"}
-    return {"input_tokens": (await caller.ask(route, asked)).count}
+    reply = await caller.ask(route, asked)
+    return {"input_tokens": reply.count, **remarks_of([reply])}
 
 
 def _read(body: Body) -> tuple[Json, Blocks]:
@@ -116,7 +118,7 @@ async def _stream(fields: Json, blocks: Blocks, caller: Caller, route: Route) ->
         async for piece in pieces:
             unsent += (event for change in blocks.read(piece) for event in _events(change))
             if isinstance(piece, Reply):
-                ending = {"delta": _ending(piece), "usage": _usage(piece.usage)}
+                ending = {"delta": _ending(piece), "usage": _usage(piece.usage), **_own(piece)}
                 unsent += {"type": "message_delta", **ending}, {"type": "message_stop"}
             for event in unsent:
                 yield event
@@ -156,6 +158,11 @@ def _ending(reply: Reply) -> Json:
     usual = "stop_sequence" if reply.stop_word else "end_turn"
     reason = {"length": "max_tokens", "tool_calls": "tool_use"}.get(str(reply.finish_reason), usual)
     return {"stop_reason": reason, "stop_sequence": reply.stop_word}
+
+
+def _own(reply: Reply) -> Json:
+    """The fields that Anthropic's API does not have."""
+    return remarks_of([reply]) | probabilities_of(reply)
 
 
 def _usage(usage: Usage | None) -> Json:

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from llmbus.client import NoWorkerError, Status
@@ -24,6 +24,10 @@ class Route:
     is_served: bool  # or its requests may wait until it is
     adapter: str | None = None
 
+    @property
+    def queue(self) -> str:
+        return self.client.records.keys.queue
+
 
 class Models:
     def __init__(self, clients: Mapping[str, Relay], *, wait_for_worker: bool = False) -> None:
@@ -32,6 +36,11 @@ class Models:
         self._named: dict[str, Route] = {}
         self._aliases: dict[str, Route] = {}
         self._fresh_until = 0.0
+
+    def only(self, queues: Iterable[str], *, wait_for_worker: bool = False) -> "Models":
+        """The names as a gateway would see them that had just these queues, in this order."""
+        clients = {queue: self.clients[queue] for queue in queues if queue in self.clients}
+        return Models(clients, wait_for_worker=self._waits or wait_for_worker)
 
     async def statuses(self) -> list[Status]:
         return await asyncio.gather(*(client.status() for client in self.clients.values()))

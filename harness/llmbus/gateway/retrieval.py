@@ -3,6 +3,8 @@
 from typing import Any
 
 from llmbus.client import Reply
+from llmbus.gateway.answers import remarks_of
+from llmbus.gateway.asking import cache_salt
 from llmbus.gateway.bodies import Body, Json, present
 from llmbus.gateway.caller import Caller
 from llmbus.gateway.errors import unsupported
@@ -16,18 +18,23 @@ async def embeddings(body: Body, caller: Caller) -> Json:
         # They are tiktoken's, which to any model here would be other words.
         cure = "send texts. In LangChain, set check_embedding_ctx_length=False"
         raise unsupported(f"input holds token ids; {cure}", "input")
-    options = body.passed(*_PASSED, "dimensions", "encoding_format", "prompt_name")
+    options = body.passed(*_PASSED, "dimensions", "encoding_format", "prompt_name") | cache_salt(
+        body
+    )
     route = await caller.models.find(body.close(), "embed")
     reply = await caller.ask(route, {"op": "embed", "input": texts, **options})
     found = enumerate(reply.embeddings or ())
     records = [{"object": "embedding", "index": i, "embedding": each} for i, each in found]
-    return {"object": "list", "model": route.name, "data": records, **_counts(reply)}
+    head = {"object": "list", "model": route.name, "vector_space": reply.vector_space}
+    return head | {"data": records, **_counts(reply)}
 
 
 async def rerank(body: Body, caller: Caller) -> Json:
     query, documents = body.require("query", str), body.require("documents", list[Any])
     texts = [each.get("text") if isinstance(each, dict) else each for each in documents]
-    echoes, options = body.take("return_documents", bool), body.passed(*_PASSED, "top_n")
+    echoes = body.take("return_documents", bool)
+    # Cohere's contract cuts a long document, and never the query.
+    options = {"truncate": "documents"} | body.passed(*_PASSED, "top_n") | cache_salt(body)
     route = await caller.models.find(body.close(), "rerank")
     reply = await caller.ask(route, {"op": "rerank", "query": query, "documents": texts, **options})
     results = [
@@ -40,5 +47,5 @@ async def rerank(body: Body, caller: Caller) -> Json:
 
 def _counts(reply: Reply) -> Json:
     tokens = reply.usage.prompt_tokens if reply.usage else 0
-    cut = present({"truncated_inputs": reply.truncated_inputs})
+    cut = present({"truncated_inputs": reply.truncated_inputs}) | remarks_of([reply])
     return {"usage": {"prompt_tokens": tokens, "total_tokens": tokens}, **cut}

@@ -1,27 +1,40 @@
 """Files in Redis: a description, and the content as a list of pieces."""
 
 import asyncio
+import contextlib
 import secrets
 import time
 from collections.abc import AsyncIterator
+from importlib import resources
 from typing import Any, BinaryIO
 
 import msgspec
+from msgspec.structs import asdict
 
+from llmbus.client import BusError
 from llmbus.client.records import Records
-from llmbus.gateway.batches.index import Index
+from llmbus.gateway.batches.room import CURE, FOR_UPLOAD, room
+from llmbus.gateway.bodies import Json
 from llmbus.gateway.errors import ApiError
+from llmbus.gateway.formats import check_format, is_newer
+from llmbus.gateway.index import Index
 from llmbus.protocol.values import shorten
 
+FORMAT = 1
 MAX_FILE_BYTES = 200 << 20
 MAX_STORED_BYTES = 2 << 30  # of all files, beyond which no more is uploaded
 MAX_FILES = 10_000
 KEPT_SECONDS = 7 * 86_400  # unless a caller says
-PIECE_BYTES = 256 << 10
-_UNFINISHED_SECONDS = 3600  # for what a gateway that died had stored of an upload
+PIECE_BYTES = (256 << 10) - 64  # with its header, it fills one of the allocator's sizes
+_UNFINISHED_SECONDS = 15  # for what a gateway that died had stored of an upload
+_UPLOAD, _PUBLISH = (
+    (resources.files(__package__) / name).read_text("utf-8")
+    for name in ("upload.lua", "publish.lua")
+)
 
 
 class File(msgspec.Struct, kw_only=True):
+    format: int = FORMAT
     id: str
     bytes: int
     created_at: int
@@ -30,6 +43,9 @@ class File(msgspec.Struct, kw_only=True):
     purpose: str
     object: str = "file"
     status: str = "processed"
+
+    def public(self) -> Json:
+        return {name: value for name, value in asdict(self).items() if name != "format"}
 
 
 class Files:
@@ -44,38 +60,35 @@ class Files:
             limit = f"{MAX_FILES:,} files of {MAX_STORED_BYTES:,} bytes in all"
             raise ApiError(413, "too_large", f"the limit is {limit}; delete some files first")
         name, now = f"file-{secrets.token_hex(12)}", int(time.time())
-        key, count = self._keys.file_content(name), 0
-        while piece := await asyncio.to_thread(content.read, PIECE_BYTES):
-            await self._put_piece(key, count, piece)
-            count += 1
         times: dict[str, Any] = {"created_at": now, "expires_at": now + seconds}
-        await self.publish(
-            file := File(id=name, bytes=size, filename=filename, purpose="batch", **times)
-        )
+        file = File(id=name, bytes=size, filename=filename, purpose="batch", **times)
+        try:
+            if not (await self._put_pieces(file, content) and await self.publish(file)):
+                raise BusError(f"Redis lost a part of {name} while it was being uploaded")
+        except BaseException:
+            with contextlib.suppress(BusError):  # the pieces then expire
+                await asyncio.shield(self.delete(file))
+            raise
         return file
 
-    async def publish(self, file: File) -> None:
-        """Makes a file of the pieces that are there, or moves its expiry. It may be done again."""
-
-        async def write(redis: Any) -> None:
-            await redis.expireat(self._keys.file_content(file.id), file.expires_at)
-            await redis.set(
-                self._keys.file(file.id), msgspec.json.encode(file), exat=file.expires_at
-            )
-
-        await self._index.add(file.id, file.expires_at)
-        await self._records.run(write)
+    async def publish(self, file: File) -> bool:
+        """Makes a file of its pieces, or moves its expiry. Returns False if they have gone."""
+        keys = self._keys.file(file.id), self._keys.file_content(file.id), self._keys.files
+        values = file.id, msgspec.json.encode(file), file.bytes, file.expires_at, int(time.time())
+        return bool(await self._records.run(lambda r: r.eval(_PUBLISH, len(keys), *keys, *values)))
 
     async def get(self, name: str) -> File:
         key = self._keys.file(name)
         if data := name.isascii() and await self._records.run(lambda redis: redis.get(key)):
+            check_format(data, FORMAT, "file")
             return msgspec.json.decode(data, type=File)
         raise ApiError(404, "not_found", f'there is no file "{shorten(name)}", or it has expired')
 
     async def all(self) -> list[File]:
         """The newest first."""
         found = await self._index.read(lambda pipeline, name: pipeline.get(self._keys.file(name)))
-        files = (msgspec.json.decode(data, type=File) for data in found)
+        known = (data for data in found if not is_newer(data, FORMAT))
+        files = (msgspec.json.decode(data, type=File) for data in known)
         return sorted(files, key=lambda file: (file.created_at, file.id), reverse=True)
 
     async def content(self, file: File) -> AsyncIterator[bytes]:
@@ -92,10 +105,16 @@ class Files:
         await self._records.run(lambda redis: redis.delete(*keys))
         await self._index.remove(file.id)
 
-    async def _put_piece(self, key: str, number: int, piece: bytes) -> None:
-        async def write(redis: Any) -> None:
-            if await redis.llen(key) == number:  # or an earlier try has reached Redis after all
-                await redis.rpush(key, piece)
-            await redis.expire(key, _UNFINISHED_SECONDS)
-
-        await self._records.run(write)
+    async def _put_pieces(self, file: File, content: BinaryIO) -> bool:
+        """Room is measured before each piece, since others may be uploading too."""
+        key, number, left = self._keys.file_content(file.id), 0, file.bytes
+        while piece := await asyncio.to_thread(content.read, PIECE_BYTES):
+            if left > (free := await room(self._records, FOR_UPLOAD)):
+                fits = max(0, int(free) + file.bytes - left)
+                problem = f"the file has {file.bytes:,} bytes, and Redis has room for {fits:,}"
+                raise ApiError(413, "too_large", f"{problem} beside its requests; {CURE}", "file")
+            values = key, number, piece, _UNFINISHED_SECONDS
+            if not await self._records.run(lambda r: r.eval(_UPLOAD, 1, *values)):  # noqa: B023
+                return False
+            number, left = number + 1, left - len(piece)
+        return True

@@ -4,27 +4,26 @@ import asyncio
 import hashlib
 import logging
 from collections.abc import Iterator
+from itertools import count
 from typing import Any, NamedTuple
 
 from llmbus.client import BusError, LlmbusError, NoWorkerError
-from llmbus.client.batch.retrying import retry_overloaded
 from llmbus.client.batch.rows import Rows
+from llmbus.gateway.batches.callers import Collector, LineCaller, Tally, Unanswered
 from llmbus.gateway.batches.store import Batch
 from llmbus.gateway.bodies import Body, Json
-from llmbus.gateway.caller import Caller, Tally
 from llmbus.gateway.endpoints import ENDPOINTS
 from llmbus.gateway.errors import as_api_error, encode, internal, unsupported
 from llmbus.gateway.models import Models
-from llmbus.protocol.requests import BACKGROUND, MAX_ID_LENGTH
+from llmbus.protocol.requests import MAX_ID_LENGTH
 from llmbus.redis.connections import retry_delay
 
 log = logging.getLogger(__name__)
 
-_IN_A_BATCH = {"priority": BACKGROUND, "timeout": None}
-
 
 class Line(NamedTuple):
-    number: int  # in the file
+    place: int  # among the lines, from 0
+    number: int  # in the file, where blank lines count too
     custom_id: str | None
     body: Any
     problem: str | None
@@ -33,12 +32,11 @@ class Line(NamedTuple):
 class Settled(NamedTuple):
     data: bytes
     failed: bool
-    tally: Tally
 
 
 def read_lines(rows: Rows, endpoint: str) -> Iterator[Line]:
     seen: set[int] = set()  # digests, since an id may be long
-    for row in rows:
+    for place, row in enumerate(rows):
         fields, problem = row.fields, row.problem
         name = fields.get("custom_id")
         if not isinstance(name, str) or not 0 < len(name) <= MAX_ID_LENGTH:
@@ -49,46 +47,61 @@ def read_lines(rows: Rows, endpoint: str) -> Iterator[Line]:
             seen.add(digest)
         if (fields.get("method", "POST"), fields.get("url", endpoint)) != ("POST", endpoint):
             problem = problem or f"method must be POST, and url the batch's endpoint, {endpoint}"
-        yield Line(row.line, name, fields.get("body"), problem)
+        yield Line(place, row.line, name, fields.get("body"), problem)
 
 
 async def settle(batch: Batch, line: Line, models: Models, tally: Tally) -> Settled:
     """Its requests are named after the line, so whoever takes over finds their replies."""
-    if line.problem:
-        return refused(batch, line, "invalid_request", line.problem)
-    endpoint = ENDPOINTS[batch.endpoint]
-    name = endpoint.prefix + _line_id(batch, line)
+    return await _settle(batch, line, LineCaller(_name(batch, line), models, tally))
 
-    async def attempt(suffix: str) -> Json:
-        named = name + suffix.replace("-", ".")  # a dash begins a part, as of several prompts
-        failures = 0
-        while True:
-            body = Body(line.body)
-            if body.take("stream", bool) or body.take("background", bool):
-                raise unsupported("a line of a batch takes neither stream nor background")
-            try:
-                answer = await endpoint.answer(body, Caller(named, models, _IN_A_BATCH, tally))
-            except (NoWorkerError, BusError):  # neither is the line's fault
-                await asyncio.sleep(retry_delay(failures, longest=1))
-                failures += 1
-                continue
-            assert isinstance(answer, dict)
-            return answer
 
+async def collect(batch: Batch, line: Line, models: Models, tally: Tally) -> Settled | None:
+    """Its result, if that is there already. `tally` learns the ids of what may have been sent."""
     try:
-        status, body = 200, await retry_overloaded(attempt)
-    except LlmbusError as error:
-        status, body = as_api_error(error).status, as_api_error(error).body
-    except Exception:
-        log.exception("line %d of %s failed", line.number, batch.id)
-        status, body = 500, internal().body
-    response = {"status_code": status, "request_id": name, "body": body}
-    return Settled(_encode(batch, line, response, None), status != 200, tally)
+        settled = await _settle(batch, line, Collector(_name(batch, line), models, tally))
+    except Unanswered:
+        return None
+    return settled if tally.queues else None
 
 
 def refused(batch: Batch, line: Line, code: str, message: str) -> Settled:
     error = {"code": code, "message": f"line {line.number}: {message}"}
-    return Settled(_encode(batch, line, None, error), True, Tally())
+    return Settled(_encode(batch, line, None, error), failed=True)
+
+
+async def _settle(batch: Batch, line: Line, caller: LineCaller) -> Settled:
+    if line.problem:
+        return refused(batch, line, "invalid_request", line.problem)
+    try:
+        status, body = 200, await _answer(batch, line, caller)
+    except LlmbusError as error:
+        status, body = as_api_error(error).status, as_api_error(error).body
+    except Unanswered:
+        raise
+    except Exception:
+        log.exception("line %d of %s failed", line.number, batch.id)
+        status, body = 500, internal().body
+    response = {"status_code": status, "request_id": caller.id, "body": body}
+    return Settled(_encode(batch, line, response, None), failed=status != 200)
+
+
+async def _answer(batch: Batch, line: Line, caller: LineCaller) -> Json:
+    for failures in count():
+        body = Body(line.body)
+        if body.take("stream", bool) or body.take("background", bool):
+            raise unsupported("a line of a batch takes neither stream nor background")
+        try:
+            answer = await ENDPOINTS[batch.endpoint].answer(body, caller)
+        except (NoWorkerError, BusError):  # neither is the line's fault
+            await asyncio.sleep(retry_delay(failures, longest=1))
+        else:
+            assert isinstance(answer, dict)
+            return answer
+    raise AssertionError("count never ends")
+
+
+def _name(batch: Batch, line: Line) -> str:
+    return ENDPOINTS[batch.endpoint].prefix + _line_id(batch, line)
 
 
 def _encode(batch: Batch, line: Line, response: Json | None, error: Json | None) -> bytes:

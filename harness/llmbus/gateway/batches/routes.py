@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta
-from msgspec.structs import asdict
 from starlette.datastructures import UploadFile
 from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
@@ -24,7 +23,8 @@ _Short = Annotated[str, Meta(max_length=512)]
 
 
 class BatchRoutes:
-    def __init__(self, batches: Batches, files: Files) -> None:
+    def __init__(self, batches: Batches, files: Files, queues: list[str]) -> None:
+        self._queues = queues
         self._batches = batches
         self._files = files
 
@@ -36,16 +36,16 @@ class BatchRoutes:
             checked("purpose", form.get("purpose"), Literal["batch"])
             seconds = checked("expires_after.seconds", lifetime, _Lifetime)
             name = (file.filename or "input.jsonl")[:256]
-            return asdict(await self._files.upload(file.file, file.size or 0, name, seconds))
+            return (await self._files.upload(file.file, file.size or 0, name, seconds)).public()
 
     async def files(self, request: Request) -> Json:
         purpose = request.query_params.get("purpose")
-        found = [asdict(f) for f in await self._files.all() if purpose in (None, f.purpose)]
+        found = [f.public() for f in await self._files.all() if purpose in (None, f.purpose)]
         is_ascending = request.query_params.get("order") == "asc"
         return _page(found[::-1] if is_ascending else found, request, usual=10_000)
 
     async def file(self, request: Request) -> Json:
-        return asdict(await self._files.get(request.path_params["id"]))
+        return (await self._files.get(request.path_params["id"])).public()
 
     async def content(self, request: Request) -> Response:
         file = await self._files.get(request.path_params["id"])
@@ -74,6 +74,7 @@ class BatchRoutes:
             created_at=now,
             expires_at=now + _WINDOW_SECONDS,
             kept_seconds=checked("output_expires_after.seconds", lifetime, _Lifetime),
+            queues=self._queues,
         )
         body.close()
         file = await self._files.get(batch.input_file_id)

@@ -13,10 +13,12 @@ from llmbus.client import BusError, LlmbusError
 from llmbus.client.batch.encodings import find_encoding, is_unicode
 from llmbus.client.batch.rows import Rows
 from llmbus.concurrency import cancel_all, in_order
+from llmbus.gateway.batches.callers import Tally
 from llmbus.gateway.batches.files import PIECE_BYTES, File, Files
-from llmbus.gateway.batches.lines import Line, Settled, read_lines, refused, settle
-from llmbus.gateway.batches.store import TOKEN_KINDS, Batch, Batches, Ending
-from llmbus.gateway.caller import Tally
+from llmbus.gateway.batches.lines import Line, Settled, collect, read_lines, refused, settle
+from llmbus.gateway.batches.queues import LacksQueue, model_names, needed_queues
+from llmbus.gateway.batches.room import CURE
+from llmbus.gateway.batches.store import LEASE_SECONDS, TOKEN_KINDS, Batch, Batches, Ending
 from llmbus.gateway.errors import ApiError
 from llmbus.gateway.models import Models
 
@@ -26,6 +28,7 @@ MAX_LINES = 200_000
 MAX_OUTPUT_BYTES = 1 << 30
 _BATCHES_AT_ONCE = 4  # in one gateway
 _LINES_AT_ONCE = 64  # of one batch
+_REACH_STEP = 256  # lines
 _BEAT_SECONDS = 0.5
 
 
@@ -37,7 +40,9 @@ class BatchService:
     def __init__(self, models: Models, batches: Batches, files: Files) -> None:
         self._parts = models, batches, files
         self._batches = batches
+        self._queues = set(models.clients)
         self._running: dict[str, asyncio.Task[None]] = {}
+        self._passed_over: set[str] = set()  # batches that need a queue which is not here
 
     async def run(self) -> None:
         try:
@@ -51,7 +56,9 @@ class BatchService:
 
     async def _claim_some(self) -> None:
         self._running = {name: task for name, task in self._running.items() if not task.done()}
-        for name in await self._batches.open.names():
+        names = await self._batches.open.names()
+        self._passed_over.intersection_update(names)
+        for name in names:
             is_due = name not in self._running and await self._is_due(name)
             if is_due and await self._batches.claim(name):
                 self._running[name] = asyncio.create_task(self._work_on(name))
@@ -64,7 +71,16 @@ class BatchService:
             if error.status == 404:
                 await self._batches.open.remove(name)
             return False
+        if not self._queues.issuperset(batch.queues or ()):
+            self._pass_over(name)
+        if name in self._passed_over:  # at its expiry it must end, whoever is left
+            return time.time() > batch.expires_at
         return len(self._running) < _BATCHES_AT_ONCE or _reason_to_stop(batch) is not None
+
+    def _pass_over(self, name: str) -> None:
+        if name not in self._passed_over:
+            log.warning("leaving %s for a gateway that has its queues", name)
+            self._passed_over.add(name)
 
     async def _work_on(self, name: str) -> None:
         """Whatever goes wrong, the lease lapses and some gateway goes on from the last commit."""
@@ -73,6 +89,8 @@ class BatchService:
             if not batch.has_ended:
                 await _Run(batch, *self._parts).to_the_end()
             await self._batches.open.remove(name)
+        except LacksQueue:
+            self._pass_over(name)
         except (_Overtaken, LlmbusError) as error:
             log.warning("leaving %s for now: %s", name, str(error) or "another gateway has it")
         except Exception:
@@ -87,26 +105,33 @@ class _Run:
         self._files = files
         self._output = bytearray()  # since the last commit
         self._errors = bytearray()  # likewise
-        self._under_way: dict[int, Tally] = {}  # by line
+        self._room = 0.0  # for further bytes of either
+        self._inherited_reach = batch.reach
+        self._tallies: dict[int, Tally] = {}  # by place: lines that were begun, and not committed
         self._early: dict[int, Settled] = {}  # likewise: those that wait for an earlier line
-        self._committing = asyncio.Lock()
+        self._committing, self._beginning = asyncio.Lock(), asyncio.Lock()
         self._is_in_doubt = False
+        self._leased_until = 0.0
 
     async def to_the_end(self) -> None:
-        with tempfile.TemporaryFile() as copy:
-            working = asyncio.create_task(self._work(copy))
-            try:
-                while not (await asyncio.wait([working], timeout=_BEAT_SECONDS))[0]:
-                    await self._commit()  # which renews the lease
-            finally:
-                await cancel_all([working])
-        await self._end(working.result())
+        try:
+            with tempfile.TemporaryFile() as copy:
+                working = asyncio.create_task(self._work(copy))
+                try:
+                    while not (await asyncio.wait([working], timeout=_BEAT_SECONDS))[0]:
+                        await self._commit()  # which renews the lease
+                finally:
+                    await cancel_all([working])
+            await self._end(working.result())
+        except _Overtaken:
+            await self._forget_what_others_settled()
+            raise
 
     async def _work(self, copy: BinaryIO) -> Ending:
         batch = self._batch
         try:
             rows = await self._read_input(copy)
-        except (BusError, OSError):  # neither Redis nor this host's disk is the batch's fault
+        except (BusError, OSError, LacksQueue):  # none of these is the batch's fault
             raise
         except Exception as error:  # or every gateway would try it again, for ever
             batch.problem = (
@@ -115,12 +140,12 @@ class _Run:
             log.info("%s failed: %r", batch.id, error)
             return "failed"
         self._enter("in_progress")
-        if not batch.ending:
+        await self._commit_surely()  # from here on, an earlier gateway can store and delete nothing
+        if not (batch.ending or _reason_to_stop(batch)):
             await self._answer_until_stopped(await self._unsettled(rows))
-            batch.ending = "completed" if batch.settled == batch.total else _reason_to_stop(batch)
-        if batch.ending is None:
-            batch.ending = "failed"
-            batch.problem = f"its output has passed {MAX_OUTPUT_BYTES:,} bytes; send the rest again"
+        if not batch.ending:
+            is_whole = batch.settled == batch.total
+            batch.ending = "completed" if is_whole else _reason_to_stop(batch) or "failed"
         if batch.ending != "completed":
             await self._close_the_rest(await self._unsettled(rows))
         return batch.ending
@@ -142,12 +167,22 @@ class _Run:
             answering.result()
 
     async def _close_the_rest(self, lines: Iterator[Line]) -> None:
-        for tally in self._under_way.values():
-            await tally.cancel()
-        code = f"batch_{self._batch.ending}"
+        """Lines that an earlier gateway sent are found by their ids, and ended like its own."""
+        batch, is_listing = self._batch, True
+        # A line may wait in a queue that has lost its workers.
+        models = self._models.only(self._models.clients, wait_for_worker=True)
         for line in lines:
-            early = self._early.pop(line.number, None)
-            await self._record(early or refused(self._batch, line, code, "the batch ended first"))
+            settled = self._early.pop(line.place, None)
+            if not settled and line.place < self._inherited_reach and models.clients:
+                tally = self._tallies.setdefault(line.place, Tally())
+                settled = await collect(batch, line, models, tally)
+            if not settled or self._is_of_another_space(line):
+                settled = refused(batch, line, f"batch_{batch.ending}", "the batch ended first")
+            is_listing = is_listing and await self._record(line, settled)
+            if not is_listing:
+                self._spend(line)
+                if line.place >= batch.reach:
+                    return
 
     async def _read_input(self, copy: BinaryIO) -> Rows:
         batch = self._batch
@@ -159,50 +194,127 @@ class _Run:
         encoding = found if is_unicode(found) else "utf-8"
         # A line's number names its request, so two cannot share one.
         rows = Rows(copy, "the input", (), "jsonl", encoding, one_a_line=True)
-        if not batch.total:
+        is_new = not batch.total
+        if is_new:
             total = await asyncio.to_thread(_count, islice(rows, MAX_LINES + 1))
             if not 0 < total <= MAX_LINES:
                 raise LlmbusError(f"the input must have 1 to {MAX_LINES:,} lines")
             batch.total = total
+        if (is_new or batch.queues is None) and time.time() <= batch.expires_at:
+            names = await asyncio.to_thread(model_names, rows)
+            batch.queues = await needed_queues(batch, self._its_models(), names)
+        self._models = self._its_models()
         return rows
 
+    def _its_models(self) -> Models:
+        """A name means the same queue on every gateway that works on the batch."""
+        return self._models.only(self._batch.queues or self._models.clients)
+
     async def _answer(self, lines: Iterator[Line]) -> None:
-        async def answer(line: Line) -> int:
-            tally = self._under_way[line.number] = Tally()
-            self._early[line.number] = await settle(self._batch, line, self._models, tally)
-            del self._under_way[line.number]
-            return line.number
+        batch = self._batch
+
+        async def answer(line: Line) -> Line:
+            await self._announce(line)
+            tally = self._tallies[line.place] = Tally()
+            self._early[line.place] = await settle(batch, line, self._models, tally)
+            return line
 
         async with contextlib.aclosing(in_order(lines, answer, _LINES_AT_ONCE)) as results:
-            async for number in results:
-                await self._record(self._early.pop(number))
-                if self._batch.output.bytes + self._batch.errors.bytes > MAX_OUTPUT_BYTES:
+            async for line in results:
+                if self._is_of_another_space(line):
+                    batch.problem = (
+                        f"the model was replaced at line {line.number}, and the embeddings of two "
+                        "models cannot be compared; send the whole input again"
+                    )
+                elif await self._record(line, self._early[line.place]):
+                    del self._early[line.place]
+                    size = batch.output.bytes + batch.errors.bytes
+                    if size > MAX_OUTPUT_BYTES and batch.settled < batch.total:
+                        limit = f"{MAX_OUTPUT_BYTES:,} bytes"
+                        batch.problem = f"its output has passed {limit}; send the rest again"
+                if batch.problem:
                     return
 
-    async def _record(self, settled: Settled) -> None:
+    async def _announce(self, line: Line) -> None:
+        """A successor must know that the line may have been sent, and must not exist already."""
+        async with self._beginning:
+            if line.place >= self._batch.reach or time.monotonic() > self._leased_until:
+                self._batch.reach = max(self._batch.reach, line.place + _REACH_STEP)
+                self._leased_until = 0.0  # if the commit fails, the next line stops here too
+                await self._commit_surely()
+
+    def _is_of_another_space(self, line: Line) -> bool:
+        ours, found = self._batch.vector_spaces, self._tallies.get(line.place, Tally())
+        return any(ours.get(queue, its) != its for queue, its in found.vector_spaces.items())
+
+    async def _record(self, line: Line, settled: Settled) -> bool:
+        """Returns False if the line would take the room that requests need."""
         batch = self._batch
+        if len(settled.data) > self._room:
+            await self._commit_surely()  # which deletes replies, and measures again
+        if len(settled.data) > self._room:
+            batch.problem = (
+                f"Redis has no room for results from line {line.number} on; {CURE}, "
+                "and send those lines again"
+            )
+            return False
+        self._room -= len(settled.data)
         totals = batch.errors if settled.failed else batch.output
         totals.lines += 1
         totals.bytes += len(settled.data)
         unsaved = self._errors if settled.failed else self._output
         unsaved += settled.data
+        tally = self._spend(line)
+        batch.vector_spaces = tally.vector_spaces | batch.vector_spaces
         for kind in TOKEN_KINDS:
-            used = sum(getattr(usage, kind) for usage in settled.tally.usages.values())
+            used = sum(getattr(usage, kind) for usage in tally.usages.values())
             batch.tokens[kind] = batch.tokens.get(kind, 0) + used
         if len(unsaved) >= PIECE_BYTES:
-            await asyncio.shield(self._commit())  # one that was cut short would leave it in doubt
+            await self._commit_surely()
+        return True
+
+    def _spend(self, line: Line) -> Tally:
+        """The next commit lists its requests, so that a successor would delete them too."""
+        tally = self._tallies.get(line.place, Tally())
+        for name, queue in tally.queues.items():
+            self._batch.spent.setdefault(queue, []).append(name)
+        return tally
+
+    async def _commit_surely(self) -> None:
+        await asyncio.shield(self._commit())  # one that was cut short would leave it in doubt
 
     async def _commit(self) -> None:
+        batch = self._batch
         async with self._committing:
             if self._is_in_doubt:  # the totals would include lines that were never stored
                 raise _Overtaken
             output, errors = bytes(self._output), bytes(self._errors)
             self._output.clear()
             self._errors.clear()
+            spent = {queue: names.copy() for queue, names in batch.spent.items()}
+            settled, began = batch.settled, time.monotonic()
             self._is_in_doubt = True
-            if not await self._batches.commit(self._batch, output, errors):
+            if not await self._batches.commit(batch, output, errors):
                 raise _Overtaken
-            self._is_in_doubt = False
+            self._is_in_doubt, self._leased_until = False, began + LEASE_SECONDS
+            self._tallies = {at: tally for at, tally in self._tallies.items() if at >= settled}
+            for queue, names in spent.items():
+                await self._forget(queue, names)
+                del batch.spent[queue][: len(names)]
+            free = await self._batches.room_for_output()
+            self._room = free - len(self._output) - len(self._errors)
+
+    async def _forget_what_others_settled(self) -> None:
+        """A gateway that was frozen may have sent lines again whose replies had been deleted."""
+        stored = await self._batches.get(self._batch.id)
+        for place, tally in self._tallies.items():
+            for name, queue in tally.queues.items():
+                if stored.has_ended or place < stored.settled:
+                    await self._forget(queue, [name])
+
+    async def _forget(self, queue: str, names: list[str]) -> None:
+        if names and queue in self._models.clients:
+            await self._models.clients[queue].forget(*names)
 
     def _enter(self, status: Ending | Literal["in_progress"]) -> None:
         self._batch.status = status
@@ -221,6 +333,8 @@ class _Run:
 
 
 def _reason_to_stop(batch: Batch) -> Ending | None:
+    if batch.problem:
+        return "failed"
     if batch.cancelling_at:
         return "cancelled"
     return "expired" if time.time() > batch.expires_at else None

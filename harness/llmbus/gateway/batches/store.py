@@ -8,13 +8,16 @@ import msgspec
 from msgspec import Struct, field
 
 from llmbus.client.records import Records
-from llmbus.gateway.batches.index import Index
+from llmbus.gateway.batches.room import FOR_OUTPUT, room
 from llmbus.gateway.bodies import Json
-from llmbus.gateway.errors import ApiError, encode, unsupported
+from llmbus.gateway.errors import ApiError, encode
+from llmbus.gateway.formats import check_format, is_newer
+from llmbus.gateway.index import Index
 from llmbus.protocol.values import shorten
-from llmbus.redis.keys import FORMAT
 
+FORMAT = 2  # format 1 lacks the last four fields of a batch
 LEASE_SECONDS = 5
+_REACH_IN_FORMAT_1 = 1024  # lines beyond its results that a gateway may have had under way
 _COMMIT = (resources.files(__package__) / "commit.lua").read_text("utf-8")
 
 Ending = Literal["completed", "failed", "expired", "cancelled"]
@@ -25,11 +28,8 @@ class Totals(Struct):
     bytes: int = 0
 
 
-class _Versioned(Struct, kw_only=True):
+class Batch(Struct, kw_only=True):
     format: int = FORMAT
-
-
-class Batch(_Versioned, kw_only=True):
     id: str
     endpoint: str
     input_file_id: str
@@ -48,6 +48,11 @@ class Batch(_Versioned, kw_only=True):
     ending: Ending | None = None  # decided before it is the status
     problem: str | None = None
     cancelling_at: int | None = None  # stored apart, since any gateway may set it
+
+    queues: list[str] | None = None  # that its lines go to, in the order that decides their models
+    reach: int = 0  # only so many of its first lines may have been sent
+    spent: dict[str, list[str]] = {}  # by queue: settled lines' requests that Redis may still hold
+    vector_spaces: dict[str, str] = {}  # by queue: of the embeddings in its output
 
     @property
     def has_ended(self) -> bool:
@@ -123,15 +128,15 @@ class Batches:
             raise ApiError(
                 404, "not_found", f'there is no batch "{shorten(name)}", or it has expired'
             )
-        if _is_newer(found):
-            raise unsupported("a newer llmbus wrote this batch; ask a gateway of that release")
+        check_format(found[b"batch"], FORMAT, "batch")
         return _decode(found)
 
     async def all(self, *, only_open: bool = False) -> list[Batch]:
         """The newest first."""
         index = self.open if only_open else self._all
         found = await index.read(lambda pipeline, name: pipeline.hgetall(self._keys.batch(name)))
-        batches = (_decode(each) for each in found if b"batch" in each and not _is_newer(each))
+        whole = (each for each in found if b"batch" in each)
+        batches = (_decode(each) for each in whole if not is_newer(each[b"batch"], FORMAT))
         return sorted(batches, key=lambda batch: (batch.created_at, batch.id), reverse=True)
 
     async def cancel(self, batch: Batch) -> None:
@@ -156,12 +161,13 @@ class Batches:
         batch.cancelling_at = found if found and found > 0 else None
         return found is not None
 
-
-def _is_newer(fields: dict[bytes, bytes]) -> bool:
-    return msgspec.json.decode(fields[b"batch"], type=_Versioned).format > FORMAT
+    async def room_for_output(self) -> float:
+        return await room(self._records, FOR_OUTPUT)
 
 
 def _decode(fields: dict[bytes, bytes]) -> Batch:
     batch = msgspec.json.decode(fields[b"batch"], type=Batch)
     batch.cancelling_at = int(fields.get(b"cancelling_at", 0)) or None
+    if batch.format == 1:
+        batch.format, batch.reach = FORMAT, batch.settled + _REACH_IN_FORMAT_1 * bool(batch.commits)
     return batch

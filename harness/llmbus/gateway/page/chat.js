@@ -84,9 +84,10 @@ async function send(question) {
   try {
     const body = JSON.stringify({
       model: kept.model, messages: messagesUpTo(turn), stream: true, stream_options: { include_usage: true },
+      truncate: "oldest", // a long chat goes on, and the note says that its start is gone
     });
     const response = await call("v1/chat/completions", { method: "POST", body, signal: running.signal });
-    for await (const { choices: [choice], usage, model, truncated } of events(response)) {
+    for await (const { choices: [choice], usage, model, truncated, warnings } of events(response)) {
       turn.answer += choice?.delta.content ?? "";
       turn.reasoning += choice?.delta.reasoning ?? "";
       turn.note = turn.reasoning && !turn.answer ? "Thinking" : "";
@@ -94,6 +95,7 @@ async function send(question) {
       if (usage) {
         const seconds = ((performance.now() - began) / 1000).toFixed(1);
         if (truncated) notices.push("The model no longer sees the start of this chat, which is too long.");
+        notices.push(...(warnings ?? []).map(sentence));
         turn.note = [`${model}, ${counted(usage.completion_tokens, "token")} in ${seconds} s.`, ...notices].join(" ");
       }
       cancelAnimationFrame(frame);

@@ -6,9 +6,11 @@ from typing import Any, Literal
 
 from llmbus.gateway import asking
 from llmbus.gateway.bodies import Body, Json, checked
+from llmbus.gateway.caller import Caller
 from llmbus.gateway.errors import ApiError, bad_request, unsupported
 from llmbus.gateway.models import Models
 from llmbus.gateway.responses import store
+from llmbus.gateway.responses.following import response_of
 from llmbus.gateway.responses.writing import response_id_in
 from llmbus.protocol.values import shorten
 
@@ -23,9 +25,9 @@ class Asked:
     streams: bool
 
 
-async def read_request(body: Body, models: Models) -> Asked:
-    head = _head(body)
-    conversation = await _conversation(body, head["previous_response_id"], models)
+async def read_request(body: Body, caller: Caller) -> Asked:
+    head = _head(body, stores_by_default=caller.stores_by_default)
+    conversation = await _conversation(body, head["previous_response_id"], caller.models)
     system = [{"role": "system", "content": head["instructions"]}] if head["instructions"] else []
     wants_logprobs = "message.output_text.logprobs" in body.take("include", list[str], [])
     format = checked("text.format", head["text"].get("format"), Json | None)
@@ -43,7 +45,7 @@ async def read_request(body: Body, models: Models) -> Asked:
     return Asked(fields, conversation, head, body.take("stream", bool, False))
 
 
-def _head(body: Body) -> Json:
+def _head(body: Body, *, stores_by_default: bool) -> Json:
     head = {
         "object": "response",
         "created_at": int(time.time()),
@@ -54,7 +56,7 @@ def _head(body: Body) -> Json:
         "parallel_tool_calls": body.take("parallel_tool_calls", bool, True),
         "previous_response_id": body.take("previous_response_id", str),
         "reasoning": body.take("reasoning", Json, {}),
-        "store": body.take("store", bool, True),
+        "store": body.take("store", bool, stores_by_default),
         "text": body.take("text", Json, {"format": {"type": "text"}}),
         "tool_choice": body.take("tool_choice", Any, "auto"),
         "tools": body.take("tools", list[Json], []),
@@ -123,8 +125,8 @@ async def _look_up(reference: Json, referred: dict[str, dict[str, Json]], models
 async def _finished(
     models: Models, response_id: str, param: str
 ) -> tuple[store.Record, list[Json]]:
-    client, record = await store.find(models, response_id, param)
-    response = await store.response_of(client, record)
+    stored = await store.find(models, response_id, param)
+    response = await response_of(stored)
     if response["status"] in ("queued", "in_progress"):
         raise bad_request(f"{response_id} has not ended; wait for it, or cancel it", param)
-    return record, response["output"]
+    return stored.record, response["output"]

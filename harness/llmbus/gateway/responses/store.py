@@ -1,23 +1,31 @@
-"""What Redis keeps of a response: a record of its request here, and the worker's own reply."""
+"""What Redis keeps of a response: one record, with its request and at last its result."""
 
-import asyncio
-import contextlib
 import time
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
+from llmbus.client import Reply
 from llmbus.client.links import Event
 from llmbus.client.relay import Relay
 from llmbus.gateway.bodies import Json
 from llmbus.gateway.errors import ApiError, encode
-from llmbus.gateway.models import Models, Route
-from llmbus.gateway.responses.writing import Writer
+from llmbus.gateway.formats import check_format
+from llmbus.gateway.models import Models
+from llmbus.protocol import Chunk
 from llmbus.protocol.values import shorten
-from llmbus.redis.keys import FORMAT
 
-_LOOK_SECONDS = 5  # between looks at whether a response that has not begun is still there
+# A record of format 1 has only a head and a conversation. It reads as one whose result is still in
+# the worker's reply.
+FORMAT = 2
+
+_REPLACE = """
+if redis.call('GET', KEYS[1]) ~= ARGV[1] then return false end
+return redis.call('SET', KEYS[1], ARGV[2], 'KEEPTTL')
+"""
 
 
 class Record(msgspec.Struct):
@@ -25,66 +33,89 @@ class Record(msgspec.Struct):
     conversation: list[Json]
     format: int = FORMAT
 
+    # These three are of a background response.
+    request: Json | None = None  # for as long as it may be begun again
+    attempt: int = 0
+    sent_within: tuple[int, int] | None = None  # Redis's milliseconds
 
-async def save(route: Route, record: Record) -> None:
-    """It expires before the worker's reply does."""
-    records, data = route.client.records, encode(record)
-    key = records.keys.response(record.head["id"])
-    seconds = max(1, route.reply_ttl - int(time.time() - record.head["created_at"]))
-    await records.run(lambda redis: redis.set(key, data, ex=seconds))
+    chunks: list[Chunk] = []  # kept so that a later stream has the same events
+    reply: Reply | None = None
+
+    def request_id(self, attempt: int | None = None) -> str:
+        attempt = self.attempt if attempt is None else attempt
+        return f"{self.head['id']}.{attempt}" if attempt else str(self.head["id"])
 
 
-async def find(models: Models, response_id: str, param: str | None = None) -> tuple[Relay, Record]:
+def result_of(events: Sequence[Event]) -> Json:
+    """The fields of a record that has ended with these events."""
+    chunks = [replace(event, id=None) for event in events if isinstance(event, Chunk)]
+    return {"chunks": chunks, "reply": events[-1], "request": None}
+
+
+@dataclass
+class Stored:
+    """A record as this gateway last saw it."""
+
+    client: Relay
+    record: Record
+    data: bytes = b""
+
+    @property
+    def id(self) -> str:
+        return str(self.record.head["id"])
+
+    async def save(self, lifetime: int) -> None:
+        self.data = data = encode(self.record)
+        seconds = max(1, lifetime - int(time.time() - self.record.head["created_at"]))
+        await self.client.records.run(lambda redis: redis.set(self._key, data, ex=seconds))
+
+    async def change(self, **fields: Any) -> bool:
+        """If another gateway has changed it first, this reloads it and returns False."""
+        record = replace(self.record, format=FORMAT, **fields)
+        values = self._key, self.data, (data := encode(record))
+        if await self.client.records.run(lambda redis: redis.eval(_REPLACE, 1, *values)):
+            self.record, self.data = record, data
+            return True
+        await self.reload()
+        return False
+
+    async def reload(self) -> bool:
+        """Returns whether it has changed. Raises if it has gone."""
+        if not (found := await read(self.client, self.id)):
+            raise missing(self.id)
+        has_changed = found.data != self.data
+        self.record, self.data = found.record, found.data
+        return has_changed
+
+    async def delete(self) -> None:
+        """The record goes last, so that a delete that failed can be sent again."""
+        await self.forget_replies()
+        await self.client.records.run(lambda redis: redis.delete(self._key))
+
+    async def forget_replies(self) -> None:
+        await self.client.forget(*map(self.record.request_id, range(self.record.attempt + 1)))
+
+    @property
+    def _key(self) -> str:
+        return self.client.records.keys.response(self.id)
+
+
+async def find(models: Models, response_id: str, param: str | None = None) -> Stored:
     for client in models.clients.values() if response_id.isascii() else ():
-        if record := await _read(client, response_id):
-            return client, record
-    raise _missing(response_id, param)
+        if stored := await read(client, response_id):
+            return stored
+    raise missing(response_id, param)
 
 
-async def response_of(client: Relay, record: Record) -> Json:
-    writer = Writer(record.head)
-    writer.catch_up(await so_far(client, record))
-    return writer.response()
-
-
-async def so_far(client: Relay, record: Record) -> list[Event]:
-    """Raises if the reply has gone, since nothing more would ever come."""
-    name, records = record.head["id"], client.records
-    # In this order, since a request leaves the queue only once its reply is stored.
-    may_wait = record.head["background"] and await records.run(
-        lambda r: r.xlen(records.keys.requests)
-    )
-    if not ((events := await client.so_far(name)) or may_wait):
-        raise _missing(name)
-    return events
-
-
-async def follow(client: Relay, record: Record) -> AsyncGenerator[Event]:
-    """For as long as the response is there."""
-    name = record.head["id"]
-    while not await so_far(client, record):
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_LOOK_SECONDS), aclosing(client.follow(name)) as events:
-                await anext(events)
-        if not await _read(client, name):
-            raise _missing(name)
-    async with aclosing(client.follow(name)) as events:
-        async for event in events:
-            yield event
-
-
-async def delete(client: Relay, response_id: str) -> None:
+async def read(client: Relay, response_id: str) -> Stored | None:
     key = client.records.keys.response(response_id)
-    await client.records.run(lambda redis: redis.delete(key))
+    if not (data := await client.records.run(lambda redis: redis.get(key))):
+        return None
+    check_format(data, FORMAT, "response")
+    return Stored(client, msgspec.json.decode(data, type=Record), data)
 
 
-async def _read(client: Relay, response_id: str) -> Record | None:
-    key = client.records.keys.response(response_id)
-    data = await client.records.run(lambda redis: redis.get(key))
-    return msgspec.json.decode(data, type=Record) if data else None
-
-
-def _missing(response_id: str, param: str | None = None) -> ApiError:
+def missing(response_id: str, param: str | None = None) -> ApiError:
     problem = f'there is no response "{shorten(response_id)}": it was not stored, or has expired'
     code = "previous_response_not_found" if param == "previous_response_id" else "not_found"
     return ApiError(404, code, problem, param)

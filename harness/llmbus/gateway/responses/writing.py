@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from llmbus.client import Reply, RequestError
 from llmbus.client.links import Event
-from llmbus.gateway.answers import logprobs_of
+from llmbus.gateway.answers import logprobs_of, probabilities_of, remarks_of
 from llmbus.gateway.blocks import Block, Blocks, Change
 from llmbus.gateway.bodies import Json
 from llmbus.gateway.errors import ApiError, as_api_error
@@ -70,11 +70,12 @@ class Writer:
         return self._head | {
             "status": status,
             "output": list(map(self._item, self._blocks.all)),
-            "error": reply and _error(reply),
+            "error": reply and _error(reply, has_output=bool(self._blocks.all)),
             "incomplete_details": {"reason": "max_output_tokens"}
             if status == "incomplete"
             else None,
             "usage": reply and reply.usage and _usage(reply.usage),
+            **(remarks_of([reply]) | probabilities_of(reply) if reply else {}),
         }
 
     def _status(self) -> str:
@@ -134,11 +135,13 @@ def _part(block: Block) -> Json:
     return {"type": "output_text", "text": block.text, "annotations": [], "logprobs": logprobs}
 
 
-def _error(reply: Reply) -> Json | None:
+def _error(reply: Reply, *, has_output: bool) -> Json | None:
     if not reply.error:
         return None
     status = as_api_error(RequestError(reply.error.code, "")).status
-    return {"code": _ERROR_CODES.get(status, "server_error"), "message": reply.error.message}
+    # A reply that had begun was accepted, so neither its prompt nor a full queue is the cause.
+    code = "server_error" if has_output else _ERROR_CODES.get(status, "server_error")
+    return {"code": code, "message": reply.error.message}
 
 
 def _usage(usage: Usage) -> Json:

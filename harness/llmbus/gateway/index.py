@@ -24,8 +24,9 @@ class Index:
     async def remove(self, name: str) -> None:
         await self._records.run(lambda redis: redis.zrem(self._key, name))
 
-    async def names(self) -> list[str]:
-        found = await self._records.run(lambda redis: redis.zrange(self._key, 0, -1))
+    async def names(self, most: int = 0) -> list[str]:
+        """Those that expire first come first. `most` of 0 is all."""
+        found = await self._records.run(lambda redis: redis.zrange(self._key, 0, most - 1))
         return [name.decode() for name in found]
 
     async def read(self, command: Callable[[Any, str], object]) -> list[Any]:

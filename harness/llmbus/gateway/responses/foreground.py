@@ -1,0 +1,78 @@
+"""A response whose caller waits for it. The gateway that passes it on also stores it."""
+
+import asyncio
+import logging
+from collections.abc import AsyncGenerator
+from contextlib import aclosing, suppress
+
+from msgspec.structs import replace
+
+from llmbus.client import BusError, Reply, RequestError
+from llmbus.client.links import Event
+from llmbus.client.streams import succeeded
+from llmbus.gateway.bodies import Json
+from llmbus.gateway.caller import Caller
+from llmbus.gateway.errors import ApiError
+from llmbus.gateway.models import Route
+from llmbus.gateway.responses.store import Record, Stored, result_of
+from llmbus.protocol.replies import Failure
+
+log = logging.getLogger(__name__)
+
+
+async def events(
+    caller: Caller, route: Route, fields: Json, record: Record
+) -> AsyncGenerator[Event]:
+    """The record follows the first event, so that a refused request leaves none."""
+    stores, stored = record.head["store"], Stored(route.client, record)
+    seen: list[Event] = []
+    ending = Reply(text="", finish_reason="cancelled")  # if the caller leaves first
+
+    async def close() -> None:
+        has_ended = bool(seen) and isinstance(seen[-1], Reply)
+        is_safe = await _finish(stored, seen if has_ended else [*seen, ending])
+        if is_safe or not has_ended:  # or the worker's reply is the only copy of the result
+            with suppress(BusError):
+                await caller.release(route)
+
+    try:
+        async with aclosing(caller.events(route, fields, kept=stores)) as pieces:
+            async for piece in pieces:
+                if isinstance(piece, Reply) and not seen:
+                    succeeded(piece)
+                seen.append(piece)
+                if stores and len(seen) == 1:
+                    await _begin(stored, piece, route.reply_ttl)
+                elif isinstance(piece, Reply):
+                    await _finish(stored, seen)
+                yield piece
+    except RequestError as error:
+        ending = Reply(text="", error=Failure(error.code, error.message))
+        raise
+    finally:
+        if stores:
+            await asyncio.shield(close())  # a caller may hang up as soon as it has the last event
+
+
+async def _begin(stored: Stored, first: Event, lifetime: int) -> None:
+    """An answer that cannot be stored is still worth having, and says that it is not."""
+    if isinstance(first, Reply):
+        stored.record = replace(stored.record, **result_of([first]))
+    try:
+        await stored.save(lifetime)
+    except BusError as error:
+        log.warning("%s is not stored: %s", stored.id, error)
+        stored.record.head["store"], stored.data = False, b""
+
+
+async def _finish(stored: Stored, events: list[Event]) -> bool:
+    """Returns False if there is a record, and Redis did not take its result."""
+    try:
+        while stored.data and not stored.record.reply:
+            await stored.change(**result_of(events))
+    except BusError as error:
+        log.warning("the result of %s is not stored: %s", stored.id, error)
+        return False
+    except ApiError:  # it was deleted meanwhile
+        stored.data = b""
+    return True
