@@ -217,7 +217,7 @@ def table(path):
 )
 def test_a_code_page_is_never_guessed(text, encoding):
     data = f"text\n{text}\n".encode(encoding)
-    with pytest.raises(LlmbusError, match=f"pass the --encoding that reads right.* {encoding} for"):
+    with pytest.raises(LlmbusError, match=f"pass the --encoding that reads right.* {encoding} "):
         read(data, "a.csv")
     with pytest.raises(LlmbusError, match="is not UTF-8"):
         read(b"plain\n" * 50_000 + data, "a.txt")

@@ -179,7 +179,7 @@ def test_the_releases_guess_of_an_encoding_is_checked(release, counting, source)
     bus, command = counting(), ("batch", source, "-o", out := source.with_name("out.csv"))
     source.write_bytes("mañana niño\nSmørrebrød\n".encode("cp1252"))
     begin_in(release, 1, *command, bus=bus)
-    assert "cp1252 for" in llmbus(*command, bus=bus).stderr
+    assert "cp1252 " in llmbus(*command, bus=bus).stderr
     assert "another row for line 1" in llmbus(*command, "--encoding", "cp1250", bus=bus).stderr
     assert llmbus(*command, "--encoding", "cp1252", bus=bus).returncode == 0
     assert [row["reply"] for row in rows_of(out)] == ["mañana niño", "Smørrebrød"]

@@ -99,6 +99,17 @@ def test_cells_reach_the_prompt_as_a_person_sees_them(bus):
     assert [json.loads(line)["line"] for line in done.stdout.splitlines()] == [4, 6]
 
 
+def test_formats_that_a_workbook_only_numbers(bus):
+    data = book_of(S=[["text"], [(45352, 31)], [(0.5, 32)], [(-1234.5, 44)], [(1234.5, 4)]])
+    found = replies(llmbus("batch", "-", bus=bus, stdin=data))
+    assert found == ["2024-03-01", "12:00:00", "$(1,234.50)", "1,234.50"]
+
+
+def test_an_old_workbook_is_named(bus):
+    done = llmbus("batch", "-", bus=bus, stdin=b"\xd0\xcf\x11\xe0" + bytes(508))
+    assert "save it as a plain .xlsx" in done.stderr
+
+
 def test_no_sheet_is_left_out_unasked(bus):
     data = book_of(May=[["text"], ["a"]], June=[["text"], ["b"]])
     assert "sheets May, June; pass --sheet" in llmbus("batch", "-", bus=bus, stdin=data).stderr

@@ -8,8 +8,7 @@ import signal
 import subprocess
 import sys
 from contextlib import contextmanager
-
-import pytest
+from unittest import mock
 
 from llmbus.cli import main
 from tests.support.servers import wait_until
@@ -43,14 +42,8 @@ def llmbus_here(*arguments, bus=None, stdin=b""):
     given = stdin.encode() if isinstance(stdin, str) else stdin
     streams = {"stdin": io.BytesIO(given), "stdout": io.BytesIO(), "stderr": io.BytesIO()}
     on_terminate = signal.getsignal(signal.SIGTERM)
-    with pytest.MonkeyPatch.context() as patch:
-        for name, data in streams.items():
-            patch.setattr(sys, name, io.TextIOWrapper(data, "utf-8", write_through=True))
-        wanted = environment(bus)
-        for name in os.environ.keys() - wanted.keys():
-            patch.delenv(name)
-        for name, value in wanted.items() - os.environ.items():
-            patch.setenv(name, value)
+    texts = {n: io.TextIOWrapper(data, "utf-8", write_through=True) for n, data in streams.items()}
+    with mock.patch.multiple(sys, **texts), mock.patch.dict(os.environ, environment(bus), True):
         try:
             status = main(list(map(str, arguments)))
         except SystemExit as error:

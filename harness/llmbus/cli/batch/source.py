@@ -15,7 +15,7 @@ from llmbus.client import LlmbusError, RequestError
 from llmbus.client.batch import rows as text_files
 
 _MOST_COLUMNS = 1000  # of the input, and again of the results
-_ZIP = b"PK\x03\x04"
+_ZIP, _OLD_OFFICE = b"PK\x03\x04", b"\xd0\xcf\x11\xe0"
 
 
 class Source:
@@ -68,9 +68,11 @@ def _rows(
     file: BinaryIO, name: str, asking: Asking, flags: argparse.Namespace, cleanup: ExitStack
 ) -> Rows:
     file.seek(0)
-    is_workbook = file.read(len(_ZIP)) == _ZIP
+    magic = file.read(len(_ZIP))
     file.seek(0)
-    if not is_workbook:
+    if magic == _OLD_OFFICE:
+        raise LlmbusError(f"{name} is an old or encrypted Office file; save it as a plain .xlsx")
+    if magic != _ZIP:
         if flags.sheet:
             raise LlmbusError(f"{name} is no .xlsx workbook; leave out --sheet")
         return text_files.Rows(file, name, asking.columns, flags.format, flags.encoding)

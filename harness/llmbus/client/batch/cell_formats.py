@@ -57,9 +57,11 @@ def _literal(token: str) -> str:
 
 
 def _number(value: Decimal, code: str) -> str:
+    if not value.is_finite():
+        return str(value)
     tokens, sign = _section_for(value, _sections(code))
     places = [at for at, token in enumerate(tokens) if token in _DIGITS]
-    if not value.is_finite() or (places and "/" in tokens and "?" in tokens):
+    if places and "/" in tokens and "?" in tokens:
         return f"{value:f}"  # a fraction is as well said by its decimals
     value, texts = abs(value), list(map(_literal, tokens))
     if not places:

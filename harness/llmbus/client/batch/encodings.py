@@ -13,7 +13,7 @@ from llmbus.protocol import LlmbusError
 
 _SAMPLE_BYTES = 1 << 16
 _MOST_NAMED = 6
-_FOREIGN_WORD = re.compile(r"\w{0,12}[^\x00-\x7f]\S{0,12}")
+_FOREIGN_WORD = re.compile(r"\w{0,12}?([^\x00-\x7f])\S{0,12}")
 
 codecs.register_error("llmbus.mark", lambda error: ("\udcff", getattr(error, "end", 0)))
 
@@ -30,15 +30,19 @@ def certain_encoding(file: BinaryIO, name: str) -> str:
         return likeliest
     by_excerpt: dict[str, list[str]] = {}
     for encoding, text in readings.items():
-        excerpt = " ".join(word[0] for word in islice(_FOREIGN_WORD.finditer(text), 3))
-        by_excerpt.setdefault(excerpt, []).append(encoding)
-    # Where several read alike, a Windows code page is the one that a spreadsheet saves.
+        words = {word[1]: word[0] for word in _FOREIGN_WORD.finditer(text)}  # one for each letter
+        by_excerpt.setdefault(" ".join(islice(words.values(), 3)), []).append(encoding)
     choices = [
-        f"{min(names, key=lambda each: not each.startswith('cp125'))} for {excerpt!r}"
+        f"{_usual(names)} for {excerpt!r}"
         for excerpt, names in islice(by_excerpt.items(), _MOST_NAMED)
     ]
     cure = f"save it as UTF-8, or pass the --encoding that reads right: {', '.join(choices)}"
     raise LlmbusError(f"{name} is not UTF-8; {cure}")
+
+
+def _usual(names: list[str]) -> str:
+    """Among encodings that read alike, Windows' code pages are those that spreadsheets save."""
+    return " or ".join(sorted(name for name in names if name.startswith("cp125"))) or names[0]
 
 
 def _readings(file: BinaryIO, name: str) -> dict[str, str]:

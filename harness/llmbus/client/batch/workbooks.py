@@ -14,6 +14,7 @@ from openpyxl.cell.text import Text
 from openpyxl.reader.excel import ExcelReader
 from openpyxl.styles.numbers import BUILTIN_FORMATS, BUILTIN_FORMATS_MAX_SIZE
 from openpyxl.styles.stylesheet import apply_stylesheet
+from openpyxl.utils.datetime import from_excel
 from openpyxl.worksheet._reader import FORMULA_TAG, ROW_TAG, WorkSheetParser
 from openpyxl.xml.constants import SHARED_STRINGS, SHEET_MAIN_NS
 
@@ -22,7 +23,10 @@ from llmbus.protocol.requests import MAX_MESSAGE_BYTES as MAX_ROW
 
 _MOST_AT_ONCE = 16 << 20  # bytes of XML: of one row, or of a part that is read whole
 _MOST_GROWTH = 200  # when unpacked; a real workbook grows about ten times
-_ESCAPE = re.compile("_x([0-9A-Fa-f]{4})_")
+_ESCAPE = re.compile("(?:_x[0-9A-Fa-f]{4}_)+")
+# openpyxl lacks the East Asian dates and times, and has no semicolons in its accounting format.
+_EAST_ASIAN = {*range(27, 37), *range(50, 59)}
+_BUILT_IN = {**BUILTIN_FORMATS, 44: '"$"#,##0.00;"$"(#,##0.00);"$"-'}
 # A damaged file raises all of these from somewhere in openpyxl.
 _DAMAGE = (
     *(zipfile.BadZipFile, zlib.error, EOFError, OSError, SyntaxError, RuntimeError),
@@ -128,10 +132,13 @@ class Workbook:
             query = "SELECT text FROM texts WHERE number = ?"
             [value] = self._texts.execute(query, [value]).fetchone()
         if isinstance(value, str):
-            return Cell(_ESCAPE.sub(lambda escape: chr(int(escape[1], 16)), value))
+            return Cell(_ESCAPE.sub(_unescaped, value))
         number = self._book._cell_styles[found["style_id"] or 0].numFmtId
+        if number in _EAST_ASIAN and type(value) in (int, float):
+            code = "hh:mm:ss" if value < 1 else "yyyy-mm-dd" + " hh:mm:ss" * bool(value % 1)
+            return Cell(from_excel(value, self._book.epoch), code)
         if number < BUILTIN_FORMATS_MAX_SIZE:
-            return Cell(value, BUILTIN_FORMATS.get(number, "General"))
+            return Cell(value, _BUILT_IN.get(number, "General"))
         return Cell(value, self._book._number_formats[number - BUILTIN_FORMATS_MAX_SIZE])
 
     def _elements(self, part: str, tag: str) -> Iterator[Any]:
@@ -158,3 +165,8 @@ class Workbook:
         except _DAMAGE as error:
             problem = f"{self._name} cannot be read as a workbook ({error})"
             raise LlmbusError(f"{problem}; save it again as .xlsx, or as CSV") from None
+
+
+def _unescaped(escapes: re.Match[str]) -> str:
+    """Each is a unit of UTF-16, so two may make one character."""
+    return bytes.fromhex(re.sub("[_x]", "", escapes[0])).decode("utf-16-be", "replace")
