@@ -1,4 +1,7 @@
-"""Vectors, scores and labels, against sentence-transformers and transformers."""
+"""Vectors, scores and labels, against sentence-transformers and transformers.
+
+Those cut a long text, so the requests here ask for that.
+"""
 
 import json
 
@@ -46,10 +49,10 @@ def test_real_embedders_in_fp32_and_in_8_bits(serving, model):
     expected = reference_vectors(model, TEXTS)
     with serving(model) as client:
         assert client.info()["path"].startswith("fused/")
-        assert_within(client.embed(TEXTS).embeddings, expected)
+        assert_within(client.embed(TEXTS, truncate=True).embeddings, expected)
     with serving(model, "--bits", 8) as client:
         assert client.info()["dtype"].startswith("Q8")
-        found = client.embed(TEXTS).embeddings
+        found = client.embed(TEXTS, truncate=True).embeddings
         assert (torch.tensor(found) * expected).sum(1).min() >= 0.99
         assert [client.embed(text).embeddings[0] for text in TEXTS[:4]] == found[:4]
 
@@ -58,16 +61,17 @@ def test_a_real_cross_encoder(reranker):
     query, documents = "What causes tides?", ["Yeast.", *TEXTS]
     logits = reference_logits(CROSS_ENCODER, [(query, each) for each in documents])[:, 0]
     for normalize, expected in (None, logits.sigmoid()), (False, logits):
-        ranking = reranker.rerank(query, documents, normalize=normalize).ranking
+        ranking = reranker.rerank(query, documents, truncate=True, normalize=normalize).ranking
         assert [each.index for each in ranking] == logits.argsort(descending=True).tolist()
         assert_within([each.score for each in ranking], expected.sort(descending=True).values)
-    assert [each.index for each in reranker.rerank(query, documents, top_n=1).ranking] == [1]
+    best = reranker.rerank(query, documents, truncate=True, top_n=1).ranking
+    assert [each.index for each in best] == [1]
 
 
 def test_a_real_classifier(serving):
     texts = ["I love it", "A dull, lifeless film.", *TEXTS]
     with serving(CLASSIFIER) as client:
-        labels = client.classify(texts).labels
+        labels = client.classify(texts, truncate=True).labels
         assert [found[0].label for found in labels[:2]] == ["POSITIVE", "NEGATIVE"]
         assert_within(by_label(labels), reference_logits(CLASSIFIER, texts).softmax(1))
         assert client.classify(texts[0], top_n=1).labels == [labels[0][:1]]
@@ -96,7 +100,7 @@ def test_tiny_classifiers(serving, tmp_path, family, path, fields):
     folder, texts = save_encoder(tmp_path, family, labels=3, **fields), [*TEXTS, *PAIRS]
     with serving(folder) as client:
         assert client.info()["path"].startswith(path)
-        found = client.classify(texts, normalize=False).labels
+        found = client.classify(texts, truncate=True, normalize=False).labels
     assert_within(by_label(found), reference_logits(folder, texts))
 
 
@@ -106,7 +110,9 @@ def test_a_bare_encoder_is_pooled_by_its_mean(serving, tmp_path, family, kernels
     folder = save_encoder(tmp_path, family)
     with serving(folder, "--kernels", kernels) as client:
         assert client.info()["path"].startswith("fused/")
-        assert_within(client.embed(TEXTS).embeddings, reference_vectors(folder, TEXTS))
+        assert_within(
+            client.embed(TEXTS, truncate=True).embeddings, reference_vectors(folder, TEXTS)
+        )
 
 
 @pytest.mark.parametrize(
@@ -116,7 +122,7 @@ def test_a_bare_encoder_is_pooled_by_its_mean(serving, tmp_path, family, kernels
 def test_the_config_chooses_the_activation(serving, tmp_path, problem, activation):
     folder = save_encoder(tmp_path, "bert", labels=3, problem_type=problem)
     with serving(folder) as client:
-        found = by_label(client.classify(TEXTS).labels)
+        found = by_label(client.classify(TEXTS, truncate=True).labels)
     assert_within(found, activation(reference_logits(folder, TEXTS)))
 
 
@@ -141,7 +147,7 @@ def test_the_checkpoints_own_modules_and_prompts(serving, tmp_path, include_prom
     with serving(folder) as client:
         for name in None, "passage":
             expected = reference_vectors(folder, TEXTS, prompt_name=name)
-            assert_within(client.embed(TEXTS, prompt_name=name).embeddings, expected)
+            assert_within(client.embed(TEXTS, truncate=True, prompt_name=name).embeddings, expected)
         with pytest.raises(RequestError, match=r'no prompt "code"; it has .*passage'):
             client.embed("a", prompt_name="code")
 
@@ -158,7 +164,7 @@ def test_other_architectures_embed(serving, tmp_path, family, mode, path):
         assert client.info()["path"].startswith(path)
         expected = reference_vectors(folder, TEXTS)
         for _ in "afresh", "from any cached prefix":
-            assert_within(client.embed(TEXTS).embeddings, expected)
+            assert_within(client.embed(TEXTS, truncate=True).embeddings, expected)
 
 
 def test_the_task_flag_overrides_the_checkpoint(serving, tiny, tmp_path):
