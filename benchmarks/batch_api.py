@@ -1,4 +1,4 @@
-"""A batch of 50,000 lines: the gateway's memory, and what it does to a neighbour's first token.
+"""A batch of 50,000 lines: the memory it takes, and what it does to a neighbour's first token.
 
 python -m benchmarks.batch_api
 """
@@ -32,7 +32,7 @@ def site(*flags, **worker_options):
         try:
             worker.ready()
             with doomed_gateway(bus=bus) as gateway, connect(gateway.address) as client:
-                yield psutil.Process(gateway.pid), client
+                yield psutil.Process(gateway.pid), client, bus.redis
         finally:
             worker.kill()
 
@@ -45,7 +45,8 @@ def memory(count):
     """On a model that costs nothing, so that all the lines pass."""
     dice = random.Random(0)
     lines = [chat_line(str(n), f"say {n} {ticket(dice)[:100]}") for n in range(count)]
-    with site() as (gateway, client):
+    with site() as (gateway, client, redis):
+        before = redis.info("memory")["used_memory"]
         idle, began = gateway.memory_info().rss >> 20, time.monotonic()
         batch, peaks = submit_batch(client, lines), [0] * 5
         while (batch := client.batches.retrieve(batch.id)).status != "completed":
@@ -57,8 +58,12 @@ def memory(count):
         said = (json.loads(line)["response"]["body"]["choices"][0]["message"] for line in output)
         assert [each["content"].split()[0] for each in said] == list(map(str, range(count)))
         last = gateway.memory_info().rss >> 20
+        for file_id in batch.input_file_id, batch.output_file_id:
+            client.files.delete(file_id)
+        grown = (redis.info("memory")["used_memory"] - before) / 2**20
     print(f"{count:,} lines at {count / seconds:,.0f} a second, all right")
     print(f"gateway MiB: {idle} idle, {peaks} in each fifth, {last} after the download")
+    print(f"Redis has grown by {grown:.1f} MiB once the two files are deleted")
 
 
 def neighbour(count, rounds):
@@ -75,7 +80,7 @@ def neighbour(count, rounds):
             times.append(1000 * (time.perf_counter() - began))
         return statistics.median(times), statistics.quantiles(times, n=10)[-1]
 
-    with site(MODEL, command=(*LLMBUS, "serve")) as (_, client):
+    with site(MODEL, command=(*LLMBUS, "serve")) as (_, client, _):
         usual = first_tokens()
         lines = [chat_line(str(n), ticket(dice), max_tokens=16) for n in range(count)]
         batch = submit_batch(client, lines)

@@ -11,7 +11,7 @@ import openai
 import pytest
 
 from llmbus.client.relay import Relay
-from llmbus.gateway.batches.running import _Overtaken, _Run
+from llmbus.gateway.batches.running import Overtaken, Run
 from llmbus.gateway.batches.store import FORMAT, Batch, Batches
 from llmbus.protocol.requests import BACKGROUND
 from tests.support.commands import doomed_gateway, gateway
@@ -212,7 +212,8 @@ def test_a_batch_that_is_cancelled_after_its_gateway_was_killed_computes_no_more
     assert (model.backend.jobs, replies(bus)) == ([], [])
 
 
-def test_a_batch_is_left_for_a_gateway_that_has_its_queue(start):
+@pytest.mark.parametrize("format", [1, FORMAT])
+def test_a_batch_is_left_for_a_gateway_that_has_its_queue(start, format):
     bus, other, unused = start(load=scripted(lambda _: "wrong")), start("other-model"), start()
     both = "--queue", bus.queue, "--queue", other.queue
     lines = [chat_line(str(n), "slow 20", model="other-model") for n in range(300)]
@@ -221,9 +222,14 @@ def test_a_batch_is_left_for_a_gateway_that_has_its_queue(start):
         connect(first.address) as client,
     ):
         under_way(client, batch := submit_batch(client, lines))
+    if format == 1:  # which did not name its queues
+        key = bus.key(f"gateway:batch:{batch.id}")
+        state = json.loads(bus.redis.hget(key, "batch")) | {"format": 1, "queues": None}
+        bus.redis.hset(key, "batch", json.dumps(state))
     end_lease(bus, batch)
     with doomed_gateway(bus=bus) as lacking, connect(lacking.address) as client:
         assert any("for a gateway that has its queues" in line for line in lacking.stderr)
+        end_lease(bus, batch)
         with gateway(*both, bus=bus):
             batch = finished(client, batch)
         assert texts(client, batch) == {str(n): counted(20) for n in range(300)}
@@ -285,10 +291,10 @@ def test_after_a_refused_commit_none_is_made(server):
             batches = Batches(client.records)
             times = {"created_at": 0, "expires_at": 2**32, "kept_seconds": 1}
             await batches.add(Batch(id="b", endpoint="", input_file_id="", metadata=None, **times))
-            stale = _Run(await batches.get("b"), None, batches, None)
+            stale = Run(await batches.get("b"), None, batches, None)
             assert await batches.commit(await batches.get("b"))
             for _ in range(2):
-                with pytest.raises(_Overtaken):
+                with pytest.raises(Overtaken):
                     await stale._commit()
 
     asyncio.run(commit_twice())
@@ -302,5 +308,5 @@ def test_a_full_disk_leaves_the_batch_for_another_try():
     batch = Batch(id="b", endpoint="", input_file_id="", metadata=None, **times)
     files = SimpleNamespace(get=lambda _: asyncio.sleep(0), content=content)
     with Path("/dev/full").open("wb", buffering=0) as full, pytest.raises(OSError, match="space"):
-        asyncio.run(_Run(batch, None, None, files)._work(full))
+        asyncio.run(Run(batch, None, None, files)._work(full))
     assert (batch.status, batch.problem) == ("validating", None)

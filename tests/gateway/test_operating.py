@@ -133,7 +133,8 @@ def test_a_queue_scales_from_zero(bus):
         assert fetch(address, CHAT, {"model": "chat", "messages": user("hi")}).status == 503
 
 
-def test_a_cancel_is_not_waiting_work(bus):
+def test_neither_a_cancel_nor_its_request_is_waiting_work(bus):
     bus.submit(op="cancel", id=bus.submit(text="hi"))
+    bus.submit(text="still wanted")
     with gateway(bus=bus) as address:
         assert metrics(address, bus)["waiting"] == 1

@@ -107,7 +107,7 @@ def test_other_servers_spellings_of_a_constraint(client, body, allowed):
 
 def test_each_chunk_has_its_logprobs_with_their_real_bytes(client):
     text = "a 𪚥 ꙮ b"  # no vocabulary has these two whole
-    options = {"model": SMOL, "extra_body": {"choices": [text]}, "stream": True}
+    options = {"model": SMOL, "extra_body": {"regex": text}, "stream": True}
     chunks = client.chat.completions.create(messages=SKY, logprobs=True, **options)
     said = [chunk.choices[0] for chunk in chunks if chunk.choices[0].delta.content]
     tokens = [[bytes(token.bytes) for token in each.logprobs.content] for each in said]

@@ -19,7 +19,7 @@ from llmbus.concurrency import cancel_all
 from llmbus.gateway import responses
 from llmbus.gateway.batches.files import Files
 from llmbus.gateway.batches.routes import BatchRoutes
-from llmbus.gateway.batches.running import BatchService
+from llmbus.gateway.batches.service import BatchService
 from llmbus.gateway.batches.store import Batches
 from llmbus.gateway.bodies import Body, Json
 from llmbus.gateway.caller import Caller, Endpoint, Events

@@ -1,4 +1,4 @@
-"""Works on open batches, in the background of any gateway."""
+"""One gateway's work on one batch, from its last commit to its end."""
 
 import asyncio
 import contextlib
@@ -19,85 +19,22 @@ from llmbus.gateway.batches.lines import Line, Settled, collect, read_lines, ref
 from llmbus.gateway.batches.queues import LacksQueue, model_names, needed_queues
 from llmbus.gateway.batches.room import CURE
 from llmbus.gateway.batches.store import LEASE_SECONDS, TOKEN_KINDS, Batch, Batches, Ending
-from llmbus.gateway.errors import ApiError
 from llmbus.gateway.models import Models
 
 log = logging.getLogger(__name__)
 
 MAX_LINES = 200_000
 MAX_OUTPUT_BYTES = 1 << 30
-_BATCHES_AT_ONCE = 4  # in one gateway
 _LINES_AT_ONCE = 64  # of one batch
 _REACH_STEP = 256  # lines
 _BEAT_SECONDS = 0.5
 
 
-class _Overtaken(Exception):
+class Overtaken(Exception):
     """Another gateway has committed since this one read the batch."""
 
 
-class BatchService:
-    def __init__(self, models: Models, batches: Batches, files: Files) -> None:
-        self._parts = models, batches, files
-        self._batches = batches
-        self._queues = set(models.clients)
-        self._running: dict[str, asyncio.Task[None]] = {}
-        self._passed_over: set[str] = set()  # batches that need a queue which is not here
-
-    async def run(self) -> None:
-        try:
-            while True:
-                # Also where an ACL allows no batches: the routes say so to whoever tries.
-                with contextlib.suppress(BusError):
-                    await self._claim_some()
-                await asyncio.sleep(2 * _BEAT_SECONDS)
-        finally:
-            await cancel_all(list(self._running.values()))
-
-    async def _claim_some(self) -> None:
-        self._running = {name: task for name, task in self._running.items() if not task.done()}
-        names = await self._batches.open.names()
-        self._passed_over.intersection_update(names)
-        for name in names:
-            is_due = name not in self._running and await self._is_due(name)
-            if is_due and await self._batches.claim(name):
-                self._running[name] = asyncio.create_task(self._work_on(name))
-
-    async def _is_due(self, name: str) -> bool:
-        """One that is to end need not wait for its turn."""
-        try:
-            batch = await self._batches.get(name)
-        except ApiError as error:  # it is gone, or a newer gateway's
-            if error.status == 404:
-                await self._batches.open.remove(name)
-            return False
-        if not self._queues.issuperset(batch.queues or ()):
-            self._pass_over(name)
-        if name in self._passed_over:  # at its expiry it must end, whoever is left
-            return time.time() > batch.expires_at
-        return len(self._running) < _BATCHES_AT_ONCE or _reason_to_stop(batch) is not None
-
-    def _pass_over(self, name: str) -> None:
-        if name not in self._passed_over:
-            log.warning("leaving %s for a gateway that has its queues", name)
-            self._passed_over.add(name)
-
-    async def _work_on(self, name: str) -> None:
-        """Whatever goes wrong, the lease lapses and some gateway goes on from the last commit."""
-        try:
-            batch = await self._batches.get(name)
-            if not batch.has_ended:
-                await _Run(batch, *self._parts).to_the_end()
-            await self._batches.open.remove(name)
-        except LacksQueue:
-            self._pass_over(name)
-        except (_Overtaken, LlmbusError) as error:
-            log.warning("leaving %s for now: %s", name, str(error) or "another gateway has it")
-        except Exception:
-            log.exception("working on %s failed", name)
-
-
-class _Run:
+class Run:
     def __init__(self, batch: Batch, models: Models, batches: Batches, files: Files) -> None:
         self._batch = batch
         self._models = models
@@ -123,7 +60,7 @@ class _Run:
                 finally:
                     await cancel_all([working])
             await self._end(working.result())
-        except _Overtaken:
+        except Overtaken:
             await self._forget_what_others_settled()
             raise
 
@@ -141,11 +78,11 @@ class _Run:
             return "failed"
         self._enter("in_progress")
         await self._commit_surely()  # from here on, an earlier gateway can store and delete nothing
-        if not (batch.ending or _reason_to_stop(batch)):
+        if not (batch.ending or reason_to_stop(batch)):
             await self._answer_until_stopped(await self._unsettled(rows))
         if not batch.ending:
             is_whole = batch.settled == batch.total
-            batch.ending = "completed" if is_whole else _reason_to_stop(batch) or "failed"
+            batch.ending = "completed" if is_whole else reason_to_stop(batch) or "failed"
         if batch.ending != "completed":
             await self._close_the_rest(await self._unsettled(rows))
         return batch.ending
@@ -159,7 +96,7 @@ class _Run:
     async def _answer_until_stopped(self, lines: Iterator[Line]) -> None:
         answering = asyncio.create_task(self._answer(lines))
         try:
-            while not (answering.done() or _reason_to_stop(self._batch)):
+            while not (answering.done() or reason_to_stop(self._batch)):
                 await asyncio.wait([answering], timeout=_BEAT_SECONDS / 5)
         finally:
             await cancel_all([answering])
@@ -287,7 +224,7 @@ class _Run:
         batch = self._batch
         async with self._committing:
             if self._is_in_doubt:  # the totals would include lines that were never stored
-                raise _Overtaken
+                raise Overtaken
             output, errors = bytes(self._output), bytes(self._errors)
             self._output.clear()
             self._errors.clear()
@@ -295,7 +232,7 @@ class _Run:
             settled, began = batch.settled, time.monotonic()
             self._is_in_doubt = True
             if not await self._batches.commit(batch, output, errors):
-                raise _Overtaken
+                raise Overtaken
             self._is_in_doubt, self._leased_until = False, began + LEASE_SECONDS
             self._tallies = {at: tally for at, tally in self._tallies.items() if at >= settled}
             for queue, names in spent.items():
@@ -332,7 +269,7 @@ class _Run:
         await self._commit()
 
 
-def _reason_to_stop(batch: Batch) -> Ending | None:
+def reason_to_stop(batch: Batch) -> Ending | None:
     if batch.problem:
         return "failed"
     if batch.cancelling_at:
