@@ -111,6 +111,7 @@ def _side_by_side(work: Iterable[Callable[[], Tensor]]) -> Generator[Tensor]:
     which wastes most of their time when another process has one of the cores.
     """
     threads, begun = torch.get_num_threads(), deque[Future[Tensor]]()
+    torch.set_num_threads(1)  # for this thread too, which copies each piece to its place
     try:
         with ThreadPoolExecutor(threads, "packing", torch.set_num_threads, (1,)) as pool:
             for each in work:
