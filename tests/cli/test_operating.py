@@ -163,6 +163,14 @@ def test_purging_replies_spares_the_running_and_works_on_a_full_redis(tmp_path):
         assert bus.stored("running")[0]["seq"] == 0
 
 
+def test_purging_replies_spares_the_only_result_of_a_stored_response(start):
+    bus = start()
+    bus.redis.set(bus.key("gateway:response:resp_a"), "{}")
+    bus.ask_all({"text": "hi", "id": name} for name in ("resp_a", "resp_a.1", "resp_b"))
+    assert llmbus("purge", "--replies", bus=bus).stdout.endswith(": 1 replies deleted\n")
+    assert [len(bus.stored(name)) for name in ("resp_a", "resp_a.1", "resp_b")] == [1, 1, 0]
+
+
 def test_status_shows_adapter_versions_and_durability(bus):
     description = {"name": "w", "adapter_versions": {"legal": "3f2a (its files are damaged)"}}
     bus.redis.zadd(bus.key("leases"), {"w": 1 << 50})

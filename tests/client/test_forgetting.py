@@ -149,10 +149,9 @@ def test_forgetting_overtakes_a_request_that_a_dead_worker_had_read(server, star
     assert (bus.stored("a"), load.backend.jobs) == ([], [])
 
 
-def test_an_acl_that_denies_deleting_costs_one_log_line(tmp_path, caplog):
+def test_a_worker_deletes_for_a_user_that_may_not(tmp_path):
     with RedisServer(tmp_path) as server, thread_worker(server.url, load=scripted()) as bus:
         bus.redis.execute_command("ACL SETUSER old on >pw ~* +@all -del")
         with Client(server.url.replace("//", "//old:pw@"), queue=bus.queue) as client:
             assert [client.ask(text).text for text in "abc"] == ["a", "b", "c"]
-        assert len(traces(bus)) == 3
-    assert caplog.text.count("does not let this user delete replies") == 1
+        wait_until(lambda: not traces(bus))

@@ -21,18 +21,21 @@ def run(smol, monkeypatch, capsys):
 
 
 def test_the_ticket_classifier(run):
-    example, (*labelled, confidences) = run("classify_tickets.py")
-    assert [line[10:] for line in labelled] == example["TICKETS"]
-    assert {line.split()[0] for line in labelled} <= set(example["LABELS"])
-    messages = example["question"](example["TICKETS"][0])
+    example, lines = run("classify_tickets.py")
     tokenizer, model = AutoTokenizer.from_pretrained(SMOL), reference(SMOL)
-    prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
-    scores = [
-        reference_logprobs(model, prompt + tokenizer.encode(label))[len(prompt) - 1 :].sum()
-        for label in example["LABELS"]
-    ]
-    shares = [int(part.split()[1].rstrip("%")) for part in confidences.split(", ")]
-    assert shares == pytest.approx((100 * torch.stack(scores).softmax(0)).tolist(), abs=0.6)
+    for ticket, line in zip(example["TICKETS"], lines, strict=True):
+        messages = example["question"](ticket)
+        prompt = tokenizer.apply_chat_template(
+            messages, add_generation_prompt=True, return_dict=False
+        )
+        scores = [
+            reference_logprobs(model, prompt + tokenizer.encode(label))[len(prompt) - 1 :].sum()
+            for label in example["LABELS"]
+        ]
+        share, likeliest = torch.stack(scores).softmax(0).max(0)
+        label, percent, text = line.split(maxsplit=2)
+        assert (label, text) == (example["LABELS"][likeliest], ticket)
+        assert int(percent.rstrip("%")) == pytest.approx(100 * float(share), abs=0.6)
 
 
 def test_the_json_extractor(run):

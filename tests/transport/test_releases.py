@@ -104,15 +104,16 @@ def test_old_and_new_workers_share_a_queue_and_take_over(release, bus, spawn, dy
 
 def test_a_batch_that_an_earlier_release_left_unfinished_goes_on(release, start, tmp_path):
     bus, source, out = start("--max-new-tokens", 15_000), tmp_path / "in.csv", tmp_path / "out.csv"
-    source.write_bytes("text,error\nsay é,a\nslow 150,b\nsay 3,c\n".encode("cp1252"))
+    source.write_bytes("text,error\nsay café crème,a\nslow 150,b\nsay 3,c\n".encode("cp1252"))
     command = "batch", source, "-o", out, "--prompt", "{text}", "--seed", 1, "--system", "S"
     command += "--redis-url", bus.url, "--queue", bus.queue
     with ProcessWorker(*command, **release.worker | {"command": LLMBUS}):
         wait_until(lambda: out.exists() and out.read_bytes().count(b"\n") == 2)
-    assert "going on after row" in llmbus(*command).stderr
+    assert "--encoding" in llmbus(*command).stderr  # the release guessed one
+    assert "going on after row" in llmbus(*command, "--encoding", "cp1252").stderr
     assert list(csv.reader(out.read_text("utf-8-sig").splitlines())) == [
         ["line", "text", "input_error", "reply", "finish_reason", "error"],
-        ["2", "say é", "a", "é", "stop", ""],
+        ["2", "say café crème", "a", "café crème", "stop", ""],
         ["3", "slow 150", "b", counted(150), "stop", ""],
         ["4", "say 3", "c", "3", "stop", ""],
     ]

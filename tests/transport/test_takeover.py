@@ -135,7 +135,8 @@ def test_the_real_model_goes_on_mid_sentence_with_the_same_text(bus, spawn, star
     from tests.support.models import DEVICE, SMOL
 
     flags = [SMOL, "--torch-dtype", "fp32", "--device", DEVICE, "--lease", 2]
-    request = {"text": "Tell a story about a fox.", "temperature": 0.9, "top_p": 1, "seed": 7}
+    request = {"text": "Tell a story about a fox.", "temperature": 0.9, "seed": 7}
+    request |= {"top_k": 40, "top_p": 1}  # the two workers have different defaults
     request |= {"n": 2, "max_new_tokens": 48, "ignore_eos": True, "stream": True}
     name = bus.submit(**request)
     first = spawn(

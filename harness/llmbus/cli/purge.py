@@ -22,11 +22,8 @@ def main(arguments: Sequence[str]) -> int:
     )
     scope = parser.add_mutually_exclusive_group()
     scope.add_argument("--all", action="store_true", help="end the running requests too")
-    scope.add_argument(
-        "--replies", action="store_true",
-        help="end nothing, but delete every finished reply, read or not; a gateway's stored "
-        "response stays if a gateway has seen it end",
-    )  # fmt: skip
+    text = "end nothing, but delete every finished reply, read or not"
+    scope.add_argument("--replies", action="store_true", help=text)
     shared.add_flag(
         parser, "reply_ttl", metavar="SECONDS", type=shared.whole_number(1, 10**9),
         default=RedisSettings.reply_ttl,

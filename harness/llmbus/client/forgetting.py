@@ -1,7 +1,6 @@
 """Takes requests and their replies out of Redis, once nobody will read them."""
 
 import asyncio
-import logging
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -12,8 +11,6 @@ from redis.exceptions import NoPermissionError
 from llmbus.client.multiplexing import Entries, Writer
 from llmbus.client.wire import cancellation, is_final
 from llmbus.redis.keys import Keys
-
-log = logging.getLogger(__name__)
 
 _REMEMBERED = 20_000  # requests; the reply of an older one is read again before it is deleted
 _IDS_PER_TRIP = 256
@@ -82,17 +79,13 @@ class Forgetter:
         await self._writer.add({"json": cancellation(request_id), "forget": b"1"})
 
     async def _delete(self, request_ids: list[str]) -> None:
-        if not self._may_delete:
-            return
-        try:
-            await self._redis.delete(*map(self._keys.reply, request_ids))
-        except NoPermissionError:
-            if self._may_delete:
-                log.warning(
-                    "Redis does not let this user delete replies, so they stay for --reply-ttl; "
-                    "docs/deployment.md has the ACL that is needed"
-                )
-            self._may_delete = False
+        if self._may_delete:
+            try:
+                await self._redis.delete(*map(self._keys.reply, request_ids))
+                return
+            except NoPermissionError:  # a user that may only send can still have a worker do it
+                self._may_delete = False
+        await asyncio.gather(*map(self._leave_to_workers, request_ids))
 
     def _of(self, request_id: str) -> _Known:
         if request_id not in self._known:

@@ -93,6 +93,11 @@ class Keys:
     def open_batches(self) -> str:
         return self._key("gateway:open-batches")
 
+    @property
+    def open_responses(self) -> str:
+        """A sorted set: the background responses whose results are not in their records yet."""
+        return self._key("gateway:open-responses")
+
     def file(self, file_id: str) -> str:
         return self._key(f"gateway:file:{file_id}")
 

@@ -15,11 +15,14 @@ from llmbus.transport.exchange import Arrival, Exchange, ExchangeCall, Limits, P
 
 _NO_LIMIT = 1 << 40
 _KEYS_PER_TRIP = 1000
-# Atomic, since an id may begin to run again between a look and a delete.
+# Atomic, since an id may begin to run again between a look and a delete. The reply of a gateway's
+# stored response, whose id may end in the number of an attempt, can be its only result.
 _DELETE_FINISHED = """
-local deleted = 0
+local replies, responses, deleted = ARGV[1], ARGV[2], 0
 for i = 2, #KEYS do
-  if not redis.call('HGET', KEYS[1], KEYS[i]) then
+  local id = KEYS[i]:sub(#replies + 1):gsub('%.%d+$', '')
+  local is_stored = id:find('^resp_') and redis.pcall('EXISTS', responses .. id) ~= 0
+  if not (is_stored or redis.call('HGET', KEYS[1], KEYS[i])) then
     deleted = deleted + redis.call('DEL', KEYS[i])
   end
 end
@@ -40,7 +43,8 @@ async def purge_replies(redis: Any, keys: Keys) -> int:
     replies: list[bytes] = []
 
     async def delete() -> int:
-        return int(await redis.eval(_DELETE_FINISHED, 1 + len(replies), active, *replies))
+        arguments = active, *replies, keys.reply(""), keys.response("")
+        return int(await redis.eval(_DELETE_FINISHED, 1 + len(replies), *arguments))
 
     async for key in redis.scan_iter(match=keys.reply("*"), count=_KEYS_PER_TRIP):
         replies.append(key)

@@ -23,6 +23,6 @@ def as_then_understood(request: Request, defaults: SamplingDefaults) -> Request:
         options = " | ".join(json.dumps(choice, ensure_ascii=False) for choice in request.choices)
         then.choices, then.grammar = None, f"start: CHOICE\nCHOICE: {options}"
     # The default filters applied at any temperature.
-    then.top_k = defaults.usual["top_k"] if request.top_k is None else request.top_k
+    then.top_k = int(defaults.usual["top_k"]) if request.top_k is None else request.top_k
     then.top_p = defaults.usual["top_p"] if request.top_p is None else request.top_p
     return then

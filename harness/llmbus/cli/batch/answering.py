@@ -48,6 +48,4 @@ def _is_whole(fields: Mapping[str, Any], text: str, stop_word: str | None) -> bo
             json.loads(text)
         except (ValueError, RecursionError):
             return False
-    if fields.get("regex") or fields.get("grammar"):
-        return False
-    return not fields.get("choices") or text in fields["choices"]
+    return not (fields.get("regex") or fields.get("grammar"))

@@ -21,9 +21,7 @@ _MOST_LOOKS = 16  # at entries of the queue, for one response
 
 
 def open_responses(client: Relay) -> Index:
-    """The background responses whose results are not in their records yet."""
-    key = client.records.keys.open_batches.removesuffix("batches") + "responses"
-    return Index(client.records, key)
+    return Index(client.records, client.records.keys.open_responses)
 
 
 async def begin(stored: Stored, request: Json, lifetime: int) -> None:
