@@ -57,7 +57,8 @@ def test_forgetting_ends_what_runs_and_waits_after_the_caller_has_gone(start):
     next(bus.follow("runs"))
     bus.submit(id="waits", **FOREVER)
     relayed(bus, lambda relay: relay.forget("waits", "runs"))
-    assert bus.result(bus.submit(id="runs", text="say anew"))["text"] == "anew"
+    bus.submit(id="runs", text="say anew")  # perhaps before the worker has erased the old one
+    wait_until(lambda: [event.get("text") for event in bus.stored("runs")] == ["anew"])
     assert traces(bus) == [bus.key("reply:runs").encode()]
     assert len(load.backend.jobs) == 2
 

@@ -23,17 +23,17 @@ LONG = TEXTS[4]
 
 
 def test_both_transports_give_the_same_vectors_whatever_the_neighbours(embedder):
-    bus, request = embedder.bus, {"op": "embed", "input": TEXTS}
+    bus, request = embedder.bus, {"op": "embed", "input": TEXTS, "truncate": True}
     reply = bus.ask(request)
     assert (reply["text"], reply["finish_reason"], reply["model"]) == ("", "stop", MINILM)
     assert "history" not in reply
-    singles = bus.ask_all({"op": "embed", "input": text} for text in TEXTS)
+    singles = bus.ask_all(request | {"input": text} for text in TEXTS)
     assert [each["embeddings"][0] for each in singles] == reply["embeddings"]
     assert (
         sum(each["usage"]["prompt_tokens"] for each in singles) == reply["usage"]["prompt_tokens"]
     )
     with Client(bus.url, channels=(bus.channel_in, bus.channel_out)) as client:
-        assert client.embed(TEXTS).embeddings == reply["embeddings"]
+        assert client.embed(TEXTS, truncate=True).embeddings == reply["embeddings"]
 
 
 def test_dimensions_normalising_and_base64(embedder):
@@ -110,8 +110,8 @@ def test_a_language_model_names_what_it_can_do_and_still_ignores_these_fields(st
 
 def test_cancel_timeout_and_a_small_request_beside_a_large_one(embedder):
     bus = embedder.bus
-    large = bus.submit(op="embed", input=[LONG] * 1000)
-    late = bus.submit(op="embed", input=[LONG] * 100, timeout=0.2, priority=-1)
+    large = bus.submit(op="embed", input=[LONG] * 1000, truncate=True)
+    late = bus.submit(op="embed", input=[LONG] * 100, truncate=True, timeout=0.2, priority=-1)
     assert bus.result(late)["error"]["code"] == "timeout"
     assert len(embedder.embed("Hi").embeddings) == 1
     embedder.cancel(large)
@@ -136,10 +136,10 @@ def test_the_gateway(embedder, reranker, start):
     queues = [
         flag for bus in (start(), embedder.bus, reranker.bus) for flag in ("--queue", bus.queue)
     ]
-    expected = embedder.embed(TEXTS)
+    expected = embedder.embed(TEXTS, truncate=True)
     with gateway(*queues, bus=embedder.bus) as address, connect(address) as client:
         for options in {"model": MINILM}, {"model": "embeddings", "encoding_format": "float"}:
-            answer = client.embeddings.create(input=TEXTS, **options)
+            answer = client.embeddings.create(input=TEXTS, extra_body={"truncate": True}, **options)
             assert [each.embedding for each in answer.data] == expected.embeddings
             assert (answer.model, answer.truncated_inputs) == (MINILM, [4])
             assert answer.usage.prompt_tokens == expected.usage.prompt_tokens
@@ -203,10 +203,11 @@ def test_the_example_pipeline(embedder, reranker, smol, monkeypatch, capsys):
 
 
 def test_the_batch_api_embeds(embedder):
-    lines = [{"custom_id": str(n), "body": {"input": text}} for n, text in enumerate(TEXTS)]
+    bodies = ({"input": text, "truncate": True} for text in TEXTS)
+    lines = [{"custom_id": str(n), "body": body} for n, body in enumerate(bodies)]
     with gateway(bus=embedder.bus) as address, connect(address) as client:
         batch = finished(client, submit_batch(client, lines, "/v1/embeddings"))
         found = [
             each["response"]["body"]["data"][0] for each in results(client, batch.output_file_id)
         ]
-    assert [each["embedding"] for each in found] == embedder.embed(TEXTS).embeddings
+    assert [each["embedding"] for each in found] == embedder.embed(TEXTS, truncate=True).embeddings
