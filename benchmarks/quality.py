@@ -12,7 +12,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from llmbus.backends import load_model
+from llmbus.backends.choose import load_model
 from llmbus.engine.batch import History, Span, StepBatch
 from llmbus.kernels.interface import PAGE_TOKENS
 from llmbus.settings import Settings

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from llmbus.backends import choose_backend, load_model
+from llmbus.backends.choose import choose_backend, load_model
 from llmbus.protocol import StartupError
 from llmbus.settings import Settings
 

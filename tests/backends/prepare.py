@@ -80,7 +80,7 @@ def install_vllm(folder):
 
 
 def convert_models(folder):
-    from llmbus.backends.common.hub import local_folder
+    from llmbus.model_files.hub import local_folder
 
     base = local_folder(SMOL, ["*.json", "*.txt", "model.safetensors"])
     save_lora(folder / "lora", json.loads((base / "config.json").read_text()))

@@ -1,6 +1,6 @@
 """Our renderer against transformers', on the real templates that llama.cpp's source holds."""
 
-from llmbus.backends.common.hf_tokenizer import HfTokenizer
+from llmbus.model_files.tokenizer.from_transformers import HfTokenizer
 from tests.backends.prepare import LLAMA_CPP
 from tests.support.chats import rendered_by_both
 from tests.support.models import tiny_tokenizer

@@ -6,9 +6,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from llmbus.backends import load_model
-from llmbus.backends.common import gguf_paths
+from llmbus.backends.choose import load_model
 from llmbus.engine.jobs import Job
+from llmbus.model_files.gguf import paths
 from llmbus.protocol import StartupError
 from llmbus.settings import Settings
 from tests.backends.prepare import MODELS, TINY_MODELS
@@ -105,5 +105,5 @@ def test_a_missing_file_is_not_looked_for_on_the_hub():
 
 
 def test_a_folder_is_searched():
-    assert gguf_paths.find_gguf(f"{MODELS}:Q8_0") == Q8
-    assert gguf_paths.find_gguf(str(MODELS / "lora")) == MODELS / "lora/adapter.gguf"
+    assert paths.find_gguf(f"{MODELS}:Q8_0") == Q8
+    assert paths.find_gguf(str(MODELS / "lora")) == MODELS / "lora/adapter.gguf"

@@ -5,7 +5,7 @@ import torch
 from transformers import AutoTokenizer
 
 from benchmarks.quality import WINDOW, as_served, divergence, in_fp32
-from llmbus.backends.native.gguf_file import read_gguf
+from llmbus.model_files.gguf.file import read_gguf
 from tests.backends.converted import converted, quantized
 from tests.backends.prepare import MODELS, ROOT, SMOL
 from tests.support.adapters import TEXT, assert_matches, save_adapter, tokens_of

@@ -6,7 +6,7 @@ That is what a back end sees of a worker's death, without the wait for a second 
 import sys
 from dataclasses import replace
 
-from llmbus.backends import load_model
+from llmbus.backends.choose import load_model
 from llmbus.cli import serve
 
 RESUMED_SEED = 4242

@@ -7,9 +7,9 @@ import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from llmbus.backends.common import cache_memory
 from llmbus.backends.transformers import own_cache
 from llmbus.engine.jobs import Job
+from llmbus.execution import kv_cache_memory
 from llmbus.kernels import paged_attention
 from llmbus.kernels.interface import Batch, Piece
 from llmbus.kernels.paged_attention import GATHERED_COPIES, WORKING_BYTES, AttentionPlan, PagedCache
@@ -100,7 +100,7 @@ def spread(model):
 
 
 def test_the_cache_is_sized_for_the_fullest_gpu(stand_in, monkeypatch, tmp_path):
-    monkeypatch.setattr(cache_memory, "step_bytes", lambda *_: 10 * MIB)
+    monkeypatch.setattr(kv_cache_memory, "step_bytes", lambda *_: 10 * MIB)
     folder = save_tiny(tmp_path, "phi", num_hidden_layers=4)
     expected = reference_greedy(reference(folder), [5, 6], 3)
     gpus = stand_in(spread, gpus=2, memory=40 * MIB)

@@ -7,10 +7,10 @@ from collections import defaultdict
 import pytest
 import torch
 
-from llmbus.backends import load_model
+from llmbus.backends.choose import load_model
 from llmbus.backends.native.runner import FusedRunner
 from llmbus.engine.jobs import Job, Sampling
-from llmbus.tools.grammars import to_grammar
+from llmbus.grammars.trial_process import to_grammar
 from tests.support.adapters import tokens_of
 from tests.support.families import save_family
 from tests.support.models import load, save_tiny

@@ -5,9 +5,9 @@ import logging
 import pytest
 import torch
 
-from llmbus.backends.common import devices
 from llmbus.backends.interface import NotFused
 from llmbus.backends.native import hardware, loading
+from llmbus.execution import devices
 from llmbus.kernels.triton import rowwise
 from llmbus.protocol import StartupError
 from llmbus.settings import Settings

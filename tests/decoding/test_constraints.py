@@ -11,7 +11,7 @@ import pytest
 from tokenizers import normalizers
 
 from llmbus import Client
-from llmbus.backends import load_model
+from llmbus.backends.choose import load_model
 from tests.support.actors import Says, acting, tokenizer_for
 from tests.support.models import CHATML, DEVICE, save_tiny, tiny_tokenizer
 

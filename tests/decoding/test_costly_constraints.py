@@ -11,13 +11,12 @@ import pytest
 import transformers
 from llguidance import LLMatcher
 
-from llmbus.backends.common import constraints, parsing
-from llmbus.backends.common.constraints import Compiler
-from llmbus.backends.common.hf_tokenizer import HfTokenizer
 from llmbus.engine.jobs import Job
+from llmbus.grammars import compiling, masks, matcher
+from llmbus.grammars.masks import Compiler
+from llmbus.grammars.trial_process import to_grammar
+from llmbus.model_files.tokenizer.from_transformers import HfTokenizer
 from llmbus.tools import processes
-from llmbus.tools.grammars import to_grammar
-from llmbus.worker import constraining
 from tests.decoding.test_constraints import SCHEMAS
 from tests.support.actors import Says, acting, tokenizer_for
 from tests.support.models import CHATML, SMOL, load
@@ -54,7 +53,7 @@ def alive(spawned):
 
 
 def test_huge_regexes_hold_up_no_other_and_end_with_their_requests(start, spawned, monkeypatch):
-    monkeypatch.setattr(constraining, "COMPILE_SECONDS", 3600)
+    monkeypatch.setattr(compiling, "COMPILE_SECONDS", 3600)
     bus = start(load=actor())
     assert bus.ask(text="x", regex="yes|no")["text"] == "yes"
     names = [bus.submit(text="x", regex=HUGE + end, id=end) for end in "ab"]
@@ -71,7 +70,7 @@ def test_huge_regexes_hold_up_no_other_and_end_with_their_requests(start, spawne
 
 
 def test_a_compilation_is_killed_at_its_limit_and_not_tried_again(start, spawned, monkeypatch):
-    monkeypatch.setattr(constraining, "COMPILE_SECONDS", 0.05)
+    monkeypatch.setattr(compiling, "COMPILE_SECONDS", 0.05)
     bus = start(load=actor())
     for reply in [*bus.ask_all([{"text": "x", "regex": HUGE}] * 2), bus.ask(text="x", regex=HUGE)]:
         assert reply["error"]["code"] == "too_large" and "simplify" in reply["error"]["message"]
@@ -87,8 +86,8 @@ def test_a_process_that_does_not_start_is_no_verdict_on_the_constraint(start, mo
 
 
 def test_preparing_the_vocabulary_counts_against_no_limit(start, monkeypatch):
-    monkeypatch.setattr(constraining, "COMPILE_SECONDS", 0.05)
-    monkeypatch.setattr(constraints, "MASK_SECONDS", 0.05)
+    monkeypatch.setattr(compiling, "COMPILE_SECONDS", 0.05)
+    monkeypatch.setattr(masks, "MASK_SECONDS", 0.05)
     tokenizer = HfTokenizer(tokenizer_for(CHATML))
     began, may_end = threading.Event(), threading.Event()
 
@@ -134,13 +133,13 @@ def run_until_last(backend, job):
 @pytest.mark.parametrize("generated", [[], [70, 71]])
 def test_a_slow_mask_is_made_beside_the_model_and_changes_no_token(model, monkeypatch, generated):
     backend = model.backend
-    monkeypatch.setattr(constraints, "_SLOW", 3600)
+    monkeypatch.setattr(masks, "_SLOW", 3600)
     backend.add(usual := ambiguous_job(model, generated=generated))
     expected = [token for output in run_until_last(backend, usual) for token in output.tokens]
 
     with ThreadPoolExecutor(1) as lane:
-        monkeypatch.setattr(constraints, "_SLOW", -1e-9)
-        monkeypatch.setattr(constraints, "_LANES", (lane, lane))
+        monkeypatch.setattr(masks, "_SLOW", -1e-9)
+        monkeypatch.setattr(masks, "_LANES", (lane, lane))
         slow, neighbour = ambiguous_job(model, generated=generated), Job([7, 8], 20)
         slow.constraint.cost, may_go_on = 1, threading.Event()
         lane.submit(may_go_on.wait, PATIENCE)
@@ -153,7 +152,7 @@ def test_a_slow_mask_is_made_beside_the_model_and_changes_no_token(model, monkey
 
 
 def test_a_mask_over_its_limit_fails_its_own_job(model, monkeypatch):
-    monkeypatch.setattr(constraints, "MASK_SECONDS", -1)
+    monkeypatch.setattr(masks, "MASK_SECONDS", -1)
     failing, neighbour = ambiguous_job(model), Job([7, 8], 5)
     model.backend.add(failing)
     model.backend.add(neighbour)
@@ -188,11 +187,11 @@ def test_the_longest_stretch_that_is_forced(model):
         cursor.forbidden(model.tokenizer.size)
         return len(cursor._looked().result().forced)
 
-    assert (forced(parsing.MOST_FORCED_TOKENS), forced(parsing.MOST_FORCED_TOKENS + 1)) == (512, 0)
+    assert (forced(matcher.MOST_FORCED_TOKENS), forced(matcher.MOST_FORCED_TOKENS + 1)) == (512, 0)
 
 
 def test_masks_and_forced_tokens_are_llguidances_own(monkeypatch):
-    monkeypatch.setattr(constraints, "_SLOW", 3600)
+    monkeypatch.setattr(masks, "_SLOW", 3600)
     tokenizer = HfTokenizer(transformers.AutoTokenizer.from_pretrained(SMOL))
     compiler, chance, width = Compiler(tokenizer.for_constraints), random.Random(0), tokenizer.size
     cases = [("json_schema", schema) for schema in [*SCHEMAS, {}, {"type": "number"}]]

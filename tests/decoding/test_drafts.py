@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from llmbus.engine.jobs import Job, Sampling
-from llmbus.tools.grammars import to_grammar
+from llmbus.grammars.trial_process import to_grammar
 from tests.decoding.test_constraints import DIGIT, SCHEMAS, SHORT, record
 from tests.support.models import SMOL, load, run_jobs, tiny_tokenizer
 

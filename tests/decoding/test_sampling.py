@@ -5,10 +5,10 @@ import pytest
 import torch
 import transformers
 
-from llmbus.backends import load_model
-from llmbus.backends.common.device_sampling import NO_TOKEN
-from llmbus.backends.common.sampling import _uniform, penalise, pick
+from llmbus.backends.choose import load_model
 from llmbus.engine.jobs import Sampling
+from llmbus.execution.gpu_sampling import NO_TOKEN
+from llmbus.execution.sampling import _uniform, penalise, pick
 from tests.support.models import reference, tiny_tokenizer
 from tests.support.workers import checked
 

@@ -9,12 +9,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from llmbus.backends.common.resources import step_budget
 from llmbus.engine.drafts import Drafter
 from llmbus.engine.jobs import Job
 from llmbus.engine.pages import PageTable
 from llmbus.engine.scheduler import Budget
 from llmbus.engine.sequences import BlockTable
+from llmbus.execution.resources import step_budget
 from llmbus.settings import Settings
 from tests.support.simulation import PAGE, PAGED, RECURRENT, WINDOWED, Simulation, uninterrupted
 

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 import torch
 
-from llmbus.backends.native.gguf_blocks import read_blocks
 from llmbus.kernels.formats import FLOATS, INTEGERS, Q4_K, Q6_K, Q8_0, Matrix, pack, packed_bytes
 from llmbus.kernels.quantizing import quantize
+from llmbus.model_files.gguf.tensors import read_blocks
 from tests.support.gguf_models import Type, blocks_of
 
 each_integer_format = pytest.mark.parametrize("format", INTEGERS, ids=lambda each: each.name)

@@ -8,8 +8,8 @@ import weakref
 import peft
 import pytest
 
-from llmbus.backends.common import adapters
 from llmbus.engine.jobs import Job
+from llmbus.model_files.adapters import registry
 from llmbus.protocol import RequestError, StartupError
 from tests.support.adapters import (
     TEXT,
@@ -100,7 +100,7 @@ def test_a_running_request_keeps_an_adapter_that_is_removed(base, tmp_path):
 
 
 def test_the_adapter_unused_longest_makes_way(base, tmp_path, monkeypatch):
-    monkeypatch.setattr(adapters, "MOST_LOADED", 2)
+    monkeypatch.setattr(registry, "MOST_LOADED", 2)
     expected = {name: save_adapter(tmp_path / name, base, seed=ord(name)) for name in "abc"}
     model = load(base, adapter_dir=str(tmp_path))
     held = {name: weakref.ref(adapter_named(model, name)) for name in "abac"}

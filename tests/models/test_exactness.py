@@ -11,9 +11,10 @@ import transformers
 from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file, save_file
 
-from llmbus.backends import digests, suggestions, text_only
+from llmbus.backends import text_only
 from llmbus.backends.native import packing
 from llmbus.engine.jobs import Job
+from llmbus.model_files import digests, generation_config
 from llmbus.protocol import StartupError
 from tests.support.adapters import TEXT, assert_matches, fresh
 from tests.support.families import fresh_reference, save_family
@@ -112,7 +113,7 @@ def test_suppressed_tokens_of_a_gguf_file_beside_a_config(tiny, tmp_path):
     path = save_gguf(tmp_path / "m.gguf", tiny, "F32", edit=suppress)
     shutil.copy(Path(tiny, "config.json"), tmp_path)
     model = load(tmp_path)
-    assert model.suppressed_ids == suggestions.suppressed_in_gguf(path, 259) == {7, 40}
+    assert model.suppressed_ids == generation_config.suppressed_in_gguf(path, 259) == {7, 40}
     assert model.auto_tokenizer is None
     assert model.digest == load(path).digest
     assert_matches(model, None, reference(tiny))

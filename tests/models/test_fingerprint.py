@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 from safetensors.torch import load_file, save_file
 
-from llmbus.backends import digests, load_model
+from llmbus.backends.choose import load_model
+from llmbus.model_files import digests
 from llmbus.settings import Settings
 from tests.support.adapters import save_adapter
 from tests.support.workers import thread_worker

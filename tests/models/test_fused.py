@@ -4,8 +4,8 @@ import random
 
 import pytest
 
-from llmbus.backends.common.resources import free_memory, thread_count
 from llmbus.engine.jobs import Job, Sampling
+from llmbus.execution.resources import free_memory, thread_count
 from llmbus.kernels.in_c import instruction_sets
 from llmbus.settings import Settings
 from tests.support import models

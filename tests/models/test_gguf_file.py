@@ -7,8 +7,8 @@ import gguf
 import numpy as np
 import pytest
 
-from llmbus.backends.native import gguf_file
-from llmbus.backends.native.gguf_file import read_gguf
+from llmbus.model_files.gguf import file
+from llmbus.model_files.gguf.file import read_gguf
 from llmbus.protocol import StartupError
 
 Type = gguf.GGMLQuantizationType
@@ -156,7 +156,7 @@ def test_damage_is_named_with_the_file_and_a_cure(tmp_path, cause):
 
 
 def test_a_header_has_a_limit_whatever_the_file_holds(tmp_path, monkeypatch):
-    monkeypatch.setattr(gguf_file, "MAX_HEADER_BYTES", 100)
+    monkeypatch.setattr(file, "MAX_HEADER_BYTES", 100)
     with pytest.raises(StartupError, match="header claims more"):
         read_gguf(write(tmp_path / "m.gguf"))
 

@@ -11,8 +11,8 @@ import transformers
 from huggingface_hub import constants
 from huggingface_hub.utils import _http
 
-from llmbus.backends.common import snapshots
-from llmbus.backends.common.gguf_paths import choose, find_gguf
+from llmbus.model_files import hub_snapshot
+from llmbus.model_files.gguf.paths import choose, find_gguf
 from llmbus.protocol import StartupError
 from tests.support.adapters import assert_matches, fresh, save_adapter
 from tests.support.gguf_models import save_gguf
@@ -37,9 +37,9 @@ def hub(tiny, tmp_path, monkeypatch):
             partial(httpx2.Client, transport=ToLoopback(), event_hooks=hooks, timeout=None)
         )
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
-        monkeypatch.setattr(snapshots, "_resolved", {})
-        monkeypatch.setattr(snapshots, "_WITHOUT_CACHE", (60, (0, 0)))
-        monkeypatch.setattr(snapshots, "_WITH_CACHE", (60, (0,)))
+        monkeypatch.setattr(hub_snapshot, "_resolved", {})
+        monkeypatch.setattr(hub_snapshot, "_WITHOUT_CACHE", (60, (0, 0)))
+        monkeypatch.setattr(hub_snapshot, "_WITH_CACHE", (60, (0,)))
         monkeypatch.delenv("HF_TOKEN", raising=False)
         mock.repositories["open/llama"] = tiny
         yield mock
@@ -48,7 +48,7 @@ def hub(tiny, tmp_path, monkeypatch):
 
 def start(hub, name, **settings):
     """Loads as a new process would."""
-    snapshots._resolved.clear()
+    hub_snapshot._resolved.clear()
     hub.asked.clear()
     return load(name, **settings)
 
@@ -73,7 +73,7 @@ def test_a_name_is_resolved_once_and_a_silent_hub_is_asked_once(hub, way, monkey
     assert resolutions(hub) == ["/api/models/open/llama/revision/main"]
 
     hub.hangs = True
-    monkeypatch.setattr(snapshots, "_WITH_CACHE", (0.05, (0,)))
+    monkeypatch.setattr(hub_snapshot, "_WITH_CACHE", (0.05, (0,)))
     again = start(hub, "open/llama", no_weight_cache=True, **WAYS[way])
     assert len(hub.asked) <= 1
     assert (again.digest, again.facts) == (first.digest, first.facts)

@@ -14,8 +14,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from llmbus.backends.native import disk_cache, packing
-from llmbus.backends.native.disk_cache import DiskCache
+from llmbus.backends.native import packing
+from llmbus.model_files import disk_cache
+from llmbus.model_files.disk_cache import DiskCache
 from tests.support.adapters import TEXT, assert_matches, save_adapter
 from tests.support.models import load, logprobs, reference, save_tiny
 

@@ -7,10 +7,10 @@ import pytest
 import torch
 import transformers
 
-from llmbus.backends.common import devices
-from llmbus.backends.common.offline_import import import_bitsandbytes
 from llmbus.backends.transformers import placement
 from llmbus.engine.jobs import Job
+from llmbus.execution import devices
+from llmbus.model_files.offline_import import import_bitsandbytes
 from llmbus.protocol import StartupError
 from llmbus.settings import Settings
 from tests.support.adapters import TEXT, adapter_named, assert_matches, lora, save_adapter

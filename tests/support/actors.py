@@ -6,9 +6,9 @@ from dataclasses import replace
 import numpy as np
 from tokenizers import AddedToken
 
-from llmbus.backends.common.constraints import Compiler
-from llmbus.backends.common.hf_tokenizer import HfTokenizer
 from llmbus.engine.jobs import Output, TokenScore
+from llmbus.grammars.masks import Compiler
+from llmbus.model_files.tokenizer.from_transformers import HfTokenizer
 from tests.support.models import tiny_tokenizer
 from tests.support.scripted import scripted
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import gguf
 import sentencepiece
 
-from llmbus.backends.native.gguf_file import read_gguf
+from llmbus.model_files.gguf.file import read_gguf
 
 Kind = gguf.TokenType
 PASSAGES = Path(__file__).parents[2] / "benchmarks/passages.txt"

@@ -7,7 +7,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from llmbus.backends import load_model
+from llmbus.backends.choose import load_model
 from llmbus.engine.jobs import Job
 from llmbus.settings import Settings
 

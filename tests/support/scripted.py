@@ -10,9 +10,9 @@ import re
 import sys
 import time
 
-from llmbus.backends.common.adapters import BASE, Adapters
 from llmbus.backends.interface import Model
 from llmbus.engine.jobs import Output
+from llmbus.model_files.adapters.registry import BASE, Adapters
 from llmbus.protocol import RequestError
 
 START, END = "<|im_start|>", "<|im_end|>"

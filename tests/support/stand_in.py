@@ -19,7 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves
 from triton.runtime import interpreter
 
-from llmbus.backends.common.offline_import import import_bitsandbytes
+from llmbus.model_files.offline_import import import_bitsandbytes
 
 GIB = 1 << 30
 T = torch.Tensor

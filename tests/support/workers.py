@@ -14,7 +14,7 @@ from pathlib import Path
 
 import redis
 
-from llmbus.backends import load_model
+from llmbus.backends.choose import load_model
 from llmbus.cli.flags import parse_settings
 from llmbus.worker.service import Worker
 from tests.support.servers import wait_until

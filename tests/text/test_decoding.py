@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models
 
-from llmbus.backends.common.tokenizer_spec import piece_bytes
+from llmbus.model_files.tokenizer.spec import piece_bytes
 from llmbus.text.codec import MARK, Codec
 from llmbus.text.decoding import IncrementalDecoder
 from llmbus.text.reader import Reader, Rules

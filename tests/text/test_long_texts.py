@@ -5,7 +5,7 @@ import random
 import pytest
 import transformers
 
-from llmbus.backends.common.hf_tokenizer import HfTokenizer
+from llmbus.model_files.tokenizer.from_transformers import HfTokenizer
 from llmbus.text import codec
 from llmbus.text.codec import Codec
 from tests.support.gguf_vocabulary import random_texts, train_sentencepiece

@@ -2,7 +2,7 @@ import logging
 
 import pytest
 
-from llmbus.backends.common.hf_tokenizer import HfTokenizer
+from llmbus.model_files.tokenizer.from_transformers import HfTokenizer
 from llmbus.protocol import RequestError, StartupError, read_request
 from llmbus.settings import Settings
 from llmbus.text.compat.catalog import built_in, load_catalog

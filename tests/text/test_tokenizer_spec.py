@@ -10,8 +10,8 @@ import tokenizers
 import transformers
 from jinja2.exceptions import SecurityError
 
-from llmbus.backends.common.hf_tokenizer import HfTokenizer, spec_from_hf
-from llmbus.backends.common.tokenizer_spec import SpecTokenizer, TokenizerSpec
+from llmbus.model_files.tokenizer.from_transformers import HfTokenizer, spec_from_hf
+from llmbus.model_files.tokenizer.spec import SpecTokenizer, TokenizerSpec
 from tests.support.chats import rendered_by_both
 from tests.support.gguf_vocabulary import random_texts, train_sentencepiece
 from tests.support.models import SMOL, load, save_tiny, tiny_tokenizer

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from llmbus.backends import suggestions
-from llmbus.backends.common.hf_tokenizer import HfTokenizer
+from llmbus.model_files import generation_config
+from llmbus.model_files.tokenizer.from_transformers import HfTokenizer
 from llmbus.text.tool_prompts import GO_ON
 from tests.support.actors import THINKER, Says, acting, tokenizer_for
 from tests.support.models import CHATML, tiny_tokenizer
@@ -324,7 +324,7 @@ def test_a_response_template_gives_the_markers(start, tmp_path, field, said):
         "fields": {"thinking": thinking, "tool_calls": field},
     }
     (tmp_path / "tokenizer_config.json").write_text(json.dumps({"response_template": declared}))
-    found = suggestions.response_template(str(tmp_path))
+    found = generation_config.response_template(str(tmp_path))
     load = acting(Says(f"<muse>Hm.</muse>{said}"), tokenizer_for(CHATML), response_template=found)
     bus = start(load=load)
     reply = bus.ask(text="Go", tools=[WEATHER])

@@ -120,7 +120,7 @@ def test_a_batch_that_an_earlier_release_left_unfinished_goes_on(release, start,
 
 
 def test_a_reply_begun_with_other_token_ids_is_finished_as_it_was_begun(release, bus, spawn, start):
-    from llmbus.backends import load_model
+    from llmbus.backends.choose import load_model
     from tests.support.models import SMOL
 
     flags = [SMOL, "--torch-dtype", "fp32", "--device", "cpu"]

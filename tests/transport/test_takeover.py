@@ -131,7 +131,7 @@ def test_a_request_that_gets_further_outlives_more_workers_than_the_limit(bus, s
 
 
 def test_the_real_model_goes_on_mid_sentence_with_the_same_text(bus, spawn, start):
-    from llmbus.backends import load_model
+    from llmbus.backends.choose import load_model
     from tests.support.models import DEVICE, SMOL
 
     flags = [SMOL, "--torch-dtype", "fp32", "--device", DEVICE, "--lease", 2]

@@ -6,8 +6,8 @@ import threading
 import pytest
 
 from llmbus import lanes
-from llmbus.backends.common import chat_template
 from llmbus.lanes import Lanes, checkpoint
+from llmbus.model_files.tokenizer import chat_template
 from llmbus.protocol import RequestError, reading
 from tests.support.actors import Says, acting, tokenizer_for
 from tests.support.models import CHATML

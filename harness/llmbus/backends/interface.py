@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from llmbus.backends.common.adapters import Adapters
 from llmbus.engine.jobs import Backend, Constraint
+from llmbus.model_files.adapters.registry import Adapters
 from llmbus.protocol import LoadError
 from llmbus.protocol.requests import ConstraintKind
 from llmbus.text.codec import Tokenizer

@@ -1,12 +1,12 @@
 """A model's tokenizer and chat template, without its weights."""
 
-from llmbus.backends.common.gguf_paths import find_gguf, is_gguf
-from llmbus.backends.common.hf_tokenizer import HfTokenizer
-from llmbus.backends.common.hub import explained
-from llmbus.backends.common.tokenizer_spec import SpecTokenizer
-from llmbus.backends.common.vocabulary import read_tokenizer
-from llmbus.backends.native.gguf_file import read_gguf
-from llmbus.backends.native.gguf_tokenizer import spec_from_gguf
+from llmbus.model_files.gguf.file import read_gguf
+from llmbus.model_files.gguf.paths import find_gguf, is_gguf
+from llmbus.model_files.hub import explained
+from llmbus.model_files.tokenizer.from_gguf import spec_from_gguf
+from llmbus.model_files.tokenizer.from_transformers import HfTokenizer
+from llmbus.model_files.tokenizer.loading import read_tokenizer
+from llmbus.model_files.tokenizer.spec import SpecTokenizer
 from llmbus.text.codec import Tokenizer
 
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 
 import uvloop
 
-from llmbus.backends import load_model
+from llmbus.backends.choose import load_model
 from llmbus.backends.interface import AnyModel
 from llmbus.cli.flags import parse_settings
 from llmbus.protocol import LlmbusError

@@ -113,11 +113,12 @@ def _prompters(flags: argparse.Namespace) -> Prompters:
     if not flags.model:
         return Prompters(settings, catalog, _NoModel())
     try:
-        from llmbus.backends import suggestions, text_only
+        from llmbus.backends import text_only
+        from llmbus.model_files import generation_config
     except ModuleNotFoundError as error:
         raise LlmbusError(f"--model needs {error.name}: pip install '.[worker]'") from None
     tokenizer = text_only.load_tokenizer(flags.model)
-    return Prompters(settings, catalog, tokenizer, suggestions.response_template(flags.model))
+    return Prompters(settings, catalog, tokenizer, generation_config.response_template(flags.model))
 
 
 def _describe(info: Mapping[str, Any]) -> None:

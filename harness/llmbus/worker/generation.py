@@ -9,6 +9,7 @@ import msgspec
 from llmbus.backends.interface import Model
 from llmbus.concurrency import in_own_thread, together
 from llmbus.engine.thread import Engine
+from llmbus.grammars.compiling import Constrainer
 from llmbus.lanes import Lanes
 from llmbus.protocol import Reply, Request
 from llmbus.protocol.replies import Usage
@@ -20,7 +21,6 @@ from llmbus.tools.pool import ToolPool
 from llmbus.worker import beams, scoring
 from llmbus.worker.choices import Chooser
 from llmbus.worker.completion import Completion
-from llmbus.worker.constraining import Constrainer
 from llmbus.worker.identity import fingerprint
 from llmbus.worker.plan import Plan, Planner
 from llmbus.worker.progress import JOURNAL_FORMAT, check_logprobs

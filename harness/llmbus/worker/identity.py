@@ -3,8 +3,8 @@
 import hashlib
 from pathlib import PurePath
 
-from llmbus.backends.common.adapters import named_sources
 from llmbus.backends.interface import Model, PoolingModel
+from llmbus.model_files.adapters.registry import named_sources
 from llmbus.settings import Settings
 from llmbus.text.compat.catalog import Catalog
 from llmbus.text.prompters import Prompters

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from llmbus.backends.interface import Model
 from llmbus.engine.jobs import Adapter, Constraint, Job, Sampling
+from llmbus.grammars.compiling import Constrainer, Warn
 from llmbus.lanes import Lanes
 from llmbus.protocol import Incoming, Request, RequestError
 from llmbus.protocol.requests import Function
@@ -17,7 +18,6 @@ from llmbus.text.prompters import Prompters
 from llmbus.text.reader import Rules
 from llmbus.tools.plugins import Plugin
 from llmbus.transport.delivery import Delivery
-from llmbus.worker.constraining import Constrainer, Warn
 from llmbus.worker.offers import Offer, make_offer
 from llmbus.worker.old_journals import as_then_understood
 from llmbus.worker.progress import JOURNAL_FORMAT

@@ -8,7 +8,7 @@ from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
 from typing import Any
 
-from llmbus.backends import load_model
+from llmbus.backends.choose import load_model
 from llmbus.backends.interface import AnyModel, Model
 from llmbus.concurrency import cancel_all, in_own_thread
 from llmbus.engine.thread import Engine

@@ -7,12 +7,12 @@ from dataclasses import replace
 import llama_cpp as llama
 import torch
 
-from llmbus.backends import suggestions
-from llmbus.backends.common.adapters import BASE, Adapters, named_sources
-from llmbus.backends.common.constraints import Compiler
-from llmbus.backends.common.gguf_paths import find_gguf
-from llmbus.backends.common.hub import explained
-from llmbus.backends.common.resources import (
+from llmbus.backends.interface import Model
+from llmbus.backends.llamacpp.native import Context, GgufLora, Weights
+from llmbus.backends.llamacpp.runner import LlamaRunner
+from llmbus.backends.llamacpp.tokenizer import GgufTokenizer
+from llmbus.engine.batch import CacheSpec
+from llmbus.execution.resources import (
     cache_bytes,
     fitting_context,
     step_budget,
@@ -20,13 +20,13 @@ from llmbus.backends.common.resources import (
     wanted_context,
     whole_pages,
 )
-from llmbus.backends.common.stepping import SteppedBackend, import_processors
-from llmbus.backends.interface import Model
-from llmbus.backends.llamacpp.native import Context, GgufLora, Weights
-from llmbus.backends.llamacpp.runner import LlamaRunner
-from llmbus.backends.llamacpp.tokenizer import GgufTokenizer
-from llmbus.engine.batch import CacheSpec
+from llmbus.execution.step_loop import SteppedBackend, import_processors
+from llmbus.grammars.masks import Compiler
 from llmbus.kernels.interface import PAGE_TOKENS
+from llmbus.model_files import generation_config
+from llmbus.model_files.adapters.registry import BASE, Adapters, named_sources
+from llmbus.model_files.gguf.paths import find_gguf
+from llmbus.model_files.hub import explained
 from llmbus.protocol import LoadError
 from llmbus.settings import ModelSettings
 
@@ -45,7 +45,7 @@ def load(settings: ModelSettings) -> Model:
         path = find_gguf(settings.model, settings.revision)
         weights = Weights(path, gpu_layers, only_gpu)
         tokenizer = GgufTokenizer(weights)
-        suppressed_ids = suggestions.suppressed_in_gguf(path, tokenizer.size)
+        suppressed_ids = generation_config.suppressed_in_gguf(path, tokenizer.size)
     loras: dict[str | None, GgufLora | None] = {None: None, BASE: None}
     for name, source in named_sources(settings).items():
         with explained(f"adapter {source}"):

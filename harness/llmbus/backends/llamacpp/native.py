@@ -12,7 +12,7 @@ import llama_cpp as llama
 import numpy as np
 from numpy.typing import NDArray
 
-from llmbus.backends.common.adapters import digest_of
+from llmbus.model_files.adapters.registry import digest_of
 from llmbus.protocol import LoadError
 from llmbus.protocol.values import shorten
 

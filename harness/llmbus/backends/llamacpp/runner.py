@@ -8,11 +8,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from llmbus.backends.common.runner import StepResult
 from llmbus.backends.llamacpp.native import BatchRow, Context, GgufLora
 from llmbus.backends.llamacpp.slots import Slots
 from llmbus.engine.batch import CacheSpec, Span, StepBatch
 from llmbus.engine.jobs import Job
+from llmbus.execution.runner import StepResult
 
 
 class LlamaRunner:

@@ -6,21 +6,21 @@ from typing import Any
 import torch
 from msgspec.structs import asdict
 
-from llmbus.backends.common.resources import wanted_context
-from llmbus.backends.native import hardware, store
-from llmbus.backends.native.cache_size import size_cache
+from llmbus.backends.native import hardware, packed_cache
 from llmbus.backends.native.decoder import FusedDecoder
-from llmbus.backends.native.disk_cache import disk_cache
 from llmbus.backends.native.gguf_source import GgufSource
+from llmbus.backends.native.kv_cache_size import size_cache
 from llmbus.backends.native.lora import Lora
 from llmbus.backends.native.packing import Packer
 from llmbus.backends.native.precision import choose_precision
 from llmbus.backends.native.program import Program
 from llmbus.backends.native.runner import FusedRunner
 from llmbus.backends.native.source import Source, Vectors
+from llmbus.execution.resources import wanted_context
 from llmbus.kernels.formats import Floats
 from llmbus.kernels.in_torch import TorchKernels
 from llmbus.kernels.interface import Kernels
+from llmbus.model_files.disk_cache import disk_cache
 from llmbus.settings import ModelSettings
 
 
@@ -46,9 +46,9 @@ class Assembly:
     def decoder(self, merged: Lora | None) -> FusedDecoder:
         disk = disk_cache(self._settings)
         if self._in_c or (disk and self.precision.quantized):  # which takes long to pack
-            matrices = store.in_memory(self._source, self.packer, merged, disk)
+            matrices = packed_cache.in_memory(self._source, self.packer, merged, disk)
         else:
-            matrices = store.one_by_one(self.packer, merged)
+            matrices = packed_cache.one_by_one(self.packer, merged)
         program = Program(self._source.spec, self._vectors, self.precision.cache, self.context)
         kernels = self._in_c or TorchKernels(self.device)
         decoder = FusedDecoder(program, matrices, kernels, self.device)

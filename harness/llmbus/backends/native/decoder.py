@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from llmbus.backends.common.cache_memory import Demand
-from llmbus.backends.native.cache_size import Needs
+from llmbus.backends.native.kv_cache_size import Needs
 from llmbus.backends.native.lora import Lora, LowRank, net_update
+from llmbus.backends.native.packed_cache import Matrices
 from llmbus.backends.native.program import Cached, Product, Program
 from llmbus.backends.native.rope import Rotation
 from llmbus.backends.native.spec import LinearSpec
-from llmbus.backends.native.store import Matrices
 from llmbus.engine.batch import CacheSpec
+from llmbus.execution.kv_cache_memory import Demand
 from llmbus.kernels.formats import Matrix
 from llmbus.kernels.interface import Batch, Kernels, Step
 from llmbus.kernels.operations import Attention, Experts, Linear

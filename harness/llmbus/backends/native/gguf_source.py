@@ -8,21 +8,21 @@ import numpy as np
 from msgspec.structs import replace
 from torch import Tensor
 
-from llmbus.backends import suggestions
-from llmbus.backends.common.adapter_files import SavedAdapter
-from llmbus.backends.common.gguf_paths import part_names
-from llmbus.backends.common.hf_tokenizer import spec_from_hf
-from llmbus.backends.common.tokenizer_spec import TokenizerSpec
-from llmbus.backends.common.vocabulary import read_tokenizer
-from llmbus.backends.common.watch import Watch
 from llmbus.backends.interface import NotFused
 from llmbus.backends.native.families import spec_of_gguf
-from llmbus.backends.native.gguf_blocks import read_rows
-from llmbus.backends.native.gguf_file import read_gguf
-from llmbus.backends.native.gguf_header import Header
-from llmbus.backends.native.gguf_tokenizer import spec_from_gguf
 from llmbus.backends.native.source import Stored, place_tensors
 from llmbus.kernels.formats import FORMATS, Quantized
+from llmbus.model_files import generation_config
+from llmbus.model_files.adapters.peft_files import SavedAdapter
+from llmbus.model_files.file_watch import Watch
+from llmbus.model_files.gguf.file import read_gguf
+from llmbus.model_files.gguf.metadata import Header
+from llmbus.model_files.gguf.paths import part_names
+from llmbus.model_files.gguf.tensors import read_rows
+from llmbus.model_files.tokenizer.from_gguf import spec_from_gguf
+from llmbus.model_files.tokenizer.from_transformers import spec_from_hf
+from llmbus.model_files.tokenizer.loading import read_tokenizer
+from llmbus.model_files.tokenizer.spec import TokenizerSpec
 from llmbus.protocol.values import shorten
 
 _IN_A_LAYER = re.compile(r"model\.layers\.(\d+)\.(.*)")
@@ -88,7 +88,7 @@ class GgufSource:
         """AutoTokenizer has no say in a GGUF file's ids."""
 
     def suppressed_ids(self, size: int) -> frozenset[int]:
-        return suggestions.suppressed_in_metadata(self._file.metadata, size)
+        return generation_config.suppressed_in_metadata(self._file.metadata, size)
 
     def _keys_of(self, name: str) -> list[str]:
         prefix = ""

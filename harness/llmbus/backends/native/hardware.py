@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
-from llmbus.backends.common.devices import choose_device, has_bf16, weight_limits, why_unusable
-from llmbus.backends.common.hub import LESS_MEMORY
-from llmbus.backends.common.resources import free_memory
 from llmbus.backends.interface import NotFused
 from llmbus.backends.native.decoder import FusedDecoder
+from llmbus.execution.devices import choose_device, has_bf16, weight_limits, why_unusable
+from llmbus.execution.resources import free_memory
 from llmbus.kernels.interface import Kernels
+from llmbus.model_files.hub import LESS_MEMORY
 from llmbus.protocol import LoadError
 from llmbus.protocol.values import shorten
 from llmbus.settings import KernelName, ModelSettings

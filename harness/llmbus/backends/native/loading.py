@@ -7,28 +7,28 @@ from pathlib import Path
 
 import torch
 
-from llmbus.backends.common.adapter_files import SavedAdapter, read_adapter
-from llmbus.backends.common.adapters import BASE, Adapters, named_sources
-from llmbus.backends.common.constraints import Compiler
-from llmbus.backends.common.gguf_paths import find_gguf, is_gguf
-from llmbus.backends.common.hub import explained, local_folder
-from llmbus.backends.common.resources import (
+from llmbus.backends.interface import Model, NotFused
+from llmbus.backends.native import hardware, packed_cache
+from llmbus.backends.native.assembly import Assembly, facts_of
+from llmbus.backends.native.gguf_source import GgufSource
+from llmbus.backends.native.lora import to_lora, why_not_plain
+from llmbus.backends.native.safetensors_source import Checkpoint
+from llmbus.backends.native.source import Source
+from llmbus.engine.jobs import Adapter
+from llmbus.execution.resources import (
     fitting_context,
     step_budget,
     thread_count,
 )
-from llmbus.backends.common.stepping import SteppedBackend, import_processors
-from llmbus.backends.common.tokenizer_spec import SpecTokenizer
-from llmbus.backends.common.vocabulary import check_tokens, has_tokenizer
-from llmbus.backends.interface import Model, NotFused
-from llmbus.backends.native import hardware, store
-from llmbus.backends.native.assembly import Assembly, facts_of
-from llmbus.backends.native.checkpoint import Checkpoint
-from llmbus.backends.native.disk_cache import DiskCache, disk_cache
-from llmbus.backends.native.gguf_source import GgufSource
-from llmbus.backends.native.lora import to_lora, why_not_plain
-from llmbus.backends.native.source import Source
-from llmbus.engine.jobs import Adapter
+from llmbus.execution.step_loop import SteppedBackend, import_processors
+from llmbus.grammars.masks import Compiler
+from llmbus.model_files.adapters.peft_files import SavedAdapter, read_adapter
+from llmbus.model_files.adapters.registry import BASE, Adapters, named_sources
+from llmbus.model_files.disk_cache import DiskCache, disk_cache
+from llmbus.model_files.gguf.paths import find_gguf, is_gguf
+from llmbus.model_files.hub import explained, local_folder
+from llmbus.model_files.tokenizer.loading import check_tokens, has_tokenizer
+from llmbus.model_files.tokenizer.spec import SpecTokenizer
 from llmbus.protocol import LoadError
 from llmbus.settings import ModelSettings
 
@@ -120,7 +120,9 @@ def _load_tokenizer(
     default = saved.get(None)
     brought = default if default and has_tokenizer(default) else None
     # A model's own code may make another tokenizer of the same files.
-    spec = store.load_tokenizer(source, brought, None if settings.trust_remote_code else disk)
+    spec = packed_cache.load_tokenizer(
+        source, brought, None if settings.trust_remote_code else disk
+    )
     if brought and spec.id_count > source.spec.vocabulary:
         raise NotFused(f"adapter {brought.source} adds tokens")
     tokenizer = SpecTokenizer(spec)

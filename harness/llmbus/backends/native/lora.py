@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from llmbus.backends.common.adapter_files import SavedAdapter, unusual_option
 from llmbus.backends.common.wrapped import is_of_a_tower, text_name
 from llmbus.backends.native.spec import DeltaRuleSpec, ExpertsSpec, LinearSpec, ModelSpec
+from llmbus.model_files.adapters.peft_files import SavedAdapter, unusual_option
 
 _PEFT = "base_model.model."
 # A half of the update to one of a text model's projections. Unwrapped, `root` is "model.".

@@ -6,25 +6,25 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from llmbus.backends.common.devices import choose_dtype
 from llmbus.backends.interface import NotFused
-from llmbus.backends.native import hardware, store
+from llmbus.backends.native import hardware, packed_cache
 from llmbus.backends.native.assembly import Assembly, facts_of
-from llmbus.backends.native.checkpoint import Checkpoint
-from llmbus.backends.native.disk_cache import disk_cache
 from llmbus.backends.native.encoders import families
 from llmbus.backends.native.encoders.encoder import FusedEncoder
 from llmbus.backends.native.packing import Packer
 from llmbus.backends.native.runner import FusedRunner
-from llmbus.backends.native.saved import SavedModel
+from llmbus.backends.native.safetensors_source import Checkpoint
 from llmbus.backends.native.source import Vectors, place_tensors
 from llmbus.backends.native.spec import LinearSpec
 from llmbus.backends.pooling.backend import Loaded, whole_texts
 from llmbus.backends.pooling.recipe import Recipe
 from llmbus.engine.batch import StepBatch
 from llmbus.engine.jobs import Pooling
+from llmbus.execution.devices import choose_dtype
 from llmbus.kernels.formats import FLOATS, Q4_K, Q8_0, Q8_N, Format
 from llmbus.kernels.in_torch import TorchKernels
+from llmbus.model_files.disk_cache import disk_cache
+from llmbus.model_files.safetensors import SavedModel
 from llmbus.settings import ModelSettings
 
 _WITHOUT_BYTE_DOT = "avx2", "avx512"
@@ -92,9 +92,9 @@ def _load_encoder(settings: ModelSettings, source: _EncoderWeights) -> Loaded:
     packer = Packer(source, vectors, format_of)
     hardware.check_room(settings, device, packer.size, gguf=False)
     if in_c:
-        matrices = store.in_memory(source, packer, None, disk_cache(settings))
+        matrices = packed_cache.in_memory(source, packer, None, disk_cache(settings))
     else:
-        matrices = store.one_by_one(packer, None)
+        matrices = packed_cache.one_by_one(packer, None)
     encoder = FusedEncoder(
         spec, vectors, matrices, kernels, device, whole_texts(settings.max_batch)
     )

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import torch
 
-from llmbus.backends.common.devices import choose_dtype
 from llmbus.backends.native.gguf_source import GgufSource
 from llmbus.backends.native.source import Source
 from llmbus.backends.native.spec import LinearSpec, ModelSpec
+from llmbus.execution.devices import choose_dtype
 from llmbus.kernels.formats import F16, F32, FLOATS, Q4_K, Q6_K, Q8_0, Floats, Format, Integers
 from llmbus.protocol import LoadError
 from llmbus.settings import ModelSettings

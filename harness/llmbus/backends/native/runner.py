@@ -5,10 +5,10 @@ from typing import Any
 
 from torch import Tensor
 
-from llmbus.backends.common.runner import StepResult
 from llmbus.backends.native.decoder import FusedDecoder, PreparedLora
 from llmbus.engine.batch import CacheSpec, Span, StepBatch
 from llmbus.engine.jobs import Job
+from llmbus.execution.runner import StepResult
 from llmbus.kernels.interface import Batch, Piece, Update
 from llmbus.kernels.operations import Attention
 

@@ -8,11 +8,11 @@ from typing import NamedTuple, Protocol, overload
 
 from torch import Tensor
 
-from llmbus.backends.common.adapter_files import SavedAdapter
-from llmbus.backends.common.tokenizer_spec import TokenizerSpec
 from llmbus.backends.interface import NotFused
 from llmbus.backends.native.spec import ModelSpec, Tensors, Vector
 from llmbus.kernels.formats import Floats, Format, Quantized
+from llmbus.model_files.adapters.peft_files import SavedAdapter
+from llmbus.model_files.tokenizer.spec import TokenizerSpec
 from llmbus.text.codec import Tokenizer
 
 

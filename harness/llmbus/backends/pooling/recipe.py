@@ -9,8 +9,8 @@ from typing import Any, Literal, NamedTuple, TypeVar, get_args
 import msgspec
 from msgspec import Struct
 
-from llmbus.backends.common.gguf_paths import is_gguf
-from llmbus.backends.common.hub import explained, local_folder
+from llmbus.model_files.gguf.paths import is_gguf
+from llmbus.model_files.hub import explained, local_folder
 from llmbus.protocol import LoadError
 from llmbus.protocol.requests import Positive
 from llmbus.protocol.values import shorten

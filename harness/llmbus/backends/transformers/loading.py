@@ -8,26 +8,26 @@ from typing import Any
 import torch
 import transformers
 
-from llmbus.backends import suggestions
-from llmbus.backends.common.adapter_files import read_adapter
-from llmbus.backends.common.adapters import Adapters, named_sources
-from llmbus.backends.common.constraints import Compiler
-from llmbus.backends.common.devices import choose_device, choose_dtype
 from llmbus.backends.common.end_tokens import end_ids
-from llmbus.backends.common.hf_tokenizer import HfTokenizer
-from llmbus.backends.common.hub import explained, pinned, read_json
-from llmbus.backends.common.offline_import import import_bitsandbytes
-from llmbus.backends.common.resources import (
+from llmbus.backends.interface import Model
+from llmbus.backends.transformers import paths, placement, vocabulary, weights
+from llmbus.engine.jobs import Adapter
+from llmbus.execution.devices import choose_device, choose_dtype
+from llmbus.execution.resources import (
     fitting_context,
     step_budget,
     thread_count,
     wanted_context,
 )
-from llmbus.backends.common.stepping import SteppedBackend, import_processors
-from llmbus.backends.common.vocabulary import auto_tokenizer, check_tokens, load_tokenizer
-from llmbus.backends.interface import Model
-from llmbus.backends.transformers import paths, placement, vocabulary, weights
-from llmbus.engine.jobs import Adapter
+from llmbus.execution.step_loop import SteppedBackend, import_processors
+from llmbus.grammars.masks import Compiler
+from llmbus.model_files import generation_config
+from llmbus.model_files.adapters.peft_files import read_adapter
+from llmbus.model_files.adapters.registry import Adapters, named_sources
+from llmbus.model_files.hub import explained, pinned, read_json
+from llmbus.model_files.offline_import import import_bitsandbytes
+from llmbus.model_files.tokenizer.from_transformers import HfTokenizer
+from llmbus.model_files.tokenizer.loading import auto_tokenizer, check_tokens, load_tokenizer
 from llmbus.settings import ModelSettings
 
 _UNSTATED_CONTEXT = 8192  # for a model that has no limit of its own, such as Mamba
@@ -60,7 +60,7 @@ def load(settings: ModelSettings) -> Model:
         generation = model.generation_config
         stated = read_json(settings.model, "generation_config.json", settings.revision)
         text = HfTokenizer(tokenizer, end_ids(stated, config.to_dict(), tokenizer), rows)
-        suppressed = suggestions.suppressed_in_checkpoint(
+        suppressed = generation_config.suppressed_in_checkpoint(
             settings.model, settings.revision, text.size
         )
         path = paths.choose_path(settings, model, context, saved)

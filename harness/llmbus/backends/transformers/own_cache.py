@@ -15,15 +15,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from llmbus.backends.common.adapter_files import SavedAdapter
-from llmbus.backends.common.runner import StepResult
 from llmbus.backends.transformers import probe
 from llmbus.backends.transformers.placement import LayerCache, input_device, layer_devices
 from llmbus.backends.transformers.through_peft import PeftSwitch
 from llmbus.engine.batch import CacheSpec, Span, StepBatch
 from llmbus.engine.jobs import Adapter, Job
+from llmbus.execution.runner import StepResult
 from llmbus.kernels.interface import PAGE_TOKENS
 from llmbus.kernels.paged_attention import SCORE_BYTES, WORKING_BYTES
+from llmbus.model_files.adapters.peft_files import SavedAdapter
 
 log = logging.getLogger(__name__)
 

@@ -5,16 +5,16 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from llmbus.backends.common.adapter_files import SavedAdapter
-from llmbus.backends.common.adapters import BASE
-from llmbus.backends.common.cache_memory import MOST_PAGES, cache_memory
-from llmbus.backends.common.resources import whole_pages
-from llmbus.backends.common.runner import Runner
 from llmbus.backends.transformers import own_cache, paged
 from llmbus.backends.transformers.placement import LayerCache, demand
 from llmbus.backends.transformers.through_peft import PeftSwitch
 from llmbus.engine.jobs import Adapter
+from llmbus.execution.kv_cache_memory import MOST_PAGES, cache_memory
+from llmbus.execution.resources import whole_pages
+from llmbus.execution.runner import Runner
 from llmbus.kernels.interface import PAGE_TOKENS
+from llmbus.model_files.adapters.peft_files import SavedAdapter
+from llmbus.model_files.adapters.registry import BASE
 from llmbus.protocol import LoadError
 from llmbus.settings import ModelSettings
 

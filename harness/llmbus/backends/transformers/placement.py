@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from llmbus.backends.common.cache_memory import Demand
-from llmbus.backends.common.devices import weight_limits
+from llmbus.execution.devices import weight_limits
+from llmbus.execution.kv_cache_memory import Demand
 from llmbus.settings import ModelSettings
 
 

@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
-from llmbus.backends.common.adapter_files import SavedAdapter, name_in_model
-from llmbus.backends.common.vocabulary import has_tokenizer
+from llmbus.model_files.adapters.peft_files import SavedAdapter, name_in_model
+from llmbus.model_files.tokenizer.loading import has_tokenizer
 from llmbus.protocol import LoadError
 
 

@@ -7,10 +7,10 @@ import torch
 import transformers
 from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
 
-from llmbus.backends.common.hub import LESS_MEMORY, pinned, read_json
-from llmbus.backends.common.resources import free_memory
-from llmbus.backends.common.unread import first_unknown
 from llmbus.backends.transformers.placement import placement, places
+from llmbus.execution.resources import free_memory
+from llmbus.model_files.hub import LESS_MEMORY, pinned, read_json
+from llmbus.model_files.tensor_names import first_unknown
 from llmbus.protocol import LoadError
 from llmbus.protocol.values import shorten
 from llmbus.settings import ModelSettings

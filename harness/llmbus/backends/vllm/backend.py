@@ -8,11 +8,11 @@ from typing import Any, Literal
 
 from vllm.exceptions import VLLMClientError
 
-from llmbus.backends.common.constraints import Cursor, Grammar
-from llmbus.backends.common.hub import explained
 from llmbus.backends.vllm.lora import LoraFolder
 from llmbus.backends.vllm.sampling import counts_own_output, to_params
 from llmbus.engine.jobs import Job, Output, TokenScore
+from llmbus.grammars.masks import Cursor, Grammar
+from llmbus.model_files.hub import explained
 from llmbus.protocol import LoadError, RequestError
 from llmbus.protocol.values import shorten
 from llmbus.text.codec import Tokenizer

@@ -9,19 +9,19 @@ import torch
 from vllm import EngineArgs, LLMEngine
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-from llmbus.backends import suggestions
-from llmbus.backends.common.adapters import BASE, Adapters, named_sources
-from llmbus.backends.common.constraints import Compiler
 from llmbus.backends.common.end_tokens import end_ids
-from llmbus.backends.common.gguf_paths import find_gguf, is_gguf, is_on_disk
-from llmbus.backends.common.hf_tokenizer import EosIds, HfTokenizer
-from llmbus.backends.common.hub import explained
-from llmbus.backends.common.resources import thread_count
-from llmbus.backends.common.snapshots import snapshot
-from llmbus.backends.common.vocabulary import read_auto_tokenizer, read_tokenizer
 from llmbus.backends.interface import Model
 from llmbus.backends.vllm.backend import VllmBackend
 from llmbus.backends.vllm.lora import LoraFolder
+from llmbus.execution.resources import thread_count
+from llmbus.grammars.masks import Compiler
+from llmbus.model_files import generation_config
+from llmbus.model_files.adapters.registry import BASE, Adapters, named_sources
+from llmbus.model_files.gguf.paths import find_gguf, is_gguf, is_on_disk
+from llmbus.model_files.hub import explained
+from llmbus.model_files.hub_snapshot import snapshot
+from llmbus.model_files.tokenizer.from_transformers import EosIds, HfTokenizer
+from llmbus.model_files.tokenizer.loading import read_auto_tokenizer, read_tokenizer
 from llmbus.protocol import LoadError
 from llmbus.settings import ModelSettings
 
@@ -114,8 +114,10 @@ def _model_arguments(settings: ModelSettings) -> dict[str, Any]:
 
 def _suppressed_ids(settings: ModelSettings, size: int) -> frozenset[int]:
     if is_gguf(settings.model):
-        return suggestions.suppressed_in_gguf(find_gguf(settings.model, settings.revision), size)
-    return suggestions.suppressed_in_checkpoint(settings.model, settings.revision, size)
+        return generation_config.suppressed_in_gguf(
+            find_gguf(settings.model, settings.revision), size
+        )
+    return generation_config.suppressed_in_checkpoint(settings.model, settings.revision, size)
 
 
 def _load_tokenizer(config: Any) -> HfTokenizer:

@@ -11,8 +11,8 @@ import torch
 from safetensors import safe_open
 from vllm.lora.request import LoRARequest
 
-from llmbus.backends.common.adapters import digest_of
-from llmbus.backends.common.hub import explained, local_folder
+from llmbus.model_files.adapters.registry import digest_of
+from llmbus.model_files.hub import explained, local_folder
 from llmbus.protocol import LoadError
 
 _numbers = count(1)

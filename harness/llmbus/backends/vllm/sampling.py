@@ -6,8 +6,8 @@ from typing import Any
 
 from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
 
-from llmbus.backends.common.constraints import Grammar
 from llmbus.engine.jobs import Job
+from llmbus.grammars.masks import Grammar
 from llmbus.protocol import RequestError
 
 MOST_BIASES = 1024  # with more, vLLM fails in the middle of a step

@@ -12,10 +12,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from llmbus.backends.native.encoders.spec import DenseSpec, EncoderLayer, EncoderSpec, NormSpec
+from llmbus.backends.native.packed_cache import Matrices
 from llmbus.backends.native.rope import Rotation
 from llmbus.backends.native.source import Vectors
 from llmbus.backends.native.spec import LinearSpec
-from llmbus.backends.native.store import Matrices
 from llmbus.backends.pooling.heads import ACTIVATIONS, Head, Layer
 from llmbus.engine.batch import CacheSpec, StepBatch
 from llmbus.engine.jobs import Pooling

@@ -26,8 +26,8 @@ from llmbus.backends.native.families.qwen import (
 )
 from llmbus.backends.native.families.qwen3_5 import Qwen35, Qwen35Moe
 from llmbus.backends.native.families.smollm3 import SmolLM3
-from llmbus.backends.native.gguf_header import Header
 from llmbus.backends.native.spec import DeltaRuleSpec, ModelSpec
+from llmbus.model_files.gguf.metadata import Header
 from llmbus.protocol.values import shorten
 
 # A config's model_type: its family, and the architecture that its GGUF files name, if its own.

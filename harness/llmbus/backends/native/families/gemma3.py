@@ -12,10 +12,10 @@ from llmbus.backends.native.families.family import (
     Positive,
     Size,
 )
-from llmbus.backends.native.gguf_header import Header
 from llmbus.backends.native.rope import Rope
 from llmbus.backends.native.spec import AttentionSpec, ExpertsSpec, LayerSpec, MlpSpec, ModelSpec
 from llmbus.kernels.operations import Activation
+from llmbus.model_files.gguf.metadata import Header
 from llmbus.protocol.values import shorten
 
 SLIDING, FULL = "sliding_attention", "full_attention"

@@ -9,7 +9,6 @@ from msgspec import Struct
 from llmbus.backends.interface import NotFused
 from llmbus.backends.native.families.family import AttentionTypes, Count, Experts, Heads, Size
 from llmbus.backends.native.families.gemma3 import FULL, SLIDING, Gemma
-from llmbus.backends.native.gguf_header import Header
 from llmbus.backends.native.rope import Rope
 from llmbus.backends.native.spec import (
     AttentionSpec,
@@ -21,6 +20,7 @@ from llmbus.backends.native.spec import (
     PerLayerSpec,
     Vector,
 )
+from llmbus.model_files.gguf.metadata import Header
 
 
 class _OwnSizes(Struct, forbid_unknown_fields=True):

@@ -6,8 +6,8 @@ from typing import Any, ClassVar
 from llmbus.backends.interface import NotFused
 from llmbus.backends.native.families.family import Positive
 from llmbus.backends.native.families.llama import Llama
-from llmbus.backends.native.gguf_header import Header
 from llmbus.backends.native.spec import LayerSpec, ModelSpec
+from llmbus.model_files.gguf.metadata import Header
 
 
 class Granite(Llama, kw_only=True):

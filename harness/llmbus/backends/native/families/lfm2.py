@@ -5,7 +5,6 @@ from typing import Any, ClassVar, Literal
 
 from llmbus.backends.native.families.family import Count, Experts, Family, Heads, Size, Taps
 from llmbus.backends.native.families.qwen import GGUF_EXPERT_KEYS
-from llmbus.backends.native.gguf_header import Header
 from llmbus.backends.native.spec import (
     AttentionSpec,
     ConvolutionSpec,
@@ -16,6 +15,7 @@ from llmbus.backends.native.spec import (
     Vector,
 )
 from llmbus.kernels.formats import round_up
+from llmbus.model_files.gguf.metadata import Header
 
 _MLP = "w1", "w3", "w2"
 _SIGMOID = 2  # as a GGUF file numbers a router's function

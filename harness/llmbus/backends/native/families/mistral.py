@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from llmbus.backends.native.families.family import AttentionTypes, Family, Heads, Size
-from llmbus.backends.native.gguf_header import Header
 from llmbus.backends.native.rope import Rope
 from llmbus.backends.native.spec import LayerSpec
+from llmbus.model_files.gguf.metadata import Header
 
 
 class Mistral(Family, kw_only=True):

@@ -5,9 +5,9 @@ from dataclasses import replace
 from typing import Any, ClassVar, Literal
 
 from llmbus.backends.native.families.family import Family, Size
-from llmbus.backends.native.gguf_header import Header
 from llmbus.backends.native.rope import Rope
 from llmbus.backends.native.spec import LayerSpec, LinearSpec, MlpSpec
+from llmbus.model_files.gguf.metadata import Header
 
 
 class Phi3(Family, kw_only=True):

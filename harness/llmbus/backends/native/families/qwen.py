@@ -10,8 +10,8 @@ from llmbus.backends.native.families.family import (
     Layers,
     Size,
 )
-from llmbus.backends.native.gguf_header import Header
 from llmbus.backends.native.spec import ExpertsSpec, LayerSpec
+from llmbus.model_files.gguf.metadata import Header
 
 GGUF_EXPERT_KEYS = {
     "expert_count": "num_experts",

@@ -4,8 +4,8 @@ from typing import Any, ClassVar, Literal
 
 from llmbus.backends.native.families.family import Experts, Family, Heads, Layers, Size, Taps
 from llmbus.backends.native.families.qwen import GGUF_EXPERT_KEYS
-from llmbus.backends.native.gguf_header import Header
 from llmbus.backends.native.spec import DeltaRuleSpec, ExpertsSpec, LayerSpec, MlpSpec, Vector
+from llmbus.model_files.gguf.metadata import Header
 
 
 class Qwen35(Family, kw_only=True):

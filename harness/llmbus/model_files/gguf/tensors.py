@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from llmbus.backends.native.gguf_file import GgufTensor
 from llmbus.kernels.formats import (
     FORMATS,
     GROUP,
@@ -19,6 +18,7 @@ from llmbus.kernels.formats import (
     Integers,
     Quantized,
 )
+from llmbus.model_files.gguf.file import GgufTensor
 
 
 def read_rows(tensor: GgufTensor, rows: Any) -> Tensor | Quantized:

@@ -10,9 +10,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from llmbus.backends.common import device_sampling
-from llmbus.backends.common.device_sampling import NO_TOKEN, Draw
 from llmbus.engine.jobs import Sampling, TokenScore
+from llmbus.execution import gpu_sampling
+from llmbus.execution.gpu_sampling import NO_TOKEN, Draw
 
 # An operator's function: (all tokens so far, one row of logits) -> logits, or None if in place.
 LogitsProcessor = Callable[[Sequence[int], Tensor], Tensor | None]
@@ -53,7 +53,7 @@ def pick(logits: Tensor, samplings: Sequence[Sampling], positions: Sequence[int]
         k = 1 if sampling.temperature < _GREEDY_BELOW else sampling.top_k
         rows_by_k[k if 0 < k < width else width].append(row)
 
-    choose = _on_host if logits.is_cpu else device_sampling.choose
+    choose = _on_host if logits.is_cpu else gpu_sampling.choose
     tokens = logits.new_empty(len(logits), dtype=torch.long)
     for k, rows in rows_by_k.items():
         own = slice(None) if len(rows) == len(logits) else on_device_of(logits, rows)

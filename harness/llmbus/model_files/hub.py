@@ -10,8 +10,8 @@ from typing import Any
 
 from huggingface_hub import errors
 
-from llmbus.backends.common.resources import is_out_of_memory
-from llmbus.backends.common.snapshots import snapshot
+from llmbus.execution.resources import is_out_of_memory
+from llmbus.model_files.hub_snapshot import snapshot
 from llmbus.protocol import LlmbusError, LoadError
 from llmbus.protocol.values import shorten
 

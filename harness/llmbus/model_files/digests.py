@@ -4,11 +4,11 @@ from pathlib import Path
 
 import xxhash
 
-from llmbus.backends.common.adapters import named_sources
-from llmbus.backends.common.gguf_paths import find_gguf, is_gguf, is_on_disk, part_names
-from llmbus.backends.common.hub import explained, local_folder
-from llmbus.backends.common.watch import Watch
-from llmbus.backends.native.disk_cache import DiskCache, disk_cache
+from llmbus.model_files.adapters.registry import named_sources
+from llmbus.model_files.disk_cache import DiskCache, disk_cache
+from llmbus.model_files.file_watch import Watch
+from llmbus.model_files.gguf.paths import find_gguf, is_gguf, is_on_disk, part_names
+from llmbus.model_files.hub import explained, local_folder
 from llmbus.settings import ModelSettings
 
 _CONFIGS = ("config.json", "adapter_config.json", "params.json")

@@ -9,13 +9,13 @@ from concurrent.futures import FIRST_COMPLETED, wait
 
 import torch
 
-from llmbus.backends.common.resources import is_out_of_memory
-from llmbus.backends.common.runner import Runner
-from llmbus.backends.common.sampler import Sampled, Sampler, Task, no_token
-from llmbus.backends.common.sampling import LogitsProcessor, Scores, on_device_of
 from llmbus.engine.batch import StepBatch
 from llmbus.engine.jobs import Job, Output
 from llmbus.engine.scheduler import Budget, Scheduler
+from llmbus.execution.resources import is_out_of_memory
+from llmbus.execution.runner import Runner
+from llmbus.execution.sampler import Sampled, Sampler, Task, no_token
+from llmbus.execution.sampling import LogitsProcessor, Scores, on_device_of
 from llmbus.protocol import LoadError, RequestError
 from llmbus.settings import ModelSettings
 

@@ -6,8 +6,8 @@ from typing import Any
 from torch import Tensor
 
 from llmbus.backends.interface import NotFused
-from llmbus.backends.native.gguf_blocks import read_rows
-from llmbus.backends.native.gguf_file import Gguf
+from llmbus.model_files.gguf.file import Gguf
+from llmbus.model_files.gguf.tensors import read_rows
 from llmbus.protocol.values import shorten
 
 _ROPE_KEYS = {

@@ -9,7 +9,7 @@ import msgspec
 import tokenizers
 from llguidance import LLTokenizer
 
-from llmbus.backends.common.chat_template import ChatTemplates
+from llmbus.model_files.tokenizer.chat_template import ChatTemplates
 
 # Printable bytes stand for themselves, and the others for the letters from U+0100 on.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]

@@ -9,11 +9,11 @@ from typing import Any
 
 from llmbus.backends.interface import Model
 from llmbus.engine.jobs import Constraint
+from llmbus.grammars.tool_calls import calls_grammar
 from llmbus.lanes import NICENESS, Lanes, background
 from llmbus.protocol import Incoming, RequestError
 from llmbus.protocol.requests import ConstraintKind, Function
 from llmbus.protocol.schemas import Schema, enforceable
-from llmbus.text.dialects.grammar import calls_grammar
 from llmbus.text.prompter import Prompter
 from llmbus.tools.processes import Died, NotStarted, Processes
 
@@ -31,7 +31,7 @@ class _Lane:
 
     def __init__(self, seconds: float, secret: str | None) -> None:
         self.seconds = seconds
-        self.trials = Processes("llmbus.tools.grammars", [str(NICENESS)], 1, secret)
+        self.trials = Processes("llmbus.grammars.trial_process", [str(NICENESS)], 1, secret)
         self.thread = background(1)
 
 

@@ -3,13 +3,13 @@
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from llmbus.backends.common.tokenizer_file import to_json
-from llmbus.backends.common.tokenizer_spec import (
+from llmbus.model_files.tokenizer.spec import (
     SpecTokenizer,
     TokenizerSpec,
     piece_bytes,
     reads_as_bytes,
 )
+from llmbus.model_files.tokenizer.tokenizer_json import to_json
 from llmbus.text.passages import Frame, Frames
 
 EosIds = int | Collection[int] | None

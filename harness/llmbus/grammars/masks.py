@@ -11,7 +11,7 @@ import numpy as np
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
-from llmbus.backends.common.parsing import Next, Parser, without_forcing
+from llmbus.grammars.matcher import Next, Parser, without_forcing
 from llmbus.lanes import background
 from llmbus.protocol import RequestError
 from llmbus.protocol.requests import ConstraintKind

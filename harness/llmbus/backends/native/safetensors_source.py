@@ -9,19 +9,19 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from llmbus.backends import suggestions
-from llmbus.backends.common.adapter_files import SavedAdapter
 from llmbus.backends.common.end_tokens import end_ids
-from llmbus.backends.common.hf_tokenizer import spec_from_hf
-from llmbus.backends.common.tokenizer_spec import TokenizerSpec
-from llmbus.backends.common.vocabulary import auto_tokenizer, load_tokenizer, tokenizer_files
 from llmbus.backends.common.wrapped import text_name
 from llmbus.backends.interface import NotFused
 from llmbus.backends.native.families import spec_of
 from llmbus.backends.native.families.fields import unwrap
-from llmbus.backends.native.saved import SavedModel
 from llmbus.backends.native.source import Stored, place_tensors
 from llmbus.backends.native.spec import ModelSpec
+from llmbus.model_files import generation_config
+from llmbus.model_files.adapters.peft_files import SavedAdapter
+from llmbus.model_files.safetensors import SavedModel
+from llmbus.model_files.tokenizer.from_transformers import spec_from_hf
+from llmbus.model_files.tokenizer.loading import auto_tokenizer, load_tokenizer, tokenizer_files
+from llmbus.model_files.tokenizer.spec import TokenizerSpec
 from llmbus.settings import ModelSettings
 from llmbus.text.codec import Tokenizer
 
@@ -81,7 +81,7 @@ class Checkpoint:
 
     def suppressed_ids(self, size: int) -> frozenset[int]:
         settings = self._settings
-        return suggestions.suppressed_in_checkpoint(settings.model, settings.revision, size)
+        return generation_config.suppressed_in_checkpoint(settings.model, settings.revision, size)
 
     def _upright(self, name: str, stored: Stored) -> Stored:
         """Qwen3-VL stacks its experts with their inputs first. Only the shape tells."""

@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from llmbus.backends.common.watch import Watch
 from llmbus.concurrency import in_own_thread
 from llmbus.engine.jobs import Adapter
+from llmbus.model_files.file_watch import Watch
 from llmbus.protocol import LoadError, RequestError
 from llmbus.protocol.values import shorten
 from llmbus.settings import ModelSettings

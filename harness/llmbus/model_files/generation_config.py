@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from llmbus.backends.common.gguf_paths import find_gguf, is_gguf
-from llmbus.backends.common.hub import explained, read_json
-from llmbus.backends.native.gguf_file import may_have_key, read_gguf
+from llmbus.model_files.gguf.file import may_have_key, read_gguf
+from llmbus.model_files.gguf.paths import find_gguf, is_gguf
+from llmbus.model_files.hub import explained, read_json
 
 _GGUF_SUPPRESSED = "tokenizer.ggml.suppress_tokens"
 _GGUF_SAMPLING = {

@@ -8,14 +8,14 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from llmbus.backends.common.constraints import Cursor, Grammar
-from llmbus.backends.common.device_sampling import NO_TOKEN
-from llmbus.backends.common.resources import is_out_of_memory
-from llmbus.backends.common.sampling import LogitsProcessor, Scores, on_device_of, penalise, pick
 from llmbus.engine.batch import Span
 from llmbus.engine.drafts import Drafter
 from llmbus.engine.jobs import Job
 from llmbus.engine.sequences import Sequence
+from llmbus.execution.gpu_sampling import NO_TOKEN
+from llmbus.execution.resources import is_out_of_memory
+from llmbus.execution.sampling import LogitsProcessor, Scores, on_device_of, penalise, pick
+from llmbus.grammars.masks import Cursor, Grammar
 from llmbus.protocol import RequestError
 
 log = logging.getLogger(__name__)

@@ -16,9 +16,9 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from llmbus.backends.common.hub import explained, local_folder
-from llmbus.backends.common.offline_import import import_bitsandbytes
-from llmbus.backends.common.resources import free_memory
+from llmbus.execution.resources import free_memory
+from llmbus.model_files.hub import explained, local_folder
+from llmbus.model_files.offline_import import import_bitsandbytes
 from llmbus.protocol import LoadError
 
 _WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")

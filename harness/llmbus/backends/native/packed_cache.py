@@ -14,17 +14,17 @@ import torch
 import xxhash
 from torch import Tensor
 
-from llmbus.backends.common.adapter_files import SavedAdapter
-from llmbus.backends.common.tokenizer_spec import TokenizerSpec
-from llmbus.backends.common.vocabulary import tokenizer_files
-from llmbus.backends.common.watch import Watch
-from llmbus.backends.native.disk_cache import DiskCache
 from llmbus.backends.native.lora import Lora
 from llmbus.backends.native.packing import MatrixRecipe, Packer
 from llmbus.backends.native.source import Source, Weights
 from llmbus.backends.native.spec import LinearSpec
 from llmbus.kernels.formats import Matrix
 from llmbus.kernels.memory import reserve
+from llmbus.model_files.adapters.peft_files import SavedAdapter
+from llmbus.model_files.disk_cache import DiskCache
+from llmbus.model_files.file_watch import Watch
+from llmbus.model_files.tokenizer.loading import tokenizer_files
+from llmbus.model_files.tokenizer.spec import TokenizerSpec
 
 Matrices = Callable[[LinearSpec], list[Matrix]]
 

@@ -4,14 +4,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from llmbus.backends.common.hf_tokenizer import EosIds, HfTokenizer
-from llmbus.backends.common.hub import explained, local_folder, pinned, read_json
-from llmbus.backends.common.tokenizer_file import follow_file
+from llmbus.model_files.hub import explained, local_folder, pinned, read_json
+from llmbus.model_files.tokenizer.from_transformers import EosIds, HfTokenizer
+from llmbus.model_files.tokenizer.tokenizer_json import follow_file
 from llmbus.protocol import LoadError
 from llmbus.settings import ModelSettings
 
 if TYPE_CHECKING:
-    from llmbus.backends.common.adapter_files import SavedAdapter
+    from llmbus.model_files.adapters.peft_files import SavedAdapter
 
 _VOCABULARY_FILES = ("tokenizer.json", "*.model", "vocab.*")
 _TOKENIZER_FILES = ("*.json", "*.txt", "*.jinja", "additional_chat_templates/*", *_VOCABULARY_FILES)

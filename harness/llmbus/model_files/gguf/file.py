@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from llmbus.backends.common.gguf_paths import part_names
+from llmbus.model_files.gguf.paths import part_names
 from llmbus.protocol import LoadError
 from llmbus.protocol.values import shorten
 

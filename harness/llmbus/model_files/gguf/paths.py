@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from llmbus.backends.common.snapshots import files_in, snapshot
+from llmbus.model_files.hub_snapshot import files_in, snapshot
 from llmbus.protocol import LoadError
 from llmbus.protocol.values import shorten
 

@@ -9,12 +9,12 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from llmbus.backends.common.hub import local_folder, read_json
-from llmbus.backends.common.unread import first_unknown
-from llmbus.backends.common.watch import Watch
 from llmbus.backends.interface import NotFused
 from llmbus.backends.native.source import Stored
 from llmbus.kernels.formats import FLOATS, FORMATS
+from llmbus.model_files.file_watch import Watch
+from llmbus.model_files.hub import local_folder, read_json
+from llmbus.model_files.tensor_names import first_unknown
 from llmbus.protocol.values import shorten
 from llmbus.settings import ModelSettings
 

@@ -1,0 +1,162 @@
+"""Back ends run jobs on token ids. Each is imported only when it is chosen."""
+
+import atexit
+import gc
+import importlib
+import logging
+import os
+import sys
+from dataclasses import replace
+from functools import partial
+from types import ModuleType
+
+from huggingface_hub.utils.tqdm import disable_progress_bars
+
+from llmbus.backends.interface import AnyModel, Model, NotFused, PoolingModel
+from llmbus.backends.pooling.recipe import Recipe, find_recipe
+from llmbus.model_files import generation_config
+from llmbus.model_files.file_watch import FilesChanged, Watch
+from llmbus.model_files.gguf.paths import is_gguf, is_on_disk
+from llmbus.protocol import LoadError
+from llmbus.settings import ModelSettings
+
+log = logging.getLogger(__name__)
+
+# The settings that only some back ends honour. The others refuse them rather than ignore them.
+_HONOURED_BY = {
+    "adapter_dir": ("native", "transformers", "vllm"),
+    "bits": ("native", "transformers"),
+    "device": ("native", "transformers", "llamacpp"),
+    "engine_args": ("vllm",),
+    "gpu_layers": ("llamacpp",),
+    "kernels": ("native", "transformers"),
+    "logits_processors": ("native", "transformers", "llamacpp"),
+    "max_memory": ("native", "transformers"),
+    "offload_folder": ("native", "transformers"),
+    "quantizer": ("native", "transformers"),
+    "time_slice": ("native", "transformers", "llamacpp"),
+    "torch_dtype": ("native", "transformers", "vllm"),
+}
+_MOST_LOADS = 3  # of files that keep changing
+_LOAD_ONCE = ("llamacpp", "vllm")  # these never free a model
+
+# The libraries report every object as leaked that is still frozen when the process ends.
+atexit.register(gc.unfreeze)
+
+
+def load_model(settings: ModelSettings) -> AnyModel:
+    # Before the libraries read them: no code fetched from the hub, and no thread pool of theirs.
+    os.environ.setdefault("USE_HUB_KERNELS", "NO")
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    if not sys.stderr.isatty():
+        disable_progress_bars()
+    if settings.quantizer != "auto" and not settings.bits:
+        raise LoadError("--quantizer needs --bits 4 or --bits 8")
+    if settings.revision and is_on_disk(settings.model):
+        raise LoadError(f"{settings.model} is not on the hub; leave out --revision")
+    if settings.backend == "transformers" and settings.insists_on_fused:
+        cure = "leave out --backend, or --kernels and --quantizer"
+        raise LoadError(f"the transformers back end runs none of llmbus's own kernels; {cure}")
+    if settings.backend == "transformers" and is_gguf(settings.model):
+        raise LoadError("the transformers back end reads no GGUF file; leave out --backend")
+    return _load_one_version(settings)
+
+
+def _load_one_version(settings: ModelSettings, loads_left: int = _MOST_LOADS) -> AnyModel:
+    """The weights, the tokenizer and the digest all come from the same files, or it starts over."""
+    from llmbus.model_files.digests import (  # a worker alone has xxhash
+        changeable_files,
+        files_digest,
+    )
+
+    def check() -> None:
+        before.check(*before.stamps, *changeable_files(settings))
+
+    before, model = Watch(changeable_files(settings)), None
+    try:
+        try:
+            model = _load_any(settings)
+            model = replace(model, digest=files_digest(settings))
+        finally:
+            check()  # after a failure too, which the change may have caused
+        return model
+    except FilesChanged as change:
+        backend = model.facts["backend"] if model else settings.backend
+        if loads_left == 1 or backend in _LOAD_ONCE:
+            raise
+        log.warning("loading again, since %s has changed", change.file)
+    del model
+    gc.collect()
+    return _load_one_version(settings, loads_left - 1)
+
+
+def _load_any(settings: ModelSettings) -> AnyModel:
+    if recipe := find_recipe(settings):
+        return _load_pooling(settings, recipe)
+    name = choose_backend(settings)
+    if settings.backend in ("native", "auto") and settings.gpu_layers is None:
+        try:
+            return _load("native", settings)
+        except NotFused as reason:
+            why = f"the fused decoder cannot run {settings.model}: {reason}"
+            if settings.insists_on_fused:
+                cure = "leave out --backend, --quantizer and --kernels, which ask for it"
+                raise LoadError(f"{why}; {cure}") from None
+        if name == "llamacpp":
+            try:
+                _check_flags(name, settings)
+                _import(name)
+            except LoadError as error:
+                raise LoadError(f"{why}; and {error}") from None
+        log.info("%s", why)
+    return _load(name, settings)
+
+
+def choose_backend(settings: ModelSettings) -> str:
+    """The one that runs the model if the fused decoder does not."""
+    if settings.backend != "auto":
+        return settings.backend
+    return "llamacpp" if is_gguf(settings.model) else "transformers"
+
+
+def _load(name: str, settings: ModelSettings) -> Model:
+    _check_flags(name, settings)
+    model: Model = _import(name).load(settings)
+    return replace(
+        model,
+        generation_config=partial(
+            generation_config.generation_config, settings.model, settings.revision
+        ),
+        response_template=generation_config.response_template(settings.model, settings.revision),
+    )
+
+
+def _load_pooling(settings: ModelSettings, recipe: Recipe) -> PoolingModel:
+    _check_flags("native", settings)
+    model: PoolingModel = _import("pooling").load(settings, recipe)
+    return model
+
+
+def _import(name: str) -> ModuleType:
+    module = f"llmbus.backends.{name}.loading"
+    if module in sys.modules:  # freezing again would keep an earlier model's garbage for good
+        return sys.modules[module]
+    # The libraries make 300,000 objects that never die. Kept from the garbage collector, they cost
+    # neither a tenth of the start-up nor a pause in every stream at each full collection.
+    gc.disable()
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        extra = name if name in ("llamacpp", "vllm") else "worker"
+        cure = f"pip install '.[{extra}]' in the llmbus checkout"
+        raise LoadError(f"the {name} back end needs {error.name}: {cure}") from None
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def _check_flags(name: str, settings: ModelSettings) -> None:
+    for setting, backends in _HONOURED_BY.items():
+        if name not in backends and getattr(settings, setting) != getattr(ModelSettings, setting):
+            flag, others = "--" + setting.replace("_", "-"), " or ".join(backends)
+            raise LoadError(f"the {name} back end has no {flag}; leave it out, or use {others}")

@@ -1,0 +1,1 @@
+"""What every model runner shares: the step loop, sampling, devices and memory."""

@@ -1,0 +1,1 @@
+"""Constrained decoding: JSON Schemas and tool calls become grammars, and those token masks."""
