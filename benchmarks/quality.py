@@ -13,7 +13,7 @@ import transformers
 from torch import Tensor
 
 from llmbus.backends.choose import load_model
-from llmbus.engine.batch import History, Span, StepBatch
+from llmbus.engine.step_batch import History, Span, StepBatch
 from llmbus.kernels.interface import PAGE_TOKENS
 from llmbus.settings import Settings
 

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import openpyxl
 import pytest
 
-from llmbus.cli.batch.results import Results
+from llmbus.cli.batch.output_file import Results
 from llmbus.client.relay import Relay
 from llmbus.protocol import LlmbusError
 from tests.support.commands import llmbus_here as llmbus
@@ -22,7 +22,7 @@ from tests.support.workers import thread_worker
 DYING = """
 import os, sys
 from llmbus.cli import main
-from llmbus.cli.batch.results import Results
+from llmbus.cli.batch.output_file import Results
 
 def write(self, *given, write=Results.write, **options):
     if self.point.rows == int(sys.argv[1]):

@@ -13,7 +13,6 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from llmbus.kernels.formats import BF16, F16, F32, INTEGERS, Q4_K, Floats, Matrix, packed_bytes
-from llmbus.kernels.in_triton import TritonKernels
 from llmbus.kernels.interface import Batch, Piece
 from llmbus.kernels.operations import (
     Activation,
@@ -27,8 +26,9 @@ from llmbus.kernels.operations import (
     Linear,
     Router,
 )
-from llmbus.kernels.triton import products
-from llmbus.kernels.triton.layout import Layout
+from llmbus.kernels.triton import matmul
+from llmbus.kernels.triton.batch_metadata import Layout
+from llmbus.kernels.triton_kernels import TritonKernels
 
 META = torch.device("meta")
 START_UP = [[18, 19], [1, 2]]  # the lengths of the pieces that the start-up check runs
@@ -95,7 +95,7 @@ def main(architecture):
                     x = x.to(floats.dtype)
                 kernels.perform(layout, placed, x, other)
             if isinstance(op, Linear):
-                products.look_up(placed.parts[0], torch.empty(3, dtype=torch.long, device=META))
+                matmul.look_up(placed.parts[0], torch.empty(3, dtype=torch.long, device=META))
 
     properties = SimpleNamespace(multi_processor_count=108)
     with (

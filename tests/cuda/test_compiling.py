@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from llmbus.kernels.triton import attention, products, recurrent, rowwise
+from llmbus.kernels.triton import attention, recurrent, rowwise
 from tests.support.workers import ROOT
 
 SHARED_MEMORY = 99 << 10  # of a block, on the smallest GPUs that have bf16

@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from llmbus.engine.jobs import Job
-from llmbus.worker import scoring
+from llmbus.worker.generate import scoring
 from tests.support.models import SMOL, load, reference, reference_logprobs, run_jobs
 
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from llmbus.engine.drafts import Drafter
 from llmbus.engine.jobs import Job
-from llmbus.engine.pages import PageTable
+from llmbus.engine.page_table import PageTable
 from llmbus.engine.scheduler import Budget
 from llmbus.engine.sequences import BlockTable
 from llmbus.execution.resources import step_budget

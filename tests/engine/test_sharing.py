@@ -4,8 +4,8 @@ import asyncio
 from collections import Counter
 
 from llmbus.engine.jobs import Job, Output
+from llmbus.engine.model_thread import Engine
 from llmbus.engine.scheduler import Budget
-from llmbus.engine.thread import Engine
 from llmbus.protocol.requests import BACKGROUND
 from tests.support.simulation import Simulation, uninterrupted
 

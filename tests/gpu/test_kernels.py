@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from llmbus.kernels.formats import BF16, F16, F32, FORMATS, INTEGERS, Q4_K, Q6_K, Matrix
-from llmbus.kernels.in_triton import TritonKernels
 from llmbus.kernels.interface import Batch, Piece, Step, Update
 from llmbus.kernels.operations import (
     Activation,
@@ -18,6 +17,7 @@ from llmbus.kernels.operations import (
     Linear,
     Router,
 )
+from llmbus.kernels.triton_kernels import TritonKernels
 from tests.kernels.compare import (
     ATTENTIONS,
     GATES,

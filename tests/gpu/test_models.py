@@ -6,7 +6,7 @@ from functools import cache
 import pytest
 
 from llmbus.engine.jobs import Job, Sampling
-from llmbus.kernels.triton import attention, graphs, products, rowwise
+from llmbus.kernels.triton import attention, graphs, rowwise
 from llmbus.protocol import StartupError
 from tests.support.adapters import adapter_named, assert_matches, save_adapter, tokens_of
 from tests.support.families import TEXT_MODELS, family_reference, fresh_reference, save_family

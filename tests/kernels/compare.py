@@ -26,7 +26,6 @@ from llmbus.kernels.formats import (
     Quantized,
     pack,
 )
-from llmbus.kernels.in_torch import TorchKernels
 from llmbus.kernels.interface import Batch, Piece, Register, Step, Update
 from llmbus.kernels.operations import (
     Activation,
@@ -42,6 +41,7 @@ from llmbus.kernels.operations import (
     Linear,
     Router,
 )
+from llmbus.kernels.torch_kernels import TorchKernels
 
 SPEC = TorchKernels(torch.device("cpu"))
 WIDE, MIXED, RESULT, SPARE, ROUTING, GIVEN = Register
@@ -49,7 +49,7 @@ GATES = Activation.SILU, Activation.GELU
 
 
 def c_kernels(name):
-    from llmbus.kernels.in_c import CKernels
+    from llmbus.kernels.c_kernels import CKernels
 
     torch.manual_seed(0)
     return CKernels(name)

@@ -11,9 +11,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from llmbus.kernels import in_c
+from llmbus.kernels import c_kernels
+from llmbus.kernels.c_kernels import CKernels, instruction_sets
 from llmbus.kernels.formats import F32, Q4_0, Q4_K, Matrix
-from llmbus.kernels.in_c import CKernels, instruction_sets
 from llmbus.kernels.interface import Batch, Piece, Step, Update
 from llmbus.kernels.operations import Attention, Convolution, Experts, FullAttention, Linear
 from tests.kernels.compare import CHECKS, GIVEN, OPERATIONS, WIDE, perform, random_linear
@@ -103,8 +103,8 @@ def test_arm_under_qemu_and_address_sanitizer(arm_program, monkeypatch, cpu, pat
     environment = os.environ | {"ASAN_OPTIONS": "detect_leaks=0", "OMP_WAIT_POLICY": "passive"}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen(command, env=environment, **pipes) as process:
-        monkeypatch.setattr(in_c, "_cpu", remote := Remote(process))
-        monkeypatch.setattr(in_c, "instruction_sets", remote.instruction_sets)
+        monkeypatch.setattr(c_kernels, "_cpu", remote := Remote(process))
+        monkeypatch.setattr(c_kernels, "instruction_sets", remote.instruction_sets)
         assert remote.instruction_sets() == paths
         for check, format in OPERATIONS:
             check(paths[0], format)
@@ -118,7 +118,7 @@ def test_the_boundary_refuses_wrong_shapes():
     with pytest.raises(ValueError, match="rows must be 32 aligned bytes"):
         kernels.linear(linear, torch.ones(1, 7))
     with pytest.raises(ValueError, match="lacks that instruction set"):
-        in_c._cpu.run(len(instruction_sets()))
+        c_kernels._cpu.run(len(instruction_sets()))
     with pytest.raises(ValueError, match="id out of range"):
         kernels.weight_rows(linear, [4])
     with pytest.raises(ValueError, match="panels must be 576 aligned bytes"):

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from llmbus.backends.interface import NotFused
 from llmbus.backends.native.families import FAMILIES, spec_of
 from llmbus.engine.jobs import Job
-from llmbus.kernels.in_c import instruction_sets
+from llmbus.kernels.c_kernels import instruction_sets
 from llmbus.protocol import StartupError
 from tests.support.adapters import (
     TEXT,

@@ -6,7 +6,7 @@ import pytest
 
 from llmbus.engine.jobs import Job, Sampling
 from llmbus.execution.resources import free_memory, thread_count
-from llmbus.kernels.in_c import instruction_sets
+from llmbus.kernels.c_kernels import instruction_sets
 from llmbus.settings import Settings
 from tests.support import models
 from tests.support.models import DEVICE, generate, load, run_jobs, save_tiny

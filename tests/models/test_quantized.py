@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from llmbus.backends.native import packing, progress
 from llmbus.engine.jobs import Job, Sampling
-from llmbus.kernels.in_c import instruction_sets
+from llmbus.kernels.c_kernels import instruction_sets
 from llmbus.protocol import StartupError
 from tests.support.adapters import TEXT, adapter_named, save_adapter, tokens_of
 from tests.support.models import (

@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 
-from llmbus.engine.batch import History, Span, StepBatch
+from llmbus.engine.step_batch import History, Span, StepBatch
 from tests.support.models import DEVICE, SMOL, load, reference, reference_greedy
 from tests.support.workers import ROOT, thread_worker
 

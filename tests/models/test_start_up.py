@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 
-from llmbus.kernels.in_torch import TorchKernels
+from llmbus.kernels.torch_kernels import TorchKernels
 from llmbus.protocol import StartupError
 from tests.support.adapters import save_adapter
 from tests.support.mock_hub import TOKEN, MockHub

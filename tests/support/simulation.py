@@ -2,8 +2,8 @@
 
 from collections import Counter
 
-from llmbus.engine.batch import CacheSpec
 from llmbus.engine.scheduler import Scheduler
+from llmbus.engine.step_batch import CacheSpec
 
 PAGE = 4
 PAGED = {"shares_prefix": True, "rolls_back": True, "forks": True}

@@ -9,7 +9,7 @@ from tokenizers import Tokenizer, decoders, models
 from llmbus.model_files.tokenizer.spec import piece_bytes
 from llmbus.text.codec import MARK, Codec
 from llmbus.text.decoding import IncrementalDecoder
-from llmbus.text.reader import Reader, Rules
+from llmbus.text.output_parser import Reader, Rules
 from tests.support.scripted import END, START, ByteTokenizer
 
 texts = st.text("ab \né🦒鱻\ufffd", max_size=40)

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from llmbus.text.dialects import known
 from llmbus.text.dialects.dialect import Call, Dialect
 from llmbus.text.dialects.notations import Keywords, Tags
-from llmbus.text.reader import BadCall, Phase, Reader, Reasoning, Rules, Text
+from llmbus.text.output_parser import BadCall, Phase, Reader, Reasoning, Rules, Text
 from llmbus.text.reasoning import KNOWN, Place, Thinking
 
 THINK = Thinking("<think>", "</think>")

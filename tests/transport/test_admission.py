@@ -11,7 +11,7 @@ from llmbus.protocol import StartupError
 from llmbus.redis.connections import connect
 from llmbus.redis.safety import durability
 from llmbus.transport import admission, channels
-from llmbus.worker.generation import Generation
+from llmbus.worker.generate.tasks import Generation
 from tests.support.scripted import scripted
 from tests.support.servers import RedisServer, wait_until
 from tests.support.workers import Bus, thread_worker

@@ -22,7 +22,7 @@ NEVER_LOADS = (
 NEVER_CLEANS_UP = """
 import sys, time
 from llmbus.cli import serve
-from llmbus.engine.thread import Engine
+from llmbus.engine.model_thread import Engine
 from tests.support.scripted import scripted
 
 serve._LAST_SECONDS = 1

@@ -69,7 +69,7 @@ def test_too_many_log_probabilities_are_refused_before_any_token(start):
 
 def test_log_probabilities_end_a_request_when_they_pass_the_limit(tiny, start, monkeypatch):
     from llmbus.backends.choose import load_model
-    from llmbus.worker import progress
+    from llmbus.worker.generate import progress
 
     monkeypatch.setattr(progress, "MAX_GENERATED_LOGPROBS", 210)
     bus = start(tiny, "--temperature", 0, load=load_model)

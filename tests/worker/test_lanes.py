@@ -5,8 +5,8 @@ import threading
 
 import pytest
 
-from llmbus import lanes
-from llmbus.lanes import Lanes, checkpoint
+from llmbus import cpu_pools
+from llmbus.cpu_pools import Lanes, checkpoint
 from llmbus.model_files.tokenizer import chat_template
 from llmbus.protocol import RequestError, reading
 from tests.support.actors import Says, acting, tokenizer_for
@@ -35,7 +35,7 @@ class Endless:
 
 
 def test_work_is_ended_at_its_limit_and_names_the_cure(monkeypatch):
-    monkeypatch.setattr(lanes, "MOST_SECONDS", 0.01)
+    monkeypatch.setattr(cpu_pools, "MOST_SECONDS", 0.01)
     work = Endless()
     with pytest.raises(RequestError, match="send fewer messages") as raised:
         asyncio.run(Lanes().run(HUGE, work))
@@ -43,7 +43,7 @@ def test_work_is_ended_at_its_limit_and_names_the_cure(monkeypatch):
 
 
 def test_slow_work_holds_up_no_quick_work_and_ends_with_its_request(monkeypatch):
-    monkeypatch.setattr(lanes, "MOST_SECONDS", 3600)
+    monkeypatch.setattr(cpu_pools, "MOST_SECONDS", 3600)
 
     async def main():
         shared, work = Lanes(), Endless()
@@ -67,7 +67,7 @@ def test_short_work_that_turns_out_slow_leaves_the_event_loop():
 
 
 def test_a_template_that_never_ends_fails_its_own_request(start, monkeypatch):
-    monkeypatch.setattr(lanes, "MOST_SECONDS", 0.05)
+    monkeypatch.setattr(cpu_pools, "MOST_SECONDS", 0.05)
     bus = start(load=acting(Says("hello"), tokenizer_for(SPINNER)))
     spun, other = bus.ask_all([{"text": "spin", "metadata": "x" * HUGE}, {"text": "hi"}])
     assert (spun["error"]["code"], other["text"]) == ("too_large", "hello")

@@ -8,7 +8,7 @@ rows and k times the keys of the last one takes at most k times as long.
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from llmbus.engine.batch import Span
+from llmbus.engine.step_batch import Span
 
 # Added to each row's keys. Any model spends more than this on a row's weights; without it, a step
 # at the very start of a text would allow the next one almost nothing.

@@ -7,15 +7,15 @@ from collections.abc import Callable, Container
 from dataclasses import dataclass, replace
 from itertools import count
 
-from llmbus.engine.batch import CacheSpec, History, Span, StepBatch
 from llmbus.engine.jobs import Job
 from llmbus.engine.pacing import Pacer, StepRoom
-from llmbus.engine.pages import PageTable
+from llmbus.engine.page_table import PageTable
+from llmbus.engine.recurrent_states import StateTable
+from llmbus.engine.row_quotas import Shares
 from llmbus.engine.sequences import Sequence
-from llmbus.engine.shares import Shares
+from llmbus.engine.sliding_windows import WindowTable
 from llmbus.engine.snapshots import Snapshots
-from llmbus.engine.states import StateTable
-from llmbus.engine.windows import WindowTable
+from llmbus.engine.step_batch import CacheSpec, History, Span, StepBatch
 from llmbus.protocol.requests import BACKGROUND
 
 _STEPS_TO_RECOVER = 32  # after which a budget that was halved for lack of memory is doubled

@@ -8,9 +8,9 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from llmbus.engine.batch import CacheSpec, Copy
-from llmbus.engine.pages import PageTable
+from llmbus.engine.page_table import PageTable
 from llmbus.engine.sequences import BlockTable, Sequence
+from llmbus.engine.step_batch import CacheSpec, Copy
 
 _MOST = 64  # two rounds of the widest beam search
 _LARGEST_SHARE = 4  # one for this many pages, so that they never crowd out a small prefix cache

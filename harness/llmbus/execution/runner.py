@@ -6,8 +6,8 @@ from typing import Protocol
 
 from torch import Tensor
 
-from llmbus.engine.batch import CacheSpec, StepBatch
 from llmbus.engine.jobs import Job
+from llmbus.engine.step_batch import CacheSpec, StepBatch
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,10 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from llmbus.engine.batch import Span
 from llmbus.engine.drafts import Drafter
 from llmbus.engine.jobs import Job
 from llmbus.engine.sequences import Sequence
+from llmbus.engine.step_batch import Span
 from llmbus.execution.gpu_sampling import NO_TOKEN
 from llmbus.execution.resources import is_out_of_memory
 from llmbus.execution.sampling import LogitsProcessor, Scores, on_device_of, penalise, pick

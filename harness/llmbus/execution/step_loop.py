@@ -9,9 +9,9 @@ from concurrent.futures import FIRST_COMPLETED, wait
 
 import torch
 
-from llmbus.engine.batch import StepBatch
 from llmbus.engine.jobs import Job, Output
 from llmbus.engine.scheduler import Budget, Scheduler
+from llmbus.engine.step_batch import StepBatch
 from llmbus.execution.resources import is_out_of_memory
 from llmbus.execution.runner import Runner
 from llmbus.execution.sampler import Sampled, Sampler, Task, no_token

@@ -6,12 +6,18 @@ from dataclasses import dataclass
 from typing import Any
 
 from llmbus.client import Reply
-from llmbus.gateway import asking
-from llmbus.gateway.answers import envelope, logprobs_of, probabilities_of, remarks_of, usage_of
+from llmbus.gateway import request_fields
 from llmbus.gateway.bodies import Body, Json
 from llmbus.gateway.caller import Caller, Events
 from llmbus.gateway.errors import bad_request, unsupported
 from llmbus.gateway.models import Route
+from llmbus.gateway.response_fields import (
+    envelope,
+    logprobs_of,
+    probabilities_of,
+    remarks_of,
+    usage_of,
+)
 from llmbus.protocol.replies import Generated, TokenLogprob
 
 
@@ -50,17 +56,21 @@ def _read(body: Body) -> _Asked:
     if body.take("modalities", list[str], ["text"]) != ["text"]:
         raise unsupported("the only modality is text", "modalities")
     functions = body.take("functions", list[Json])
-    tools = map(asking.tool, [*body.take("tools", list[Json], []), *(functions or ())])
+    tools = map(request_fields.tool, [*body.take("tools", list[Json], []), *(functions or ())])
     own = {
         "messages": messages,
         "n": body.take("n", int, 1),
         "max_tokens": body.take("max_completion_tokens", int, body.take("max_tokens", Any)),
         "logprobs": alternatives if logprobs else None,
-        "json_schema": asking.schema_of("response_format", body.take("response_format", Json)),
-        **asking.offer(tools, body.take("tool_choice", Any, body.take("function_call", Any))),
+        "json_schema": request_fields.schema_of(
+            "response_format", body.take("response_format", Json)
+        ),
+        **request_fields.offer(
+            tools, body.take("tool_choice", Any, body.take("function_call", Any))
+        ),
     }
     return _Asked(
-        asking.options(body, own),
+        request_fields.options(body, own),
         include_usage=bool(body.take("stream_options", Json, {}).get("include_usage")),
         one_call=not body.take("parallel_tool_calls", bool, True),
         as_functions=bool(functions),
@@ -70,7 +80,7 @@ def _read(body: Body) -> _Asked:
 def _message(given: Json) -> Json:
     message = dict(given)
     if isinstance(given.get("content"), list):
-        message["content"] = asking.text_of("messages", given["content"])
+        message["content"] = request_fields.text_of("messages", given["content"])
     if given.get("role") == "function":
         message["role"] = "tool"
     if function := message.pop("function_call", None):

@@ -7,8 +7,12 @@ from typing import Any
 
 from llmbus.client import Reply
 from llmbus.concurrency import together
-from llmbus.gateway import asking
-from llmbus.gateway.answers import (
+from llmbus.gateway import request_fields
+from llmbus.gateway.bodies import Body, Json
+from llmbus.gateway.caller import Caller, Events
+from llmbus.gateway.errors import bad_request, unsupported
+from llmbus.gateway.models import Route
+from llmbus.gateway.response_fields import (
     bytes_of,
     envelope,
     finite,
@@ -16,10 +20,6 @@ from llmbus.gateway.answers import (
     remarks_of,
     usage_of,
 )
-from llmbus.gateway.bodies import Body, Json
-from llmbus.gateway.caller import Caller, Events
-from llmbus.gateway.errors import bad_request, unsupported
-from llmbus.gateway.models import Route
 from llmbus.protocol.replies import Generated, TokenLogprob, Usage
 from llmbus.protocol.requests import MAX_OUTPUTS
 
@@ -169,14 +169,16 @@ def _fields(body: Body, *, echoes: bool) -> Json:
         "n": n,
         "max_tokens": body.take("max_tokens", int, _LEGACY_MAX_TOKENS),
         "logprobs": body.take("logprobs", int),
-        "json_schema": asking.schema_of("response_format", body.take("response_format", Json)),
+        "json_schema": request_fields.schema_of(
+            "response_format", body.take("response_format", Json)
+        ),
     }
     if own["max_tokens"] == 0 and not (echoes and n == 1):
         raise bad_request("max_tokens 0 needs echo, and an n of 1", "max_tokens")
     if echoes and own["logprobs"] is not None and own["max_tokens"] == 1:
         # Scorers drop the last logprob as the generated one, so an end token must be listed too.
         own["ignore_eos"] = True
-    return asking.options(body, own, chat=False)
+    return request_fields.options(body, own, chat=False)
 
 
 def _part(number: int) -> str:

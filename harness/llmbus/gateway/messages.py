@@ -6,13 +6,13 @@ from contextlib import aclosing
 from typing import Any
 
 from llmbus.client import Reply
-from llmbus.gateway import asking
-from llmbus.gateway.answers import probabilities_of, remarks_of
+from llmbus.gateway import request_fields
 from llmbus.gateway.blocks import Block, Blocks, Change
 from llmbus.gateway.bodies import Body, Json, checked, present
 from llmbus.gateway.caller import Caller, Events
 from llmbus.gateway.errors import bad_request, unsupported
 from llmbus.gateway.models import Route
+from llmbus.gateway.response_fields import probabilities_of, remarks_of
 from llmbus.protocol.replies import Usage
 
 _HINTS = "cache_control", "context_management", "inference_geo", "speed"
@@ -46,8 +46,10 @@ async def count_tokens(body: Body, caller: Caller) -> Json:
 def _read(body: Body) -> tuple[Json, Blocks]:
     if body.take("thread", Json):  # first, since the rest may be only a conversation's last turn
         raise unsupported("threads are not kept; send all messages, without thread", "thread")
-    system = asking.text_of("system", body.take("system", Any))
-    conversation = asking.Conversation([{"role": "system", "content": system}] if system else [])
+    system = request_fields.text_of("system", body.take("system", Any))
+    conversation = request_fields.Conversation(
+        [{"role": "system", "content": system}] if system else []
+    )
     for message in body.require("messages", list[Json]):
         _add_message(conversation, message.get("role"), message.get("content"))
 
@@ -63,18 +65,20 @@ def _read(body: Body) -> tuple[Json, Blocks]:
         "messages": conversation.messages(),
         "max_tokens": body.take("max_tokens", int),
         "stop": body.take("stop_sequences", list[str]) or None,
-        "json_schema": asking.schema_of("output_config.format", format),
-        **asking.offer((asking.tool(each, "input_schema") for each in own_tools), _choice(choice)),
+        "json_schema": request_fields.schema_of("output_config.format", format),
+        **request_fields.offer(
+            (request_fields.tool(each, "input_schema") for each in own_tools), _choice(choice)
+        ),
     }
     # Its clients shorten a conversation themselves, once they are told that it is too long.
     defaults = _thinking(body.take("thinking", Json, {}), config.get("effort")) | {
         "truncate": "error"
     }
     blocks = Blocks(one_call=bool(choice.get("disable_parallel_tool_use")))
-    return defaults | asking.options(body, own), blocks
+    return defaults | request_fields.options(body, own), blocks
 
 
-def _add_message(conversation: asking.Conversation, role: object, content: object) -> None:
+def _add_message(conversation: request_fields.Conversation, role: object, content: object) -> None:
     blocks: list[Any] = content if isinstance(content, list) and content else [content or ""]
     for block in blocks:
         match block:
@@ -85,11 +89,11 @@ def _add_message(conversation: asking.Conversation, role: object, content: objec
             case {"type": "tool_use"}:
                 conversation.add_call(block.get("id"), block.get("name"), block.get("input"))
             case {"type": "tool_result"}:
-                text = asking.text_of("a tool_result", block.get("content"))
+                text = request_fields.text_of("a tool_result", block.get("content"))
                 text = f"Error: {text}" if block.get("is_error") else text
                 conversation.add_result(block.get("tool_use_id"), text)
             case _:
-                conversation.add(role, "content", asking.text_of("messages", [block]))
+                conversation.add(role, "content", request_fields.text_of("messages", [block]))
 
 
 def _choice(choice: Json) -> object:

@@ -3,11 +3,11 @@
 from typing import Any
 
 from llmbus.client import Reply
-from llmbus.gateway.answers import remarks_of
-from llmbus.gateway.asking import cache_salt
 from llmbus.gateway.bodies import Body, Json, present
 from llmbus.gateway.caller import Caller
 from llmbus.gateway.errors import unsupported
+from llmbus.gateway.request_fields import cache_salt
+from llmbus.gateway.response_fields import remarks_of
 
 _PASSED = "truncate", "normalize", "priority"
 

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from llmbus.backends.interface import Model
+from llmbus.cpu_pools import NICENESS, Lanes, background
 from llmbus.engine.jobs import Constraint
 from llmbus.grammars.tool_calls import calls_grammar
-from llmbus.lanes import NICENESS, Lanes, background
 from llmbus.protocol import Incoming, RequestError
 from llmbus.protocol.requests import ConstraintKind, Function
 from llmbus.protocol.schemas import Schema, enforceable

@@ -11,8 +11,8 @@ import numpy as np
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
+from llmbus.cpu_pools import background
 from llmbus.grammars.matcher import Next, Parser, without_forcing
-from llmbus.lanes import background
 from llmbus.protocol import RequestError
 from llmbus.protocol.requests import ConstraintKind
 from llmbus.protocol.schemas import STACK_BYTES, cannot_enforce

@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
-from llmbus.lanes import checkpoint
+from llmbus.cpu_pools import checkpoint
 from llmbus.text.markup import any_of
 
 MARK = "\u2060"  # WORD JOINER

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from itertools import groupby
 from typing import Any
 
-from llmbus.lanes import checkpoint
+from llmbus.cpu_pools import checkpoint
 from llmbus.protocol import RequestError
 from llmbus.protocol.requests import ToolOutcome
 from llmbus.text.codec import Codec

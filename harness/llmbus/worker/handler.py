@@ -11,8 +11,8 @@ from llmbus.protocol import Reply, RequestError, requests
 from llmbus.protocol.replies import Failure, Usage
 from llmbus.settings import Settings
 from llmbus.transport.delivery import Delivery, address
+from llmbus.worker.generate.progress import Progress
 from llmbus.worker.monitoring import Monitor
-from llmbus.worker.progress import Progress
 from llmbus.worker.work import Abilities, Work
 
 log = logging.getLogger(__name__)

@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from llmbus.backends.interface import PoolingModel
+from llmbus.cpu_pools import Lanes, checkpoint
 from llmbus.engine.jobs import Job, Pooling
-from llmbus.engine.thread import Engine
-from llmbus.lanes import Lanes, checkpoint
+from llmbus.engine.model_thread import Engine
 from llmbus.protocol import Reply, Request, RequestError
 from llmbus.protocol.replies import Label, Ranked, Usage
 from llmbus.protocol.requests import MAX_INPUTS

@@ -11,7 +11,7 @@ from typing import Any
 from llmbus.backends.choose import load_model
 from llmbus.backends.interface import AnyModel, Model
 from llmbus.concurrency import cancel_all, in_own_thread
-from llmbus.engine.thread import Engine
+from llmbus.engine.model_thread import Engine
 from llmbus.protocol import LlmbusError, RequestError, StartupError
 from llmbus.redis.connections import REDIS_ERRORS, Backoff, connect, refusal, without_secrets
 from llmbus.redis.keys import Keys
@@ -23,7 +23,7 @@ from llmbus.tools.pool import ToolPool
 from llmbus.transport.channels import check_channel
 from llmbus.transport.pubsub import PubSubTransport
 from llmbus.transport.queue import Handback, QueueTransport
-from llmbus.worker.generation import Generation
+from llmbus.worker.generate.tasks import Generation
 from llmbus.worker.handler import Handler
 from llmbus.worker.identity import identity
 from llmbus.worker.monitoring import Monitor

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from llmbus.protocol import Reply, Request
 from llmbus.transport.delivery import Delivery
-from llmbus.worker.progress import Progress
+from llmbus.worker.generate.progress import Progress
 
 
 @dataclass

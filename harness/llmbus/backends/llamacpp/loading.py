@@ -11,7 +11,7 @@ from llmbus.backends.interface import Model
 from llmbus.backends.llamacpp.native import Context, GgufLora, Weights
 from llmbus.backends.llamacpp.runner import LlamaRunner
 from llmbus.backends.llamacpp.tokenizer import GgufTokenizer
-from llmbus.engine.batch import CacheSpec
+from llmbus.engine.step_batch import CacheSpec
 from llmbus.execution.resources import (
     cache_bytes,
     fitting_context,

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from llmbus.backends.llamacpp.native import BatchRow, Context, GgufLora
 from llmbus.backends.llamacpp.slots import Slots
-from llmbus.engine.batch import CacheSpec, Span, StepBatch
 from llmbus.engine.jobs import Job
+from llmbus.engine.step_batch import CacheSpec, Span, StepBatch
 from llmbus.execution.runner import StepResult
 
 

@@ -11,7 +11,7 @@ from itertools import compress, count
 from operator import ne
 
 from llmbus.backends.llamacpp.native import Context
-from llmbus.engine.batch import Span
+from llmbus.engine.step_batch import Span
 
 
 @dataclass(eq=False)

@@ -18,8 +18,8 @@ from llmbus.backends.native.runner import FusedRunner
 from llmbus.backends.native.source import Source, Vectors
 from llmbus.execution.resources import wanted_context
 from llmbus.kernels.formats import Floats
-from llmbus.kernels.in_torch import TorchKernels
 from llmbus.kernels.interface import Kernels
+from llmbus.kernels.torch_kernels import TorchKernels
 from llmbus.model_files.disk_cache import disk_cache
 from llmbus.settings import ModelSettings
 

@@ -13,7 +13,7 @@ from llmbus.backends.native.packed_cache import Matrices
 from llmbus.backends.native.program import Cached, Product, Program
 from llmbus.backends.native.rope import Rotation
 from llmbus.backends.native.spec import LinearSpec
-from llmbus.engine.batch import CacheSpec
+from llmbus.engine.step_batch import CacheSpec
 from llmbus.execution.kv_cache_memory import Demand
 from llmbus.kernels.formats import Matrix
 from llmbus.kernels.interface import Batch, Kernels, Step

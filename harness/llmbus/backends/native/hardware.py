@@ -59,7 +59,7 @@ def c_kernels(
     if device.type != "cpu":
         raise LoadError(f"--kernels {name} needs --device cpu")
     try:
-        from llmbus.kernels.in_c import CKernels, instruction_sets
+        from llmbus.kernels.c_kernels import CKernels, instruction_sets
     except ImportError:
         if name != "auto":
             raise LoadError(f"--kernels {name}: {_NOT_BUILT}") from None

@@ -18,11 +18,11 @@ from llmbus.backends.native.source import Vectors, place_tensors
 from llmbus.backends.native.spec import LinearSpec
 from llmbus.backends.pooling.backend import Loaded, whole_texts
 from llmbus.backends.pooling.recipe import Recipe
-from llmbus.engine.batch import StepBatch
 from llmbus.engine.jobs import Pooling
+from llmbus.engine.step_batch import StepBatch
 from llmbus.execution.devices import choose_dtype
 from llmbus.kernels.formats import FLOATS, Q4_K, Q8_0, Q8_N, Format
-from llmbus.kernels.in_torch import TorchKernels
+from llmbus.kernels.torch_kernels import TorchKernels
 from llmbus.model_files.disk_cache import disk_cache
 from llmbus.model_files.safetensors import SavedModel
 from llmbus.settings import ModelSettings

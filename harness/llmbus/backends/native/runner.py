@@ -6,8 +6,8 @@ from typing import Any
 from torch import Tensor
 
 from llmbus.backends.native.decoder import FusedDecoder, PreparedLora
-from llmbus.engine.batch import CacheSpec, Span, StepBatch
 from llmbus.engine.jobs import Job
+from llmbus.engine.step_batch import CacheSpec, Span, StepBatch
 from llmbus.execution.runner import StepResult
 from llmbus.kernels.interface import Batch, Piece, Update
 from llmbus.kernels.operations import Attention

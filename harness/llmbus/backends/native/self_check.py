@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 from llmbus.backends.native.decoder import FusedDecoder
-from llmbus.engine.batch import CacheSpec
-from llmbus.kernels import in_torch
+from llmbus.engine.step_batch import CacheSpec
+from llmbus.kernels import torch_kernels
 from llmbus.kernels.formats import Matrix
-from llmbus.kernels.in_torch import Placed
-from llmbus.kernels.in_triton import TritonKernels
 from llmbus.kernels.interface import PAGE_TOKENS, Batch, Piece, Step
 from llmbus.kernels.operations import Attention, Router
-from llmbus.kernels.triton.layout import Layout
+from llmbus.kernels.torch_kernels import Placed
+from llmbus.kernels.triton.batch_metadata import Layout
+from llmbus.kernels.triton_kernels import TritonKernels
 
 _CACHE = CacheSpec(pages=24, page_tokens=PAGE_TOKENS, window_pages=24, states=3)
 _FAR, _NEAR = range(23, 2, -1), (2, 0, 1)
@@ -46,7 +46,7 @@ def checked_kernels(decoder: FusedDecoder) -> TritonKernels:
     with torch.cuda.device(decoder.device):
         for batch in Batch(_PROMPTS), Batch(_STREAMS):
             checker = _Checker(kernels, batch, decoder.device)
-            hidden = in_torch.execute(steps, _inputs(decoder, batch), (), checker)
+            hidden = torch_kernels.execute(steps, _inputs(decoder, batch), (), checker)
             checker(decoder.head, hidden, None)
     _check_replay(kernels, decoder, steps)
     return kernels
@@ -57,7 +57,7 @@ class _Checker:
 
     def __init__(self, kernels: TritonKernels, batch: Batch, device: torch.device) -> None:
         self._ours = partial(kernels.perform, Layout.of(batch, device))
-        self._specified = partial(in_torch.perform, in_torch.Rows(batch))
+        self._specified = partial(torch_kernels.perform, torch_kernels.Rows(batch))
         self._checked: set[object] = set()
 
     def __call__(self, placed: Placed, x: Tensor, other: Tensor | None) -> Tensor:

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from llmbus.backends.pooling.heads import Head, normalised
-from llmbus.engine.batch import CacheSpec, StepBatch
 from llmbus.engine.jobs import Job, Output, Pooling
 from llmbus.engine.scheduler import Budget, Scheduler
 from llmbus.engine.sequences import Sequence
+from llmbus.engine.step_batch import CacheSpec, StepBatch
 from llmbus.execution.resources import is_out_of_memory
 from llmbus.execution.step_loop import after_out_of_memory
 from llmbus.protocol import RequestError

@@ -12,8 +12,8 @@ from llmbus.backends.pooling.backend import Loaded, Rows, whole_texts
 from llmbus.backends.pooling.heads import Head
 from llmbus.backends.pooling.recipe import Recipe
 from llmbus.backends.transformers import placement, weights
-from llmbus.engine.batch import StepBatch
 from llmbus.engine.jobs import Pooling
+from llmbus.engine.step_batch import StepBatch
 from llmbus.execution.devices import choose_device, choose_dtype
 from llmbus.model_files.offline_import import import_bitsandbytes
 from llmbus.protocol import RequestError

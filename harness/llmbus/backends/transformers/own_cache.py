@@ -18,8 +18,8 @@ from torch import Tensor
 from llmbus.backends.transformers import probe
 from llmbus.backends.transformers.placement import LayerCache, input_device, layer_devices
 from llmbus.backends.transformers.through_peft import PeftSwitch
-from llmbus.engine.batch import CacheSpec, Span, StepBatch
 from llmbus.engine.jobs import Adapter, Job
+from llmbus.engine.step_batch import CacheSpec, Span, StepBatch
 from llmbus.execution.runner import StepResult
 from llmbus.kernels.interface import PAGE_TOKENS
 from llmbus.kernels.paged_attention import SCORE_BYTES, WORKING_BYTES

@@ -10,8 +10,8 @@ from llmbus.backends.transformers import probe
 from llmbus.backends.transformers.own_cache import ATTENTION_LAYERS, short_rope_limit
 from llmbus.backends.transformers.placement import LayerCache, input_device
 from llmbus.backends.transformers.through_peft import PeftSwitch
-from llmbus.engine.batch import CacheSpec, Span, StepBatch
 from llmbus.engine.jobs import Job
+from llmbus.engine.step_batch import CacheSpec, Span, StepBatch
 from llmbus.execution.runner import StepResult
 from llmbus.kernels.interface import PAGE_TOKENS, Batch, Piece
 from llmbus.kernels.paged_attention import AttentionPlan, PagedCache

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from llmbus.backends.transformers.placement import input_device
-from llmbus.engine.batch import Span
 from llmbus.engine.jobs import Adapter
+from llmbus.engine.step_batch import Span
 from llmbus.model_files.adapters.peft_files import SavedAdapter, name_in_model, unusual_option
 from llmbus.protocol import LoadError
 from llmbus.protocol.values import shorten

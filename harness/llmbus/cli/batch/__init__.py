@@ -11,11 +11,11 @@ from typing import Any
 import msgspec
 
 from llmbus.cli import arguments as shared
-from llmbus.cli.batch.asking import Asking
 from llmbus.cli.batch.dry_run import dry_run
+from llmbus.cli.batch.input_file import Source
 from llmbus.cli.batch.job import Job
 from llmbus.cli.batch.options import SOME_FAILED, asking_of, build_parser
-from llmbus.cli.batch.source import Source
+from llmbus.cli.batch.row_requests import Asking
 from llmbus.client import LlmbusError
 from llmbus.client.relay import Relay
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from llmbus.cli.batch.answering import Result
+from llmbus.cli.batch.row_results import Result
 from llmbus.client.batch.rows import Row
 
 _BASIC = {  # by op

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from contextlib import aclosing
 from typing import Any
 
-from llmbus.cli.batch.answering import Result
-from llmbus.cli.batch.asking import Asking
+from llmbus.cli.batch.input_file import Source
 from llmbus.cli.batch.replies import Replies, new_run
-from llmbus.cli.batch.source import Source
+from llmbus.cli.batch.row_requests import Asking
+from llmbus.cli.batch.row_results import Result
 from llmbus.cli.terminal import remark, write
 from llmbus.client import RequestError
 from llmbus.client.batch.rows import Row

@@ -13,15 +13,15 @@ from msgspec.structs import replace
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
-from llmbus.cli.batch.answering import Result
-from llmbus.cli.batch.asking import Asking
 from llmbus.cli.batch.columns import Columns
-from llmbus.cli.batch.layouts import Delimited, JsonLines, Layout, Written
+from llmbus.cli.batch.input_file import Source
+from llmbus.cli.batch.output_file import Results
+from llmbus.cli.batch.output_formats import Delimited, JsonLines, Layout, Written
 from llmbus.cli.batch.replies import Replies, Span, new_run, sweep
-from llmbus.cli.batch.results import Results
 from llmbus.cli.batch.resuming import FORMAT, ResumePoint
-from llmbus.cli.batch.source import Source
-from llmbus.cli.batch.tally import Tally
+from llmbus.cli.batch.row_requests import Asking
+from llmbus.cli.batch.row_results import Result
+from llmbus.cli.batch.summary import Tally
 from llmbus.cli.batch.vector_space import MixedSpacesError, VectorSpace
 from llmbus.cli.terminal import explained, remark
 from llmbus.client import BusError, LlmbusError, RequestError

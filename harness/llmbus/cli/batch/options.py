@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from llmbus.cli import arguments as shared
-from llmbus.cli.batch.asking import Asking
+from llmbus.cli.batch.row_requests import Asking
 from llmbus.protocol.requests import RETRIEVAL_FIELDS
 
 SOME_FAILED = 3

@@ -6,7 +6,7 @@ from functools import partial
 from itertools import count
 from typing import Any, NamedTuple
 
-from llmbus.cli.batch.answering import Result
+from llmbus.cli.batch.row_results import Result
 from llmbus.client.batch.retrying import retry_overloaded, suffix_of
 from llmbus.client.relay import Relay
 from llmbus.client.streams import succeeded

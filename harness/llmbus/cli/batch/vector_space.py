@@ -5,8 +5,8 @@ import math
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
-from llmbus.cli.batch.answering import Result
 from llmbus.cli.batch.columns import values_of
+from llmbus.cli.batch.row_results import Result
 from llmbus.client.batch.rows import Row
 from llmbus.client.shapes import as_floats
 from llmbus.protocol import LlmbusError

@@ -12,9 +12,9 @@ from typing import Any
 
 import xlsxwriter
 
-from llmbus.cli.batch.answering import Problem, Result
 from llmbus.cli.batch.columns import Columns
-from llmbus.cli.batch.layouts import Table, Written, as_text, json_line
+from llmbus.cli.batch.output_formats import Table, Written, as_text, json_line
+from llmbus.cli.batch.row_results import Problem, Result
 from llmbus.client.batch.rows import Row
 from llmbus.client.batch.workbooks import Workbook
 from llmbus.protocol import LlmbusError, Reply

@@ -4,7 +4,7 @@ import time
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from llmbus.gateway import asking
+from llmbus.gateway import request_fields
 from llmbus.gateway.bodies import Body, Json, checked
 from llmbus.gateway.caller import Caller
 from llmbus.gateway.errors import ApiError, bad_request, unsupported
@@ -36,11 +36,11 @@ async def read_request(body: Body, caller: Caller) -> Asked:
         "max_tokens": head["max_output_tokens"],
         "logprobs": head["top_logprobs"] or (0 if wants_logprobs else None),
         "reasoning_effort": head["reasoning"].get("effort"),
-        "json_schema": asking.schema_of("text.format", format),
-        **asking.offer(map(asking.tool, head["tools"]), head["tool_choice"]),
+        "json_schema": request_fields.schema_of("text.format", format),
+        **request_fields.offer(map(request_fields.tool, head["tools"]), head["tool_choice"]),
     }
     truncate = "oldest" if head["truncation"] == "auto" else "error"
-    fields = {"truncate": truncate} | asking.options(body, own)
+    fields = {"truncate": truncate} | request_fields.options(body, own)
     head |= {name: fields.get(name) for name in ("temperature", "top_p")}
     return Asked(fields, conversation, head, body.take("stream", bool, False))
 
@@ -71,10 +71,10 @@ def _head(body: Body, *, stores_by_default: bool) -> Json:
 async def _conversation(body: Body, previous: str | None, models: Models) -> list[Json]:
     given = body.take("input", str | list[Json], [])
     items = [{"role": "user", "content": given}] if isinstance(given, str) else given
-    conversation = asking.Conversation()
+    conversation = request_fields.Conversation()
     if previous:
         record, output = await _finished(models, previous, "previous_response_id")
-        conversation, items = asking.Conversation(record.conversation), output + items
+        conversation, items = request_fields.Conversation(record.conversation), output + items
     referred: dict[str, dict[str, Json]] = {}
     for item in items:
         is_whole = item.get("type", "role" in item) not in (None, False, "item_reference")
@@ -84,20 +84,20 @@ async def _conversation(body: Body, previous: str | None, models: Models) -> lis
     return messages
 
 
-def _add_item(conversation: asking.Conversation, item: Json) -> None:
+def _add_item(conversation: request_fields.Conversation, item: Json) -> None:
     match item.get("type", "message"):
         case "message":
             conversation.add(
-                item.get("role"), "content", asking.text_of("input", item.get("content"))
+                item.get("role"), "content", request_fields.text_of("input", item.get("content"))
             )
         case "reasoning":
-            thought = asking.text_of("input", item.get("content") or item.get("summary"))
+            thought = request_fields.text_of("input", item.get("content") or item.get("summary"))
             conversation.add("assistant", "reasoning_content", thought)
         case "function_call":
             conversation.add_call(item.get("call_id"), item.get("name"), item.get("arguments"))
         case "function_call_output":
             conversation.add_result(
-                item.get("call_id"), asking.text_of("input", item.get("output"))
+                item.get("call_id"), request_fields.text_of("input", item.get("output"))
             )
         case kind:
             raise unsupported(

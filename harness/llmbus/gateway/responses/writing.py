@@ -5,10 +5,10 @@ from collections.abc import Iterable
 
 from llmbus.client import Reply, RequestError
 from llmbus.client.links import Event
-from llmbus.gateway.answers import logprobs_of, probabilities_of, remarks_of
 from llmbus.gateway.blocks import Block, Blocks, Change
 from llmbus.gateway.bodies import Json
 from llmbus.gateway.errors import ApiError, as_api_error
+from llmbus.gateway.response_fields import logprobs_of, probabilities_of, remarks_of
 from llmbus.protocol.replies import Usage
 
 PREFIX = "resp_"

@@ -11,7 +11,7 @@ from torch import Tensor
 from llmbus.kernels.interface import PAGE_TOKENS
 from llmbus.kernels.operations import Attention
 from llmbus.kernels.paged_attention import PagedCache
-from llmbus.kernels.triton.layout import Layout
+from llmbus.kernels.triton.batch_metadata import Layout
 
 _PAGE = tl.constexpr(PAGE_TOKENS)
 _MOST_PARTS = 16

@@ -15,9 +15,9 @@ import torch
 from torch import Tensor
 
 from llmbus.kernels.formats import round_up
-from llmbus.kernels.in_torch import Placed
 from llmbus.kernels.interface import Batch, Update
-from llmbus.kernels.triton.layout import Layout, encode, has_long_pieces
+from llmbus.kernels.torch_kernels import Placed
+from llmbus.kernels.triton.batch_metadata import Layout, encode, has_long_pieces
 
 log = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from llmbus.kernels.operations import Activation, Convolution, DeltaRule
-from llmbus.kernels.triton.layout import Layout
+from llmbus.kernels.triton.batch_metadata import Layout
 from llmbus.kernels.triton.rowwise import blend
 
 _CHANNELS = 128

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from llmbus.kernels.operations import Activation, Router
-from llmbus.kernels.triton.layout import Layout
+from llmbus.kernels.triton.batch_metadata import Layout
 
 _STRETCH = 1024  # of a row, for one program, where no norm needs more
 _GELU, _SIGMOID = tl.constexpr(int(Activation.GELU)), tl.constexpr(int(Activation.SIGMOID))

@@ -14,7 +14,7 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
-from llmbus.lanes import checkpoint
+from llmbus.cpu_pools import checkpoint
 
 MOST_CHARACTERS = 32 << 20
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")

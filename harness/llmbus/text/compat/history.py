@@ -5,7 +5,7 @@ from array import array
 from collections.abc import Callable, Iterator
 from itertools import takewhile
 
-from llmbus.lanes import checkpoint
+from llmbus.cpu_pools import checkpoint
 from llmbus.text.compat.formats import NamedFormat, RawFormat
 from llmbus.text.fitting import Rendering
 from llmbus.text.formats import ChatFormat, Messages, OwnFormat, Tools

@@ -17,8 +17,8 @@ from llmbus.backends.native.rope import Rotation
 from llmbus.backends.native.source import Vectors
 from llmbus.backends.native.spec import LinearSpec
 from llmbus.backends.pooling.heads import ACTIVATIONS, Head, Layer
-from llmbus.engine.batch import CacheSpec, StepBatch
 from llmbus.engine.jobs import Pooling
+from llmbus.engine.step_batch import CacheSpec, StepBatch
 from llmbus.kernels.interface import Batch, Kernels, Piece, Register, Step
 from llmbus.kernels.operations import FullAttention, LayerNorm, Linear, Operation
 

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from llmbus.cli.batch.layouts import as_text
+from llmbus.cli.batch.output_formats import as_text
 
 _MOST_LABELS = 1024  # as many as one request may have; rows with their own choices can have more
 

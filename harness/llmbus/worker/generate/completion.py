@@ -6,7 +6,7 @@ import string
 from collections.abc import Sequence
 
 from llmbus.concurrency import together
-from llmbus.engine.thread import Engine
+from llmbus.engine.model_thread import Engine
 from llmbus.protocol import Message
 from llmbus.protocol.replies import FinishReason, Generated, ToolResult
 from llmbus.protocol.requests import NO_SUCH_TOOL, FunctionCall, ToolCall, ToolOutcome
@@ -15,10 +15,10 @@ from llmbus.text.compat.moss import END_OF_COMMANDS
 from llmbus.text.dialects.dialect import Call
 from llmbus.text.reasoning import Place
 from llmbus.tools.pool import ToolPool
-from llmbus.worker.choices import Chooser
-from llmbus.worker.plan import Plan, derive_seed
-from llmbus.worker.progress import Progress, ToolRound
-from llmbus.worker.turns import Turns
+from llmbus.worker.generate.choices import Chooser
+from llmbus.worker.generate.plan import Plan, derive_seed
+from llmbus.worker.generate.progress import Progress, ToolRound
+from llmbus.worker.generate.turns import Turns
 
 _ID_CHARACTERS = string.ascii_letters + string.digits
 

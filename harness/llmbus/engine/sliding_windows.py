@@ -7,10 +7,10 @@ stay cached until their room is needed, and a prefix is reused as far as its win
 from collections.abc import Sequence
 from dataclasses import replace
 
-from llmbus.engine.batch import CacheSpec, Span
-from llmbus.engine.pages import PageTable
+from llmbus.engine.page_table import PageTable
 from llmbus.engine.pool import Pool
 from llmbus.engine.sequences import BlockTable
+from llmbus.engine.step_batch import CacheSpec, Span
 
 _LONGEST_CHUNK = 512  # of a prompt; each of its tokens needs a place beside the window
 

@@ -4,13 +4,13 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
+from llmbus.cpu_pools import checkpoint
 from llmbus.engine.jobs import Job, Output
-from llmbus.lanes import checkpoint
 from llmbus.protocol import Reply, RequestError
 from llmbus.protocol.replies import Alternative, Score, TokenLogprob, Usage
 from llmbus.text.codec import LONG_CHARACTERS, Tokenizer
 from llmbus.text.fitting import Prompt
-from llmbus.worker.plan import Plan
+from llmbus.worker.generate.plan import Plan
 
 MAX_SCORED_TOKENS = 4 << 20  # prompt and continuation, over all continuations
 MAX_LOGPROBS = 1 << 18  # in one reply, alternatives included

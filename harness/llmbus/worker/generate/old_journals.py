@@ -9,7 +9,7 @@ import json
 import msgspec
 
 from llmbus.protocol import Request
-from llmbus.worker.sampling_defaults import SamplingDefaults
+from llmbus.worker.generate.sampling_defaults import SamplingDefaults
 
 
 def as_then_understood(request: Request, defaults: SamplingDefaults) -> Request:

@@ -12,7 +12,7 @@ from typing import BinaryIO
 from filelock import FileLock, Timeout
 from msgspec.structs import replace
 
-from llmbus.cli.batch.layouts import Layout
+from llmbus.cli.batch.output_formats import Layout
 from llmbus.cli.batch.resuming import ResumePoint, read_note, write_note
 from llmbus.cli.terminal import harmless
 from llmbus.protocol import LlmbusError

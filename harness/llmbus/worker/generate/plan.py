@@ -5,23 +5,23 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from llmbus.backends.interface import Model
+from llmbus.cpu_pools import Lanes
 from llmbus.engine.jobs import Adapter, Constraint, Job, Sampling
 from llmbus.grammars.compiling import Constrainer, Warn
-from llmbus.lanes import Lanes
 from llmbus.protocol import Incoming, Request, RequestError
 from llmbus.protocol.requests import Function
 from llmbus.protocol.values import shorten
 from llmbus.settings import TextSettings
 from llmbus.text.fitting import Prompt
+from llmbus.text.output_parser import Rules
 from llmbus.text.prompter import UNLIMITED, Prompter
 from llmbus.text.prompters import Prompters
-from llmbus.text.reader import Rules
 from llmbus.tools.plugins import Plugin
 from llmbus.transport.delivery import Delivery
-from llmbus.worker.offers import Offer, make_offer
-from llmbus.worker.old_journals import as_then_understood
-from llmbus.worker.progress import JOURNAL_FORMAT
-from llmbus.worker.sampling_defaults import SamplingDefaults
+from llmbus.worker.generate.offered_tools import Offer, make_offer
+from llmbus.worker.generate.old_journals import as_then_understood
+from llmbus.worker.generate.progress import JOURNAL_FORMAT
+from llmbus.worker.generate.sampling_defaults import SamplingDefaults
 
 _MOST_WARNINGS = 10
 

@@ -11,13 +11,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 
+from llmbus.cpu_pools import Lanes
 from llmbus.engine.jobs import Job, TokenScore
-from llmbus.engine.thread import Engine
-from llmbus.lanes import Lanes
+from llmbus.engine.model_thread import Engine
 from llmbus.protocol import RequestError
 from llmbus.text.fitting import Prompt
-from llmbus.worker.plan import Plan
-from llmbus.worker.scoring import SEAM_CHARACTERS, check_scoring_size, continue_prompt
+from llmbus.worker.generate.plan import Plan
+from llmbus.worker.generate.scoring import SEAM_CHARACTERS, check_scoring_size, continue_prompt
 
 
 @dataclass

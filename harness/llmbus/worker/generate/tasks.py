@@ -8,9 +8,9 @@ import msgspec
 
 from llmbus.backends.interface import Model
 from llmbus.concurrency import in_own_thread, together
-from llmbus.engine.thread import Engine
+from llmbus.cpu_pools import Lanes
+from llmbus.engine.model_thread import Engine
 from llmbus.grammars.compiling import Constrainer
-from llmbus.lanes import Lanes
 from llmbus.protocol import Reply, Request
 from llmbus.protocol.replies import Usage
 from llmbus.settings import Settings
@@ -18,12 +18,12 @@ from llmbus.text.codec import Tokenizer
 from llmbus.text.compat.catalog import Catalog
 from llmbus.text.prompters import Prompters
 from llmbus.tools.pool import ToolPool
-from llmbus.worker import beams, scoring
-from llmbus.worker.choices import Chooser
-from llmbus.worker.completion import Completion
+from llmbus.worker.generate import beams, scoring
+from llmbus.worker.generate.choices import Chooser
+from llmbus.worker.generate.completion import Completion
+from llmbus.worker.generate.plan import Plan, Planner
+from llmbus.worker.generate.progress import JOURNAL_FORMAT, check_logprobs
 from llmbus.worker.identity import fingerprint
-from llmbus.worker.plan import Plan, Planner
-from llmbus.worker.progress import JOURNAL_FORMAT, check_logprobs
 from llmbus.worker.work import Work
 
 

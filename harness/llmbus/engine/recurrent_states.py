@@ -8,10 +8,10 @@ states at the ends of pages are kept, and a prefix is reused as far as the last 
 from collections.abc import Sequence as Many
 from dataclasses import replace
 
-from llmbus.engine.batch import CacheSpec, Span
-from llmbus.engine.pages import PageTable
+from llmbus.engine.page_table import PageTable
 from llmbus.engine.pool import Pool
 from llmbus.engine.sequences import BlockTable, Sequence
+from llmbus.engine.step_batch import CacheSpec, Span
 
 FEWEST_SLOTS = 2  # one to go on from, and one to write to
 SLOTS_A_SEQUENCE = 7  # those two, the three where it expects others to start, and its recent ones

@@ -13,7 +13,6 @@ from torch import Tensor
 from torch.nn import functional
 
 from llmbus.kernels.formats import Matrix
-from llmbus.kernels.in_torch import Placed, TorchKernels, execute
 from llmbus.kernels.interface import Batch, Step
 from llmbus.kernels.operations import (
     Attention,
@@ -26,9 +25,10 @@ from llmbus.kernels.operations import (
     Linear,
     Router,
 )
-from llmbus.kernels.triton import attention, products, recurrent, rowwise
+from llmbus.kernels.torch_kernels import Placed, TorchKernels, execute
+from llmbus.kernels.triton import attention, matmul, recurrent, rowwise
+from llmbus.kernels.triton.batch_metadata import Layout
 from llmbus.kernels.triton.graphs import Graphs, Updates, can_replay
-from llmbus.kernels.triton.layout import Layout
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class TritonKernels:
         if isinstance(weight, Tensor):
             return self.specification.weight_rows(linear, ids)
         with torch.cuda.device(self._device):  # Triton launches on the current one
-            return products.look_up(weight, torch.tensor(ids).to(self._device, non_blocking=True))
+            return matmul.look_up(weight, torch.tensor(ids).to(self._device, non_blocking=True))
 
     def linear(self, linear: Placed, x: Tensor) -> Tensor:
         with torch.cuda.device(self._device):
@@ -111,11 +111,11 @@ class TritonKernels:
         first = placed.experts[0]
         assert isinstance(first.op, Linear)
         assert first.op.bias is None
-        groups = products.group(routing, len(placed.experts))
+        groups = matmul.group(routing, len(placed.experts))
         rows = x.reshape(-1, first.width)
         return self._linear(replace(first, parts=placed.parts), rows, groups).view(len(x), -1)
 
-    def _linear(self, linear: Placed, x: Tensor, groups: products.Groups | None = None) -> Tensor:
+    def _linear(self, linear: Placed, x: Tensor, groups: matmul.Groups | None = None) -> Tensor:
         op = linear.op
         assert isinstance(op, Linear)
         activated: dict[torch.dtype, Tensor] = {}
@@ -127,7 +127,7 @@ class TritonKernels:
             if isinstance(part, Tensor) and groups is None:
                 results.append(functional.linear(activated[dtype], part))
             else:
-                results.append(products.multiply(activated[dtype], part, groups))
+                results.append(matmul.multiply(activated[dtype], part, groups))
         out = results[0] if len(results) == 1 else torch.cat(results, dim=1)
         return out if op.bias is None else out + op.bias
 

@@ -9,8 +9,8 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import BinaryIO
 
-from llmbus.cli.batch.asking import Asking, Rows
 from llmbus.cli.batch.columns import columns_for
+from llmbus.cli.batch.row_requests import Asking, Rows
 from llmbus.client import LlmbusError, RequestError
 from llmbus.client.batch import rows as text_files
 

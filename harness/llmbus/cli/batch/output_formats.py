@@ -12,8 +12,8 @@ from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
-from llmbus.cli.batch.answering import Result
 from llmbus.cli.batch.columns import Columns, values_of
+from llmbus.cli.batch.row_results import Result
 from llmbus.client.batch.rows import Row
 from llmbus.protocol import Reply
 

@@ -10,9 +10,9 @@ than its parent, and evicting the longest idle page never orphans another.
 from collections.abc import Sequence as Many
 from itertools import count
 
-from llmbus.engine.batch import Span
 from llmbus.engine.pool import Pool
 from llmbus.engine.sequences import BlockTable, Sequence
+from llmbus.engine.step_batch import Span
 
 # The page before (at the root, the job's cache key), and this page's tokens.
 _Key = tuple[int | str | None, tuple[int, ...]]

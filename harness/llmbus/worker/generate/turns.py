@@ -11,17 +11,17 @@ from contextlib import aclosing
 from dataclasses import dataclass, field, replace
 
 from llmbus.engine.jobs import Constraint, Job
-from llmbus.engine.thread import Engine
+from llmbus.engine.model_thread import Engine
 from llmbus.protocol.replies import FinishReason, TokenLogprob
 from llmbus.text.dialects.dialect import Call
 from llmbus.text.fitting import Prompt
-from llmbus.text.reader import BadCall, Event, Phase, Reader, Reasoning, Rules, Text
+from llmbus.text.output_parser import BadCall, Event, Phase, Reader, Reasoning, Rules, Text
 from llmbus.text.reasoning import Place
 from llmbus.text.transcript import Transcript
-from llmbus.worker.choices import Chooser
-from llmbus.worker.plan import Plan, derive_seed
-from llmbus.worker.progress import Decision, Kind, Progress, Step
-from llmbus.worker.scoring import describe_scores
+from llmbus.worker.generate.choices import Chooser
+from llmbus.worker.generate.plan import Plan, derive_seed
+from llmbus.worker.generate.progress import Decision, Kind, Progress, Step
+from llmbus.worker.generate.scoring import describe_scores
 
 Steps = AsyncGenerator[Step]
 

@@ -6,8 +6,8 @@ part. Ours fork such a job from the one that it continues, and compute a single 
 
 from dataclasses import dataclass, replace
 
-from llmbus.engine.thread import Engine
-from llmbus.worker.plan import Plan
+from llmbus.engine.model_thread import Engine
+from llmbus.worker.generate.plan import Plan
 
 
 @dataclass(frozen=True)
