@@ -79,7 +79,7 @@ class _Lane(NamedTuple):
     clock: Callable[[], float] = time.thread_time  # a busy machine is no request's fault
 
 
-class Lanes:
+class CpuPools:
     def __init__(self) -> None:
         self._lanes = [
             # This much takes about as long as a trip to another thread. This clock is cheap.

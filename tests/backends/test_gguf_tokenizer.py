@@ -11,12 +11,12 @@ import llama_cpp as llama
 import pytest
 import transformers
 
-from llmbus.backends.interface import NotFused
 from llmbus.backends.llamacpp.tokenizer import GgufTokenizer
 from llmbus.model_files.gguf.file import read_gguf
 from llmbus.model_files.tokenizer.from_gguf import spec_from_gguf
 from llmbus.model_files.tokenizer.gguf_pre_tokenizers import PRE_TOKENIZERS
 from llmbus.model_files.tokenizer.spec import SpecTokenizer
+from llmbus.protocol.errors import NotFused
 from tests.backends.prepare import LLAMA_CPP, SMOL
 from tests.support.gguf_vocabulary import (
     add_sentencepiece,

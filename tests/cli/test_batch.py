@@ -6,7 +6,7 @@ from collections import Counter
 
 import pytest
 
-from llmbus.client.batch.rows import Rows
+from llmbus.client.batch.rows import TextRows
 from llmbus.client.relay import Relay
 from llmbus.protocol import LlmbusError
 from tests.support.commands import at_terminal, running
@@ -29,7 +29,7 @@ def bus(server):
 
 def read(data, name, encoding=None):
     file = io.BytesIO(data.encode() if isinstance(data, str) else data)
-    return list(Rows(file, name, ["text"], encoding=encoding))
+    return list(TextRows(file, name, ["text"], encoding=encoding))
 
 
 def replies_of(bus, run=""):

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import openpyxl
 import pytest
 
-from llmbus.cli.batch.output_file import Results
+from llmbus.cli.batch.output_file import OutputFile
 from llmbus.client.relay import Relay
 from llmbus.protocol import LlmbusError
 from tests.support.commands import llmbus_here as llmbus
@@ -46,7 +46,7 @@ def begin_in(release, rows, *command, bus):
 @contextmanager
 def stopping(after, *, forgets=True):
     """A batch fails at that row. Unless it `forgets`, it is as if killed just after its note."""
-    write = Results.write
+    write = OutputFile.write
 
     def write_until(self, *given, **options):
         if self.point.rows == after:
@@ -57,7 +57,7 @@ def stopping(after, *, forgets=True):
         raise OSError
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Results, "write", write_until)
+        patch.setattr(OutputFile, "write", write_until)
         if not forgets:
             patch.setattr(Relay, "forget", die)
             patch.setattr("llmbus.cli.batch.job._SAVE_SECONDS", 600)

@@ -13,7 +13,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from llmbus.kernels.formats import BF16, F16, F32, INTEGERS, Q4_K, Floats, Matrix, packed_bytes
-from llmbus.kernels.interface import Batch, Piece
+from llmbus.kernels.interface import ForwardBatch, Piece
 from llmbus.kernels.operations import (
     Activation,
     Attention,
@@ -27,7 +27,7 @@ from llmbus.kernels.operations import (
     Router,
 )
 from llmbus.kernels.triton import matmul
-from llmbus.kernels.triton.batch_metadata import Layout
+from llmbus.kernels.triton.batch_metadata import BatchMetadata
 from llmbus.kernels.triton_kernels import TritonKernels
 
 META = torch.device("meta")
@@ -89,7 +89,9 @@ def main(architecture):
             kernels = TritonKernels(META, floats.dtype)
             placed = kernels.prepare(op, 8)
             for lengths in batches:
-                layout = Layout.of(Batch([Piece(0, n, [0], [0]) for n in lengths]), META)
+                layout = BatchMetadata.of(
+                    ForwardBatch([Piece(0, n, [0], [0]) for n in lengths]), META
+                )
                 x, other, *_ = *(vector(sum(lengths), width) for width in widths), None
                 if isinstance(op, Attention | Convolution | Blend):  # as cuBLAS leaves them
                     x = x.to(floats.dtype)

@@ -11,7 +11,7 @@ from llmbus.backends.transformers import own_cache
 from llmbus.engine.jobs import Job
 from llmbus.execution import kv_cache_memory
 from llmbus.kernels import paged_attention
-from llmbus.kernels.interface import Batch, Piece
+from llmbus.kernels.interface import ForwardBatch, Piece
 from llmbus.kernels.paged_attention import GATHERED_COPIES, WORKING_BYTES, AttentionPlan, PagedCache
 from tests.support.adapters import adapter_named, assert_matches, save_adapter, tokens_of
 from tests.support.models import (
@@ -43,7 +43,7 @@ def test_attention_of_an_8b_model_stays_within_its_bound(
     )
     cache = PagedCache(sequences * pages, key, key)
     tables = (range(i * pages, (i + 1) * pages) for i in range(sequences))
-    plan = AttentionPlan(Batch([Piece(keys - queries, keys, table) for table in tables]))
+    plan = AttentionPlan(ForwardBatch([Piece(keys - queries, keys, table) for table in tables]))
     before = gpus.used[0]
     with sdpa_kernel(SDPBackend.MATH):  # the worst that torch may choose
         cache.attend(plan, query, 0.1, softcap=softcap)
@@ -72,7 +72,7 @@ def test_attention_in_parts_gives_the_same(monkeypatch, tmp_path, family, option
 def test_the_largest_steps_fit_beside_the_default_cache(
     stand_in, monkeypatch, tmp_path, caplog, family, flags
 ):
-    for module in paged_attention, own_cache, cache_memory:
+    for module in paged_attention, own_cache, kv_cache_memory:
         monkeypatch.setattr(module, "WORKING_BYTES", 8 * MIB)
     folder, gpus = save_tiny(tmp_path, family), stand_in(memory=48 * MIB)
     model = load(folder, device="cuda:0", max_context=2560, **flags)

@@ -5,11 +5,11 @@ import logging
 import pytest
 import torch
 
-from llmbus.backends.interface import NotFused
 from llmbus.backends.native import hardware, loading
 from llmbus.execution import devices
 from llmbus.kernels.triton import rowwise
 from llmbus.protocol import StartupError
+from llmbus.protocol.errors import NotFused
 from llmbus.settings import Settings
 from tests.support.adapters import tokens_of
 from tests.support.families import save_family

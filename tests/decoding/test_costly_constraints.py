@@ -58,15 +58,15 @@ def test_huge_regexes_hold_up_no_other_and_end_with_their_requests(start, spawne
     assert bus.ask(text="x", regex="yes|no")["text"] == "yes"
     names = [bus.submit(text="x", regex=HUGE + end, id=end) for end in "ab"]
     wait_until(lambda: len(spawned) == 3 and len(alive(spawned)) == 1, PATIENCE)
-    [compiling] = alive(spawned)
+    [trial] = alive(spawned)
     for pattern in "yes|no", "yes|never":  # one that is kept, and a new one
         assert bus.ask(text="x", regex=pattern)["text"] == "yes"
-    assert os.getsid(compiling.pid) == os.getsid(0)  # or Linux would ignore its low priority
-    assert compiling.returncode is None and not any(map(bus.stored, names))
+    assert os.getsid(trial.pid) == os.getsid(0)  # or Linux would ignore its low priority
+    assert trial.returncode is None and not any(map(bus.stored, names))
     for name in reversed(names):
         bus.submit(op="cancel", id=name)
         assert bus.result(name)["finish_reason"] == "cancelled"
-    wait_until(lambda: compiling.returncode is not None, PATIENCE)
+    wait_until(lambda: trial.returncode is not None, PATIENCE)
 
 
 def test_a_compilation_is_killed_at_its_limit_and_not_tried_again(start, spawned, monkeypatch):

@@ -14,7 +14,7 @@ from llmbus.engine.jobs import Job
 from llmbus.engine.page_table import PageTable
 from llmbus.engine.scheduler import Budget
 from llmbus.engine.sequences import BlockTable
-from llmbus.execution.resources import step_budget
+from llmbus.execution.budgets import step_budget
 from llmbus.settings import Settings
 from tests.support.simulation import PAGE, PAGED, RECURRENT, WINDOWED, Simulation, uninterrupted
 

@@ -12,7 +12,7 @@ import pytest
 
 from llmbus.client.relay import Relay
 from llmbus.gateway.batches.running import Overtaken, Run
-from llmbus.gateway.batches.store import FORMAT, Batch, Batches
+from llmbus.gateway.batches.store import FORMAT, Batches, BatchRecord
 from llmbus.protocol.requests import BACKGROUND
 from tests.support.commands import doomed_gateway, gateway
 from tests.support.scripted import counted, last_user_text, obey, scripted
@@ -290,7 +290,9 @@ def test_after_a_refused_commit_none_is_made(server):
         async with Relay(server.url, queue=Bus(server.url).queue) as client:
             batches = Batches(client.records)
             times = {"created_at": 0, "expires_at": 2**32, "kept_seconds": 1}
-            await batches.add(Batch(id="b", endpoint="", input_file_id="", metadata=None, **times))
+            await batches.add(
+                BatchRecord(id="b", endpoint="", input_file_id="", metadata=None, **times)
+            )
             stale = Run(await batches.get("b"), None, batches, None)
             assert await batches.commit(await batches.get("b"))
             for _ in range(2):
@@ -305,7 +307,7 @@ def test_a_full_disk_leaves_the_batch_for_another_try():
         yield b"{}"
 
     times = {"created_at": 0, "expires_at": 2**32, "kept_seconds": 1}
-    batch = Batch(id="b", endpoint="", input_file_id="", metadata=None, **times)
+    batch = BatchRecord(id="b", endpoint="", input_file_id="", metadata=None, **times)
     files = SimpleNamespace(get=lambda _: asyncio.sleep(0), content=content)
     with Path("/dev/full").open("wb", buffering=0) as full, pytest.raises(OSError, match="space"):
         asyncio.run(Run(batch, None, None, files)._work(full))

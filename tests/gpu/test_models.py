@@ -6,7 +6,7 @@ from functools import cache
 import pytest
 
 from llmbus.engine.jobs import Job, Sampling
-from llmbus.kernels.triton import attention, graphs, rowwise
+from llmbus.kernels.triton import attention, graphs, matmul, rowwise
 from llmbus.protocol import StartupError
 from tests.support.adapters import adapter_named, assert_matches, save_adapter, tokens_of
 from tests.support.families import TEXT_MODELS, family_reference, fresh_reference, save_family
@@ -123,8 +123,8 @@ def stale(run):
     ("owner", "name", "spoil", "cause"),
     [
         (attention, "attend", scaled, "Attention differs"),
-        (products, "multiply", scaled, "Linear differs"),
-        (products, "look_up", scaled, "a look-up differs"),
+        (matmul, "multiply", scaled, "Linear differs"),
+        (matmul, "look_up", scaled, "a look-up differs"),
         (rowwise, "route", evenly_weighted, "Router differs"),
         (rowwise, "blend", broken, "Failed to find C compiler. Please"),
         (graphs.Graphs, "run", stale, "a CUDA graph differs"),

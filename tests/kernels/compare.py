@@ -26,7 +26,7 @@ from llmbus.kernels.formats import (
     Quantized,
     pack,
 )
-from llmbus.kernels.interface import Batch, Piece, Register, Step, Update
+from llmbus.kernels.interface import ForwardBatch, Instruction, Piece, Register, Update
 from llmbus.kernels.operations import (
     Activation,
     Attention,
@@ -109,9 +109,11 @@ def perform(kernels, prepared, width, x, other=None, *, batch=None, onto=None):
     given = [torch.zeros(len(x), width) if onto is None else onto, x, other][
         : 2 + (other is not None)
     ]
-    step = Step(prepared, GIVEN + 1, GIVEN, None if other is None else GIVEN + 2, onto is not None)
+    step = Instruction(
+        prepared, GIVEN + 1, GIVEN, None if other is None else GIVEN + 2, onto is not None
+    )
     program = kernels.link([step], [each.shape[1] for each in given])
-    return kernels.run(program, batch or Batch([]), [each.clone() for each in given])
+    return kernels.run(program, batch or ForwardBatch([]), [each.clone() for each in given])
 
 
 class Both:
@@ -200,7 +202,7 @@ def steps(pages):
             if n
         ]
         ends = [end + length for end, length in zip(ends, lengths, strict=True)]
-        yield Batch(pieces)
+        yield ForwardBatch(pieces)
 
 
 ATTENTIONS = [  # heads, KV heads, their size, how much of that is rotated, and the rest
@@ -223,7 +225,7 @@ def check_attention(name, format):
             heads * (1 + op.gated) + op.kv_inputs * kv_heads,
         )
         # An earlier owner of the pages left NaN in every slot.
-        everything = Batch([Piece(0, 11 * 16, range(11), range(11))])
+        everything = ForwardBatch([Piece(0, 11 * 16, range(11), range(11))])
         both(torch.full((11 * 16, width * dim), torch.nan), batch=everything)
         for batch in steps(11):
             qkv = torch.randn(len(batch.positions), width * dim)
@@ -233,7 +235,7 @@ def check_attention(name, format):
 
 def check_cached_values(name, format):
     """A first token attends to itself alone, which shows how its value was rounded."""
-    ours, batch = c_kernels(name), Batch([Piece(0, 1, [0])])
+    ours, batch = c_kernels(name), ForwardBatch([Piece(0, 1, [0])])
     value = torch.cat([torch.randn(26), torch.tensor([0, 3e-6, -1e-5, 65504, 65519, -65519])])
     attention = ours.prepare(Attention(1, 1, 32, 1.0, format), 1)
     qkv = torch.cat([torch.zeros(64), value])[None]
@@ -251,7 +253,7 @@ def overflows():
 
 def check_overflow(name, format):
     """No row gets a result from a clipped number, and the rows before it stay sound."""
-    ours, batch = c_kernels(name), Batch([Piece(0, 3, [0])])
+    ours, batch = c_kernels(name), ForwardBatch([Piece(0, 3, [0])])
     attention = ours.prepare(Attention(1, 1, 20, 1.0, format), 1)
     for qkv in overflows():
         result = perform(ours, attention, 20, qkv, batch=batch)
@@ -279,7 +281,9 @@ def check_recurrence(name, _):
         both = Both(ours, op, width, 5)
 
         def run(piece, rows, both=both):
-            results = both(*(each[piece.start : piece.end] for each in rows), batch=Batch([piece]))
+            results = both(
+                *(each[piece.start : piece.end] for each in rows), batch=ForwardBatch([piece])
+            )
             assert_close(*results, rounded=False)
             return results[0]
 
@@ -329,7 +333,7 @@ def check_encoder_rows(name, _):
 
 def check_full_attention(name, _):
     ours, lengths = c_kernels(name), [1, 70, 16, 5]
-    batch = Batch([Piece(0, length) for length in lengths])
+    batch = ForwardBatch([Piece(0, length) for length in lengths])
     for heads, dim, turned, options in [
         (3, 32, 0, {}),
         (2, 22, 22, {"reach": 17}),
@@ -411,7 +415,8 @@ def check_program(name, format):
     for kernels, prepare in (ours, ours.prepare), (SPEC, specified):
         first = prepare(attention, 11)
         linked = [
-            Step(first if op is attention else prepare(op, 11, first), *rest) for op, *rest in plan
+            Instruction(first if op is attention else prepare(op, 11, first), *rest)
+            for op, *rest in plan
         ]
         program = kernels.link(linked, [27, 11, 4])
         updates = [Update(step, 1, 2, *map(prepare, pair)) for step, pair in low_ranks.items()]

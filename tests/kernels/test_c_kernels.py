@@ -14,7 +14,7 @@ import torch
 from llmbus.kernels import c_kernels
 from llmbus.kernels.c_kernels import CKernels, instruction_sets
 from llmbus.kernels.formats import F32, Q4_0, Q4_K, Matrix
-from llmbus.kernels.interface import Batch, Piece, Step, Update
+from llmbus.kernels.interface import ForwardBatch, Instruction, Piece, Update
 from llmbus.kernels.operations import Attention, Convolution, Experts, FullAttention, Linear
 from tests.kernels.compare import CHECKS, GIVEN, OPERATIONS, WIDE, perform, random_linear
 from tests.kernels.remote import Remote
@@ -142,14 +142,14 @@ def test_the_boundary_refuses_wrong_shapes():
         (linear, Piece(0, 1), "do not fit together"),
     ]:
         with pytest.raises(ValueError, match=problem):
-            perform(kernels, op, 4, torch.ones(1, 12), batch=Batch([piece]))
+            perform(kernels, op, 4, torch.ones(1, 12), batch=ForwardBatch([piece]))
     biased = kernels.prepare(FullAttention(1, 4, 1.0, bias=torch.ones(1, 3)))
     with pytest.raises(ValueError, match="too long"):
-        perform(kernels, biased, 4, torch.ones(3, 12), batch=Batch([Piece(0, 3)]))
+        perform(kernels, biased, 4, torch.ones(3, 12), batch=ForwardBatch([Piece(0, 3)]))
     with pytest.raises(ValueError, match="do not fit together"):  # nothing has written its input
-        kernels.link([Step(linear, WIDE, GIVEN)], [4])
-    program = kernels.link([Step(linear, GIVEN + 1, GIVEN)], [4, 8])
+        kernels.link([Instruction(linear, WIDE, GIVEN)], [4])
+    program = kernels.link([Instruction(linear, GIVEN + 1, GIVEN)], [4, 8])
     for rows, problem in (2, "update out of range"), (1, "do not fit its step"):
         given = [torch.ones(1, 4), torch.ones(1, 8)]
         with pytest.raises(ValueError, match=problem):
-            kernels.run(program, Batch([]), given, [Update(0, 0, rows, linear, linear)])
+            kernels.run(program, ForwardBatch([]), given, [Update(0, 0, rows, linear, linear)])

@@ -11,10 +11,10 @@ import transformers
 from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file, save_file
 
-from llmbus.backends import text_only
 from llmbus.backends.native import packing
 from llmbus.engine.jobs import Job
 from llmbus.model_files import digests, generation_config
+from llmbus.model_files.tokenizer import without_weights
 from llmbus.protocol import StartupError
 from tests.support.adapters import TEXT, assert_matches, fresh
 from tests.support.families import fresh_reference, save_family
@@ -70,7 +70,7 @@ def test_an_encoders_rules_are_the_files_and_the_config_may_add_tokens(tmp_path)
     cased.save_pretrained(tmp_path)
     transformers.BertConfig().save_pretrained(tmp_path)
     edit_json(tmp_path / "tokenizer_config.json", do_lower_case=True, extra_special_tokens=["<x>"])
-    tokenizer = text_only.load_tokenizer(str(tmp_path))
+    tokenizer = without_weights.load_tokenizer(str(tmp_path))
     assert tokenizer.encode("Cat cat<x>") == [8, 7, 9]
     assert (tokenizer.prefix, tokenizer.suffix, tokenizer.special_tokens["<x>"]) == ([2], [3], 9)
 
@@ -79,7 +79,7 @@ def test_an_added_word_outside_ascii_keeps_its_letters(copy):
     source = transformers.AutoTokenizer.from_pretrained(copy)
     source.add_tokens(["für"])
     source.save_pretrained(copy)
-    tokenizer = text_only.load_tokenizer(str(copy))
+    tokenizer = without_weights.load_tokenizer(str(copy))
     assert tokenizer.encode("für") == [259]
     assert tokenizer.decode(tokenizer.encode("süß für 東")) == "süß für 東"
 

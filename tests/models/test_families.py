@@ -8,11 +8,11 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from llmbus.backends.interface import NotFused
 from llmbus.backends.native.families import FAMILIES, spec_of
 from llmbus.engine.jobs import Job
 from llmbus.kernels.c_kernels import instruction_sets
 from llmbus.protocol import StartupError
+from llmbus.protocol.errors import NotFused
 from tests.support.adapters import (
     TEXT,
     adapter_named,

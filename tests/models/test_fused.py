@@ -5,7 +5,7 @@ import random
 import pytest
 
 from llmbus.engine.jobs import Job, Sampling
-from llmbus.execution.resources import free_memory, thread_count
+from llmbus.host_resources import free_memory, thread_count
 from llmbus.kernels.c_kernels import instruction_sets
 from llmbus.settings import Settings
 from tests.support import models

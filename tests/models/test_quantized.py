@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from llmbus.backends.native import packing, progress
+from llmbus.backends.native import packing
 from llmbus.engine.jobs import Job, Sampling
 from llmbus.kernels.c_kernels import instruction_sets
 from llmbus.protocol import StartupError
@@ -83,7 +83,7 @@ def test_adapters_are_added_to_the_weights_and_never_rounded_into_them(tmp_path)
 
 def test_packing_reports_its_progress_and_goes_a_few_rows_at_a_time(tiny, monkeypatch, caplog):
     whole = logprobs(quantized(tiny, 4).backend, TEXT)
-    monkeypatch.setattr(progress, "_REPORT_SECONDS", 0)
+    monkeypatch.setattr(packing, "_REPORT_SECONDS", 0)
     monkeypatch.setattr(packing, "_WEIGHTS_AT_ONCE", 1)
     with caplog.at_level(logging.INFO, "llmbus"):
         model = quantized(tiny, 4, no_weight_cache=True)

@@ -175,7 +175,9 @@ def test_each_thread_packs_whole_pieces_by_itself(tiny, start, monkeypatch):
     scores, _ = start(tiny, bits=4, threads=1, no_weight_cache=True)
     teams, pack = set(), packing.pack
     monkeypatch.setattr(packing, "pack", lambda x: teams.add(torch.get_num_threads()) or pack(x))
-    monkeypatch.setattr(packing.Progress, "advance", lambda *_: teams.add(torch.get_num_threads()))
+    monkeypatch.setattr(
+        packing.PackingProgress, "advance", lambda *_: teams.add(torch.get_num_threads())
+    )
     assert start(tiny, bits=4, threads=2, no_weight_cache=True) == (scores, True)
     assert teams == {1}
     with ThreadPoolExecutor(1) as later:  # as the model's thread is

@@ -9,7 +9,7 @@ from tokenizers import Tokenizer, decoders, models
 from llmbus.model_files.tokenizer.spec import piece_bytes
 from llmbus.text.codec import MARK, Codec
 from llmbus.text.decoding import IncrementalDecoder
-from llmbus.text.output_parser import Reader, Rules
+from llmbus.text.output_parser import OutputParser, Rules
 from tests.support.scripted import END, START, ByteTokenizer
 
 texts = st.text("ab \né🦒鱻\ufffd", max_size=40)
@@ -30,7 +30,7 @@ class Pieces(ByteTokenizer):
 @given(texts, st.sets(st.integers(0, 120)), st.lists(st.text("ab é🦒", min_size=1, max_size=4)))
 def test_the_text_before_the_first_stop_word_comes_out_however_it_is_cut(text, cuts, stop_words):
     tokenizer = Pieces(text, cuts)
-    decoder, reader = IncrementalDecoder(tokenizer, []), Reader(Rules(stop_words))
+    decoder, reader = IncrementalDecoder(tokenizer, []), OutputParser(Rules(stop_words))
     events = [e for token in range(len(tokenizer.pieces)) for e in reader.feed(decoder.push(token))]
     passed = "".join(event.text for event in events + reader.finish())
 

@@ -8,11 +8,11 @@ import pytest
 import sentencepiece
 import transformers
 
-from llmbus.backends.interface import NotFused
 from llmbus.grammars.masks import Compiler
 from llmbus.grammars.trial_process import to_grammar
 from llmbus.model_files.tokenizer.from_gguf import spec_from_gguf
 from llmbus.model_files.tokenizer.spec import SpecTokenizer
+from llmbus.protocol.errors import NotFused
 from tests.support.chats import rendered_by_both
 from tests.support.gguf_vocabulary import (
     add_sentencepiece,

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from llmbus.text.dialects import known
 from llmbus.text.dialects.dialect import Call, Dialect
 from llmbus.text.dialects.notations import Keywords, Tags
-from llmbus.text.output_parser import BadCall, Phase, Reader, Reasoning, Rules, Text
+from llmbus.text.output_parser import BadCall, OutputParser, Phase, Reasoning, Rules, Text
 from llmbus.text.reasoning import KNOWN, Place, Thinking
 
 THINK = Thinking("<think>", "</think>")
@@ -36,7 +36,7 @@ DIALECTS = [known.JSON, known.LLAMA3, known.MISTRAL, known.LFM2, known.HARMONY, 
 
 def read(pieces, rules, place=Place.BEFORE):
     """The events with their neighbours joined, and how the reader ended."""
-    reader = Reader(rules, place)
+    reader = OutputParser(rules, place)
     events = [event for piece in pieces for event in reader.feed(piece)] + reader.finish()
     joined = []
     for kind, run in itertools.groupby(events, type):
@@ -186,7 +186,7 @@ def test_a_type_counts_wherever_the_schema_gives_it(schema):
 )
 def test_a_limit_keeps_the_answer_and_no_piece_of_markup(dialect, text, kept):
     rules = Rules(thinking=THINK, dialect=dialect, schemas={"weather": {}})
-    reader = Reader(rules, Place.BEFORE)
+    reader = OutputParser(rules, Place.BEFORE)
     assert "".join(event.text for event in reader.feed(text) + reader.finish(whole=False)) == kept
 
 
@@ -249,7 +249,7 @@ def test_a_piece_costs_the_same_however_much_came_before(opening, piece, closing
 
 @pytest.mark.parametrize("whole", [True, False])
 def test_stop_words_apply_to_an_answer_that_began_like_a_call(whole):
-    reader = Reader(Rules(["STOP"], dialect=known.LLAMA3, schemas={"f": {}}), Place.BEFORE)
+    reader = OutputParser(Rules(["STOP"], dialect=known.LLAMA3, schemas={"f": {}}), Place.BEFORE)
     events = reader.feed('{"name": "Ann STOP", "age": 31}') + reader.finish(whole=whole)
     assert (events, reader.stop_word) == ([Text('{"name": "Ann ')], "STOP")
     assert reader.length == len('{"name": "Ann STOP')

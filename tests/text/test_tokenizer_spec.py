@@ -149,8 +149,8 @@ def test_a_checkpoint_with_only_tokenizer_model_loads(tmp_path):
 def test_running_a_spec_imports_neither_transformers_nor_torch():
     program = """
 import sys, msgspec
-from llmbus.backends.common import hf_tokenizer, tokenizer_spec as module, vocabulary
-from llmbus.backends.native import gguf_file, gguf_tokenizer
+from llmbus.model_files.tokenizer import from_gguf, from_transformers, loading, spec as module
+from llmbus.model_files.gguf import file
 ours = module.SpecTokenizer(msgspec.json.decode(sys.stdin.read(), type=module.TokenizerSpec))
 ours.encode(ours.render_chat([{"role": "user", "content": "Hi"}], None, prompt=True))
 ours.for_constraints()

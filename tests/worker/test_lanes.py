@@ -6,7 +6,7 @@ import threading
 import pytest
 
 from llmbus import cpu_pools
-from llmbus.cpu_pools import Lanes, checkpoint
+from llmbus.cpu_pools import CpuPools, checkpoint
 from llmbus.model_files.tokenizer import chat_template
 from llmbus.protocol import RequestError, reading
 from tests.support.actors import Says, acting, tokenizer_for
@@ -38,7 +38,7 @@ def test_work_is_ended_at_its_limit_and_names_the_cure(monkeypatch):
     monkeypatch.setattr(cpu_pools, "MOST_SECONDS", 0.01)
     work = Endless()
     with pytest.raises(RequestError, match="send fewer messages") as raised:
-        asyncio.run(Lanes().run(HUGE, work))
+        asyncio.run(CpuPools().run(HUGE, work))
     assert raised.value.code == "too_large" and work.ended.is_set()
 
 
@@ -46,7 +46,7 @@ def test_slow_work_holds_up_no_quick_work_and_ends_with_its_request(monkeypatch)
     monkeypatch.setattr(cpu_pools, "MOST_SECONDS", 3600)
 
     async def main():
-        shared, work = Lanes(), Endless()
+        shared, work = CpuPools(), Endless()
         slow = asyncio.create_task(shared.run(HUGE, work))
         assert await asyncio.to_thread(work.began.wait, PATIENCE)
         assert await shared.run(100_000, lambda: "quick") == "quick"
@@ -63,7 +63,7 @@ def test_short_work_that_turns_out_slow_leaves_the_event_loop():
             checkpoint()
         return "done"
 
-    assert asyncio.run(Lanes().run(1, work)) == "done"
+    assert asyncio.run(CpuPools().run(1, work)) == "done"
 
 
 def test_a_template_that_never_ends_fails_its_own_request(start, monkeypatch):

@@ -12,12 +12,13 @@ from types import ModuleType
 
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
-from llmbus.backends.interface import AnyModel, Model, NotFused, PoolingModel
+from llmbus.backends.interface import AnyModel, Model, PoolingModel
 from llmbus.backends.pooling.recipe import Recipe, find_recipe
 from llmbus.model_files import generation_config
-from llmbus.model_files.file_watch import FilesChanged, Watch
+from llmbus.model_files.file_watch import FilesChanged, FileWatch
 from llmbus.model_files.gguf.paths import is_gguf, is_on_disk
 from llmbus.protocol import LoadError
+from llmbus.protocol.errors import NotFused
 from llmbus.settings import ModelSettings
 
 log = logging.getLogger(__name__)
@@ -72,7 +73,7 @@ def _load_one_version(settings: ModelSettings, loads_left: int = _MOST_LOADS) ->
     def check() -> None:
         before.check(*before.stamps, *changeable_files(settings))
 
-    before, model = Watch(changeable_files(settings)), None
+    before, model = FileWatch(changeable_files(settings)), None
     try:
         try:
             model = _load_any(settings)

@@ -6,14 +6,9 @@ from typing import Any, Literal
 
 from llmbus.engine.jobs import Backend, Constraint
 from llmbus.model_files.adapters.registry import Adapters
-from llmbus.protocol import LoadError
 from llmbus.protocol.requests import ConstraintKind
 from llmbus.text.codec import Tokenizer
 from llmbus.text.passages import Frames
-
-
-class NotFused(LoadError):
-    """Why the fused decoder cannot run a model exactly, though another back end may."""
 
 
 @dataclass(frozen=True, kw_only=True)

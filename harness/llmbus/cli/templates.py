@@ -113,11 +113,11 @@ def _prompters(flags: argparse.Namespace) -> Prompters:
     if not flags.model:
         return Prompters(settings, catalog, _NoModel())
     try:
-        from llmbus.backends import text_only
         from llmbus.model_files import generation_config
+        from llmbus.model_files.tokenizer import without_weights
     except ModuleNotFoundError as error:
         raise LlmbusError(f"--model needs {error.name}: pip install '.[worker]'") from None
-    tokenizer = text_only.load_tokenizer(flags.model)
+    tokenizer = without_weights.load_tokenizer(flags.model)
     return Prompters(settings, catalog, tokenizer, generation_config.response_template(flags.model))
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from redis.exceptions import NoPermissionError
 
-from llmbus.client.multiplexing import Entries, Writer
+from llmbus.client.multiplexing import Entries, RequestWriter
 from llmbus.client.wire import cancellation, is_final
 from llmbus.redis.keys import Keys
 
@@ -30,7 +30,7 @@ class _Known:
 class Forgetter:
     """A finished reply is deleted from here. Any other request is left to the workers."""
 
-    def __init__(self, redis: Any, keys: Keys, writer: Writer) -> None:
+    def __init__(self, redis: Any, keys: Keys, writer: RequestWriter) -> None:
         self._redis = redis
         self._keys = keys
         self._writer = writer

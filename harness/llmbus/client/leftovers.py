@@ -6,7 +6,7 @@ from itertools import count
 
 from llmbus.client.links import Link
 from llmbus.protocol import LlmbusError
-from llmbus.redis.connections import retry_delay
+from llmbus.retrying import retry_delay
 
 _FAREWELL_SECONDS = 2.0  # for the last of them to reach Redis
 _MOST = 100_000  # that wait for the end of an outage; further ones are left to --reply-ttl

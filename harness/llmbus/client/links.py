@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 from llmbus.client.errors import BusError, NoWorkerError, bus_error, is_out_of_memory, promptly
 from llmbus.client.forgetting import Forgetter
-from llmbus.client.multiplexing import Entries, Reader, Writer
+from llmbus.client.multiplexing import Entries, ReplyReader, RequestWriter
 from llmbus.client.options import Outgoing
 from llmbus.client.records import Records
 from llmbus.client.status import Status, read_counts, read_oldest_waiting, read_status
@@ -80,8 +80,8 @@ class QueueLink:
         self._keys = Keys(queue)
         self._redis = connect(url, password)
         self.records = Records(url, self._keys, self._redis)
-        self._writer = Writer(self._redis, self._keys.requests)
-        self._reader = Reader(self._redis)
+        self._writer = RequestWriter(self._redis, self._keys.requests)
+        self._reader = ReplyReader(self._redis)
         self._forgetter = Forgetter(self._redis, self._keys, self._writer)
         self._look: asyncio.Task[Status] | None = None
         self._trusted_until = 0.0

@@ -14,7 +14,7 @@ _ENTRIES_PER_STREAM = 1024
 _ADDITIONS_PER_TRIP = 256
 
 
-class Writer:
+class RequestWriter:
     """Entries that come up while a round trip is under way share the next one."""
 
     def __init__(self, redis: Any, key: str) -> None:
@@ -58,7 +58,7 @@ class _Wish:
     entries: asyncio.Future[Entries]
 
 
-class Reader:
+class ReplyReader:
     """Waits on many streams with few blocking reads. No stream waits for a read to end."""
 
     def __init__(self, redis: Any) -> None:

@@ -6,7 +6,7 @@ from llmbus.engine.sequences import Sequence
 from llmbus.protocol.requests import BACKGROUND
 
 
-class Shares:
+class RowQuotas:
     """Keeps a request of many jobs from lengthening the steps that another request waits for.
 
     It has as many rows as the smallest other request that is streaming has jobs, and a few more.

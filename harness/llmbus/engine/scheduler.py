@@ -11,7 +11,7 @@ from llmbus.engine.jobs import Job
 from llmbus.engine.pacing import Pacer, StepRoom
 from llmbus.engine.page_table import PageTable
 from llmbus.engine.recurrent_states import StateTable
-from llmbus.engine.row_quotas import Shares
+from llmbus.engine.row_quotas import RowQuotas
 from llmbus.engine.sequences import Sequence
 from llmbus.engine.sliding_windows import WindowTable
 from llmbus.engine.snapshots import Snapshots
@@ -187,14 +187,14 @@ class Scheduler:
         self.running.sort(key=_rank)
         self.waiting.sort(key=_rank)
 
-    def _shares(self, active: list[Sequence]) -> Shares:
+    def _shares(self, active: list[Sequence]) -> RowQuotas:
         budget, foreground = self.budget, [s for s in active if s.job.priority > BACKGROUND]
         streams = [s for s in foreground if s.inputs - s.computed == 1 and s.job.score_from is None]
         streaming = {s.request: len(self._requests[s.request]) for s in streams}
         background = budget.tokens_beside_streams if foreground else budget.background_tokens
         if any(s.slice_began is None for s in foreground):  # it waits for its first token
             background = 0
-        return Shares(streaming, budget.tokens_beside_streams, background)
+        return RowQuotas(streaming, budget.tokens_beside_streams, background)
 
     def _room(self, beside: list[Span]) -> StepRoom:
         budget = self.budget
@@ -204,7 +204,7 @@ class Scheduler:
         least = min(max(budget.tokens_beside_streams, len(beside)), budget.tokens)
         return self._pacer.room(budget.step_seconds, beside, least=least, most=budget.tokens)
 
-    def _chunks(self, active: list[Sequence], room: StepRoom, shares: Shares) -> list[Span]:
+    def _chunks(self, active: list[Sequence], room: StepRoom, shares: RowQuotas) -> list[Span]:
         """Of prompts, by rank, until the step is full."""
         # Of prompts that go on alike, one computes the page and the rest find it cached.
         alike: dict[object, list[Sequence]] = {}

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from llmbus.execution.resources import free_memory
+from llmbus.host_resources import free_memory
 from llmbus.protocol import LoadError
 from llmbus.settings import ModelSettings, parse_size
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from llmbus.execution.resources import USUAL_CACHE_BYTES, cache_bytes, step_budget
+from llmbus.execution.budgets import USUAL_CACHE_BYTES, cache_bytes, step_budget
 from llmbus.kernels.paged_attention import GATHERED_COPIES, WORKING_BYTES
 from llmbus.settings import ModelSettings
 

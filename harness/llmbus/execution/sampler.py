@@ -13,9 +13,9 @@ from llmbus.engine.jobs import Job
 from llmbus.engine.sequences import Sequence
 from llmbus.engine.step_batch import Span
 from llmbus.execution.gpu_sampling import NO_TOKEN
-from llmbus.execution.resources import is_out_of_memory
 from llmbus.execution.sampling import LogitsProcessor, Scores, on_device_of, penalise, pick
 from llmbus.grammars.masks import Cursor, Grammar
+from llmbus.host_resources import is_out_of_memory
 from llmbus.protocol import RequestError
 
 log = logging.getLogger(__name__)

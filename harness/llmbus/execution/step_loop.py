@@ -12,10 +12,10 @@ import torch
 from llmbus.engine.jobs import Job, Output
 from llmbus.engine.scheduler import Budget, Scheduler
 from llmbus.engine.step_batch import StepBatch
-from llmbus.execution.resources import is_out_of_memory
 from llmbus.execution.runner import Runner
 from llmbus.execution.sampler import Sampled, Sampler, Task, no_token
 from llmbus.execution.sampling import LogitsProcessor, Scores, on_device_of
+from llmbus.host_resources import is_out_of_memory
 from llmbus.protocol import LoadError, RequestError
 from llmbus.settings import ModelSettings
 

@@ -47,7 +47,7 @@ def _read(body: Body) -> tuple[Json, Blocks]:
     if body.take("thread", Json):  # first, since the rest may be only a conversation's last turn
         raise unsupported("threads are not kept; send all messages, without thread", "thread")
     system = request_fields.text_of("system", body.take("system", Any))
-    conversation = request_fields.Conversation(
+    conversation = request_fields.MessageCollector(
         [{"role": "system", "content": system}] if system else []
     )
     for message in body.require("messages", list[Json]):
@@ -78,7 +78,9 @@ def _read(body: Body) -> tuple[Json, Blocks]:
     return defaults | request_fields.options(body, own), blocks
 
 
-def _add_message(conversation: request_fields.Conversation, role: object, content: object) -> None:
+def _add_message(
+    conversation: request_fields.MessageCollector, role: object, content: object
+) -> None:
     blocks: list[Any] = content if isinstance(content, list) and content else [content or ""]
     for block in blocks:
         match block:

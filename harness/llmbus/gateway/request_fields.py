@@ -116,7 +116,7 @@ def offer(tools: Iterable[Json], choice: object) -> Json:
     return {"tools": tools or None, "tool_choice": choice}
 
 
-class Conversation:
+class MessageCollector:
     """Collects the blocks or items of an API that has several for one message."""
 
     def __init__(self, earlier: Iterable[Json] = ()) -> None:

@@ -7,13 +7,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from llmbus.backends.interface import Model
-from llmbus.cpu_pools import NICENESS, Lanes, background
+from llmbus.cpu_pools import NICENESS, CpuPools, background
 from llmbus.engine.jobs import Constraint
+from llmbus.grammars.json_schemas import enforceable
 from llmbus.grammars.tool_calls import calls_grammar
 from llmbus.protocol import Incoming, RequestError
 from llmbus.protocol.requests import ConstraintKind, Function
-from llmbus.protocol.schemas import Schema, enforceable
+from llmbus.protocol.schemas import Schema
 from llmbus.text.prompter import Prompter
 from llmbus.tools.processes import Died, NotStarted, Processes
 
@@ -24,6 +24,7 @@ _CACHED = 64
 _NO_ARGUMENTS: Schema = {"properties": {}, "additionalProperties": False}
 
 Warn = Callable[[str], None]
+CompileGrammar = Callable[[ConstraintKind, str], Constraint]
 
 
 class _Lane:
@@ -43,9 +44,11 @@ class _Shared:
     waiting: int = 0
 
 
-class Constrainer:
-    def __init__(self, secret: str | None, model: Model, lanes: Lanes) -> None:
-        self._model = model
+class ConstraintCompiler:
+    def __init__(
+        self, secret: str | None, compile_grammar: CompileGrammar, lanes: CpuPools
+    ) -> None:
+        self._compile_grammar = compile_grammar
         self._lanes = lanes
         self._compiling = [_Lane(seconds, secret) for seconds in (_QUICK_SECONDS, COMPILE_SECONDS)]
         self._known: OrderedDict[tuple[ConstraintKind, bytes], _Shared] = OrderedDict()
@@ -127,7 +130,7 @@ class Constrainer:
             if "source" not in trial:
                 return RequestError(trial["code"], trial["message"])
             try:
-                loop, compile_ = asyncio.get_running_loop(), self._model.compile
+                loop, compile_ = asyncio.get_running_loop(), self._compile_grammar
                 return await loop.run_in_executor(lane.thread, compile_, kind, trial["source"])
             except RequestError as error:
                 return error

@@ -12,10 +12,10 @@ from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
 from llmbus.cpu_pools import background
+from llmbus.grammars.json_schemas import STACK_BYTES, cannot_enforce
 from llmbus.grammars.matcher import Next, Parser, without_forcing
 from llmbus.protocol import RequestError
 from llmbus.protocol.requests import ConstraintKind
-from llmbus.protocol.schemas import STACK_BYTES, cannot_enforce
 from llmbus.protocol.values import shorten
 
 MASK_SECONDS = 0.5  # of processor time, for one token; most take well under a millisecond

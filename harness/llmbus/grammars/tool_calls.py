@@ -5,16 +5,9 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from llmbus.grammars.json_schemas import JSON_STYLE
 from llmbus.protocol import RequestError
-from llmbus.protocol.schemas import (
-    ANNOTATIONS,
-    JSON_STYLE,
-    Schema,
-    branches,
-    is_free_text,
-    type_of,
-    types_of,
-)
+from llmbus.protocol.schemas import ANNOTATIONS, Schema, branches, is_free_text, type_of, types_of
 from llmbus.text.dialects.dialect import MAX_CALLS, Dialect, Schemas
 from llmbus.text.dialects.notations import Json, Keywords, Tags
 from llmbus.text.markup import any_of

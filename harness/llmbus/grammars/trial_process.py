@@ -13,9 +13,9 @@ from typing import Any
 
 from llguidance import LLMatcher, grammar_from
 
+from llmbus.grammars.json_schemas import JSON_STYLE, STACK_BYTES, cannot_enforce
 from llmbus.protocol import RequestError
 from llmbus.protocol.requests import ConstraintKind
-from llmbus.protocol.schemas import JSON_STYLE, STACK_BYTES, cannot_enforce
 from llmbus.tools.serving import serve
 
 MAX_GBNF_RULES = 500  # its converter is quadratic

@@ -13,7 +13,7 @@ from torch import Tensor
 # After torch, so that the extension binds to the OpenMP runtime that torch has loaded.
 from llmbus.kernels import _cpu
 from llmbus.kernels.formats import BLOCK, FORMATS, Q8_N, round_up
-from llmbus.kernels.interface import PAGE_TOKENS, Batch, Register, Step, Update
+from llmbus.kernels.interface import PAGE_TOKENS, ForwardBatch, Instruction, Register, Update
 from llmbus.kernels.memory import reserve
 from llmbus.kernels.operations import (
     Attention,
@@ -52,16 +52,16 @@ class Prepared:
         return sum(matrix.outputs for matrix in self.op.weight), self.op.weight[0].inputs
 
     @cached_property
-    def alone(self) -> "Program":
+    def alone(self) -> "CProgram":
         """A linear operation as a program, from the second given register to the first."""
         assert isinstance(self.op, Linear)
         outputs, inputs = self.shape
-        step = Step(self, x=Register.GIVEN + 1, out=Register.GIVEN)
+        step = Instruction(self, x=Register.GIVEN + 1, out=Register.GIVEN)
         return _link([step], [outputs, inputs * (2 if self.op.gate else 1)])
 
 
 @dataclass(frozen=True)
-class Program:
+class CProgram:
     handle: "_cpu.Handle"
     # What its steps need of a batch.
     pieces: bool
@@ -107,13 +107,13 @@ class CKernels:
         self._run(linear.alone, len(x), out, x.numpy(), 0)
         return torch.from_numpy(out)
 
-    def link(self, steps: Sequence[Step[Prepared]], widths: Sequence[int]) -> Program:
+    def link(self, steps: Sequence[Instruction[Prepared]], widths: Sequence[int]) -> CProgram:
         return _link(steps, widths)
 
     def run(
         self,
-        program: Program,
-        batch: Batch,
+        program: CProgram,
+        batch: ForwardBatch,
         given: Sequence[Tensor],
         updates: Sequence[Update[Prepared]] = (),
     ) -> Tensor:
@@ -123,7 +123,7 @@ class CKernels:
         self._run(program, len(given[0]), *fields)
         return given[0]
 
-    def _run(self, program: Program, rows: int, *fields: object) -> None:
+    def _run(self, program: CProgram, rows: int, *fields: object) -> None:
         _cpu.run(self._number, torch.get_num_threads(), program.handle, rows, *fields)
 
     def _fields(self, op: Operation) -> list[object]:
@@ -166,7 +166,7 @@ class CKernels:
         return fields
 
 
-def _link(steps: Sequence[Step[Prepared]], widths: Sequence[int]) -> Program:
+def _link(steps: Sequence[Instruction[Prepared]], widths: Sequence[int]) -> CProgram:
     fields: list[object] = [len(widths), *widths, len(steps)]
     for step in steps:
         other = -1 if step.other is None else step.other
@@ -175,10 +175,10 @@ def _link(steps: Sequence[Step[Prepared]], widths: Sequence[int]) -> Program:
     windows = {bool(op.window) for op in ops if isinstance(op, Attention)}
     slots = any(isinstance(op, Convolution | DeltaRule) for op in ops)
     pieces = any(isinstance(op, Remembering | FullAttention) for op in ops)
-    return Program(_cpu.make(_PROGRAM, *fields), pieces, False in windows, True in windows, slots)
+    return CProgram(_cpu.make(_PROGRAM, *fields), pieces, False in windows, True in windows, slots)
 
 
-def _batch_fields(program: Program, batch: Batch) -> list[object]:
+def _batch_fields(program: CProgram, batch: ForwardBatch) -> list[object]:
     fields: list[object] = []
     if program.pieces:
         fields += len(batch.pieces), batch.starts, batch.positions

@@ -29,7 +29,7 @@ class Register(IntEnum):
 
 
 @dataclass(frozen=True)
-class Step(Generic[P]):
+class Instruction(Generic[P]):
     op: P
     x: int
     out: int
@@ -59,7 +59,7 @@ class Piece(NamedTuple):
     saves: Sequence[tuple[int, int]] = ()  # a position, and a slot for the state up to there
 
 
-class Batch:
+class ForwardBatch:
     """The pieces of one step, laid end to end as rows."""
 
     def __init__(self, pieces: Sequence[Piece]) -> None:
@@ -79,9 +79,11 @@ class Batch:
         self.pages: NDArray[np.int32] = np.array(pages, np.int32)
 
     @cached_property
-    def windowed(self) -> "Batch":
+    def windowed(self) -> "ForwardBatch":
         """The same rows, on the pages of the layers that have a window."""
-        return Batch([Piece(each.start, each.end, each.window_pages) for each in self.pieces])
+        return ForwardBatch(
+            [Piece(each.start, each.end, each.window_pages) for each in self.pieces]
+        )
 
     @property
     def reads(self) -> NDArray[np.int32]:
@@ -122,10 +124,14 @@ class Kernels(Protocol[P]):
 
     def linear(self, linear: P, x: Tensor) -> Tensor: ...
 
-    def link(self, steps: Sequence[Step[P]], widths: Sequence[int]) -> Any:
+    def link(self, steps: Sequence[Instruction[P]], widths: Sequence[int]) -> Any:
         """A program, for given registers of these widths."""
 
     def run(
-        self, program: Any, batch: Batch, given: Sequence[Tensor], updates: Sequence[Update[P]] = ()
+        self,
+        program: Any,
+        batch: ForwardBatch,
+        given: Sequence[Tensor],
+        updates: Sequence[Update[P]] = (),
     ) -> Tensor:
         """What the first given register holds in the end. May overwrite any of them."""

@@ -1,6 +1,6 @@
 """What a fused model is made of. Each operation maps the rows of `x`, and some read `other` too.
 
-`in_torch.py` is their specification. The C kernels know them by their order in `Operation`.
+`torch_kernels.py` is their specification. The C kernels know them by their order in `Operation`.
 """
 
 from collections.abc import Sequence

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from llmbus.kernels.interface import PAGE_TOKENS, Batch
+from llmbus.kernels.interface import PAGE_TOKENS, ForwardBatch
 
 WORKING_BYTES = 512 << 20  # of one call, however torch computes it
 # At worst it keeps a score in fp32 three times over, and of a key or a value two fp32 copies.
@@ -48,7 +48,7 @@ class _Group:
 class AttentionPlan:
     """Where a step's rows go in the cache and what they see. Made once, used by every layer."""
 
-    def __init__(self, batch: Batch) -> None:
+    def __init__(self, batch: ForwardBatch) -> None:
         self._batch = batch
         self.positions = batch.positions
         self.slots_needed = (int(batch.pages.max()) + 1) * PAGE_TOKENS

@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from llmbus.kernels.interface import Batch, Piece
+from llmbus.kernels.interface import ForwardBatch, Piece
 from llmbus.kernels.operations import Convolution, DeltaRule
 
 _CHUNK = 64  # rows that the delta rule takes at once
 
 
-def convolve(op: Convolution, states: Tensor, batch: Batch, x: Tensor) -> Tensor:
+def convolve(op: Convolution, states: Tensor, batch: ForwardBatch, x: Tensor) -> Tensor:
     channels, taps = op.weight.shape
     inputs = x[:, :channels] * x[:, 2 * channels :] if op.gated else x[:, :channels]
     results = []
@@ -26,7 +26,9 @@ def convolve(op: Convolution, states: Tensor, batch: Batch, x: Tensor) -> Tensor
     return out * x[:, channels : 2 * channels] if op.gated else functional.silu(out)
 
 
-def delta_rule(op: DeltaRule, states: Tensor, batch: Batch, x: Tensor, other: Tensor) -> Tensor:
+def delta_rule(
+    op: DeltaRule, states: Tensor, batch: ForwardBatch, x: Tensor, other: Tensor
+) -> Tensor:
     keys_width, values_width = op.key_heads * op.key_dim, op.heads * op.value_dim
     query, key, value = x.split([keys_width, keys_width, values_width], dim=1)
     _, gates, beta, time = other.split([x.shape[1], values_width, op.heads, op.heads], dim=1)
@@ -77,6 +79,6 @@ def _unit_heads(op: DeltaRule, x: Tensor) -> Tensor:
     return unit
 
 
-def _pieces(batch: Batch) -> Iterator[tuple[Piece, slice]]:
+def _pieces(batch: ForwardBatch) -> Iterator[tuple[Piece, slice]]:
     starts = batch.starts.tolist()
     return zip(batch.pieces, map(slice, starts, starts[1:]), strict=True)

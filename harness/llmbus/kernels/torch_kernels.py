@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from llmbus.kernels import recurrence
 from llmbus.kernels.formats import GROUP, Floats, Format, Integers, Matrix
-from llmbus.kernels.interface import PAGE_TOKENS, Batch, Register, Step, Update
+from llmbus.kernels.interface import PAGE_TOKENS, ForwardBatch, Instruction, Register, Update
 from llmbus.kernels.operations import (
     Activation,
     Attention,
@@ -61,10 +61,10 @@ Perform = Callable[[Placed, Tensor, Tensor | None], Tensor]
 
 
 @dataclass
-class Rows:
+class TorchBatch:
     """A batch, with what all the layers need of it worked out once."""
 
-    batch: Batch
+    batch: ForwardBatch
 
     @cached_property
     def plan(self) -> AttentionPlan:
@@ -117,21 +117,23 @@ class TorchKernels:
     def linear(self, linear: Placed, x: Tensor) -> Tensor:
         return _linear(linear, x)
 
-    def link(self, steps: Sequence[Step[Placed]], widths: Sequence[int]) -> Sequence[Step[Placed]]:
+    def link(
+        self, steps: Sequence[Instruction[Placed]], widths: Sequence[int]
+    ) -> Sequence[Instruction[Placed]]:
         return steps
 
     def run(
         self,
-        program: Sequence[Step[Placed]],
-        batch: Batch,
+        program: Sequence[Instruction[Placed]],
+        batch: ForwardBatch,
         given: Sequence[Tensor],
         updates: Sequence[Update[Placed]] = (),
     ) -> Tensor:
-        return execute(program, given, updates, partial(perform, Rows(batch)))
+        return execute(program, given, updates, partial(perform, TorchBatch(batch)))
 
 
 def execute(
-    steps: Sequence[Step[Placed]],
+    steps: Sequence[Instruction[Placed]],
     given: Sequence[Tensor],
     updates: Sequence[Update[Placed]],
     perform: Perform,
@@ -157,7 +159,7 @@ def execute(
     return registers[Register.GIVEN]
 
 
-def perform(rows: Rows, placed: Placed, x: Tensor, other: Tensor | None) -> Tensor:
+def perform(rows: TorchBatch, placed: Placed, x: Tensor, other: Tensor | None) -> Tensor:
     match placed.op, other:
         case Linear(), _:
             return _linear(placed, x)
@@ -283,7 +285,9 @@ def _attend(
     return (out * queries[:, 1::2].sigmoid() if op.gated else out).flatten(1)
 
 
-def _attend_fully(op: FullAttention, batch: Batch, x: Tensor, rotation: Tensor | None) -> Tensor:
+def _attend_fully(
+    op: FullAttention, batch: ForwardBatch, x: Tensor, rotation: Tensor | None
+) -> Tensor:
     queries, keys, values = x.view(len(x), -1, op.head_dim).chunk(3, dim=1)
     heads = torch.stack([_rotate(queries, rotation), _rotate(keys, rotation), values])
     results = []

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from llmbus.kernels.formats import Matrix
-from llmbus.kernels.interface import Batch, Step
+from llmbus.kernels.interface import ForwardBatch, Instruction
 from llmbus.kernels.operations import (
     Attention,
     Blend,
@@ -27,13 +27,13 @@ from llmbus.kernels.operations import (
 )
 from llmbus.kernels.torch_kernels import Placed, TorchKernels, execute
 from llmbus.kernels.triton import attention, matmul, recurrent, rowwise
-from llmbus.kernels.triton.batch_metadata import Layout
+from llmbus.kernels.triton.batch_metadata import BatchMetadata
 from llmbus.kernels.triton.graphs import Graphs, Updates, can_replay
 
 
 @dataclass(frozen=True)
-class Program:
-    steps: Sequence[Step[Placed]]
+class TritonProgram:
+    steps: Sequence[Instruction[Placed]]
     graphs: Graphs
 
 
@@ -63,27 +63,35 @@ class TritonKernels:
         with torch.cuda.device(self._device):
             return self._linear(linear, x).float()
 
-    def link(self, steps: Sequence[Step[Placed]], widths: Sequence[int]) -> Program:
-        return Program(steps, Graphs(partial(self._forward, steps), widths, self._device))
+    def link(self, steps: Sequence[Instruction[Placed]], widths: Sequence[int]) -> TritonProgram:
+        return TritonProgram(steps, Graphs(partial(self._forward, steps), widths, self._device))
 
     def run(
-        self, program: Program, batch: Batch, given: Sequence[Tensor], updates: Updates = ()
+        self,
+        program: TritonProgram,
+        batch: ForwardBatch,
+        given: Sequence[Tensor],
+        updates: Updates = (),
     ) -> Tensor:
         with torch.cuda.device(self._device):
             if can_replay(batch, updates):
                 return program.graphs.run(batch, given, updates)
-            return self._forward(program.steps, Layout.of(batch, self._device), given, updates)
+            return self._forward(
+                program.steps, BatchMetadata.of(batch, self._device), given, updates
+            )
 
     def _forward(
         self,
-        steps: Sequence[Step[Placed]],
-        layout: Layout,
+        steps: Sequence[Instruction[Placed]],
+        layout: BatchMetadata,
         given: Sequence[Tensor],
         updates: Updates,
     ) -> Tensor:
         return execute(steps, given, updates, partial(self.perform, layout))
 
-    def perform(self, layout: Layout, placed: Placed, x: Tensor, other: Tensor | None) -> Tensor:
+    def perform(
+        self, layout: BatchMetadata, placed: Placed, x: Tensor, other: Tensor | None
+    ) -> Tensor:
         match placed.op, other:
             case Linear(), _:
                 return self._linear(placed, x)

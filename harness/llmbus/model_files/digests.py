@@ -6,7 +6,7 @@ import xxhash
 
 from llmbus.model_files.adapters.registry import named_sources
 from llmbus.model_files.disk_cache import DiskCache, disk_cache
-from llmbus.model_files.file_watch import Watch
+from llmbus.model_files.file_watch import FileWatch
 from llmbus.model_files.gguf.paths import find_gguf, is_gguf, is_on_disk, part_names
 from llmbus.model_files.hub import explained, local_folder
 from llmbus.settings import ModelSettings
@@ -66,7 +66,7 @@ def _files(source: str, revision: str | None) -> list[Path]:
 
 def _of_file(file: Path, disk: DiskCache | None) -> str:
     """A large file is read once, and again only when it has changed."""
-    watch, stat = Watch([file]), file.stat()
+    watch, stat = FileWatch([file]), file.stat()
     disk = disk if stat.st_size >= _KEPT_FROM else None
     name, version = f"digest {file.resolve()}", f"{stat.st_size} {stat.st_mtime} {stat.st_ctime}"
     if disk and (kept := disk.get(name, version)):

@@ -14,7 +14,7 @@ class FilesChanged(LoadError):
         self.file = file
 
 
-class Watch:
+class FileWatch:
     """Remembers the state of some files, from the moment that it is made."""
 
     def __init__(self, files: Iterable[Path]) -> None:

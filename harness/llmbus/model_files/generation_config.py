@@ -61,3 +61,17 @@ def _token_ids(stated: Any, size: int) -> frozenset[int]:
 def _read_json(model: str, name: str, revision: str | None) -> dict[str, Any]:
     with explained(model):
         return read_json(model, name, revision)
+
+
+def end_ids(generation: Mapping[str, Any], config: Mapping[str, Any], tokenizer: Any) -> set[int]:
+    """`generation` and `config` are the two JSON files. The tokenizer adds its own end token."""
+    stated = _listed(generation)
+    others = _listed(config) | _listed(config.get("text_config") or {})
+    if stated:  # a config's may then be a stale default, which stands for a piece of plain text
+        others &= tokenizer.added_tokens_decoder.keys()
+    return stated | others
+
+
+def _listed(fields: Mapping[str, Any]) -> set[int]:
+    ids = fields.get("eos_token_id")
+    return {each for each in (ids if isinstance(ids, list) else [ids]) if isinstance(each, int)}

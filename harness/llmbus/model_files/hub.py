@@ -10,7 +10,7 @@ from typing import Any
 
 from huggingface_hub import errors
 
-from llmbus.execution.resources import is_out_of_memory
+from llmbus.host_resources import is_out_of_memory
 from llmbus.model_files.hub_snapshot import snapshot
 from llmbus.protocol import LlmbusError, LoadError
 from llmbus.protocol.values import shorten

@@ -27,7 +27,7 @@ _BUSY = (429, 500, 502, 503, 504)
 
 
 @dataclass(frozen=True)
-class Snapshot:
+class HubSnapshot:
     """One commit of a repository, and its folder in the hub's cache."""
 
     repository: str
@@ -45,10 +45,10 @@ class Snapshot:
         return Path(hub.hf_hub_download(self.repository, name, **options))  # type: ignore[call-overload]
 
 
-_resolved: dict[tuple[Path, str], Snapshot] = {}
+_resolved: dict[tuple[Path, str], HubSnapshot] = {}
 
 
-def snapshot(repository: str, revision: str | None = None) -> Snapshot:
+def snapshot(repository: str, revision: str | None = None) -> HubSnapshot:
     validate_repo_id(repository)
     cache = Path(constants.HF_HUB_CACHE).expanduser()
     storage = cache / repo_folder_name(repo_id=repository, repo_type="model")
@@ -63,7 +63,7 @@ def files_in(folder: Path) -> list[str]:
     return [str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()]
 
 
-def _resolve(repository: str, storage: Path, revision: str) -> Snapshot:
+def _resolve(repository: str, storage: Path, revision: str) -> HubSnapshot:
     reference, snapshots = storage / "refs" / revision, storage / "snapshots"
     known = reference.read_text().strip() if reference.is_file() else revision
     cached = files_in(snapshots / known) if known else []
@@ -75,12 +75,12 @@ def _resolve(repository: str, storage: Path, revision: str) -> Snapshot:
             raise errors.LocalEntryNotFoundError(cause) from error
         if not isinstance(error, errors.OfflineModeIsEnabled):
             log.warning("using the cached files of %s, since the hub failed: %s", repository, cause)
-        return Snapshot(repository, snapshots / known, cached, offline=True)
+        return HubSnapshot(repository, snapshots / known, cached, offline=True)
     commit = Path(str(about.sha)).name
     if commit != known:
         _remember(reference, commit)
     names = [file.rfilename for file in about.siblings or ()]
-    return Snapshot(repository, snapshots / commit, names, offline=False)
+    return HubSnapshot(repository, snapshots / commit, names, offline=False)
 
 
 def _ask(

@@ -3,18 +3,17 @@
 from collections.abc import Callable, Collection, Iterator
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from llmbus.backends.interface import NotFused
-from llmbus.backends.native.source import Stored
-from llmbus.kernels.formats import FLOATS, FORMATS
-from llmbus.model_files.file_watch import Watch
+from llmbus.kernels.formats import FLOATS, FORMATS, Format
+from llmbus.model_files.file_watch import FileWatch
 from llmbus.model_files.hub import local_folder, read_json
 from llmbus.model_files.tensor_names import first_unknown
+from llmbus.protocol.errors import NotFused
 from llmbus.protocol.values import shorten
 from llmbus.settings import ModelSettings
 
@@ -22,14 +21,19 @@ _CONFIG_FILES = ["config.json", "generation_config.json"]
 _WEIGHT_FILES = "model.safetensors", "pytorch_model.bin"
 
 
-class SavedModel:
+class TensorInfo(NamedTuple):
+    format: Format
+    shape: tuple[int, ...]
+
+
+class CheckpointFiles:
     """Asks the hub for no file that transformers would not, so that its downloads do offline."""
 
     def __init__(self, settings: ModelSettings) -> None:
         self._settings = settings
         self.folder = self._fetch(_CONFIG_FILES)
         self.files = [self.folder / "config.json"]
-        self._watch = Watch(self.files)
+        self._watch = FileWatch(self.files)
         self.config = self.json("config.json")
         if not self.config:
             raise NotFused("it finds no config.json")
@@ -41,12 +45,12 @@ class SavedModel:
         # For one tensor at a time: a mapping is slow to make, and what it has read stays in memory.
         self._pickled = lru_cache(1)(lambda file, key: _map_pickle(file)[key])
 
-    def open(self, rename: Callable[[str], str]) -> dict[str, Stored]:
+    def open(self, rename: Callable[[str], str]) -> dict[str, TensorInfo]:
         """Fetches the weights, and lists them under the names that `read` then takes."""
         weights, found = self._weight_files(), {}
         self._watch.check()
         self.files[:0] = weights
-        self._watch = Watch(self.files)
+        self._watch = FileWatch(self.files)
         for file in weights:
             for key, stored in _list_tensors(file):
                 self._keys[name := rename(key)] = file, key
@@ -89,12 +93,12 @@ class SavedModel:
         raise NotFused("it finds no weights")
 
 
-def _list_tensors(file: Path) -> Iterator[tuple[str, Stored | None]]:
+def _list_tensors(file: Path) -> Iterator[tuple[str, TensorInfo | None]]:
     """One in a type that the kernels lack has only its name."""
     if file.suffix == ".bin":
         for key, tensor in _map_pickle(file).items():
             floats = FLOATS.get(tensor.dtype)
-            yield key, Stored(floats, tuple(tensor.shape)) if floats else None
+            yield key, TensorInfo(floats, tuple(tensor.shape)) if floats else None
         return
     try:
         tensors: Any = safe_open(file, "pt")
@@ -104,7 +108,7 @@ def _list_tensors(file: Path) -> Iterator[tuple[str, Stored | None]]:
         for key in tensors.offset_keys():
             tensor = tensors.get_slice(key)
             format = FORMATS.get(tensor.get_dtype())
-            yield key, Stored(format, tuple(tensor.get_shape())) if format else None
+            yield key, TensorInfo(format, tuple(tensor.get_shape())) if format else None
 
 
 def _map_pickle(file: Path) -> dict[str, Tensor]:

@@ -3,8 +3,6 @@
 import re
 from collections.abc import Iterable
 
-from llmbus.backends.common.wrapped import is_of_a_tower, text_name
-
 # Older versions of transformers saved these, and now derive them from the config.
 _DERIVED = re.compile(
     r"""(^|\.)(
@@ -38,3 +36,19 @@ def first_unknown(unread: Iterable[str], read: Iterable[str]) -> str | None:
 def _part(name: str) -> str | None:
     found = _OTHER_PART.match(name)
     return found["part"] if found else None
+
+
+_TEXT_MODEL = re.compile(r"^(model\.)?(language_model|text_model)\.(model\.)?")
+_TOWER = re.compile(
+    r"(model\.)?(visual|vision_\w+|audio_tower|embed_(vision|audio)|multi_modal_projector|connector)\."
+)
+
+
+def text_name(key: str) -> str:
+    """What the text model alone, saved with its head, would call it."""
+    key = _TEXT_MODEL.sub("", key)
+    return key if key.startswith(("model.", "lm_head.")) else f"model.{key}"
+
+
+def is_of_a_tower(key: str) -> bool:
+    return bool(_TOWER.match(key))

@@ -35,3 +35,7 @@ class StartupError(LlmbusError):
 
 class LoadError(StartupError):
     """A model or an adapter cannot be loaded. One that a request names fails only that request."""
+
+
+class NotFused(LoadError):
+    """Why the fused decoder cannot run a model exactly, though another back end may."""

@@ -1,12 +1,8 @@
-"""JSON Schemas: taking one apart, and adapting those that libraries write."""
+"""Takes a JSON Schema apart, for the client and for reading the arguments of tool calls."""
 
-import re
 from collections.abc import Callable
 from typing import Any
 from urllib.parse import unquote
-
-from llmbus.protocol.errors import RequestError
-from llmbus.protocol.values import shorten
 
 Schema = dict[str, Any]
 
@@ -14,24 +10,6 @@ ANNOTATIONS = frozenset(
     {"title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly"}
     | {"$defs", "definitions", "$schema", "$comment", "discriminator"}
 )
-# One space after a comma or colon and none elsewhere, so a model cannot spend its reply on them.
-JSON_STYLE: Any = {
-    "whitespace_flexible": False,
-    "whitespace_pattern": None,
-    "item_separator": ", ",
-    "key_separator": ": ",
-    "lenient": False,
-    "coerce_one_of": False,
-}
-# llguidance recurses once for each rule in a chain, and a full stack kills the process. Unused
-# stack takes no memory.
-STACK_BYTES = 256 << 20
-_FORMATS = (
-    *("date-time", "date", "time", "duration"),
-    *("email", "hostname", "ipv4", "ipv6", "uuid", "uri"),
-)
-_UUID = "^[0-9a-f]{8}-[0-9a-f]{4}-%d[0-9a-f]{3}-[89ab][0-9a-f]{3}-[0-9a-f]{12}$"
-_PATTERNS = {f"uuid{version}": _UUID % version for version in range(1, 9)}
 _BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
 _INSIDE = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
 _TYPES = {
@@ -111,49 +89,19 @@ def _follow(reference: str, root: Schema) -> Any:
     return found
 
 
-def enforceable(schema: Schema, warn: Callable[[str], None]) -> Schema:
-    """Without what a grammar cannot express and a validator does not need."""
-
-    def adapt(part: Schema) -> Schema:
-        if isinstance(name := part.get("format"), str) and name not in _FORMATS:
-            del part["format"]
-            if name in _PATTERNS and "pattern" not in part:
-                part["pattern"] = _PATTERNS[name]
-            else:
-                warn(f'the format "{shorten(name)}" is not enforced')
-        match part:
-            case {"oneOf": list(options), "discriminator": {"propertyName": str(tag)}}:
-                # With its tag, which a default makes optional, a value fits one option at most.
-                del part["oneOf"]
-                tagged = [{"allOf": [option, {"required": [tag]}]} for option in options]
-                part["anyOf"] = tagged
-        return part
-
-    return _rewritten(schema, adapt)
-
-
-def cannot_enforce(kind: str, problem: str) -> RequestError:
-    """`problem` is in llguidance's words."""
-    is_lacking = re.search("(?i)unimplemented|not supported", problem)
-    if "oneOf" in problem:  # its own advice names an option that a request does not have
-        problem = "the branches of a oneOf may overlap; use anyOf"
-    message = f"{kind} cannot be enforced: {shorten(' '.join(problem.split()), 400)}"
-    return RequestError("unsupported" if is_lacking else "bad_request", message)
-
-
 def closed(schema: Schema) -> Schema:
     """An object that lists its fields allows no others, unless it says so."""
-    return _rewritten(
+    return rewritten(
         schema,
         lambda part: {"additionalProperties": False} | part if "properties" in part else part,
     )
 
 
-def _rewritten(schema: Schema, change: Callable[[Schema], Schema]) -> Schema:
+def rewritten(schema: Schema, change: Callable[[Schema], Schema]) -> Schema:
     def inside(value: Any) -> Any:
         if isinstance(value, list):
             return list(map(inside, value))
-        return _rewritten(value, change) if isinstance(value, dict) else value
+        return rewritten(value, change) if isinstance(value, dict) else value
 
     copy = dict(schema)
     for key, value in schema.items():

@@ -14,9 +14,10 @@ from redis.asyncio.cluster import ClusterNode
 from redis.asyncio.connection import parse_url
 from redis.asyncio.retry import Retry
 from redis.asyncio.sentinel import MasterNotFoundError
-from redis.backoff import ExponentialBackoff, NoBackoff
+from redis.backoff import NoBackoff
 
 from llmbus.protocol import StartupError
+from llmbus.retrying import retry_delay
 
 log = logging.getLogger(__name__)
 
@@ -181,11 +182,6 @@ async def twice(command: Callable[[], Awaitable[T]]) -> T:
         return await command()
     except REDIS_ERRORS:
         return await command()
-
-
-def retry_delay(failures: int, longest: float = 0.5) -> float:
-    """Seconds. The first is after no earlier failure."""
-    return float(ExponentialBackoff(longest, base=0.02).compute(min(failures, 16)))
 
 
 async def next_message(subscription: Any, quiet_seconds: float, spells: int) -> Any:

@@ -51,7 +51,7 @@ class Rules:
     pause_at: Collection[Phase] = ()  # the answer or the calls, if a constraint is to write them
 
 
-class Reader:
+class OutputParser:
     def __init__(
         self,
         rules: Rules,

@@ -121,7 +121,7 @@ class Entry(NamedTuple):
     json: bytes | None  # only its two ends, if it is too large
 
 
-class Record(Struct):
+class EntryRecord(Struct):
     """What the queue knows about a request that it hands out."""
 
     holder: str
@@ -138,7 +138,7 @@ class Record(Struct):
 
 
 class Taken(NamedTuple):
-    record: Record
+    record: EntryRecord
     entry: Entry
     journal: bytes
     chunks: list[bytes]
@@ -176,7 +176,7 @@ class NotAdmittedError(Exception):
         self.backlog_of = backlog_of
 
 
-_RECORD = msgspec.json.Decoder(Record)
+_RECORD = msgspec.json.Decoder(EntryRecord)
 
 
 class Exchange:

@@ -19,7 +19,7 @@ _LARGE_BYTES = 512 << 10  # such a message is sent alone, so that a failure tell
 
 
 @dataclass(slots=True)
-class Message:
+class Publication:
     channel: str
     data: bytes | None = None  # until then, it holds a place in its channel's order of arrival
     otherwise: Otherwise | None = None
@@ -30,22 +30,22 @@ class Outbox:
         self._redis = redis
         self._most_bytes = most_bytes
         self._bytes = 0
-        self._ready: deque[Message] = deque()
-        self._lines: dict[str, deque[Message]] = {}
+        self._ready: deque[Publication] = deque()
+        self._lines: dict[str, deque[Publication]] = {}
         self._wake = asyncio.Event()
         self._sent = asyncio.Event()
 
-    def publish(self, message: Message) -> None:
+    def publish(self, message: Publication) -> None:
         self._bytes += _size(message)
         self._ready.append(message)
         self._wake.set()
 
-    def reserve(self, channel: str) -> Message:
-        place = Message(channel)
+    def reserve(self, channel: str) -> Publication:
+        place = Publication(channel)
         self._lines.setdefault(channel, deque()).append(place)
         return place
 
-    def fill(self, place: Message, data: bytes, otherwise: Otherwise) -> None:
+    def fill(self, place: Publication, data: bytes, otherwise: Otherwise) -> None:
         """Publishes `data` once every earlier place is filled."""
         place.data, place.otherwise = data, otherwise
         self._bytes += _size(place)
@@ -87,7 +87,7 @@ class Outbox:
                     self._bytes -= _size(self._ready.popleft())
                 self._sent.set()
 
-    def _first_batch(self) -> list[Message]:
+    def _first_batch(self) -> list[Publication]:
         small = takewhile(lambda message: _size(message) < _LARGE_BYTES, self._ready)
         return first_batch(small, _size) or [self._ready[0]]
 
@@ -97,11 +97,11 @@ class Outbox:
         error = refused_for_size(len(refused.data or b""))
         log.error("a reply was not published: %s", error)
         if refused.otherwise:
-            self._ready.appendleft(Message(refused.channel, refused.otherwise(error)))
+            self._ready.appendleft(Publication(refused.channel, refused.otherwise(error)))
             self._bytes += _size(self._ready[0])
         self._sent.set()
 
-    async def _publish(self, batch: list[Message]) -> None:
+    async def _publish(self, batch: list[Publication]) -> None:
         pipeline = self._redis.pipeline(transaction=False)
         for message in batch:
             pipeline.publish(message.channel, message.data)
@@ -117,5 +117,5 @@ class Outbox:
         await self._sent.wait()
 
 
-def _size(message: Message) -> int:
+def _size(message: Publication) -> int:
     return len(message.data or b"") + _OVERHEAD

@@ -13,7 +13,7 @@ from llmbus.protocol import Chunk, Incoming, RequestError, read_request
 from llmbus.redis.keys import PREFIX
 from llmbus.settings import RedisSettings
 from llmbus.transport.delivery import Delivery, Otherwise, Room, Serve, is_quick, overloaded
-from llmbus.transport.outbox import Message, Outbox
+from llmbus.transport.outbox import Outbox, Publication
 from llmbus.transport.queue import QueueTransport
 from llmbus.transport.subscriber import Subscriber
 
@@ -29,13 +29,13 @@ class _ChannelDelivery(Delivery):
         self.timer: asyncio.TimerHandle | None = None
 
     def send(self, chunk: Chunk) -> None:
-        self._outbox.publish(Message(self._channel, msgspec.json.encode(chunk)))
+        self._outbox.publish(Publication(self._channel, msgspec.json.encode(chunk)))
 
     def _send_final(self, data: bytes, otherwise: Otherwise) -> None:
         if self._place:
             self._outbox.fill(self._place, data, otherwise)
         else:
-            self._outbox.publish(Message(self._channel, data, otherwise))
+            self._outbox.publish(Publication(self._channel, data, otherwise))
 
 
 class PubSubTransport:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from llmbus.backends.interface import PoolingModel
-from llmbus.cpu_pools import Lanes, checkpoint
+from llmbus.cpu_pools import CpuPools, checkpoint
 from llmbus.engine.jobs import Job, Pooling
 from llmbus.engine.model_thread import Engine
 from llmbus.protocol import Reply, Request, RequestError
@@ -56,7 +56,7 @@ class Retrieval:
         self._model = model
         self._engine = engine
         self._codec = Codec(model.tokenizer, markup="")
-        self._lanes = Lanes()
+        self._lanes = CpuPools()
         self.tasks: dict[str, Perform] = {"embed": self._embed}
         if model.labels:
             ranks = {"rerank": self._rerank} if len(model.labels) == 1 else {}

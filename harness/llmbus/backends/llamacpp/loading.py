@@ -8,20 +8,20 @@ import llama_cpp as llama
 import torch
 
 from llmbus.backends.interface import Model
-from llmbus.backends.llamacpp.native import Context, GgufLora, Weights
+from llmbus.backends.llamacpp.native import Context, GgufLora, LlamaModel
 from llmbus.backends.llamacpp.runner import LlamaRunner
 from llmbus.backends.llamacpp.tokenizer import GgufTokenizer
 from llmbus.engine.step_batch import CacheSpec
-from llmbus.execution.resources import (
+from llmbus.execution.budgets import (
     cache_bytes,
     fitting_context,
     step_budget,
-    thread_count,
     wanted_context,
     whole_pages,
 )
 from llmbus.execution.step_loop import SteppedBackend, import_processors
 from llmbus.grammars.masks import Compiler
+from llmbus.host_resources import thread_count
 from llmbus.kernels.interface import PAGE_TOKENS
 from llmbus.model_files import generation_config
 from llmbus.model_files.adapters.registry import BASE, Adapters, named_sources
@@ -43,7 +43,7 @@ def load(settings: ModelSettings) -> Model:
     gpu_layers, only_gpu = _placement(settings)
     with explained(settings.model):
         path = find_gguf(settings.model, settings.revision)
-        weights = Weights(path, gpu_layers, only_gpu)
+        weights = LlamaModel(path, gpu_layers, only_gpu)
         tokenizer = GgufTokenizer(weights)
         suppressed_ids = generation_config.suppressed_in_gguf(path, tokenizer.size)
     loras: dict[str | None, GgufLora | None] = {None: None, BASE: None}
@@ -102,7 +102,7 @@ def _placement(settings: ModelSettings) -> tuple[int, int | None]:
     return 0, None
 
 
-def _sizes(settings: ModelSettings, weights: Weights, slots: int) -> tuple[int, int]:
+def _sizes(settings: ModelSettings, weights: LlamaModel, slots: int) -> tuple[int, int]:
     """The context and the pages. llama.cpp takes all of their memory at once, so be modest."""
     context = wanted_context(settings, weights.trained_context)
     page_bytes = PAGE_TOKENS * weights.token_bytes

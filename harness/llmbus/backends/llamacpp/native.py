@@ -47,7 +47,7 @@ class GgufLora:
     handle: Any
 
 
-class Weights:
+class LlamaModel:
     def __init__(self, path: Path, gpu_layers: int, only_gpu: int | None) -> None:
         """`gpu_layers` is -1 for all."""
         _check_magic(path)
@@ -125,7 +125,7 @@ class Context:
     """One pool of cells for all sequences, so that copying a prefix only marks its cells."""
 
     def __init__(
-        self, weights: Weights, *, cells: int, sequences: int, batch_tokens: int, threads: int
+        self, weights: LlamaModel, *, cells: int, sequences: int, batch_tokens: int, threads: int
     ) -> None:
         params = llama.llama_context_default_params()
         params.n_ctx, params.n_seq_max, params.kv_unified = cells, sequences, True

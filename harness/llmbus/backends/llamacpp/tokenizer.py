@@ -9,14 +9,14 @@ import llama_cpp as llama
 from llguidance import LLTokenizer
 from llguidance.llamacpp import lltokenizer_from_vocab
 
-from llmbus.backends.llamacpp.native import Weights
+from llmbus.backends.llamacpp.native import LlamaModel
 from llmbus.model_files.tokenizer.chat_template import ChatTemplates
 
 _SPECIAL = llama.LLAMA_TOKEN_ATTR_CONTROL | llama.LLAMA_TOKEN_ATTR_UNKNOWN
 
 
 class GgufTokenizer:
-    def __init__(self, weights: Weights) -> None:
+    def __init__(self, weights: LlamaModel) -> None:
         self._vocab = vocab = weights.vocab
         self._piece = cache(self._read_piece)
         self.size: int = llama.llama_vocab_n_tokens(vocab)

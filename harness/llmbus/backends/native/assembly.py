@@ -13,10 +13,10 @@ from llmbus.backends.native.kv_cache_size import size_cache
 from llmbus.backends.native.lora import Lora
 from llmbus.backends.native.packing import Packer
 from llmbus.backends.native.precision import choose_precision
-from llmbus.backends.native.program import Program
+from llmbus.backends.native.program import DecoderProgram
 from llmbus.backends.native.runner import FusedRunner
-from llmbus.backends.native.source import Source, Vectors
-from llmbus.execution.resources import wanted_context
+from llmbus.backends.native.source import DecoderSource, Vectors
+from llmbus.execution.budgets import wanted_context
 from llmbus.kernels.formats import Floats
 from llmbus.kernels.interface import Kernels
 from llmbus.kernels.torch_kernels import TorchKernels
@@ -25,7 +25,9 @@ from llmbus.settings import ModelSettings
 
 
 class Assembly:
-    def __init__(self, settings: ModelSettings, source: Source, device: torch.device) -> None:
+    def __init__(
+        self, settings: ModelSettings, source: DecoderSource, device: torch.device
+    ) -> None:
         """Raises NotFused for a model that another back end should try."""
         self._settings = settings
         self._source = source
@@ -49,7 +51,9 @@ class Assembly:
             matrices = packed_cache.in_memory(self._source, self.packer, merged, disk)
         else:
             matrices = packed_cache.one_by_one(self.packer, merged)
-        program = Program(self._source.spec, self._vectors, self.precision.cache, self.context)
+        program = DecoderProgram(
+            self._source.spec, self._vectors, self.precision.cache, self.context
+        )
         kernels = self._in_c or TorchKernels(self.device)
         decoder = FusedDecoder(program, matrices, kernels, self.device)
         if self.wants_triton:

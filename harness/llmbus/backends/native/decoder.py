@@ -10,13 +10,13 @@ from torch import Tensor
 from llmbus.backends.native.kv_cache_size import Needs
 from llmbus.backends.native.lora import Lora, LowRank, net_update
 from llmbus.backends.native.packed_cache import Matrices
-from llmbus.backends.native.program import Cached, Product, Program
+from llmbus.backends.native.program import Cached, DecoderProgram, Product
 from llmbus.backends.native.rope import Rotation
 from llmbus.backends.native.spec import LinearSpec
 from llmbus.engine.step_batch import CacheSpec
 from llmbus.execution.kv_cache_memory import Demand
 from llmbus.kernels.formats import Matrix
-from llmbus.kernels.interface import Batch, Kernels, Step
+from llmbus.kernels.interface import ForwardBatch, Instruction, Kernels
 from llmbus.kernels.operations import Attention, Experts, Linear
 
 
@@ -28,7 +28,11 @@ class PreparedLora:
 
 class FusedDecoder:
     def __init__(
-        self, program: Program, matrices: Matrices, kernels: Kernels[Any], device: torch.device
+        self,
+        program: DecoderProgram,
+        matrices: Matrices,
+        kernels: Kernels[Any],
+        device: torch.device,
     ) -> None:
         self.kernels = kernels
         self.device = device
@@ -43,7 +47,7 @@ class FusedDecoder:
         self.tables: list[Any] = [self._embedding, *filter(None, [self._per_layer])]
         self.vocabulary = spec.vocabulary
         # Those with a cache are prepared once its size is known.
-        self._steps: list[Step[Any]] = [
+        self._steps: list[Instruction[Any]] = [
             step if isinstance(step.op, Cached) else replace(step, op=self._prepare(step.op))
             for step in program.steps
         ]
@@ -52,7 +56,7 @@ class FusedDecoder:
         self.widths = [spec.embedding.inputs, *per_layer, *(each.width for each in self._rotations)]
         self.needs = self._needs()
 
-    def with_caches(self, cache: CacheSpec) -> list[Step[Any]]:
+    def with_caches(self, cache: CacheSpec) -> list[Instruction[Any]]:
         """Its steps, each time with new memory."""
         writers: dict[int, Any] = {}  # by layer
 
@@ -80,7 +84,9 @@ class FusedDecoder:
         gathered = a_token * self.dtype.itemsize * context if self.kernels.name == "torch" else 0
         return Demand({self.device: 1}, widest + sum(self.widths), self.vocabulary, gathered)
 
-    def inputs(self, tokens: Sequence[int], batch: Batch, long: Sequence[bool]) -> list[Tensor]:
+    def inputs(
+        self, tokens: Sequence[int], batch: ForwardBatch, long: Sequence[bool]
+    ) -> list[Tensor]:
         """The given registers. `long` is that of each piece."""
         given = [
             _times(self.kernels.weight_rows(self._embedding, tokens), self._spec.embedding_scale)

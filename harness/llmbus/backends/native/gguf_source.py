@@ -8,21 +8,22 @@ import numpy as np
 from msgspec.structs import replace
 from torch import Tensor
 
-from llmbus.backends.interface import NotFused
 from llmbus.backends.native.families import spec_of_gguf
-from llmbus.backends.native.source import Stored, place_tensors
+from llmbus.backends.native.source import place_tensors
 from llmbus.kernels.formats import FORMATS, Quantized
 from llmbus.model_files import generation_config
-from llmbus.model_files.adapters.peft_files import SavedAdapter
-from llmbus.model_files.file_watch import Watch
+from llmbus.model_files.adapters.peft_files import PeftAdapter
+from llmbus.model_files.file_watch import FileWatch
 from llmbus.model_files.gguf.file import read_gguf
 from llmbus.model_files.gguf.metadata import Header
 from llmbus.model_files.gguf.paths import part_names
 from llmbus.model_files.gguf.tensors import read_rows
+from llmbus.model_files.safetensors import TensorInfo
 from llmbus.model_files.tokenizer.from_gguf import spec_from_gguf
 from llmbus.model_files.tokenizer.from_transformers import spec_from_hf
 from llmbus.model_files.tokenizer.loading import read_tokenizer
 from llmbus.model_files.tokenizer.spec import TokenizerSpec
+from llmbus.protocol.errors import NotFused
 from llmbus.protocol.values import shorten
 
 _IN_A_LAYER = re.compile(r"model\.layers\.(\d+)\.(.*)")
@@ -31,7 +32,7 @@ _EXPERT = re.compile(r"(?<=experts)\.\d+")
 
 class GgufSource:
     def __init__(self, path: Path) -> None:
-        self._watch = Watch(map(path.with_name, {path.name, *part_names(path.name)}))
+        self._watch = FileWatch(map(path.with_name, {path.name, *part_names(path.name)}))
         self._file = file = read_gguf(path)
         self.files = file.paths
         for name, tensor in file.tensors.items():
@@ -41,7 +42,7 @@ class GgufSource:
         self.spec, self._kind = spec_of_gguf(header)
         self.family = header.architecture
 
-        stored = {name: Stored(FORMATS[t.type], t.shape) for name, t in header.tensors.items()}
+        stored = {name: TensorInfo(FORMATS[t.type], t.shape) for name, t in header.tensors.items()}
         self._places = place_tensors(self.spec, stored, self._keys_of)
         header.refuse_the_rest(used={key for key, _ in self._places.values()})
         self.formats = {name: stored[key].format for name, (key, _) in self._places.items()}
@@ -67,7 +68,7 @@ class GgufSource:
         # A file has worked into these what a checkpoint leaves to the model.
         return (-values).log() if name.endswith(".A_log") else values - self._offsets[name]
 
-    def tokenizer(self, adapter: SavedAdapter | None) -> TokenizerSpec:
+    def tokenizer(self, adapter: PeftAdapter | None) -> TokenizerSpec:
         """The ids are always the file's. An adapter decides how a chat is written and ended."""
         self._watch.check()
         spec = spec_from_gguf(self._file.metadata)
@@ -84,7 +85,7 @@ class GgufSource:
     def tokenizer_files(self) -> Sequence[Path]:
         return self.files
 
-    def auto_tokenizer(self, adapter: SavedAdapter | None) -> None:
+    def auto_tokenizer(self, adapter: PeftAdapter | None) -> None:
         """AutoTokenizer has no say in a GGUF file's ids."""
 
     def suppressed_ids(self, size: int) -> frozenset[int]:

@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from llmbus.backends.interface import NotFused
 from llmbus.backends.native.decoder import FusedDecoder
 from llmbus.execution.devices import choose_device, has_bf16, weight_limits, why_unusable
-from llmbus.execution.resources import free_memory
+from llmbus.host_resources import free_memory
 from llmbus.kernels.interface import Kernels
 from llmbus.model_files.hub import LESS_MEMORY
 from llmbus.protocol import LoadError
+from llmbus.protocol.errors import NotFused
 from llmbus.protocol.values import shorten
 from llmbus.settings import KernelName, ModelSettings
 

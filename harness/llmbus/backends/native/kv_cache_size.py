@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from llmbus.engine.recurrent_states import DRAFT_SLOTS, FEWEST_SLOTS, SLOTS_A_SEQUENCE
 from llmbus.engine.sliding_windows import most_held
 from llmbus.engine.step_batch import CacheSpec
+from llmbus.execution.budgets import whole_pages
 from llmbus.execution.kv_cache_memory import MOST_PAGES, Demand, cache_memory
-from llmbus.execution.resources import whole_pages
 from llmbus.kernels.interface import PAGE_TOKENS
 from llmbus.settings import ModelSettings
 

@@ -7,22 +7,19 @@ from pathlib import Path
 
 import torch
 
-from llmbus.backends.interface import Model, NotFused
+from llmbus.backends.interface import Model
 from llmbus.backends.native import hardware, packed_cache
 from llmbus.backends.native.assembly import Assembly, facts_of
 from llmbus.backends.native.gguf_source import GgufSource
 from llmbus.backends.native.lora import to_lora, why_not_plain
-from llmbus.backends.native.safetensors_source import Checkpoint
-from llmbus.backends.native.source import Source
+from llmbus.backends.native.safetensors_source import SafetensorsSource
+from llmbus.backends.native.source import DecoderSource
 from llmbus.engine.jobs import Adapter
-from llmbus.execution.resources import (
-    fitting_context,
-    step_budget,
-    thread_count,
-)
+from llmbus.execution.budgets import fitting_context, step_budget
 from llmbus.execution.step_loop import SteppedBackend, import_processors
 from llmbus.grammars.masks import Compiler
-from llmbus.model_files.adapters.peft_files import SavedAdapter, read_adapter
+from llmbus.host_resources import thread_count
+from llmbus.model_files.adapters.peft_files import PeftAdapter, read_adapter
 from llmbus.model_files.adapters.registry import BASE, Adapters, named_sources
 from llmbus.model_files.disk_cache import DiskCache, disk_cache
 from llmbus.model_files.gguf.paths import find_gguf, is_gguf
@@ -30,6 +27,7 @@ from llmbus.model_files.hub import explained, local_folder
 from llmbus.model_files.tokenizer.loading import check_tokens, has_tokenizer
 from llmbus.model_files.tokenizer.spec import SpecTokenizer
 from llmbus.protocol import LoadError
+from llmbus.protocol.errors import NotFused
 from llmbus.settings import ModelSettings
 
 log = logging.getLogger(__name__)
@@ -45,10 +43,10 @@ def load(settings: ModelSettings) -> Model:
     device = hardware.device_for(settings, gguf=gguf)
     disk = disk_cache(settings)
     with explained(settings.model):
-        source: Source = (
+        source: DecoderSource = (
             GgufSource(find_gguf(settings.model, settings.revision))
             if gguf
-            else Checkpoint(settings)
+            else SafetensorsSource(settings)
         )
         spec, assembly = source.spec, Assembly(settings, source, device)
         saved = _read_adapters(settings)
@@ -95,7 +93,7 @@ def load(settings: ModelSettings) -> Model:
     )
 
 
-def _read_adapters(settings: ModelSettings) -> dict[str | None, SavedAdapter]:
+def _read_adapters(settings: ModelSettings) -> dict[str | None, PeftAdapter]:
     saved = {}
     for name, source in named_sources(settings).items():
         if is_gguf(settings.model) and (is_gguf(source) or not _saved_by_peft(source)):
@@ -113,8 +111,8 @@ def _saved_by_peft(source: str) -> bool:
 
 def _load_tokenizer(
     settings: ModelSettings,
-    source: Source,
-    saved: Mapping[str | None, SavedAdapter],
+    source: DecoderSource,
+    saved: Mapping[str | None, PeftAdapter],
     disk: DiskCache | None,
 ) -> SpecTokenizer:
     default = saved.get(None)

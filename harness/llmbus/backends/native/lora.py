@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from llmbus.backends.common.wrapped import is_of_a_tower, text_name
 from llmbus.backends.native.spec import DeltaRuleSpec, ExpertsSpec, LinearSpec, ModelSpec
-from llmbus.model_files.adapters.peft_files import SavedAdapter, unusual_option
+from llmbus.model_files.adapters.peft_files import PeftAdapter, unusual_option
+from llmbus.model_files.tensor_names import is_of_a_tower, text_name
 
 _PEFT = "base_model.model."
 # A half of the update to one of a text model's projections. Unwrapped, `root` is "model.".
@@ -38,7 +38,7 @@ class Lora:
     modules: Mapping[str, LowRank]
 
 
-def why_not_plain(adapter: SavedAdapter) -> str | None:
+def why_not_plain(adapter: PeftAdapter) -> str | None:
     """None for a LoRA that the fused decoder reproduces exactly."""
     odd = (
         key for key, weight in _for_text(adapter) if weight.ndim != 2 or not _HALF.fullmatch(key)
@@ -47,7 +47,7 @@ def why_not_plain(adapter: SavedAdapter) -> str | None:
     return unusual_option(adapter, but="target_parameters") or (key and f"it holds {_PEFT}{key}")
 
 
-def to_lora(adapter: SavedAdapter, spec: ModelSpec) -> Lora:
+def to_lora(adapter: PeftAdapter, spec: ModelSpec) -> Lora:
     """As strict as PEFT can be: the weights must be exactly those that the config calls for."""
     halves = [half for key, _ in _for_text(adapter) if (half := _HALF.fullmatch(key))]
     root = halves[0]["root"] if halves else "model."
@@ -101,7 +101,7 @@ def _stacked(lora: Lora | None, linear: LinearSpec) -> LowRank:
     return LowRank(reduce, torch.block_diag(*(pair.expand for pair in pairs)))
 
 
-def _for_text(adapter: SavedAdapter) -> Iterator[tuple[str, Tensor]]:
+def _for_text(adapter: PeftAdapter) -> Iterator[tuple[str, Tensor]]:
     """Text never passes through a tower."""
     weights = ((key.removeprefix(_PEFT), weight) for key, weight in adapter.weights.items())
     return ((key, weight) for key, weight in weights if not is_of_a_tower(key))
@@ -113,19 +113,19 @@ def _unread(spec: ModelSpec) -> set[str]:
     return {query.replace("q_proj", other) for query in queries for other in ("k_proj", "v_proj")}
 
 
-def _is_target(adapter: SavedAdapter, name: str) -> bool:
+def _is_target(adapter: PeftAdapter, name: str) -> bool:
     from peft.tuners.tuners_utils import check_target_module_exists
 
     in_memory = name.replace("language_model.model.", "model.language_model.")  # where it differs
     return any(check_target_module_exists(adapter.config, each) for each in (name, in_memory))
 
 
-def _is_parameter(adapter: SavedAdapter, name: str) -> bool:
+def _is_parameter(adapter: PeftAdapter, name: str) -> bool:
     return any(f".{name}".endswith(f".{each}") for each in adapter.config.target_parameters or ())
 
 
 def _pair(
-    adapter: SavedAdapter, module: str, target: str, shape: tuple[int, int] | None, stacked: int = 1
+    adapter: PeftAdapter, module: str, target: str, shape: tuple[int, int] | None, stacked: int = 1
 ) -> LowRank:
     """`target` is the name that the config's patterns match."""
     from peft.utils.other import get_pattern_key
@@ -142,7 +142,7 @@ def _pair(
     return LowRank(a.float(), b.float() * alpha / (math.sqrt(rank) if config.use_rslora else rank))
 
 
-def _of_experts(adapter: SavedAdapter, module: str, spec: ModelSpec) -> dict[str, LowRank]:
+def _of_experts(adapter: PeftAdapter, module: str, spec: ModelSpec) -> dict[str, LowRank]:
     """PEFT wraps a layer's stack of `gate_up_proj` first, and then that of `down_proj`."""
     stack = module.removesuffix(".base_layer")
     is_down = module == stack and _is_parameter(adapter, f"{stack}.down_proj")

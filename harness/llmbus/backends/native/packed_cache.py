@@ -16,13 +16,13 @@ from torch import Tensor
 
 from llmbus.backends.native.lora import Lora
 from llmbus.backends.native.packing import MatrixRecipe, Packer
-from llmbus.backends.native.source import Source, Weights
+from llmbus.backends.native.source import DecoderSource, TensorSource
 from llmbus.backends.native.spec import LinearSpec
 from llmbus.kernels.formats import Matrix
 from llmbus.kernels.memory import reserve
-from llmbus.model_files.adapters.peft_files import SavedAdapter
+from llmbus.model_files.adapters.peft_files import PeftAdapter
 from llmbus.model_files.disk_cache import DiskCache
-from llmbus.model_files.file_watch import Watch
+from llmbus.model_files.file_watch import FileWatch
 from llmbus.model_files.tokenizer.loading import tokenizer_files
 from llmbus.model_files.tokenizer.spec import TokenizerSpec
 
@@ -30,7 +30,7 @@ Matrices = Callable[[LinearSpec], list[Matrix]]
 
 
 def load_tokenizer(
-    source: Source, adapter: SavedAdapter | None, disk: DiskCache | None
+    source: DecoderSource, adapter: PeftAdapter | None, disk: DiskCache | None
 ) -> TokenizerSpec:
     """Making it takes seconds, most of them to import transformers."""
     if disk is None:
@@ -43,7 +43,7 @@ def load_tokenizer(
     def version() -> str:
         return _version(files()) + importlib.metadata.version("transformers")
 
-    watch = Watch(files())
+    watch = FileWatch(files())
     if kept := disk.get(name, version()):
         return msgspec.msgpack.decode(kept, type=TokenizerSpec)
     made = source.tokenizer(adapter)
@@ -54,7 +54,7 @@ def load_tokenizer(
 
 
 def in_memory(
-    source: Weights, packer: Packer, merged: Lora | None, disk: DiskCache | None
+    source: TensorSource, packer: Packer, merged: Lora | None, disk: DiskCache | None
 ) -> Matrices:
     """All of them in one stretch of memory, for kernels that read them where they lie."""
     pieces = partial(packer.pieces, packer.recipes, merged)
@@ -103,7 +103,7 @@ def _version(files: Iterable[Path]) -> str:
     """Changes with any of the files, and with the code that reads and packs them."""
     package = Path(__file__).parents[2]
     code = xxhash.xxh3_64()
-    for folder in "kernels", "backends/native", "backends/common":
+    for folder in "kernels", "backends/native", "model_files", "execution":
         for module in sorted((package / folder).rglob("*.py")):
             code.update(module.read_bytes())
     stats = [(file.name, file.stat()) for file in files]

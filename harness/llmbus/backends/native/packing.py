@@ -1,5 +1,8 @@
 """Turns a source's tensors into the matrices that the kernels read, a few rows at a time."""
 
+import logging
+import sys
+import time
 from collections import Counter, deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -7,12 +10,13 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
 
+import rich.progress
 import torch
+from rich.console import Console
 from torch import Tensor
 
 from llmbus.backends.native.lora import Lora
-from llmbus.backends.native.progress import Progress
-from llmbus.backends.native.source import Vectors, Weights
+from llmbus.backends.native.source import TensorSource, Vectors
 from llmbus.backends.native.spec import LinearSpec
 from llmbus.kernels.formats import GROUP, Floats, Format, Quantized, pack, packed_bytes
 from llmbus.kernels.quantizing import quantize
@@ -39,7 +43,10 @@ class MatrixRecipe:
 
 class Packer:
     def __init__(
-        self, source: Weights, vectors: Vectors, format_of: Callable[[LinearSpec, Format], Format]
+        self,
+        source: TensorSource,
+        vectors: Vectors,
+        format_of: Callable[[LinearSpec, Format], Format],
     ) -> None:
         """`format_of` gives the format to run in, for a module that is stored in another."""
         self._source = source
@@ -50,7 +57,7 @@ class Packer:
                 format = format_of(linear, source.formats[f"{module[0]}.weight"])
                 self._add(MatrixRecipe(linear, (module,), format))
         self.size = sum(recipe.size for recipe in self.recipes)
-        self._progress = Progress(self.size)
+        self._progress = PackingProgress(self.size)
 
     @property
     def main_format(self) -> Format:
@@ -137,3 +144,42 @@ def _check_finite(module: str, *tensors: Tensor | None) -> None:
     for tensor in tensors:
         if tensor is not None and not torch.stack(tensor.aminmax()).isfinite().all():
             raise ValueError(f"{module} holds NaN or infinity; download or convert the model again")
+
+
+log = logging.getLogger(__name__)
+
+_REPORT_SECONDS = 5
+
+
+class PackingProgress:
+    """It shows nothing until the first bytes are packed, since most starts pack none."""
+
+    def __init__(self, total: int) -> None:
+        self._total = total
+        self._done, self._reported = 0, time.monotonic()
+        self._bar: rich.progress.Progress | None = None
+
+    def advance(self, more: int) -> None:
+        self._done += more
+        if sys.stderr.isatty():
+            self._draw()
+        elif time.monotonic() - self._reported >= _REPORT_SECONDS:
+            self._reported = time.monotonic()
+            share = self._done / self._total
+            log.info("packing weights: %d%% of %d MB", 100 * share, self._total / 1e6)
+        if self._done >= self._total:
+            self.end()
+
+    def end(self) -> None:
+        """Packing may then begin again, as it does in memory after the disk has failed."""
+        if self._bar:
+            self._bar.stop()
+        self._done, self._bar = 0, None
+
+    def _draw(self) -> None:
+        if self._bar is None:
+            console = Console(stderr=True)
+            self._bar = rich.progress.Progress(console=console, redirect_stdout=False)
+            self._bar.add_task("packing weights", total=self._total)
+            self._bar.start()
+        self._bar.update(self._bar.task_ids[0], completed=self._done)

@@ -6,14 +6,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from llmbus.backends.interface import NotFused
 from llmbus.backends.native import hardware, packed_cache
 from llmbus.backends.native.assembly import Assembly, facts_of
 from llmbus.backends.native.encoders import families
 from llmbus.backends.native.encoders.encoder import FusedEncoder
 from llmbus.backends.native.packing import Packer
 from llmbus.backends.native.runner import FusedRunner
-from llmbus.backends.native.safetensors_source import Checkpoint
+from llmbus.backends.native.safetensors_source import SafetensorsSource
 from llmbus.backends.native.source import Vectors, place_tensors
 from llmbus.backends.native.spec import LinearSpec
 from llmbus.backends.pooling.backend import Loaded, whole_texts
@@ -24,7 +23,8 @@ from llmbus.execution.devices import choose_dtype
 from llmbus.kernels.formats import FLOATS, Q4_K, Q8_0, Q8_N, Format
 from llmbus.kernels.torch_kernels import TorchKernels
 from llmbus.model_files.disk_cache import disk_cache
-from llmbus.model_files.safetensors import SavedModel
+from llmbus.model_files.safetensors import CheckpointFiles
+from llmbus.protocol.errors import NotFused
 from llmbus.settings import ModelSettings
 
 _WITHOUT_BYTE_DOT = "avx2", "avx512"
@@ -34,10 +34,10 @@ def load(settings: ModelSettings, recipe: Recipe) -> Loaded:
     """Raises NotFused for a model that should run through its own forward."""
     if settings.quantizer == "bitsandbytes":
         raise NotFused("bitsandbytes runs only in a model's own forward")
-    saved = SavedModel(settings)
+    saved = CheckpointFiles(settings)
     if saved.config.get("model_type") in families.FAMILIES:
         return _load_encoder(settings, _EncoderWeights(saved, classifies=recipe.classifies))
-    source = Checkpoint(settings, headless=True)
+    source = SafetensorsSource(settings, headless=True)
     if recipe.classifies or recipe.modes != ("lasttoken",):
         raise NotFused("of a decoder they take only the last token's embedding")
     assembly = Assembly(settings, source, hardware.device_for(settings, gguf=False))
@@ -57,7 +57,7 @@ class _LastToken:
 
 
 class _EncoderWeights:
-    def __init__(self, saved: SavedModel, *, classifies: bool) -> None:
+    def __init__(self, saved: CheckpointFiles, *, classifies: bool) -> None:
         self.spec = families.spec_of(saved.config, classifies=classifies)
         stored = saved.open(families.bare_name)
         places = place_tensors(self.spec, stored, lambda name: [name])

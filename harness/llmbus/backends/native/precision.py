@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from llmbus.backends.native.gguf_source import GgufSource
-from llmbus.backends.native.source import Source
+from llmbus.backends.native.source import DecoderSource
 from llmbus.backends.native.spec import LinearSpec, ModelSpec
 from llmbus.execution.devices import choose_dtype
 from llmbus.kernels.formats import F16, F32, FLOATS, Q4_K, Q6_K, Q8_0, Floats, Format, Integers
@@ -32,7 +32,7 @@ class Precision:
 
 
 def choose_precision(
-    settings: ModelSettings, source: Source, device: torch.device, *, in_c: bool
+    settings: ModelSettings, source: DecoderSource, device: torch.device, *, in_c: bool
 ) -> Precision:
     formats = list(source.formats.values())  # the embedding's first
     if (has_integers := any(isinstance(f, Integers) for f in formats)) and settings.bits:

@@ -17,7 +17,7 @@ from llmbus.backends.native.spec import (
     PerLayerSpec,
 )
 from llmbus.kernels.formats import Floats
-from llmbus.kernels.interface import Register, Step
+from llmbus.kernels.interface import Instruction, Register
 from llmbus.kernels.operations import (
     Activation,
     Attention,
@@ -47,10 +47,10 @@ class Cached:
     layer: int  # whose cache it uses
 
 
-Planned = Step[Product | Cached | Router | Combine | Blend | Gate]
+Planned = Instruction[Product | Cached | Router | Combine | Blend | Gate]
 
 
-class Program:
+class DecoderProgram:
     """Its given registers are the hidden rows, any per-layer embedding, and each rotation."""
 
     def __init__(self, spec: ModelSpec, vectors: Vectors, floats: Floats, context: int) -> None:
@@ -81,7 +81,7 @@ class Program:
             if norm or last.add or (layer.residual_scale, after) != (1, 1):
                 blend = Blend(self.vector(norm), self.spec.epsilon, layer.residual_scale, after)
                 yield last
-                yield Step(blend, RESULT, HIDDEN, add=True)
+                yield Instruction(blend, RESULT, HIDDEN, add=True)
             else:
                 yield replace(last, out=HIDDEN, add=True)
 
@@ -92,10 +92,12 @@ class Program:
             yield self._attention(index, mixer)
         elif isinstance(mixer, ConvolutionSpec):
             gated = Convolution(self.vector(mixer.weight), self.vector(mixer.bias), gated=True)
-            yield Step(Cached(gated, index), WIDE, MIXED)
+            yield Instruction(Cached(gated, index), WIDE, MIXED)
         else:
-            yield Step(Cached(Convolution(self.vector(mixer.convolution)), index), WIDE, SPARE)
-            yield Step(Cached(self._delta_rule(mixer), index), SPARE, MIXED, other=WIDE)
+            yield Instruction(
+                Cached(Convolution(self.vector(mixer.convolution)), index), WIDE, SPARE
+            )
+            yield Instruction(Cached(self._delta_rule(mixer), index), SPARE, MIXED, other=WIDE)
         yield _product(mixer.out, MIXED, RESULT)
 
     def _attention(self, index: int, mixer: AttentionSpec) -> Planned:
@@ -116,7 +118,7 @@ class Program:
         first = HIDDEN + 1 + bool(self.spec.per_layer)
         rotation = first + self.ropes.index((mixer.rope, mixer.head_dim)) if mixer.rope else None
         owner = index if mixer.shares is None else mixer.shares
-        return Step(Cached(op, owner), WIDE, MIXED, other=rotation)
+        return Instruction(Cached(op, owner), WIDE, MIXED, other=rotation)
 
     def _delta_rule(self, mixer: DeltaRuleSpec) -> DeltaRule:
         return DeltaRule(
@@ -136,20 +138,24 @@ class Program:
         options = router.sigmoid, router.normalises, router.epsilon, router.scale
         vectors = self.vector(router.bias), self.vector(router.scales)
         yield _product(router.logits, HIDDEN, WIDE)
-        yield Step(Router(len(mlp.experts), chosen, *options, *vectors), WIDE, ROUTING)
-        yield Step(Product(tuple(e.gate_up for e in mlp.experts), chosen), HIDDEN, WIDE, ROUTING)
-        yield Step(Product(tuple(e.down for e in mlp.experts), chosen), WIDE, MIXED, ROUTING)
-        yield Step(Combine(chosen), MIXED, SPARE if mlp.norm else RESULT, ROUTING)
+        yield Instruction(Router(len(mlp.experts), chosen, *options, *vectors), WIDE, ROUTING)
+        yield Instruction(
+            Product(tuple(e.gate_up for e in mlp.experts), chosen), HIDDEN, WIDE, ROUTING
+        )
+        yield Instruction(Product(tuple(e.down for e in mlp.experts), chosen), WIDE, MIXED, ROUTING)
+        yield Instruction(Combine(chosen), MIXED, SPARE if mlp.norm else RESULT, ROUTING)
         if mlp.norm:
-            yield Step(Blend(self.vector(mlp.norm), epsilon), SPARE, RESULT)
+            yield Instruction(Blend(self.vector(mlp.norm), epsilon), SPARE, RESULT)
         if mlp.shared:
             yield from _mlp(mlp.shared, out=MIXED)
             if mlp.shared_gate:
                 yield _product(mlp.shared_gate, HIDDEN, WIDE)
                 gate = Gate(Activation.SIGMOID, 0, self.spec.embedding.inputs)
-                yield Step(gate, WIDE, RESULT, other=MIXED, add=True)
+                yield Instruction(gate, WIDE, RESULT, other=MIXED, add=True)
             else:
-                yield Step(Blend(self.vector(mlp.shared_norm), epsilon), MIXED, RESULT, add=True)
+                yield Instruction(
+                    Blend(self.vector(mlp.shared_norm), epsilon), MIXED, RESULT, add=True
+                )
 
     def _per_layer_inputs(self) -> Iterator[Planned]:
         if inputs := self.spec.per_layer:
@@ -157,11 +163,11 @@ class Program:
             # The projection is meant to be divided by the root of its inputs before the norm.
             epsilon = self.spec.epsilon * inputs.projection.inputs
             blend = Blend(self.vector(inputs.norm), epsilon, after=0.5**0.5)
-            yield Step(blend, WIDE, HIDDEN + 1, add=True)
+            yield Instruction(blend, WIDE, HIDDEN + 1, add=True)
 
 
 def _product(linear: LinearSpec, x: int, out: int) -> Planned:
-    return Step(Product((linear,)), x, out)
+    return Instruction(Product((linear,)), x, out)
 
 
 def _mlp(mlp: MlpSpec, out: int = RESULT) -> Iterator[Planned]:
@@ -172,5 +178,5 @@ def _mlp(mlp: MlpSpec, out: int = RESULT) -> Iterator[Planned]:
 def _per_layer(index: int, block: PerLayerSpec) -> Iterator[Planned]:
     width = block.out.inputs
     yield _product(block.gate, HIDDEN, WIDE)
-    yield Step(Gate(Activation.GELU, index * width, width), WIDE, MIXED, other=HIDDEN + 1)
+    yield Instruction(Gate(Activation.GELU, index * width, width), WIDE, MIXED, other=HIDDEN + 1)
     yield _product(block.out, MIXED, RESULT)

@@ -9,7 +9,7 @@ from llmbus.backends.native.decoder import FusedDecoder, PreparedLora
 from llmbus.engine.jobs import Job
 from llmbus.engine.step_batch import CacheSpec, Span, StepBatch
 from llmbus.execution.runner import StepResult
-from llmbus.kernels.interface import Batch, Piece, Update
+from llmbus.kernels.interface import ForwardBatch, Piece, Update
 from llmbus.kernels.operations import Attention
 
 
@@ -59,7 +59,7 @@ class FusedRunner:
                 rows = first, len(tokens) - first
                 updates += [Update(step, *rows, *pair) for step, pair in adapter.updates.items()]
 
-        pieces = Batch(
+        pieces = ForwardBatch(
             [Piece(s.start, s.end, s.pages, s.window_pages, s.state, s.saves) for s in ordered]
         )
         given = decoder.inputs(tokens, pieces, [span.long for span in ordered])

@@ -9,19 +9,19 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from llmbus.backends.common.end_tokens import end_ids
-from llmbus.backends.common.wrapped import text_name
-from llmbus.backends.interface import NotFused
 from llmbus.backends.native.families import spec_of
 from llmbus.backends.native.families.fields import unwrap
-from llmbus.backends.native.source import Stored, place_tensors
+from llmbus.backends.native.source import place_tensors
 from llmbus.backends.native.spec import ModelSpec
 from llmbus.model_files import generation_config
-from llmbus.model_files.adapters.peft_files import SavedAdapter
-from llmbus.model_files.safetensors import SavedModel
+from llmbus.model_files.adapters.peft_files import PeftAdapter
+from llmbus.model_files.generation_config import end_ids
+from llmbus.model_files.safetensors import CheckpointFiles, TensorInfo
+from llmbus.model_files.tensor_names import text_name
 from llmbus.model_files.tokenizer.from_transformers import spec_from_hf
 from llmbus.model_files.tokenizer.loading import auto_tokenizer, load_tokenizer, tokenizer_files
 from llmbus.model_files.tokenizer.spec import TokenizerSpec
+from llmbus.protocol.errors import NotFused
 from llmbus.settings import ModelSettings
 from llmbus.text.codec import Tokenizer
 
@@ -30,11 +30,11 @@ _EXPERT = re.compile(r"(.*\.experts)\.\d+\.(\w+)\.weight")
 _STACK = re.compile(r".*\.experts\.(gate_up|down)_proj")
 
 
-class Checkpoint:
+class SafetensorsSource:
     def __init__(self, settings: ModelSettings, *, headless: bool = False) -> None:
         """A `headless` one needs no weights for logits."""
         self._settings = settings
-        self._saved = saved = SavedModel(settings)
+        self._saved = saved = CheckpointFiles(settings)
         self._read = saved.read
         self.spec = spec_of(saved.config)
         self.family = str(unwrap(saved.config)[0]["model_type"])
@@ -63,7 +63,7 @@ class Checkpoint:
             return self._read(key, (expert, slice(None), rows)).T.contiguous()
         return self._read(key, (expert, rows))
 
-    def tokenizer(self, adapter: SavedAdapter | None) -> TokenizerSpec:
+    def tokenizer(self, adapter: PeftAdapter | None) -> TokenizerSpec:
         loaded, read_json = load_tokenizer(self._settings, adapter), self._saved.json
         ends = end_ids(read_json("generation_config.json"), read_json("config.json"), loaded)
         spec = spec_from_hf(loaded, ends, self.spec.vocabulary)
@@ -74,7 +74,7 @@ class Checkpoint:
     def tokenizer_files(self) -> Sequence[Path]:
         return tokenizer_files(self._saved.folder)
 
-    def auto_tokenizer(self, adapter: SavedAdapter | None) -> Callable[[], Tokenizer]:
+    def auto_tokenizer(self, adapter: PeftAdapter | None) -> Callable[[], Tokenizer]:
         generation = self._saved.json("generation_config.json") or self._saved.config
         ends = generation.get("eos_token_id")
         return partial(auto_tokenizer, self._settings, adapter, ends, self.spec.vocabulary)
@@ -83,7 +83,7 @@ class Checkpoint:
         settings = self._settings
         return generation_config.suppressed_in_checkpoint(settings.model, settings.revision, size)
 
-    def _upright(self, name: str, stored: Stored) -> Stored:
+    def _upright(self, name: str, stored: TensorInfo) -> TensorInfo:
         """Qwen3-VL stacks its experts with their inputs first. Only the shape tells."""
         if stack := _STACK.fullmatch(name):
             experts, *sizes = stored.shape

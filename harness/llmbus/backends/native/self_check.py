@@ -12,10 +12,10 @@ from llmbus.backends.native.decoder import FusedDecoder
 from llmbus.engine.step_batch import CacheSpec
 from llmbus.kernels import torch_kernels
 from llmbus.kernels.formats import Matrix
-from llmbus.kernels.interface import PAGE_TOKENS, Batch, Piece, Step
+from llmbus.kernels.interface import PAGE_TOKENS, ForwardBatch, Instruction, Piece
 from llmbus.kernels.operations import Attention, Router
 from llmbus.kernels.torch_kernels import Placed
-from llmbus.kernels.triton.batch_metadata import Layout
+from llmbus.kernels.triton.batch_metadata import BatchMetadata
 from llmbus.kernels.triton_kernels import TritonKernels
 
 _CACHE = CacheSpec(pages=24, page_tokens=PAGE_TOKENS, window_pages=24, states=3)
@@ -44,7 +44,7 @@ def checked_kernels(decoder: FusedDecoder) -> TritonKernels:
     for table in decoder.tables:
         _compare("a look-up", kernels.weight_rows(table, ids), spec.weight_rows(table, ids))
     with torch.cuda.device(decoder.device):
-        for batch in Batch(_PROMPTS), Batch(_STREAMS):
+        for batch in ForwardBatch(_PROMPTS), ForwardBatch(_STREAMS):
             checker = _Checker(kernels, batch, decoder.device)
             hidden = torch_kernels.execute(steps, _inputs(decoder, batch), (), checker)
             checker(decoder.head, hidden, None)
@@ -55,9 +55,9 @@ def checked_kernels(decoder: FusedDecoder) -> TritonKernels:
 class _Checker:
     """Performs the first operation of each kind twice, from the same rows and the same memory."""
 
-    def __init__(self, kernels: TritonKernels, batch: Batch, device: torch.device) -> None:
-        self._ours = partial(kernels.perform, Layout.of(batch, device))
-        self._specified = partial(torch_kernels.perform, torch_kernels.Rows(batch))
+    def __init__(self, kernels: TritonKernels, batch: ForwardBatch, device: torch.device) -> None:
+        self._ours = partial(kernels.perform, BatchMetadata.of(batch, device))
+        self._specified = partial(torch_kernels.perform, torch_kernels.TorchBatch(batch))
         self._checked: set[object] = set()
 
     def __call__(self, placed: Placed, x: Tensor, other: Tensor | None) -> Tensor:
@@ -79,10 +79,10 @@ class _Checker:
 
 
 def _check_replay(
-    kernels: TritonKernels, decoder: FusedDecoder, steps: Sequence[Step[Placed]]
+    kernels: TritonKernels, decoder: FusedDecoder, steps: Sequence[Instruction[Placed]]
 ) -> None:
     """A graph that was captured on one batch must compute another."""
-    first, second = Batch(_STREAMS[::-1]), Batch(_STREAMS)
+    first, second = ForwardBatch(_STREAMS[::-1]), ForwardBatch(_STREAMS)
     expected = kernels.run(kernels.link(steps, decoder.widths), second, _inputs(decoder, second))
     program = kernels.link(steps, decoder.widths)
     for batch in first, second:
@@ -103,7 +103,7 @@ def _by_expert(op: Router, routing: Tensor) -> Tensor:
     return torch.zeros(len(routing), op.experts).scatter(1, experts.long(), weights)
 
 
-def _inputs(decoder: FusedDecoder, batch: Batch) -> list[Tensor]:
+def _inputs(decoder: FusedDecoder, batch: ForwardBatch) -> list[Tensor]:
     tokens = (batch.positions % decoder.vocabulary).tolist()
     return decoder.inputs(tokens, batch, [False] * len(batch.pieces))
 

@@ -8,17 +8,13 @@ from typing import NamedTuple, Protocol, overload
 
 from torch import Tensor
 
-from llmbus.backends.interface import NotFused
 from llmbus.backends.native.spec import ModelSpec, Tensors, Vector
 from llmbus.kernels.formats import Floats, Format, Quantized
-from llmbus.model_files.adapters.peft_files import SavedAdapter
+from llmbus.model_files.adapters.peft_files import PeftAdapter
+from llmbus.model_files.safetensors import TensorInfo
 from llmbus.model_files.tokenizer.spec import TokenizerSpec
+from llmbus.protocol.errors import NotFused
 from llmbus.text.codec import Tokenizer
-
-
-class Stored(NamedTuple):
-    format: Format
-    shape: tuple[int, ...]
 
 
 class TensorRows(NamedTuple):
@@ -26,7 +22,7 @@ class TensorRows(NamedTuple):
     first: int  # row of it, where all but its last dimension count as rows
 
 
-class Weights(Protocol):
+class TensorSource(Protocol):
     @property
     def spec(self) -> Tensors: ...
 
@@ -45,7 +41,7 @@ class Weights(Protocol):
         """
 
 
-class Source(Weights, Protocol):
+class DecoderSource(TensorSource, Protocol):
     """Of a decoder."""
 
     @property
@@ -55,13 +51,13 @@ class Source(Weights, Protocol):
     def family(self) -> str:
         """Its model type, or its GGUF architecture."""
 
-    def tokenizer(self, adapter: SavedAdapter | None) -> TokenizerSpec:
+    def tokenizer(self, adapter: PeftAdapter | None) -> TokenizerSpec:
         """Slow. The default adapter may bring a tokenizer of its own."""
 
     def tokenizer_files(self) -> Sequence[Path]:
         """Those that are on disk by now. `tokenizer` may fetch more."""
 
-    def auto_tokenizer(self, adapter: SavedAdapter | None) -> Callable[[], Tokenizer] | None:
+    def auto_tokenizer(self, adapter: PeftAdapter | None) -> Callable[[], Tokenizer] | None:
         """What `Model` has under this name."""
 
     def suppressed_ids(self, size: int) -> frozenset[int]:
@@ -71,7 +67,7 @@ class Source(Weights, Protocol):
 class Vectors:
     """Reads each of a spec's vectors once."""
 
-    def __init__(self, source: Weights) -> None:
+    def __init__(self, source: TensorSource) -> None:
         self._values = {vector: _read_floats(source, vector) for vector in source.spec.vectors}
 
     @overload
@@ -83,7 +79,7 @@ class Vectors:
 
 
 def place_tensors(
-    spec: Tensors, stored: Mapping[str, Stored], keys_of: Callable[[str], Iterable[str]]
+    spec: Tensors, stored: Mapping[str, TensorInfo], keys_of: Callable[[str], Iterable[str]]
 ) -> dict[str, TensorRows]:
     """Finds each tensor under the first of its keys that is stored.
 
@@ -108,7 +104,7 @@ def place_tensors(
     return places
 
 
-def _read_floats(source: Weights, vector: Vector) -> Tensor:
+def _read_floats(source: TensorSource, vector: Vector) -> Tensor:
     values = source.read(vector.name)
     assert isinstance(values, Tensor)  # `place_tensors` has seen to that
     values = values.float().reshape(vector.shape)

@@ -14,11 +14,11 @@ from llmbus.engine.jobs import Job, Output, Pooling
 from llmbus.engine.scheduler import Budget, Scheduler
 from llmbus.engine.sequences import Sequence
 from llmbus.engine.step_batch import CacheSpec, StepBatch
-from llmbus.execution.resources import is_out_of_memory
 from llmbus.execution.step_loop import after_out_of_memory
+from llmbus.host_resources import is_out_of_memory
 from llmbus.protocol import RequestError
 
-Rows = Tensor | RequestError  # of one text
+HiddenStates = Tensor | RequestError  # of one text
 
 
 class Encoder(Protocol):
@@ -26,7 +26,7 @@ class Encoder(Protocol):
 
     cache: CacheSpec
 
-    def read(self, batch: StepBatch, poolings: Many[Pooling]) -> Many[Rows]:
+    def read(self, batch: StepBatch, poolings: Many[Pooling]) -> Many[HiddenStates]:
         """The rows of each text that ends in this step, in fp32 on the CPU. A pooling a span."""
 
 
@@ -83,7 +83,7 @@ class PoolingBackend:
         ended = (job for job, span in zip(jobs, batch.spans, strict=True) if span.logits)
         return [self._output(job, texts) for job in ended]
 
-    def _output(self, job: Job, texts: Iterator[Rows]) -> Output:
+    def _output(self, job: Job, texts: Iterator[HiddenStates]) -> Output:
         pooling, vectors = _pooling(job), []
         for rows in [next(texts) for _ in pooling.lengths]:
             if isinstance(rows, RequestError):

@@ -8,18 +8,20 @@ from typing import Any, Literal
 import torch
 import transformers
 
-from llmbus.backends.interface import NotFused, PoolingModel
+from llmbus.backends.interface import PoolingModel
 from llmbus.backends.native import pooling as native
 from llmbus.backends.pooling.backend import Loaded, PoolingBackend
 from llmbus.backends.pooling.heads import head_of
 from llmbus.backends.pooling.recipe import Recipe
 from llmbus.backends.transformers import encoder
 from llmbus.engine.jobs import Job, Pooling
-from llmbus.execution.resources import fitting_context, step_budget, thread_count
+from llmbus.execution.budgets import fitting_context, step_budget
+from llmbus.host_resources import thread_count
 from llmbus.model_files.hub import explained, pinned
 from llmbus.model_files.tokenizer.from_transformers import HfTokenizer, frames_from_hf
 from llmbus.model_files.tokenizer.loading import load_tokenizer
 from llmbus.protocol import LoadError
+from llmbus.protocol.errors import NotFused
 from llmbus.settings import ModelSettings
 
 log = logging.getLogger(__name__)

@@ -8,7 +8,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from llmbus.backends.pooling.backend import Loaded, Rows, whole_texts
+from llmbus.backends.pooling.backend import HiddenStates, Loaded, whole_texts
 from llmbus.backends.pooling.heads import Head
 from llmbus.backends.pooling.recipe import Recipe
 from llmbus.backends.transformers import placement, weights
@@ -31,14 +31,14 @@ class OwnForward:
         takes_types = "token_type_ids" in inspect.signature(model.forward).parameters
         self._gives_types = has_types and takes_types
 
-    def read(self, batch: StepBatch, poolings: Sequence[Pooling]) -> list[Rows]:
-        results: list[Rows] = []
+    def read(self, batch: StepBatch, poolings: Sequence[Pooling]) -> list[HiddenStates]:
+        results: list[HiddenStates] = []
         for span, pooling in zip(batch.spans, poolings, strict=True):
             both = torch.tensor([span.tokens, pooling.token_types], device=self._device)
             results += map(self._forward, both.split(list(pooling.lengths), dim=1))
         return results
 
-    def _forward(self, text: Tensor) -> Rows:
+    def _forward(self, text: Tensor) -> HiddenStates:
         """A classifier's logits stand for the one row of its text."""
         ids, types = text[:, None]
         more = {"token_type_ids": types} if self._gives_types else {}

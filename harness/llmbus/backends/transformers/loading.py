@@ -8,22 +8,18 @@ from typing import Any
 import torch
 import transformers
 
-from llmbus.backends.common.end_tokens import end_ids
 from llmbus.backends.interface import Model
 from llmbus.backends.transformers import paths, placement, vocabulary, weights
 from llmbus.engine.jobs import Adapter
+from llmbus.execution.budgets import fitting_context, step_budget, wanted_context
 from llmbus.execution.devices import choose_device, choose_dtype
-from llmbus.execution.resources import (
-    fitting_context,
-    step_budget,
-    thread_count,
-    wanted_context,
-)
 from llmbus.execution.step_loop import SteppedBackend, import_processors
 from llmbus.grammars.masks import Compiler
+from llmbus.host_resources import thread_count
 from llmbus.model_files import generation_config
 from llmbus.model_files.adapters.peft_files import read_adapter
 from llmbus.model_files.adapters.registry import Adapters, named_sources
+from llmbus.model_files.generation_config import end_ids
 from llmbus.model_files.hub import explained, pinned, read_json
 from llmbus.model_files.offline_import import import_bitsandbytes
 from llmbus.model_files.tokenizer.from_transformers import HfTokenizer

@@ -23,7 +23,7 @@ from llmbus.engine.step_batch import CacheSpec, Span, StepBatch
 from llmbus.execution.runner import StepResult
 from llmbus.kernels.interface import PAGE_TOKENS
 from llmbus.kernels.paged_attention import SCORE_BYTES, WORKING_BYTES
-from llmbus.model_files.adapters.peft_files import SavedAdapter
+from llmbus.model_files.adapters.peft_files import PeftAdapter
 
 log = logging.getLogger(__name__)
 
@@ -108,7 +108,7 @@ class OwnCacheRunner:
         self, state: _State, tokens: list[int], rows: int, adapter: Adapter | None = None
     ) -> Tensor:
         """The logits after each of the last `rows` tokens."""
-        whole = isinstance(adapter, SavedAdapter) and adapter.reads_whole_input
+        whole = isinstance(adapter, PeftAdapter) and adapter.reads_whole_input
         follows_on = state.seen == len(self._decoded(state, tokens)) - rows
         follows_on &= rows == 1 or self._takes_parts
         if state.cache is None or not follows_on or state.seen == self._stale_at:

@@ -13,7 +13,7 @@ from llmbus.backends.transformers.through_peft import PeftSwitch
 from llmbus.engine.jobs import Job
 from llmbus.engine.step_batch import CacheSpec, Span, StepBatch
 from llmbus.execution.runner import StepResult
-from llmbus.kernels.interface import PAGE_TOKENS, Batch, Piece
+from llmbus.kernels.interface import PAGE_TOKENS, ForwardBatch, Piece
 from llmbus.kernels.paged_attention import AttentionPlan, PagedCache
 
 _NAME = "llmbus"
@@ -30,7 +30,7 @@ class _Step:
     """Hands out the caches in the order that the layers ask for them."""
 
     def __init__(self, pieces: list[Piece], caches: list[PagedCache], pages: int) -> None:
-        self.plan = AttentionPlan(Batch(pieces))
+        self.plan = AttentionPlan(ForwardBatch(pieces))
         self.windows: list[int | None] = []
         self.caches = caches
         self._pages = pages

@@ -9,11 +9,11 @@ from llmbus.backends.transformers import own_cache, paged
 from llmbus.backends.transformers.placement import LayerCache, demand
 from llmbus.backends.transformers.through_peft import PeftSwitch
 from llmbus.engine.jobs import Adapter
+from llmbus.execution.budgets import whole_pages
 from llmbus.execution.kv_cache_memory import MOST_PAGES, cache_memory
-from llmbus.execution.resources import whole_pages
 from llmbus.execution.runner import Runner
 from llmbus.kernels.interface import PAGE_TOKENS
-from llmbus.model_files.adapters.peft_files import SavedAdapter
+from llmbus.model_files.adapters.peft_files import PeftAdapter
 from llmbus.model_files.adapters.registry import BASE
 from llmbus.protocol import LoadError
 from llmbus.settings import ModelSettings
@@ -21,7 +21,7 @@ from llmbus.settings import ModelSettings
 log = logging.getLogger(__name__)
 
 _AT_START_UP = "a worker that names it in --adapter can run it"
-_Saved = Mapping[str | None, SavedAdapter]
+_Saved = Mapping[str | None, PeftAdapter]
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class RunPath:
     name: str
     runner: Runner
     adapters: Mapping[str | None, Adapter | None]
-    prepare: Callable[[SavedAdapter], Adapter]  # one that comes later; called from any thread
+    prepare: Callable[[PeftAdapter], Adapter]  # one that comes later; called from any thread
     reserved_tokens: int = 0  # of the context, for an adapter's virtual tokens
 
 
@@ -51,7 +51,7 @@ def choose_path(settings: ModelSettings, model: Any, context: int, saved: _Saved
         name, runner = "own cache", own_cache.OwnCacheRunner(model, switch, pages)
         log.info("requests take turns on the model's own cache, because %s", reason)
 
-    def prepare(adapter: SavedAdapter) -> Adapter:
+    def prepare(adapter: PeftAdapter) -> Adapter:
         if switch.changes_base(adapter):
             raise LoadError(f"it changes the model's own weights; {_AT_START_UP}")
         if adapter.virtual_tokens > reserved or (adapter.reads_whole_input and name == "paged"):

@@ -12,7 +12,7 @@ import torch
 from llmbus.backends.transformers.placement import input_device
 from llmbus.engine.jobs import Adapter
 from llmbus.engine.step_batch import Span
-from llmbus.model_files.adapters.peft_files import SavedAdapter, name_in_model, unusual_option
+from llmbus.model_files.adapters.peft_files import PeftAdapter, name_in_model, unusual_option
 from llmbus.protocol import LoadError
 from llmbus.protocol.values import shorten
 
@@ -26,12 +26,12 @@ class PeftSwitch:
         self._own_weights = dict(model.named_parameters(remove_duplicate=False))
         self._own_children = {module: dict(module._modules) for module in model.modules()}
         # By digest, which is also an adapter's name in PEFT. It stays while anyone holds it.
-        self._holders: dict[str, weakref.WeakSet[SavedAdapter]] = {}
-        self._refused = weakref.WeakKeyDictionary[SavedAdapter, str]()
+        self._holders: dict[str, weakref.WeakSet[PeftAdapter]] = {}
+        self._refused = weakref.WeakKeyDictionary[PeftAdapter, str]()
         self._active: str | None = None
         self._in_use = threading.RLock()  # a thread that loads an adapter waits for the step to end
 
-    def changes_base(self, adapter: SavedAdapter) -> bool:
+    def changes_base(self, adapter: PeftAdapter) -> bool:
         """Whether loading it overwrites the model's own weights, for every other adapter too."""
         config = adapter.config
         if adapter.rewrites_base_at_load or getattr(config, "layer_replication", None):
@@ -54,7 +54,7 @@ class PeftSwitch:
     def _install(self, adapter: Adapter | None) -> None:
         for digest in [digest for digest, holders in self._holders.items() if not holders]:
             self._remove(digest)
-        if not isinstance(adapter, SavedAdapter):
+        if not isinstance(adapter, PeftAdapter):
             return
         if adapter.digest not in self._holders and adapter not in self._refused:
             try:
@@ -91,7 +91,7 @@ class PeftSwitch:
             self.wrapped.base_model.enable_adapter_layers()
         self._active = digest
 
-    def _add(self, adapter: SavedAdapter) -> None:
+    def _add(self, adapter: PeftAdapter) -> None:
         import peft
 
         offloaded = any(weight.is_meta for weight in self._own_weights.values())
@@ -150,7 +150,7 @@ class PeftSwitch:
         self.wrapped = None
 
 
-def _check_keys(adapter: SavedAdapter, unexpected: list[str], missing: list[str]) -> None:
+def _check_keys(adapter: PeftAdapter, unexpected: list[str], missing: list[str]) -> None:
     """PEFT's own strict check refuses files that it wrote, which hold some tensors twice."""
     from peft.peft_model import _filter_expected_adapter_keys
 

@@ -4,12 +4,12 @@ from typing import Any
 
 import torch
 
-from llmbus.model_files.adapters.peft_files import SavedAdapter, name_in_model
+from llmbus.model_files.adapters.peft_files import PeftAdapter, name_in_model
 from llmbus.model_files.tokenizer.loading import has_tokenizer
 from llmbus.protocol import LoadError
 
 
-def resize_embeddings(model: Any, adapter: SavedAdapter, tokenizer: Any) -> None:
+def resize_embeddings(model: Any, adapter: PeftAdapter, tokenizer: Any) -> None:
     """To the size that the adapter was trained with, which may be padded past its tokenizer's."""
     tables = model.get_input_embeddings(), model.get_output_embeddings()
     rows = len(tables[0].weight)

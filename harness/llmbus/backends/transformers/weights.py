@@ -8,7 +8,7 @@ import transformers
 from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
 
 from llmbus.backends.transformers.placement import placement, places
-from llmbus.execution.resources import free_memory
+from llmbus.host_resources import free_memory
 from llmbus.model_files.hub import LESS_MEMORY, pinned, read_json
 from llmbus.model_files.tensor_names import first_unknown
 from llmbus.protocol import LoadError

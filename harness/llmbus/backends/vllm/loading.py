@@ -9,14 +9,14 @@ import torch
 from vllm import EngineArgs, LLMEngine
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-from llmbus.backends.common.end_tokens import end_ids
 from llmbus.backends.interface import Model
 from llmbus.backends.vllm.backend import VllmBackend
 from llmbus.backends.vllm.lora import LoraFolder
-from llmbus.execution.resources import thread_count
 from llmbus.grammars.masks import Compiler
+from llmbus.host_resources import thread_count
 from llmbus.model_files import generation_config
 from llmbus.model_files.adapters.registry import BASE, Adapters, named_sources
+from llmbus.model_files.generation_config import end_ids
 from llmbus.model_files.gguf.paths import find_gguf, is_gguf, is_on_disk
 from llmbus.model_files.hub import explained
 from llmbus.model_files.hub_snapshot import snapshot

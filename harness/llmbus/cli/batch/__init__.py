@@ -12,10 +12,10 @@ import msgspec
 
 from llmbus.cli import arguments as shared
 from llmbus.cli.batch.dry_run import dry_run
-from llmbus.cli.batch.input_file import Source
-from llmbus.cli.batch.job import Job
+from llmbus.cli.batch.input_file import InputFile
+from llmbus.cli.batch.job import BatchJob
 from llmbus.cli.batch.options import SOME_FAILED, asking_of, build_parser
-from llmbus.cli.batch.row_requests import Asking
+from llmbus.cli.batch.row_requests import RowRequests
 from llmbus.client import LlmbusError
 from llmbus.client.relay import Relay
 
@@ -32,7 +32,7 @@ def main(arguments: Sequence[str]) -> int:
         if output and output.is_file() and flags.input != "-" and output.samefile(flags.input):
             raise LlmbusError("the output would replace the input; give it another name")
         with ExitStack() as cleanup:
-            source = Source(flags, asking, cleanup)
+            source = InputFile(flags, asking, cleanup)
             return asyncio.run(_run(flags, asking, source, output, cleanup))
     except BrokenPipeError:
         raise
@@ -41,14 +41,18 @@ def main(arguments: Sequence[str]) -> int:
 
 
 async def _run(
-    flags: Namespace, asking: Asking, source: Source, output: Path | None, cleanup: ExitStack
+    flags: Namespace,
+    asking: RowRequests,
+    source: InputFile,
+    output: Path | None,
+    cleanup: ExitStack,
 ) -> int:
     async with Relay(**shared.bus_options(flags)) as client:
         info = await _model(client, flags)  # before the output is touched
         if flags.dry_run:
             await dry_run(client, source, asking, info, is_queued=not flags.channels)
             return 0
-        tally = await Job(client, flags, asking, source, output, info, cleanup).run()
+        tally = await BatchJob(client, flags, asking, source, output, info, cleanup).run()
     return SOME_FAILED if tally.failed or tally.cancelled else 0
 
 

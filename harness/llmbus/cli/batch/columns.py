@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from llmbus.cli.batch.row_results import Result
+from llmbus.cli.batch.row_results import RowResult
 from llmbus.client.batch.rows import Row
 
 _BASIC = {  # by op
@@ -65,7 +65,7 @@ class Columns:
     def given(self, row: Row) -> list[Any]:
         return [row.line, *map(row.fields.get, self._inputs)]
 
-    def own(self, result: Result) -> dict[str, Any]:
+    def own(self, result: RowResult) -> dict[str, Any]:
         values = values_of(result)
         return {name: values.get(name) for name in self._own}
 
@@ -80,7 +80,7 @@ def _free(name: str, prefix: str, taken: set[str]) -> str:
     return name
 
 
-def values_of(result: Result) -> dict[str, Any]:
+def values_of(result: RowResult) -> dict[str, Any]:
     """By column. Where a row has several texts, so has each of its results."""
     reply, members = result.reply, {}
     with suppress(ValueError, RecursionError, AttributeError):

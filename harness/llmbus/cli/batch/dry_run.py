@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from contextlib import aclosing
 from typing import Any
 
-from llmbus.cli.batch.input_file import Source
+from llmbus.cli.batch.input_file import InputFile
 from llmbus.cli.batch.replies import Replies, new_run
-from llmbus.cli.batch.row_requests import Asking
-from llmbus.cli.batch.row_results import Result
+from llmbus.cli.batch.row_requests import RowRequests
+from llmbus.cli.batch.row_results import RowResult
 from llmbus.cli.terminal import remark, write
 from llmbus.client import RequestError
 from llmbus.client.batch.rows import Row
@@ -18,7 +18,12 @@ _SHOWN, _COUNTED = 3, 300  # rows
 
 
 async def dry_run(
-    client: Relay, source: Source, asking: Asking, info: Mapping[str, Any], *, is_queued: bool
+    client: Relay,
+    source: InputFile,
+    asking: RowRequests,
+    info: Mapping[str, Any],
+    *,
+    is_queued: bool,
 ) -> None:
     replies = Replies(client, new_run() if is_queued else None)
     try:
@@ -28,14 +33,14 @@ async def dry_run(
 
 
 async def _report(
-    replies: Replies, source: Source, asking: Asking, info: Mapping[str, Any]
+    replies: Replies, source: InputFile, asking: RowRequests, info: Mapping[str, Any]
 ) -> None:
-    async def measure(item: tuple[int, Row]) -> tuple[Row, Result, str]:
+    async def measure(item: tuple[int, Row]) -> tuple[Row, RowResult, str]:
         number, row = item
         try:
             fields = asking.request(row, source.rows)
         except RequestError as error:
-            return row, Result.of(error), ""
+            return row, RowResult.of(error), ""
         # A model that embeds counts tokens only as it reads them.
         result = await replies.answer(number, fields | {"op": asking.op or "tokenize"})
         return row, result, result.reply.text or str(fields.get("input") or fields.get("documents"))

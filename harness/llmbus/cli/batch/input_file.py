@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from llmbus.cli.batch.columns import columns_for
-from llmbus.cli.batch.row_requests import Asking, Rows
+from llmbus.cli.batch.row_requests import RowRequests, RowSource
 from llmbus.client import LlmbusError, RequestError
 from llmbus.client.batch import rows as text_files
 
@@ -18,8 +18,8 @@ _MOST_COLUMNS = 1000  # of the input, and again of the results
 _ZIP, _OLD_OFFICE = b"PK\x03\x04", b"\xd0\xcf\x11\xe0"
 
 
-class Source:
-    def __init__(self, flags: argparse.Namespace, asking: Asking, cleanup: ExitStack) -> None:
+class InputFile:
+    def __init__(self, flags: argparse.Namespace, asking: RowRequests, cleanup: ExitStack) -> None:
         self.name = "the input" if flags.input == "-" else flags.input
         file = _open(flags.input, cleanup)
         content = hashlib.file_digest(file, "sha256")  # type: ignore[call-overload]
@@ -45,7 +45,7 @@ class Source:
             raise LlmbusError(f"the table would have over {_MOST_COLUMNS:,} columns; write .jsonl")
         return list(self.columns)
 
-    def _survey(self, asking: Asking) -> None:
+    def _survey(self, asking: RowRequests) -> None:
         """A file with no usable row is a mistake."""
         usable, first_problem = False, None
         for row in self.rows:
@@ -65,8 +65,8 @@ class Source:
 
 
 def _rows(
-    file: BinaryIO, name: str, asking: Asking, flags: argparse.Namespace, cleanup: ExitStack
-) -> Rows:
+    file: BinaryIO, name: str, asking: RowRequests, flags: argparse.Namespace, cleanup: ExitStack
+) -> RowSource:
     file.seek(0)
     magic = file.read(len(_ZIP))
     file.seek(0)
@@ -75,7 +75,7 @@ def _rows(
     if magic != _ZIP:
         if flags.sheet:
             raise LlmbusError(f"{name} is no .xlsx workbook; leave out --sheet")
-        return text_files.Rows(file, name, asking.columns, flags.format, flags.encoding)
+        return text_files.TextRows(file, name, asking.columns, flags.format, flags.encoding)
     # Their libraries are slow to import.
     from llmbus.client.batch.sheets import SheetRows
     from llmbus.client.batch.workbooks import Workbook

@@ -14,14 +14,14 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
 from llmbus.cli.batch.columns import Columns
-from llmbus.cli.batch.input_file import Source
-from llmbus.cli.batch.output_file import Results
-from llmbus.cli.batch.output_formats import Delimited, JsonLines, Layout, Written
-from llmbus.cli.batch.replies import Replies, Span, new_run, sweep
+from llmbus.cli.batch.input_file import InputFile
+from llmbus.cli.batch.output_file import OutputFile
+from llmbus.cli.batch.output_formats import Delimited, JsonLines, OutputFormat, Written
+from llmbus.cli.batch.replies import Replies, RowRange, new_run, sweep
 from llmbus.cli.batch.resuming import FORMAT, ResumePoint
-from llmbus.cli.batch.row_requests import Asking
-from llmbus.cli.batch.row_results import Result
-from llmbus.cli.batch.summary import Tally
+from llmbus.cli.batch.row_requests import RowRequests
+from llmbus.cli.batch.row_results import RowResult
+from llmbus.cli.batch.summary import Summary
 from llmbus.cli.batch.vector_space import MixedSpacesError, VectorSpace
 from llmbus.cli.terminal import explained, remark
 from llmbus.client import BusError, LlmbusError, RequestError
@@ -36,13 +36,13 @@ _SAVE_SECONDS = 0.2  # between two waits for the disk
 _FAREWELL_SECONDS = 2.0  # for which an interrupted batch waits for Redis
 
 
-class Job:
+class BatchJob:
     def __init__(
         self,
         client: Relay,
         flags: Namespace,
-        asking: Asking,
-        source: Source,
+        asking: RowRequests,
+        source: InputFile,
         output: Path | None,
         info: Mapping[str, Any],
         cleanup: ExitStack,
@@ -53,13 +53,13 @@ class Job:
         self._source = source
         self._output = output
         self._suffix = output.suffix.lower() if output else ""
-        self._tally = Tally(flags.choices or ())
+        self._tally = Summary(flags.choices or ())
         self._space = VectorSpace()
         self._warnings: set[str] = set()
 
         fresh = ResumePoint.new(source.digest, info)
         self._survey(self._layout_at(fresh))
-        self._results = Results(
+        self._results = OutputFile(
             output,
             fresh,
             cleanup,
@@ -70,7 +70,7 @@ class Job:
         )
         self._layout = self._layout_at(self._results.point)
 
-    async def run(self) -> Tally:
+    async def run(self) -> Summary:
         results, total = self._results, self._source.total
         if results.point.rows:
             remark(f"going on after row {results.point.rows:,} of {total:,}")
@@ -91,7 +91,7 @@ class Job:
         remark(self._tally.summary(can_retry=results.path is not None))
         return self._tally
 
-    def _layout_at(self, point: ResumePoint) -> Layout:
+    def _layout_at(self, point: ResumePoint) -> OutputFormat:
         if self._suffix not in (*_DELIMITERS, ".xlsx"):
             return JsonLines()
         source, op = self._source, self._flags.op
@@ -106,7 +106,7 @@ class Job:
 
         return Spreadsheet(columns)
 
-    def _survey(self, layout: Layout) -> None:
+    def _survey(self, layout: OutputFormat) -> None:
         """Whatever rules the job out is found before the output is touched."""
         source = self._source
         layout.check(source.rows, source.name)
@@ -134,10 +134,10 @@ class Job:
             problem = f"{path} does not match {self._source.name}: {error}"
             raise LlmbusError(f"{problem}; pass --overwrite to start again") from None
 
-    async def _ask_aside(self, row: Row) -> Result:
+    async def _ask_aside(self, row: Row) -> RowResult:
         """The row was accepted once, so it may be cut as it was then."""
         fields = {"truncate": True} | self._asking.request(row, self._source.rows)
-        return Result.judged(fields, await last(self._client.exchange(fields)))
+        return RowResult.judged(fields, await last(self._client.exchange(fields)))
 
     async def _take_over(self) -> None:
         """Clears Redis of what earlier starts left there and this one will not collect."""
@@ -147,10 +147,10 @@ class Job:
         has_labels = "probabilities" in self._source.result_columns
         asks_anew = point.format == 1 and (has_labels or flags.op == "embed" or results.is_reread)
         earlier = results.discarded or point
-        spans = [Span(earlier.run, range(earlier.forgotten, earlier.rows))]
+        spans = [RowRange(earlier.run, range(earlier.forgotten, earlier.rows))]
         if results.discarded or asks_anew:
             end = earlier.rows + max(earlier.ahead, LOOK_AHEAD * flags.concurrency)
-            spans.append(Span(earlier.run, range(earlier.rows, end), may_be_running=True))
+            spans.append(RowRange(earlier.run, range(earlier.rows, end), may_be_running=True))
         if earlier.format == 1 and has_labels:
             spans += [span._replace(part="-scores") for span in spans]
         for span in [] if flags.channels else spans:
@@ -171,14 +171,14 @@ class Job:
 
         async def settle(
             item: tuple[int, tuple[Row, Written | None]],
-        ) -> tuple[Row, Result | Written]:
+        ) -> tuple[Row, RowResult | Written]:
             number, (row, earlier) = item
             if earlier and earlier.is_answered:
                 return row, earlier
             try:
                 result = await replies.answer(number, self._asking.request(row, source.rows))
             except RequestError as error:
-                result = Result.of(error)
+                result = RowResult.of(error)
             if misspelt := self._asking.misspelt(row, source.rows):
                 result.reply.warnings = [*misspelt, *(result.reply.warnings or ())]
             return row, result
@@ -201,10 +201,10 @@ class Job:
         finally:
             await cancel_all([saving])
 
-    def _write(self, row: Row, result: Result | Written) -> None:
-        if isinstance(result, Result):
+    def _write(self, row: Row, result: RowResult | Written) -> None:
+        if isinstance(result, RowResult):
             self._space.check(row, result)
-        written = self._layout.encode(row, result) if isinstance(result, Result) else result
+        written = self._layout.encode(row, result) if isinstance(result, RowResult) else result
         self._results.write(written.data)
         self._tally.add(written.values)
         if isinstance(result, Written):

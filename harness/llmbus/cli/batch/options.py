@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from llmbus.cli import arguments as shared
-from llmbus.cli.batch.row_requests import Asking
+from llmbus.cli.batch.row_requests import RowRequests
 from llmbus.protocol.requests import RETRIEVAL_FIELDS
 
 SOME_FAILED = 3
@@ -49,16 +49,16 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def asking_of(parser: argparse.ArgumentParser, flags: argparse.Namespace) -> Asking:
+def asking_of(parser: argparse.ArgumentParser, flags: argparse.Namespace) -> RowRequests:
     options = shared.request_options(parser, flags)
     if flags.query and flags.op != "rerank":
         parser.error("--query goes with --op rerank")
     if flags.op and (unused := options.keys() - {"priority", "timeout", "truncate"}):
         parser.error(f"--op {flags.op} has no use for --{min(unused).replace('_', '-')}")
-    if not Asking(flags.prompt).columns:
+    if not RowRequests(flags.prompt).columns:
         parser.error("--prompt names no column; write one as {text}")
     if flags.output and flags.output.suffix.lower() in (".xls", ".xlsm", ".xlsb", ".ods"):
         parser.error(f"a workbook is written as .xlsx, not as {flags.output.suffix}")
     if flags.retry_failed and flags.output in (None, Path("-")):
         parser.error("--retry-failed needs the earlier output, as -o OUT")
-    return Asking(flags.prompt, flags.op, flags.query, options)
+    return RowRequests(flags.prompt, flags.op, flags.query, options)

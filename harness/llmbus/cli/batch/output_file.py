@@ -12,13 +12,13 @@ from typing import BinaryIO
 from filelock import FileLock, Timeout
 from msgspec.structs import replace
 
-from llmbus.cli.batch.output_formats import Layout
+from llmbus.cli.batch.output_formats import OutputFormat
 from llmbus.cli.batch.resuming import ResumePoint, read_note, write_note
 from llmbus.cli.terminal import harmless
 from llmbus.protocol import LlmbusError
 
 
-class Results:
+class OutputFile:
     """Rows are appended to a file, beside which a note says how much of it is safely on disk."""
 
     def __init__(
@@ -93,7 +93,7 @@ class Results:
             self._saved = point
         return point.rows
 
-    def finish(self, layout: Layout) -> None:
+    def finish(self, layout: OutputFormat) -> None:
         if not self.path:
             return
         self._file.close()  # Windows renames and deletes no open file

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 import msgspec
 
 from llmbus.cli.batch.columns import Columns, values_of
-from llmbus.cli.batch.row_results import Result
+from llmbus.cli.batch.row_results import RowResult
 from llmbus.client.batch.rows import Row
 from llmbus.protocol import Reply
 
@@ -35,11 +35,11 @@ class Written(NamedTuple):
         return not (self.values["error"] or ended_early)
 
 
-class Layout(ABC):
+class OutputFormat(ABC):
     header = b""
 
     @abstractmethod
-    def encode(self, row: Row, result: Result) -> Written: ...
+    def encode(self, row: Row, result: RowResult) -> Written: ...
 
     @abstractmethod
     def read(self, path: Path, rows: Iterator[Row]) -> Iterator[tuple[Row, Written]]:
@@ -52,8 +52,8 @@ class Layout(ABC):
         appended.replace(output)
 
 
-class JsonLines(Layout):
-    def encode(self, row: Row, result: Result) -> Written:
+class JsonLines(OutputFormat):
+    def encode(self, row: Row, result: RowResult) -> Written:
         record = msgspec.to_builtins(msgspec.structs.replace(result.reply, id=None))
         if result.problem:
             record["error"] = result.problem._asdict()
@@ -71,11 +71,11 @@ class JsonLines(Layout):
                 if json_line(given) != json_line(row.fields):
                     raise ValueError(f"it has another row for line {row.line}")
                 reply = msgspec.convert(record | {"error": None}, Reply)
-                values = values_of(Result(reply)) | {"error": record.get("error")}
+                values = values_of(RowResult(reply)) | {"error": record.get("error")}
                 yield row, Written(line.encode(), values)
 
 
-class Table(Layout):
+class Table(OutputFormat):
     """What CSV and a workbook share."""
 
     def __init__(self, columns: Columns) -> None:
@@ -95,7 +95,7 @@ class Table(Layout):
     def _value(self, cell: Any) -> Any:
         return cell
 
-    def encode(self, row: Row, result: Result) -> Written:
+    def encode(self, row: Row, result: RowResult) -> Written:
         own = self._columns.own(result)
         cells = [self._cell(value) for value in (*self._columns.given(row), *own.values())]
         return Written(self._record(cells), values_of(result))

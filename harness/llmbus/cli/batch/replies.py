@@ -6,7 +6,7 @@ from functools import partial
 from itertools import count
 from typing import Any, NamedTuple
 
-from llmbus.cli.batch.row_results import Result
+from llmbus.cli.batch.row_results import RowResult
 from llmbus.client.batch.retrying import retry_overloaded, suffix_of
 from llmbus.client.relay import Relay
 from llmbus.client.streams import succeeded
@@ -15,7 +15,7 @@ from llmbus.protocol import Reply, RequestError
 _ROWS_PER_TRIP = 512
 
 
-class Span(NamedTuple):
+class RowRange(NamedTuple):
     """Rows that an earlier start asked for, and whose replies nobody will read."""
 
     run: str
@@ -35,7 +35,7 @@ class Replies:
         self._run = run
         self._ids: dict[int, list[str]] = {}  # of every attempt, by row
 
-    async def answer(self, number: int, fields: Mapping[str, Any]) -> Result:
+    async def answer(self, number: int, fields: Mapping[str, Any]) -> RowResult:
         async def attempt(suffix: str) -> Reply:
             name = self._run and f"{self._run}-{number}{suffix}"
             if name:
@@ -45,9 +45,9 @@ class Replies:
             return succeeded(reply) if is_refused else reply
 
         try:
-            return Result.judged(fields, await retry_overloaded(attempt))
+            return RowResult.judged(fields, await retry_overloaded(attempt))
         except RequestError as error:
-            return Result.of(error)
+            return RowResult.of(error)
 
     async def forget(self, before: int | None = None) -> None:
         """It takes the rows `before` that one, or else all, and ends those that still run."""
@@ -57,7 +57,7 @@ class Replies:
             del self._ids[number]
 
 
-async def sweep(client: Relay, span: Span) -> None:
+async def sweep(client: Relay, span: RowRange) -> None:
     """Nobody noted how often a row met a full queue, so this follows the refusals to their end."""
     for start in range(0, len(span.rows), _ROWS_PER_TRIP):
         names = [f"{span.run}-{n}{span.part}" for n in span.rows[start : start + _ROWS_PER_TRIP]]

@@ -26,7 +26,7 @@ _WHOLE_INPUTS = {"messages", "prompt", "history", "input", "documents"}
 _RIVALS = {"max_tokens", "max_new_tokens"}, {*get_args(ConstraintKind), "choices"}
 
 
-class Rows(Protocol):
+class RowSource(Protocol):
     """The rows of a text file or of a sheet."""
 
     @property
@@ -36,7 +36,7 @@ class Rows(Protocol):
 
 
 @dataclass(frozen=True)
-class Asking:
+class RowRequests:
     pattern: str | None = None
     op: str | None = None  # None generates
     query: str | None = None  # a pattern too, for reranking
@@ -47,10 +47,10 @@ class Asking:
         patterns = f"{self.pattern or _TEXT_ALONE} {self.query or ''}"
         return list(dict.fromkeys(filter(None, _COLUMN.findall(patterns))))
 
-    def takes_fields_from(self, rows: Rows) -> bool:
+    def takes_fields_from(self, rows: RowSource) -> bool:
         return self.pattern is None and rows.kind == "jsonl"
 
-    def misspelt(self, row: Row, rows: Rows) -> list[str]:
+    def misspelt(self, row: Row, rows: RowSource) -> list[str]:
         """A row's other keys are data, but one that is nearly a field was likely meant as that."""
         if not self.takes_fields_from(rows):
             return []
@@ -58,7 +58,7 @@ class Asking:
         names = (name for name in row.fields if plain_name(name) not in used)
         return [warning for name in names if (warning := _near_miss(name[:100], self.op))]
 
-    def request(self, row: Row, rows: Rows) -> dict[str, Any]:
+    def request(self, row: Row, rows: RowSource) -> dict[str, Any]:
         """Raises RequestError."""
         if row.problem:
             raise RequestError("bad_request", row.problem)

@@ -15,16 +15,16 @@ class Problem(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Result:
+class RowResult:
     reply: Reply
     problem: Problem | None = None  # of a failed row, which may still have a text
 
     @classmethod
-    def of(cls, error: RequestError) -> "Result":
+    def of(cls, error: RequestError) -> "RowResult":
         return cls.judged({}, Reply(text="", error=Failure(error.code, error.message)))
 
     @classmethod
-    def judged(cls, fields: Mapping[str, Any], reply: Reply) -> "Result":
+    def judged(cls, fields: Mapping[str, Any], reply: Reply) -> "RowResult":
         return cls(reply, _problem(fields, reply))
 
 

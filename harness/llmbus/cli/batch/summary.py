@@ -9,7 +9,7 @@ from llmbus.cli.batch.output_formats import as_text
 _MOST_LABELS = 1024  # as many as one request may have; rows with their own choices can have more
 
 
-class Tally:
+class Summary:
     def __init__(self, choices: Iterable[str]) -> None:
         self.answered = self.failed = self.cancelled = self.cut = self.warned = 0
         # A choice that no row got is worth seeing too.

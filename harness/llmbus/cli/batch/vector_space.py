@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 from llmbus.cli.batch.columns import values_of
-from llmbus.cli.batch.row_results import Result
+from llmbus.cli.batch.row_results import RowResult
 from llmbus.client.batch.rows import Row
 from llmbus.client.shapes import as_floats
 from llmbus.protocol import LlmbusError
@@ -31,7 +31,7 @@ class VectorSpace:
         if values.get("embedding"):
             self._unnamed = self._unnamed or (row, values["embedding"])
 
-    async def identify(self, ask: Callable[[Row], Awaitable[Result]]) -> None:
+    async def identify(self, ask: Callable[[Row], Awaitable[RowResult]]) -> None:
         """An output that does not name its space shows it by the vector of one row."""
         if self._name or not self._unnamed:
             return
@@ -43,7 +43,7 @@ class VectorSpace:
             raise MixedSpacesError(row)
         self._name = result.reply.vector_space
 
-    def check(self, row: Row, result: Result) -> None:
+    def check(self, row: Row, result: RowResult) -> None:
         if result.reply.embeddings:
             self._name = self._name or result.reply.vector_space
             if result.reply.vector_space != self._name:

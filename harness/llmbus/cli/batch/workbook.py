@@ -14,7 +14,7 @@ import xlsxwriter
 
 from llmbus.cli.batch.columns import Columns
 from llmbus.cli.batch.output_formats import Table, Written, as_text, json_line
-from llmbus.cli.batch.row_results import Problem, Result
+from llmbus.cli.batch.row_results import Problem, RowResult
 from llmbus.client.batch.rows import Row
 from llmbus.client.batch.workbooks import Workbook
 from llmbus.protocol import LlmbusError, Reply
@@ -40,10 +40,10 @@ class Spreadsheet(Table):
             if problem := _too_long(list(row.fields), list(row.fields.values())):
                 raise LlmbusError(f"{name}, line {row.line}: {problem}")
 
-    def encode(self, row: Row, result: Result) -> Written:
+    def encode(self, row: Row, result: RowResult) -> Written:
         own = self._columns.own(result)
         if problem := _too_long(list(own), list(own.values())):
-            result = Result(Reply(text=""), Problem("too_long", problem))
+            result = RowResult(Reply(text=""), Problem("too_long", problem))
         return super().encode(row, result)
 
     def publish(self, appended: Path, output: Path) -> None:

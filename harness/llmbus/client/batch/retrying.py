@@ -6,7 +6,7 @@ from itertools import count
 from typing import TypeVar
 
 from llmbus.protocol import RequestError
-from llmbus.redis.connections import retry_delay
+from llmbus.retrying import retry_delay
 
 R = TypeVar("R")
 

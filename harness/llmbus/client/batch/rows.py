@@ -41,7 +41,7 @@ def plain_name(name: str) -> str:
     return re.sub(r"[\s_\-\ufeff\u200b]", "", name).casefold()
 
 
-class Rows:
+class TextRows:
     """Can be read several times, and holds one row in memory."""
 
     def __init__(

@@ -13,7 +13,7 @@ from llmbus.gateway.caller import Caller
 from llmbus.gateway.models import Route
 from llmbus.protocol.replies import Usage
 from llmbus.protocol.requests import BACKGROUND
-from llmbus.redis.connections import retry_delay
+from llmbus.retrying import retry_delay
 
 
 class Unanswered(Exception):
@@ -21,7 +21,7 @@ class Unanswered(Exception):
 
 
 @dataclass
-class Tally:
+class LineRequests:
     """What the requests of one line were, and what they came to."""
 
     queues: dict[str, str] = field(default_factory=dict)  # by id
@@ -31,7 +31,7 @@ class Tally:
 
 @dataclass(frozen=True)
 class LineCaller(Caller):
-    tally: Tally
+    tally: LineRequests
 
     stores_by_default: ClassVar[bool] = False  # or deleting a batch's files would leave its text
 

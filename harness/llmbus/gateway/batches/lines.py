@@ -8,15 +8,15 @@ from itertools import count
 from typing import Any, NamedTuple
 
 from llmbus.client import BusError, LlmbusError, NoWorkerError
-from llmbus.client.batch.rows import Rows
-from llmbus.gateway.batches.callers import Collector, LineCaller, Tally, Unanswered
-from llmbus.gateway.batches.store import Batch
+from llmbus.client.batch.rows import TextRows
+from llmbus.gateway.batches.callers import Collector, LineCaller, LineRequests, Unanswered
+from llmbus.gateway.batches.store import BatchRecord
 from llmbus.gateway.bodies import Body, Json
 from llmbus.gateway.endpoints import ENDPOINTS
 from llmbus.gateway.errors import as_api_error, encode, internal, unsupported
 from llmbus.gateway.models import Models
 from llmbus.protocol.requests import MAX_ID_LENGTH
-from llmbus.redis.connections import retry_delay
+from llmbus.retrying import retry_delay
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ class Settled(NamedTuple):
     failed: bool
 
 
-def read_lines(rows: Rows, endpoint: str) -> Iterator[Line]:
+def read_lines(rows: TextRows, endpoint: str) -> Iterator[Line]:
     seen: set[int] = set()  # digests, since an id may be long
     for place, row in enumerate(rows):
         fields, problem = row.fields, row.problem
@@ -50,12 +50,14 @@ def read_lines(rows: Rows, endpoint: str) -> Iterator[Line]:
         yield Line(place, row.line, name, fields.get("body"), problem)
 
 
-async def settle(batch: Batch, line: Line, models: Models, tally: Tally) -> Settled:
+async def settle(batch: BatchRecord, line: Line, models: Models, tally: LineRequests) -> Settled:
     """Its requests are named after the line, so whoever takes over finds their replies."""
     return await _settle(batch, line, LineCaller(_name(batch, line), models, tally))
 
 
-async def collect(batch: Batch, line: Line, models: Models, tally: Tally) -> Settled | None:
+async def collect(
+    batch: BatchRecord, line: Line, models: Models, tally: LineRequests
+) -> Settled | None:
     """Its result, if that is there already. `tally` learns the ids of what may have been sent."""
     try:
         settled = await _settle(batch, line, Collector(_name(batch, line), models, tally))
@@ -64,12 +66,12 @@ async def collect(batch: Batch, line: Line, models: Models, tally: Tally) -> Set
     return settled if tally.queues else None
 
 
-def refused(batch: Batch, line: Line, code: str, message: str) -> Settled:
+def refused(batch: BatchRecord, line: Line, code: str, message: str) -> Settled:
     error = {"code": code, "message": f"line {line.number}: {message}"}
     return Settled(_encode(batch, line, None, error), failed=True)
 
 
-async def _settle(batch: Batch, line: Line, caller: LineCaller) -> Settled:
+async def _settle(batch: BatchRecord, line: Line, caller: LineCaller) -> Settled:
     if line.problem:
         return refused(batch, line, "invalid_request", line.problem)
     try:
@@ -85,7 +87,7 @@ async def _settle(batch: Batch, line: Line, caller: LineCaller) -> Settled:
     return Settled(_encode(batch, line, response, None), failed=status != 200)
 
 
-async def _answer(batch: Batch, line: Line, caller: LineCaller) -> Json:
+async def _answer(batch: BatchRecord, line: Line, caller: LineCaller) -> Json:
     for failures in count():
         body = Body(line.body)
         if body.take("stream", bool) or body.take("background", bool):
@@ -100,17 +102,17 @@ async def _answer(batch: Batch, line: Line, caller: LineCaller) -> Json:
     raise AssertionError("count never ends")
 
 
-def _name(batch: Batch, line: Line) -> str:
+def _name(batch: BatchRecord, line: Line) -> str:
     return ENDPOINTS[batch.endpoint].prefix + _line_id(batch, line)
 
 
-def _encode(batch: Batch, line: Line, response: Json | None, error: Json | None) -> bytes:
+def _encode(batch: BatchRecord, line: Line, response: Json | None, error: Json | None) -> bytes:
     name = f"batch_req_{_line_id(batch, line)}"
     record = {"id": name, "custom_id": line.custom_id, "response": response, "error": error}
     return encode(record) + b"\n"
 
 
-def _line_id(batch: Batch, line: Line) -> str:
+def _line_id(batch: BatchRecord, line: Line) -> str:
     return _digest(f"{batch.id}/{line.number}")
 
 

@@ -1,8 +1,8 @@
 """Which queues a batch needs. Only a gateway that has them all works on it."""
 
 from llmbus.client import NoWorkerError
-from llmbus.client.batch.rows import Rows
-from llmbus.gateway.batches.store import Batch
+from llmbus.client.batch.rows import TextRows
+from llmbus.gateway.batches.store import BatchRecord
 from llmbus.gateway.errors import ApiError
 from llmbus.gateway.models import Models
 
@@ -13,7 +13,7 @@ class LacksQueue(Exception):
     """This gateway does not have a queue that the batch has been using."""
 
 
-def model_names(rows: Rows) -> set[str | None]:
+def model_names(rows: TextRows) -> set[str | None]:
     """Beyond a limit, it stops reading."""
     names: set[str | None] = set()
     for row in rows:
@@ -24,7 +24,9 @@ def model_names(rows: Rows) -> set[str | None]:
     return names
 
 
-async def needed_queues(batch: Batch, models: Models, names: set[str | None]) -> list[str] | None:
+async def needed_queues(
+    batch: BatchRecord, models: Models, names: set[str | None]
+) -> list[str] | None:
     """In the order of `models`. While a name has no queue, the batch keeps all that it had."""
     task = "embed" if batch.endpoint == "/v1/embeddings" else "generate"
     used: set[str] = set()

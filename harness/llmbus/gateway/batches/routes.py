@@ -11,7 +11,7 @@ from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 
 from llmbus.gateway.batches.files import KEPT_SECONDS, Files
-from llmbus.gateway.batches.store import Batch, Batches
+from llmbus.gateway.batches.store import Batches, BatchRecord
 from llmbus.gateway.bodies import Body, Json, checked
 from llmbus.gateway.errors import ApiError, bad_request
 
@@ -66,7 +66,7 @@ class BatchRoutes:
         body, now = Body.read(await request.body()), int(time.time())
         body.take("completion_window", Literal["24h"])
         lifetime = body.take("output_expires_after", Json, {}).get("seconds", KEPT_SECONDS)
-        batch = Batch(
+        batch = BatchRecord(
             id=f"batch_{secrets.token_hex(12)}",
             endpoint=body.require("endpoint", _Endpoint),
             input_file_id=body.require("input_file_id", str),

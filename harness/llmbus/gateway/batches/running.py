@@ -11,14 +11,14 @@ from typing import Any, BinaryIO, Literal
 
 from llmbus.client import BusError, LlmbusError
 from llmbus.client.batch.encodings import find_encoding, is_unicode
-from llmbus.client.batch.rows import Rows
+from llmbus.client.batch.rows import TextRows
 from llmbus.concurrency import cancel_all, in_order
-from llmbus.gateway.batches.callers import Tally
+from llmbus.gateway.batches.callers import LineRequests
 from llmbus.gateway.batches.files import PIECE_BYTES, File, Files
 from llmbus.gateway.batches.lines import Line, Settled, collect, read_lines, refused, settle
 from llmbus.gateway.batches.queues import LacksQueue, model_names, needed_queues
 from llmbus.gateway.batches.room import CURE
-from llmbus.gateway.batches.store import LEASE_SECONDS, TOKEN_KINDS, Batch, Batches, Ending
+from llmbus.gateway.batches.store import LEASE_SECONDS, TOKEN_KINDS, Batches, BatchRecord, Ending
 from llmbus.gateway.models import Models
 
 log = logging.getLogger(__name__)
@@ -35,7 +35,7 @@ class Overtaken(Exception):
 
 
 class Run:
-    def __init__(self, batch: Batch, models: Models, batches: Batches, files: Files) -> None:
+    def __init__(self, batch: BatchRecord, models: Models, batches: Batches, files: Files) -> None:
         self._batch = batch
         self._models = models
         self._batches = batches
@@ -44,7 +44,9 @@ class Run:
         self._errors = bytearray()  # likewise
         self._room = 0.0  # for further bytes of either
         self._inherited_reach = batch.reach
-        self._tallies: dict[int, Tally] = {}  # by place: lines that were begun, and not committed
+        self._tallies: dict[
+            int, LineRequests
+        ] = {}  # by place: lines that were begun, and not committed
         self._early: dict[int, Settled] = {}  # likewise: those that wait for an earlier line
         self._committing, self._beginning = asyncio.Lock(), asyncio.Lock()
         self._is_in_doubt = False
@@ -87,7 +89,7 @@ class Run:
             await self._close_the_rest(await self._unsettled(rows))
         return batch.ending
 
-    async def _unsettled(self, rows: Rows) -> Iterator[Line]:
+    async def _unsettled(self, rows: TextRows) -> Iterator[Line]:
         """The others are read too, for their ids, and that takes long."""
         lines = read_lines(rows, self._batch.endpoint)
         await asyncio.to_thread(_count, islice(lines, self._batch.settled))
@@ -111,7 +113,7 @@ class Run:
         for line in lines:
             settled = self._early.pop(line.place, None)
             if not settled and line.place < self._inherited_reach and models.clients:
-                tally = self._tallies.setdefault(line.place, Tally())
+                tally = self._tallies.setdefault(line.place, LineRequests())
                 settled = await collect(batch, line, models, tally)
             if not settled or self._is_of_another_space(line):
                 settled = refused(batch, line, f"batch_{batch.ending}", "the batch ended first")
@@ -121,7 +123,7 @@ class Run:
                 if line.place >= batch.reach:
                     return
 
-    async def _read_input(self, copy: BinaryIO) -> Rows:
+    async def _read_input(self, copy: BinaryIO) -> TextRows:
         batch = self._batch
         async for piece in self._files.content(await self._files.get(batch.input_file_id)):
             copy.write(piece)
@@ -130,7 +132,7 @@ class Run:
         # Nobody would see a notice of a guess, so other bytes fail their own lines.
         encoding = found if is_unicode(found) else "utf-8"
         # A line's number names its request, so two cannot share one.
-        rows = Rows(copy, "the input", (), "jsonl", encoding, one_a_line=True)
+        rows = TextRows(copy, "the input", (), "jsonl", encoding, one_a_line=True)
         is_new = not batch.total
         if is_new:
             total = await asyncio.to_thread(_count, islice(rows, MAX_LINES + 1))
@@ -152,7 +154,7 @@ class Run:
 
         async def answer(line: Line) -> Line:
             await self._announce(line)
-            tally = self._tallies[line.place] = Tally()
+            tally = self._tallies[line.place] = LineRequests()
             self._early[line.place] = await settle(batch, line, self._models, tally)
             return line
 
@@ -181,7 +183,7 @@ class Run:
                 await self._commit_surely()
 
     def _is_of_another_space(self, line: Line) -> bool:
-        ours, found = self._batch.vector_spaces, self._tallies.get(line.place, Tally())
+        ours, found = self._batch.vector_spaces, self._tallies.get(line.place, LineRequests())
         return any(ours.get(queue, its) != its for queue, its in found.vector_spaces.items())
 
     async def _record(self, line: Line, settled: Settled) -> bool:
@@ -210,9 +212,9 @@ class Run:
             await self._commit_surely()
         return True
 
-    def _spend(self, line: Line) -> Tally:
+    def _spend(self, line: Line) -> LineRequests:
         """The next commit lists its requests, so that a successor would delete them too."""
-        tally = self._tallies.get(line.place, Tally())
+        tally = self._tallies.get(line.place, LineRequests())
         for name, queue in tally.queues.items():
             self._batch.spent.setdefault(queue, []).append(name)
         return tally
@@ -269,7 +271,7 @@ class Run:
         await self._commit()
 
 
-def reason_to_stop(batch: Batch) -> Ending | None:
+def reason_to_stop(batch: BatchRecord) -> Ending | None:
     if batch.problem:
         return "failed"
     if batch.cancelling_at:

@@ -28,7 +28,7 @@ class Totals(Struct):
     bytes: int = 0
 
 
-class Batch(Struct, kw_only=True):
+class BatchRecord(Struct, kw_only=True):
     format: int = FORMAT
     id: str
     endpoint: str
@@ -110,7 +110,7 @@ class Batches:
         self._all = Index(records, records.keys.batches)
         self.open = Index(records, records.keys.open_batches)
 
-    async def add(self, batch: Batch) -> None:
+    async def add(self, batch: BatchRecord) -> None:
         key, until = self._keys.batch(batch.id), batch.expires_at + batch.kept_seconds
 
         async def write(redis: Any) -> None:
@@ -121,7 +121,7 @@ class Batches:
         await self.open.add(batch.id, until)
         await self._all.add(batch.id, until)
 
-    async def get(self, name: str) -> Batch:
+    async def get(self, name: str) -> BatchRecord:
         key = self._keys.batch(name)
         found = name.isascii() and await self._records.run(lambda redis: redis.hgetall(key))
         if not found or b"batch" not in found:
@@ -131,7 +131,7 @@ class Batches:
         check_format(found[b"batch"], FORMAT, "batch")
         return _decode(found)
 
-    async def all(self, *, only_open: bool = False) -> list[Batch]:
+    async def all(self, *, only_open: bool = False) -> list[BatchRecord]:
         """The newest first."""
         index = self.open if only_open else self._all
         found = await index.read(lambda pipeline, name: pipeline.hgetall(self._keys.batch(name)))
@@ -139,7 +139,7 @@ class Batches:
         batches = (_decode(each) for each in whole if not is_newer(each[b"batch"], FORMAT))
         return sorted(batches, key=lambda batch: (batch.created_at, batch.id), reverse=True)
 
-    async def cancel(self, batch: Batch) -> None:
+    async def cancel(self, batch: BatchRecord) -> None:
         key, now = self._keys.batch(batch.id), int(time.time())
         await self._records.run(lambda redis: redis.hsetnx(key, "cancelling_at", now))
 
@@ -148,7 +148,7 @@ class Batches:
         key = self._keys.batch_lease(name)
         return bool(await self._records.run(lambda r: r.set(key, 1, nx=True, ex=LEASE_SECONDS)))
 
-    async def commit(self, batch: Batch, outputs: bytes = b"", errors: bytes = b"") -> bool:
+    async def commit(self, batch: BatchRecord, outputs: bytes = b"", errors: bytes = b"") -> bool:
         """Stores it with its further lines, and learns of a cancel. False if another was first."""
         keys = [self._keys.batch(batch.id), self._keys.batch_lease(batch.id)]
         keys += map(self._keys.file_content, batch.files)
@@ -165,8 +165,8 @@ class Batches:
         return await room(self._records, FOR_OUTPUT)
 
 
-def _decode(fields: dict[bytes, bytes]) -> Batch:
-    batch = msgspec.json.decode(fields[b"batch"], type=Batch)
+def _decode(fields: dict[bytes, bytes]) -> BatchRecord:
+    batch = msgspec.json.decode(fields[b"batch"], type=BatchRecord)
     batch.cancelling_at = int(fields.get(b"cancelling_at", 0)) or None
     if batch.format == 1:
         batch.format, batch.reach = FORMAT, batch.settled + _REACH_IN_FORMAT_1 * bool(batch.commits)

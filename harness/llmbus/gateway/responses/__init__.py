@@ -15,7 +15,7 @@ from llmbus.gateway.models import Models
 from llmbus.gateway.responses import background, foreground, store
 from llmbus.gateway.responses.following import follow, response_of
 from llmbus.gateway.responses.reading import read_request
-from llmbus.gateway.responses.writing import Writer
+from llmbus.gateway.responses.writing import ResponseWriter
 from llmbus.protocol.requests import MAX_SECONDS
 
 _CANCEL_SECONDS = 5  # for a worker to confirm
@@ -25,12 +25,12 @@ async def create(body: Body, caller: Caller) -> Json | Events:
     asked = await read_request(body, caller)
     route = await caller.models.find(body.close("max_tool_calls", "background_options"))
     head = asked.head | {"id": caller.id, "model": route.name}
-    record, writer = store.Record(head, asked.conversation), Writer(head)
+    record, writer = store.ResponseRecord(head, asked.conversation), ResponseWriter(head)
 
     if head["background"]:
         # Always as a stream, so that it can be read as one later, from any event on.
         lasting = {"stream": True, "timeout": min(route.reply_ttl, MAX_SECONDS)}
-        stored = store.Stored(route.client, record)
+        stored = store.StoredResponse(route.client, record)
         await background.begin(
             stored, caller.fields(route, asked.fields | lasting), route.reply_ttl
         )
@@ -47,7 +47,7 @@ async def retrieve(models: Models, response_id: str, query: Body) -> Json | Even
     streams, after = query.take("stream", bool), query.take("starting_after", int, -1)
     stored = await store.find(models, response_id)
     if streams:
-        return _told(Writer(stored.record.head), follow(stored), after=after)
+        return _told(ResponseWriter(stored.record.head), follow(stored), after=after)
     return await response_of(stored)
 
 
@@ -66,7 +66,7 @@ async def delete(models: Models, response_id: str) -> Json:
     return {"id": response_id, "object": "response", "deleted": True}
 
 
-async def _end(stored: store.Stored) -> None:
+async def _end(stored: store.StoredResponse) -> None:
     while stored.record.request:  # or it might be begun again
         await stored.change(request=None)
     if not stored.record.reply:
@@ -76,7 +76,7 @@ async def _end(stored: store.Stored) -> None:
 
 
 async def _told(
-    writer: Writer, pieces: AsyncGenerator[Event], *, waits: bool = False, after: int = -1
+    writer: ResponseWriter, pieces: AsyncGenerator[Event], *, waits: bool = False, after: int = -1
 ) -> Events:
     """If it `waits` for the first piece, a refusal can still have its own status."""
     async with aclosing(pieces):

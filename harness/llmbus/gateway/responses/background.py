@@ -11,7 +11,7 @@ from llmbus.client.relay import Relay
 from llmbus.gateway.bodies import Json
 from llmbus.gateway.errors import ApiError
 from llmbus.gateway.index import Index
-from llmbus.gateway.responses.store import Stored, result_of
+from llmbus.gateway.responses.store import StoredResponse, result_of
 from llmbus.protocol import Chunk
 from llmbus.redis.connections import server_time
 
@@ -24,7 +24,7 @@ def open_responses(client: Relay) -> Index:
     return Index(client.records, client.records.keys.open_responses)
 
 
-async def begin(stored: Stored, request: Json, lifetime: int) -> None:
+async def begin(stored: StoredResponse, request: Json, lifetime: int) -> None:
     record = stored.record
     try:
         record.request, record.sent_within = request, await _send(stored.client, request)
@@ -37,7 +37,7 @@ async def begin(stored: Stored, request: Json, lifetime: int) -> None:
         raise
 
 
-async def may_wait(stored: Stored) -> bool:
+async def may_wait(stored: StoredResponse) -> bool:
     """Whether its request may still be in the queue, where entries are in order of time."""
     records, name = stored.client.records, stored.record.request_id().encode()
     first, last = stored.record.sent_within or (1, 2**63)
@@ -54,7 +54,7 @@ async def may_wait(stored: Stored) -> bool:
     return True
 
 
-async def conclude(stored: Stored, events: list[Event]) -> bool:
+async def conclude(stored: StoredResponse, events: list[Event]) -> bool:
     """Acts on a finished reply. Returns False if the record is to be looked at again."""
     request, reply = stored.record.request, events[-1]
     assert isinstance(reply, Reply)
@@ -72,7 +72,7 @@ async def conclude(stored: Stored, events: list[Event]) -> bool:
     return True
 
 
-async def _begin_again(stored: Stored, request: Json) -> None:
+async def _begin_again(stored: StoredResponse, request: Json) -> None:
     """Gateways that do this at once choose the same new id, so the request runs once."""
     client, attempt = stored.client, stored.record.attempt + 1
     old, new = stored.record.request_id(), stored.record.request_id(attempt)

@@ -9,19 +9,19 @@ from llmbus.client import Reply
 from llmbus.client.links import Event
 from llmbus.gateway.bodies import Json
 from llmbus.gateway.responses import background
-from llmbus.gateway.responses.store import Stored, missing
-from llmbus.gateway.responses.writing import Writer
+from llmbus.gateway.responses.store import StoredResponse, missing
+from llmbus.gateway.responses.writing import ResponseWriter
 
 _QUIET_SECONDS = 2  # after which a follower looks whether the reply has moved to the record
 
 
-async def response_of(stored: Stored) -> Json:
-    writer = Writer(stored.record.head)
+async def response_of(stored: StoredResponse) -> Json:
+    writer = ResponseWriter(stored.record.head)
     writer.catch_up(await so_far(stored))
     return writer.response()
 
 
-async def so_far(stored: Stored) -> list[Event]:
+async def so_far(stored: StoredResponse) -> list[Event]:
     """Raises if the reply has gone, since nothing more would ever come."""
     while not (record := stored.record).reply:
         is_background = record.head["background"]
@@ -41,7 +41,7 @@ async def so_far(stored: Stored) -> list[Event]:
     return [*record.chunks, record.reply]
 
 
-async def follow(stored: Stored) -> AsyncGenerator[Event]:
+async def follow(stored: StoredResponse) -> AsyncGenerator[Event]:
     """For as long as the response is there. Once a word has gone out, it is never begun again."""
     told = 0
     while True:
@@ -64,7 +64,7 @@ async def follow(stored: Stored) -> AsyncGenerator[Event]:
         await stored.reload()
 
 
-async def _until_quiet(stored: Stored, skipped: int) -> AsyncGenerator[Event]:
+async def _until_quiet(stored: StoredResponse, skipped: int) -> AsyncGenerator[Event]:
     async with aclosing(stored.client.follow(stored.record.request_id())) as events:
         with contextlib.suppress(TimeoutError, StopAsyncIteration):
             while True:

@@ -14,17 +14,17 @@ from llmbus.gateway.bodies import Json
 from llmbus.gateway.caller import Caller
 from llmbus.gateway.errors import ApiError
 from llmbus.gateway.models import Route
-from llmbus.gateway.responses.store import Record, Stored, result_of
+from llmbus.gateway.responses.store import ResponseRecord, StoredResponse, result_of
 from llmbus.protocol.replies import Failure
 
 log = logging.getLogger(__name__)
 
 
 async def events(
-    caller: Caller, route: Route, fields: Json, record: Record
+    caller: Caller, route: Route, fields: Json, record: ResponseRecord
 ) -> AsyncGenerator[Event]:
     """The record follows the first event, so that a refused request leaves none."""
-    stores, stored = record.head["store"], Stored(route.client, record)
+    stores, stored = record.head["store"], StoredResponse(route.client, record)
     seen: list[Event] = []
     ending = Reply(text="", finish_reason="cancelled")  # if the caller leaves first
 
@@ -54,7 +54,7 @@ async def events(
             await asyncio.shield(close())  # a caller may hang up as soon as it has the last event
 
 
-async def _begin(stored: Stored, first: Event, lifetime: int) -> None:
+async def _begin(stored: StoredResponse, first: Event, lifetime: int) -> None:
     """An answer that cannot be stored is still worth having, and says that it is not."""
     if isinstance(first, Reply):
         stored.record = replace(stored.record, **result_of([first]))
@@ -65,7 +65,7 @@ async def _begin(stored: Stored, first: Event, lifetime: int) -> None:
         stored.record.head["store"], stored.data = False, b""
 
 
-async def _finish(stored: Stored, events: list[Event]) -> bool:
+async def _finish(stored: StoredResponse, events: list[Event]) -> bool:
     """Returns False if there is a record, and Redis did not take its result."""
     try:
         while stored.data and not stored.record.reply:

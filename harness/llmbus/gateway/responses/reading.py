@@ -71,10 +71,10 @@ def _head(body: Body, *, stores_by_default: bool) -> Json:
 async def _conversation(body: Body, previous: str | None, models: Models) -> list[Json]:
     given = body.take("input", str | list[Json], [])
     items = [{"role": "user", "content": given}] if isinstance(given, str) else given
-    conversation = request_fields.Conversation()
+    conversation = request_fields.MessageCollector()
     if previous:
         record, output = await _finished(models, previous, "previous_response_id")
-        conversation, items = request_fields.Conversation(record.conversation), output + items
+        conversation, items = request_fields.MessageCollector(record.conversation), output + items
     referred: dict[str, dict[str, Json]] = {}
     for item in items:
         is_whole = item.get("type", "role" in item) not in (None, False, "item_reference")
@@ -84,7 +84,7 @@ async def _conversation(body: Body, previous: str | None, models: Models) -> lis
     return messages
 
 
-def _add_item(conversation: request_fields.Conversation, item: Json) -> None:
+def _add_item(conversation: request_fields.MessageCollector, item: Json) -> None:
     match item.get("type", "message"):
         case "message":
             conversation.add(
@@ -124,7 +124,7 @@ async def _look_up(reference: Json, referred: dict[str, dict[str, Json]], models
 
 async def _finished(
     models: Models, response_id: str, param: str
-) -> tuple[store.Record, list[Json]]:
+) -> tuple[store.ResponseRecord, list[Json]]:
     stored = await store.find(models, response_id, param)
     response = await response_of(stored)
     if response["status"] in ("queued", "in_progress"):

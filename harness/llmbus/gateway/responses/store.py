@@ -28,7 +28,7 @@ return redis.call('SET', KEYS[1], ARGV[2], 'KEEPTTL')
 """
 
 
-class Record(msgspec.Struct):
+class ResponseRecord(msgspec.Struct):
     head: Json
     conversation: list[Json]
     format: int = FORMAT
@@ -53,11 +53,11 @@ def result_of(events: Sequence[Event]) -> Json:
 
 
 @dataclass
-class Stored:
+class StoredResponse:
     """A record as this gateway last saw it."""
 
     client: Relay
-    record: Record
+    record: ResponseRecord
     data: bytes = b""
 
     @property
@@ -100,19 +100,19 @@ class Stored:
         return self.client.records.keys.response(self.id)
 
 
-async def find(models: Models, response_id: str, param: str | None = None) -> Stored:
+async def find(models: Models, response_id: str, param: str | None = None) -> StoredResponse:
     for client in models.clients.values() if response_id.isascii() else ():
         if stored := await read(client, response_id):
             return stored
     raise missing(response_id, param)
 
 
-async def read(client: Relay, response_id: str) -> Stored | None:
+async def read(client: Relay, response_id: str) -> StoredResponse | None:
     key = client.records.keys.response(response_id)
     if not (data := await client.records.run(lambda redis: redis.get(key))):
         return None
     check_format(data, FORMAT, "response")
-    return Stored(client, msgspec.json.decode(data, type=Record), data)
+    return StoredResponse(client, msgspec.json.decode(data, type=ResponseRecord), data)
 
 
 def missing(response_id: str, param: str | None = None) -> ApiError:

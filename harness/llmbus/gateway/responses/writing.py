@@ -22,7 +22,7 @@ def response_id_in(item_id: str) -> str:
     return PREFIX + item_id.partition("_")[2].rpartition("_")[0]
 
 
-class Writer:
+class ResponseWriter:
     """It adds nothing of its own, so an event has the same number on every gateway."""
 
     def __init__(self, head: Json) -> None:

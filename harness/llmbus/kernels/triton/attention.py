@@ -11,7 +11,7 @@ from torch import Tensor
 from llmbus.kernels.interface import PAGE_TOKENS
 from llmbus.kernels.operations import Attention
 from llmbus.kernels.paged_attention import PagedCache
-from llmbus.kernels.triton.batch_metadata import Layout
+from llmbus.kernels.triton.batch_metadata import BatchMetadata
 
 _PAGE = tl.constexpr(PAGE_TOKENS)
 _MOST_PARTS = 16
@@ -22,7 +22,7 @@ _NO_WINDOW = 1 << 30
 def attend(
     op: Attention,
     cache: PagedCache,
-    layout: Layout,
+    layout: BatchMetadata,
     x: Tensor,
     rotation: Tensor | None,
     processors: int,

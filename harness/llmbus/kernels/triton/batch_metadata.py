@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 from llmbus.kernels.formats import round_up
-from llmbus.kernels.interface import Batch
+from llmbus.kernels.interface import ForwardBatch
 
 SHORT_PIECE = 16  # rows: a token and its draft
 _SECTIONS = 7
 
 
 @dataclass(frozen=True)
-class Layout:
+class BatchMetadata:
     """Rows and pieces may end in padding, which reads and writes no cache. -1 stands for none."""
 
     positions: Tensor  # by row
@@ -29,24 +29,26 @@ class Layout:
     long_pieces: bool
 
     @classmethod
-    def over(cls, numbers: Tensor, rows: int, piece_count: int, *, long_pieces: bool) -> "Layout":
+    def over(
+        cls, numbers: Tensor, rows: int, piece_count: int, *, long_pieces: bool
+    ) -> "BatchMetadata":
         """Views of what `encode` gave for as many rows."""
         size = _section(rows)
         parts = numbers.split([size] * _SECTIONS + [len(numbers) - size * _SECTIONS])
         return cls(*parts, piece_count, long_pieces)  # type: ignore[call-arg]
 
     @classmethod
-    def of(cls, batch: Batch, device: torch.device) -> "Layout":
+    def of(cls, batch: ForwardBatch, device: torch.device) -> "BatchMetadata":
         rows = len(batch.positions)
         numbers = encode(batch, rows).to(device, non_blocking=True)
         return cls.over(numbers, rows, len(batch.pieces), long_pieces=has_long_pieces(batch))
 
 
-def has_long_pieces(batch: Batch) -> bool:
+def has_long_pieces(batch: ForwardBatch) -> bool:
     return any(piece.end - piece.start > SHORT_PIECE for piece in batch.pieces)
 
 
-def encode(batch: Batch, rows: int) -> Tensor:
+def encode(batch: ForwardBatch, rows: int) -> Tensor:
     """Padded to `rows` rows, and to as many pieces."""
     sections = np.full((_SECTIONS, _section(rows)), -1, np.int32)
     positions, pieces, writes, starts, reads, tables, window_tables = sections

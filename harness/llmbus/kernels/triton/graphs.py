@@ -15,9 +15,9 @@ import torch
 from torch import Tensor
 
 from llmbus.kernels.formats import round_up
-from llmbus.kernels.interface import Batch, Update
+from llmbus.kernels.interface import ForwardBatch, Update
 from llmbus.kernels.torch_kernels import Placed
-from llmbus.kernels.triton.batch_metadata import Layout, encode, has_long_pieces
+from llmbus.kernels.triton.batch_metadata import BatchMetadata, encode, has_long_pieces
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +26,7 @@ _MOST_PAGES = 1 << 20  # that a step's pieces name
 _MOST_GRAPHS = 64  # 20 sizes, for each adapter that runs alone
 
 Updates = Sequence[Update[Placed]]
-Forward = Callable[[Layout, Sequence[Tensor], Updates], Tensor]
+Forward = Callable[[BatchMetadata, Sequence[Tensor], Updates], Tensor]
 
 
 class _Captured(NamedTuple):
@@ -34,7 +34,7 @@ class _Captured(NamedTuple):
     result: Tensor
 
 
-def can_replay(batch: Batch, updates: Updates) -> bool:
+def can_replay(batch: ForwardBatch, updates: Updates) -> bool:
     rows, pages = len(batch.positions), len(batch.pages) + len(batch.windowed.pages)
     one_adapter = all(update.rows == rows for update in updates)
     return rows <= MOST_ROWS and pages <= _MOST_PAGES and one_adapter and not has_long_pieces(batch)
@@ -44,11 +44,11 @@ class Graphs:
     def __init__(self, forward: Forward, widths: Sequence[int], device: torch.device) -> None:
         self._forward = forward
         self._given = [torch.zeros(MOST_ROWS, width, device=device) for width in widths]
-        size = len(encode(Batch([]), MOST_ROWS)) + _MOST_PAGES
+        size = len(encode(ForwardBatch([]), MOST_ROWS)) + _MOST_PAGES
         self._numbers = torch.zeros(size, dtype=torch.int32, device=device)
         self._graphs: OrderedDict[object, _Captured | None] = OrderedDict()
 
-    def run(self, batch: Batch, given: Sequence[Tensor], updates: Updates) -> Tensor:
+    def run(self, batch: ForwardBatch, given: Sequence[Tensor], updates: Updates) -> Tensor:
         """The result holds until the next call."""
         used = len(batch.positions)
         rows = round_up(used, 16) if used > 16 else 1 << (used - 1).bit_length()
@@ -63,7 +63,7 @@ class Graphs:
             captured.graph.replay()
             return captured.result[:used]
 
-        layout = Layout.over(self._numbers, rows, piece_count=rows, long_pieces=False)
+        layout = BatchMetadata.over(self._numbers, rows, piece_count=rows, long_pieces=False)
         padded = [replace(update, rows=rows) for update in updates]
         forward = partial(self._forward, layout, [buffer[:rows] for buffer in self._given], padded)
         result = forward()  # a capture computes nothing, and must find every kernel loaded

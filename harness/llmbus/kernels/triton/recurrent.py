@@ -6,14 +6,14 @@ import triton.language as tl
 from torch import Tensor
 
 from llmbus.kernels.operations import Activation, Convolution, DeltaRule
-from llmbus.kernels.triton.batch_metadata import Layout
+from llmbus.kernels.triton.batch_metadata import BatchMetadata
 from llmbus.kernels.triton.rowwise import blend
 
 _CHANNELS = 128
 _STRIP = 32  # columns of a head's state
 
 
-def convolve(op: Convolution, states: Tensor, layout: Layout, x: Tensor) -> Tensor:
+def convolve(op: Convolution, states: Tensor, layout: BatchMetadata, x: Tensor) -> Tensor:
     channels, taps = op.weight.shape
     out = x.new_empty(len(x), channels, dtype=torch.float32)
     _convolve[layout.piece_count, triton.cdiv(channels, _CHANNELS)](
@@ -87,7 +87,12 @@ def _convolve(
 
 
 def delta_rule(
-    op: DeltaRule, states: Tensor, layout: Layout, x: Tensor, other: Tensor, dtype: torch.dtype
+    op: DeltaRule,
+    states: Tensor,
+    layout: BatchMetadata,
+    x: Tensor,
+    other: Tensor,
+    dtype: torch.dtype,
 ) -> Tensor:
     width = op.heads * op.value_dim
     _, gates, rest = other.split([x.shape[1], width, 2 * op.heads], dim=1)

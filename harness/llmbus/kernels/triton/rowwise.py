@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from llmbus.kernels.operations import Activation, Router
-from llmbus.kernels.triton.batch_metadata import Layout
+from llmbus.kernels.triton.batch_metadata import BatchMetadata
 
 _STRETCH = 1024  # of a row, for one program, where no norm needs more
 _GELU, _SIGMOID = tl.constexpr(int(Activation.GELU)), tl.constexpr(int(Activation.SIGMOID))
@@ -81,7 +81,7 @@ def _blend(
     tl.store(out + row * width + columns, x * scale, inside)
 
 
-def route(op: Router, layout: Layout, logits: Tensor) -> Tensor:
+def route(op: Router, layout: BatchMetadata, logits: Tensor) -> Tensor:
     """A row of padding chooses expert -1, so that no weights are read for it."""
     out = logits.new_empty(len(logits), 2 * op.chosen, dtype=torch.float32)
     _route[len(logits),](

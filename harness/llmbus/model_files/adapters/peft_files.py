@@ -16,7 +16,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from llmbus.execution.resources import free_memory
+from llmbus.host_resources import free_memory
 from llmbus.model_files.hub import explained, local_folder
 from llmbus.model_files.offline_import import import_bitsandbytes
 from llmbus.protocol import LoadError
@@ -44,7 +44,7 @@ _WRAPPERS = re.compile(r"^base_model\.model\.|(?<=\.)(base_layer|original_module
 
 
 @dataclass(frozen=True, eq=False)
-class SavedAdapter:
+class PeftAdapter:
     source: str  # as the operator wrote it, for messages
     folder: Path
     digest: str
@@ -76,7 +76,7 @@ def name_in_model(key: str) -> str:
     return _WRAPPERS.sub("", key)
 
 
-def unusual_option(adapter: SavedAdapter, but: str = "") -> str | None:
+def unusual_option(adapter: PeftAdapter, but: str = "") -> str | None:
     """What makes it more than a low-rank term added to a layer's output."""
     from peft import LoraConfig
 
@@ -89,7 +89,7 @@ def unusual_option(adapter: SavedAdapter, but: str = "") -> str | None:
     return "its initialisation changes the base weights" if adapter.rewrites_base_at_load else None
 
 
-def read_adapter(source: str | Path) -> SavedAdapter:
+def read_adapter(source: str | Path) -> PeftAdapter:
     with explained(f"adapter {source}"):
         folder = local_folder(str(source), _FROM_THE_HUB)
         file = next((folder / name for name in _WEIGHT_FILES if (folder / name).is_file()), None)
@@ -104,7 +104,7 @@ def read_adapter(source: str | Path) -> SavedAdapter:
         digest = hashlib.sha256(options)
         digest.update(content)
         config, weights = _parse_config(options), _parse_weights(file.name, content)
-        return SavedAdapter(str(source), folder, digest.hexdigest()[:32], config, weights)
+        return PeftAdapter(str(source), folder, digest.hexdigest()[:32], config, weights)
 
 
 def _parse_config(content: bytes) -> Any:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from llmbus.concurrency import in_own_thread
 from llmbus.engine.jobs import Adapter
-from llmbus.model_files.file_watch import Watch
+from llmbus.model_files.file_watch import FileWatch
 from llmbus.protocol import LoadError, RequestError
 from llmbus.protocol.values import shorten
 from llmbus.settings import ModelSettings
@@ -48,7 +48,7 @@ def digest_of(files: Iterable[Path]) -> str:
 @dataclass(frozen=True)
 class _Loaded:
     adapter: Adapter
-    watch: Watch  # of the files that were last tried
+    watch: FileWatch  # of the files that were last tried
     problem: str | None = None  # with those, if `adapter` is older than they are
 
     @property
@@ -132,6 +132,6 @@ class Adapters:
         return found
 
 
-def _watch(folder: Path) -> Watch:
+def _watch(folder: Path) -> FileWatch:
     """A tokenizer's files count too, since they can be what keeps an adapter from loading."""
-    return Watch(file for pattern in ("adapter_*", "*token*") for file in folder.glob(pattern))
+    return FileWatch(file for pattern in ("adapter_*", "*token*") for file in folder.glob(pattern))

@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import Tensor
 
-from llmbus.backends.interface import NotFused
 from llmbus.model_files.gguf.file import Gguf
 from llmbus.model_files.gguf.tensors import read_rows
+from llmbus.protocol.errors import NotFused
 from llmbus.protocol.values import shorten
 
 _ROPE_KEYS = {

@@ -9,10 +9,10 @@ from typing import Any
 import msgspec
 from tokenizers.pre_tokenizers import ByteLevel
 
-from llmbus.backends.interface import NotFused
 from llmbus.model_files.tokenizer.gguf_pre_tokenizers import PRE_TOKENIZERS
 from llmbus.model_files.tokenizer.gguf_vocabulary import Vocabulary, read_key, read_vocabulary
 from llmbus.model_files.tokenizer.spec import TokenizerSpec, added_token, reads_as_bytes
+from llmbus.protocol.errors import NotFused
 from llmbus.protocol.values import shorten
 
 Json = dict[str, Any]

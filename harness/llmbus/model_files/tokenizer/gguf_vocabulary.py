@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from llmbus.backends.interface import NotFused
+from llmbus.protocol.errors import NotFused
 
 MAX_TOKEN_LENGTH = 1024
 

@@ -11,7 +11,7 @@ from llmbus.protocol import LoadError
 from llmbus.settings import ModelSettings
 
 if TYPE_CHECKING:
-    from llmbus.model_files.adapters.peft_files import SavedAdapter
+    from llmbus.model_files.adapters.peft_files import PeftAdapter
 
 _VOCABULARY_FILES = ("tokenizer.json", "*.model", "vocab.*")
 _TOKENIZER_FILES = ("*.json", "*.txt", "*.jinja", "additional_chat_templates/*", *_VOCABULARY_FILES)
@@ -57,7 +57,7 @@ def _processors_template(source: str, revision: str | None) -> str | None:
 
 def load_tokenizer(
     settings: ModelSettings,
-    adapter: "SavedAdapter | None",
+    adapter: "PeftAdapter | None",
     read: Callable[..., Any] = read_tokenizer,
 ) -> Any:
     source = str(adapter.folder) if adapter and has_tokenizer(adapter) else settings.model
@@ -65,14 +65,14 @@ def load_tokenizer(
 
 
 def auto_tokenizer(
-    settings: ModelSettings, adapter: "SavedAdapter | None", eos_ids: EosIds, rows: int
+    settings: ModelSettings, adapter: "PeftAdapter | None", eos_ids: EosIds, rows: int
 ) -> HfTokenizer:
     """Builds `Model.auto_tokenizer`."""
     with explained(f"the tokenizer of {settings.model}"):
         return HfTokenizer(load_tokenizer(settings, adapter, read_auto_tokenizer), eos_ids, rows)
 
 
-def check_tokens(settings: ModelSettings, adapter: "SavedAdapter", tokenizer: Any) -> None:
+def check_tokens(settings: ModelSettings, adapter: "PeftAdapter", tokenizer: Any) -> None:
     """A worker has one tokenizer, so an adapter that was trained with other tokens cannot run."""
     if not has_tokenizer(adapter):
         return
@@ -91,5 +91,5 @@ def tokenizer_files(folder: Path) -> list[Path]:
     return sorted(file for file in found if file.is_file())
 
 
-def has_tokenizer(adapter: "SavedAdapter") -> bool:
+def has_tokenizer(adapter: "PeftAdapter") -> bool:
     return any(any(adapter.folder.glob(pattern)) for pattern in _VOCABULARY_FILES)

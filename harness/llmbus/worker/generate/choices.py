@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 
-from llmbus.cpu_pools import Lanes
+from llmbus.cpu_pools import CpuPools
 from llmbus.engine.jobs import Job, TokenScore
 from llmbus.engine.model_thread import Engine
 from llmbus.protocol import RequestError
@@ -47,7 +47,7 @@ class Scored:
 class Chooser:
     """Serves all outputs of one request, and scores a prompt that they share only once."""
 
-    def __init__(self, plan: Plan, engine: Engine, lanes: Lanes) -> None:
+    def __init__(self, plan: Plan, engine: Engine, lanes: CpuPools) -> None:
         self.choices = list(dict.fromkeys(plan.request.choices or ()))
         self._plan = plan
         self._engine = engine

@@ -11,13 +11,15 @@ from llmbus.tools.plugins import Plugin
 
 
 @dataclass(frozen=True)
-class Offer:
+class OfferedTools:
     functions: dict[str, Function]
     callers: frozenset[str]  # the others are the worker's plugins
     forced: list[Function]  # the first turn must call one of these
 
 
-def make_offer(request: Request, plugins: Mapping[str, Plugin], dialect: Dialect) -> Offer:
+def offered_tools(
+    request: Request, plugins: Mapping[str, Plugin], dialect: Dialect
+) -> OfferedTools:
     if request.tool_choice == "none" or request.prompt is not None:
         callers, functions = {}, {}
     else:
@@ -26,7 +28,9 @@ def make_offer(request: Request, plugins: Mapping[str, Plugin], dialect: Dialect
             raise RequestError("unsupported", "the MOSS format knows only its three built-in tools")
         if not (request.has_fixed_form or request.is_scoring or request.num_beams > 1):
             functions = {name: plugin.function for name, plugin in plugins.items()} | callers
-    return Offer(functions, frozenset(callers), _forced(request, functions, callers, dialect))
+    return OfferedTools(
+        functions, frozenset(callers), _forced(request, functions, callers, dialect)
+    )
 
 
 def _forced(

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from llmbus.backends.interface import Model
-from llmbus.cpu_pools import Lanes
+from llmbus.cpu_pools import CpuPools
 from llmbus.engine.jobs import Adapter, Constraint, Job, Sampling
-from llmbus.grammars.compiling import Constrainer, Warn
+from llmbus.grammars.compiling import ConstraintCompiler, Warn
 from llmbus.protocol import Incoming, Request, RequestError
 from llmbus.protocol.requests import Function
 from llmbus.protocol.values import shorten
@@ -18,7 +18,7 @@ from llmbus.text.prompter import UNLIMITED, Prompter
 from llmbus.text.prompters import Prompters
 from llmbus.tools.plugins import Plugin
 from llmbus.transport.delivery import Delivery
-from llmbus.worker.generate.offered_tools import Offer, make_offer
+from llmbus.worker.generate.offered_tools import OfferedTools, offered_tools
 from llmbus.worker.generate.old_journals import as_then_understood
 from llmbus.worker.generate.progress import JOURNAL_FORMAT
 from llmbus.worker.generate.sampling_defaults import SamplingDefaults
@@ -53,8 +53,8 @@ class Planner:
         model: Model,
         prompters: Prompters,
         plugins: Mapping[str, Plugin],
-        lanes: Lanes,
-        constrainer: Constrainer,
+        lanes: CpuPools,
+        constrainer: ConstraintCompiler,
     ) -> None:
         self._settings = settings
         self._model = model
@@ -68,7 +68,7 @@ class Planner:
     async def whole_prompt(self, request: Request, size: int) -> Prompt:
         """However long it is."""
         prompter = await self._prompter(request, size)
-        offer = make_offer(request, self._plugins, prompter.calling.dialect)
+        offer = offered_tools(request, self._plugins, prompter.calling.dialect)
         offered = list(offer.functions.values())
         return await self._lanes.run(size, lambda: prompter.prompt(request, offered, UNLIMITED, 0))
 
@@ -85,7 +85,7 @@ class Planner:
         if in_format_1:
             prompter = prompter.as_in_format_1()
         sampling = self._sampling(request, delivery.serial)
-        offer = make_offer(request, self._plugins, prompter.calling.dialect)
+        offer = offered_tools(request, self._plugins, prompter.calling.dialect)
 
         warnings: list[str] = []
         warn, forced, strict = warnings.append, None, None
@@ -156,7 +156,7 @@ class Planner:
         return await self._lanes.run(size, lambda: self._prompters.choose(request))
 
     async def _strict_calls(
-        self, incoming: Incoming, prompter: Prompter, offer: Offer, warn: Warn
+        self, incoming: Incoming, prompter: Prompter, offer: OfferedTools, warn: Warn
     ) -> Constraint | None:
         """Beside a constrained answer every call is held to its schema, if that can be done."""
         request, size = incoming.request, incoming.size

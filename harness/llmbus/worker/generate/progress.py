@@ -23,7 +23,7 @@ from llmbus.transport.delivery import Delivery
 log = logging.getLogger(__name__)
 
 
-class Step(msgspec.Struct, array_like=True, omit_defaults=True, tag="s"):
+class StepRecord(msgspec.Struct, array_like=True, omit_defaults=True, tag="s"):
     output: int
     tokens: list[int]
     cached_tokens: int = 0
@@ -68,10 +68,10 @@ class _FirstStep(msgspec.Struct, array_like=True):
 # From format 2, thinking and strict calls part a turn into several jobs. Format 3 adds decisions
 # and the prompt's digest.
 JOURNAL_FORMAT = 3
-Entry = Step | ToolRound | Decision
+Entry = StepRecord | ToolRound | Decision
 _ENTRIES = msgspec.json.Decoder(Entry)
 Kind = Literal["text", "reasoning"]
-E = TypeVar("E", Step, ToolRound, Decision)
+E = TypeVar("E", StepRecord, ToolRound, Decision)
 
 
 class Progress:
@@ -79,7 +79,7 @@ class Progress:
         self._delivery = delivery
         self._request = delivery.incoming.request
         self._earlier: dict[int, deque[Entry]] = defaultdict(deque)
-        self._first_step: Step | None = None
+        self._first_step: StepRecord | None = None
         self._fingerprint: str | None = None
         self._prompt_digest: str | None = None
         self._logprobs = 0
@@ -106,7 +106,7 @@ class Progress:
             entries = _ENTRIES.decode_lines(journal)
         except msgspec.DecodeError:
             return self._begin_again("the tokens stored for this reply are damaged")
-        steps = [entry for entry in entries if isinstance(entry, Step)]
+        steps = [entry for entry in entries if isinstance(entry, StepRecord)]
         first = steps[0] if steps else None
         is_our_model = self._delivery.begun_by in (None, worker)
         if not is_our_model or (first and first.fingerprint not in (None, self._fingerprint)):
@@ -133,7 +133,7 @@ class Progress:
         return None
 
     def record(self, entry: Entry) -> None:
-        if isinstance(entry, Step):
+        if isinstance(entry, StepRecord):
             if self._first_step is None:
                 entry.format, entry.fingerprint = JOURNAL_FORMAT, self._fingerprint
                 entry.prompt_digest, self._first_step = self._prompt_digest, entry
@@ -188,5 +188,5 @@ def check_logprobs(count: int) -> None:
         raise RequestError("too_large", f"{problem}; lower n, logprobs or max_new_tokens")
 
 
-def _logprobs_in(step: Step) -> int:
+def _logprobs_in(step: StepRecord) -> int:
     return sum(1 + len(others) for _, others in step.scores)

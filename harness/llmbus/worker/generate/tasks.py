@@ -8,9 +8,9 @@ import msgspec
 
 from llmbus.backends.interface import Model
 from llmbus.concurrency import in_own_thread, together
-from llmbus.cpu_pools import Lanes
+from llmbus.cpu_pools import CpuPools
 from llmbus.engine.model_thread import Engine
-from llmbus.grammars.compiling import Constrainer
+from llmbus.grammars.compiling import ConstraintCompiler
 from llmbus.protocol import Reply, Request
 from llmbus.protocol.replies import Usage
 from llmbus.settings import Settings
@@ -37,8 +37,8 @@ class Generation:
         self._tools = tools
         self._catalog = catalog
         self._prompters = self._prompters_with(model.tokenizer)
-        self._lanes = Lanes()
-        self._constrainer = Constrainer(settings.redis_password, model, self._lanes)
+        self._lanes = CpuPools()
+        self._constrainer = ConstraintCompiler(settings.redis_password, model.compile, self._lanes)
         self._planner = self._planner_with(self._prompters)
         self._old_planner: asyncio.Task[Planner] | None = None
         self.fingerprint = fingerprint(settings, model, catalog, self._prompters)

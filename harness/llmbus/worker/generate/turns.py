@@ -15,15 +15,15 @@ from llmbus.engine.model_thread import Engine
 from llmbus.protocol.replies import FinishReason, TokenLogprob
 from llmbus.text.dialects.dialect import Call
 from llmbus.text.fitting import Prompt
-from llmbus.text.output_parser import BadCall, Event, Phase, Reader, Reasoning, Rules, Text
+from llmbus.text.output_parser import BadCall, Event, OutputParser, Phase, Reasoning, Rules, Text
 from llmbus.text.reasoning import Place
 from llmbus.text.transcript import Transcript
 from llmbus.worker.generate.choices import Chooser
 from llmbus.worker.generate.plan import Plan, derive_seed
-from llmbus.worker.generate.progress import Decision, Kind, Progress, Step
+from llmbus.worker.generate.progress import Decision, Kind, Progress, StepRecord
 from llmbus.worker.generate.scoring import describe_scores
 
-Steps = AsyncGenerator[Step]
+Steps = AsyncGenerator[StepRecord]
 
 
 @dataclass
@@ -49,7 +49,7 @@ class Turns:
         self._engine = engine
         self._chooser = chooser
         self._tokenizer = plan.prompter.codec.tokenizer
-        self._reader: Reader | None = None
+        self._reader: OutputParser | None = None
         self._has_thought = False
         self._scores_sent = 0
         self._gap = ""  # between the thoughts of two turns
@@ -81,7 +81,7 @@ class Turns:
             if Phase.ANSWER in pause_at and not (may_think or may_call):
                 paused = Phase.ANSWER
                 break
-            reader, peeked = Reader(rules, place), True
+            reader, peeked = OutputParser(rules, place), True
             await self._read(reader, self._steps(self._job(None)), place)
             paused, turn = reader.paused, self.latest
             owes_more = Phase.ANSWER in pause_at and turn.end_token
@@ -100,9 +100,9 @@ class Turns:
         """Takes the tokens that beam search found as the turn."""
 
         async def steps() -> Steps:
-            yield Step(self._index, tokens, 0, "stop" if stopped else "length")
+            yield StepRecord(self._index, tokens, 0, "stop" if stopped else "length")
 
-        await self._read(Reader(Rules(self._plan.rules.stop_words)), steps())
+        await self._read(OutputParser(Rules(self._plan.rules.stop_words)), steps())
         return self.latest
 
     def forget_latest(self) -> None:
@@ -126,7 +126,7 @@ class Turns:
         assert rules.dialect is not None
         way_out = rules.thinking.way_out(self.text) if rules.thinking else ""
         self.transcript.append(way_out + rules.dialect.lead)
-        reader = Reader(rules, opened=rules.dialect.lead)
+        reader = OutputParser(rules, opened=rules.dialect.lead)
         await self._read(reader, self._steps(self._job(constraint, again=again)))
 
     async def _answer_in_form(self, place: Place, *, again: bool) -> None:
@@ -135,7 +135,7 @@ class Turns:
             self.transcript.append(rules.thinking.way_to_answer(self.text))
         job = self._job(constraint, again=again)
         if constraint:
-            reader = Reader(Rules(rules.stop_words))  # whatever the constraint allows is text
+            reader = OutputParser(Rules(rules.stop_words))  # whatever the constraint allows is text
             await self._read(reader, self._steps(job))
         elif job.max_new_tokens > 0:
             await self._choose(job.sampling.seed)
@@ -144,7 +144,7 @@ class Turns:
 
     async def _choose(self, seed: int) -> None:
         """Answers with one of the choices. Half of one would be a wrong answer, so none is cut."""
-        step = self._progress.replay(self._index, Step)
+        step = self._progress.replay(self._index, StepRecord)
         decision = self._progress.replay(self._index, Decision)
         if not (step and decision):
             step, decision = await self._decide(seed)
@@ -157,12 +157,12 @@ class Turns:
         self._pass_on([Text(text)])
         turn.finish, turn.end_token, turn.decision = "stop", "", decision
 
-    async def _decide(self, seed: int) -> tuple[Step, Decision]:
+    async def _decide(self, seed: int) -> tuple[StepRecord, Decision]:
         scored = await self._chooser.score(Prompt(self.text, list(self.transcript.tokens)))
         self._progress.first_token_at = self._progress.first_token_at or time.monotonic()
         choice = self._chooser.pick(scored, self._index, seed)
         spelling = scored.likeliest_spellings[choice]
-        step = Step(self._index, spelling.own_tokens, scored.cached_tokens, "stop")
+        step = StepRecord(self._index, spelling.own_tokens, scored.cached_tokens, "stop")
         if self._plan.request.logprobs is not None:
             step.scores = [(each.logprob, list(each.alternatives)) for each in spelling.scores]
         decision = Decision(self._index, choice, scored.logprobs)
@@ -188,7 +188,7 @@ class Turns:
     async def _steps(self, job: Job) -> Steps:
         """First the steps that an earlier worker recorded, then new ones."""
         earlier: list[int] = []
-        while step := self._progress.replay(self._index, Step):
+        while step := self._progress.replay(self._index, StepRecord):
             earlier += step.tokens
             yield step
         if job.max_new_tokens <= len(earlier):
@@ -198,13 +198,15 @@ class Turns:
             async for output in outputs:
                 self._progress.first_token_at = self._progress.first_token_at or time.monotonic()
                 scores = [(score.logprob, list(score.alternatives)) for score in output.scores]
-                step = Step(
+                step = StepRecord(
                     self._index, list(output.tokens), output.cached_tokens, output.finish, scores
                 )
                 self._progress.record(step)
                 yield step
 
-    async def _read(self, reader: Reader, steps: Steps, place: Place = Place.ANSWERING) -> None:
+    async def _read(
+        self, reader: OutputParser, steps: Steps, place: Place = Place.ANSWERING
+    ) -> None:
         """Reads one job's tokens, until it ends or the reader has heard enough."""
         turn, self._reader = self.latest, reader
         turn.finish, turn.end_token = "length", ""
@@ -232,7 +234,7 @@ class Turns:
         else:
             self.transcript.end_stretch(reader.length)
 
-    def _read_step(self, reader: Reader, step: Step, *, first: bool) -> bool:
+    def _read_step(self, reader: OutputParser, step: StepRecord, *, first: bool) -> bool:
         """Whether there is no need to read on."""
         for position, token in enumerate(step.tokens):
             self.generated += 1

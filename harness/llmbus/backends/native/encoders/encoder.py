@@ -19,7 +19,7 @@ from llmbus.backends.native.spec import LinearSpec
 from llmbus.backends.pooling.heads import ACTIVATIONS, Head, Layer
 from llmbus.engine.jobs import Pooling
 from llmbus.engine.step_batch import CacheSpec, StepBatch
-from llmbus.kernels.interface import Batch, Kernels, Piece, Register, Step
+from llmbus.kernels.interface import ForwardBatch, Instruction, Kernels, Piece, Register
 from llmbus.kernels.operations import FullAttention, LayerNorm, Linear, Operation
 
 WIDE, MIXED, RESULT, SPARE, _, HIDDEN = Register
@@ -53,13 +53,15 @@ class FusedEncoder:
         ]
         buckets = vectors(spec.distance_buckets)
         self._bias = None if buckets is None else _by_distance(buckets, spec.context)
-        steps = [Step(kernels.prepare(s.op), s.x, s.out, s.other, s.add) for s in self._steps()]
+        steps = [
+            Instruction(kernels.prepare(s.op), s.x, s.out, s.other, s.add) for s in self._steps()
+        ]
         self._program = kernels.link(steps, [spec.width, *(r.shape[1] for r in self._rotations)])
 
     def read(self, batch: StepBatch, poolings: Sequence[Pooling]) -> Sequence[Tensor]:
         # In numpy: torch would wake its threads for each of these small copies.
         spec, lengths = self._spec, [length for each in poolings for length in each.lengths]
-        rows = Batch([Piece(0, length) for length in lengths])
+        rows = ForwardBatch([Piece(0, length) for length in lengths])
         tokens = np.fromiter(chain.from_iterable(span.tokens for span in batch.spans), np.intp)
         hidden = self._vector(spec.words).numpy()[tokens]
         if spec.token_types:
@@ -85,7 +87,7 @@ class FusedEncoder:
             yield partial(functional.linear, weight=weight, bias=bias)
             yield ACTIVATIONS[part.activation]
 
-    def _steps(self) -> Iterator[Step[Operation]]:
+    def _steps(self) -> Iterator[Instruction[Operation]]:
         """No step can overwrite its input, so the stream moves between registers at each norm."""
         spec = self._spec
         yield self._norm(spec.embedding_norm, HIDDEN, RESULT)
@@ -106,21 +108,21 @@ class FusedEncoder:
         if spec.final_norm:
             yield self._norm(spec.final_norm, RESULT, HIDDEN)
 
-    def _attention(self, layer: EncoderLayer, x: int) -> Iterator[Step[Operation]]:
+    def _attention(self, layer: EncoderLayer, x: int) -> Iterator[Instruction[Operation]]:
         dim = self._head_dim
         op = FullAttention(self._spec.heads, dim, dim**-0.5, layer.reach, self._bias)
         rotation = HIDDEN + 1 + self._ropes.index(layer.rope) if layer.rope else None
-        yield Step(self._linear(layer.qkv), x, WIDE)
-        yield Step(op, WIDE, MIXED, other=rotation)
-        yield Step(self._linear(layer.out), MIXED, RESULT, add=True)
+        yield Instruction(self._linear(layer.qkv), x, WIDE)
+        yield Instruction(op, WIDE, MIXED, other=rotation)
+        yield Instruction(self._linear(layer.out), MIXED, RESULT, add=True)
 
-    def _mlp(self, layer: EncoderLayer, onto: int) -> Iterator[Step[Operation]]:
-        yield Step(self._linear(layer.up), SPARE, WIDE)
-        yield Step(self._linear(layer.down), WIDE, onto, add=True)
+    def _mlp(self, layer: EncoderLayer, onto: int) -> Iterator[Instruction[Operation]]:
+        yield Instruction(self._linear(layer.up), SPARE, WIDE)
+        yield Instruction(self._linear(layer.down), WIDE, onto, add=True)
 
-    def _norm(self, norm: NormSpec, x: int, out: int) -> Step[Operation]:
+    def _norm(self, norm: NormSpec, x: int, out: int) -> Instruction[Operation]:
         op = LayerNorm(self._vector(norm.weight), self._vector(norm.bias), self._spec.epsilon)
-        return Step(op, x, out)
+        return Instruction(op, x, out)
 
     def _linear(self, linear: LinearSpec) -> Linear:
         bias = torch.cat([self._vector(each) for each in linear.biases]) if linear.bias else None

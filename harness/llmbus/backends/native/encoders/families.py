@@ -8,7 +8,6 @@ from typing import Any, ClassVar, Literal
 import msgspec
 from msgspec import Struct, field
 
-from llmbus.backends.interface import NotFused
 from llmbus.backends.native.encoders.spec import (
     ClassifierSpec,
     DenseSpec,
@@ -22,6 +21,7 @@ from llmbus.backends.native.families.fields import refuse_unknown
 from llmbus.backends.native.rope import Rope
 from llmbus.backends.native.spec import LinearSpec, Vector
 from llmbus.kernels.operations import Activation
+from llmbus.protocol.errors import NotFused
 
 # Of training, of other heads, and of the libraries that saved it.
 _UNUSED = re.compile(

@@ -6,7 +6,6 @@ from typing import Any
 
 import msgspec
 
-from llmbus.backends.interface import NotFused
 from llmbus.backends.native.families.family import Family
 from llmbus.backends.native.families.fields import refuse_unknown, unwrap
 from llmbus.backends.native.families.gemma3 import Gemma3
@@ -28,6 +27,7 @@ from llmbus.backends.native.families.qwen3_5 import Qwen35, Qwen35Moe
 from llmbus.backends.native.families.smollm3 import SmolLM3
 from llmbus.backends.native.spec import DeltaRuleSpec, ModelSpec
 from llmbus.model_files.gguf.metadata import Header
+from llmbus.protocol.errors import NotFused
 from llmbus.protocol.values import shorten
 
 # A config's model_type: its family, and the architecture that its GGUF files name, if its own.

@@ -6,7 +6,6 @@ from typing import Annotated, Any, ClassVar, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from llmbus.backends.interface import NotFused
 from llmbus.backends.native.rope import Rope
 from llmbus.backends.native.spec import (
     AttentionSpec,
@@ -19,6 +18,7 @@ from llmbus.backends.native.spec import (
 )
 from llmbus.kernels.operations import MAX_EXPERTS, MAX_HEAD, MAX_TAPS, Activation
 from llmbus.model_files.gguf.metadata import Header
+from llmbus.protocol.errors import NotFused
 
 Size = Annotated[int, Meta(ge=1, le=1 << 24)]
 Count = Annotated[int, Meta(ge=0, le=4096)]

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from llmbus.backends.interface import NotFused
+from llmbus.protocol.errors import NotFused
 from llmbus.protocol.values import shorten
 
 # Fields that do not change what a model computes: of training, generating, and who saved it.

@@ -3,7 +3,6 @@
 from dataclasses import replace
 from typing import Any, ClassVar, Literal
 
-from llmbus.backends.interface import NotFused
 from llmbus.backends.native.families.family import (
     AttentionTypes,
     Family,
@@ -16,6 +15,7 @@ from llmbus.backends.native.rope import Rope
 from llmbus.backends.native.spec import AttentionSpec, ExpertsSpec, LayerSpec, MlpSpec, ModelSpec
 from llmbus.kernels.operations import Activation
 from llmbus.model_files.gguf.metadata import Header
+from llmbus.protocol.errors import NotFused
 from llmbus.protocol.values import shorten
 
 SLIDING, FULL = "sliding_attention", "full_attention"

@@ -6,7 +6,6 @@ from typing import Any, ClassVar, Literal
 import msgspec
 from msgspec import Struct
 
-from llmbus.backends.interface import NotFused
 from llmbus.backends.native.families.family import AttentionTypes, Count, Experts, Heads, Size
 from llmbus.backends.native.families.gemma3 import FULL, SLIDING, Gemma
 from llmbus.backends.native.rope import Rope
@@ -21,6 +20,7 @@ from llmbus.backends.native.spec import (
     Vector,
 )
 from llmbus.model_files.gguf.metadata import Header
+from llmbus.protocol.errors import NotFused
 
 
 class _OwnSizes(Struct, forbid_unknown_fields=True):

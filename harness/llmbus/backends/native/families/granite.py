@@ -3,11 +3,11 @@
 from dataclasses import replace
 from typing import Any, ClassVar
 
-from llmbus.backends.interface import NotFused
 from llmbus.backends.native.families.family import Positive
 from llmbus.backends.native.families.llama import Llama
 from llmbus.backends.native.spec import LayerSpec, ModelSpec
 from llmbus.model_files.gguf.metadata import Header
+from llmbus.protocol.errors import NotFused
 
 
 class Granite(Llama, kw_only=True):

@@ -1,46 +1,20 @@
-"""How many cores and how much memory this process may use, container limits included."""
+"""How long a context, how large a KV cache and how large a step a model gets."""
 
-import errno
 import logging
-import math
-import os
-import re
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
-import psutil
-
 from llmbus.engine.scheduler import Budget
+from llmbus.host_resources import free_memory
 from llmbus.protocol import LoadError
 from llmbus.settings import ModelSettings
 
 log = logging.getLogger(__name__)
 
-_CGROUP = Path("/sys/fs/cgroup")
 USUAL_CACHE_BYTES = 2 << 30
 # A step that streams wait for. A token that adds no text makes its stream wait for two, which must
 # stay under 300 ms even if they run a fifth late.
 _STEP_SECONDS = 0.12
-
-
-def thread_count(settings: ModelSettings, cgroup: Path = _CGROUP) -> int:
-    if settings.threads:
-        return settings.threads
-    if os.environ.get("OMP_NUM_THREADS", "").isdecimal():
-        return max(1, int(os.environ["OMP_NUM_THREADS"]))
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else math.inf
-    quota = _numbers(cgroup / "cpu.max") or _numbers(
-        cgroup / "cpu/cpu.cfs_quota_us", cgroup / "cpu/cpu.cfs_period_us"
-    )
-    share = quota[0] // quota[1] if quota else math.inf
-    return max(1, int(min(psutil.cpu_count(logical=False) or os.cpu_count() or 1, allowed, share)))
-
-
-def free_memory(cgroup: Path = _CGROUP) -> int:
-    limit = _numbers(cgroup / "memory.max") or _numbers(cgroup / "memory/memory.limit_in_bytes")
-    left = limit[0] - psutil.Process().memory_info().rss if limit else math.inf
-    return max(0, int(min(psutil.virtual_memory().available, left)))
 
 
 def cache_bytes(settings: ModelSettings, one_context: int) -> int:
@@ -85,20 +59,3 @@ def step_budget(settings: ModelSettings, *, on_cpu: bool) -> Budget:
         background_tokens=32 if on_cpu else 512,
         scored_rows=None if on_cpu else 256,
     )
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    """torch, CUDA's libraries and Triton each say so in their own words."""
-    said = re.search("out of memory|allocate memory|ALLOC_FAILED", str(error))
-    return (
-        bool(said) or isinstance(error, MemoryError) or getattr(error, "errno", 0) == errno.ENOMEM
-    )
-
-
-def _numbers(*files: Path) -> list[int]:
-    """Empty where there is no limit, which these files spell as `max`, as -1 or by absence."""
-    try:
-        numbers = [int(word) for file in files for word in file.read_text().split()]
-    except (OSError, ValueError):
-        return []
-    return numbers if all(number > 0 for number in numbers) else []

@@ -1,0 +1,49 @@
+"""How many cores and how much memory this process may use, container limits included."""
+
+import errno
+import math
+import os
+import re
+from pathlib import Path
+
+import psutil
+
+from llmbus.settings import ModelSettings
+
+_CGROUP = Path("/sys/fs/cgroup")
+
+
+def thread_count(settings: ModelSettings, cgroup: Path = _CGROUP) -> int:
+    if settings.threads:
+        return settings.threads
+    if os.environ.get("OMP_NUM_THREADS", "").isdecimal():
+        return max(1, int(os.environ["OMP_NUM_THREADS"]))
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else math.inf
+    quota = _numbers(cgroup / "cpu.max") or _numbers(
+        cgroup / "cpu/cpu.cfs_quota_us", cgroup / "cpu/cpu.cfs_period_us"
+    )
+    share = quota[0] // quota[1] if quota else math.inf
+    return max(1, int(min(psutil.cpu_count(logical=False) or os.cpu_count() or 1, allowed, share)))
+
+
+def free_memory(cgroup: Path = _CGROUP) -> int:
+    limit = _numbers(cgroup / "memory.max") or _numbers(cgroup / "memory/memory.limit_in_bytes")
+    left = limit[0] - psutil.Process().memory_info().rss if limit else math.inf
+    return max(0, int(min(psutil.virtual_memory().available, left)))
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """torch, CUDA's libraries and Triton each say so in their own words."""
+    said = re.search("out of memory|allocate memory|ALLOC_FAILED", str(error))
+    return (
+        bool(said) or isinstance(error, MemoryError) or getattr(error, "errno", 0) == errno.ENOMEM
+    )
+
+
+def _numbers(*files: Path) -> list[int]:
+    """Empty where there is no limit, which these files spell as `max`, as -1 or by absence."""
+    try:
+        numbers = [int(word) for file in files for word in file.read_text().split()]
+    except (OSError, ValueError):
+        return []
+    return numbers if all(number > 0 for number in numbers) else []
