@@ -8,13 +8,18 @@ GPU_PYTHON := HF_HUB_OFFLINE=1 PYTHONPATH=harness:templates:plugins:$$PYTHONPATH
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadfile
 KERNELS := $(wildcard harness/llmbus/kernels/c/*)
 
-.PHONY: run test test-backends test-clients test-slow test-gpu benchmark-gpu lint redis arm
+.PHONY: run test test-all test-extended test-backends test-clients test-slow test-gpu benchmark-gpu lint redis arm
 
 run: $(WORKER_INSTALLED) redis ## Chat with a small model behind a private Redis
 	@$(BIN)/llmbus demo $(ARGS)
 
-test: $(INSTALLED) redis arm
-	$(PYTEST) $(ARGS)
+test: $(INSTALLED) redis ## Every area, on a real Redis and a small real model
+	$(PYTEST) -m 'not slow and not extended' $(ARGS)
+
+test-all: test test-extended test-clients test-backends
+
+test-extended: $(INSTALLED) redis arm ## Every family, instruction set and outage
+	$(PYTEST) -m 'extended and not slow' $(ARGS)
 
 test-backends: $(INSTALLED) redis ## One contract on the fused decoder, llama.cpp and vLLM
 	$(BIN)/python -m tests.backends.prepare
