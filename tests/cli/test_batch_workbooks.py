@@ -9,8 +9,8 @@ import openpyxl
 import pytest
 import xlsxwriter
 
-from llmbus.cli.batch import workbook
-from llmbus.client.batch.cell_formats import shown
+from llmbus.cli.batch.xlsx import writer
+from llmbus.cli.batch.xlsx.cell_formats import shown
 from tests.support.commands import llmbus_here as llmbus
 from tests.support.scripted import counted, scripted
 from tests.support.workers import thread_worker
@@ -168,11 +168,11 @@ def test_what_a_sheet_cannot_hold_is_an_error(bus, tmp_path, monkeypatch):
     command = "batch", "-", "-o", (out := tmp_path / "o.xlsx")
     done = llmbus(*command, bus=bus, stdin="a\n" + "🙂" * 16_384)
     assert "line 2: text has 32,768 characters, and a cell holds 32,767; write .csv" in done.stderr
-    monkeypatch.setattr(workbook, "MOST_ROWS", 2)
+    monkeypatch.setattr(writer, "MOST_ROWS", 2)
     assert "more rows than a sheet's 2" in llmbus(*command, bus=bus, stdin="a\nb\nc").stderr
     assert list(tmp_path.iterdir()) == []
 
-    monkeypatch.setattr(workbook, "MOST_CHARACTERS", 100)
+    monkeypatch.setattr(writer, "MOST_CHARACTERS", 100)
     done = llmbus(*command, bus=bus, stdin="count 50\nb")
     assert (done.returncode, "line 1: reply has 139 characters" in done.stderr) == (3, True)
     assert [c.value for c in openpyxl.load_workbook(out).active["C"]] == ["reply", None, "b"]

@@ -9,7 +9,7 @@ from contextlib import suppress
 
 import pytest
 
-from llmbus.cli.operating import on_queue
+from llmbus.cli.queue_connection import on_queue
 from tests.support.commands import llmbus, running
 from tests.support.scripted import counted, scripted
 from tests.support.servers import RedisServer, free_port, wait_until

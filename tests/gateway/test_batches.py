@@ -11,7 +11,7 @@ import openai
 import pytest
 
 from llmbus.client.relay import Relay
-from llmbus.gateway.batches.running import Overtaken, Run
+from llmbus.gateway.batches.runner import Overtaken, Run
 from llmbus.gateway.batches.store import FORMAT, Batches, BatchRecord
 from llmbus.protocol.requests import BACKGROUND
 from tests.support.commands import doomed_gateway, gateway

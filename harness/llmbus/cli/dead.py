@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from llmbus.cli import arguments as shared
-from llmbus.cli.operating import on_queue
+from llmbus.cli.queue_connection import on_queue
 from llmbus.cli.terminal import remark, write
 from llmbus.protocol import LlmbusError
 from llmbus.protocol.values import shorten

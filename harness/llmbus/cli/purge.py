@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from llmbus.cli import arguments as shared
-from llmbus.cli.operating import on_queue
+from llmbus.cli.queue_connection import on_queue
 from llmbus.cli.terminal import write
 from llmbus.client.status import read_counts
 from llmbus.redis.keys import Keys

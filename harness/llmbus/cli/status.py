@@ -11,7 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from llmbus.cli import arguments as shared
-from llmbus.cli.operating import on_queue
+from llmbus.cli.queue_connection import on_queue
 from llmbus.cli.terminal import harmless, remark, write
 from llmbus.client import BusError, Client, Status
 from llmbus.client.status import WorkerStatus

@@ -36,8 +36,8 @@ from llmbus.gateway.guard import Access, Guard
 from llmbus.gateway.metrics import metrics_page
 from llmbus.gateway.models import Models, Route
 from llmbus.gateway.page import page
-from llmbus.gateway.responses.collecting import collect_responses
-from llmbus.gateway.streams import EventStream
+from llmbus.gateway.responses.collector import collect_responses
+from llmbus.gateway.sse import EventStream
 
 Handler = Callable[[Request], Awaitable[Json | Events | Response]]
 

@@ -2,7 +2,7 @@
 
 from llmbus.gateway import chat, completions, messages, responses, retrieval
 from llmbus.gateway.caller import Endpoint
-from llmbus.gateway.responses.writing import PREFIX
+from llmbus.gateway.responses.writer import PREFIX
 
 ENDPOINTS = {
     "/v1/chat/completions": Endpoint("chatcmpl-", chat.answer),

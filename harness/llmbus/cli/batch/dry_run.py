@@ -5,9 +5,9 @@ from contextlib import aclosing
 from typing import Any
 
 from llmbus.cli.batch.input_file import InputFile
-from llmbus.cli.batch.replies import Replies, new_run
 from llmbus.cli.batch.row_requests import RowRequests
 from llmbus.cli.batch.row_results import RowResult
+from llmbus.cli.batch.row_sender import Replies, new_run
 from llmbus.cli.terminal import remark, write
 from llmbus.client import RequestError
 from llmbus.client.batch.rows import Row

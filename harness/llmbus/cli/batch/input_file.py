@@ -77,8 +77,8 @@ def _rows(
             raise LlmbusError(f"{name} is no .xlsx workbook; leave out --sheet")
         return text_files.TextRows(file, name, asking.columns, flags.format, flags.encoding)
     # Their libraries are slow to import.
-    from llmbus.client.batch.sheets import SheetRows
-    from llmbus.client.batch.workbooks import Workbook
+    from llmbus.cli.batch.xlsx.reader import Workbook
+    from llmbus.cli.batch.xlsx.sheet_rows import SheetRows
 
     book = cleanup.enter_context(closing(Workbook(file, name)))
     return SheetRows(book, name, asking.columns, flags.sheet)

@@ -17,10 +17,10 @@ from llmbus.cli.batch.columns import Columns
 from llmbus.cli.batch.input_file import InputFile
 from llmbus.cli.batch.output_file import OutputFile
 from llmbus.cli.batch.output_formats import Delimited, JsonLines, OutputFormat, Written
-from llmbus.cli.batch.replies import Replies, RowRange, new_run, sweep
-from llmbus.cli.batch.resuming import FORMAT, ResumePoint
+from llmbus.cli.batch.resume_point import FORMAT, ResumePoint
 from llmbus.cli.batch.row_requests import RowRequests
 from llmbus.cli.batch.row_results import RowResult
+from llmbus.cli.batch.row_sender import Replies, RowRange, new_run, sweep
 from llmbus.cli.batch.summary import Summary
 from llmbus.cli.batch.vector_space import MixedSpacesError, VectorSpace
 from llmbus.cli.terminal import explained, remark
@@ -102,7 +102,7 @@ class BatchJob:
         columns = Columns(inputs, op, more, reasoning=thinks, remarks=point.has_remarks)
         if self._suffix in _DELIMITERS:
             return Delimited(columns, _DELIMITERS[self._suffix])
-        from llmbus.cli.batch.workbook import Spreadsheet  # its libraries are slow to import
+        from llmbus.cli.batch.xlsx.writer import Spreadsheet  # its libraries are slow to import
 
         return Spreadsheet(columns)
 

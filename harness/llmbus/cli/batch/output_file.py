@@ -13,7 +13,7 @@ from filelock import FileLock, Timeout
 from msgspec.structs import replace
 
 from llmbus.cli.batch.output_formats import OutputFormat
-from llmbus.cli.batch.resuming import ResumePoint, read_note, write_note
+from llmbus.cli.batch.resume_point import ResumePoint, read_note, write_note
 from llmbus.cli.terminal import harmless
 from llmbus.protocol import LlmbusError
 

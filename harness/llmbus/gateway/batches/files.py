@@ -13,11 +13,11 @@ from msgspec.structs import asdict
 
 from llmbus.client import BusError
 from llmbus.client.records import Records
-from llmbus.gateway.batches.room import CURE, FOR_UPLOAD, room
+from llmbus.gateway.batches.memory_limit import CURE, FOR_UPLOAD, room
 from llmbus.gateway.bodies import Json
 from llmbus.gateway.errors import ApiError
-from llmbus.gateway.formats import check_format, is_newer
-from llmbus.gateway.index import Index
+from llmbus.gateway.record_formats import check_format, is_newer
+from llmbus.gateway.record_index import Index
 from llmbus.protocol.values import shorten
 
 FORMAT = 1

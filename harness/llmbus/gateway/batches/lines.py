@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from llmbus.client import BusError, LlmbusError, NoWorkerError
 from llmbus.client.batch.rows import TextRows
-from llmbus.gateway.batches.callers import Collector, LineCaller, LineRequests, Unanswered
+from llmbus.gateway.batches.line_callers import Collector, LineCaller, LineRequests, Unanswered
 from llmbus.gateway.batches.store import BatchRecord
 from llmbus.gateway.bodies import Body, Json
 from llmbus.gateway.endpoints import ENDPOINTS

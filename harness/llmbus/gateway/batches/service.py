@@ -9,7 +9,7 @@ from llmbus.client import BusError, LlmbusError
 from llmbus.concurrency import cancel_all
 from llmbus.gateway.batches.files import Files
 from llmbus.gateway.batches.queues import LacksQueue
-from llmbus.gateway.batches.running import Overtaken, Run, reason_to_stop
+from llmbus.gateway.batches.runner import Overtaken, Run, reason_to_stop
 from llmbus.gateway.batches.store import Batches
 from llmbus.gateway.errors import ApiError
 from llmbus.gateway.models import Models

@@ -8,11 +8,11 @@ import msgspec
 from msgspec import Struct, field
 
 from llmbus.client.records import Records
-from llmbus.gateway.batches.room import FOR_OUTPUT, room
+from llmbus.gateway.batches.memory_limit import FOR_OUTPUT, room
 from llmbus.gateway.bodies import Json
 from llmbus.gateway.errors import ApiError, encode
-from llmbus.gateway.formats import check_format, is_newer
-from llmbus.gateway.index import Index
+from llmbus.gateway.record_formats import check_format, is_newer
+from llmbus.gateway.record_index import Index
 from llmbus.protocol.values import shorten
 
 FORMAT = 2  # format 1 lacks the last four fields of a batch

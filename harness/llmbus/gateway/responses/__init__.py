@@ -13,9 +13,9 @@ from llmbus.gateway.caller import Caller, Events
 from llmbus.gateway.errors import ApiError, as_api_error
 from llmbus.gateway.models import Models
 from llmbus.gateway.responses import background, foreground, store
-from llmbus.gateway.responses.following import follow, response_of
-from llmbus.gateway.responses.reading import read_request
-from llmbus.gateway.responses.writing import ResponseWriter
+from llmbus.gateway.responses.request_parser import read_request
+from llmbus.gateway.responses.stored_events import follow, response_of
+from llmbus.gateway.responses.writer import ResponseWriter
 from llmbus.protocol.requests import MAX_SECONDS
 
 _CANCEL_SECONDS = 5  # for a worker to confirm

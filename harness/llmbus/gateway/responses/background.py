@@ -10,7 +10,7 @@ from llmbus.client.links import Event
 from llmbus.client.relay import Relay
 from llmbus.gateway.bodies import Json
 from llmbus.gateway.errors import ApiError
-from llmbus.gateway.index import Index
+from llmbus.gateway.record_index import Index
 from llmbus.gateway.responses.store import StoredResponse, result_of
 from llmbus.protocol import Chunk
 from llmbus.redis.connections import server_time

@@ -13,8 +13,8 @@ from llmbus.client.links import Event
 from llmbus.client.relay import Relay
 from llmbus.gateway.bodies import Json
 from llmbus.gateway.errors import ApiError, encode
-from llmbus.gateway.formats import check_format
 from llmbus.gateway.models import Models
+from llmbus.gateway.record_formats import check_format
 from llmbus.protocol import Chunk
 from llmbus.protocol.values import shorten
 

@@ -15,8 +15,8 @@ import xlsxwriter
 from llmbus.cli.batch.columns import Columns
 from llmbus.cli.batch.output_formats import Table, Written, as_text, json_line
 from llmbus.cli.batch.row_results import Problem, RowResult
+from llmbus.cli.batch.xlsx.reader import Workbook
 from llmbus.client.batch.rows import Row
-from llmbus.client.batch.workbooks import Workbook
 from llmbus.protocol import LlmbusError, Reply
 
 MOST_ROWS = (1 << 20) - 1  # below the header

@@ -11,7 +11,7 @@ from llmbus.concurrency import cancel_all
 from llmbus.gateway.errors import ApiError
 from llmbus.gateway.responses import store
 from llmbus.gateway.responses.background import open_responses
-from llmbus.gateway.responses.following import so_far
+from llmbus.gateway.responses.stored_events import so_far
 
 log = logging.getLogger(__name__)
 

@@ -13,11 +13,11 @@ from llmbus.client import BusError, LlmbusError
 from llmbus.client.batch.encodings import find_encoding, is_unicode
 from llmbus.client.batch.rows import TextRows
 from llmbus.concurrency import cancel_all, in_order
-from llmbus.gateway.batches.callers import LineRequests
 from llmbus.gateway.batches.files import PIECE_BYTES, File, Files
+from llmbus.gateway.batches.line_callers import LineRequests
 from llmbus.gateway.batches.lines import Line, Settled, collect, read_lines, refused, settle
+from llmbus.gateway.batches.memory_limit import CURE
 from llmbus.gateway.batches.queues import LacksQueue, model_names, needed_queues
-from llmbus.gateway.batches.room import CURE
 from llmbus.gateway.batches.store import LEASE_SECONDS, TOKEN_KINDS, Batches, BatchRecord, Ending
 from llmbus.gateway.models import Models
 

@@ -10,8 +10,8 @@ from llmbus.gateway.caller import Caller
 from llmbus.gateway.errors import ApiError, bad_request, unsupported
 from llmbus.gateway.models import Models
 from llmbus.gateway.responses import store
-from llmbus.gateway.responses.following import response_of
-from llmbus.gateway.responses.writing import response_id_in
+from llmbus.gateway.responses.stored_events import response_of
+from llmbus.gateway.responses.writer import response_id_in
 from llmbus.protocol.values import shorten
 
 _MOST_REFERRED = 256  # responses, whose items one request may name by id

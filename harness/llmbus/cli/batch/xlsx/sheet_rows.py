@@ -4,9 +4,9 @@ from collections.abc import Collection, Iterator
 from itertools import islice
 from typing import NamedTuple
 
-from llmbus.client.batch.cell_formats import shown
+from llmbus.cli.batch.xlsx.cell_formats import shown
+from llmbus.cli.batch.xlsx.reader import Cell, Workbook
 from llmbus.client.batch.rows import HEADER_LINES, Row, is_header, no_header, plain_name
-from llmbus.client.batch.workbooks import Cell, Workbook
 from llmbus.protocol import LlmbusError
 
 _UNCOMPUTED = "has a formula with no value; open the workbook in a spreadsheet, and save it"

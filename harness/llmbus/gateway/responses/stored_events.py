@@ -10,7 +10,7 @@ from llmbus.client.links import Event
 from llmbus.gateway.bodies import Json
 from llmbus.gateway.responses import background
 from llmbus.gateway.responses.store import StoredResponse, missing
-from llmbus.gateway.responses.writing import ResponseWriter
+from llmbus.gateway.responses.writer import ResponseWriter
 
 _QUIET_SECONDS = 2  # after which a follower looks whether the reply has moved to the record
 

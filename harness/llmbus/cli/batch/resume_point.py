@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from llmbus.cli.batch.replies import new_run
+from llmbus.cli.batch.row_sender import new_run
 from llmbus.protocol import LlmbusError
 
 FORMAT = 2
