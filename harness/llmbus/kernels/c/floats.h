@@ -1,7 +1,7 @@
 /* A product with weights that are floats. */
 #pragma once
 
-#include "product.h"
+#include "matmul.h"
 #include "tile.h"
 
 /* Rows are taken in bands whose operands stay in the L2 cache while all weights stream past. */

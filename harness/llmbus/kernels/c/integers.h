@@ -7,7 +7,7 @@
 #pragma once
 
 #include "panels.h"
-#include "product.h"
+#include "matmul.h"
 
 /* Rows that are summed side by side, where one row alone would leave the core waiting. */
 #ifndef TILE
