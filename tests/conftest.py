@@ -1,3 +1,4 @@
+import compileall
 import os
 import signal
 import tempfile
@@ -8,7 +9,7 @@ from hypothesis import HealthCheck, settings
 
 from tests.support.scripted import scripted
 from tests.support.servers import RedisServer
-from tests.support.workers import thread_worker
+from tests.support.workers import ROOT, thread_worker
 
 settings.register_profile(
     "seeded",
@@ -30,6 +31,13 @@ os.environ["LLMBUS_WEIGHT_CACHE"] = _WEIGHT_CACHE.name
 # Before anything imports Triton, as torch may.
 if os.environ.get("LLMBUS_TEST_DEVICE", "cpu") == "cpu":
     os.environ["TRITON_INTERPRET"] = "1"
+
+
+def pytest_configure(config):
+    """Under PYTHONDONTWRITEBYTECODE, each process that a test starts would compile llmbus anew."""
+    if not hasattr(config, "workerinput"):  # once, and not again in each process of xdist
+        for folder in ("harness", "tests/support"):
+            compileall.compile_dir(ROOT / folder, quiet=2)
 
 
 @pytest.fixture

@@ -23,7 +23,8 @@ class Release:
         )
         shutil.move(folder / "tests/support/scripted.py", folder)
         path = os.pathsep.join(str(folder / part) for part in ("harness", "templates", "plugins"))
-        self._where = {"cwd": folder, "env": os.environ | {"PYTHONPATH": path}}
+        variables = {"PYTHONPATH": path, "PYTHONDONTWRITEBYTECODE": ""}  # it is compiled only once
+        self._where = {"cwd": folder, "env": os.environ | variables}
         self.worker = self._where | {"command": (sys.executable, "scripted.py")}  # for `spawn`
         assert self.run("import llmbus; print(llmbus.__file__)").startswith(str(folder))
 

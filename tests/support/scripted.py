@@ -3,12 +3,17 @@
 `python -m tests.support.scripted FLAGS` is a real worker process on it. By default the user's last
 text decides the reply: `say TEXT`, `count N`, `slow N` (counts, 5 ms a step), and for faults `die`,
 `hang` and `raise`. Any other text is echoed.
+
+`slow` keeps a request running until a test has inflicted its fault. After that the pace only costs
+time, so a test may drop it: with `ProcessWorker.hurry`, or with `scripted(hurried=True)`.
 """
 
 import os
 import re
+import signal
 import sys
 import time
+from types import SimpleNamespace
 
 from llmbus.backends.interface import Model
 from llmbus.engine.jobs import Output
@@ -64,7 +69,8 @@ def obey(prompt):
 
 
 class ScriptedBackend:
-    def __init__(self, tokenizer, script):
+    def __init__(self, tokenizer, script, hurried=False):
+        self.hurried = hurried
         self._tokenizer = tokenizer
         self._script = script
         self._running = {}
@@ -88,7 +94,7 @@ class ScriptedBackend:
             os._exit(9)
         if "raise" in verbs:
             raise RuntimeError("the model broke")
-        if verbs & {"hang", "slow"}:
+        if "hang" in verbs or ("slow" in verbs and not self.hurried):
             time.sleep(3600 if "hang" in verbs else 0.005)
         outputs = []
         for job, (_, left) in list(self._running.items()):
@@ -104,10 +110,10 @@ def _no_constraints(kind, value):
     raise RequestError("unsupported", "the scripted model has no constraints")
 
 
-def scripted(script=obey, tokenizer=None, digest=""):
+def scripted(script=obey, tokenizer=None, digest="", hurried=False):
     """A loader for `Worker`. `script` maps the prompt to the reply."""
     tokenizer = tokenizer or ByteTokenizer()
-    backend = ScriptedBackend(tokenizer, script)
+    backend = ScriptedBackend(tokenizer, script, hurried)
 
     def load(settings):
         context = settings.max_context or 16384
@@ -119,7 +125,15 @@ def scripted(script=obey, tokenizer=None, digest=""):
     return load
 
 
-if __name__ == "__main__":
+def serve(load):
+    """Runs this process as a worker on a scripted model. SIGUSR1 hurries it."""
+    # `load` stands in for this module, whose imports would be half of the time that a start takes.
+    sys.modules["llmbus.backends.choose"] = SimpleNamespace(load_model=load)
     from llmbus.cli.serve import main
 
-    sys.exit(main(sys.argv[1:], load=scripted()))
+    signal.signal(signal.SIGUSR1, lambda *_: setattr(load.backend, "hurried", True))
+    sys.exit(main(sys.argv[1:], load=load))
+
+
+if __name__ == "__main__":
+    serve(scripted())

@@ -19,10 +19,11 @@ def free_port():
 
 def wait_until(condition, seconds=60):
     """Returns the first true value of `condition`. The limit only ends a test that hangs."""
-    deadline = time.monotonic() + seconds
+    began = time.monotonic()
     while not (value := condition()):
-        assert time.monotonic() < deadline, f"gave up waiting for {condition}"
-        time.sleep(0.02)
+        waited = time.monotonic() - began
+        assert waited < seconds, f"gave up waiting for {condition}"
+        time.sleep(min(0.02, 0.002 + waited / 8))  # most waits are over in a few milliseconds
     return value
 
 

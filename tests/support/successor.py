@@ -5,7 +5,7 @@
 
 import sys
 
-from tests.support.scripted import obey, scripted
+from tests.support.scripted import obey, scripted, serve
 
 COMMAND = (sys.executable, "-m", "tests.support.successor")
 
@@ -15,7 +15,4 @@ def lettered(text):
 
 
 if __name__ == "__main__":
-    from llmbus.cli.serve import main
-
-    load = scripted(lambda prompt: lettered(obey(prompt)), digest="successor")
-    sys.exit(main(sys.argv[1:], load=load))
+    serve(scripted(lambda prompt: lettered(obey(prompt)), digest="successor"))

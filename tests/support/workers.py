@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -179,6 +180,11 @@ class ProcessWorker:
     def ready(self):
         wait_until(lambda: "ready after" in self.log or self.process.poll() is not None, 600)
         assert self.process.poll() is None, self.log
+        return self
+
+    def hurry(self):
+        """Has a scripted worker that is ready write its `slow` replies at full speed."""
+        self.process.send_signal(signal.SIGUSR1)
         return self
 
     def kill(self):
