@@ -17,7 +17,6 @@ from llmbus.kernels.interface import ForwardBatch, Piece
 from llmbus.kernels.operations import (
     Activation,
     Attention,
-    Blend,
     Combine,
     Convolution,
     DeltaRule,
@@ -25,6 +24,7 @@ from llmbus.kernels.operations import (
     Gate,
     Linear,
     Router,
+    ScaledNorm,
 )
 from llmbus.kernels.triton import matmul
 from llmbus.kernels.triton.batch_metadata import BatchMetadata
@@ -65,7 +65,7 @@ def operations():
     yield F32, Router(256, 8), 256
     yield F32, Router(32, 4, sigmoid=True, bias=vector(32), scales=vector(32)), 32
     yield F32, Combine(8), 8 * 2048, 16
-    yield BF16, Blend(vector(5376), 1e-6), 5376
+    yield BF16, ScaledNorm(vector(5376), 1e-6), 5376
     yield F16, Gate(Activation.SIGMOID, 0, 2048), 1, 2048
 
 
@@ -87,17 +87,17 @@ def main(architecture):
     def perform_all(batches):
         for floats, op, *widths in operations():
             kernels = TritonKernels(META, floats.dtype)
-            placed = kernels.prepare(op, 8)
+            prepared = kernels.prepare(op, 8)
             for lengths in batches:
-                layout = BatchMetadata.of(
+                metadata = BatchMetadata.of(
                     ForwardBatch([Piece(0, n, [0], [0]) for n in lengths]), META
                 )
                 x, other, *_ = *(vector(sum(lengths), width) for width in widths), None
-                if isinstance(op, Attention | Convolution | Blend):  # as cuBLAS leaves them
+                if isinstance(op, Attention | Convolution | ScaledNorm):  # as cuBLAS leaves them
                     x = x.to(floats.dtype)
-                kernels.perform(layout, placed, x, other)
+                kernels.perform(metadata, prepared, x, other)
             if isinstance(op, Linear):
-                matmul.look_up(placed.parts[0], torch.empty(3, dtype=torch.long, device=META))
+                matmul.look_up(prepared.parts[0], torch.empty(3, dtype=torch.long, device=META))
 
     properties = SimpleNamespace(multi_processor_count=108)
     with (

@@ -75,7 +75,7 @@ def test_a_kernel_that_leaves_the_gpu_unusable_names_the_flag(stand_in, tiny, mo
         raise RuntimeError("an illegal memory access was encountered")
 
     gpus = stand_in()
-    monkeypatch.setattr(rowwise, "blend", stray)
+    monkeypatch.setattr(rowwise, "norm_and_gate", stray)
     with pytest.raises(StartupError, match=r"illegal memory access.*use --kernels torch"):
         load(tiny, device="cuda")
 
@@ -98,7 +98,7 @@ def test_a_gguf_file_runs_on_the_gpu_if_it_fits(stand_in, tmp_path, monkeypatch)
 
     assert load(file, **flags, kernels="portable").facts["device"] == "cpu"
     with monkeypatch.context() as patch:
-        patch.setattr(rowwise, "blend", None)
+        patch.setattr(rowwise, "norm_and_gate", None)
         assert load(file, **flags).facts["device"] == "cpu"
     gpus.memory = gpus.used[0] + 50_000
     on_cpu = load(file, **flags)

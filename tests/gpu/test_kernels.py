@@ -6,16 +6,16 @@ import pytest
 import torch
 
 from llmbus.kernels.formats import BF16, F16, F32, FORMATS, INTEGERS, Q4_K, Q6_K, Matrix
-from llmbus.kernels.interface import ForwardBatch, Instruction, Piece, Update
+from llmbus.kernels.interface import ForwardBatch, Instruction, LoraUpdate, Piece
 from llmbus.kernels.operations import (
     Activation,
     Attention,
-    Blend,
     Combine,
     Experts,
     Gate,
     Linear,
     Router,
+    ScaledNorm,
 )
 from llmbus.kernels.triton_kernels import TritonKernels
 from tests.kernels.compare import (
@@ -24,13 +24,13 @@ from tests.kernels.compare import (
     GIVEN,
     SPEC,
     assert_close,
+    batches,
     overflows,
     perform,
     random_linear,
     random_matrix,
     recurrent_operations,
     rotation,
-    steps,
 )
 from tests.support.models import DEVICE
 
@@ -73,7 +73,7 @@ class Checked:
         for (kernels, device), program, pair in zip(
             sides, self.programs, self.low_ranks, strict=True
         ):
-            updates = [Update(0, *updated or (0, rows), *pair)] if pair else []
+            updates = [LoraUpdate(0, *updated or (0, rows), *pair)] if pair else []
             there = [each.to(device) for each in given]
             yield kernels.run(program, batch, there, updates).float().cpu()
 
@@ -125,7 +125,7 @@ def test_attention(gpu, floats, shape):
     check, width = Checked(gpu, floats, op, 11), heads * (1 + op.gated) + op.kv_inputs * kv_heads
     for store in check.ops[0].cache.keys, check.ops[0].cache.values:
         store.fill_(torch.nan)  # as an earlier owner of the pages may have left them
-    for batch in steps(11):
+    for batch in batches(11):
         qkv = torch.randn(len(batch.positions), width * dim)
         check(qkv, *[rotation(batch, turned)] if turned else [], batch=batch)
 
@@ -138,8 +138,8 @@ def test_attention_far_into_a_text_and_on_another_layers_cache(gpu, floats, wind
     check.ops[1].cache.copy_page(0, 39)  # which makes it grow
     for name in "keys", "values":
         content = torch.randn(640, 1, 128)
-        for placed in check.ops:
-            getattr(placed.cache, name).copy_(content)
+        for prepared in check.ops:
+            getattr(prepared.cache, name).copy_(content)
     pages = range(39, -1, -1)
     for start, end in (600, 601), (636, 639), (590, 610):
         batch = ForwardBatch([Piece(start, end, pages, [10**6] * 30 + [*pages[30:]])])
@@ -149,13 +149,13 @@ def test_attention_far_into_a_text_and_on_another_layers_cache(gpu, floats, wind
 def test_recurrence(gpu, floats):
     for op, _, *widths in recurrent_operations():
         check = Checked(gpu, floats, op, 5)
-        for batch in [*steps(11)][:2]:
+        for batch in [*batches(11)][:2]:
             check(*(torch.randn(len(batch.positions), w) for w in widths if w), batch=batch)
         text = [torch.randn(7, width) for width in widths if width]
         check(*text, batch=ForwardBatch([Piece(0, 7, saves=[(1, 3), (5, 4), (7, 0)])]))
         for start, slot in (1, 3), (5, 4), (5, 4):
-            piece = Piece(start, 7, state=slot, saves=[(7, 1)])
-            check(*(each[start:] for each in text), batch=ForwardBatch([piece]))
+            chunk = Piece(start, 7, state=slot, saves=[(7, 1)])
+            check(*(each[start:] for each in text), batch=ForwardBatch([chunk]))
 
 
 def test_rowwise(gpu, floats):
@@ -166,8 +166,8 @@ def test_rowwise(gpu, floats):
         (Router(21, 21, normalises=False), torch.randn(9, 21)),
         (Router(21, 1, sigmoid=True, epsilon=0.1, scale=2.0, **vectors), x),
         (Combine(3), torch.randn(2, 3300), torch.randn(2, 6)),
-        (Blend(scale=0.3), x),
-        (Blend(torch.randn(7), 0.1, 2.0, after=0.7), x),
+        (ScaledNorm(scale=0.3), x),
+        (ScaledNorm(torch.randn(7), 0.1, 2.0, after=0.7), x),
         (Gate(Activation.GELU, 4, 21), 5 * x, torch.randn(9, 30)),
         (Gate(Activation.SIGMOID, 0, 21), torch.randn(9, 1), x),
     ]:
@@ -177,22 +177,22 @@ def test_rowwise(gpu, floats):
     assert len(set(broken[0, :3].tolist()) & set(range(21))) == 3
 
 
-def routing(rows, experts, chosen):
-    choices = torch.rand(rows, experts).argsort()[:, :chosen]
-    return torch.cat([choices, torch.ones(rows, chosen)], 1)
+def routing(rows, experts, top_k):
+    choices = torch.rand(rows, experts).argsort()[:, :top_k]
+    return torch.cat([choices, torch.ones(rows, top_k)], 1)
 
 
 @pytest.mark.parametrize("format", [None, Q4_K], ids=["floats", "Q4_K"])
 def test_experts(gpu, floats, format):
-    for rows, count, chosen, each in (1, 9, 3, 1), (20, 4, 4, 4), (270, 3, 2, 1):
+    for rows, count, top_k, each in (1, 9, 3, 1), (20, 4, 4, 4), (270, 3, 2, 1):
         options = {"gate": GATES[0]} if each > 1 else {"norm": torch.randn(64)}
         parts = (
             [random_matrix(format or floats, 37, 64), random_matrix(Q6_K, 5, 64)]
             for _ in range(count)
         )
-        op = Experts([Linear(weight, **options) for weight in parts], chosen)
+        op = Experts([Linear(weight, **options) for weight in parts], top_k)
         x = torch.randn(rows, each * (128 if each > 1 else 64))
-        Checked(gpu, floats, op)(x, routing(rows, count, chosen))
+        Checked(gpu, floats, op)(x, routing(rows, count, top_k))
 
 
 def test_updates_to_all_rows_and_to_some(gpu, floats):

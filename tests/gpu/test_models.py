@@ -98,9 +98,9 @@ def scaled(function):
 
 
 def evenly_weighted(route):
-    def spoilt(op, layout, logits):
-        routing = route(op, layout, logits)
-        routing[:, op.chosen :] = 1 / op.chosen
+    def spoilt(op, metadata, logits):
+        routing = route(op, metadata, logits)
+        routing[:, op.top_k :] = 1 / op.top_k
         return routing
 
     return spoilt
@@ -126,8 +126,8 @@ def stale(run):
         (matmul, "multiply", scaled, "Linear differs"),
         (matmul, "look_up", scaled, "a look-up differs"),
         (rowwise, "route", evenly_weighted, "Router differs"),
-        (rowwise, "blend", broken, "Failed to find C compiler. Please"),
-        (graphs.Graphs, "run", stale, "a CUDA graph differs"),
+        (rowwise, "norm_and_gate", broken, "Failed to find C compiler. Please"),
+        (graphs.CudaGraphs, "run", stale, "a CUDA graph differs"),
     ],
     ids=lambda each: each if isinstance(each, str) else "",
 )
@@ -148,7 +148,7 @@ def test_a_kernel_that_differs_or_fails_gives_way_to_torch(
 
 
 def test_the_flag_insists_on_triton(on_gpu, saved, monkeypatch):
-    monkeypatch.setattr(rowwise, "blend", broken(None))
+    monkeypatch.setattr(rowwise, "norm_and_gate", broken(None))
     with pytest.raises(StartupError, match=r"Failed to find C compiler.*use --kernels torch"):
         on_gpu(saved("qwen3"), kernels="triton")
     with pytest.raises(StartupError, match="needs --device cuda"):

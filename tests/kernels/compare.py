@@ -26,20 +26,20 @@ from llmbus.kernels.formats import (
     Quantized,
     pack,
 )
-from llmbus.kernels.interface import ForwardBatch, Instruction, Piece, Register, Update
+from llmbus.kernels.interface import ForwardBatch, Instruction, LoraUpdate, Piece, Register
 from llmbus.kernels.operations import (
     Activation,
     Attention,
-    Blend,
     Combine,
     Convolution,
     DeltaRule,
+    EncoderAttention,
     Experts,
-    FullAttention,
     Gate,
     LayerNorm,
     Linear,
     Router,
+    ScaledNorm,
 )
 from llmbus.kernels.torch_kernels import TorchKernels
 
@@ -109,10 +109,10 @@ def perform(kernels, prepared, width, x, other=None, *, batch=None, onto=None):
     given = [torch.zeros(len(x), width) if onto is None else onto, x, other][
         : 2 + (other is not None)
     ]
-    step = Instruction(
+    instruction = Instruction(
         prepared, GIVEN + 1, GIVEN, None if other is None else GIVEN + 2, onto is not None
     )
-    program = kernels.link([step], [each.shape[1] for each in given])
+    program = kernels.link([instruction], [each.shape[1] for each in given])
     return kernels.run(program, batch or ForwardBatch([]), [each.clone() for each in given])
 
 
@@ -190,19 +190,19 @@ def check_mixed_parts(name, format):
     assert torch.equal(ours.weight_rows(packed, [38])[0], parts[1].values()[1])
 
 
-def steps(pages):
+def batches(pages):
     """Three sequences on shuffled pages: prompts in uneven chunks, and single tokens."""
     order = random.Random(0).sample(range(pages), pages)
     tables = order[:6], order[6:9], order[9:]
     ends = [0, 0, 0]
     for lengths in [(37, 1, 16), (1, 15, 0), (45, 1, 1), (1, 1, 1), (0, 19, 3)]:
-        pieces = [
+        chunks = [
             Piece(end, end + n, table, table[::-1], slot if end else None, [(end + n, slot)])
             for slot, (end, n, table) in enumerate(zip(ends, lengths, tables, strict=True))
             if n
         ]
         ends = [end + length for end, length in zip(ends, lengths, strict=True)]
-        yield ForwardBatch(pieces)
+        yield ForwardBatch(chunks)
 
 
 ATTENTIONS = [  # heads, KV heads, their size, how much of that is rotated, and the rest
@@ -227,7 +227,7 @@ def check_attention(name, format):
         # An earlier owner of the pages left NaN in every slot.
         everything = ForwardBatch([Piece(0, 11 * 16, range(11), range(11))])
         both(torch.full((11 * 16, width * dim), torch.nan), batch=everything)
-        for batch in steps(11):
+        for batch in batches(11):
             qkv = torch.randn(len(batch.positions), width * dim)
             results = both(qkv, rotation(batch, turned) if turned else None, batch=batch)
             assert_close(*results, rounded=format != F32)
@@ -280,14 +280,14 @@ def check_recurrence(name, _):
     for op, width, *inputs in recurrent_operations():
         both = Both(ours, op, width, 5)
 
-        def run(piece, rows, both=both):
+        def run(chunk, rows, both=both):
             results = both(
-                *(each[piece.start : piece.end] for each in rows), batch=ForwardBatch([piece])
+                *(each[chunk.start : chunk.end] for each in rows), batch=ForwardBatch([chunk])
             )
             assert_close(*results, rounded=False)
             return results[0]
 
-        for batch in steps(11):
+        for batch in batches(11):
             rows = [torch.randn(len(batch.positions), size) for size in inputs if size]
             assert_close(*both(*rows, batch=batch), rounded=False)
         # Going on from a state that was saved on the way changes no bit, and not that state.
@@ -307,8 +307,8 @@ def check_rowwise(name, _):
         (Router(21, 21, normalises=False), 42, x),
         (Router(21, 1, sigmoid=True, epsilon=0.1, scale=2.0, **vectors), 2, x),
         (Combine(3), 7, x, torch.randn(9, 6)),
-        (Blend(scale=0.3), 21, x),
-        (Blend(torch.randn(7), 0.1, 2.0, after=0.7), 21, x),
+        (ScaledNorm(scale=0.3), 21, x),
+        (ScaledNorm(torch.randn(7), 0.1, 2.0, after=0.7), 21, x),
         (Gate(Activation.GELU, 4, 21), 21, 5 * x, torch.randn(9, 30)),
         (Gate(Activation.SIGMOID, 0, 21), 21, torch.randn(9, 1), x),
     ]:
@@ -331,7 +331,7 @@ def check_encoder_rows(name, _):
         torch.testing.assert_close(*Both(ours, op, 21)(x), rtol=0, atol=2e-6)
 
 
-def check_full_attention(name, _):
+def check_encoder_attention(name, _):
     ours, lengths = c_kernels(name), [1, 70, 16, 5]
     batch = ForwardBatch([Piece(0, length) for length in lengths])
     for heads, dim, turned, options in [
@@ -340,7 +340,7 @@ def check_full_attention(name, _):
         (1, 70, 0, {"reach": 0}),
         (5, 7, 4, {"bias": torch.randn(5, 139), "reach": 40}),
     ]:
-        both = Both(ours, FullAttention(heads, dim, dim**-0.5, **options), heads * dim)
+        both = Both(ours, EncoderAttention(heads, dim, dim**-0.5, **options), heads * dim)
         given = (
             torch.randn(sum(lengths), 3 * heads * dim),
             rotation(batch, turned) if turned else None,
@@ -371,12 +371,12 @@ def check_narrow_sums(name, format):
 
 def check_experts(name, format):
     ours = c_kernels(name)
-    for rows, count, chosen, each in (1, 9, 3, 1), (5, 4, 4, 4), (70, 3, 2, 1), (6, 40, 2, 2):
+    for rows, count, top_k, each in (1, 9, 3, 1), (5, 4, 4, 4), (70, 3, 2, 1), (6, 40, 2, 2):
         parts = [[random_matrix(format, 37, 64), random_matrix(F32, 5, 64)] for _ in range(count)]
-        op = Experts([Linear(weight) for weight in parts], chosen)
-        choices = torch.rand(rows, count).argsort()[:, :chosen]
-        x, routing = activations(rows, each * 64), torch.cat([choices, torch.ones(rows, chosen)], 1)
-        both = Both(ours, op, chosen * 42)
+        op = Experts([Linear(weight) for weight in parts], top_k)
+        choices = torch.rand(rows, count).argsort()[:, :top_k]
+        x, routing = activations(rows, each * 64), torch.cat([choices, torch.ones(rows, top_k)], 1)
+        both = Both(ours, op, top_k * 42)
         actual, expected = both(x, routing)
         assert_close(actual, expected, rounded=(name, format) == ("avx512bf16", BF16))
         assert torch.equal(both(x[-1:], routing[-1:])[0], actual[-1:]), "batching shows"
@@ -401,7 +401,7 @@ def check_program(name, format):
         (random_linear(30, 27, format, norm=True), GIVEN, WIDE),
         (replace(attention, kv_inputs=0), WIDE, MIXED, GIVEN + 1),
         (random_linear(27, 30, format), MIXED, RESULT),
-        (Blend(torch.randn(27), 1e-5), RESULT, GIVEN, None, True),
+        (ScaledNorm(torch.randn(27), 1e-5), RESULT, GIVEN, None, True),
         (Router(4, 2), GIVEN + 2, ROUTING),
         (experts(70, 27, format, norm=True), GIVEN, WIDE, ROUTING),
         (experts(27, 35, format, gate=Activation.SILU), WIDE, MIXED, ROUTING),
@@ -419,9 +419,12 @@ def check_program(name, format):
             for op, *rest in plan
         ]
         program = kernels.link(linked, [27, 11, 4])
-        updates = [Update(step, 1, 2, *map(prepare, pair)) for step, pair in low_ranks.items()]
+        updates = [
+            LoraUpdate(instruction, 1, 2, *map(prepare, pair))
+            for instruction, pair in low_ranks.items()
+        ]
         torch.manual_seed(1)
-        for batch in steps(11):
+        for batch in batches(11):
             rows = len(batch.positions)
             given = [torch.randn(rows, 27), rotation(batch, 10), torch.randn(rows, 4)]
             results.append(kernels.run(program, batch, given, updates))
@@ -434,7 +437,7 @@ OPERATIONS = [
     (check_mixed_parts, Q4_K),
     (check_overflow, F16),
     *product([check_attention, check_cached_values], FLOATS.values()),
-    *product([check_recurrence, check_rowwise, check_encoder_rows, check_full_attention], [F32]),
+    *product([check_recurrence, check_rowwise, check_encoder_rows, check_encoder_attention], [F32]),
     (check_narrow_sums, Q8_N),
     *product([check_experts], [BF16, Q4_K]),
 ]

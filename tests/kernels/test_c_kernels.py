@@ -14,8 +14,8 @@ import torch
 from llmbus.kernels import c_kernels
 from llmbus.kernels.c_kernels import CKernels, instruction_sets
 from llmbus.kernels.formats import F32, Q4_0, Q4_K, Matrix
-from llmbus.kernels.interface import ForwardBatch, Instruction, Piece, Update
-from llmbus.kernels.operations import Attention, Convolution, Experts, FullAttention, Linear
+from llmbus.kernels.interface import ForwardBatch, Instruction, LoraUpdate, Piece
+from llmbus.kernels.operations import Attention, Convolution, EncoderAttention, Experts, Linear
 from tests.kernels.compare import CHECKS, GIVEN, OPERATIONS, WIDE, perform, random_linear
 from tests.kernels.remote import Remote
 from tests.support.workers import ROOT
@@ -131,8 +131,8 @@ def test_the_boundary_refuses_wrong_shapes():
     attention = kernels.prepare(Attention(1, 1, 4, 1.0, F32), capacity=2)
     windowed = kernels.prepare(Attention(1, 1, 4, 1.0, F32, window=3), capacity=1)
     convolution = kernels.prepare(Convolution(torch.ones(4, 3)), capacity=2)
-    full = kernels.prepare(FullAttention(1, 4, 1.0))
-    for op, piece, problem in [
+    full = kernels.prepare(EncoderAttention(1, 4, 1.0))
+    for op, chunk, problem in [
         (full, Piece(1, 2), "not whole"),
         (attention, Piece(0, 1, [2]), "page out of range"),
         (attention, Piece(16, 17, [0]), "beyond its page"),
@@ -142,8 +142,8 @@ def test_the_boundary_refuses_wrong_shapes():
         (linear, Piece(0, 1), "do not fit together"),
     ]:
         with pytest.raises(ValueError, match=problem):
-            perform(kernels, op, 4, torch.ones(1, 12), batch=ForwardBatch([piece]))
-    biased = kernels.prepare(FullAttention(1, 4, 1.0, bias=torch.ones(1, 3)))
+            perform(kernels, op, 4, torch.ones(1, 12), batch=ForwardBatch([chunk]))
+    biased = kernels.prepare(EncoderAttention(1, 4, 1.0, bias=torch.ones(1, 3)))
     with pytest.raises(ValueError, match="too long"):
         perform(kernels, biased, 4, torch.ones(3, 12), batch=ForwardBatch([Piece(0, 3)]))
     with pytest.raises(ValueError, match="do not fit together"):  # nothing has written its input
@@ -152,4 +152,4 @@ def test_the_boundary_refuses_wrong_shapes():
     for rows, problem in (2, "update out of range"), (1, "do not fit its step"):
         given = [torch.ones(1, 4), torch.ones(1, 8)]
         with pytest.raises(ValueError, match=problem):
-            kernels.run(program, ForwardBatch([]), given, [Update(0, 0, rows, linear, linear)])
+            kernels.run(program, ForwardBatch([]), given, [LoraUpdate(0, 0, rows, linear, linear)])

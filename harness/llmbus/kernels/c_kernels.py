@@ -13,22 +13,22 @@ from torch import Tensor
 # After torch, so that the extension binds to the OpenMP runtime that torch has loaded.
 from llmbus.kernels import _cpu
 from llmbus.kernels.formats import BLOCK, FORMATS, Q8_N, round_up
-from llmbus.kernels.interface import PAGE_TOKENS, ForwardBatch, Instruction, Register, Update
+from llmbus.kernels.interface import PAGE_TOKENS, ForwardBatch, Instruction, LoraUpdate, Register
 from llmbus.kernels.memory import reserve
 from llmbus.kernels.operations import (
     Attention,
-    Blend,
     Combine,
     Convolution,
     DeltaRule,
+    EncoderAttention,
     Experts,
-    FullAttention,
     Gate,
     LayerNorm,
     Linear,
     Operation,
-    Remembering,
     Router,
+    ScaledNorm,
+    Stateful,
 )
 
 instruction_sets = _cpu.instruction_sets
@@ -40,7 +40,7 @@ _STRIP = 32  # a delta rule's state is padded to whole strips of columns
 
 
 @dataclass(frozen=True)
-class Prepared:
+class COperation:
     op: Operation
     handle: "_cpu.Handle"
     memory: NDArray[np.uint8] | None  # [page or slot, bytes]
@@ -56,15 +56,15 @@ class Prepared:
         """A linear operation as a program, from the second given register to the first."""
         assert isinstance(self.op, Linear)
         outputs, inputs = self.shape
-        step = Instruction(self, x=Register.GIVEN + 1, out=Register.GIVEN)
-        return _link([step], [outputs, inputs * (2 if self.op.gate else 1)])
+        instruction = Instruction(self, x=Register.GIVEN + 1, out=Register.GIVEN)
+        return _link([instruction], [outputs, inputs * (2 if self.op.gate else 1)])
 
 
 @dataclass(frozen=True)
 class CProgram:
     handle: "_cpu.Handle"
     # What its steps need of a batch.
-    pieces: bool
+    chunks: bool
     pages: bool
     window_pages: bool
     slots: bool
@@ -75,17 +75,21 @@ class CKernels:
         self.name = instruction_set
         self._number = instruction_sets().index(instruction_set)
 
-    def prepare(self, op: Operation, capacity: int = 0, shared: Prepared | None = None) -> Prepared:
+    def prepare(
+        self, op: Operation, capacity: int = 0, shared: COperation | None = None
+    ) -> COperation:
         """Weights stay where they are, which may be a mapped file."""
         fields, memory = self._fields(op), shared.memory if shared else None
-        if isinstance(op, Remembering):
+        if isinstance(op, Stateful):
             if memory is None:
                 huge = isinstance(op, DeltaRule)  # every step streams whole states
-                memory = reserve(capacity * self.unit_bytes(op), huge=huge).reshape(capacity, -1)
+                memory = reserve(capacity * self.page_or_slot_bytes(op), huge=huge).reshape(
+                    capacity, -1
+                )
             fields += [len(memory), memory]
-        return Prepared(op, _cpu.make(_KINDS.index(type(op)), *fields), memory)
+        return COperation(op, _cpu.make(_KINDS.index(type(op)), *fields), memory)
 
-    def unit_bytes(self, op: Remembering) -> int:
+    def page_or_slot_bytes(self, op: Stateful) -> int:
         if isinstance(op, Convolution):
             return 4 * op.weight[:, 1:].numel()
         if isinstance(op, DeltaRule):
@@ -93,33 +97,41 @@ class CKernels:
         padded = round_up(op.head_dim, BLOCK)
         return 2 * PAGE_TOKENS * op.kv_heads * padded * op.format.dtype.itemsize
 
-    def copy_page(self, attention: Prepared, source: int, target: int) -> None:
+    def copy_page(self, attention: COperation, source: int, target: int) -> None:
         assert attention.memory is not None
         attention.memory[target] = attention.memory[source]
 
-    def weight_rows(self, linear: Prepared, ids: Sequence[int]) -> Tensor:
+    def weight_rows(self, linear: COperation, ids: Sequence[int]) -> Tensor:
         out = np.empty((len(ids), linear.shape[1]), np.float32)
         _cpu.weight_rows(linear.handle, len(ids), np.array(ids, np.int32), out)
         return torch.from_numpy(out)
 
-    def linear(self, linear: Prepared, x: Tensor) -> Tensor:
+    def linear(self, linear: COperation, x: Tensor) -> Tensor:
         out = np.empty((len(x), linear.shape[0]), np.float32)
         self._run(linear.alone, len(x), out, x.numpy(), 0)
         return torch.from_numpy(out)
 
-    def link(self, steps: Sequence[Instruction[Prepared]], widths: Sequence[int]) -> CProgram:
-        return _link(steps, widths)
+    def link(
+        self, instructions: Sequence[Instruction[COperation]], widths: Sequence[int]
+    ) -> CProgram:
+        return _link(instructions, widths)
 
     def run(
         self,
         program: CProgram,
         batch: ForwardBatch,
         given: Sequence[Tensor],
-        updates: Sequence[Update[Prepared]] = (),
+        updates: Sequence[LoraUpdate[COperation]] = (),
     ) -> Tensor:
         fields = [*(rows.numpy() for rows in given), *_batch_fields(program, batch), len(updates)]
-        for each in sorted(updates, key=lambda update: update.step):
-            fields += each.step, each.first_row, each.rows, each.reduce.handle, each.expand.handle
+        for each in sorted(updates, key=lambda update: update.instruction):
+            fields += (
+                each.instruction,
+                each.first_row,
+                each.rows,
+                each.shrink.handle,
+                each.expand.handle,
+            )
         self._run(program, len(given[0]), *fields)
         return given[0]
 
@@ -136,13 +148,13 @@ class CKernels:
                 fields += *_floats(op.bias, op.norm), float(op.epsilon)
                 fields += op.gate or 0, op.activation or 0
             case Experts():
-                fields = [len(op.linears), op.chosen]
+                fields = [len(op.linears), op.top_k]
                 fields += (self.prepare(linear).handle for linear in op.linears)
             case Router():
-                fields = [op.experts, op.chosen, op.sigmoid, op.normalises]
+                fields = [op.experts, op.top_k, op.sigmoid, op.normalises]
                 fields += float(op.epsilon), float(op.scale), *_floats(op.bias, op.scales)
             case Combine():
-                fields = [op.chosen]
+                fields = [op.top_k]
             case Attention():
                 fields = [op.heads, op.kv_heads, op.head_dim, float(op.scale), float(op.epsilon)]
                 fields += _FORMAT_NUMBERS[op.format.name], op.window or 0, op.kv_inputs
@@ -152,42 +164,42 @@ class CKernels:
             case DeltaRule():
                 fields = [op.heads, op.key_heads, op.key_dim, op.value_dim, op.tiled]
                 fields += float(op.epsilon), *_floats(op.rates, op.time_bias, op.norm)
-            case Blend():
+            case ScaledNorm():
                 fields = [1 if op.norm is None else len(op.norm), *_floats(op.norm)]
                 fields += float(op.epsilon), float(op.scale), float(op.after)
             case Gate():
                 fields = [op.activation, op.first, op.width]
             case LayerNorm():
                 fields = [len(op.weight), *_floats(op.weight, op.bias), float(op.epsilon)]
-            case FullAttention():
+            case EncoderAttention():
                 longest = 0 if op.bias is None else op.bias.shape[1] // 2 + 1
                 fields = [op.heads, op.head_dim, float(op.scale)]
                 fields += -1 if op.reach is None else op.reach, longest, *_floats(op.bias)
         return fields
 
 
-def _link(steps: Sequence[Instruction[Prepared]], widths: Sequence[int]) -> CProgram:
-    fields: list[object] = [len(widths), *widths, len(steps)]
-    for step in steps:
-        other = -1 if step.other is None else step.other
-        fields += step.op.handle, step.x, step.out, other, step.add
-    ops = [step.op.op for step in steps]
+def _link(instructions: Sequence[Instruction[COperation]], widths: Sequence[int]) -> CProgram:
+    fields: list[object] = [len(widths), *widths, len(instructions)]
+    for instruction in instructions:
+        other = -1 if instruction.other is None else instruction.other
+        fields += instruction.op.handle, instruction.x, instruction.out, other, instruction.add
+    ops = [instruction.op.op for instruction in instructions]
     windows = {bool(op.window) for op in ops if isinstance(op, Attention)}
     slots = any(isinstance(op, Convolution | DeltaRule) for op in ops)
-    pieces = any(isinstance(op, Remembering | FullAttention) for op in ops)
-    return CProgram(_cpu.make(_PROGRAM, *fields), pieces, False in windows, True in windows, slots)
+    chunks = any(isinstance(op, Stateful | EncoderAttention) for op in ops)
+    return CProgram(_cpu.make(_PROGRAM, *fields), chunks, False in windows, True in windows, slots)
 
 
 def _batch_fields(program: CProgram, batch: ForwardBatch) -> list[object]:
     fields: list[object] = []
-    if program.pieces:
-        fields += len(batch.pieces), batch.starts, batch.positions
+    if program.chunks:
+        fields += len(batch.chunks), batch.starts, batch.positions
     if program.pages:
         fields += len(batch.pages), batch.pages, batch.tables
     if program.window_pages:
         fields += len(batch.windowed.pages), batch.windowed.pages, batch.windowed.tables
     if program.slots:
-        fields += batch.reads, batch.writes
+        fields += batch.state_reads, batch.state_writes
     return fields
 
 

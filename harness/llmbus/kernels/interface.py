@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from llmbus.kernels.operations import Operation, Remembering
+from llmbus.kernels.operations import Operation, Stateful
 
 PAGE_TOKENS = 16
 
@@ -38,13 +38,13 @@ class Instruction(Generic[P]):
 
 
 @dataclass(frozen=True)
-class Update(Generic[P]):
-    """Adds `expand(reduce(x))` to some rows of a step's result."""
+class LoraUpdate(Generic[P]):
+    """Adds `expand(shrink(x))` to some rows of a step's result."""
 
-    step: int
+    instruction: int
     first_row: int
     rows: int
-    reduce: P
+    shrink: P
     expand: P
 
 
@@ -62,17 +62,17 @@ class Piece(NamedTuple):
 class ForwardBatch:
     """The pieces of one step, laid end to end as rows."""
 
-    def __init__(self, pieces: Sequence[Piece]) -> None:
-        self.pieces = pieces
+    def __init__(self, chunks: Sequence[Piece]) -> None:
+        self.chunks = chunks
         starts = [0]
         positions: list[int] = []
         tables: list[int] = []
         pages: list[int] = []
-        for piece in pieces:
-            positions += range(piece.start, piece.end)
+        for chunk in chunks:
+            positions += range(chunk.start, chunk.end)
             starts.append(len(positions))
-            tables += [len(pages)] * (piece.end - piece.start)
-            pages += piece.pages
+            tables += [len(pages)] * (chunk.end - chunk.start)
+            pages += chunk.pages
         self.starts: NDArray[np.int32] = np.array(starts, np.int32)  # piece -> its first row
         self.positions: NDArray[np.int32] = np.array(positions, np.int32)
         self.tables: NDArray[np.int32] = np.array(tables, np.int32)  # row -> index into `pages`
@@ -82,23 +82,23 @@ class ForwardBatch:
     def windowed(self) -> "ForwardBatch":
         """The same rows, on the pages of the layers that have a window."""
         return ForwardBatch(
-            [Piece(each.start, each.end, each.window_pages) for each in self.pieces]
+            [Piece(each.start, each.end, each.window_pages) for each in self.chunks]
         )
 
     @property
-    def reads(self) -> NDArray[np.int32]:
+    def state_reads(self) -> NDArray[np.int32]:
         """The slot of each piece's state, or -1."""
         return np.array(
-            [-1 if each.state is None else each.state for each in self.pieces], np.int32
+            [-1 if each.state is None else each.state for each in self.chunks], np.int32
         )
 
     @property
-    def writes(self) -> NDArray[np.int32]:
+    def state_writes(self) -> NDArray[np.int32]:
         """The slot for the state after each row, or -1."""
         slots = np.full(len(self.positions), -1, np.int32)
-        for first, piece in zip(self.starts.tolist(), self.pieces, strict=False):
-            for position, slot in piece.saves:
-                slots[first + position - 1 - piece.start] = slot
+        for first, chunk in zip(self.starts.tolist(), self.chunks, strict=False):
+            for position, slot in chunk.saves:
+                slots[first + position - 1 - chunk.start] = slot
         return slots
 
 
@@ -113,7 +113,7 @@ class Kernels(Protocol[P]):
         An attention can instead read the cache of the `shared` one.
         """
 
-    def unit_bytes(self, op: Remembering) -> int:
+    def page_or_slot_bytes(self, op: Stateful) -> int:
         """Of one page or slot."""
 
     def copy_page(self, attention: P, source: int, target: int) -> None:
@@ -124,7 +124,7 @@ class Kernels(Protocol[P]):
 
     def linear(self, linear: P, x: Tensor) -> Tensor: ...
 
-    def link(self, steps: Sequence[Instruction[P]], widths: Sequence[int]) -> Any:
+    def link(self, instructions: Sequence[Instruction[P]], widths: Sequence[int]) -> Any:
         """A program, for given registers of these widths."""
 
     def run(
@@ -132,6 +132,6 @@ class Kernels(Protocol[P]):
         program: Any,
         batch: ForwardBatch,
         given: Sequence[Tensor],
-        updates: Sequence[Update[P]] = (),
+        updates: Sequence[LoraUpdate[P]] = (),
     ) -> Tensor:
         """What the first given register holds in the end. May overwrite any of them."""

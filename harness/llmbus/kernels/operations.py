@@ -48,7 +48,7 @@ class Experts:
     """
 
     linears: Sequence[Linear]
-    chosen: int
+    top_k: int
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class Router:
     """Turns a logit for each expert into a routing: the chosen experts, then their weights."""
 
     experts: int
-    chosen: int
+    top_k: int
     sigmoid: bool = False  # in place of a softmax
     normalises: bool = True  # divides the weights by their sum, plus `epsilon`
     epsilon: float = 0.0
@@ -69,7 +69,7 @@ class Router:
 class Combine:
     """The weighted sum of a row's experts. `other` is the routing."""
 
-    chosen: int
+    top_k: int
 
 
 @dataclass(frozen=True)
@@ -126,7 +126,7 @@ class DeltaRule:
 
 
 @dataclass(frozen=True)
-class Blend:
+class ScaledNorm:
     """`scale * normalise(x)`, with a norm for each stretch of its width."""
 
     norm: Tensor | None = None
@@ -152,7 +152,7 @@ class LayerNorm:
 
 
 @dataclass(frozen=True)
-class FullAttention:
+class EncoderAttention:
     """An encoder's: a row sees its whole piece, and nothing is kept.
 
     `x` and `other` are as for `Attention`, but a rotation's gain goes unread.
@@ -175,9 +175,9 @@ Operation = (
     | Attention
     | Convolution
     | DeltaRule
-    | Blend
+    | ScaledNorm
     | Gate
     | LayerNorm
-    | FullAttention
+    | EncoderAttention
 )
-Remembering = Attention | Convolution | DeltaRule  # these keep pages, or slots of state
+Stateful = Attention | Convolution | DeltaRule  # these keep pages, or slots of state

@@ -65,7 +65,7 @@ class AttentionPlan:
         if (device, window) not in self._groups:
             alike: dict[tuple[int, int], list[range]] = defaultdict(list)
             row = 0
-            for start, end, *_ in self._batch.pieces:
+            for start, end, *_ in self._batch.chunks:
                 alike[end - start, end.bit_length()].append(range(row, row + end - start))
                 row += end - start
             self._groups[device, window] = [
@@ -160,8 +160,8 @@ def _grown(store: Tensor, slots: int) -> Tensor:
 
 
 def _slices(count: int, bytes_each: int) -> Iterator[slice]:
-    step = max(1, WORKING_BYTES // bytes_each)
-    return (slice(first, min(first + step, count)) for first in range(0, count, step))
+    stride = max(1, WORKING_BYTES // bytes_each)
+    return (slice(first, min(first + stride, count)) for first in range(0, count, stride))
 
 
 def _attention(

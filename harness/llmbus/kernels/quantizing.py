@@ -19,7 +19,7 @@ def quantize(weight: Tensor, format: Integers, importance: Tensor | None = None)
 
     search = _search_with_offset if format.offset else _search_centred
     factors = search(values, weights, format).view(rows, -1, 1 + format.offset + format.halved)
-    stored, multipliers, factors = _nest(factors, format) if format.nested else _halve(factors)
+    stored, multipliers, factors = _nest(factors, format) if format.nested else _to_fp16(factors)
 
     # The codes are chosen last, for the factors as they are stored.
     if format.offset:
@@ -61,12 +61,12 @@ def _search_with_offset(values: Tensor, weights: Tensor, format: Integers) -> Te
     mean = _total(values * weights) / mass
     values = values - mean
     low, high = values.amin(-1, keepdim=True), values.amax(-1, keepdim=True)
-    weighted, steps = values * weights, (1 << format.bits) - 1
+    weighted, intervals = values * weights, (1 << format.bits) - 1
     scale, offset, most = (torch.zeros_like(low) for _ in range(3))
 
-    def attempt(step: Tensor, start: Tensor) -> None:
+    def attempt(spacing: Tensor, start: Tensor) -> None:
         nonlocal scale, offset, most
-        codes = _nearest(values - start, step, format)
+        codes = _nearest(values - start, spacing, format)
         overlap, heavy = _total(weighted * codes), codes * weights
         middle = _total(heavy) / mass
         spread = _total(heavy.mul_(codes)) - middle.square() * mass
@@ -78,13 +78,13 @@ def _search_with_offset(values: Tensor, weights: Tensor, format: Integers) -> Te
 
     for below in (-0.25, 0.1, 0.45):
         for above in (-0.25, 0.1, 0.45):
-            step = (high - low) / (steps + below + above)
-            attempt(step, low + below * step)
+            spacing = (high - low) / (intervals + below + above)
+            attempt(spacing, low + below * spacing)
     attempt(scale, offset)
     return torch.cat([scale, offset + mean], dim=-1)
 
 
-def _halve(factors: Tensor) -> tuple[Tensor, None, Tensor]:
+def _to_fp16(factors: Tensor) -> tuple[Tensor, None, Tensor]:
     # Away from zero where fp16 is coarse, or the largest weights would be out of reach.
     stored = (factors + 2**-25 * factors.sign()).half()
     return stored, None, stored.float()

@@ -9,19 +9,19 @@ from torch.nn import functional
 from llmbus.kernels.interface import ForwardBatch, Piece
 from llmbus.kernels.operations import Convolution, DeltaRule
 
-_CHUNK = 64  # rows that the delta rule takes at once
+_SCAN_ROWS = 64  # rows that the delta rule takes at once
 
 
 def convolve(op: Convolution, states: Tensor, batch: ForwardBatch, x: Tensor) -> Tensor:
     channels, taps = op.weight.shape
     inputs = x[:, :channels] * x[:, 2 * channels :] if op.gated else x[:, :channels]
     results = []
-    for piece, rows in _pieces(batch):
-        past = x.new_zeros(taps - 1, channels) if piece.state is None else states[piece.state]
+    for chunk, rows in _chunk_rows(batch):
+        past = x.new_zeros(taps - 1, channels) if chunk.state is None else states[chunk.state]
         line = torch.cat([past, inputs[rows]])
         results.append((line.unfold(0, taps, 1) * op.weight).sum(2))
-        for position, slot in piece.saves:
-            states[slot] = line[position - piece.start :][: taps - 1]
+        for position, slot in chunk.saves:
+            states[slot] = line[position - chunk.start :][: taps - 1]
     out = torch.cat(results) if op.bias is None else torch.cat(results) + op.bias
     return out * x[:, channels : 2 * channels] if op.gated else functional.silu(out)
 
@@ -40,13 +40,15 @@ def delta_rule(
         (-op.rates * functional.softplus(time + op.time_bias)).T[..., None],
     ]
     results = []
-    for piece, rows in _pieces(batch):
+    for chunk, rows in _chunk_rows(batch):
         shape = op.heads, op.key_dim, op.value_dim
-        state = x.new_zeros(shape) if piece.state is None else states[piece.state]
-        saves, first = dict(piece.saves), rows.start
-        for end in sorted({*range(piece.start + _CHUNK, piece.end, _CHUNK), *saves, piece.end}):
-            chunk = slice(first, first := rows.start + end - piece.start)
-            out, state = _advance(state, *(each[:, chunk] for each in by_head))
+        state = x.new_zeros(shape) if chunk.state is None else states[chunk.state]
+        saves, first = dict(chunk.saves), rows.start
+        for end in sorted(
+            {*range(chunk.start + _SCAN_ROWS, chunk.end, _SCAN_ROWS), *saves, chunk.end}
+        ):
+            block = slice(first, first := rows.start + end - chunk.start)
+            out, state = _advance(state, *(each[:, block] for each in by_head))
             results.append(out)
             if end in saves:
                 states[saves[end]] = state
@@ -79,6 +81,6 @@ def _unit_heads(op: DeltaRule, x: Tensor) -> Tensor:
     return unit
 
 
-def _pieces(batch: ForwardBatch) -> Iterator[tuple[Piece, slice]]:
+def _chunk_rows(batch: ForwardBatch) -> Iterator[tuple[Piece, slice]]:
     starts = batch.starts.tolist()
-    return zip(batch.pieces, map(slice, starts, starts[1:]), strict=True)
+    return zip(batch.chunks, map(slice, starts, starts[1:]), strict=True)

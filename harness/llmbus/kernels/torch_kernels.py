@@ -12,22 +12,22 @@ from torch.nn import functional
 
 from llmbus.kernels import recurrence
 from llmbus.kernels.formats import GROUP, Floats, Format, Integers, Matrix
-from llmbus.kernels.interface import PAGE_TOKENS, ForwardBatch, Instruction, Register, Update
+from llmbus.kernels.interface import PAGE_TOKENS, ForwardBatch, Instruction, LoraUpdate, Register
 from llmbus.kernels.operations import (
     Activation,
     Attention,
-    Blend,
     Combine,
     Convolution,
     DeltaRule,
+    EncoderAttention,
     Experts,
-    FullAttention,
     Gate,
     LayerNorm,
     Linear,
     Operation,
-    Remembering,
     Router,
+    ScaledNorm,
+    Stateful,
 )
 from llmbus.kernels.paged_attention import AttentionPlan, PagedCache
 
@@ -41,10 +41,12 @@ _ACTIVATIONS: Mapping[Activation, Callable[[Tensor], Tensor]] = {
 
 
 @dataclass(frozen=True, eq=False)
-class Placed:
+class TorchOperation:
     op: Operation  # on the device, and without its matrices
     parts: Sequence[Tensor | Matrix] = ()  # integers stay packed, or they would save no memory
-    experts: Sequence["Placed"] = ()  # views of `parts`, which then have a dimension for them
+    experts: Sequence[
+        "TorchOperation"
+    ] = ()  # views of `parts`, which then have a dimension for them
     cache: PagedCache | None = None
     states: Tensor = field(default_factory=Tensor)  # by slot
 
@@ -57,7 +59,7 @@ class Placed:
         return inputs * (2 if self.op.gate else 1)
 
 
-Perform = Callable[[Placed, Tensor, Tensor | None], Tensor]
+Perform = Callable[[TorchOperation, Tensor, Tensor | None], Tensor]
 
 
 @dataclass
@@ -81,114 +83,127 @@ class TorchKernels:
     def __init__(self, device: torch.device) -> None:
         self._device = device
 
-    def prepare(self, op: Operation, capacity: int = 0, shared: Placed | None = None) -> Placed:
+    def prepare(
+        self, op: Operation, capacity: int = 0, shared: TorchOperation | None = None
+    ) -> TorchOperation:
         device = self._device
         vectors = {name: each for name, each in vars(op).items() if isinstance(each, Tensor)}
         moved = {name: each.float().contiguous().to(device) for name, each in vectors.items()}
         op = replace(op, **moved)  # type: ignore[arg-type]
         if isinstance(op, Linear):
-            placed = (replace(m, panels=m.panels.to(device)) for m in op.weight)
-            parts = [m.values().contiguous() if isinstance(m.format, Floats) else m for m in placed]
-            return Placed(replace(op, weight=()), parts)
+            on_device = (replace(m, panels=m.panels.to(device)) for m in op.weight)
+            parts = [
+                m.values().contiguous() if isinstance(m.format, Floats) else m for m in on_device
+            ]
+            return TorchOperation(replace(op, weight=()), parts)
         if isinstance(op, Experts):
             return _stacked(op, [self.prepare(linear) for linear in op.linears])
         if isinstance(op, Attention):
             like = torch.empty(0, op.kv_heads, op.head_dim, dtype=op.format.dtype, device=device)
-            return Placed(op, cache=shared.cache if shared else PagedCache(capacity, like, like))
+            return TorchOperation(
+                op, cache=shared.cache if shared else PagedCache(capacity, like, like)
+            )
         if isinstance(op, Convolution | DeltaRule):
-            return Placed(op, states=torch.empty(capacity, *_state_shape(op), device=device))
-        return Placed(op)
+            return TorchOperation(
+                op, states=torch.empty(capacity, *_state_shape(op), device=device)
+            )
+        return TorchOperation(op)
 
-    def unit_bytes(self, op: Remembering) -> int:
+    def page_or_slot_bytes(self, op: Stateful) -> int:
         if isinstance(op, Convolution | DeltaRule):
             return 4 * math.prod(_state_shape(op))
         return 2 * PAGE_TOKENS * op.kv_heads * op.head_dim * op.format.dtype.itemsize
 
-    def copy_page(self, attention: Placed, source: int, target: int) -> None:
+    def copy_page(self, attention: TorchOperation, source: int, target: int) -> None:
         assert attention.cache
         attention.cache.copy_page(source, target)
 
-    def weight_rows(self, linear: Placed, ids: Sequence[int]) -> Tensor:
+    def weight_rows(self, linear: TorchOperation, ids: Sequence[int]) -> Tensor:
         [weight] = linear.parts
         if isinstance(weight, Matrix):
             return torch.stack([weight.values(slice(i - i % GROUP, i + 1))[-1] for i in ids])
         return weight[torch.tensor(ids).to(self._device, non_blocking=True)].float()
 
-    def linear(self, linear: Placed, x: Tensor) -> Tensor:
+    def linear(self, linear: TorchOperation, x: Tensor) -> Tensor:
         return _linear(linear, x)
 
     def link(
-        self, steps: Sequence[Instruction[Placed]], widths: Sequence[int]
-    ) -> Sequence[Instruction[Placed]]:
-        return steps
+        self, instructions: Sequence[Instruction[TorchOperation]], widths: Sequence[int]
+    ) -> Sequence[Instruction[TorchOperation]]:
+        return instructions
 
     def run(
         self,
-        program: Sequence[Instruction[Placed]],
+        program: Sequence[Instruction[TorchOperation]],
         batch: ForwardBatch,
         given: Sequence[Tensor],
-        updates: Sequence[Update[Placed]] = (),
+        updates: Sequence[LoraUpdate[TorchOperation]] = (),
     ) -> Tensor:
         return execute(program, given, updates, partial(perform, TorchBatch(batch)))
 
 
 def execute(
-    steps: Sequence[Instruction[Placed]],
+    instructions: Sequence[Instruction[TorchOperation]],
     given: Sequence[Tensor],
-    updates: Sequence[Update[Placed]],
+    updates: Sequence[LoraUpdate[TorchOperation]],
     perform: Perform,
 ) -> Tensor:
     """Leaves the given rows as they are."""
     registers = dict(enumerate(given, Register.GIVEN))
     updates_of = defaultdict(list)
     for update in updates:
-        updates_of[update.step].append(update)
-    for index, step in enumerate(steps):
-        x, other = registers[step.x], None if step.other is None else registers[step.other]
-        out = perform(step.op, x, other)
+        updates_of[update.instruction].append(update)
+    for index, instruction in enumerate(instructions):
+        x, other = (
+            registers[instruction.x],
+            None if instruction.other is None else registers[instruction.other],
+        )
+        out = perform(instruction.op, x, other)
         for update in updates_of.get(index, ()):
             own = slice(update.first_row, update.first_row + update.rows)
             routing = None if other is None else other[own]
-            narrow = perform(update.reduce, x[own], routing)
+            narrow = perform(update.shrink, x[own], routing)
             out[own].add_(perform(update.expand, narrow, routing))
-        if step.add:
-            out = registers[step.out] + out
-        if isinstance(op := step.op.op, Blend) and op.after != 1:
+        if instruction.add:
+            out = registers[instruction.out] + out
+        if isinstance(op := instruction.op.op, ScaledNorm) and op.after != 1:
             out = out * op.after
-        registers[step.out] = out
+        registers[instruction.out] = out
     return registers[Register.GIVEN]
 
 
-def perform(rows: TorchBatch, placed: Placed, x: Tensor, other: Tensor | None) -> Tensor:
-    match placed.op, other:
+def perform(
+    metadata: TorchBatch, prepared: TorchOperation, x: Tensor, other: Tensor | None
+) -> Tensor:
+    match prepared.op, other:
         case Linear(), _:
-            return _linear(placed, x)
-        case Experts(chosen=chosen), Tensor() as routing:
-            return _experts(placed.experts, routing[:, :chosen], x)
+            return _linear(prepared, x)
+        case Experts(top_k=top_k), Tensor() as routing:
+            return _experts(prepared.experts, routing[:, :top_k], x)
         case Router() as router, _:
             return _route(router, x)
-        case Combine(chosen=chosen), Tensor() as routing:
-            return (torch.unflatten(x, 1, (chosen, -1)) * routing[:, chosen:, None]).sum(1)
-        case Attention() as attention, rotation if placed.cache:
-            plan = rows.window_plan if attention.window else rows.plan
-            return _attend(attention, placed.cache, plan, x, rotation)
+        case Combine(top_k=top_k), Tensor() as routing:
+            return (torch.unflatten(x, 1, (top_k, -1)) * routing[:, top_k:, None]).sum(1)
+        case Attention() as attention, rotation if prepared.cache:
+            plan = metadata.window_plan if attention.window else metadata.plan
+            return _attend(attention, prepared.cache, plan, x, rotation)
         case Convolution() as convolution, _:
-            return recurrence.convolve(convolution, placed.states, rows.batch, x)
+            return recurrence.convolve(convolution, prepared.states, metadata.batch, x)
         case DeltaRule() as rule, Tensor() as gates:
-            return recurrence.delta_rule(rule, placed.states, rows.batch, x, gates)
-        case Blend(norm=norm, epsilon=epsilon, scale=scale), _:
+            return recurrence.delta_rule(rule, prepared.states, metadata.batch, x, gates)
+        case ScaledNorm(norm=norm, epsilon=epsilon, scale=scale), _:
             stretches = x.view(len(x), -1, x.shape[1] if norm is None else len(norm))
             return _normalise(stretches, norm, epsilon).flatten(1) * scale
         case Gate(activation=activation, first=first, width=width), Tensor() as values:
             return _ACTIVATIONS[activation](x) * values[:, first : first + width]
         case LayerNorm(weight=weight, bias=bias, epsilon=epsilon), _:
             return functional.layer_norm(x, weight.shape, weight, bias, epsilon)
-        case FullAttention() as full, rotation:
-            return _attend_fully(full, rows.batch, x, rotation)
-    raise ValueError(f"{type(placed.op).__name__} needs a second input")
+        case EncoderAttention() as full, rotation:
+            return _encoder_attention(full, metadata.batch, x, rotation)
+    raise ValueError(f"{type(prepared.op).__name__} needs a second input")
 
 
-def _stacked(op: Experts, experts: Sequence[Placed]) -> Placed:
+def _stacked(op: Experts, experts: Sequence[TorchOperation]) -> TorchOperation:
     """Each part of all the experts in one tensor, so that one kernel can reach any of them."""
     stacks: list[Tensor | Matrix] = []
     for parts in zip(*(expert.parts for expert in experts), strict=True):
@@ -202,7 +217,7 @@ def _stacked(op: Experts, experts: Sequence[Placed]) -> Placed:
         ]
 
     own = [replace(expert, parts=views(index)) for index, expert in enumerate(experts)]
-    return Placed(replace(op, linears=()), stacks, own)
+    return TorchOperation(replace(op, linears=()), stacks, own)
 
 
 def _state_shape(op: Convolution | DeltaRule) -> tuple[int, ...]:
@@ -212,7 +227,7 @@ def _state_shape(op: Convolution | DeltaRule) -> tuple[int, ...]:
     return taps - 1, channels
 
 
-def _linear(linear: Placed, x: Tensor) -> Tensor:
+def _linear(linear: TorchOperation, x: Tensor) -> Tensor:
     op = linear.op
     assert isinstance(op, Linear)
     x = _normalise(x, op.norm, op.epsilon)
@@ -221,8 +236,8 @@ def _linear(linear: Placed, x: Tensor) -> Tensor:
         x = _ACTIVATIONS[op.gate](gate) * up
     if op.activation:
         x = _ACTIVATIONS[op.activation](x)
-    products = [_multiply(x, part) for part in linear.parts]
-    out = products[0] if len(products) == 1 else torch.cat(products, dim=1)
+    results = [_multiply(x, part) for part in linear.parts]
+    out = results[0] if len(results) == 1 else torch.cat(results, dim=1)
     return out if op.bias is None else out + op.bias
 
 
@@ -246,19 +261,19 @@ def _round_activations(x: Tensor, format: Format) -> Tensor:
     return (codes * (peaks / 127)).flatten(1)[:, : x.shape[1]]
 
 
-def _experts(experts: Sequence[Placed], choices: Tensor, x: Tensor) -> Tensor:
+def _experts(experts: Sequence[TorchOperation], choices: Tensor, x: Tensor) -> Tensor:
     width = experts[0].width
     inputs = x.reshape(len(x), -1, width).expand(*choices.shape, width).flatten(0, 1)
     ordered, order = choices.flatten().long().sort()
     counts = ordered.cpu().bincount(minlength=len(experts)).tolist()  # this waits for a GPU
     groups = zip(experts, inputs[order].split(counts), strict=True)
-    products = torch.cat([_linear(expert, rows) for expert, rows in groups if len(rows)])
-    return products[order.argsort()].view(len(x), -1)
+    results = torch.cat([_linear(expert, rows) for expert, rows in groups if len(rows)])
+    return results[order.argsort()].view(len(x), -1)
 
 
 def _route(op: Router, logits: Tensor) -> Tensor:
     scores = logits.sigmoid() if op.sigmoid else logits.softmax(1)
-    experts = (scores if op.bias is None else scores + op.bias).topk(op.chosen).indices
+    experts = (scores if op.bias is None else scores + op.bias).topk(op.top_k).indices
     weights = scores.gather(1, experts)
     if op.normalises:
         weights = weights / (weights.sum(1, keepdim=True) + op.epsilon)
@@ -285,21 +300,21 @@ def _attend(
     return (out * queries[:, 1::2].sigmoid() if op.gated else out).flatten(1)
 
 
-def _attend_fully(
-    op: FullAttention, batch: ForwardBatch, x: Tensor, rotation: Tensor | None
+def _encoder_attention(
+    op: EncoderAttention, batch: ForwardBatch, x: Tensor, rotation: Tensor | None
 ) -> Tensor:
     queries, keys, values = x.view(len(x), -1, op.head_dim).chunk(3, dim=1)
     heads = torch.stack([_rotate(queries, rotation), _rotate(keys, rotation), values])
     results = []
-    for piece in heads.transpose(1, 2).split([each.end for each in batch.pieces], dim=2):
-        mask = _mask(op, torch.arange(piece.shape[2], device=x.device))
-        query, key, value = piece[:, None]
+    for chunk in heads.transpose(1, 2).split([each.end for each in batch.chunks], dim=2):
+        mask = _mask(op, torch.arange(chunk.shape[2], device=x.device))
+        query, key, value = chunk[:, None]
         out = functional.scaled_dot_product_attention(query, key, value, mask, scale=op.scale)
         results.append(out[0].transpose(0, 1).flatten(1))
     return torch.cat(results)
 
 
-def _mask(op: FullAttention, positions: Tensor) -> Tensor | None:
+def _mask(op: EncoderAttention, positions: Tensor) -> Tensor | None:
     if op.bias is None and op.reach is None:
         return None
     distances = positions - positions[:, None]
@@ -318,5 +333,5 @@ def _rotate(heads: Tensor, rotation: Tensor | None) -> Tensor:
         return heads
     half = rotation.shape[1] // 2
     cos, sin, _ = rotation[:, None].tensor_split([half, 2 * half], dim=-1)
-    low, high, unturned = heads.tensor_split([half, 2 * half], dim=-1)
-    return torch.cat([low * cos - high * sin, high * cos + low * sin, unturned], dim=-1)
+    low, high, unrotated = heads.tensor_split([half, 2 * half], dim=-1)
+    return torch.cat([low * cos - high * sin, high * cos + low * sin, unrotated], dim=-1)

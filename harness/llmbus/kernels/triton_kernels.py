@@ -16,7 +16,6 @@ from llmbus.kernels.formats import Matrix
 from llmbus.kernels.interface import ForwardBatch, Instruction
 from llmbus.kernels.operations import (
     Attention,
-    Blend,
     Combine,
     Convolution,
     DeltaRule,
@@ -24,17 +23,18 @@ from llmbus.kernels.operations import (
     Gate,
     Linear,
     Router,
+    ScaledNorm,
 )
-from llmbus.kernels.torch_kernels import Placed, TorchKernels, execute
+from llmbus.kernels.torch_kernels import TorchKernels, TorchOperation, execute
 from llmbus.kernels.triton import attention, matmul, recurrent, rowwise
 from llmbus.kernels.triton.batch_metadata import BatchMetadata
-from llmbus.kernels.triton.graphs import Graphs, Updates, can_replay
+from llmbus.kernels.triton.graphs import CudaGraphs, Updates, can_replay
 
 
 @dataclass(frozen=True)
 class TritonProgram:
-    steps: Sequence[Instruction[Placed]]
-    graphs: Graphs
+    instructions: Sequence[Instruction[TorchOperation]]
+    graphs: CudaGraphs
 
 
 class TritonKernels:
@@ -44,27 +44,31 @@ class TritonKernels:
         """`dtype` is what integer weights are widened to."""
         self._device = device
         self._dtype = dtype
-        self._processors = torch.cuda.get_device_properties(device).multi_processor_count
+        self._sm_count = torch.cuda.get_device_properties(device).multi_processor_count
         self.specification = spec = TorchKernels(device)
-        self.prepare, self.unit_bytes, self.copy_page = (
+        self.prepare, self.page_or_slot_bytes, self.copy_page = (
             spec.prepare,
-            spec.unit_bytes,
+            spec.page_or_slot_bytes,
             spec.copy_page,
         )
 
-    def weight_rows(self, linear: Placed, ids: Sequence[int]) -> Tensor:
+    def weight_rows(self, linear: TorchOperation, ids: Sequence[int]) -> Tensor:
         [weight] = linear.parts
         if isinstance(weight, Tensor):
             return self.specification.weight_rows(linear, ids)
         with torch.cuda.device(self._device):  # Triton launches on the current one
             return matmul.look_up(weight, torch.tensor(ids).to(self._device, non_blocking=True))
 
-    def linear(self, linear: Placed, x: Tensor) -> Tensor:
+    def linear(self, linear: TorchOperation, x: Tensor) -> Tensor:
         with torch.cuda.device(self._device):
             return self._linear(linear, x).float()
 
-    def link(self, steps: Sequence[Instruction[Placed]], widths: Sequence[int]) -> TritonProgram:
-        return TritonProgram(steps, Graphs(partial(self._forward, steps), widths, self._device))
+    def link(
+        self, instructions: Sequence[Instruction[TorchOperation]], widths: Sequence[int]
+    ) -> TritonProgram:
+        return TritonProgram(
+            instructions, CudaGraphs(partial(self._forward, instructions), widths, self._device)
+        )
 
     def run(
         self,
@@ -77,53 +81,55 @@ class TritonKernels:
             if can_replay(batch, updates):
                 return program.graphs.run(batch, given, updates)
             return self._forward(
-                program.steps, BatchMetadata.of(batch, self._device), given, updates
+                program.instructions, BatchMetadata.of(batch, self._device), given, updates
             )
 
     def _forward(
         self,
-        steps: Sequence[Instruction[Placed]],
-        layout: BatchMetadata,
+        instructions: Sequence[Instruction[TorchOperation]],
+        metadata: BatchMetadata,
         given: Sequence[Tensor],
         updates: Updates,
     ) -> Tensor:
-        return execute(steps, given, updates, partial(self.perform, layout))
+        return execute(instructions, given, updates, partial(self.perform, metadata))
 
     def perform(
-        self, layout: BatchMetadata, placed: Placed, x: Tensor, other: Tensor | None
+        self, metadata: BatchMetadata, prepared: TorchOperation, x: Tensor, other: Tensor | None
     ) -> Tensor:
-        match placed.op, other:
+        match prepared.op, other:
             case Linear(), _:
-                return self._linear(placed, x)
+                return self._linear(prepared, x)
             case Experts(), Tensor() as routing:
-                return self._experts(placed, routing, x)
+                return self._experts(prepared, routing, x)
             case Router() as router, _:
-                return rowwise.route(router, layout, x)
-            case Combine(chosen=chosen), Tensor() as routing:
-                return rowwise.combine(chosen, x, routing)
-            case Attention() as op, rotation if placed.cache:
-                return attention.attend(op, placed.cache, layout, x, rotation, self._processors)
+                return rowwise.route(router, metadata, x)
+            case Combine(top_k=top_k), Tensor() as routing:
+                return rowwise.combine(top_k, x, routing)
+            case Attention() as op, rotation if prepared.cache:
+                return attention.attend(op, prepared.cache, metadata, x, rotation, self._sm_count)
             case Convolution() as convolution, _:
-                return recurrent.convolve(convolution, placed.states, layout, x)
+                return recurrent.convolve(convolution, prepared.states, metadata, x)
             case DeltaRule() as rule, Tensor() as gates:
-                return recurrent.delta_rule(rule, placed.states, layout, x, gates, self._dtype)
-            case Blend(norm=norm, epsilon=epsilon, scale=scale), _:
-                return rowwise.blend(x, norm=norm, epsilon=epsilon, scale=scale)
+                return recurrent.delta_rule(rule, prepared.states, metadata, x, gates, self._dtype)
+            case ScaledNorm(norm=norm, epsilon=epsilon, scale=scale), _:
+                return rowwise.norm_and_gate(x, norm=norm, epsilon=epsilon, scale=scale)
             case Gate(activation=activation, first=first, width=width), Tensor() as values:
                 own = values[:, first : first + width]
-                return rowwise.blend(own, gates=x, activation=activation)
-        raise ValueError(f"{type(placed.op).__name__} needs a second input")
+                return rowwise.norm_and_gate(own, gates=x, activation=activation)
+        raise ValueError(f"{type(prepared.op).__name__} needs a second input")
 
-    def _experts(self, placed: Placed, routing: Tensor, x: Tensor) -> Tensor:
+    def _experts(self, prepared: TorchOperation, routing: Tensor, x: Tensor) -> Tensor:
         """As one linear operation, whose weights have a first dimension of experts."""
-        first = placed.experts[0]
+        first = prepared.experts[0]
         assert isinstance(first.op, Linear)
         assert first.op.bias is None
-        groups = matmul.group(routing, len(placed.experts))
+        groups = matmul.group(routing, len(prepared.experts))
         rows = x.reshape(-1, first.width)
-        return self._linear(replace(first, parts=placed.parts), rows, groups).view(len(x), -1)
+        return self._linear(replace(first, parts=prepared.parts), rows, groups).view(len(x), -1)
 
-    def _linear(self, linear: Placed, x: Tensor, groups: matmul.Groups | None = None) -> Tensor:
+    def _linear(
+        self, linear: TorchOperation, x: Tensor, groups: matmul.ExpertGroups | None = None
+    ) -> Tensor:
         op = linear.op
         assert isinstance(op, Linear)
         activated: dict[torch.dtype, Tensor] = {}
@@ -143,7 +149,7 @@ class TritonKernels:
 def _activate(op: Linear, x: Tensor, dtype: torch.dtype) -> Tensor:
     if op.gate:
         gates, values = x.chunk(2, dim=1)
-        return rowwise.blend(values, dtype, gates=gates, activation=op.gate)
+        return rowwise.norm_and_gate(values, dtype, gates=gates, activation=op.gate)
     if op.norm is not None:
-        return rowwise.blend(x, dtype, norm=op.norm, epsilon=op.epsilon)
+        return rowwise.norm_and_gate(x, dtype, norm=op.norm, epsilon=op.epsilon)
     return x.to(dtype)

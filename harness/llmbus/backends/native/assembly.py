@@ -15,7 +15,7 @@ from llmbus.backends.native.packing import Packer
 from llmbus.backends.native.precision import choose_precision
 from llmbus.backends.native.program import DecoderProgram
 from llmbus.backends.native.runner import FusedRunner
-from llmbus.backends.native.source import DecoderSource, Vectors
+from llmbus.backends.native.source import DecoderSource, LoadedVectors
 from llmbus.execution.budgets import wanted_context
 from llmbus.kernels.formats import Floats
 from llmbus.kernels.interface import Kernels
@@ -24,7 +24,7 @@ from llmbus.model_files.disk_cache import disk_cache
 from llmbus.settings import ModelSettings
 
 
-class Assembly:
+class DecoderBuilder:
     def __init__(
         self, settings: ModelSettings, source: DecoderSource, device: torch.device
     ) -> None:
@@ -37,7 +37,7 @@ class Assembly:
         self.device = hardware.device_for_files(settings, device, source.files) if gguf else device
         self._in_c = hardware.c_kernels(settings, self.device, integers=gguf or bool(settings.bits))
         self.precision = choose_precision(settings, source, self.device, in_c=bool(self._in_c))
-        self._vectors = Vectors(source)
+        self._vectors = LoadedVectors(source)
         self.packer = Packer(source, self._vectors, self.precision.of_weights)
         hardware.check_room(settings, self.device, self.packer.size, gguf=gguf)
 
@@ -48,9 +48,9 @@ class Assembly:
     def decoder(self, merged: Lora | None) -> FusedDecoder:
         disk = disk_cache(self._settings)
         if self._in_c or (disk and self.precision.quantized):  # which takes long to pack
-            matrices = packed_cache.in_memory(self._source, self.packer, merged, disk)
+            matrices = packed_cache.pack_all(self._source, self.packer, merged, disk)
         else:
-            matrices = packed_cache.one_by_one(self.packer, merged)
+            matrices = packed_cache.pack_on_demand(self.packer, merged)
         program = DecoderProgram(
             self._source.spec, self._vectors, self.precision.cache, self.context
         )

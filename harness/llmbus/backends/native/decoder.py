@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from llmbus.backends.native.kv_cache_size import Needs
+from llmbus.backends.native.kv_cache_size import CacheNeeds
 from llmbus.backends.native.lora import Lora, LowRank, net_update
 from llmbus.backends.native.packed_cache import Matrices
-from llmbus.backends.native.program import Cached, DecoderProgram, Product
+from llmbus.backends.native.program import CachedOperation, DecoderProgram, Matmul
 from llmbus.backends.native.rope import Rotation
 from llmbus.backends.native.spec import LinearSpec
 from llmbus.engine.step_batch import CacheSpec
@@ -41,15 +41,17 @@ class FusedDecoder:
         self._matrices = matrices
         self.dtype = program.floats.dtype
 
-        self.head = self._prepare(Product((spec.head,)))
-        self._embedding = self.head if spec.tied else self._prepare(Product((spec.embedding,)))
-        self._per_layer = spec.per_layer and self._prepare(Product((spec.per_layer.table,)))
+        self.head = self._prepare(Matmul((spec.head,)))
+        self._embedding = self.head if spec.tied else self._prepare(Matmul((spec.embedding,)))
+        self._per_layer = spec.per_layer and self._prepare(Matmul((spec.per_layer.table,)))
         self.tables: list[Any] = [self._embedding, *filter(None, [self._per_layer])]
         self.vocabulary = spec.vocabulary
         # Those with a cache are prepared once its size is known.
-        self._steps: list[Instruction[Any]] = [
-            step if isinstance(step.op, Cached) else replace(step, op=self._prepare(step.op))
-            for step in program.steps
+        self._instructions: list[Instruction[Any]] = [
+            instruction
+            if isinstance(instruction.op, CachedOperation)
+            else replace(instruction, op=self._prepare(instruction.op))
+            for instruction in program.instructions
         ]
         self._rotations = [Rotation(*each, device) for each in program.ropes]
         per_layer = [spec.per_layer.table.inputs] if spec.per_layer else []
@@ -60,7 +62,7 @@ class FusedDecoder:
         """Its steps, each time with new memory."""
         writers: dict[int, Any] = {}  # by layer
 
-        def prepare(cached: Cached) -> Any:
+        def prepare(cached: CachedOperation) -> Any:
             if not isinstance(op := cached.op, Attention):
                 return self.kernels.prepare(op, cache.states)
             pages = cache.window_pages if op.window else cache.pages
@@ -69,19 +71,21 @@ class FusedDecoder:
             return prepared
 
         return [
-            replace(step, op=prepare(step.op)) if isinstance(step.op, Cached) else step
-            for step in self._steps
+            replace(instruction, op=prepare(instruction.op))
+            if isinstance(instruction.op, CachedOperation)
+            else instruction
+            for instruction in self._instructions
         ]
 
     def demand(self, context: int) -> Demand:
-        def width(product: Product) -> int:
-            linear = product.linears[0]
+        def width(matmul: Matmul) -> int:
+            linear = matmul.linears[0]
             outputs = sum(size for _, size in linear.modules)
-            return (product.chosen or 1) * (linear.inputs * (2 if linear.gate else 1) + outputs)
+            return (matmul.top_k or 1) * (linear.inputs * (2 if linear.gate else 1) + outputs)
 
-        widest = max(width(s.op) for s in self._program.steps if isinstance(s.op, Product))
-        a_token = max((2 * a.kv_heads * a.head_dim for a in self._spec.attentions), default=0)
-        gathered = a_token * self.dtype.itemsize * context if self.kernels.name == "torch" else 0
+        widest = max(width(i.op) for i in self._program.instructions if isinstance(i.op, Matmul))
+        kv_width = max((2 * a.kv_heads * a.head_dim for a in self._spec.attentions), default=0)
+        gathered = kv_width * self.dtype.itemsize * context if self.kernels.name == "torch" else 0
         return Demand({self.device: 1}, widest + sum(self.widths), self.vocabulary, gathered)
 
     def inputs(
@@ -89,7 +93,7 @@ class FusedDecoder:
     ) -> list[Tensor]:
         """The given registers. `long` is that of each piece."""
         given = [
-            _times(self.kernels.weight_rows(self._embedding, tokens), self._spec.embedding_scale)
+            _scaled(self.kernels.weight_rows(self._embedding, tokens), self._spec.embedding_scale)
         ]
         if inputs := self._spec.per_layer:
             scale = inputs.norm.shape[0] ** 0.5
@@ -107,66 +111,73 @@ class FusedDecoder:
             return hidden[:0, :0]
         if rows != list(range(len(hidden))):
             hidden = hidden[torch.tensor(rows).to(self.device, non_blocking=True)]
-        logits = _times(self.kernels.linear(self.head, hidden), self._spec.logit_scale)
+        logits = _scaled(self.kernels.linear(self.head, hidden), self._spec.logit_scale)
         cap = self._spec.logit_cap
         return logits.div_(cap).tanh_().mul_(cap) if cap else logits
 
     def normalised(self, hidden: Tensor, rows: list[int]) -> Tensor:
         """By the final norm, on the CPU."""
-        chosen, weight = hidden[rows].float().cpu(), self._program.vector(self._spec.head.norm)
-        return torch.rms_norm(chosen, chosen.shape[1:], weight, self._spec.epsilon)
+        selected, weight = hidden[rows].float().cpu(), self._program.vector(self._spec.head.norm)
+        return torch.rms_norm(selected, selected.shape[1:], weight, self._spec.epsilon)
 
     def prepare_lora(self, lora: Lora | None, merged: Lora | None) -> PreparedLora:
         """None is the bare model. Whatever was merged into the weights is taken out again."""
         updates = {}
-        for index, step in enumerate(self._program.steps):
-            if isinstance(product := step.op, Product):
-                terms = [net_update(lora, merged, linear) for linear in product.linears]
-                if rank := max(len(term.reduce) for term in terms):
-                    reduces, expands = zip(*self._halves(product, terms, rank), strict=True)
-                    updates[index] = self._choice(product, reduces), self._choice(product, expands)
+        for index, instruction in enumerate(self._program.instructions):
+            if isinstance(matmul := instruction.op, Matmul):
+                terms = [net_update(lora, merged, linear) for linear in matmul.linears]
+                if rank := max(len(term.shrink) for term in terms):
+                    shrinks, expands = zip(*self._lora_linears(matmul, terms, rank), strict=True)
+                    updates[index] = (
+                        self._prepare_linears(matmul, shrinks),
+                        self._prepare_linears(matmul, expands),
+                    )
         return PreparedLora(lora.digest if lora else "base", updates)
 
-    def _halves(
-        self, product: Product, terms: Sequence[LowRank], rank: int
+    def _lora_linears(
+        self, matmul: Matmul, terms: Sequence[LowRank], rank: int
     ) -> Iterator[tuple[Linear, Linear]]:
-        for linear, term in zip(product.linears, terms, strict=True):
-            reduce, expand = (Matrix.of(half.to(self.dtype)) for half in term.padded(rank))
-            yield self._linear(linear, [reduce], None), Linear([expand])
+        for linear, term in zip(matmul.linears, terms, strict=True):
+            shrink, expand = (Matrix.of(half.to(self.dtype)) for half in term.padded(rank))
+            yield self._linear(linear, [shrink], None), Linear([expand])
 
     def _prepare(self, op: Any) -> Any:
-        if not isinstance(op, Product):
+        if not isinstance(op, Matmul):
             return self.kernels.prepare(op)
         linears = []
         for linear in op.linears:
             biases = [self._program.vector(bias) for bias in linear.biases]
             bias = torch.cat(biases) if biases else None
             linears.append(self._linear(linear, self._matrices(linear), bias))
-        return self._choice(op, linears)
+        return self._prepare_linears(op, linears)
 
-    def _choice(self, product: Product, linears: Sequence[Linear]) -> Any:
-        chosen = product.chosen
-        return self.kernels.prepare(Experts(linears, chosen) if chosen else linears[0])
+    def _prepare_linears(self, matmul: Matmul, linears: Sequence[Linear]) -> Any:
+        top_k = matmul.top_k
+        return self.kernels.prepare(Experts(linears, top_k) if top_k else linears[0])
 
     def _linear(self, linear: LinearSpec, weight: Sequence[Matrix], bias: Tensor | None) -> Linear:
         norm = self._program.vector(linear.norm)
         return Linear(weight, bias, norm, self._spec.epsilon, linear.gate)
 
-    def _needs(self) -> Needs:
-        needs = Needs()
-        for op in (step.op.op for step in self._steps if isinstance(step.op, Cached)):
+    def _needs(self) -> CacheNeeds:
+        needs = CacheNeeds()
+        for op in (
+            instruction.op.op
+            for instruction in self._instructions
+            if isinstance(instruction.op, CachedOperation)
+        ):
             if not isinstance(op, Attention):
-                needs.state += self.kernels.unit_bytes(op)
+                needs.state += self.kernels.page_or_slot_bytes(op)
             elif op.kv_inputs and op.window:
-                needs.window_page += self.kernels.unit_bytes(op)
+                needs.window_page += self.kernels.page_or_slot_bytes(op)
                 needs.window = max(needs.window, op.window)
             elif op.kv_inputs:
-                needs.page += self.kernels.unit_bytes(op)
+                needs.page += self.kernels.page_or_slot_bytes(op)
         for rope, _ in self._program.ropes:
             if rope.rope_type == "longrope":
                 needs.short_limit = rope.original_max_position_embeddings
         return needs
 
 
-def _times(rows: Tensor, scale: float) -> Tensor:
+def _scaled(rows: Tensor, scale: float) -> Tensor:
     return rows if scale == 1 else rows.mul_(scale)

@@ -15,7 +15,7 @@ _CONTEXTS_WITHOUT_KEYS = 4
 
 
 @dataclass
-class Needs:
+class CacheNeeds:
     """Bytes, over all the layers."""
 
     page: int = 0
@@ -25,7 +25,9 @@ class Needs:
     short_limit: int = 0  # likewise
 
 
-def size_cache(settings: ModelSettings, demand: Demand, context: int, needs: Needs) -> CacheSpec:
+def size_cache(
+    settings: ModelSettings, demand: Demand, context: int, needs: CacheNeeds
+) -> CacheSpec:
     context_pages = -(-context // PAGE_TOKENS)
     one_context = context_pages * needs.page
     if needs.state:

@@ -9,7 +9,7 @@ import torch
 
 from llmbus.backends.interface import Model
 from llmbus.backends.native import hardware, packed_cache
-from llmbus.backends.native.assembly import Assembly, facts_of
+from llmbus.backends.native.assembly import DecoderBuilder, facts_of
 from llmbus.backends.native.gguf_source import GgufSource
 from llmbus.backends.native.lora import to_lora, why_not_plain
 from llmbus.backends.native.safetensors_source import SafetensorsSource
@@ -48,21 +48,21 @@ def load(settings: ModelSettings) -> Model:
             if gguf
             else SafetensorsSource(settings)
         )
-        spec, assembly = source.spec, Assembly(settings, source, device)
-        saved = _read_adapters(settings)
-        tokenizer = _load_tokenizer(settings, source, saved, disk)
+        spec, builder = source.spec, DecoderBuilder(settings, source, device)
+        peft_adapters = _read_adapters(settings)
+        tokenizer = _load_tokenizer(settings, source, peft_adapters, disk)
         suppressed_ids = source.suppressed_ids(tokenizer.size)
-        loras = {name: to_lora(adapter, spec) for name, adapter in saved.items()}
+        loras = {name: to_lora(adapter, spec) for name, adapter in peft_adapters.items()}
 
         # Rounding to integers would lose most of an update, so those weights stay as they are.
-        merged = None if assembly.precision.quantized else loras.pop(None, None)
-        decoder = assembly.decoder(merged)
-        failed = assembly.wants_triton and decoder.kernels.name != "triton"
+        merged = None if builder.precision.quantized else loras.pop(None, None)
+        decoder = builder.decoder(merged)
+        failed = builder.wants_triton and decoder.kernels.name != "triton"
         if failed and gguf and settings.device == "auto":  # torch is slow on integer weights
             del decoder
             torch.cuda.empty_cache()
             return load(replace(settings, device="cpu"))
-        runner = assembly.runner(decoder, tokenizer.eos_ids)
+        runner = builder.runner(decoder, tokenizer.eos_ids)
 
     def load_adapter(folder: Path) -> Adapter:
         adapter = read_adapter(folder)
@@ -78,30 +78,30 @@ def load(settings: ModelSettings) -> Model:
         BASE: merged and decoder.prepare_lora(None, merged),
         **{name: decoder.prepare_lora(lora, merged) for name, lora in loras.items()},
     }
-    facts = facts_of(assembly.packer, decoder.kernels, decoder.device)
+    facts = facts_of(builder.packer, decoder.kernels, decoder.device)
     log.info("running the fused decoder in %s on %s kernels", facts["dtype"], decoder.kernels.name)
     budget = step_budget(settings, on_cpu=decoder.device.type == "cpu")
     return Model(
         backend=SteppedBackend(runner, budget, min(tokenizer.size, spec.vocabulary), processors),
         tokenizer=tokenizer,
-        context=fitting_context(assembly.context, runner.cache.tokens),
+        context=fitting_context(builder.context, runner.cache.tokens),
         adapters=Adapters(adapters, settings.adapter_dir, load_adapter),
         compile=Compiler(tokenizer.for_constraints),
         facts=facts,
         suppressed_ids=suppressed_ids,
-        auto_tokenizer=source.auto_tokenizer(saved.get(None)),
+        auto_tokenizer=source.auto_tokenizer(peft_adapters.get(None)),
     )
 
 
 def _read_adapters(settings: ModelSettings) -> dict[str | None, PeftAdapter]:
-    saved = {}
+    peft_adapters = {}
     for name, source in named_sources(settings).items():
         if is_gguf(settings.model) and (is_gguf(source) or not _saved_by_peft(source)):
             raise NotFused(f"adapter {source} is not one that PEFT saved")
-        saved[name] = read_adapter(source)
-        if why := why_not_plain(saved[name]):
+        peft_adapters[name] = read_adapter(source)
+        if why := why_not_plain(peft_adapters[name]):
             raise NotFused(f"adapter {source} needs PEFT ({why})")
-    return saved
+    return peft_adapters
 
 
 def _saved_by_peft(source: str) -> bool:
@@ -112,18 +112,18 @@ def _saved_by_peft(source: str) -> bool:
 def _load_tokenizer(
     settings: ModelSettings,
     source: DecoderSource,
-    saved: Mapping[str | None, PeftAdapter],
+    peft_adapters: Mapping[str | None, PeftAdapter],
     disk: DiskCache | None,
 ) -> SpecTokenizer:
-    default = saved.get(None)
-    brought = default if default and has_tokenizer(default) else None
+    default = peft_adapters.get(None)
+    with_tokenizer = default if default and has_tokenizer(default) else None
     # A model's own code may make another tokenizer of the same files.
     spec = packed_cache.load_tokenizer(
-        source, brought, None if settings.trust_remote_code else disk
+        source, with_tokenizer, None if settings.trust_remote_code else disk
     )
-    if brought and spec.id_count > source.spec.vocabulary:
-        raise NotFused(f"adapter {brought.source} adds tokens")
+    if with_tokenizer and spec.id_count > source.spec.vocabulary:
+        raise NotFused(f"adapter {with_tokenizer.source} adds tokens")
     tokenizer = SpecTokenizer(spec)
-    for adapter in saved.values():
+    for adapter in peft_adapters.values():
         check_tokens(settings, adapter, tokenizer)
     return tokenizer

@@ -23,13 +23,13 @@ _STACK = re.compile(r"(.*\.experts)(\.base_layer)?")
 
 
 class LowRank(NamedTuple):
-    reduce: Tensor  # [rank, inputs]
+    shrink: Tensor  # [rank, inputs]
     expand: Tensor  # [outputs, rank], scaled
 
     def padded(self, rank: int) -> "LowRank":
-        more = rank - len(self.reduce)
-        reduce = functional.pad(self.reduce, (0, 0, 0, more))
-        return LowRank(reduce, functional.pad(self.expand, (0, more)))
+        more = rank - len(self.shrink)
+        shrink = functional.pad(self.shrink, (0, 0, 0, more))
+        return LowRank(shrink, functional.pad(self.expand, (0, more)))
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,9 @@ class Lora:
 def why_not_plain(adapter: PeftAdapter) -> str | None:
     """None for a LoRA that the fused decoder reproduces exactly."""
     odd = (
-        key for key, weight in _for_text(adapter) if weight.ndim != 2 or not _HALF.fullmatch(key)
+        key
+        for key, weight in _text_weights(adapter)
+        if weight.ndim != 2 or not _HALF.fullmatch(key)
     )
     key = next(odd, None)
     return unusual_option(adapter, but="target_parameters") or (key and f"it holds {_PEFT}{key}")
@@ -49,7 +51,7 @@ def why_not_plain(adapter: PeftAdapter) -> str | None:
 
 def to_lora(adapter: PeftAdapter, spec: ModelSpec) -> Lora:
     """As strict as PEFT can be: the weights must be exactly those that the config calls for."""
-    halves = [half for key, _ in _for_text(adapter) if (half := _HALF.fullmatch(key))]
+    halves = [half for key, _ in _text_weights(adapter) if (half := _HALF.fullmatch(key))]
     root = halves[0]["root"] if halves else "model."
     if text_name(f"{root}layers") != "model.layers":
         raise adapter.misfit(f"its weights for {halves[0]['module']} match nothing")
@@ -60,12 +62,12 @@ def to_lora(adapter: PeftAdapter, spec: ModelSpec) -> Lora:
     }
     pairs: dict[str, LowRank] = {}
     modules = set()
-    unread = _unread(spec)
+    unread = _unused_projections(spec)
     for module in sorted({half["module"] for half in halves}):
         if text_name(module) in unread:
             continue
         if _STACK.fullmatch(module):
-            pairs |= _of_experts(adapter, module, spec)
+            pairs |= _expert_pairs(adapter, module, spec)
         elif _is_parameter(adapter, parameter := f"{module}.weight"):
             pairs[text_name(module)] = _pair(adapter, module, parameter, shapes.get(module))
         else:
@@ -87,8 +89,8 @@ def to_lora(adapter: PeftAdapter, spec: ModelSpec) -> Lora:
 def net_update(lora: Lora | None, merged: Lora | None, linear: LinearSpec) -> LowRank:
     """`lora` less `merged`, for all the modules of a fused projection. Its rank may be 0."""
     added, undone = _stacked(lora, linear), _stacked(merged, linear)
-    reduce = torch.cat([added.reduce, undone.reduce])
-    return LowRank(reduce, torch.cat([added.expand, -undone.expand], dim=1))
+    shrink = torch.cat([added.shrink, undone.shrink])
+    return LowRank(shrink, torch.cat([added.expand, -undone.expand], dim=1))
 
 
 def _stacked(lora: Lora | None, linear: LinearSpec) -> LowRank:
@@ -97,19 +99,21 @@ def _stacked(lora: Lora | None, linear: LinearSpec) -> LowRank:
         modules.get(name) or LowRank(torch.empty(0, linear.inputs), torch.empty(outputs, 0))
         for name, outputs in linear.modules
     ]
-    reduce = torch.cat([pair.reduce for pair in pairs])
-    return LowRank(reduce, torch.block_diag(*(pair.expand for pair in pairs)))
+    shrink = torch.cat([pair.shrink for pair in pairs])
+    return LowRank(shrink, torch.block_diag(*(pair.expand for pair in pairs)))
 
 
-def _for_text(adapter: PeftAdapter) -> Iterator[tuple[str, Tensor]]:
+def _text_weights(adapter: PeftAdapter) -> Iterator[tuple[str, Tensor]]:
     """Text never passes through a tower."""
     weights = ((key.removeprefix(_PEFT), weight) for key, weight in adapter.weights.items())
     return ((key, weight) for key, weight in weights if not is_of_a_tower(key))
 
 
-def _unread(spec: ModelSpec) -> set[str]:
+def _unused_projections(spec: ModelSpec) -> set[str]:
     """Layers that share another's keys and values are often saved with projections for them."""
-    queries = (each.qkv.modules[0][0] for each in spec.attentions if each.shares is not None)
+    queries = (
+        each.qkv.modules[0][0] for each in spec.attentions if each.kv_source_layer is not None
+    )
     return {query.replace("q_proj", other) for query in queries for other in ("k_proj", "v_proj")}
 
 
@@ -142,7 +146,7 @@ def _pair(
     return LowRank(a.float(), b.float() * alpha / (math.sqrt(rank) if config.use_rslora else rank))
 
 
-def _of_experts(adapter: PeftAdapter, module: str, spec: ModelSpec) -> dict[str, LowRank]:
+def _expert_pairs(adapter: PeftAdapter, module: str, spec: ModelSpec) -> dict[str, LowRank]:
     """PEFT wraps a layer's stack of `gate_up_proj` first, and then that of `down_proj`."""
     stack = module.removesuffix(".base_layer")
     is_down = module == stack and _is_parameter(adapter, f"{stack}.down_proj")
@@ -158,9 +162,9 @@ def _of_experts(adapter: PeftAdapter, module: str, spec: ModelSpec) -> dict[str,
     sizes = [outputs for _, outputs in linears[0].modules]
     target = f"{stack}.{'down' if is_down else 'gate_up'}_proj"
     pair = _pair(adapter, module, target, (sum(sizes), linears[0].inputs), len(linears))
-    reduces = pair.reduce.chunk(len(linears))
+    shrinks = pair.shrink.chunk(len(linears))
     return {
-        name: LowRank(reduces[index], expand[:, index :: len(linears)])
+        name: LowRank(shrinks[index], expand[:, index :: len(linears)])
         for index, linear in enumerate(linears)
         for (name, _), expand in zip(linear.modules, pair.expand.split(sizes), strict=True)
     }
@@ -175,8 +179,8 @@ def _tile_heads(pairs: dict[str, LowRank], mixer: DeltaRuleSpec) -> None:
         return torch.cat([others, heads.flatten(0, 2)])
 
     sizes = mixer.value_dim, mixer.value_dim, 1, 1
-    for (name, _), size in zip(mixer.into.modules, sizes, strict=True):
+    for (name, _), size in zip(mixer.in_proj.modules, sizes, strict=True):
         if pair := pairs.get(name):
-            pairs[name] = LowRank(pair.reduce, tiled(pair.expand, size))
+            pairs[name] = LowRank(pair.shrink, tiled(pair.expand, size))
     if pair := pairs.get(name := mixer.out.modules[0][0]):
-        pairs[name] = LowRank(tiled(pair.reduce.T, mixer.value_dim).T, pair.expand)
+        pairs[name] = LowRank(tiled(pair.shrink.T, mixer.value_dim).T, pair.expand)

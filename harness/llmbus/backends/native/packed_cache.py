@@ -44,8 +44,8 @@ def load_tokenizer(
         return _version(files()) + importlib.metadata.version("transformers")
 
     watch = FileWatch(files())
-    if kept := disk.get(name, version()):
-        return msgspec.msgpack.decode(kept, type=TokenizerSpec)
+    if cached := disk.get(name, version()):
+        return msgspec.msgpack.decode(cached, type=TokenizerSpec)
     made = source.tokenizer(adapter)
     encoded, made_from = memoryview(msgspec.msgpack.encode(made)), version()
     watch.check()  # or the old tokenizer would be kept as that of the new files
@@ -53,32 +53,34 @@ def load_tokenizer(
     return made
 
 
-def in_memory(
+def pack_all(
     source: TensorSource, packer: Packer, merged: Lora | None, disk: DiskCache | None
 ) -> Matrices:
     """All of them in one stretch of memory, for kernels that read them where they lie."""
-    pieces = partial(packer.pieces, packer.recipes, merged)
-    kept = None
+    stream = partial(packer.stream, packer.recipes, merged)
+    cached = None
     if disk:
         formats = sorted({recipe.format.name for recipe in packer.recipes})
         name = f"weights {source.files[0].resolve()} {formats} {merged and merged.digest}"
         version = _version(source.files) + repr(packer.recipes)
-        with closing(pieces()) as packed:  # a write that fails leaves it unfinished
-            content = (piece.numpy().data for piece in packed)
-            kept = disk.get(name, version) or disk.put(name, version, packer.size, content)
-    if kept:
+        with closing(stream()) as packed:  # a write that fails leaves it unfinished
+            content = (part.numpy().data for part in packed)
+            cached = disk.get(name, version) or disk.put(name, version, packer.size, content)
+    if cached:
         with warnings.catch_warnings(action="ignore"):  # torch has no read-only tensors
-            memory = torch.frombuffer(kept, dtype=torch.uint8)
+            memory = torch.frombuffer(cached, dtype=torch.uint8)
     else:
-        memory = _joined(pieces(), packer.size)
+        memory = _concatenated(stream(), packer.size)
     starts = accumulate((recipe.size for recipe in packer.recipes), initial=0)
     places = dict(zip(packer.recipes, starts, strict=False))
     return _matrices(packer, lambda recipe: memory[places[recipe] :][: recipe.size])
 
 
-def one_by_one(packer: Packer, merged: Lora | None) -> Matrices:
+def pack_on_demand(packer: Packer, merged: Lora | None) -> Matrices:
     """Each packed when it is asked for, for kernels that make a copy of their own."""
-    return _matrices(packer, lambda recipe: _joined(packer.pieces([recipe], merged), recipe.size))
+    return _matrices(
+        packer, lambda recipe: _concatenated(packer.stream([recipe], merged), recipe.size)
+    )
 
 
 def _matrices(packer: Packer, panels: Callable[[MatrixRecipe], Tensor]) -> Matrices:
@@ -91,11 +93,11 @@ def _matrices(packer: Packer, panels: Callable[[MatrixRecipe], Tensor]) -> Matri
     ]
 
 
-def _joined(pieces: Iterable[Tensor], size: int) -> Tensor:
+def _concatenated(parts: Iterable[Tensor], size: int) -> Tensor:
     memory, end = torch.from_numpy(reserve(size, huge=True)), 0
-    for piece in pieces:
-        memory[end : end + len(piece)] = piece
-        end += len(piece)
+    for part in parts:
+        memory[end : end + len(part)] = part
+        end += len(part)
     return memory
 
 

@@ -16,7 +16,7 @@ from rich.console import Console
 from torch import Tensor
 
 from llmbus.backends.native.lora import Lora
-from llmbus.backends.native.source import TensorSource, Vectors
+from llmbus.backends.native.source import LoadedVectors, TensorSource
 from llmbus.backends.native.spec import LinearSpec
 from llmbus.kernels.formats import GROUP, Floats, Format, Quantized, pack, packed_bytes
 from llmbus.kernels.quantizing import quantize
@@ -45,7 +45,7 @@ class Packer:
     def __init__(
         self,
         source: TensorSource,
-        vectors: Vectors,
+        vectors: LoadedVectors,
         format_of: Callable[[LinearSpec, Format], Format],
     ) -> None:
         """`format_of` gives the format to run in, for a module that is stored in another."""
@@ -68,28 +68,30 @@ class Packer:
                 weights[recipe.format] += recipe.outputs * recipe.linear.inputs
         return weights.most_common(1)[0][0]
 
-    def pieces(self, recipes: Iterable[MatrixRecipe], merged: Lora | None) -> Generator[Tensor]:
+    def stream(self, recipes: Iterable[MatrixRecipe], merged: Lora | None) -> Generator[Tensor]:
         """The bytes of their matrices, with the updates of `merged` added to the weights."""
         work = (
-            partial(self._piece, recipe, module, rows, merged)
+            partial(self._pack_rows, recipe, module, rows, merged)
             for recipe in recipes
             for module, outputs in recipe.modules
-            for rows in _few_rows_each(outputs, recipe.linear.inputs)
+            for rows in _row_slices(outputs, recipe.linear.inputs)
         )
         try:
-            with closing(_side_by_side(work)) as pieces:
-                for piece in pieces:
-                    self._progress.advance(len(piece))
-                    yield piece
+            with closing(_in_parallel(work)) as results:
+                for packed in results:
+                    self._progress.advance(len(packed))
+                    yield packed
         except BaseException:
             self._progress.end()
             raise
 
-    def _piece(self, recipe: MatrixRecipe, module: str, rows: slice, merged: Lora | None) -> Tensor:
+    def _pack_rows(
+        self, recipe: MatrixRecipe, module: str, rows: slice, merged: Lora | None
+    ) -> Tensor:
         weights = self._source.read(f"{module}.weight", rows)
         if isinstance(weights, Tensor):
             if update := merged and merged.modules.get(module):
-                weights = weights.float().addmm(update.expand[rows], update.reduce)
+                weights = weights.float().addmm(update.expand[rows], update.shrink)
             # What a norm multiplies by is the best guess at the inputs' sizes that needs no text.
             weights = _convert(module, weights, recipe.format, self._vectors(recipe.linear.norm))
         if isinstance(weights, Quantized):
@@ -106,27 +108,27 @@ class Packer:
             self.recipes.append(recipe)
 
 
-def _few_rows_each(outputs: int, inputs: int) -> Iterator[slice]:
-    step = max(1, _WEIGHTS_AT_ONCE // inputs // GROUP) * GROUP
-    return (slice(first, first + step) for first in range(0, outputs, step))
+def _row_slices(outputs: int, inputs: int) -> Iterator[slice]:
+    stride = max(1, _WEIGHTS_AT_ONCE // inputs // GROUP) * GROUP
+    return (slice(first, first + stride) for first in range(0, outputs, stride))
 
 
-def _side_by_side(work: Iterable[Callable[[], Tensor]]) -> Generator[Tensor]:
+def _in_parallel(work: Iterable[Callable[[], Tensor]]) -> Generator[Tensor]:
     """Gives each thread whole pieces, and yields them in order.
 
     torch's own threads would share each small operation and spin until the last has finished it,
     which wastes most of their time when another process has one of the cores.
     """
-    threads, begun = torch.get_num_threads(), deque[Future[Tensor]]()
+    threads, pending = torch.get_num_threads(), deque[Future[Tensor]]()
     torch.set_num_threads(1)  # for this thread too, which copies each piece to its place
     try:
         with ThreadPoolExecutor(threads, "packing", torch.set_num_threads, (1,)) as pool:
             for each in work:
-                begun.append(pool.submit(each))
-                if len(begun) > 2 * threads:
-                    yield begun.popleft().result()
-            while begun:
-                yield begun.popleft().result()
+                pending.append(pool.submit(each))
+                if len(pending) > 2 * threads:
+                    yield pending.popleft().result()
+            while pending:
+                yield pending.popleft().result()
     finally:
         torch.set_num_threads(threads)  # a thread that starts later takes the last number set
 

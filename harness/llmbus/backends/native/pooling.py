@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from llmbus.backends.native import hardware, packed_cache
-from llmbus.backends.native.assembly import Assembly, facts_of
+from llmbus.backends.native.assembly import DecoderBuilder, facts_of
 from llmbus.backends.native.encoders import families
 from llmbus.backends.native.encoders.encoder import FusedEncoder
 from llmbus.backends.native.packing import Packer
 from llmbus.backends.native.runner import FusedRunner
 from llmbus.backends.native.safetensors_source import SafetensorsSource
-from llmbus.backends.native.source import Vectors, place_tensors
+from llmbus.backends.native.source import LoadedVectors, place_tensors
 from llmbus.backends.native.spec import LinearSpec
 from llmbus.backends.pooling.backend import Loaded, whole_texts
 from llmbus.backends.pooling.recipe import Recipe
@@ -34,17 +34,17 @@ def load(settings: ModelSettings, recipe: Recipe) -> Loaded:
     """Raises NotFused for a model that should run through its own forward."""
     if settings.quantizer == "bitsandbytes":
         raise NotFused("bitsandbytes runs only in a model's own forward")
-    saved = CheckpointFiles(settings)
-    if saved.config.get("model_type") in families.FAMILIES:
-        return _load_encoder(settings, _EncoderWeights(saved, classifies=recipe.classifies))
+    checkpoint = CheckpointFiles(settings)
+    if checkpoint.config.get("model_type") in families.FAMILIES:
+        return _load_encoder(settings, _EncoderWeights(checkpoint, classifies=recipe.classifies))
     source = SafetensorsSource(settings, headless=True)
     if recipe.classifies or recipe.modes != ("lasttoken",):
         raise NotFused("of a decoder they take only the last token's embedding")
-    assembly = Assembly(settings, source, hardware.device_for(settings, gguf=False))
-    decoder = assembly.decoder(merged=None)
-    encoder = _LastToken(assembly.runner(decoder, message_ends=frozenset()))
-    facts = facts_of(assembly.packer, decoder.kernels, decoder.device)
-    return Loaded(encoder, assembly.context, source.spec.vocabulary, facts)
+    builder = DecoderBuilder(settings, source, hardware.device_for(settings, gguf=False))
+    decoder = builder.decoder(merged=None)
+    encoder = _LastToken(builder.runner(decoder, message_ends=frozenset()))
+    facts = facts_of(builder.packer, decoder.kernels, decoder.device)
+    return Loaded(encoder, builder.context, source.spec.vocabulary, facts)
 
 
 class _LastToken:
@@ -57,17 +57,17 @@ class _LastToken:
 
 
 class _EncoderWeights:
-    def __init__(self, saved: CheckpointFiles, *, classifies: bool) -> None:
-        self.spec = families.spec_of(saved.config, classifies=classifies)
-        stored = saved.open(families.bare_name)
+    def __init__(self, checkpoint: CheckpointFiles, *, classifies: bool) -> None:
+        self.spec = families.spec_of(checkpoint.config, classifies=classifies)
+        stored = checkpoint.open(families.bare_name)
         places = place_tensors(self.spec, stored, lambda name: [name])
-        saved.refuse_the_rest(read=places)
+        checkpoint.refuse_the_rest(read=places)
         self.formats = {name: stored[name].format for name in places}
-        self.files = saved.files
-        self._saved = saved
+        self.files = checkpoint.files
+        self._checkpoint = checkpoint
 
     def read(self, name: str, rows: slice = slice(None)) -> Tensor:
-        return self._saved.read(name, rows)
+        return self._checkpoint.read(name, rows)
 
 
 def _load_encoder(settings: ModelSettings, source: _EncoderWeights) -> Loaded:
@@ -88,13 +88,13 @@ def _load_encoder(settings: ModelSettings, source: _EncoderWeights) -> Loaded:
     spec = source.spec
     tables = 4 * sum(math.prod(vector.shape) for vector in spec.vectors)  # they stay in fp32
     hardware.check_room(settings, torch.device("cpu"), tables, gguf=False)
-    vectors = Vectors(source)
+    vectors = LoadedVectors(source)
     packer = Packer(source, vectors, format_of)
     hardware.check_room(settings, device, packer.size, gguf=False)
     if in_c:
-        matrices = packed_cache.in_memory(source, packer, None, disk_cache(settings))
+        matrices = packed_cache.pack_all(source, packer, None, disk_cache(settings))
     else:
-        matrices = packed_cache.one_by_one(packer, None)
+        matrices = packed_cache.pack_on_demand(packer, None)
     encoder = FusedEncoder(
         spec, vectors, matrices, kernels, device, whole_texts(settings.max_batch)
     )

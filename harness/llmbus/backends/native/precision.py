@@ -22,7 +22,7 @@ class Precision:
     quantized: bool
 
     def of_weights(self, linear: LinearSpec, stored: Format) -> Format:
-        if linear.decides and isinstance(stored, Floats):
+        if linear.is_router and isinstance(stored, Floats):
             return F32
         if self.bits == 8:
             return Q8_0

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from llmbus.backends.native.rope import Rope
-from llmbus.backends.native.source import Vectors
+from llmbus.backends.native.source import LoadedVectors
 from llmbus.backends.native.spec import (
     AttentionSpec,
     ConvolutionSpec,
@@ -21,39 +21,41 @@ from llmbus.kernels.interface import Instruction, Register
 from llmbus.kernels.operations import (
     Activation,
     Attention,
-    Blend,
     Combine,
     Convolution,
     DeltaRule,
     Gate,
-    Remembering,
     Router,
+    ScaledNorm,
+    Stateful,
 )
 
 WIDE, MIXED, RESULT, SPARE, ROUTING, HIDDEN = Register
 
 
 @dataclass(frozen=True)
-class Product:
-    """Of one linear operation, or of the `chosen` few of many."""
+class Matmul:
+    """Of one linear operation, or of the `top_k` few of many."""
 
     linears: tuple[LinearSpec, ...]
-    chosen: int | None = None
+    top_k: int | None = None
 
 
 @dataclass(frozen=True)
-class Cached:
-    op: Remembering
+class CachedOperation:
+    op: Stateful
     layer: int  # whose cache it uses
 
 
-Planned = Instruction[Product | Cached | Router | Combine | Blend | Gate]
+Planned = Instruction[Matmul | CachedOperation | Router | Combine | ScaledNorm | Gate]
 
 
 class DecoderProgram:
     """Its given registers are the hidden rows, any per-layer embedding, and each rotation."""
 
-    def __init__(self, spec: ModelSpec, vectors: Vectors, floats: Floats, context: int) -> None:
+    def __init__(
+        self, spec: ModelSpec, vectors: LoadedVectors, floats: Floats, context: int
+    ) -> None:
         """`floats` is the format of keys and values, and of adapters."""
         self.spec = spec
         self.vector = vectors
@@ -61,9 +63,9 @@ class DecoderProgram:
         self._context = context
         ropes = ((each.rope, each.head_dim) for each in spec.attentions if each.rope)
         self.ropes: list[tuple[Rope, int]] = list(dict.fromkeys(ropes))
-        self.steps = list(self._per_layer_inputs())
+        self.instructions = list(self._per_layer_inputs())
         for index, layer in enumerate(spec.layers):
-            self.steps += self._layer(index, layer)
+            self.instructions += self._layer(index, layer)
 
     def _layer(self, index: int, layer: LayerSpec) -> Iterator[Planned]:
         """Each block leaves its result in `RESULT`, for the residual stream."""
@@ -74,31 +76,37 @@ class DecoderProgram:
         ]
         if layer.per_layer:
             blocks.append((_per_layer(index, layer.per_layer), layer.per_layer.norm))
-        for number, ((*steps, last), norm) in enumerate(blocks, 1):
+        for number, ((*instructions, last), norm) in enumerate(blocks, 1):
             ends_layer = number == len(blocks)
             after = self.vector(layer.scale).item() if layer.scale and ends_layer else 1.0
-            yield from steps
+            yield from instructions
             if norm or last.add or (layer.residual_scale, after) != (1, 1):
-                blend = Blend(self.vector(norm), self.spec.epsilon, layer.residual_scale, after)
+                scaled_norm = ScaledNorm(
+                    self.vector(norm), self.spec.epsilon, layer.residual_scale, after
+                )
                 yield last
-                yield Instruction(blend, RESULT, HIDDEN, add=True)
+                yield Instruction(scaled_norm, RESULT, HIDDEN, add=True)
             else:
                 yield replace(last, out=HIDDEN, add=True)
 
     def _mixer(self, index: int, layer: LayerSpec) -> Iterator[Planned]:
         mixer = layer.mixer
-        yield _product(mixer.qkv if isinstance(mixer, AttentionSpec) else mixer.into, HIDDEN, WIDE)
+        yield _matmul(
+            mixer.qkv if isinstance(mixer, AttentionSpec) else mixer.in_proj, HIDDEN, WIDE
+        )
         if isinstance(mixer, AttentionSpec):
             yield self._attention(index, mixer)
         elif isinstance(mixer, ConvolutionSpec):
             gated = Convolution(self.vector(mixer.weight), self.vector(mixer.bias), gated=True)
-            yield Instruction(Cached(gated, index), WIDE, MIXED)
+            yield Instruction(CachedOperation(gated, index), WIDE, MIXED)
         else:
             yield Instruction(
-                Cached(Convolution(self.vector(mixer.convolution)), index), WIDE, SPARE
+                CachedOperation(Convolution(self.vector(mixer.convolution)), index), WIDE, SPARE
             )
-            yield Instruction(Cached(self._delta_rule(mixer), index), SPARE, MIXED, other=WIDE)
-        yield _product(mixer.out, MIXED, RESULT)
+            yield Instruction(
+                CachedOperation(self._delta_rule(mixer), index), SPARE, MIXED, other=WIDE
+            )
+        yield _matmul(mixer.out, MIXED, RESULT)
 
     def _attention(self, index: int, mixer: AttentionSpec) -> Planned:
         op = Attention(
@@ -111,14 +119,14 @@ class DecoderProgram:
             key_norm=self.vector(mixer.key_norm),
             epsilon=self.spec.epsilon,
             window=mixer.window if mixer.window and mixer.window < self._context else None,
-            kv_inputs=0 if mixer.shares is not None else 1 if mixer.keys_are_values else 2,
+            kv_inputs=0 if mixer.kv_source_layer is not None else 1 if mixer.keys_are_values else 2,
             value_norm=mixer.value_norm,
             gated=mixer.gated,
         )
         first = HIDDEN + 1 + bool(self.spec.per_layer)
         rotation = first + self.ropes.index((mixer.rope, mixer.head_dim)) if mixer.rope else None
-        owner = index if mixer.shares is None else mixer.shares
-        return Instruction(Cached(op, owner), WIDE, MIXED, other=rotation)
+        owner = index if mixer.kv_source_layer is None else mixer.kv_source_layer
+        return Instruction(CachedOperation(op, owner), WIDE, MIXED, other=rotation)
 
     def _delta_rule(self, mixer: DeltaRuleSpec) -> DeltaRule:
         return DeltaRule(
@@ -134,49 +142,49 @@ class DecoderProgram:
         )
 
     def _experts(self, mlp: ExpertsSpec) -> Iterator[Planned]:
-        router, chosen, epsilon = mlp.router, mlp.router.chosen, self.spec.epsilon
+        router, top_k, epsilon = mlp.router, mlp.router.top_k, self.spec.epsilon
         options = router.sigmoid, router.normalises, router.epsilon, router.scale
         vectors = self.vector(router.bias), self.vector(router.scales)
-        yield _product(router.logits, HIDDEN, WIDE)
-        yield Instruction(Router(len(mlp.experts), chosen, *options, *vectors), WIDE, ROUTING)
+        yield _matmul(router.logits, HIDDEN, WIDE)
+        yield Instruction(Router(len(mlp.experts), top_k, *options, *vectors), WIDE, ROUTING)
         yield Instruction(
-            Product(tuple(e.gate_up for e in mlp.experts), chosen), HIDDEN, WIDE, ROUTING
+            Matmul(tuple(e.gate_up for e in mlp.experts), top_k), HIDDEN, WIDE, ROUTING
         )
-        yield Instruction(Product(tuple(e.down for e in mlp.experts), chosen), WIDE, MIXED, ROUTING)
-        yield Instruction(Combine(chosen), MIXED, SPARE if mlp.norm else RESULT, ROUTING)
+        yield Instruction(Matmul(tuple(e.down for e in mlp.experts), top_k), WIDE, MIXED, ROUTING)
+        yield Instruction(Combine(top_k), MIXED, SPARE if mlp.norm else RESULT, ROUTING)
         if mlp.norm:
-            yield Instruction(Blend(self.vector(mlp.norm), epsilon), SPARE, RESULT)
+            yield Instruction(ScaledNorm(self.vector(mlp.norm), epsilon), SPARE, RESULT)
         if mlp.shared:
             yield from _mlp(mlp.shared, out=MIXED)
             if mlp.shared_gate:
-                yield _product(mlp.shared_gate, HIDDEN, WIDE)
+                yield _matmul(mlp.shared_gate, HIDDEN, WIDE)
                 gate = Gate(Activation.SIGMOID, 0, self.spec.embedding.inputs)
                 yield Instruction(gate, WIDE, RESULT, other=MIXED, add=True)
             else:
                 yield Instruction(
-                    Blend(self.vector(mlp.shared_norm), epsilon), MIXED, RESULT, add=True
+                    ScaledNorm(self.vector(mlp.shared_norm), epsilon), MIXED, RESULT, add=True
                 )
 
     def _per_layer_inputs(self) -> Iterator[Planned]:
         if inputs := self.spec.per_layer:
-            yield _product(inputs.projection, HIDDEN, WIDE)
+            yield _matmul(inputs.projection, HIDDEN, WIDE)
             # The projection is meant to be divided by the root of its inputs before the norm.
             epsilon = self.spec.epsilon * inputs.projection.inputs
-            blend = Blend(self.vector(inputs.norm), epsilon, after=0.5**0.5)
-            yield Instruction(blend, WIDE, HIDDEN + 1, add=True)
+            scaled_norm = ScaledNorm(self.vector(inputs.norm), epsilon, after=0.5**0.5)
+            yield Instruction(scaled_norm, WIDE, HIDDEN + 1, add=True)
 
 
-def _product(linear: LinearSpec, x: int, out: int) -> Planned:
-    return Instruction(Product((linear,)), x, out)
+def _matmul(linear: LinearSpec, x: int, out: int) -> Planned:
+    return Instruction(Matmul((linear,)), x, out)
 
 
 def _mlp(mlp: MlpSpec, out: int = RESULT) -> Iterator[Planned]:
-    yield _product(mlp.gate_up, HIDDEN, WIDE)
-    yield _product(mlp.down, WIDE, out)
+    yield _matmul(mlp.gate_up, HIDDEN, WIDE)
+    yield _matmul(mlp.down, WIDE, out)
 
 
 def _per_layer(index: int, block: PerLayerSpec) -> Iterator[Planned]:
     width = block.out.inputs
-    yield _product(block.gate, HIDDEN, WIDE)
+    yield _matmul(block.gate, HIDDEN, WIDE)
     yield Instruction(Gate(Activation.GELU, index * width, width), WIDE, MIXED, other=HIDDEN + 1)
-    yield _product(block.out, MIXED, RESULT)
+    yield _matmul(block.out, MIXED, RESULT)

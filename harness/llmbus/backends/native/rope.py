@@ -36,18 +36,18 @@ class Rope(Struct, frozen=True, forbid_unknown_fields=True):
     short_factor: tuple[Positive, ...] = ()
     long_factor: tuple[Positive, ...] = ()
 
-    def turned(self, head_dim: int) -> int:
+    def rotary_dim(self, head_dim: int) -> int:
         """How much of a head it rotates. A proportional one has frequencies of 0 for the rest."""
         whole = self.rope_type == "proportional"
         return head_dim if whole else int(head_dim * self.partial_rotary_factor)
 
     def fits(self, head_dim: int) -> bool:
-        pairs, odd = divmod(self.turned(head_dim), 2)
+        pairs, odd = divmod(self.rotary_dim(head_dim), 2)
         lists = [self.short_factor, self.long_factor] if self.rope_type == "longrope" else []
         return not odd and len(self.divisors) in (0, pairs) and all(len(e) == pairs for e in lists)
 
     def frequencies(self, head_dim: int, *, long: bool = False) -> Tensor:
-        dim = self.turned(head_dim)
+        dim = self.rotary_dim(head_dim)
         plain = 1 / self.rope_theta ** (torch.arange(0, dim, 2).float() / dim)
         if self.divisors:
             plain /= torch.tensor(self.divisors)

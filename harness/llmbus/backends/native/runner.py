@@ -9,7 +9,7 @@ from llmbus.backends.native.decoder import FusedDecoder, PreparedLora
 from llmbus.engine.jobs import Job
 from llmbus.engine.step_batch import CacheSpec, Span, StepBatch
 from llmbus.execution.runner import StepResult
-from llmbus.kernels.interface import ForwardBatch, Piece, Update
+from llmbus.kernels.interface import ForwardBatch, LoraUpdate, Piece
 from llmbus.kernels.operations import Attention
 
 
@@ -17,11 +17,13 @@ class FusedRunner:
     def __init__(self, decoder: FusedDecoder, cache: CacheSpec) -> None:
         self.cache = cache
         self._decoder = decoder
-        steps = decoder.with_caches(cache)
-        writers = [s.op for s in steps if isinstance(s.op.op, Attention) and s.op.op.kv_inputs]
+        instructions = decoder.with_caches(cache)
+        writers = [
+            i.op for i in instructions if isinstance(i.op.op, Attention) and i.op.op.kv_inputs
+        ]
         self._paged = [each for each in writers if not each.op.window]
         self._windowed = [each for each in writers if each.op.window]
-        self._program = decoder.kernels.link(steps, decoder.widths)
+        self._program = decoder.kernels.link(instructions, decoder.widths)
 
     def admit(self, job: Job) -> None:
         """Its adapter is ready as it is."""
@@ -49,7 +51,7 @@ class FusedRunner:
         ordered = sorted(batch.spans, key=lambda span: span.cache_key or "")
         tokens: list[int] = []
         ends: dict[Span, int] = {}
-        updates: list[Update[Any]] = []
+        updates: list[LoraUpdate[Any]] = []
         for adapter, group in groupby(ordered, key=lambda span: span.adapter):
             first = len(tokens)
             for span in group:
@@ -57,12 +59,14 @@ class FusedRunner:
                 ends[span] = len(tokens)
             if isinstance(adapter, PreparedLora):
                 rows = first, len(tokens) - first
-                updates += [Update(step, *rows, *pair) for step, pair in adapter.updates.items()]
+                updates += [
+                    LoraUpdate(index, *rows, *pair) for index, pair in adapter.updates.items()
+                ]
 
-        pieces = ForwardBatch(
+        forward_batch = ForwardBatch(
             [Piece(s.start, s.end, s.pages, s.window_pages, s.state, s.saves) for s in ordered]
         )
-        given = decoder.inputs(tokens, pieces, [span.long for span in ordered])
-        hidden = kernels.run(self._program, pieces, given, updates)
+        given = decoder.inputs(tokens, forward_batch, [span.long for span in ordered])
+        hidden = kernels.run(self._program, forward_batch, given, updates)
         wanted = [row for s in batch.spans for row in range(ends[s] - s.logits, ends[s])]
         return hidden, wanted

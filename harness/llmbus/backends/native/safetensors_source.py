@@ -34,23 +34,23 @@ class SafetensorsSource:
     def __init__(self, settings: ModelSettings, *, headless: bool = False) -> None:
         """A `headless` one needs no weights for logits."""
         self._settings = settings
-        self._saved = saved = CheckpointFiles(settings)
-        self._read = saved.read
-        self.spec = spec_of(saved.config)
-        self.family = str(unwrap(saved.config)[0]["model_type"])
+        self._checkpoint = checkpoint = CheckpointFiles(settings)
+        self._read = checkpoint.read
+        self.spec = spec_of(checkpoint.config)
+        self.family = str(unwrap(checkpoint.config)[0]["model_type"])
         self._transposed: set[str] = set()
-        found = saved.open(text_name)
-        self._stored = {name: self._upright(name, stored) for name, stored in found.items()}
+        found = checkpoint.open(text_name)
+        self._stored = {name: self._outputs_first(name, stored) for name, stored in found.items()}
         if headless:
             tied = replace(self.spec.head, modules=self.spec.embedding.modules)
             self.spec = replace(self.spec, head=tied)
         elif self.spec.tied and "lm_head.weight" in self._stored:
-            self.spec = self._untied_if_trained_apart(self.spec)
+            self.spec = self._untie_if_different(self.spec)
         self._places = place_tensors(self.spec, self._stored, _keys_of)
-        read = {key for key, _ in self._places.values()} | set(_of_shared_layers(self.spec))
-        saved.refuse_the_rest(read if headless else read | {"lm_head.weight"})
+        read = {key for key, _ in self._places.values()} | set(_unused_kv_weights(self.spec))
+        checkpoint.refuse_the_rest(read if headless else read | {"lm_head.weight"})
         self.formats = {name: self._stored[key].format for name, (key, _) in self._places.items()}
-        self.files = saved.files
+        self.files = checkpoint.files
 
     def read(self, name: str, rows: slice = slice(None)) -> Tensor:
         key, first = self._places[name]
@@ -64,7 +64,7 @@ class SafetensorsSource:
         return self._read(key, (expert, rows))
 
     def tokenizer(self, adapter: PeftAdapter | None) -> TokenizerSpec:
-        loaded, read_json = load_tokenizer(self._settings, adapter), self._saved.json
+        loaded, read_json = load_tokenizer(self._settings, adapter), self._checkpoint.json
         ends = end_ids(read_json("generation_config.json"), read_json("config.json"), loaded)
         spec = spec_from_hf(loaded, ends, self.spec.vocabulary)
         if spec is None:
@@ -72,10 +72,10 @@ class SafetensorsSource:
         return spec
 
     def tokenizer_files(self) -> Sequence[Path]:
-        return tokenizer_files(self._saved.folder)
+        return tokenizer_files(self._checkpoint.folder)
 
     def auto_tokenizer(self, adapter: PeftAdapter | None) -> Callable[[], Tokenizer]:
-        generation = self._saved.json("generation_config.json") or self._saved.config
+        generation = self._checkpoint.json("generation_config.json") or self._checkpoint.config
         ends = generation.get("eos_token_id")
         return partial(auto_tokenizer, self._settings, adapter, ends, self.spec.vocabulary)
 
@@ -83,7 +83,7 @@ class SafetensorsSource:
         settings = self._settings
         return generation_config.suppressed_in_checkpoint(settings.model, settings.revision, size)
 
-    def _upright(self, name: str, stored: TensorInfo) -> TensorInfo:
+    def _outputs_first(self, name: str, stored: TensorInfo) -> TensorInfo:
         """Qwen3-VL stacks its experts with their inputs first. Only the shape tells."""
         if stack := _STACK.fullmatch(name):
             experts, *sizes = stored.shape
@@ -92,21 +92,21 @@ class SafetensorsSource:
                 return stored._replace(shape=(experts, *reversed(sizes)))
         return stored
 
-    def _untied_if_trained_apart(self, spec: ModelSpec) -> ModelSpec:
+    def _untie_if_different(self, spec: ModelSpec) -> ModelSpec:
         """As transformers does."""
-        step, names = _ROWS_COMPARED_AT_ONCE, ("lm_head.weight", "model.embed_tokens.weight")
+        stride, names = _ROWS_COMPARED_AT_ONCE, ("lm_head.weight", "model.embed_tokens.weight")
         if names[1] not in self._stored:
             return spec
-        parts = (slice(first, first + step) for first in range(0, spec.vocabulary, step))
+        parts = (slice(first, first + stride) for first in range(0, spec.vocabulary, stride))
         if all(torch.equal(*(self._read(name, rows) for name in names)) for rows in parts):
             return spec
         return replace(spec, head=replace(spec.head, modules=(("lm_head", spec.vocabulary),)))
 
 
-def _of_shared_layers(spec: ModelSpec) -> Iterator[str]:
+def _unused_kv_weights(spec: ModelSpec) -> Iterator[str]:
     """A layer that reads another's keys and values may still be saved with weights for its own."""
     for attention in spec.attentions:
-        if attention.shares is not None:
+        if attention.kv_source_layer is not None:
             module = attention.out.modules[0][0].rpartition(".")[0]
             yield from (f"{module}.{part}.weight" for part in ("k_proj", "v_proj", "k_norm"))
 

@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol, overload
 
 from torch import Tensor
 
-from llmbus.backends.native.spec import ModelSpec, Tensors, Vector
+from llmbus.backends.native.spec import ModelSpec, Vector, WeightsSpec
 from llmbus.kernels.formats import Floats, Format, Quantized
 from llmbus.model_files.adapters.peft_files import PeftAdapter
 from llmbus.model_files.safetensors import TensorInfo
@@ -24,7 +24,7 @@ class TensorRows(NamedTuple):
 
 class TensorSource(Protocol):
     @property
-    def spec(self) -> Tensors: ...
+    def spec(self) -> WeightsSpec: ...
 
     @property
     def formats(self) -> Mapping[str, Format]:
@@ -64,7 +64,7 @@ class DecoderSource(TensorSource, Protocol):
         """What `Model` has under this name, for a vocabulary of that size."""
 
 
-class Vectors:
+class LoadedVectors:
     """Reads each of a spec's vectors once."""
 
     def __init__(self, source: TensorSource) -> None:
@@ -79,7 +79,7 @@ class Vectors:
 
 
 def place_tensors(
-    spec: Tensors, stored: Mapping[str, TensorInfo], keys_of: Callable[[str], Iterable[str]]
+    spec: WeightsSpec, stored: Mapping[str, TensorInfo], keys_of: Callable[[str], Iterable[str]]
 ) -> dict[str, TensorRows]:
     """Finds each tensor under the first of its keys that is stored.
 

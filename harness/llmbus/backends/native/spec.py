@@ -30,7 +30,7 @@ class LinearSpec:
     norm: Vector | None = None  # the RMS norm in front
     gate: Activation | None = None
     activation: Activation | None = None
-    decides: bool = False  # among experts, where rounding would change the choice
+    is_router: bool = False  # among experts, where rounding would change the choice
 
     @property
     def biases(self) -> list[Vector]:
@@ -52,12 +52,14 @@ class AttentionSpec:
     value_norm: bool = False
     gated: bool = False
     keys_are_values: bool = False
-    shares: int | None = None  # the layer whose keys and values it reads, having none of its own
+    kv_source_layer: int | None = (
+        None  # the layer whose keys and values it reads, having none of its own
+    )
 
 
 @dataclass(frozen=True)
 class ConvolutionSpec:
-    into: LinearSpec
+    in_proj: LinearSpec
     out: LinearSpec
     weight: Vector
     bias: Vector | None = None
@@ -65,7 +67,7 @@ class ConvolutionSpec:
 
 @dataclass(frozen=True)
 class DeltaRuleSpec:
-    into: LinearSpec  # queries, keys and values; the norm's gates; betas; time steps
+    in_proj: LinearSpec  # queries, keys and values; the norm's gates; betas; time steps
     out: LinearSpec
     heads: int
     key_heads: int
@@ -87,7 +89,7 @@ class MlpSpec:
 @dataclass(frozen=True)
 class RouterSpec:
     logits: LinearSpec
-    chosen: int
+    top_k: int
     sigmoid: bool = False
     normalises: bool = True
     epsilon: float = 0.0
@@ -136,7 +138,7 @@ class PerLayerEmbedding:
     norm: Vector
 
 
-class Tensors:
+class WeightsSpec:
     """What a spec of any kind says of its weights."""
 
     @cached_property
@@ -165,7 +167,7 @@ class Tensors:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ModelSpec(Tensors):
+class ModelSpec(WeightsSpec):
     embedding: LinearSpec
     per_layer: PerLayerEmbedding | None = None
     layers: tuple[LayerSpec, ...]

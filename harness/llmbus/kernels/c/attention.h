@@ -26,13 +26,13 @@ INLINE bits scatter(Format format, char *block, int deep, int column, int down, 
     return beyond_f16(value);
 }
 
-INLINE const Paging *paging_of(const Attention *op, const Call *call) { return &call->batch->paging[op->window > 0]; }
+INLINE const BlockTables *block_tables_of(const Attention *op, const Call *call) { return &call->batch->block_tables[op->window > 0]; }
 
 /* The first position that a row sees. */
 INLINE int first_visible(const Attention *op, int position) { return op->window ? max(0, position + 1 - op->window) : 0; }
 
 /* A rotation is the cosines, the sines, and a gain for queries. */
-INLINE void turn(Rows rotation, int row, float *head) {
+INLINE void apply_rope(Rows rotation, int row, float *head) {
     int half = rotation.width / 2;
     for (int d = 0; d < half; d += LANES) {
         int left = half - d;
@@ -43,20 +43,20 @@ INLINE void turn(Rows rotation, int row, float *head) {
     }
 }
 
-static void rotate(const Attention *op, Rows rotation, int row, const float *norm, float *head) {
+static void norm_and_rope(const Attention *op, Rows rotation, int row, const float *norm, float *head) {
     if (norm) {
         float scale = inverse_rms(head, op->head_dim, op->epsilon);
         for (int d = 0; d < op->head_dim; d++) head[d] = head[d] * scale * norm[d];
     }
-    turn(rotation, row, head);
+    apply_rope(rotation, row, head);
 }
 
-static void cache_row(const Attention *op, const Call *call, int row, int kv_head) {
-    const Paging *paging = paging_of(op, call);
+static void write_kv(const Attention *op, const Call *call, int row, int kv_head) {
+    const BlockTables *block_tables = block_tables_of(op, call);
     float *key = row_of(call->x, row) + query_width(op) + kv_head * op->head_dim;
     const float *value = key + (op->kv_inputs - 1) * op->kv_heads * op->head_dim;
     int dim = op->head_dim, position = call->batch->positions[row], slot = position % BLOCK;
-    char *keys = keys_of(op, paging->pages[paging->tables[row] + position / BLOCK], kv_head);
+    char *keys = keys_of(op, block_tables->pages[block_tables->tables[row] + position / BLOCK], kv_head);
     char *values = keys + half_bytes(op);
     /* Unused slots get weight 0, but 0 times a NaN left by the page's last owner would be NaN. */
     if (slot == 0) memset(keys, 0, 2 * half_bytes(op));
@@ -66,7 +66,7 @@ static void cache_row(const Attention *op, const Call *call, int row, int kv_hea
         char *block = values + d / BLOCK * block_bytes(op->format);
         beyond |= scatter(op->format, block, slot, d % BLOCK, 0, 1, load_some(value + d, dim - d) * scale, dim - d);
     }
-    rotate(op, call->other, row, op->key_norm, key); /* only now, since it may be the value too */
+    norm_and_rope(op, call->other, row, op->key_norm, key); /* only now, since it may be the value too */
     for (int d = 0; d < dim; d += LANES)
         beyond |= scatter(op->format, keys, d, slot, 1, 0, load_some(key + d, dim - d), dim - d);
     /* A NaN in the key reaches the logits of exactly the rows that see this token, and so fails their
@@ -96,19 +96,19 @@ static float softmax(float *scores, int first, int end, int tokens, Format forma
 /* Serves `count` queries of one sequence that share a KV head. Query q, counted from `first`, is
  * head q % group of row q / group. */
 static void attend_tile(const Attention *op, const Call *call, int kv_head, int first, int count) {
-    const Paging *paging = paging_of(op, call);
+    const BlockTables *block_tables = block_tables_of(op, call);
     const int32_t *positions = call->batch->positions;
     int group = op->heads / op->kv_heads, dim = op->head_dim, dim_blocks = blocks(dim);
     int last_row = (first + count - 1) / group, first_page = first_visible(op, positions[first / group]) / BLOCK;
     int page_count = blocks(positions[last_row] + 1) - first_page;
-    const int32_t *pages = paging->pages + paging->tables[last_row] + first_page;
+    const int32_t *pages = block_tables->pages + block_tables->tables[last_row] + first_page;
     float *queries = call->own, *scores = queries + dim_blocks * OPERAND_BLOCK, totals[ROWS];
 
     for (int r = 0; r < count; r++) {
         int row = (first + r) / group, head = kv_head * group + (first + r) % group;
         float *query = row_of(call->x, row) + head * dim * (1 + op->gated);
         float scale = op->scale * (call->other.data ? row_of(call->other, row)[call->other.width - 1] : 1);
-        rotate(op, call->other, row, op->query_norm, query);
+        norm_and_rope(op, call->other, row, op->query_norm, query);
         for (int d = 0; d < dim_blocks * BLOCK; d += LANES)
             store_operand(queries + r * BLOCK, d, load_some(query + d, dim - d) * scale, op->format);
     }
@@ -161,12 +161,12 @@ static int stretch(const Batch *batch, const int32_t *tables, int row, int lengt
 }
 
 static void attend(Team *team, const Attention *op, const Call *call) {
-    const int32_t *tables = paging_of(op, call)->tables;
+    const int32_t *tables = block_tables_of(op, call)->tables;
     int group = op->heads / op->kv_heads, rows = call->rows, tasks = op->kv_heads * rows;
 
     EACH_TASK(task, team, op->kv_inputs ? tasks : 0) { /* one writer a page */
         int row = task % rows, end = row + stretch(call->batch, tables, row, BLOCK);
-        for (; row < end; row++) cache_row(op, call, row, task / rows);
+        for (; row < end; row++) write_kv(op, call, row, task / rows);
     }
 
     /* Head by head, so that a prefix shared by several sequences is still cached for the next. */

@@ -31,7 +31,7 @@ static Linear read_linear(Fields *fields) {
 
 static Experts read_experts(Fields *fields) {
     Experts op = {.count = COUNT(MAX_EXPERTS, "expert count")};
-    op.chosen = COUNT(op.count, "choice count");
+    op.top_k = COUNT(op.count, "choice count");
     op.linears = allocate(fields, op.count * sizeof *op.linears);
     for (int e = 0; op.linears && e < op.count; e++) {
         const Operation *expert = next_operation(fields);
@@ -46,7 +46,7 @@ static Experts read_experts(Fields *fields) {
 
 static Router read_router(Fields *fields) {
     Router op = {.experts = COUNT(MAX_EXPERTS, "expert count")};
-    op.chosen = COUNT(op.experts, "choice count");
+    op.top_k = COUNT(op.experts, "choice count");
     op.sigmoid = next_integer(fields), op.normalises = next_integer(fields);
     op.epsilon = next_real(fields), op.scale = next_real(fields);
     op.bias = FLOATS(op.experts, OPTIONAL, "bias");
@@ -95,8 +95,8 @@ static DeltaRule read_delta_rule(Fields *fields) {
     return op;
 }
 
-static Blend read_blend(Fields *fields) {
-    Blend op = {.norm_width = COUNT(MAX_SIZE, "norm width")};
+static ScaledNorm read_scaled_norm(Fields *fields) {
+    ScaledNorm op = {.norm_width = COUNT(MAX_SIZE, "norm width")};
     op.norm = FLOATS(op.norm_width, OPTIONAL, "norm");
     op.epsilon = next_real(fields), op.scale = next_real(fields), op.after = next_real(fields);
     return op;
@@ -116,8 +116,8 @@ static LayerNorm read_layer_norm(Fields *fields) {
     return op;
 }
 
-static FullAttention read_full_attention(Fields *fields) {
-    FullAttention op = {.heads = COUNT(MAX_HEAD, "head count")};
+static EncoderAttention read_encoder_attention(Fields *fields) {
+    EncoderAttention op = {.heads = COUNT(MAX_HEAD, "head count")};
     op.head_dim = COUNT(MAX_HEAD, "head_dim"), op.scale = next_real(fields);
     op.reach = next_between(fields, -1, MAX_SIZE, "reach out of range");
     op.longest = INDEX(MAX_SIZE + 1, "length");
@@ -126,21 +126,21 @@ static FullAttention read_full_attention(Fields *fields) {
     return op;
 }
 
-Operation read_operation(Fields *fields) {
-    Operation op = {.kind = INDEX(PROGRAM + 1, "kind")};
-    switch (op.kind) {
+Operation read_single_operation(Fields *fields, Kind kind) {
+    Operation op = {.kind = kind};
+    switch (kind) {
     case LINEAR: op.linear = read_linear(fields); break;
     case EXPERTS: op.experts = read_experts(fields); break;
     case ROUTER: op.router = read_router(fields); break;
-    case COMBINE: op.combine.chosen = COUNT(MAX_EXPERTS, "choice count"); break;
+    case COMBINE: op.combine.top_k = COUNT(MAX_EXPERTS, "choice count"); break;
     case ATTENTION: op.attention = read_attention(fields); break;
     case CONVOLUTION: op.convolution = read_convolution(fields); break;
     case DELTA_RULE: op.delta_rule = read_delta_rule(fields); break;
-    case BLEND: op.blend = read_blend(fields); break;
+    case SCALED_NORM: op.scaled_norm = read_scaled_norm(fields); break;
     case GATE: op.gate = read_gate(fields); break;
     case LAYER_NORM: op.layer_norm = read_layer_norm(fields); break;
-    case FULL_ATTENTION: op.full_attention = read_full_attention(fields); break;
-    case PROGRAM: op.program = read_program(fields); break;
+    case ENCODER_ATTENTION: op.encoder_attention = read_encoder_attention(fields); break;
+    case PROGRAM: break; /* `read_operation` reads a program itself. */
     }
     return op;
 }

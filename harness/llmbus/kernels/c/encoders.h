@@ -11,7 +11,7 @@ INLINE vec centred(const float *x, int i, int left, float mean) {
 
 INLINE void write_normalised(const LayerNorm *op, vec scaled, int i, int left, float *out) {
     vec bias = op->bias ? load_some(op->bias + i, left) : splat(0);
-    store_some(out + i, add_product(bias, scaled, load_some(op->weight + i, left)), left);
+    store_some(out + i, multiply_add(bias, scaled, load_some(op->weight + i, left)), left);
 }
 
 static void layer_norm(Team *team, const LayerNorm *given, const Call *call) {
@@ -25,21 +25,21 @@ static void layer_norm(Team *team, const LayerNorm *given, const Call *call) {
         float mean = sum_lanes(total) / op.width;
         vec last = centred(x, whole, rest, mean), squares = last * last;
         for (int i = 0; i < whole; i += LANES)
-            squares = add_product(squares, centred(x, i, LANES, mean), centred(x, i, LANES, mean));
+            squares = multiply_add(squares, centred(x, i, LANES, mean), centred(x, i, LANES, mean));
         float scale = 1 / sqrtf(sum_lanes(squares) / op.width + op.epsilon);
         for (int i = 0; i < whole; i += LANES) write_normalised(&op, centred(x, i, LANES, mean) * scale, i, LANES, out);
         write_normalised(&op, last * scale, whole, rest, out);
     }
 }
 
-/* One head of one piece. Its keys and values lie in a thread's own memory, as pages of fp32 would. */
+/* One head of one chunk. Its keys and values lie in a thread's own memory, as pages of fp32 would. */
 typedef struct {
     int head, first_row, tokens;
     size_t page_floats;
     float *keys, *values, *queries, *scores;
 } Head;
 
-static void lay_out(const FullAttention *op, const Call *call, const Head *h) {
+static void pack_kv(const EncoderAttention *op, const Call *call, const Head *h) {
     int dim = op->head_dim, width = op->heads * dim;
     for (int t = 0; t < h->tokens; t++) {
         float *key = row_of(call->x, h->first_row + t) + width + h->head * dim;
@@ -48,7 +48,7 @@ static void lay_out(const FullAttention *op, const Call *call, const Head *h) {
             memset(keys, 0, h->page_floats * sizeof *keys);
             memset(values, 0, h->page_floats * sizeof *values);
         }
-        turn(call->other, h->first_row + t, key);
+        apply_rope(call->other, h->first_row + t, key);
         for (int d = 0; d < dim; d++) keys[d * BLOCK + t % BLOCK] = key[d];
         for (int d = 0; d < dim; d += LANES)
             store(values + (d / BLOCK * BLOCK + t % BLOCK) * BLOCK + d % BLOCK, load_some(key + width + d, dim - d));
@@ -56,7 +56,7 @@ static void lay_out(const FullAttention *op, const Call *call, const Head *h) {
 }
 
 /* Serves `count` queries from position `first` on. */
-static void attend_rows(const FullAttention *op, const Call *call, const Head *h, int first, int count) {
+static void attend_rows(const EncoderAttention *op, const Call *call, const Head *h, int first, int count) {
     int dim = op->head_dim, dim_blocks = blocks(dim), reach = op->reach < 0 ? h->tokens : op->reach;
     int first_page = max(0, first - reach) / BLOCK, skipped = first_page * BLOCK;
     int pages = blocks(min(h->tokens, first + count + reach)) - first_page;
@@ -64,7 +64,7 @@ static void attend_rows(const FullAttention *op, const Call *call, const Head *h
 
     for (int r = 0; r < count; r++) {
         float *query = row_of(call->x, h->first_row + first + r) + h->head * dim;
-        turn(call->other, h->first_row + first + r, query);
+        apply_rope(call->other, h->first_row + first + r, query);
         for (int d = 0; d < dim_blocks * BLOCK; d += LANES)
             store_operand(h->queries + r * BLOCK, d, load_some(query + d, dim - d) * op->scale, F32);
     }
@@ -103,17 +103,17 @@ static void attend_rows(const FullAttention *op, const Call *call, const Head *h
     }
 }
 
-static void attend_fully(Team *team, const FullAttention *op, const Call *call) {
+static void encoder_attention(Team *team, const EncoderAttention *op, const Call *call) {
     const Batch *batch = call->batch;
-    EACH_TASK(task, team, op->heads * batch->pieces) {
-        int piece = task / op->heads, first_row = batch->starts[piece];
-        Head h = {.head = task % op->heads, .first_row = first_row, .tokens = batch->starts[piece + 1] - first_row};
+    EACH_TASK(task, team, op->heads * batch->chunks) {
+        int chunk = task / op->heads, first_row = batch->starts[chunk];
+        Head h = {.head = task % op->heads, .first_row = first_row, .tokens = batch->starts[chunk + 1] - first_row};
         h.page_floats = head_panels(op->head_dim, 1);
         h.keys = call->own;
         h.values = h.keys + head_panels(op->head_dim, h.tokens);
         h.queries = h.values + head_panels(op->head_dim, h.tokens);
         h.scores = h.queries + blocks(op->head_dim) * OPERAND_BLOCK;
-        lay_out(op, call, &h);
+        pack_kv(op, call, &h);
         for (int first = 0; first < h.tokens; first += ROWS) attend_rows(op, call, &h, first, min(ROWS, h.tokens - first));
     }
 }

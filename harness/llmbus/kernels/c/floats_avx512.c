@@ -11,6 +11,6 @@
 #include "floats.h"
 #include "recurrent.h"
 
-const Floats floats_avx512 = {
-    {prepare, count_tasks, multiply}, attend, convolve, delta_rule, layer_norm, attend_fully};
+const FloatKernels floats_avx512 = {
+    {prepare, count_tasks, multiply}, attend, convolve, delta_rule, layer_norm, encoder_attention};
 #endif

@@ -12,6 +12,6 @@
 #include "floats.h"
 #include "recurrent.h"
 
-const Floats floats_avx512bf16 = {
-    {prepare, count_tasks, multiply}, attend, convolve, delta_rule, layer_norm, attend_fully};
+const FloatKernels floats_avx512bf16 = {
+    {prepare, count_tasks, multiply}, attend, convolve, delta_rule, layer_norm, encoder_attention};
 #endif

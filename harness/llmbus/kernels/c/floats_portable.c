@@ -12,5 +12,5 @@
 #include "floats.h"
 #include "recurrent.h"
 
-const Floats floats_portable = {
-    {prepare, count_tasks, multiply}, attend, convolve, delta_rule, layer_norm, attend_fully};
+const FloatKernels floats_portable = {
+    {prepare, count_tasks, multiply}, attend, convolve, delta_rule, layer_norm, encoder_attention};

@@ -78,10 +78,10 @@ INLINE void quantize_narrowly(const vec values[GROUP / LANES], Operand *to) {
 }
 
 /* Operands lie [band][group][row of the band], in the order that they are read. */
-INLINE void quantize_row(Layout layout, const Product *product, int row, const float *x) {
-    const Linear copy = *product->op, *op = &copy; /* which no store to an operand can change */
-    int depth = groups(op->inputs), first = row / BAND * BAND, count = min(BAND, product->rows - first);
-    Operand *to = (Operand *)product->operands + (size_t)first * depth + row % BAND;
+INLINE void quantize_row(Layout layout, const Matmul *matmul, int row, const float *x) {
+    const Linear copy = *matmul->op, *op = &copy; /* which no store to an operand can change */
+    int depth = groups(op->inputs), first = row / BAND * BAND, count = min(BAND, matmul->rows - first);
+    Operand *to = (Operand *)matmul->operands + (size_t)first * depth + row % BAND;
     float scale = norm_scale(op, x);
     /* A stretch at a time, in two loops: one long chain of latencies would leave the core idle. */
     for (int start = 0; start < op->inputs; start += STRETCH) {
@@ -106,14 +106,14 @@ INLINE void add_group(Layout layout, const Unpacked *w, const Operand *x, int ro
         dot(totals, w->codes, x, rows, half * quads, quads, layout);
         EACH_ROW {
             vec total = to_floats(totals[r]);
-            if (half) scaled[r] = add_product(scaled[r], total, w->second);
+            if (half) scaled[r] = multiply_add(scaled[r], total, w->second);
             else scaled[r] = total * w->scale;
         }
     }
     EACH_ROW {
         vec *sum = sums + r * (GROUP / LANES);
-        if (layout.offset) *sum = add_product(*sum, w->second, splat(x[r].sum));
-        *sum = add_product(*sum, scaled[r], splat(x[r].scale));
+        if (layout.offset) *sum = multiply_add(*sum, w->second, splat(x[r].sum));
+        *sum = multiply_add(*sum, scaled[r], splat(x[r].scale));
     }
 }
 
@@ -135,39 +135,39 @@ INLINE void multiply_panel(Layout layout, const char *panel, int inputs, const O
     }
 }
 
-INLINE void multiply_as(Format format, const Product *product, int panel) {
-    int inputs = product->op->inputs;
-    const char *weights = product->part->panels + panel * panel_bytes(format, inputs);
-    for (int first = 0; first < product->rows; first += BAND) {
+INLINE void multiply_as(Format format, const Matmul *matmul, int panel) {
+    int inputs = matmul->op->inputs;
+    const char *weights = matmul->part->panels + panel * panel_bytes(format, inputs);
+    for (int first = 0; first < matmul->rows; first += BAND) {
         vec sums[BAND][GROUP / LANES] __attribute__((aligned(64)));
-        int rows = min(BAND, product->rows - first);
-        const Operand *x = (const Operand *)product->operands + (size_t)first * groups(inputs);
+        int rows = min(BAND, matmul->rows - first);
+        const Operand *x = (const Operand *)matmul->operands + (size_t)first * groups(inputs);
         memset(sums, 0, rows * sizeof *sums);
-        prefetch_results(product, first, rows, panel * GROUP, GROUP);
+        prefetch_results(matmul, first, rows, panel * GROUP, GROUP);
         multiply_panel(LAYOUTS[format], weights, inputs, x, rows, sums);
         for (int c = 0; c < GROUP; c += LANES)
-            write_results(product, first, rows, panel * GROUP + c, (const float *)sums + c, GROUP);
+            write_results(matmul, first, rows, panel * GROUP + c, (const float *)sums + c, GROUP);
     }
 }
 
 /* Each format gets its own copy of the loops, in which its layout is constant. */
 #define BY_FORMAT(CASE)                                                                         \
-    switch (product->part->format) {                                                            \
+    switch (matmul->part->format) {                                                            \
         CASE(Q8_0) CASE(Q4_0) CASE(Q4_1) CASE(Q5_0) CASE(Q5_1) CASE(Q4_K) CASE(Q5_K) CASE(Q6_K) \
         CASE(Q8_N) default: break;                                                              \
     }
 
-static void prepare(const Product *product, int row, const float *x) {
-#define PREPARE(format) case format: quantize_row(LAYOUTS[format], product, row, x); break;
+static void prepare(const Matmul *matmul, int row, const float *x) {
+#define PREPARE(format) case format: quantize_row(LAYOUTS[format], matmul, row, x); break;
     BY_FORMAT(PREPARE)
 }
 
-static int count_panels(const Product *product) { return groups(product->part->outputs); }
+static int count_panels(const Matmul *matmul) { return groups(matmul->part->outputs); }
 
-static void multiply(const Product *given, int panel) {
-    const Product copy = *given, *product = &copy; /* which no store to a result can change */
-#define MULTIPLY(format) case format: multiply_as(format, product, panel); break;
+static void multiply(const Matmul *given, int panel) {
+    const Matmul copy = *given, *matmul = &copy; /* which no store to a result can change */
+#define MULTIPLY(format) case format: multiply_as(format, matmul, panel); break;
     BY_FORMAT(MULTIPLY)
 }
 
-const Multiplier INTEGERS = {prepare, count_panels, multiply};
+const MatmulKernel INTEGERS = {prepare, count_panels, multiply};

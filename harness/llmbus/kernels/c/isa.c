@@ -5,8 +5,8 @@
 #include <sys/auxv.h>
 #endif
 
-extern const Floats floats_portable, floats_avx2, floats_avx512, floats_avx512bf16;
-extern const Multiplier integers_portable, integers_dotprod, integers_avx2, integers_avxvnni,
+extern const FloatKernels floats_portable, floats_avx2, floats_avx512, floats_avx512bf16;
+extern const MatmulKernel integers_portable, integers_dotprod, integers_avx2, integers_avxvnni,
     integers_avx512, integers_avx512vnni;
 
 int find_instruction_sets(Isa usable[MAX_ISAS]) {

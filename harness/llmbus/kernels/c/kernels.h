@@ -14,16 +14,16 @@ enum { MAX_ROWS = 12 /* of a tile of floats, on any instruction set */ };
 typedef struct {
     const int32_t *tables; /* [row]: where the row's sequence starts in `pages` */
     const int32_t *pages;
-} Paging;
+} BlockTables;
 
-/* The rows of one step. A piece is those of one sequence, which are adjacent and in order. */
+/* The rows of one step. A chunk is those of one sequence, which are adjacent and in order. */
 typedef struct {
-    int rows, pieces;
-    const int32_t *starts;    /* [piece + 1]: its first row */
+    int rows, chunks;
+    const int32_t *starts;    /* [chunk + 1]: its first row */
     const int32_t *positions; /* [row] */
-    Paging paging[2];         /* of attention without a window, and with one */
-    const int32_t *reads;     /* [piece]: the slot of the state that it goes on from, or -1 */
-    const int32_t *writes;    /* [row]: a slot for the state after it, or -1 */
+    BlockTables block_tables[2];         /* of attention without a window, and with one */
+    const int32_t *state_reads;     /* [chunk]: the slot of the state that it goes on from, or -1 */
+    const int32_t *state_writes;    /* [row]: a slot for the state after it, or -1 */
 } Batch;
 
 typedef struct {
@@ -51,29 +51,29 @@ typedef struct {
     int rows;
     bool add;
     void *operands; /* operand_floats() */
-} Product;
+} Matmul;
 
 /* A product is two phases: each row is prepared, and then each task is multiplied. */
 typedef struct {
-    void (*prepare)(const Product *, int row, const float *x);
-    int (*tasks)(const Product *);
-    void (*multiply)(const Product *, int task);
-} Multiplier;
+    void (*prepare)(const Matmul *, int row, const float *x);
+    int (*tasks)(const Matmul *);
+    void (*multiply)(const Matmul *, int task);
+} MatmulKernel;
 
 /* Every thread of a team calls these, and they return when all of the work is done. */
 typedef struct {
-    Multiplier multiplier;
+    MatmulKernel matmul;
     void (*attend)(Team *, const Attention *, const Call *);
     void (*convolve)(Team *, const Convolution *, const Call *);
     void (*delta_rule)(Team *, const DeltaRule *, const Call *);
     void (*layer_norm)(Team *, const LayerNorm *, const Call *);
-    void (*attend_fully)(Team *, const FullAttention *, const Call *);
-} Floats;
+    void (*encoder_attention)(Team *, const EncoderAttention *, const Call *);
+} FloatKernels;
 
 typedef struct {
     const char *name;
-    const Floats *floats;
-    const Multiplier *integers;
+    const FloatKernels *floats;
+    const MatmulKernel *integers;
 } Isa;
 
 enum { MAX_ISAS = 6 };
@@ -85,14 +85,14 @@ void run_linear(Team *, const Isa *, const Linear *, const Call *);
 void run_experts(Team *, const Isa *, const Experts *, const Call *);
 void route(Team *, const Router *, const Call *);
 void combine(Team *, const Combine *, const Call *);
-void blend(Team *, const Blend *, const Call *);
+void scaled_norm(Team *, const ScaledNorm *, const Call *);
 void gate(Team *, const Gate *, const Call *);
 
 /* A low-rank update to some rows of one step: out += expand(reduce(x)). */
 typedef struct {
-    int step, first_row, rows;
-    const Operation *reduce, *expand;
-} Update;
+    int instruction, first_row, rows;
+    const Operation *shrink, *expand;
+} LoraUpdate;
 
 typedef struct {
     const Isa *isa;
@@ -100,7 +100,7 @@ typedef struct {
     const Program *program;
     float *given[MAX_GIVEN];
     Batch batch;
-    const Update *updates; /* in the order of their steps */
+    const LoraUpdate *updates; /* in the order of their steps */
     int update_count;
 } Run;
 
@@ -123,10 +123,10 @@ INLINE size_t attention_scratch(int head_dim, int tokens) {
     return (size_t)(blocks(head_dim) + blocks(tokens) + 1) * MAX_ROWS * BLOCK;
 }
 
-/* The keys, or the values, of one head of one piece. */
+/* The keys, or the values, of one head of one chunk. */
 INLINE size_t head_panels(int head_dim, int tokens) { return (size_t)blocks(head_dim) * blocks(tokens) * BLOCK * BLOCK; }
 
-INLINE size_t full_attention_scratch(int head_dim, int tokens) {
+INLINE size_t encoder_attention_scratch(int head_dim, int tokens) {
     return 2 * head_panels(head_dim, tokens) + attention_scratch(head_dim, tokens);
 }
 

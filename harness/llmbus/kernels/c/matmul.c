@@ -3,17 +3,17 @@
 
 #include "kernels.h"
 
-static const Multiplier *multiplier_for(const Isa *isa, const Part *part) {
-    return is_float(part->format) ? &isa->floats->multiplier : isa->integers;
+static const MatmulKernel *kernel_for(const Isa *isa, const Part *part) {
+    return is_float(part->format) ? &isa->floats->matmul : isa->integers;
 }
 
 void run_linear(Team *team, const Isa *isa, const Linear *op, const Call *call) {
     for (const Part *part = op->parts; part < op->parts + op->part_count; part++) {
-        const Multiplier *kernel = multiplier_for(isa, part);
-        Product product = {op, part, call->out.data, NULL, call->rows, call->add, call->shared};
-        EACH_OF_ROWS(row, team, call->rows) kernel->prepare(&product, row, row_of(call->x, row));
-        int tasks = kernel->tasks(&product);
-        EACH_TASK(task, team, tasks) kernel->multiply(&product, task);
+        const MatmulKernel *kernel = kernel_for(isa, part);
+        Matmul matmul = {op, part, call->out.data, NULL, call->rows, call->add, call->shared};
+        EACH_OF_ROWS(row, team, call->rows) kernel->prepare(&matmul, row, row_of(call->x, row));
+        int tasks = kernel->tasks(&matmul);
+        EACH_TASK(task, team, tasks) kernel->multiply(&matmul, task);
     }
 }
 
@@ -27,12 +27,12 @@ typedef struct {
 static size_t groups_floats(int picks) { return whole_lines(sizeof(Groups) / sizeof(float) + picks); }
 
 size_t experts_scratch(const Experts *op, int rows) {
-    int picks = rows * op->chosen;
+    int picks = rows * op->top_k;
     return groups_floats(picks) + operand_floats(op->linears[0]->inputs, picks + min(picks, op->count) * MAX_ROWS);
 }
 
 static int expert_of(const Experts *op, Rows routing, int pick) {
-    float expert = row_of(routing, pick / op->chosen)[pick % op->chosen];
+    float expert = row_of(routing, pick / op->top_k)[pick % op->top_k];
     return expert >= 0 && expert < op->count ? expert : 0; /* it is data, so no boundary has checked it */
 }
 
@@ -51,13 +51,13 @@ static void sort_picks(const Experts *op, Rows routing, int picks, Groups *group
     for (int pick = 0; pick < picks; pick++) groups->picks[next[expert_of(op, routing, pick)]++] = pick;
 }
 
-static Product product_of(const Experts *op, const Call *call, int part, int group) {
+static Matmul matmul_of(const Experts *op, const Call *call, int part, int group) {
     const Groups *groups = (const Groups *)call->shared;
     const Linear *linear = op->linears[groups->experts[group]];
     int first = groups->starts[group];
-    float *operands = call->shared + groups_floats(call->rows * op->chosen);
+    float *operands = call->shared + groups_floats(call->rows * op->top_k);
     operands += (size_t)(first + group * MAX_ROWS) * blocks(linear->inputs) * BLOCK;
-    return (Product){linear,    &linear->parts[part], call->out.data, groups->picks + first,
+    return (Matmul){linear,    &linear->parts[part], call->out.data, groups->picks + first,
                      groups->starts[group + 1] - first, call->add, operands};
 }
 
@@ -69,24 +69,24 @@ static Product product_of(const Experts *op, const Call *call, int part, int gro
 void run_experts(Team *team, const Isa *isa, const Experts *op, const Call *call) {
     Groups *sorted = (Groups *)call->shared;
     const Linear *shape = op->linears[0];
-    int picks = call->rows * op->chosen, most_groups = min(picks, op->count);
-    int picks_an_input = call->x.width == input_width(shape) ? op->chosen : 1;
+    int picks = call->rows * op->top_k, most_groups = min(picks, op->count);
+    int picks_an_input = call->x.width == input_width(shape) ? op->top_k : 1;
     EACH_TASK(task, team, 1) sort_picks(op, call->other, picks, sorted);
 
     for (int part = 0; part < shape->part_count; part++) {
         EACH_TASK(task, team, most_groups) EACH_OF_SHARE(group, sorted->count, task, most_groups) {
-            Product product = product_of(op, call, part, group);
-            for (int row = 0; row < product.rows; row++) {
-                const float *x = call->x.data + product.places[row] / picks_an_input * input_width(shape);
-                multiplier_for(isa, product.part)->prepare(&product, row, x);
+            Matmul matmul = matmul_of(op, call, part, group);
+            for (int row = 0; row < matmul.rows; row++) {
+                const float *x = call->x.data + matmul.places[row] / picks_an_input * input_width(shape);
+                kernel_for(isa, matmul.part)->prepare(&matmul, row, x);
             }
         }
         int strips = groups(shape->parts[part].outputs), tasks = most_groups * strips;
         EACH_TASK(task, team, tasks) EACH_OF_SHARE(strip, sorted->count * strips, task, tasks) {
-            Product product = product_of(op, call, part, strip / strips);
-            const Multiplier *kernel = multiplier_for(isa, product.part);
-            int count = kernel->tasks(&product);
-            EACH_OF_SHARE(own, count, strip % strips, strips) kernel->multiply(&product, own);
+            Matmul matmul = matmul_of(op, call, part, strip / strips);
+            const MatmulKernel *kernel = kernel_for(isa, matmul.part);
+            int count = kernel->tasks(&matmul);
+            EACH_OF_SHARE(own, count, strip % strips, strips) kernel->multiply(&matmul, own);
         }
     }
 }

@@ -17,31 +17,31 @@ INLINE vec activated(const Linear *op, const float *x, float norm_scale, int k, 
     return left >= LANES ? value : choose(lanes_below(left), value, splat(0));
 }
 
-INLINE size_t place_of(const Product *product, int row) { return product->places ? product->places[row] : row; }
+INLINE size_t place_of(const Matmul *matmul, int row) { return matmul->places ? matmul->places[row] : row; }
 
 /* A row's results lie far from the next row's, so each would wait for memory at the end of a sum. */
-INLINE void prefetch_results(const Product *product, int first, int rows, int column, int columns) {
-    const float *out = product->out + product->part->first_output + column;
-    size_t width = product->op->outputs;
+INLINE void prefetch_results(const Matmul *matmul, int first, int rows, int column, int columns) {
+    const float *out = matmul->out + matmul->part->first_output + column;
+    size_t width = matmul->op->outputs;
     for (int c = 0; c < columns; c += BLOCK)
-        for (int r = 0; r < rows; r++) __builtin_prefetch(out + place_of(product, first + r) * width + c, 1);
+        for (int r = 0; r < rows; r++) __builtin_prefetch(out + place_of(matmul, first + r) * width + c, 1);
 }
 
 /* Writes the vector that begins at `column` of the part, for each row. A panel's padding is dropped. */
-INLINE void write_results(const Product *product, int first, int rows, int column, const float *sums, int stride) {
-    int left = product->part->outputs - column, output = product->part->first_output + column;
-    size_t width = product->op->outputs;
-    vec bias = product->op->bias ? load_some(product->op->bias + output, left) : splat(0);
-    if (left >= LANES && !product->places) { /* nearly always, and this loop has no branch */
-        float *to = product->out + first * width + output;
-        if (product->add) for (int r = 0; r < rows; r++, to += width) store(to, load(sums + r * stride) + bias + load(to));
+INLINE void write_results(const Matmul *matmul, int first, int rows, int column, const float *sums, int stride) {
+    int left = matmul->part->outputs - column, output = matmul->part->first_output + column;
+    size_t width = matmul->op->outputs;
+    vec bias = matmul->op->bias ? load_some(matmul->op->bias + output, left) : splat(0);
+    if (left >= LANES && !matmul->places) { /* nearly always, and this loop has no branch */
+        float *to = matmul->out + first * width + output;
+        if (matmul->add) for (int r = 0; r < rows; r++, to += width) store(to, load(sums + r * stride) + bias + load(to));
         else for (int r = 0; r < rows; r++, to += width) store(to, load(sums + r * stride) + bias);
         return;
     }
     for (int r = 0; r < rows; r++) {
-        float *to = product->out + place_of(product, first + r) * width + output;
+        float *to = matmul->out + place_of(matmul, first + r) * width + output;
         vec value = load(sums + r * stride) + bias;
-        if (product->add) value += load_some(to, left);
+        if (matmul->add) value += load_some(to, left);
         store_some(to, value, left);
     }
 }

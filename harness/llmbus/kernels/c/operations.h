@@ -35,18 +35,18 @@ typedef struct {
 
 typedef struct {
     const Linear **linears; /* all of one shape */
-    int count, chosen;
+    int count, top_k;
 } Experts;
 
 typedef struct {
     const float *bias, *scales; /* [experts], or NULL */
-    int experts, chosen;
+    int experts, top_k;
     bool sigmoid, normalises;
     float epsilon, scale;
 } Router;
 
 typedef struct {
-    int chosen;
+    int top_k;
 } Combine;
 
 typedef struct {
@@ -81,7 +81,7 @@ typedef struct {
     const float *norm; /* [norm_width], or NULL */
     int norm_width;
     float epsilon, scale, after;
-} Blend;
+} ScaledNorm;
 
 typedef struct {
     Activation activation;
@@ -99,7 +99,7 @@ typedef struct {
     float scale;
     int heads, head_dim, longest;
     int reach; /* -1 for no limit */
-} FullAttention;
+} EncoderAttention;
 
 typedef struct Operation Operation;
 
@@ -108,18 +108,18 @@ typedef struct {
     int x, other, out; /* registers; `other` may be -1 */
     int x_width, other_width, out_width;
     bool add;
-} Step;
+} Instruction;
 
 typedef struct {
-    const Step *steps;
-    int step_count, given_count;
+    const Instruction *instructions;
+    int instruction_count, given_count;
     int widths[SCRATCH + MAX_GIVEN]; /* of a scratch register, the most that it ever holds */
     int pages[2], slots;             /* the fewest that any of its operations has; 0 if none needs them */
-    int longest;                     /* the most rows of a piece; 0 if no operation needs pieces whole */
+    int longest;                     /* the most rows of a chunk; 0 if no operation needs chunks whole */
 } Program;
 
 typedef enum {
-    LINEAR, EXPERTS, ROUTER, COMBINE, ATTENTION, CONVOLUTION, DELTA_RULE, BLEND, GATE, LAYER_NORM, FULL_ATTENTION,
+    LINEAR, EXPERTS, ROUTER, COMBINE, ATTENTION, CONVOLUTION, DELTA_RULE, SCALED_NORM, GATE, LAYER_NORM, ENCODER_ATTENTION,
     PROGRAM
 } Kind;
 
@@ -133,10 +133,10 @@ struct Operation {
         Attention attention;
         Convolution convolution;
         DeltaRule delta_rule;
-        Blend blend;
+        ScaledNorm scaled_norm;
         Gate gate;
         LayerNorm layer_norm;
-        FullAttention full_attention;
+        EncoderAttention encoder_attention;
         Program program;
     };
 };
@@ -161,7 +161,7 @@ INLINE size_t delta_width(const DeltaRule *op) {
 }
 
 /* Of what a linear operation, or a choice of experts, makes of one row. */
-INLINE size_t product_width(const Operation *op) {
+INLINE size_t matmul_width(const Operation *op) {
     if (op->kind == LINEAR) return op->linear.outputs;
-    return (size_t)op->experts.chosen * op->experts.linears[0]->outputs;
+    return (size_t)op->experts.top_k * op->experts.linears[0]->outputs;
 }

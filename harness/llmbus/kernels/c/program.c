@@ -9,7 +9,7 @@ static size_t larger(size_t a, size_t b) { return a > b ? a : b; }
 
 /* Sizes in floats. */
 typedef struct {
-    size_t shared, own, reduced;
+    size_t shared, own, shrunk;
 } Scratch;
 
 static void allow_for(Scratch *scratch, const Operation *op, int rows, int longest) {
@@ -17,7 +17,7 @@ static void allow_for(Scratch *scratch, const Operation *op, int rows, int longe
     if (op->kind == LINEAR) shared = operand_floats(op->linear.inputs, rows);
     if (op->kind == EXPERTS) shared = experts_scratch(&op->experts, rows);
     if (op->kind == ATTENTION) own = attention_scratch(op->attention.head_dim, longest);
-    if (op->kind == FULL_ATTENTION) own = full_attention_scratch(op->full_attention.head_dim, longest);
+    if (op->kind == ENCODER_ATTENTION) own = encoder_attention_scratch(op->encoder_attention.head_dim, longest);
     if (op->kind == DELTA_RULE) own = delta_scratch(&op->delta_rule, rows);
     scratch->shared = larger(scratch->shared, whole_lines(shared));
     scratch->own = larger(scratch->own, whole_lines(own));
@@ -28,11 +28,11 @@ static Scratch scratch_for(const Run *run) {
     int rows = run->batch.rows, longest = 0;
     for (int row = 0; run->batch.positions && row < rows; row++)
         longest = max(longest, run->batch.positions[row] + 1);
-    for (int s = 0; s < run->program->step_count; s++) allow_for(&scratch, run->program->steps[s].op, rows, longest);
-    for (const Update *u = run->updates; u < run->updates + run->update_count; u++) {
-        allow_for(&scratch, u->reduce, u->rows, longest);
+    for (int s = 0; s < run->program->instruction_count; s++) allow_for(&scratch, run->program->instructions[s].op, rows, longest);
+    for (const LoraUpdate *u = run->updates; u < run->updates + run->update_count; u++) {
+        allow_for(&scratch, u->shrink, u->rows, longest);
         allow_for(&scratch, u->expand, u->rows, longest);
-        scratch.reduced = larger(scratch.reduced, whole_lines(u->rows * product_width(u->reduce)));
+        scratch.shrunk = larger(scratch.shrunk, whole_lines(u->rows * matmul_width(u->shrink)));
     }
     return scratch;
 }
@@ -46,37 +46,37 @@ static void perform(Team *team, const Isa *isa, const Operation *op, const Call 
     case ATTENTION: isa->floats->attend(team, &op->attention, call); break;
     case CONVOLUTION: isa->floats->convolve(team, &op->convolution, call); break;
     case DELTA_RULE: isa->floats->delta_rule(team, &op->delta_rule, call); break;
-    case BLEND: blend(team, &op->blend, call); break;
+    case SCALED_NORM: scaled_norm(team, &op->scaled_norm, call); break;
     case GATE: gate(team, &op->gate, call); break;
     case LAYER_NORM: isa->floats->layer_norm(team, &op->layer_norm, call); break;
-    case FULL_ATTENTION: isa->floats->attend_fully(team, &op->full_attention, call); break;
+    case ENCODER_ATTENTION: isa->floats->encoder_attention(team, &op->encoder_attention, call); break;
     case PROGRAM: break; /* which no step holds */
     }
 }
 
 static Rows from_row(Rows rows, int row) { return (Rows){rows.data ? row_of(rows, row) : NULL, rows.width}; }
 
-static void apply(Team *team, const Isa *isa, const Update *u, Call call, float *reduced) {
-    Rows narrow = {reduced, product_width(u->reduce)}, out = from_row(call.out, u->first_row);
+static void apply_lora(Team *team, const Isa *isa, const LoraUpdate *u, Call call, float *shrunk) {
+    Rows narrow = {shrunk, matmul_width(u->shrink)}, out = from_row(call.out, u->first_row);
     call.rows = u->rows;
     call.other = from_row(call.other, u->first_row);
     call.x = from_row(call.x, u->first_row), call.out = narrow, call.add = false;
-    perform(team, isa, u->reduce, &call);
+    perform(team, isa, u->shrink, &call);
     call.x = narrow, call.out = out, call.add = true;
     perform(team, isa, u->expand, &call);
 }
 
 /* One thread's way through the steps. */
-static void run_steps(Team *team, const Run *run, float *const *registers, Call call, float *reduced) {
-    const Update *update = run->updates, *end = update + run->update_count;
-    for (int s = 0; s < run->program->step_count; s++) {
-        const Step *step = &run->program->steps[s];
-        call.x = (Rows){registers[step->x], step->x_width};
-        call.other = (Rows){step->other < 0 ? NULL : registers[step->other], step->other_width};
-        call.out = (Rows){registers[step->out], step->out_width};
-        call.add = step->add;
-        perform(team, run->isa, step->op, &call);
-        for (; update < end && update->step == s; update++) apply(team, run->isa, update, call, reduced);
+static void run_instructions(Team *team, const Run *run, float *const *registers, Call call, float *shrunk) {
+    const LoraUpdate *update = run->updates, *end = update + run->update_count;
+    for (int s = 0; s < run->program->instruction_count; s++) {
+        const Instruction *instruction = &run->program->instructions[s];
+        call.x = (Rows){registers[instruction->x], instruction->x_width};
+        call.other = (Rows){instruction->other < 0 ? NULL : registers[instruction->other], instruction->other_width};
+        call.out = (Rows){registers[instruction->out], instruction->out_width};
+        call.add = instruction->add;
+        perform(team, run->isa, instruction->op, &call);
+        for (; update < end && update->instruction == s; update++) apply_lora(team, run->isa, update, call, shrunk);
     }
 }
 
@@ -85,7 +85,7 @@ bool run_program(const Run *run) {
     int threads = run->threads;
     size_t rows = run->batch.rows;
     Scratch scratch = scratch_for(run);
-    size_t floats = scratch.shared + scratch.reduced + threads * scratch.own;
+    size_t floats = scratch.shared + scratch.shrunk + threads * scratch.own;
     for (int r = 0; r < SCRATCH; r++) floats += whole_lines(rows * program->widths[r]);
     float *memory = aligned_alloc(64, whole_lines(floats + 1) * sizeof(float)), *next = memory;
     if (!memory) return false;
@@ -96,7 +96,7 @@ bool run_program(const Run *run) {
         next += whole_lines(rows * program->widths[r]);
     }
     memcpy(registers + SCRATCH, run->given, sizeof run->given);
-    float *shared = next, *reduced = shared + scratch.shared, *own = reduced + scratch.reduced;
+    float *shared = next, *shrunk = shared + scratch.shared, *own = shrunk + scratch.shrunk;
 
     Counter done = {0}, taken[threads];
     memset(taken, 0, sizeof taken);
@@ -104,7 +104,7 @@ bool run_program(const Run *run) {
     {
         Team team = {&done, taken, threads, .self = omp_get_thread_num()};
         Call call = {.rows = rows, .batch = &run->batch, .shared = shared, .own = own + team.self * scratch.own};
-        run_steps(&team, run, registers, call, reduced);
+        run_instructions(&team, run, registers, call, shrunk);
     }
     free(memory);
     return true;

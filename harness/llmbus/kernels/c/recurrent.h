@@ -1,6 +1,6 @@
 /* Layers whose memory is a state of fixed size: a short convolution, and the gated delta rule.
  *
- * A piece's rows are taken one by one, in a prompt as in a reply. A chunked form would sum in another
+ * A chunk's rows are taken one by one, in a prompt as in a reply. A chunked form would sum in another
  * order, and so make a result depend on where its prompt was cut.
  */
 #pragma once
@@ -9,16 +9,16 @@
 
 enum { CHANNELS = 512 /* of a convolution's task */, STRIP_VECTORS = STRIP / LANES };
 
-static void convolve_piece(const Convolution *op, const Call *call, int piece, int first) {
+static void convolve_chunk(const Convolution *op, const Call *call, int chunk, int first) {
     const Batch *batch = call->batch;
-    int count = min(CHANNELS, op->channels - first), kept = op->taps - 1, read = batch->reads[piece];
+    int count = min(CHANNELS, op->channels - first), kept = op->taps - 1, read = batch->state_reads[chunk];
     float history[MAX_TAPS][CHANNELS] __attribute__((aligned(64)));
 #define SLOT(slot, tap) (op->states + (slot) * history_floats(op) + (size_t)(tap) * op->channels + first)
     for (int tap = 0; tap < kept; tap++)
         for (int c = 0; c < count; c += LANES)
             store(&history[tap][c], read < 0 ? splat(0) : load_some(SLOT(read, tap) + c, count - c));
 
-    for (int row = batch->starts[piece]; row < batch->starts[piece + 1]; row++) {
+    for (int row = batch->starts[chunk]; row < batch->starts[chunk + 1]; row++) {
         const float *x = row_of(call->x, row) + first;
         for (int c = 0; c < count; c += LANES) {
             int left = count - c;
@@ -27,22 +27,22 @@ static void convolve_piece(const Convolution *op, const Call *call, int piece, i
             store(&history[kept][c], input);
             for (int tap = 0; tap <= kept; tap++) {
                 vec value = load(&history[tap][c]);
-                sum = add_product(sum, value, load_some(op->weights + (size_t)tap * op->channels + first + c, left));
+                sum = multiply_add(sum, value, load_some(op->weights + (size_t)tap * op->channels + first + c, left));
                 if (tap) store(&history[tap - 1][c], value);
             }
             if (op->gated) sum *= load_some(x + op->channels + c, left);
             else sum = activate(SILU, sum);
             store_some(row_of(call->out, row) + first + c, sum, left);
         }
-        for (int tap = 0; tap < kept && batch->writes[row] >= 0; tap++)
-            memcpy(SLOT(batch->writes[row], tap), history[tap], count * sizeof(float));
+        for (int tap = 0; tap < kept && batch->state_writes[row] >= 0; tap++)
+            memcpy(SLOT(batch->state_writes[row], tap), history[tap], count * sizeof(float));
     }
 #undef SLOT
 }
 
 static void convolve(Team *team, const Convolution *op, const Call *call) {
     int across = ceil_div(op->channels, CHANNELS);
-    EACH_TASK(task, team, call->batch->pieces * across) convolve_piece(op, call, task / across, task % across * CHANNELS);
+    EACH_TASK(task, team, call->batch->chunks * across) convolve_chunk(op, call, task / across, task % across * CHANNELS);
 }
 
 /* What one row of one head needs besides its vectors, which are left unnormalised. */
@@ -71,13 +71,13 @@ static void advance_strip(int depth, int columns, Factors f, const float *query,
     for (int k = 0; k < depth; k++)
         UNROLL for (int v = 0; v < STRIP_VECTORS; v++) {
             vec state = load(from + k * STRIP + v * LANES);
-            recalled[v] = add_product(recalled[v], splat(key[k]), state);
-            read[v] = add_product(read[v], splat(query[k]), state);
+            recalled[v] = multiply_add(recalled[v], splat(key[k]), state);
+            read[v] = multiply_add(read[v], splat(query[k]), state);
         }
     UNROLL for (int v = 0; v < STRIP_VECTORS; v++) {
         int left = columns - v * LANES;
         vec delta = (load_some(value + v * LANES, left) - recalled[v] * (f.decay * f.key_scale)) * f.beta;
-        store_some(out + v * LANES, add_product(read[v] * (f.decay * f.query_scale), delta, splat(f.overlap)), left);
+        store_some(out + v * LANES, multiply_add(read[v] * (f.decay * f.query_scale), delta, splat(f.overlap)), left);
         change[v] = delta * f.key_scale;
     }
     for (int k = 0; k < depth; k++) {
@@ -85,14 +85,14 @@ static void advance_strip(int depth, int columns, Factors f, const float *query,
         prefetch_lines((const char *)(from + (depth + k) * STRIP), STRIP * sizeof(float));
         UNROLL for (int v = 0; v < STRIP_VECTORS; v++) {
             int at = k * STRIP + v * LANES;
-            store(to + at, add_product(load(from + at) * f.decay, splat(key[k]), change[v]));
+            store(to + at, multiply_add(load(from + at) * f.decay, splat(key[k]), change[v]));
         }
     }
 }
 
-static void delta_head(const DeltaRule *op, const Call *call, int piece, int head) {
+static void delta_head(const DeltaRule *op, const Call *call, int chunk, int head) {
     const Batch *batch = call->batch;
-    int first = batch->starts[piece], end = batch->starts[piece + 1], depth = op->key_dim, width = op->value_dim;
+    int first = batch->starts[chunk], end = batch->starts[chunk + 1], depth = op->key_dim, width = op->value_dim;
     int key_head = op->tiled ? head % op->key_heads : head / (op->heads / op->key_heads);
     size_t query = (size_t)key_head * depth, key = query + (size_t)op->key_heads * depth;
     size_t value = (size_t)2 * op->key_heads * depth + (size_t)head * width;
@@ -106,11 +106,11 @@ static void delta_head(const DeltaRule *op, const Call *call, int piece, int hea
 
     for (int column = 0; column < width; column += STRIP) {
 #define SLOT(slot) (op->states + ((size_t)(slot) * op->heads + head) * head_floats(op) + column * depth)
-        const float *from = batch->reads[piece] < 0 ? memset(passing, 0, depth * STRIP * sizeof(float))
-                                                    : SLOT(batch->reads[piece]);
+        const float *from = batch->state_reads[chunk] < 0 ? memset(passing, 0, depth * STRIP * sizeof(float))
+                                                    : SLOT(batch->state_reads[chunk]);
         for (int row = first; row < end; row++) {
             const float *x = row_of(call->x, row);
-            float *to = batch->writes[row] < 0 ? passing : SLOT(batch->writes[row]);
+            float *to = batch->state_writes[row] < 0 ? passing : SLOT(batch->state_writes[row]);
             advance_strip(depth, width - column, factors[row], x + query, x + key, x + value + column, from, to,
                           row_of(call->out, row) + head * width + column);
             from = to;
@@ -129,7 +129,7 @@ static void delta_head(const DeltaRule *op, const Call *call, int piece, int hea
 }
 
 static void delta_rule(Team *team, const DeltaRule *op, const Call *call) {
-    /* Head by head, so that each thread gets a part of a long piece. */
-    int pieces = call->batch->pieces;
-    EACH_TASK(task, team, op->heads * pieces) delta_head(op, call, task % pieces, task / pieces);
+    /* Head by head, so that each thread gets a part of a long chunk. */
+    int chunks = call->batch->chunks;
+    EACH_TASK(task, team, op->heads * chunks) delta_head(op, call, task % chunks, task / chunks);
 }

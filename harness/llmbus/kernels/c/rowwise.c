@@ -7,7 +7,7 @@ INLINE void write_row(const Call *call, float *to, vec value, int left, float af
     store_some(to, value * after, left);
 }
 
-void blend(Team *team, const Blend *op, const Call *call) {
+void scaled_norm(Team *team, const ScaledNorm *op, const Call *call) {
     int width = op->norm ? op->norm_width : (int)call->x.width;
     EACH_TASK(row, team, call->rows)
         for (size_t first = 0; first < call->x.width; first += width) {
@@ -46,17 +46,17 @@ static void score_experts(const Router *op, const float *logits, float *scores) 
 void route(Team *team, const Router *op, const Call *call) {
     EACH_TASK(row, team, call->rows) {
         float scores[MAX_EXPERTS], ranks[MAX_EXPERTS], total = op->epsilon;
-        float *experts = row_of(call->out, row), *weights = experts + op->chosen;
+        float *experts = row_of(call->out, row), *weights = experts + op->top_k;
         score_experts(op, row_of(call->x, row), scores);
         for (int e = 0; e < op->experts; e++) ranks[e] = scores[e] + (op->bias ? op->bias[e] : 0);
-        for (int c = 0; c < op->chosen; c++) {
+        for (int c = 0; c < op->top_k; c++) {
             int best = 0;
             for (int e = 1; e < op->experts; e++) best = ranks[e] > ranks[best] ? e : best;
             ranks[best] = -INFINITY;
             experts[c] = best;
             total += weights[c] = scores[best];
         }
-        for (int c = 0; c < op->chosen; c++)
+        for (int c = 0; c < op->top_k; c++)
             weights[c] *= op->scale / (op->normalises ? total : 1) * (op->scales ? op->scales[(int)experts[c]] : 1);
     }
 }
@@ -64,10 +64,10 @@ void route(Team *team, const Router *op, const Call *call) {
 void combine(Team *team, const Combine *op, const Call *call) {
     int width = call->out.width;
     EACH_TASK(row, team, call->rows) {
-        const float *x = row_of(call->x, row), *weights = row_of(call->other, row) + op->chosen;
+        const float *x = row_of(call->x, row), *weights = row_of(call->other, row) + op->top_k;
         for (int i = 0; i < width; i += LANES) {
             vec sum = {0};
-            for (int c = 0; c < op->chosen; c++) sum += weights[c] * load_some(x + c * width + i, width - i);
+            for (int c = 0; c < op->top_k; c++) sum += weights[c] * load_some(x + c * width + i, width - i);
             write_row(call, row_of(call->out, row) + i, sum, width - i, 1);
         }
     }

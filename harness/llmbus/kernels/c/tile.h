@@ -65,7 +65,7 @@ INLINE void add_pair(int rows, int vectors, Format format, size_t pair, const fl
             w[v] = load_deep(format, block[v / PER_PANEL], pair, half, v % PER_PANEL * LANES);
         UNROLL for (int r = 0; r < rows; r++) {
             vec value = splat(x[r * BLOCK + k]);
-            UNROLL for (int v = 0; v < vectors; v++) sums[r][v] = add_product(sums[r][v], value, w[v]);
+            UNROLL for (int v = 0; v < vectors; v++) sums[r][v] = multiply_add(sums[r][v], value, w[v]);
         }
     }
 }

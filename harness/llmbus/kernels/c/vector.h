@@ -41,7 +41,7 @@ INLINE vec larger(vec a, vec b) {
 }
 
 /* Spelt out: where `sum` is a product too, two copies of a loop might each fuse a different one. */
-INLINE vec add_product(vec sum, vec a, vec b) {
+INLINE vec multiply_add(vec sum, vec a, vec b) {
 #ifdef SUMS_IN_PLACE
     __asm__("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
     return sum;
@@ -127,8 +127,8 @@ INLINE float dot_product(const float *a, const float *b, int count) {
     vec sums[4] = {0}; /* one would wait for its own last addition */
     int i = 0;
     for (; i + 4 * LANES <= count; i += 4 * LANES)
-        UNROLL for (int s = 0; s < 4; s++) sums[s] = add_product(sums[s], load(a + i + s * LANES), load(b + i + s * LANES));
-    for (; i < count; i += LANES) sums[0] = add_product(sums[0], load_some(a + i, count - i), load_some(b + i, count - i));
+        UNROLL for (int s = 0; s < 4; s++) sums[s] = multiply_add(sums[s], load(a + i + s * LANES), load(b + i + s * LANES));
+    for (; i < count; i += LANES) sums[0] = multiply_add(sums[0], load_some(a + i, count - i), load_some(b + i, count - i));
     return sum_lanes((sums[0] + sums[1]) + (sums[2] + sums[3]));
 }
 

@@ -14,7 +14,7 @@ from llmbus.kernels.paged_attention import PagedCache
 from llmbus.kernels.triton.batch_metadata import BatchMetadata
 
 _PAGE = tl.constexpr(PAGE_TOKENS)
-_MOST_PARTS = 16
+_MAX_KV_SPLITS = 16
 _TILE_BYTES = 16 << 10  # of queries, of keys or of values. The smaller GPUs have 99 KiB for all
 _NO_WINDOW = 1 << 30
 
@@ -22,20 +22,20 @@ _NO_WINDOW = 1 << 30
 def attend(
     op: Attention,
     cache: PagedCache,
-    layout: BatchMetadata,
+    metadata: BatchMetadata,
     x: Tensor,
     rotation: Tensor | None,
-    processors: int,
+    sm_count: int,
 ) -> Tensor:
     rows, dtype = len(x), op.format.dtype
     # A tile's sides are powers of two.
     height, width = triton.next_power_of_2(op.heads), max(16, triton.next_power_of_2(op.head_dim))
     sizes = {"HEADS": op.heads, "DIM": op.head_dim, "WIDTH": width}
-    tables = layout.window_tables if op.window else layout.tables
-    where = layout.positions, layout.pieces, tables, layout.pages
+    tables = metadata.window_tables if op.window else metadata.tables
+    where = metadata.positions, metadata.chunks, tables, metadata.pages
 
     query = x.new_empty(rows, op.heads, op.head_dim, dtype=dtype)
-    _store[rows,](
+    _rope_and_store[rows,](
         x,
         rotation,
         op.query_norm,
@@ -57,23 +57,23 @@ def attend(
     )
 
     # Few rows cannot keep a GPU busy, unless each one's keys are divided among programs.
-    parts = max(1, min(_MOST_PARTS, 4 * processors // (rows * op.kv_heads)))
-    sums = x.new_empty(rows, parts, op.heads, op.head_dim, dtype=torch.float32)
-    masses = x.new_empty(rows, parts, op.heads, dtype=torch.float32)
+    splits = max(1, min(_MAX_KV_SPLITS, 4 * sm_count // (rows * op.kv_heads)))
+    partial_out = x.new_empty(rows, splits, op.heads, op.head_dim, dtype=torch.float32)
+    lse = x.new_empty(rows, splits, op.heads, dtype=torch.float32)
     fitting = max(16, min(64, _TILE_BYTES // (width * dtype.itemsize)))
     group = triton.next_power_of_2(op.heads // op.kv_heads)
-    _attend[rows, op.kv_heads, parts](
+    _attend[rows, op.kv_heads, splits](
         query,
         cache.keys,
         cache.values,
         *where,
-        layout.starts,
-        sums,
-        masses,
+        metadata.starts,
+        partial_out,
+        lse,
         float(op.scale),
         op.window or _NO_WINDOW,
         KV_HEADS=op.kv_heads,
-        QUERIES=max(group, fitting if layout.long_pieces else 16),
+        QUERIES=max(group, fitting if metadata.long_chunks else 16),
         KEYS=fitting,
         **sizes,
         num_stages=2,
@@ -81,12 +81,14 @@ def attend(
 
     out = x.new_empty(rows, op.heads * op.head_dim, dtype=dtype)
     gates = x if op.gated else None
-    _merge[rows,](sums, masses, gates, x.stride(0), out, parts, HEIGHT=height, **sizes, num_warps=8)
+    _merge[rows,](
+        partial_out, lse, gates, x.stride(0), out, splits, HEIGHT=height, **sizes, num_warps=8
+    )
     return out
 
 
 @triton.jit
-def _store(
+def _rope_and_store(
     x: tl.tensor,
     rotation: tl.tensor | None,
     query_norm: tl.tensor | None,
@@ -95,7 +97,7 @@ def _store(
     keys: tl.tensor,
     values: tl.tensor,
     positions: tl.tensor,
-    pieces: tl.tensor,
+    chunks: tl.tensor,
     tables: tl.tensor,
     pages: tl.tensor,
     epsilon: tl.tensor,
@@ -111,23 +113,25 @@ def _store(
     WIDTH: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
-    piece = tl.load(pieces + row)
-    if piece < 0:
+    chunk = tl.load(chunks + row)
+    if chunk < 0:
         return
-    STEP: tl.constexpr = (1 + GATED) * DIM
-    x += row * (HEADS * STEP + KV_INPUTS * KV_HEADS * DIM)
+    HEAD_STRIDE: tl.constexpr = (1 + GATED) * DIM
+    x += row * (HEADS * HEAD_STRIDE + KV_INPUTS * KV_HEADS * DIM)
     heads, lanes, inside = _heads(HEADS, HEIGHT, DIM, WIDTH)
-    out = _turned(x + heads * STEP, lanes, inside, query_norm, rotation, row, epsilon, HALF, DIM)
+    out = _norm_and_rope(
+        x + heads * HEAD_STRIDE, lanes, inside, query_norm, rotation, row, epsilon, HALF, DIM
+    )
     if rotation is not None:
         out *= tl.load(rotation + row * (2 * HALF + 1) + 2 * HALF)
     tl.store(query + (row * HEADS + heads) * DIM + lanes, _overflow_as_nan(out, query), inside)
 
     if KV_INPUTS:
         heads, lanes, inside = _heads(KV_HEADS, KV_HEIGHT, DIM, WIDTH)
-        slot = _slots(pages + tl.load(tables + piece), tl.load(positions + row), True)
+        slot = _slots(pages + tl.load(tables + chunk), tl.load(positions + row), True)
         places = (slot * KV_HEADS + heads) * DIM + lanes
-        raw = x + HEADS * STEP + heads * DIM
-        key = _turned(raw, lanes, inside, key_norm, rotation, row, epsilon, HALF, DIM)
+        raw = x + HEADS * HEAD_STRIDE + heads * DIM
+        key = _norm_and_rope(raw, lanes, inside, key_norm, rotation, row, epsilon, HALF, DIM)
         tl.store(keys + places, _overflow_as_nan(key, keys), inside)
         value = tl.load(raw + (KV_INPUTS - 1) * KV_HEADS * DIM + lanes, inside, 0).to(tl.float32)
         if VALUE_NORM:
@@ -144,7 +148,7 @@ def _overflow_as_nan(heads: tl.tensor, destination: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _turned(
+def _norm_and_rope(
     heads: tl.tensor,
     lanes: tl.tensor,
     inside: tl.tensor,
@@ -156,17 +160,17 @@ def _turned(
     DIM: tl.constexpr,
 ) -> tl.tensor:
     """Normalised, then rotated. `heads` points at the start of each."""
-    low, turns = lanes < HALF, lanes < 2 * HALF
+    low, rotated = lanes < HALF, lanes < 2 * HALF
     partners = tl.where(low, lanes + HALF, lanes - HALF)
     own = tl.load(heads + lanes, inside, 0).to(tl.float32)
-    other = tl.load(heads + partners, inside & turns, 0).to(tl.float32)
+    other = tl.load(heads + partners, inside & rotated, 0).to(tl.float32)
     if norm is not None:
         size = tl.rsqrt(tl.sum(own * own, 1)[:, None] / DIM + epsilon)
         own *= size * tl.load(norm + lanes, lanes < DIM, 0)
-        other *= size * tl.load(norm + partners, turns, 0)
+        other *= size * tl.load(norm + partners, rotated, 0)
     if rotation is not None:
         cosines = rotation + row * (2 * HALF + 1) + tl.minimum(lanes, partners)
-        cos, sin = tl.load(cosines, turns, 1), tl.load(cosines + HALF, turns, 0)
+        cos, sin = tl.load(cosines, rotated, 1), tl.load(cosines + HALF, rotated, 0)
         own = own * cos + tl.where(low, -other, other) * sin
     return own
 
@@ -177,12 +181,12 @@ def _attend(
     keys: tl.tensor,
     values: tl.tensor,
     positions: tl.tensor,
-    pieces: tl.tensor,
+    chunks: tl.tensor,
     tables: tl.tensor,
     pages: tl.tensor,
     starts: tl.tensor,
-    sums: tl.tensor,
-    masses: tl.tensor,
+    partial_out: tl.tensor,
+    lse: tl.tensor,
     scale: tl.tensor,
     window: tl.tensor,
     KV_HEADS: tl.constexpr,
@@ -198,26 +202,28 @@ def _attend(
     """
     GROUP: tl.constexpr = HEADS // KV_HEADS
     ROWS: tl.constexpr = QUERIES // GROUP
-    row, kv_head, part = tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    piece = tl.load(pieces + row)
-    if piece < 0:
+    row, kv_head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    chunk = tl.load(chunks + row)
+    if chunk < 0:
         return
-    if (row - tl.load(starts + piece)) % ROWS != 0:  # it is in the tile of an earlier row
+    if (row - tl.load(starts + chunk)) % ROWS != 0:  # it is in the tile of an earlier row
         return
-    count = tl.minimum(ROWS, tl.load(starts + piece + 1) - row)
-    position, table = tl.load(positions + row), pages + tl.load(tables + piece)
+    count = tl.minimum(ROWS, tl.load(starts + chunk + 1) - row)
+    position, table = tl.load(positions + row), pages + tl.load(tables + chunk)
     tile, lanes = tl.arange(0, QUERIES), tl.arange(0, WIDTH)[None, :]
     later, heads = tile // GROUP, kv_head * GROUP + tile % GROUP
     rows, live = (row + later).to(tl.int64), later < count
     inside = live[:, None] & (lanes < DIM)
     q = tl.load(query + (rows * HEADS + heads)[:, None] * DIM + lanes, inside, 0)
 
-    oldest, parts = tl.maximum(position + 1 - window, 0), tl.num_programs(2)
-    share = tl.cdiv(position + count - oldest, parts * KEYS) * KEYS
-    begin = oldest + part * share
-    end = tl.minimum(begin + share, position + count)
-    top = tl.full((QUERIES,), -1e30, tl.float32)  # finite, since a row may see none of this part
-    mass = tl.zeros((QUERIES,), tl.float32)
+    oldest, splits = tl.maximum(position + 1 - window, 0), tl.num_programs(2)
+    split_keys = tl.cdiv(position + count - oldest, splits * KEYS) * KEYS
+    begin = oldest + split * split_keys
+    end = tl.minimum(begin + split_keys, position + count)
+    row_max = tl.full(
+        (QUERIES,), -1e30, tl.float32
+    )  # finite, since a row may see none of this part
+    row_sum = tl.zeros((QUERIES,), tl.float32)
     total = tl.zeros((QUERIES, WIDTH), tl.float32)
     for first in range(begin, end, KEYS):
         seen = first + tl.arange(0, KEYS)
@@ -228,26 +234,26 @@ def _attend(
         distance = (position + later)[:, None] - seen[None, :]
         visible = (distance >= 0) & (distance < window) & (seen < end)[None, :]
         scores = tl.where(visible, scores, -float("inf"))
-        higher = tl.maximum(top, tl.max(scores, 1))
-        weights, fade = tl.exp(scores - higher[:, None]), tl.exp(top - higher)
+        new_max = tl.maximum(row_max, tl.max(scores, 1))
+        weights, rescale = tl.exp(scores - new_max[:, None]), tl.exp(row_max - new_max)
         v = tl.load(values + places, written, 0)
-        total = tl.dot(weights.to(v.dtype), v, total * fade[:, None], input_precision="ieee")
-        top, mass = higher, mass * fade + tl.sum(weights, 1)
+        total = tl.dot(weights.to(v.dtype), v, total * rescale[:, None], input_precision="ieee")
+        row_max, row_sum = new_max, row_sum * rescale + tl.sum(weights, 1)
 
-    mass = tl.where(mass == 0, 1, mass)
-    results = (rows * parts + part) * HEADS + heads
-    tl.store(sums + results[:, None] * DIM + lanes, total / mass[:, None], inside)
-    tl.store(masses + results, top + tl.log(mass), live)
+    row_sum = tl.where(row_sum == 0, 1, row_sum)
+    results = (rows * splits + split) * HEADS + heads
+    tl.store(partial_out + results[:, None] * DIM + lanes, total / row_sum[:, None], inside)
+    tl.store(lse + results, row_max + tl.log(row_sum), live)
 
 
-@triton.jit(do_not_specialize=["parts"])
+@triton.jit(do_not_specialize=["splits"])
 def _merge(
-    sums: tl.tensor,
-    masses: tl.tensor,
+    partial_out: tl.tensor,
+    lse: tl.tensor,
     gates: tl.tensor | None,
     stride: tl.tensor,
     out: tl.tensor,
-    parts: tl.tensor,
+    splits: tl.tensor,
     HEIGHT: tl.constexpr,
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
@@ -255,16 +261,16 @@ def _merge(
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
     heads, lanes, inside = _heads(HEADS, HEIGHT, DIM, WIDTH)
-    top, mass = tl.full(heads.shape, -1e30, tl.float32), tl.zeros(heads.shape, tl.float32)
+    row_max, row_sum = tl.full(heads.shape, -1e30, tl.float32), tl.zeros(heads.shape, tl.float32)
     total = tl.zeros(inside.shape, tl.float32)
-    for part in range(parts):
-        results = (row * parts + part) * HEADS + heads
-        own = tl.load(masses + results, heads < HEADS, 0)
-        higher = tl.maximum(top, own)
-        weight, fade = tl.exp(own - higher), tl.exp(top - higher)
-        total = total * fade + weight * tl.load(sums + results * DIM + lanes, inside, 0)
-        top, mass = higher, mass * fade + weight
-    total /= mass
+    for split in range(splits):
+        results = (row * splits + split) * HEADS + heads
+        own = tl.load(lse + results, heads < HEADS, 0)
+        new_max = tl.maximum(row_max, own)
+        weight, rescale = tl.exp(own - new_max), tl.exp(row_max - new_max)
+        total = total * rescale + weight * tl.load(partial_out + results * DIM + lanes, inside, 0)
+        row_max, row_sum = new_max, row_sum * rescale + weight
+    total /= row_sum
     if gates is not None:
         gate = tl.load(gates + row * stride + (2 * heads + 1) * DIM + lanes, inside, 0)
         total *= tl.sigmoid(gate.to(tl.float32))

@@ -9,7 +9,7 @@ from torch import Tensor
 from llmbus.kernels.formats import round_up
 from llmbus.kernels.interface import ForwardBatch
 
-SHORT_PIECE = 16  # rows: a token and its draft
+SHORT_CHUNK = 16  # rows: a token and its draft
 _SECTIONS = 7
 
 
@@ -18,46 +18,46 @@ class BatchMetadata:
     """Rows and pieces may end in padding, which reads and writes no cache. -1 stands for none."""
 
     positions: Tensor  # by row
-    pieces: Tensor  # by row
-    writes: Tensor  # by row: the slot for the state after it
+    chunks: Tensor  # by row
+    state_writes: Tensor  # by row: the slot for the state after it
     starts: Tensor  # by piece: its first row
-    reads: Tensor  # by piece: the slot of its state
+    state_reads: Tensor  # by piece: the slot of its state
     tables: Tensor  # by piece: where in `pages` its own begin
     window_tables: Tensor
     pages: Tensor
-    piece_count: int
-    long_pieces: bool
+    chunk_count: int
+    long_chunks: bool
 
     @classmethod
     def over(
-        cls, numbers: Tensor, rows: int, piece_count: int, *, long_pieces: bool
+        cls, encoded: Tensor, rows: int, chunk_count: int, *, long_chunks: bool
     ) -> "BatchMetadata":
         """Views of what `encode` gave for as many rows."""
         size = _section(rows)
-        parts = numbers.split([size] * _SECTIONS + [len(numbers) - size * _SECTIONS])
-        return cls(*parts, piece_count, long_pieces)  # type: ignore[call-arg]
+        parts = encoded.split([size] * _SECTIONS + [len(encoded) - size * _SECTIONS])
+        return cls(*parts, chunk_count, long_chunks)  # type: ignore[call-arg]
 
     @classmethod
     def of(cls, batch: ForwardBatch, device: torch.device) -> "BatchMetadata":
         rows = len(batch.positions)
-        numbers = encode(batch, rows).to(device, non_blocking=True)
-        return cls.over(numbers, rows, len(batch.pieces), long_pieces=has_long_pieces(batch))
+        encoded = encode(batch, rows).to(device, non_blocking=True)
+        return cls.over(encoded, rows, len(batch.chunks), long_chunks=has_long_chunks(batch))
 
 
-def has_long_pieces(batch: ForwardBatch) -> bool:
-    return any(piece.end - piece.start > SHORT_PIECE for piece in batch.pieces)
+def has_long_chunks(batch: ForwardBatch) -> bool:
+    return any(chunk.end - chunk.start > SHORT_CHUNK for chunk in batch.chunks)
 
 
 def encode(batch: ForwardBatch, rows: int) -> Tensor:
     """Padded to `rows` rows, and to as many pieces."""
     sections = np.full((_SECTIONS, _section(rows)), -1, np.int32)
-    positions, pieces, writes, starts, reads, tables, window_tables = sections
-    used, count, firsts = len(batch.positions), len(batch.pieces), batch.starts[:-1]
+    positions, chunks, state_writes, starts, state_reads, tables, window_tables = sections
+    used, count, firsts = len(batch.positions), len(batch.chunks), batch.starts[:-1]
     positions[:used] = batch.positions
-    pieces[:used] = np.repeat(np.arange(count), np.diff(batch.starts))
-    writes[:used] = batch.writes
+    chunks[:used] = np.repeat(np.arange(count), np.diff(batch.starts))
+    state_writes[:used] = batch.state_writes
     starts[:count], starts[count:] = firsts, used
-    reads[:count] = batch.reads
+    state_reads[:count] = batch.state_reads
     tables[:count] = batch.tables[firsts]
     window_tables[:count] = len(batch.pages) + batch.windowed.tables[firsts]
     return torch.from_numpy(np.concatenate([sections.ravel(), batch.pages, batch.windowed.pages]))

@@ -15,9 +15,9 @@ import torch
 from torch import Tensor
 
 from llmbus.kernels.formats import round_up
-from llmbus.kernels.interface import ForwardBatch, Update
-from llmbus.kernels.torch_kernels import Placed
-from llmbus.kernels.triton.batch_metadata import BatchMetadata, encode, has_long_pieces
+from llmbus.kernels.interface import ForwardBatch, LoraUpdate
+from llmbus.kernels.torch_kernels import TorchOperation
+from llmbus.kernels.triton.batch_metadata import BatchMetadata, encode, has_long_chunks
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +25,7 @@ MOST_ROWS = 256
 _MOST_PAGES = 1 << 20  # that a step's pieces name
 _MOST_GRAPHS = 64  # 20 sizes, for each adapter that runs alone
 
-Updates = Sequence[Update[Placed]]
+Updates = Sequence[LoraUpdate[TorchOperation]]
 Forward = Callable[[BatchMetadata, Sequence[Tensor], Updates], Tensor]
 
 
@@ -37,35 +37,37 @@ class _Captured(NamedTuple):
 def can_replay(batch: ForwardBatch, updates: Updates) -> bool:
     rows, pages = len(batch.positions), len(batch.pages) + len(batch.windowed.pages)
     one_adapter = all(update.rows == rows for update in updates)
-    return rows <= MOST_ROWS and pages <= _MOST_PAGES and one_adapter and not has_long_pieces(batch)
+    return rows <= MOST_ROWS and pages <= _MOST_PAGES and one_adapter and not has_long_chunks(batch)
 
 
-class Graphs:
+class CudaGraphs:
     def __init__(self, forward: Forward, widths: Sequence[int], device: torch.device) -> None:
         self._forward = forward
         self._given = [torch.zeros(MOST_ROWS, width, device=device) for width in widths]
         size = len(encode(ForwardBatch([]), MOST_ROWS)) + _MOST_PAGES
-        self._numbers = torch.zeros(size, dtype=torch.int32, device=device)
+        self._encoded = torch.zeros(size, dtype=torch.int32, device=device)
         self._graphs: OrderedDict[object, _Captured | None] = OrderedDict()
 
     def run(self, batch: ForwardBatch, given: Sequence[Tensor], updates: Updates) -> Tensor:
         """The result holds until the next call."""
         used = len(batch.positions)
         rows = round_up(used, 16) if used > 16 else 1 << (used - 1).bit_length()
-        numbers = encode(batch, rows)
-        self._numbers[: len(numbers)].copy_(numbers, non_blocking=True)
+        encoded = encode(batch, rows)
+        self._encoded[: len(encoded)].copy_(encoded, non_blocking=True)
         for buffer, values in zip(self._given, given, strict=True):
             buffer[:used] = values
         # Weakly, so that an adapter that is dropped leaves the GPU. All its updates go together.
-        key = rows, weakref.ref(updates[0].reduce) if updates else None
+        key = rows, weakref.ref(updates[0].shrink) if updates else None
         if captured := self._graphs.get(key):
             self._graphs.move_to_end(key)
             captured.graph.replay()
             return captured.result[:used]
 
-        layout = BatchMetadata.over(self._numbers, rows, piece_count=rows, long_pieces=False)
+        metadata = BatchMetadata.over(self._encoded, rows, chunk_count=rows, long_chunks=False)
         padded = [replace(update, rows=rows) for update in updates]
-        forward = partial(self._forward, layout, [buffer[:rows] for buffer in self._given], padded)
+        forward = partial(
+            self._forward, metadata, [buffer[:rows] for buffer in self._given], padded
+        )
         result = forward()  # a capture computes nothing, and must find every kernel loaded
         if key not in self._graphs:
             self._graphs[key] = self._capture(forward)
@@ -74,7 +76,7 @@ class Graphs:
         return result[:used]
 
     def _capture(self, forward: Callable[[], Tensor]) -> _Captured | None:
-        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream(self._numbers.device)
+        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream(self._encoded.device)
         # They run one at a time, and so can share their memory.
         pool = next((each.graph.pool() for each in self._graphs.values() if each), None)
         try:

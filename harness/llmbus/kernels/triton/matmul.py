@@ -18,21 +18,21 @@ _FEW = {"ROWS": 16, "COLUMNS": 32, "DEPTH": 128}  # narrow, so that every proces
 _MANY = {"ROWS": 64, "COLUMNS": 64, "DEPTH": 64}
 
 
-class Groups(NamedTuple):
+class ExpertGroups(NamedTuple):
     """A pair is a row and one of its choices."""
 
     members: Tensor  # [experts, pairs]: the pairs of each expert come first
     counts: Tensor
-    chosen: int
+    top_k: int
 
 
-def group(routing: Tensor, experts: int) -> Groups:
-    chosen = routing.shape[1] // 2
-    pairs = len(routing) * chosen
+def group(routing: Tensor, experts: int) -> ExpertGroups:
+    top_k = routing.shape[1] // 2
+    pairs = len(routing) * top_k
     members = routing.new_empty(experts, pairs, dtype=torch.int32)
     counts = routing.new_empty(experts, dtype=torch.int32)
-    _group[experts,](routing, members, counts, pairs, CHOSEN=chosen, BLOCK=512)
-    return Groups(members, counts, chosen)
+    _group[experts,](routing, members, counts, pairs, TOP_K=top_k, BLOCK=512)
+    return ExpertGroups(members, counts, top_k)
 
 
 @triton.jit(do_not_specialize=["pairs"])
@@ -41,29 +41,29 @@ def _group(
     members: tl.tensor,
     counts: tl.tensor,
     pairs: tl.tensor,
-    CHOSEN: tl.constexpr,
+    TOP_K: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     expert, count = tl.program_id(0), 0
     for first in range(0, pairs, BLOCK):
         pair = first + tl.arange(0, BLOCK)
-        mine = tl.load(routing + pair + pair // CHOSEN * CHOSEN, pair < pairs, -1) == expert
+        mine = tl.load(routing + pair + pair // TOP_K * TOP_K, pair < pairs, -1) == expert
         before = count + tl.cumsum(mine.to(tl.int32), 0) - 1
         tl.store(members + expert * pairs + before, pair, mine)
         count += tl.sum(mine.to(tl.int32))
     tl.store(counts + expert, count)
 
 
-def multiply(x: Tensor, weight: Tensor | Matrix, groups: Groups | None = None) -> Tensor:
+def multiply(x: Tensor, weight: Tensor | Matrix, groups: ExpertGroups | None = None) -> Tensor:
     """With groups, `weight` has a first dimension of experts, and the result a row for each pair.
 
     `x` then has a row for each pair too, or one for all the pairs of a row.
     """
     stored = weight.panels if isinstance(weight, Matrix) else weight
     outputs = weight.outputs if isinstance(weight, Matrix) else weight.shape[-2]
-    members, counts, chosen = groups or (None, None, 1)
+    members, counts, top_k = groups or (None, None, 1)
     rows = len(x) if members is None else members.shape[1]
-    tile = _FEW if rows <= FEW_ROWS * chosen else _MANY
+    tile = _FEW if rows <= FEW_ROWS * top_k else _MANY
     out = x.new_empty(rows, outputs, dtype=torch.float32)
     blocks = triton.cdiv(rows, tile["ROWS"]) if counts is None else len(counts)
     _multiply[triton.cdiv(outputs, tile["COLUMNS"]), blocks](
@@ -123,7 +123,7 @@ def _multiply(
             left = x + own_rows // repeats * INPUTS + lanes[None, :]
             left = tl.load(left, live[:, None] & (lanes[None, :] < INPUTS), 0)
             if BITS:
-                right = _widened(
+                right = _dequantize(
                     weight, columns, outputs, depth, INPUTS, BITS, OFFSET, NESTED, HALVED, DEPTH
                 )
             else:
@@ -157,7 +157,9 @@ def _look_up(
 ) -> None:
     row, depth = tl.program_id(0), tl.program_id(1) * DEPTH
     column = tl.load(ids + row + tl.arange(0, 1))
-    values = _widened(panels, column, outputs, depth, INPUTS, BITS, OFFSET, NESTED, HALVED, DEPTH)
+    values = _dequantize(
+        panels, column, outputs, depth, INPUTS, BITS, OFFSET, NESTED, HALVED, DEPTH
+    )
     lanes = depth + tl.arange(0, DEPTH)[:, None]
     tl.store(out + row * INPUTS + lanes, values, lanes < INPUTS)
 
@@ -170,7 +172,7 @@ def _format(weight: Tensor | Matrix) -> dict[str, Any]:
 
 
 @triton.jit
-def _widened(
+def _dequantize(
     panels: tl.tensor,
     columns: tl.tensor,
     outputs: tl.tensor,

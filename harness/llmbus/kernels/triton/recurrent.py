@@ -7,24 +7,24 @@ from torch import Tensor
 
 from llmbus.kernels.operations import Activation, Convolution, DeltaRule
 from llmbus.kernels.triton.batch_metadata import BatchMetadata
-from llmbus.kernels.triton.rowwise import blend
+from llmbus.kernels.triton.rowwise import norm_and_gate
 
 _CHANNELS = 128
 _STRIP = 32  # columns of a head's state
 
 
-def convolve(op: Convolution, states: Tensor, layout: BatchMetadata, x: Tensor) -> Tensor:
+def convolve(op: Convolution, states: Tensor, metadata: BatchMetadata, x: Tensor) -> Tensor:
     channels, taps = op.weight.shape
     out = x.new_empty(len(x), channels, dtype=torch.float32)
-    _convolve[layout.piece_count, triton.cdiv(channels, _CHANNELS)](
+    _convolve[metadata.chunk_count, triton.cdiv(channels, _CHANNELS)](
         x,
         x.stride(0),
         op.weight,
         op.bias,
         states,
-        layout.starts,
-        layout.reads,
-        layout.writes,
+        metadata.starts,
+        metadata.state_reads,
+        metadata.state_writes,
         out,
         channels,
         TAPS=taps,
@@ -43,8 +43,8 @@ def _convolve(
     bias: tl.tensor | None,
     states: tl.tensor,
     starts: tl.tensor,
-    reads: tl.tensor,
-    writes: tl.tensor,
+    state_reads: tl.tensor,
+    state_writes: tl.tensor,
     out: tl.tensor,
     channels: tl.tensor,
     TAPS: tl.constexpr,
@@ -53,19 +53,19 @@ def _convolve(
     BLOCK: tl.constexpr,
 ) -> None:
     """The latest inputs are kept in a ring, since registers cannot be shifted."""
-    piece = tl.program_id(0)
+    chunk = tl.program_id(0)
     places = tl.arange(0, RING)[:, None]
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
     inside = columns < channels
     in_ring = inside & (places < TAPS)
-    slot = tl.load(reads + piece).to(tl.int64)
+    slot = tl.load(state_reads + chunk).to(tl.int64)
     ring = tl.zeros((RING, BLOCK), tl.float32)
     if slot >= 0:
         past = states + (slot * (TAPS - 1) + places) * channels + columns
         ring = tl.load(past, inside & (places < TAPS - 1), 0)
     tl.debug_barrier()  # another thread may write what this one has just read
-    first = tl.load(starts + piece)
-    for row in range(first, tl.load(starts + piece + 1)):
+    first = tl.load(starts + chunk)
+    for row in range(first, tl.load(starts + chunk + 1)):
         taps = (places + TAPS - (row - first) % TAPS) % TAPS  # that each place meets
         inputs = x + row * stride + columns
         latest = tl.load(inputs, inside, 0).to(tl.float32)
@@ -80,7 +80,7 @@ def _convolve(
         else:
             result *= tl.sigmoid(result)
         tl.store(out + row * channels + columns, result, inside)
-        target = tl.load(writes + row).to(tl.int64)
+        target = tl.load(state_writes + row).to(tl.int64)
         if target >= 0:
             saved = states + (target * (TAPS - 1) + taps - 1) * channels + columns
             tl.store(saved, ring, in_ring & (taps > 0))
@@ -89,7 +89,7 @@ def _convolve(
 def delta_rule(
     op: DeltaRule,
     states: Tensor,
-    layout: BatchMetadata,
+    metadata: BatchMetadata,
     x: Tensor,
     other: Tensor,
     dtype: torch.dtype,
@@ -97,16 +97,16 @@ def delta_rule(
     width = op.heads * op.value_dim
     _, gates, rest = other.split([x.shape[1], width, 2 * op.heads], dim=1)
     out = x.new_empty(len(x), width, dtype=torch.float32)
-    _delta_rule[layout.piece_count, op.heads, triton.cdiv(op.value_dim, _STRIP)](
+    _delta_rule[metadata.chunk_count, op.heads, triton.cdiv(op.value_dim, _STRIP)](
         x,
         rest,
         rest.stride(0),
         op.rates,
         op.time_bias,
         states,
-        layout.starts,
-        layout.reads,
-        layout.writes,
+        metadata.starts,
+        metadata.state_reads,
+        metadata.state_writes,
         out,
         op.key_dim**-0.5,
         HEADS=op.heads,
@@ -118,7 +118,7 @@ def delta_rule(
         STRIP=_STRIP,
     )
     silu = Activation.SILU
-    return blend(out, dtype, norm=op.norm, epsilon=op.epsilon, gates=gates, activation=silu)
+    return norm_and_gate(out, dtype, norm=op.norm, epsilon=op.epsilon, gates=gates, activation=silu)
 
 
 @triton.jit
@@ -130,8 +130,8 @@ def _delta_rule(
     time_bias: tl.tensor,
     states: tl.tensor,
     starts: tl.tensor,
-    reads: tl.tensor,
-    writes: tl.tensor,
+    state_reads: tl.tensor,
+    state_writes: tl.tensor,
     out: tl.tensor,
     scale: tl.tensor,
     HEADS: tl.constexpr,
@@ -144,18 +144,18 @@ def _delta_rule(
 ) -> None:
     KEYS: tl.constexpr = KEY_HEADS * KEY_DIM
     SLOT: tl.constexpr = HEADS * KEY_DIM * VALUE_DIM
-    piece, head = tl.program_id(0), tl.program_id(1)
+    chunk, head = tl.program_id(0), tl.program_id(1)
     key_head = head % KEY_HEADS if TILED else head // (HEADS // KEY_HEADS)
     lanes, columns = tl.arange(0, HEIGHT), tl.program_id(2) * STRIP + tl.arange(0, STRIP)
     is_lane, is_column = lanes < KEY_DIM, columns < VALUE_DIM
     inside = is_lane[:, None] & is_column[None, :]
     own = states + (head * KEY_DIM + lanes[:, None]) * VALUE_DIM + columns[None, :]
-    slot = tl.load(reads + piece).to(tl.int64)
+    slot = tl.load(state_reads + chunk).to(tl.int64)
     state = tl.zeros((HEIGHT, STRIP), tl.float32)
     if slot >= 0:
         state = tl.load(own + slot * SLOT, inside, 0)
     rate, bias = tl.load(rates + head), tl.load(time_bias + head)
-    for row in range(tl.load(starts + piece), tl.load(starts + piece + 1)):
+    for row in range(tl.load(starts + chunk), tl.load(starts + chunk + 1)):
         inputs = x + row * (2 * KEYS + HEADS * VALUE_DIM)
         query = _unit(inputs + key_head * KEY_DIM + lanes, is_lane) * scale
         key = _unit(inputs + KEYS + key_head * KEY_DIM + lanes, is_lane)
@@ -168,7 +168,7 @@ def _delta_rule(
         state += key * (beta * (value - tl.sum(key * state, 0)))[None, :]
         results = out + (row * HEADS + head) * VALUE_DIM + columns
         tl.store(results, tl.sum(query * state, 0), is_column)
-        target = tl.load(writes + row).to(tl.int64)
+        target = tl.load(state_writes + row).to(tl.int64)
         if target >= 0:
             tl.store(own + target * SLOT, state, inside)
 

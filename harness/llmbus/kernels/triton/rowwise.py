@@ -8,11 +8,11 @@ from torch import Tensor
 from llmbus.kernels.operations import Activation, Router
 from llmbus.kernels.triton.batch_metadata import BatchMetadata
 
-_STRETCH = 1024  # of a row, for one program, where no norm needs more
+_SEGMENT = 1024  # of a row, for one program, where no norm needs more
 _GELU, _SIGMOID = tl.constexpr(int(Activation.GELU)), tl.constexpr(int(Activation.SIGMOID))
 
 
-def blend(
+def norm_and_gate(
     values: Tensor,
     dtype: torch.dtype = torch.float32,
     *,
@@ -24,11 +24,13 @@ def blend(
 ) -> Tensor:
     """`scale * normalise(values) * activation(gates)`. One column of gates serves a whole row."""
     rows, width = values.shape
-    stretch = min(width, _STRETCH) if norm is None else len(norm)
-    block = triton.next_power_of_2(stretch)
-    gate_stride, gate_step = (0, 0) if gates is None else (gates.stride(0), gates.shape[1] > 1)
+    segment = min(width, _SEGMENT) if norm is None else len(norm)
+    block = triton.next_power_of_2(segment)
+    gate_stride, gate_per_column = (
+        (0, 0) if gates is None else (gates.stride(0), gates.shape[1] > 1)
+    )
     out = values.new_empty(rows, width, dtype=dtype)
-    _blend[rows, triton.cdiv(width, stretch)](
+    _norm_and_gate[rows, triton.cdiv(width, segment)](
         values,
         values.stride(0),
         norm,
@@ -36,10 +38,10 @@ def blend(
         gate_stride,
         out,
         width,
-        stretch,
+        segment,
         float(epsilon),
         float(scale),
-        GATE_STEP=int(gate_step),
+        GATE_PER_COLUMN=int(gate_per_column),
         ACTIVATION=int(activation or 0),
         BLOCK=block,
         num_warps=8 if block > 2048 else 4,
@@ -48,7 +50,7 @@ def blend(
 
 
 @triton.jit
-def _blend(
+def _norm_and_gate(
     values: tl.tensor,
     stride: tl.tensor,
     norm: tl.tensor | None,
@@ -56,22 +58,24 @@ def _blend(
     gate_stride: tl.tensor,
     out: tl.tensor,
     width: tl.tensor,
-    stretch: tl.tensor,
+    segment: tl.tensor,
     epsilon: tl.tensor,
     scale: tl.tensor,
-    GATE_STEP: tl.constexpr,
+    GATE_PER_COLUMN: tl.constexpr,
     ACTIVATION: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
     lanes = tl.arange(0, BLOCK)
-    columns = tl.program_id(1) * stretch + lanes
-    inside = (lanes < stretch) & (columns < width)
+    columns = tl.program_id(1) * segment + lanes
+    inside = (lanes < segment) & (columns < width)
     x = tl.load(values + row * stride + columns, inside, 0).to(tl.float32)
     if norm is not None:
-        x *= tl.rsqrt(tl.sum(x * x) / stretch + epsilon) * tl.load(norm + lanes, inside, 0)
+        x *= tl.rsqrt(tl.sum(x * x) / segment + epsilon) * tl.load(norm + lanes, inside, 0)
     if gates is not None:
-        gate = tl.load(gates + row * gate_stride + columns * GATE_STEP, inside, 0).to(tl.float32)
+        gate = tl.load(gates + row * gate_stride + columns * GATE_PER_COLUMN, inside, 0).to(
+            tl.float32
+        )
         if ACTIVATION == _SIGMOID:
             x *= tl.sigmoid(gate)
         elif ACTIVATION == _GELU:  # (1 + tanh(a)) / 2 is sigmoid(2a)
@@ -81,19 +85,19 @@ def _blend(
     tl.store(out + row * width + columns, x * scale, inside)
 
 
-def route(op: Router, layout: BatchMetadata, logits: Tensor) -> Tensor:
+def route(op: Router, metadata: BatchMetadata, logits: Tensor) -> Tensor:
     """A row of padding chooses expert -1, so that no weights are read for it."""
-    out = logits.new_empty(len(logits), 2 * op.chosen, dtype=torch.float32)
+    out = logits.new_empty(len(logits), 2 * op.top_k, dtype=torch.float32)
     _route[len(logits),](
         logits,
-        layout.pieces,
+        metadata.chunks,
         op.bias,
         op.scales,
         out,
         float(op.epsilon),
         float(op.scale),
         EXPERTS=op.experts,
-        CHOSEN=op.chosen,
+        TOP_K=op.top_k,
         SIGMOID=op.sigmoid,
         NORMALISES=op.normalises,
         BLOCK=triton.next_power_of_2(op.experts),
@@ -104,14 +108,14 @@ def route(op: Router, layout: BatchMetadata, logits: Tensor) -> Tensor:
 @triton.jit
 def _route(
     logits: tl.tensor,
-    pieces: tl.tensor,
+    chunks: tl.tensor,
     bias: tl.tensor | None,
     scales: tl.tensor | None,
     out: tl.tensor,
     epsilon: tl.tensor,
     scale: tl.tensor,
     EXPERTS: tl.constexpr,
-    CHOSEN: tl.constexpr,
+    TOP_K: tl.constexpr,
     SIGMOID: tl.constexpr,
     NORMALISES: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -124,46 +128,48 @@ def _route(
     else:
         scores = tl.exp(scores - tl.max(scores))
         scores /= tl.sum(scores)
-    merits = scores
+    priorities = scores
     if bias is not None:
-        merits += tl.load(bias + experts, inside, 0)
-    merits = tl.where(merits == merits, merits, 0)
-    ranks = tl.full((BLOCK,), CHOSEN, tl.int32)
-    for rank in range(CHOSEN):
-        best = tl.argmax(tl.where(inside & (ranks == CHOSEN), merits, -float("inf")), 0)
+        priorities += tl.load(bias + experts, inside, 0)
+    priorities = tl.where(priorities == priorities, priorities, 0)
+    ranks = tl.full((BLOCK,), TOP_K, tl.int32)
+    for rank in range(TOP_K):
+        best = tl.argmax(tl.where(inside & (ranks == TOP_K), priorities, -float("inf")), 0)
         ranks = tl.where(experts == best, rank, ranks)
-    chosen = ranks < CHOSEN
+    selected = ranks < TOP_K
     if NORMALISES:
-        scores /= tl.sum(tl.where(chosen, scores, 0)) + epsilon
+        scores /= tl.sum(tl.where(selected, scores, 0)) + epsilon
     if scales is not None:
         scores *= tl.load(scales + experts, inside, 0)
-    places = out + row * 2 * CHOSEN + ranks
-    tl.store(places, tl.where(tl.load(pieces + row) < 0, -1, experts), chosen)
-    tl.store(places + CHOSEN, scores * scale, chosen)
+    places = out + row * 2 * TOP_K + ranks
+    tl.store(places, tl.where(tl.load(chunks + row) < 0, -1, experts), selected)
+    tl.store(places + TOP_K, scores * scale, selected)
 
 
-def combine(chosen: int, products: Tensor, routing: Tensor) -> Tensor:
-    rows, width = len(products), products.shape[1] // chosen
-    out = products.new_empty(rows, width, dtype=torch.float32)
-    _combine[rows, triton.cdiv(width, _STRETCH)](
-        products, routing, out, width, CHOSEN=chosen, BLOCK=_STRETCH
+def combine(top_k: int, expert_outputs: Tensor, routing: Tensor) -> Tensor:
+    rows, width = len(expert_outputs), expert_outputs.shape[1] // top_k
+    out = expert_outputs.new_empty(rows, width, dtype=torch.float32)
+    _combine[rows, triton.cdiv(width, _SEGMENT)](
+        expert_outputs, routing, out, width, TOP_K=top_k, BLOCK=_SEGMENT
     )
     return out
 
 
 @triton.jit
 def _combine(
-    products: tl.tensor,
+    expert_outputs: tl.tensor,
     routing: tl.tensor,
     out: tl.tensor,
     width: tl.tensor,
-    CHOSEN: tl.constexpr,
+    TOP_K: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     total = tl.zeros((BLOCK,), tl.float32)
-    for choice in range(CHOSEN):
-        product = tl.load(products + (row * CHOSEN + choice) * width + columns, columns < width, 0)
-        total += product * tl.load(routing + (2 * row + 1) * CHOSEN + choice)
+    for choice in range(TOP_K):
+        output = tl.load(
+            expert_outputs + (row * TOP_K + choice) * width + columns, columns < width, 0
+        )
+        total += output * tl.load(routing + (2 * row + 1) * TOP_K + choice)
     tl.store(out + row * width + columns, total, columns < width)

@@ -14,13 +14,13 @@ from torch.nn import functional
 from llmbus.backends.native.encoders.spec import DenseSpec, EncoderLayer, EncoderSpec, NormSpec
 from llmbus.backends.native.packed_cache import Matrices
 from llmbus.backends.native.rope import Rotation
-from llmbus.backends.native.source import Vectors
+from llmbus.backends.native.source import LoadedVectors
 from llmbus.backends.native.spec import LinearSpec
 from llmbus.backends.pooling.heads import ACTIVATIONS, Head, Layer
 from llmbus.engine.jobs import Pooling
 from llmbus.engine.step_batch import CacheSpec, StepBatch
 from llmbus.kernels.interface import ForwardBatch, Instruction, Kernels, Piece, Register
-from llmbus.kernels.operations import FullAttention, LayerNorm, Linear, Operation
+from llmbus.kernels.operations import EncoderAttention, LayerNorm, Linear, Operation
 
 WIDE, MIXED, RESULT, SPARE, _, HIDDEN = Register
 _FARTHEST_BUCKET = 128  # tokens
@@ -32,7 +32,7 @@ class FusedEncoder:
     def __init__(
         self,
         spec: EncoderSpec,
-        vectors: Vectors,
+        vectors: LoadedVectors,
         matrices: Matrices,
         kernels: Kernels[Any],
         device: torch.device,
@@ -53,25 +53,34 @@ class FusedEncoder:
         ]
         buckets = vectors(spec.distance_buckets)
         self._bias = None if buckets is None else _by_distance(buckets, spec.context)
-        steps = [
-            Instruction(kernels.prepare(s.op), s.x, s.out, s.other, s.add) for s in self._steps()
+        instructions = [
+            Instruction(kernels.prepare(i.op), i.x, i.out, i.other, i.add)
+            for i in self._instructions()
         ]
-        self._program = kernels.link(steps, [spec.width, *(r.shape[1] for r in self._rotations)])
+        self._program = kernels.link(
+            instructions, [spec.width, *(r.shape[1] for r in self._rotations)]
+        )
 
     def read(self, batch: StepBatch, poolings: Sequence[Pooling]) -> Sequence[Tensor]:
         # In numpy: torch would wake its threads for each of these small copies.
         spec, lengths = self._spec, [length for each in poolings for length in each.lengths]
-        rows = ForwardBatch([Piece(0, length) for length in lengths])
+        forward_batch = ForwardBatch([Piece(0, length) for length in lengths])
         tokens = np.fromiter(chain.from_iterable(span.tokens for span in batch.spans), np.intp)
         hidden = self._vector(spec.words).numpy()[tokens]
         if spec.token_types:
             types = np.fromiter(chain.from_iterable(each.token_types for each in poolings), np.intp)
             hidden += self._vector(spec.token_types).numpy().take(types, axis=0, mode="clip")
         if spec.positions:
-            hidden += self._vector(spec.positions).numpy()[rows.positions + spec.first_position]
-        given = [hidden, *(rotation[rows.positions] for rotation in self._rotations)]
-        placed = [torch.from_numpy(each).to(self._device) for each in given]
-        return self._kernels.run(self._program, rows, placed).cpu().split_with_sizes(lengths)
+            hidden += self._vector(spec.positions).numpy()[
+                forward_batch.positions + spec.first_position
+            ]
+        given = [hidden, *(rotation[forward_batch.positions] for rotation in self._rotations)]
+        on_device = [torch.from_numpy(each).to(self._device) for each in given]
+        return (
+            self._kernels.run(self._program, forward_batch, on_device)
+            .cpu()
+            .split_with_sizes(lengths)
+        )
 
     def head(self) -> Head | None:
         classifier = self._spec.classifier
@@ -87,7 +96,7 @@ class FusedEncoder:
             yield partial(functional.linear, weight=weight, bias=bias)
             yield ACTIVATIONS[part.activation]
 
-    def _steps(self) -> Iterator[Instruction[Operation]]:
+    def _instructions(self) -> Iterator[Instruction[Operation]]:
         """No step can overwrite its input, so the stream moves between registers at each norm."""
         spec = self._spec
         yield self._norm(spec.embedding_norm, HIDDEN, RESULT)
@@ -110,7 +119,7 @@ class FusedEncoder:
 
     def _attention(self, layer: EncoderLayer, x: int) -> Iterator[Instruction[Operation]]:
         dim = self._head_dim
-        op = FullAttention(self._spec.heads, dim, dim**-0.5, layer.reach, self._bias)
+        op = EncoderAttention(self._spec.heads, dim, dim**-0.5, layer.reach, self._bias)
         rotation = HIDDEN + 1 + self._ropes.index(layer.rope) if layer.rope else None
         yield Instruction(self._linear(layer.qkv), x, WIDE)
         yield Instruction(op, WIDE, MIXED, other=rotation)

@@ -15,7 +15,7 @@ from llmbus.backends.native.encoders.spec import (
     EncoderSpec,
     NormSpec,
 )
-from llmbus.backends.native.families import following
+from llmbus.backends.native.families import as_not_fused
 from llmbus.backends.native.families.family import AttentionTypes, Count, Heads, Layers, Size
 from llmbus.backends.native.families.fields import refuse_unknown
 from llmbus.backends.native.rope import Rope
@@ -95,9 +95,9 @@ class Bert(EncoderConfig, kw_only=True):
             context=self.max_position_embeddings - self.first_position,
         )
 
-    def layer(self, at: str) -> EncoderLayer:
-        *qkv, out, norm = (f"{at}.attention.{name}" for name in self.ATTENTION.split())
-        up, down, last = (f"{at}.{name}" for name in self.MLP.split())
+    def layer(self, prefix: str) -> EncoderLayer:
+        *qkv, out, norm = (f"{prefix}.attention.{name}" for name in self.ATTENTION.split())
+        up, down, last = (f"{prefix}.{name}" for name in self.MLP.split())
         width, inner = self.hidden_size, self.intermediate_size
         activation = _ACTIVATIONS[self.hidden_act]
         return EncoderLayer(
@@ -154,8 +154,8 @@ class DistilBert(Bert, kw_only=True):
     def spec(self) -> EncoderSpec:
         return replace(super().spec(), epsilon=1e-12)
 
-    def layer(self, at: str) -> EncoderLayer:
-        return replace(super().layer(at), attention_norm=self.norm(f"{at}.sa_layer_norm"))
+    def layer(self, prefix: str) -> EncoderLayer:
+        return replace(super().layer(prefix), attention_norm=self.norm(f"{prefix}.sa_layer_norm"))
 
 
 class ModernBert(EncoderConfig, kw_only=True):
@@ -191,18 +191,18 @@ class ModernBert(EncoderConfig, kw_only=True):
         )
 
     def layer(self, index: int) -> EncoderLayer:
-        at, width, inner = f"layers.{index}", self.hidden_size, self.intermediate_size
+        prefix, width, inner = f"layers.{index}", self.hidden_size, self.intermediate_size
         slides = bool(index % self.global_attn_every_n_layers)
         if self.layer_types:
             slides = self.layer_types[index] == "sliding_attention"
         gate = _ACTIVATIONS[self.hidden_activation]
         return EncoderLayer(
-            qkv=LinearSpec(((f"{at}.attn.Wqkv", 3 * width),), width, self.attention_bias),
-            out=LinearSpec(((f"{at}.attn.Wo", width),), width, self.attention_bias),
-            attention_norm=self.norm(f"{at}.attn_norm", bias=self.norm_bias) if index else None,
-            up=LinearSpec(((f"{at}.mlp.Wi", 2 * inner),), width, self.mlp_bias),
-            down=LinearSpec(((f"{at}.mlp.Wo", width),), inner, self.mlp_bias, gate=gate),
-            mlp_norm=self.norm(f"{at}.mlp_norm", bias=self.norm_bias),
+            qkv=LinearSpec(((f"{prefix}.attn.Wqkv", 3 * width),), width, self.attention_bias),
+            out=LinearSpec(((f"{prefix}.attn.Wo", width),), width, self.attention_bias),
+            attention_norm=self.norm(f"{prefix}.attn_norm", bias=self.norm_bias) if index else None,
+            up=LinearSpec(((f"{prefix}.mlp.Wi", 2 * inner),), width, self.mlp_bias),
+            down=LinearSpec(((f"{prefix}.mlp.Wo", width),), inner, self.mlp_bias, gate=gate),
+            mlp_norm=self.norm(f"{prefix}.mlp_norm", bias=self.norm_bias),
             rope=self.rope(slides=slides),
             reach=self.local_attention // 2 if slides else None,
         )
@@ -239,7 +239,7 @@ def spec_of(config: Mapping[str, Any], *, classifies: bool) -> EncoderSpec:
     kind = FAMILIES[config["model_type"]]
     known = [each.encode_name for each in msgspec.structs.fields(kind)]
     refuse_unknown(config, [*known, *filter(_UNUSED.fullmatch, config)])
-    with following("the config"):
+    with as_not_fused("the config"):
         family = msgspec.convert(config, kind)
         spec = family.spec()
         if spec.width % spec.heads:

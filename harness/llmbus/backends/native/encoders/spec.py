@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from llmbus.backends.native.rope import Rope
-from llmbus.backends.native.spec import LinearSpec, Tensors, Vector
+from llmbus.backends.native.spec import LinearSpec, Vector, WeightsSpec
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class ClassifierSpec:
 
 
 @dataclass(frozen=True, kw_only=True)
-class EncoderSpec(Tensors):
+class EncoderSpec(WeightsSpec):
     words: Vector
     positions: Vector | None = None
     first_position: int = 0

@@ -63,14 +63,14 @@ def spec_of(config: Mapping[str, Any]) -> ModelSpec:
         raise _lacking(kind)
     family, _ = FAMILIES[kind]
     refuse_unknown(outer, family.__struct_fields__)
-    with following("the config"):
+    with as_not_fused("the config"):
         return _spec(family, text)
 
 
 def spec_of_gguf(header: Header) -> tuple[ModelSpec, type[Family]]:
     for family, architecture in FAMILIES.values():
         if architecture == header.architecture:
-            with following("the file's keys"):
+            with as_not_fused("the file's keys"):
                 return _spec(family, family.config_from(header)), family
     raise _lacking(header.architecture)
 
@@ -88,7 +88,7 @@ def _spec(family: type[Family], config: Mapping[str, Any]) -> ModelSpec:
 
 
 @contextmanager
-def following(what: str) -> Iterator[None]:
+def as_not_fused(what: str) -> Iterator[None]:
     """Fields that are each sound may not fit together, such as a list that lacks a layer."""
     try:
         yield

@@ -24,7 +24,7 @@ Size = Annotated[int, Meta(ge=1, le=1 << 24)]
 Count = Annotated[int, Meta(ge=0, le=4096)]
 Layers = Annotated[int, Meta(ge=1, le=4096)]
 Heads = Annotated[int, Meta(ge=1, le=MAX_HEAD)]  # or the size of one
-Experts = Annotated[int, Meta(ge=1, le=MAX_EXPERTS)]
+ExpertCount = Annotated[int, Meta(ge=1, le=MAX_EXPERTS)]
 Taps = Annotated[int, Meta(ge=2, le=MAX_TAPS)]
 Positive = Annotated[float, Meta(gt=0)]
 AttentionTypes = list[Literal["full_attention", "sliding_attention"]]
@@ -109,8 +109,8 @@ class Family(Struct, kw_only=True):
         head_dim = config.setdefault("head_dim", width // heads)
         header.allow("attention.value_length", head_dim)
         header.allow("rope.dimension_count", head_dim)
-        if turned := header.take("rope.dimension_count"):  # half more, since it is rounded down
-            config["rope_parameters"]["partial_rotary_factor"] = (turned + 0.5) / head_dim
+        if rotary_dim := header.take("rope.dimension_count"):  # half more, since it is rounded down
+            config["rope_parameters"]["partial_rotary_factor"] = (rotary_dim + 0.5) / head_dim
         for key in "expert_count", "expert_used_count":
             header.allow(key, 0)
         header.take("rope.scaling.finetuned")
@@ -124,30 +124,30 @@ class Family(Struct, kw_only=True):
         table = "model.embed_tokens"
         head = table if self.tie_word_embeddings else "lm_head"
         return ModelSpec(
-            embedding=self.reading({table: self.vocab_size}),
+            embedding=self.input_projection({table: self.vocab_size}),
             layers=tuple(
                 self.layer(index, f"model.layers.{index}")
                 for index in range(self.num_hidden_layers)
             ),
-            head=self.reading({head: self.vocab_size}, self.norm(self.FINAL_NORM)),
+            head=self.input_projection({head: self.vocab_size}, self.norm(self.FINAL_NORM)),
             epsilon=self.rms_norm_eps,
             context=self.max_position_embeddings,
         )
 
-    def layer(self, index: int, at: str) -> LayerSpec:
-        """`at` is the layer's name."""
+    def layer(self, index: int, prefix: str) -> LayerSpec:
+        """`prefix` is the layer's name."""
         raise NotImplementedError
 
     def norm(self, module: str, width: int | None = None) -> Vector:
         return Vector(f"{module}.weight", (width or self.hidden_size,), self.NORM_OFFSET)
 
-    def reading(
+    def input_projection(
         self, modules: Mapping[str, int], norm: Vector | None = None, *, bias: bool = False
     ) -> LinearSpec:
         """Modules that read the residual stream, with their outputs."""
         return LinearSpec(tuple(modules.items()), self.hidden_size, bias, norm)
 
-    def writing(
+    def output_projection(
         self, module: str, inputs: int, gate: Activation | None = None, *, bias: bool = False
     ) -> LinearSpec:
         """One that writes to it."""
@@ -155,7 +155,7 @@ class Family(Struct, kw_only=True):
 
     def attention(
         self,
-        at: str,
+        prefix: str,
         *,
         qkv_bias: bool = False,
         out_bias: bool = False,
@@ -163,14 +163,14 @@ class Family(Struct, kw_only=True):
         window: int | None = None,
         gated: bool = False,
     ) -> AttentionSpec:
-        module, heads = f"{at}.self_attn", self.num_attention_heads
+        module, heads = f"{prefix}.self_attn", self.num_attention_heads
         kv_heads = self.num_key_value_heads or heads
         dim = self.head_dim or self.hidden_size // heads
         counts = {"q": heads * (1 + gated), "k": kv_heads, "v": kv_heads}
         qkv = {f"{module}.{part}_proj": count * dim for part, count in counts.items()}
         return AttentionSpec(
-            qkv=self.reading(qkv, self.norm(f"{at}.input_layernorm"), bias=qkv_bias),
-            out=self.writing(f"{module}.o_proj", heads * dim, bias=out_bias),
+            qkv=self.input_projection(qkv, self.norm(f"{prefix}.input_layernorm"), bias=qkv_bias),
+            out=self.output_projection(f"{module}.o_proj", heads * dim, bias=out_bias),
             heads=heads,
             kv_heads=kv_heads,
             head_dim=dim,
@@ -182,31 +182,39 @@ class Family(Struct, kw_only=True):
             gated=gated,
         )
 
-    def mlp(self, at: str, *, bias: bool = False) -> MlpSpec:
-        norm = self.norm(f"{at}.post_attention_layernorm")
-        return self.gated_mlp(f"{at}.mlp", self.intermediate_size, norm, bias=bias)
+    def mlp(self, prefix: str, *, bias: bool = False) -> MlpSpec:
+        norm = self.norm(f"{prefix}.post_attention_layernorm")
+        return self.gated_mlp(f"{prefix}.mlp", self.intermediate_size, norm, bias=bias)
 
     def gated_mlp(
-        self, at: str, width: int, norm: Vector, names: Sequence[str] = _MLP, *, bias: bool = False
+        self,
+        prefix: str,
+        width: int,
+        norm: Vector,
+        names: Sequence[str] = _MLP,
+        *,
+        bias: bool = False,
     ) -> MlpSpec:
-        gate, up, down = (f"{at}.{name}" for name in names)
+        gate, up, down = (f"{prefix}.{name}" for name in names)
         return MlpSpec(
-            self.reading({gate: width, up: width}, norm, bias=bias),
-            self.writing(down, width, self.ACTIVATION, bias=bias),
+            self.input_projection({gate: width, up: width}, norm, bias=bias),
+            self.output_projection(down, width, self.ACTIVATION, bias=bias),
         )
 
     def experts(
-        self, at: str, count: int, width: int, norm: Vector, names: Sequence[str] = _MLP
+        self, prefix: str, count: int, width: int, norm: Vector, names: Sequence[str] = _MLP
     ) -> tuple[MlpSpec, ...]:
-        return tuple(self.gated_mlp(f"{at}.experts.{e}", width, norm, names) for e in range(count))
+        return tuple(
+            self.gated_mlp(f"{prefix}.experts.{e}", width, norm, names) for e in range(count)
+        )
 
     def router(
-        self, module: str, count: int, chosen: int, norm: Vector, **options: Any
+        self, module: str, count: int, top_k: int, norm: Vector, **options: Any
     ) -> RouterSpec:
-        if chosen > count:
-            raise NotFused(f"the config chooses {chosen} of {count} experts")
-        logits = LinearSpec(((module, count),), self.hidden_size, norm=norm, decides=True)
-        return RouterSpec(logits, chosen, **options)
+        if top_k > count:
+            raise NotFused(f"the config chooses {top_k} of {count} experts")
+        logits = LinearSpec(((module, count),), self.hidden_size, norm=norm, is_router=True)
+        return RouterSpec(logits, top_k, **options)
 
     def rope(self) -> Rope:
         given = self.rope_scaling or self.rope_parameters or {}

@@ -28,7 +28,7 @@ _HARMLESS_IF_OFF = {
     *("add_cross_attention", "is_encoder_decoder", "tie_encoder_decoder", "pruned_heads"),
     *("qk_layer_norms", "use_resampler"),
 }
-_OF_A_TOWER = re.compile(
+_TOWER_FIELD = re.compile(
     r"(vision|audio|image|video|mm|multimodal|projector)_.*|spatial_merge_size|scale_factor"
 )
 
@@ -55,7 +55,7 @@ def unwrap(config: Mapping[str, Any]) -> tuple[Mapping[str, Any], Mapping[str, A
     kind = config.get("model_type")
     if not isinstance(kind, str) or kind not in WRAPPERS:
         return config, {}
-    outer = {name: value for name, value in config.items() if not _OF_A_TOWER.fullmatch(name)}
+    outer = {name: value for name, value in config.items() if not _TOWER_FIELD.fullmatch(name)}
     text = outer.pop("text_config", None)
     if not isinstance(text, dict):  # as Qwen2.5-VL was published
         return outer | {"model_type": WRAPPERS[kind]}, {}

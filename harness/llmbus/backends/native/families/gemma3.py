@@ -61,17 +61,25 @@ class Gemma(Family, kw_only=True):
         scale, cap = self.hidden_size**0.5, self.final_logit_softcapping
         return replace(super().spec(), embedding_scale=scale, logit_cap=cap)
 
-    def normed(self, at: str, attention: AttentionSpec, mlp: MlpSpec | ExpertsSpec) -> LayerSpec:
-        norms = (self.norm(f"{at}.post_{part}_layernorm") for part in ("attention", "feedforward"))
+    def normed(
+        self, prefix: str, attention: AttentionSpec, mlp: MlpSpec | ExpertsSpec
+    ) -> LayerSpec:
+        norms = (
+            self.norm(f"{prefix}.post_{part}_layernorm") for part in ("attention", "feedforward")
+        )
         return LayerSpec(attention, mlp, next(norms), next(norms))
 
-    def attention_of(self, kind: str, at: str) -> AttentionSpec:
+    def attention_of(self, kind: str, prefix: str) -> AttentionSpec:
         bias, window = self.attention_bias, self.sliding_window if kind == SLIDING else None
-        attention = self.attention(at, qkv_bias=bias, out_bias=bias, head_norms=True, window=window)
+        attention = self.attention(
+            prefix, qkv_bias=bias, out_bias=bias, head_norms=True, window=window
+        )
         return replace(attention, rope=self.rope_of(kind))
 
-    def dense(self, at: str, width: int) -> MlpSpec:
-        return self.gated_mlp(f"{at}.mlp", width, self.norm(f"{at}.pre_feedforward_layernorm"))
+    def dense(self, prefix: str, width: int) -> MlpSpec:
+        return self.gated_mlp(
+            f"{prefix}.mlp", width, self.norm(f"{prefix}.pre_feedforward_layernorm")
+        )
 
     def rope(self) -> Rope:
         return self.rope_of(FULL)
@@ -105,11 +113,11 @@ class Gemma3(Gemma, kw_only=True):
         width = config["hidden_size"] // config["num_attention_heads"]
         return config | {"query_pre_attn_scalar": width if is_27b else config["head_dim"]}
 
-    def layer(self, index: int, at: str) -> LayerSpec:
+    def layer(self, index: int, prefix: str) -> LayerSpec:
         kind = SLIDING if (index + 1) % self.sliding_window_pattern else FULL
-        attention = self.attention_of(self.layer_types[index] if self.layer_types else kind, at)
+        attention = self.attention_of(self.layer_types[index] if self.layer_types else kind, prefix)
         attention = replace(attention, scale=self.query_pre_attn_scalar**-0.5)
-        return self.normed(at, attention, self.dense(at, self.intermediate_size))
+        return self.normed(prefix, attention, self.dense(prefix, self.intermediate_size))
 
     def rope_of(self, kind: str) -> Rope:
         given = self.rope_fields(kind)

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Literal
 import msgspec
 from msgspec import Struct
 
-from llmbus.backends.native.families.family import AttentionTypes, Count, Experts, Heads, Size
+from llmbus.backends.native.families.family import AttentionTypes, Count, ExpertCount, Heads, Size
 from llmbus.backends.native.families.gemma3 import FULL, SLIDING, Gemma
 from llmbus.backends.native.rope import Rope
 from llmbus.backends.native.spec import (
@@ -23,7 +23,7 @@ from llmbus.model_files.gguf.metadata import Header
 from llmbus.protocol.errors import NotFused
 
 
-class _OwnSizes(Struct, forbid_unknown_fields=True):
+class _LayerSizes(Struct, forbid_unknown_fields=True):
     head_dim: Heads | None = None
     num_key_value_heads: Heads | None = None
 
@@ -33,7 +33,7 @@ class Gemma4(Gemma, kw_only=True):
     rope_parameters: dict[str, Any]
     rope_scaling: None = None
     sliding_window: Size | None = 512
-    per_layer_config: dict[str, _OwnSizes] | None = None
+    per_layer_config: dict[str, _LayerSizes] | None = None
     # Without that, the sizes of the layers that have no window.
     global_head_dim: Heads = 512
     num_global_key_value_heads: Heads | None = None
@@ -43,8 +43,8 @@ class Gemma4(Gemma, kw_only=True):
     hidden_size_per_layer_input: Count = 256
     vocab_size_per_layer_input: int = 262_144
     enable_moe_block: bool = False
-    num_experts: Experts | None = None
-    top_k_experts: Experts | None = None
+    num_experts: ExpertCount | None = None
+    top_k_experts: ExpertCount | None = None
     moe_intermediate_size: Size | None = None
     use_bidirectional_attention: Literal["vision"] | None = None
 
@@ -116,61 +116,73 @@ class Gemma4(Gemma, kw_only=True):
             raise NotFused("not every token has a per-layer embedding")
         total = width * self.num_hidden_layers
         inputs = PerLayerEmbedding(
-            replace(self.reading({"model.embed_tokens_per_layer": self.vocab_size}), inputs=total),
-            self.reading({"model.per_layer_model_projection": total}),
+            replace(
+                self.input_projection({"model.embed_tokens_per_layer": self.vocab_size}),
+                inputs=total,
+            ),
+            self.input_projection({"model.per_layer_model_projection": total}),
             self.norm("model.per_layer_projection_norm", width),
         )
         return replace(super().spec(), per_layer=inputs)
 
-    def layer(self, index: int, at: str) -> LayerSpec:
-        shares = index >= self.num_hidden_layers - self.num_kv_shared_layers
-        mlp = self.dense(at, self.intermediate_size * (1 + (shares and self.use_double_wide_mlp)))
-        attention = self.own_attention(index, at, shares=shares)
-        layer = self.normed(at, attention, self.beside(at, mlp) if self.enable_moe_block else mlp)
+    def layer(self, index: int, prefix: str) -> LayerSpec:
+        shares_kv = index >= self.num_hidden_layers - self.num_kv_shared_layers
+        mlp = self.dense(
+            prefix, self.intermediate_size * (1 + (shares_kv and self.use_double_wide_mlp))
+        )
+        attention = self.own_attention(index, prefix, shares_kv=shares_kv)
+        layer = self.normed(
+            prefix, attention, self.parallel_experts(prefix, mlp) if self.enable_moe_block else mlp
+        )
         if width := self.hidden_size_per_layer_input:
             per_layer = PerLayerSpec(
-                self.reading({f"{at}.per_layer_input_gate": width}),
-                self.writing(f"{at}.per_layer_projection", width),
-                self.norm(f"{at}.post_per_layer_input_norm"),
+                self.input_projection({f"{prefix}.per_layer_input_gate": width}),
+                self.output_projection(f"{prefix}.per_layer_projection", width),
+                self.norm(f"{prefix}.post_per_layer_input_norm"),
             )
             layer = replace(layer, per_layer=per_layer)
-        return replace(layer, scale=Vector(f"{at}.layer_scalar", (1,)))
+        return replace(layer, scale=Vector(f"{prefix}.layer_scalar", (1,)))
 
-    def own_attention(self, index: int, at: str, *, shares: bool) -> AttentionSpec:
+    def own_attention(self, index: int, prefix: str, *, shares_kv: bool) -> AttentionSpec:
         kind = self.layer_types[index]
-        attention = replace(self.sized_for(index).attention_of(kind, at), scale=1, value_norm=True)
+        attention = replace(
+            self.sized_for(index).attention_of(kind, prefix), scale=1, value_norm=True
+        )
         modules = attention.qkv.modules
-        if shares:
+        if shares_kv:
             owners = self.layer_types[: self.num_hidden_layers - self.num_kv_shared_layers]
             owner = max(i for i, other in enumerate(owners) if other == kind)
-            attention, modules = replace(attention, shares=owner, key_norm=None), modules[:1]
+            attention, modules = (
+                replace(attention, kv_source_layer=owner, key_norm=None),
+                modules[:1],
+            )
         elif self.attention_k_eq_v and kind == FULL:
             attention, modules = replace(attention, keys_are_values=True), modules[:2]
         return replace(attention, qkv=replace(attention.qkv, modules=modules))
 
     def sized_for(self, index: int) -> "Gemma4":
-        own = _OwnSizes()
+        own = _LayerSizes()
         if self.per_layer_config is not None:
             own = {int(i): sizes for i, sizes in self.per_layer_config.items()}.get(index, own)
         elif self.layer_types[index] == FULL:
             heads = self.num_global_key_value_heads if self.attention_k_eq_v else None
-            own = _OwnSizes(self.global_head_dim, heads)
+            own = _LayerSizes(self.global_head_dim, heads)
         sizes = {name: size for name, size in msgspec.structs.asdict(own).items() if size}
         return msgspec.structs.replace(self, **sizes)
 
-    def beside(self, at: str, dense: MlpSpec) -> ExpertsSpec:
+    def parallel_experts(self, prefix: str, dense: MlpSpec) -> ExpertsSpec:
         """The experts that go beside a layer's dense MLP."""
-        count, chosen, width = self.num_experts, self.top_k_experts, self.moe_intermediate_size
-        if not (count and chosen and width):
+        count, top_k, width = self.num_experts, self.top_k_experts, self.moe_intermediate_size
+        if not (count and top_k and width):
             raise NotFused("the config lacks the sizes of its experts")
-        norm = Vector(f"{at}.router.scale", (self.hidden_size,), factor=self.hidden_size**-0.5)
-        scales = Vector(f"{at}.router.per_expert_scale", (count,))
+        norm = Vector(f"{prefix}.router.scale", (self.hidden_size,), factor=self.hidden_size**-0.5)
+        scales = Vector(f"{prefix}.router.per_expert_scale", (count,))
         return ExpertsSpec(
-            self.router(f"{at}.router.proj", count, chosen, norm, scales=scales),
-            self.experts(at, count, width, self.norm(f"{at}.pre_feedforward_layernorm_2")),
-            norm=self.norm(f"{at}.post_feedforward_layernorm_2"),
+            self.router(f"{prefix}.router.proj", count, top_k, norm, scales=scales),
+            self.experts(prefix, count, width, self.norm(f"{prefix}.pre_feedforward_layernorm_2")),
+            norm=self.norm(f"{prefix}.post_feedforward_layernorm_2"),
             shared=dense,
-            shared_norm=self.norm(f"{at}.post_feedforward_layernorm_1"),
+            shared_norm=self.norm(f"{prefix}.post_feedforward_layernorm_1"),
         )
 
     def rope_of(self, kind: str) -> Rope:

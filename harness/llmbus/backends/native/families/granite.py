@@ -33,11 +33,11 @@ class Granite(Llama, kw_only=True):
         scale = self.embedding_multiplier
         return replace(super().spec(), embedding_scale=scale, logit_scale=1 / self.logits_scaling)
 
-    def layer(self, index: int, at: str) -> LayerSpec:
+    def layer(self, index: int, prefix: str) -> LayerSpec:
         bias = self.attention_bias
-        attention = self.attention(at, qkv_bias=bias, out_bias=bias)
+        attention = self.attention(prefix, qkv_bias=bias, out_bias=bias)
         return LayerSpec(
             replace(attention, scale=self.attention_multiplier),
-            self.mlp(at, bias=self.mlp_bias),
+            self.mlp(prefix, bias=self.mlp_bias),
             residual_scale=self.residual_multiplier,
         )

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any, ClassVar, Literal
 
-from llmbus.backends.native.families.family import Count, Experts, Family, Heads, Size, Taps
+from llmbus.backends.native.families.family import Count, ExpertCount, Family, Heads, Size, Taps
 from llmbus.backends.native.families.qwen import GGUF_EXPERT_KEYS
 from llmbus.backends.native.spec import (
     AttentionSpec,
@@ -79,38 +79,41 @@ class _Lfm2(Family, kw_only=True):
     def spec(self) -> ModelSpec:
         return replace(super().spec(), epsilon=self.norm_eps)
 
-    def layer(self, index: int, at: str) -> LayerSpec:
+    def layer(self, index: int, prefix: str) -> LayerSpec:
         attends = self.full_attn_idxs is None or index in self.full_attn_idxs
         if self.layer_types:
             attends = self.layer_types[index] == "full_attention"
-        norm = self.norm(f"{at}.operator_norm")
+        norm = self.norm(f"{prefix}.operator_norm")
         mixer = (
-            self.renamed_attention(at, norm) if attends else self.convolution(f"{at}.conv", norm)
+            self.renamed_attention(prefix, norm)
+            if attends
+            else self.convolution(f"{prefix}.conv", norm)
         )
         return LayerSpec(
-            mixer, self.feed_forward(index, f"{at}.feed_forward", self.norm(f"{at}.ffn_norm"))
+            mixer,
+            self.feed_forward(index, f"{prefix}.feed_forward", self.norm(f"{prefix}.ffn_norm")),
         )
 
-    def feed_forward(self, index: int, at: str, norm: Vector) -> MlpSpec | ExpertsSpec:
+    def feed_forward(self, index: int, prefix: str, norm: Vector) -> MlpSpec | ExpertsSpec:
         raise NotImplementedError
 
-    def renamed_attention(self, at: str, norm: Vector) -> AttentionSpec:
-        attention, module = self.attention(at), f"{at}.self_attn"
+    def renamed_attention(self, prefix: str, norm: Vector) -> AttentionSpec:
+        attention, module = self.attention(prefix), f"{prefix}.self_attn"
         return replace(
             attention,
             qkv=replace(attention.qkv, norm=norm),
-            out=self.writing(f"{module}.out_proj", attention.out.inputs),
+            out=self.output_projection(f"{module}.out_proj", attention.out.inputs),
             query_norm=self.norm(f"{module}.q_layernorm", attention.head_dim),
             key_norm=self.norm(f"{module}.k_layernorm", attention.head_dim),
         )
 
-    def convolution(self, at: str, norm: Vector) -> ConvolutionSpec:
+    def convolution(self, prefix: str, norm: Vector) -> ConvolutionSpec:
         width, bias = self.hidden_size, self.conv_bias
         return ConvolutionSpec(
-            self.reading({f"{at}.in_proj": 3 * width}, norm, bias=bias),
-            self.writing(f"{at}.out_proj", width, bias=bias),
-            Vector(f"{at}.conv.weight", (width, self.conv_L_cache)),
-            Vector(f"{at}.conv.bias", (width,)) if bias else None,
+            self.input_projection({f"{prefix}.in_proj": 3 * width}, norm, bias=bias),
+            self.output_projection(f"{prefix}.out_proj", width, bias=bias),
+            Vector(f"{prefix}.conv.weight", (width, self.conv_L_cache)),
+            Vector(f"{prefix}.conv.bias", (width,)) if bias else None,
         )
 
 
@@ -125,19 +128,19 @@ class Lfm2(_Lfm2, kw_only=True):
     def config_from(cls, header: Header) -> dict[str, Any]:
         return super().config_from(header) | {"block_auto_adjust_ff_dim": False}
 
-    def feed_forward(self, index: int, at: str, norm: Vector) -> MlpSpec:
+    def feed_forward(self, index: int, prefix: str, norm: Vector) -> MlpSpec:
         width = self.block_ff_dim or self.intermediate_size
         if self.block_auto_adjust_ff_dim:
             width = 2 * width // 3
             if self.block_ffn_dim_multiplier is not None:
                 width = round_up(int(self.block_ffn_dim_multiplier * width), self.block_multiple_of)
-        return self.gated_mlp(at, width, norm, _MLP)
+        return self.gated_mlp(prefix, width, norm, _MLP)
 
 
 class Lfm2Moe(_Lfm2, kw_only=True):
     num_dense_layers: Count = 2
-    num_experts: Experts = 32
-    num_experts_per_tok: Experts = 4
+    num_experts: ExpertCount = 32
+    num_experts_per_tok: ExpertCount = 4
     moe_intermediate_size: Size = 1792
     use_expert_bias: bool = True
     routed_scaling_factor: float = 1.0
@@ -152,16 +155,18 @@ class Lfm2Moe(_Lfm2, kw_only=True):
         header.allow("expert_gating_func", _SIGMOID)
         return super().config_from(header)
 
-    def feed_forward(self, index: int, at: str, norm: Vector) -> MlpSpec | ExpertsSpec:
+    def feed_forward(self, index: int, prefix: str, norm: Vector) -> MlpSpec | ExpertsSpec:
         if index < self.num_dense_layers:
-            return self.gated_mlp(at, self.intermediate_size, norm, _MLP)
+            return self.gated_mlp(prefix, self.intermediate_size, norm, _MLP)
         count = self.num_experts
         router = replace(
-            self.router(f"{at}.gate", count, self.num_experts_per_tok, norm),
+            self.router(f"{prefix}.gate", count, self.num_experts_per_tok, norm),
             sigmoid=True,
             normalises=self.norm_topk_prob,
             epsilon=1e-6,
             scale=self.routed_scaling_factor,
-            bias=Vector(f"{at}.expert_bias", (count,)) if self.use_expert_bias else None,
+            bias=Vector(f"{prefix}.expert_bias", (count,)) if self.use_expert_bias else None,
         )
-        return ExpertsSpec(router, self.experts(at, count, self.moe_intermediate_size, norm, _MLP))
+        return ExpertsSpec(
+            router, self.experts(prefix, count, self.moe_intermediate_size, norm, _MLP)
+        )

@@ -13,7 +13,7 @@ class Llama(Family, kw_only=True):
 
     GGUF_INTERLEAVES: ClassVar[bool] = True
 
-    def layer(self, index: int, at: str) -> LayerSpec:
+    def layer(self, index: int, prefix: str) -> LayerSpec:
         bias = self.attention_bias
-        attention = self.attention(at, qkv_bias=bias, out_bias=bias)
-        return LayerSpec(attention, self.mlp(at, bias=self.mlp_bias))
+        attention = self.attention(prefix, qkv_bias=bias, out_bias=bias)
+        return LayerSpec(attention, self.mlp(prefix, bias=self.mlp_bias))

@@ -16,10 +16,10 @@ class Mistral(Family, kw_only=True):
     # With these, transformers takes it for a Ministral.
     layer_types: AttentionTypes | None = None
 
-    def layer(self, index: int, at: str) -> LayerSpec:
+    def layer(self, index: int, prefix: str) -> LayerSpec:
         slides = not self.layer_types or self.layer_types[index] == "sliding_attention"
-        attention = self.attention(at, window=self.sliding_window if slides else None)
-        return LayerSpec(attention, self.mlp(at))
+        attention = self.attention(prefix, window=self.sliding_window if slides else None)
+        return LayerSpec(attention, self.mlp(prefix))
 
 
 class Ministral3(Family, kw_only=True):
@@ -43,8 +43,8 @@ class Ministral3(Family, kw_only=True):
         }
         return config
 
-    def layer(self, index: int, at: str) -> LayerSpec:
-        return LayerSpec(self.attention(at, window=self.sliding_window), self.mlp(at))
+    def layer(self, index: int, prefix: str) -> LayerSpec:
+        return LayerSpec(self.attention(prefix, window=self.sliding_window), self.mlp(prefix))
 
     def rope_from(self, parameters: Mapping[str, Any]) -> Rope:
         return super().rope_from({**parameters, "max_position_embeddings": None})  # unused

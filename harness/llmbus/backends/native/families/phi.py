@@ -42,11 +42,11 @@ class Phi3(Family, kw_only=True):
             rope |= {"rope_type": "longrope", "long_factor": long}
         return config
 
-    def layer(self, index: int, at: str) -> LayerSpec:
-        attention, mlp = self.attention(at, window=self.sliding_window), self.mlp(at)
-        attention = replace(attention, qkv=_fused(attention.qkv, f"{at}.self_attn.qkv_proj"))
+    def layer(self, index: int, prefix: str) -> LayerSpec:
+        attention, mlp = self.attention(prefix, window=self.sliding_window), self.mlp(prefix)
+        attention = replace(attention, qkv=_fused(attention.qkv, f"{prefix}.self_attn.qkv_proj"))
         return LayerSpec(
-            attention, MlpSpec(_fused(mlp.gate_up, f"{at}.mlp.gate_up_proj"), mlp.down)
+            attention, MlpSpec(_fused(mlp.gate_up, f"{prefix}.mlp.gate_up_proj"), mlp.down)
         )
 
     def rope_from(self, parameters: Mapping[str, Any]) -> Rope:

@@ -4,7 +4,7 @@ from typing import Any, ClassVar, Literal
 
 from llmbus.backends.native.families.family import (
     AttentionTypes,
-    Experts,
+    ExpertCount,
     Family,
     Heads,
     Layers,
@@ -29,9 +29,9 @@ class Qwen2(Family, kw_only=True):
     layer_types: AttentionTypes | None = None
     use_mrope: Literal[False] = False
 
-    def layer(self, index: int, at: str) -> LayerSpec:
-        attention = self.attention(at, qkv_bias=True, window=self.window(index))
-        return LayerSpec(attention, self.mlp(at))
+    def layer(self, index: int, prefix: str) -> LayerSpec:
+        attention = self.attention(prefix, qkv_bias=True, window=self.window(index))
+        return LayerSpec(attention, self.mlp(prefix))
 
     def window(self, index: int) -> int | None:
         slides = index >= self.max_window_layers
@@ -56,10 +56,12 @@ class Qwen3(Qwen2, kw_only=True):
         header.take("n_deepstack_layers")  # of images
         return super().config_from(header)
 
-    def layer(self, index: int, at: str) -> LayerSpec:
+    def layer(self, index: int, prefix: str) -> LayerSpec:
         bias, window = self.attention_bias, self.window(index)
-        attention = self.attention(at, qkv_bias=bias, out_bias=bias, head_norms=True, window=window)
-        return LayerSpec(attention, self.mlp(at))
+        attention = self.attention(
+            prefix, qkv_bias=bias, out_bias=bias, head_norms=True, window=window
+        )
+        return LayerSpec(attention, self.mlp(prefix))
 
 
 class Qwen3VL(Qwen3, kw_only=True):
@@ -73,9 +75,9 @@ class Qwen3Moe(Qwen3, kw_only=True):
     head_dim: Heads | None = None
     use_sliding_window: Literal[False] = False
     moe_intermediate_size: Size = 768
-    num_experts: Experts = 128
-    num_local_experts: Experts | None = None  # the same, as transformers 5 saves it
-    num_experts_per_tok: Experts = 8
+    num_experts: ExpertCount = 128
+    num_local_experts: ExpertCount | None = None  # the same, as transformers 5 saves it
+    num_experts_per_tok: ExpertCount = 8
     norm_topk_prob: bool = False
     decoder_sparse_step: Layers = 1
     mlp_only_layers: list[int] | None = None
@@ -90,17 +92,19 @@ class Qwen3Moe(Qwen3, kw_only=True):
         header.allow("expert_shared_feed_forward_length", 0)
         return super().config_from(header) | {"norm_topk_prob": True}
 
-    def layer(self, index: int, at: str) -> LayerSpec:
-        dense = super().layer(index, at)
+    def layer(self, index: int, prefix: str) -> LayerSpec:
+        dense = super().layer(index, prefix)
         if index in (self.mlp_only_layers or ()) or (index + 1) % self.decoder_sparse_step:
             return dense
         norm, count = (
-            self.norm(f"{at}.post_attention_layernorm"),
+            self.norm(f"{prefix}.post_attention_layernorm"),
             self.num_local_experts or self.num_experts,
         )
-        chosen = self.num_experts_per_tok
-        router = self.router(f"{at}.mlp.gate", count, chosen, norm, normalises=self.norm_topk_prob)
-        experts = self.experts(f"{at}.mlp", count, self.moe_intermediate_size, norm)
+        top_k = self.num_experts_per_tok
+        router = self.router(
+            f"{prefix}.mlp.gate", count, top_k, norm, normalises=self.norm_topk_prob
+        )
+        experts = self.experts(f"{prefix}.mlp", count, self.moe_intermediate_size, norm)
         return LayerSpec(dense.mixer, ExpertsSpec(router, experts))
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any, ClassVar, Literal
 
-from llmbus.backends.native.families.family import Experts, Family, Heads, Layers, Size, Taps
+from llmbus.backends.native.families.family import ExpertCount, Family, Heads, Layers, Size, Taps
 from llmbus.backends.native.families.qwen import GGUF_EXPERT_KEYS
 from llmbus.backends.native.spec import DeltaRuleSpec, ExpertsSpec, LayerSpec, MlpSpec, Vector
 from llmbus.model_files.gguf.metadata import Header
@@ -60,34 +60,36 @@ class Qwen35(Family, kw_only=True):
         config["partial_rotary_factor"] = None
         heads = config["linear_num_value_heads"]
         config["linear_value_head_dim"] = header.take("ssm.inner_size") // heads
-        config["num_hidden_layers"] -= (guessing := header.take("nextn_predict_layers", 0))
-        header.drop_layers(config["num_hidden_layers"], guessing)
+        config["num_hidden_layers"] -= (mtp_layers := header.take("nextn_predict_layers", 0))
+        header.drop_layers(config["num_hidden_layers"], mtp_layers)
         if recurrent := header.take("attention.recurrent_layers"):
             config["layer_types"] = [f"{'linear' if r else 'full'}_attention" for r in recurrent]
         return config
 
-    def layer(self, index: int, at: str) -> LayerSpec:
+    def layer(self, index: int, prefix: str) -> LayerSpec:
         attends = (index + 1) % self.full_attention_interval == 0
         if self.layer_types:
             attends = self.layer_types[index] == "full_attention"
         if not attends:
-            return LayerSpec(self.delta_rule(at), self.feed_forward(at))
+            return LayerSpec(self.delta_rule(prefix), self.feed_forward(prefix))
         bias = self.attention_bias
-        attention = self.attention(at, qkv_bias=bias, out_bias=bias, head_norms=True, gated=True)
-        return LayerSpec(attention, self.feed_forward(at))
+        attention = self.attention(
+            prefix, qkv_bias=bias, out_bias=bias, head_norms=True, gated=True
+        )
+        return LayerSpec(attention, self.feed_forward(prefix))
 
-    def feed_forward(self, at: str) -> MlpSpec | ExpertsSpec:
-        return self.mlp(at)
+    def feed_forward(self, prefix: str) -> MlpSpec | ExpertsSpec:
+        return self.mlp(prefix)
 
-    def delta_rule(self, at: str) -> DeltaRuleSpec:
-        module, heads = f"{at}.linear_attn", self.linear_num_value_heads
+    def delta_rule(self, prefix: str) -> DeltaRuleSpec:
+        module, heads = f"{prefix}.linear_attn", self.linear_num_value_heads
         values = heads * self.linear_value_head_dim
         channels = 2 * self.linear_num_key_heads * self.linear_key_head_dim + values
         outputs = {"qkv": channels, "z": values, "b": heads, "a": heads}
-        into = {f"{module}.in_proj_{part}": size for part, size in outputs.items()}
+        in_proj = {f"{module}.in_proj_{part}": size for part, size in outputs.items()}
         return DeltaRuleSpec(
-            into=self.reading(into, self.norm(f"{at}.input_layernorm")),
-            out=self.writing(f"{module}.out_proj", values),
+            in_proj=self.input_projection(in_proj, self.norm(f"{prefix}.input_layernorm")),
+            out=self.output_projection(f"{module}.out_proj", values),
             heads=heads,
             key_heads=self.linear_num_key_heads,
             key_dim=self.linear_key_head_dim,
@@ -103,8 +105,8 @@ class Qwen35(Family, kw_only=True):
 class Qwen35Moe(Qwen35, kw_only=True):
     num_key_value_heads: Heads | None = 2
     intermediate_size: Size = 1  # unused
-    num_experts: Experts = 256
-    num_experts_per_tok: Experts = 8
+    num_experts: ExpertCount = 256
+    num_experts_per_tok: ExpertCount = 8
     moe_intermediate_size: Size = 512
     shared_expert_intermediate_size: Size = 512
     norm_topk_prob: Literal[True] = True
@@ -115,13 +117,13 @@ class Qwen35Moe(Qwen35, kw_only=True):
         | {"expert_shared_feed_forward_length": "shared_expert_intermediate_size"}
     )
 
-    def feed_forward(self, at: str) -> ExpertsSpec:
-        norm, mlp = self.norm(f"{at}.post_attention_layernorm"), f"{at}.mlp"
+    def feed_forward(self, prefix: str) -> ExpertsSpec:
+        norm, mlp = self.norm(f"{prefix}.post_attention_layernorm"), f"{prefix}.mlp"
         return ExpertsSpec(
             self.router(f"{mlp}.gate", self.num_experts, self.num_experts_per_tok, norm),
             self.experts(mlp, self.num_experts, self.moe_intermediate_size, norm),
             shared=self.gated_mlp(
                 f"{mlp}.shared_expert", self.shared_expert_intermediate_size, norm
             ),
-            shared_gate=self.reading({f"{mlp}.shared_expert_gate": 1}, norm),
+            shared_gate=self.input_projection({f"{mlp}.shared_expert_gate": 1}, norm),
         )

@@ -22,10 +22,10 @@ class SmolLM3(Llama, kw_only=True):
     UNUSED: ClassVar = {"max_window_layers"}
     GGUF_KEYS: ClassVar = Llama.GGUF_KEYS | {"attention.rope_pattern": "no_rope_layers"}
 
-    def layer(self, index: int, at: str) -> LayerSpec:
-        layer, listed = super().layer(index, at), self.no_rope_layers
+    def layer(self, index: int, prefix: str) -> LayerSpec:
+        layer, listed = super().layer(index, prefix), self.no_rope_layers
         if listed[index] if listed else (index + 1) % self.no_rope_layer_interval:
             return layer
         bias = self.attention_bias
-        attention = self.attention(at, qkv_bias=bias, out_bias=bias)
+        attention = self.attention(prefix, qkv_bias=bias, out_bias=bias)
         return replace(layer, mixer=replace(attention, rope=None))
