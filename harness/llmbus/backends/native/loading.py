@@ -9,7 +9,7 @@ import torch
 
 from llmbus.backends.interface import Model
 from llmbus.backends.native import hardware, packed_cache
-from llmbus.backends.native.assembly import DecoderBuilder, facts_of
+from llmbus.backends.native.builder import DecoderBuilder, facts_of
 from llmbus.backends.native.gguf_source import GgufSource
 from llmbus.backends.native.lora import to_lora, why_not_plain
 from llmbus.backends.native.safetensors_source import SafetensorsSource

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from llmbus.backends.native import hardware, packed_cache
-from llmbus.backends.native.assembly import DecoderBuilder, facts_of
+from llmbus.backends.native.builder import DecoderBuilder, facts_of
 from llmbus.backends.native.encoders import families
 from llmbus.backends.native.encoders.encoder import FusedEncoder
 from llmbus.backends.native.packing import Packer
