@@ -9,6 +9,7 @@ import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import dataclass, field, replace
+from enum import Enum, auto
 
 from llmbus.engine.jobs import Constraint, Job
 from llmbus.engine.model_thread import Engine
@@ -24,6 +25,20 @@ from llmbus.worker.generate.progress import Decision, Kind, Progress, StepRecord
 from llmbus.worker.generate.scoring import describe_scores
 
 Steps = AsyncGenerator[StepRecord]
+
+
+class _State(Enum):
+    """What `Turns.take` does next. A turn can begin in any state but DONE.
+
+    FREE <--> CLOSE_THINKING, and from either of them to CALLS or ANSWER.
+    FREE, CALLS and ANSWER lead to DONE.
+    """
+
+    FREE = auto()  # The model writes without a constraint.
+    CLOSE_THINKING = auto()  # We write the marker that ends the model's thinking.
+    CALLS = auto()  # The model writes tool calls under their grammar.
+    ANSWER = auto()  # The model answers under the request's constraint, or a choice is picked.
+    DONE = auto()
 
 
 @dataclass
@@ -67,33 +82,22 @@ class Turns:
         return self.transcript.text(self._reader.length if self._reader else 0)
 
     async def take(self, place: Place, forced: Constraint | None = None) -> Turn:
-        plan, self.latest = self._plan, Turn()
-        calls, is_bound = forced or plan.strict_calls, forced or plan.request.has_fixed_form
-        pause_at = [Phase.ANSWER] * bool(is_bound) + [Phase.CALLS] * bool(calls)
-        rules = replace(plan.rules, pause_at=pause_at)
-        may_call = bool(rules.dialect and not forced)
-
-        paused, peeked = None, False
-        while True:
-            if place is Place.INSIDE and self._has_thought_enough():
-                place = self._end_thinking(to_answer=not rules.dialect)
-            may_think = bool(rules.thinking) and place in (Place.BEFORE, Place.INSIDE)
-            if Phase.ANSWER in pause_at and not (may_think or may_call):
-                paused = Phase.ANSWER
-                break
-            reader, peeked = OutputParser(rules, place), True
-            await self._read(reader, self._steps(self._job(None)), place)
-            paused, turn = reader.paused, self.latest
-            owes_more = Phase.ANSWER in pause_at and turn.end_token
-            cut_short = turn.finish == "stop" and not (turn.end_token or turn.stop_word)
-            if reader.phase is not Phase.REASONING or not (owes_more or cut_short):
-                break
-            place = self._end_thinking(to_answer=not rules.dialect)
-
-        if paused is Phase.CALLS or (paused and forced):
-            await self._call_under(calls, again=peeked)
-        elif paused:
-            await self._answer_in_form(place, again=peeked)
+        """Runs one turn from `place`. With `forced`, the turn must be a call in that grammar."""
+        self.latest = Turn()
+        state, reseed = self._state_at(place, forced), False
+        while state is not _State.DONE:
+            match state:
+                case _State.FREE:
+                    state, reseed = await self._write_freely(place, forced), True
+                case _State.CLOSE_THINKING:
+                    place = self._close_thinking()
+                    state = self._state_at(place, forced)
+                case _State.CALLS:
+                    await self._write_calls(forced or self._plan.strict_calls, reseed=reseed)
+                    state = _State.DONE
+                case _State.ANSWER:
+                    await self._write_answer(place, reseed=reseed)
+                    state = _State.DONE
         return self.latest
 
     async def adopt(self, tokens: list[int], *, stopped: bool) -> Turn:
@@ -112,28 +116,65 @@ class Turns:
         budget = self._plan.reasoning_budget
         return budget is not None and self.reasoning_tokens >= budget
 
-    def _end_thinking(self, *, to_answer: bool) -> Place:
-        thinking, inline = self._plan.rules.thinking, self._plan.rules.inline
+    def _required_state(self, forced: Constraint | None) -> _State | None:
+        """Returns the state that replaces a free answer, or None if the model may answer freely."""
+        if forced:
+            return _State.CALLS
+        return _State.ANSWER if self._plan.request.has_fixed_form else None
+
+    def _state_at(self, place: Place, forced: Constraint | None) -> _State:
+        """Returns the state for a model at `place`. FREE is skipped if it could add nothing."""
+        rules = self._plan.rules
+        if place is Place.INSIDE and self._has_thought_enough():
+            return _State.CLOSE_THINKING
+        may_think = rules.thinking and place in (Place.BEFORE, Place.INSIDE)
+        may_call = rules.dialect and not forced
+        if may_think or may_call:
+            return _State.FREE
+        return self._required_state(forced) or _State.FREE
+
+    async def _write_freely(self, place: Place, forced: Constraint | None) -> _State:
+        """Generates until the model stops or begins a constrained part. Returns the next state."""
+        required, turn = self._required_state(forced), self.latest
+        pause_at = [Phase.ANSWER] if required else []
+        if forced or self._plan.strict_calls:
+            pause_at.append(Phase.CALLS)
+        reader = OutputParser(replace(self._plan.rules, pause_at=pause_at), place)
+        await self._read(reader, self._steps(self._job(None)), place)
+
+        if reader.phase is Phase.REASONING:
+            ended_too_early = required and turn.end_token
+            ran_out_of_budget = turn.finish == "stop" and not (turn.end_token or turn.stop_word)
+            if ended_too_early or ran_out_of_budget:
+                return _State.CLOSE_THINKING
+        if reader.paused is Phase.CALLS:
+            return _State.CALLS
+        return required if required and reader.paused else _State.DONE
+
+    def _close_thinking(self) -> Place:
+        """Writes the closing marker, and also the answer's label unless a call may follow."""
+        rules = self._plan.rules
+        thinking = rules.thinking
         assert thinking is not None
-        ending = thinking.ending + (thinking.way_to_answer("") if to_answer else "")
+        ending = thinking.ending + ("" if rules.dialect else thinking.way_to_answer(""))
         self.transcript.append(ending)
-        if inline and self.generated:
+        if rules.inline and self.generated:
             self._pass_on([Text(ending)])
         return Place.AFTER
 
-    async def _call_under(self, constraint: Constraint | None, *, again: bool) -> None:
+    async def _write_calls(self, constraint: Constraint | None, *, reseed: bool) -> None:
         rules = self._plan.rules
         assert rules.dialect is not None
         way_out = rules.thinking.way_out(self.text) if rules.thinking else ""
         self.transcript.append(way_out + rules.dialect.lead)
         reader = OutputParser(rules, opened=rules.dialect.lead)
-        await self._read(reader, self._steps(self._job(constraint, again=again)))
+        await self._read(reader, self._steps(self._job(constraint, reseed=reseed)))
 
-    async def _answer_in_form(self, place: Place, *, again: bool) -> None:
+    async def _write_answer(self, place: Place, *, reseed: bool) -> None:
         rules, constraint = self._plan.rules, self._plan.job.constraint
         if rules.thinking and place is not Place.ANSWERING:
             self.transcript.append(rules.thinking.way_to_answer(self.text))
-        job = self._job(constraint, again=again)
+        job = self._job(constraint, reseed=reseed)
         if constraint:
             reader = OutputParser(Rules(rules.stop_words))  # whatever the constraint allows is text
             await self._read(reader, self._steps(job))
@@ -170,10 +211,10 @@ class Turns:
         self._progress.record(decision)
         return step, decision
 
-    def _job(self, constraint: Constraint | None, *, again: bool = False) -> Job:
+    def _job(self, constraint: Constraint | None, *, reseed: bool = False) -> Job:
         job, tokens = self._plan.job, self.transcript.tokens
         seed = derive_seed(job.sampling.seed, self._index) if self._index else job.sampling.seed
-        if again:  # a draw depends on its position, and one there has been seen and rejected
+        if reseed:  # a draw depends on its position, and one there has been seen and rejected
             seed = derive_seed(seed, "again")
         return replace(
             job,
