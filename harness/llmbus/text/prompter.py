@@ -15,7 +15,7 @@ from llmbus.text.codec import LONG_CHARACTERS, MOST_EXACT_TOKENS, Codec, Tokeniz
 from llmbus.text.compat import history
 from llmbus.text.compat.formats import RawFormat
 from llmbus.text.dialects.dialect import Dialect
-from llmbus.text.dialects.finding import assumed_calling, find_calling
+from llmbus.text.dialects.finding import find_calling
 from llmbus.text.effort import Variables
 from llmbus.text.fitting import Prompt, Rendering, drop_middle, drop_oldest
 from llmbus.text.formats import ChatFormat, Messages, OwnFormat, Tools
@@ -78,33 +78,47 @@ class Prompter:
         steered.format = self.format.with_variables(implied | self.codec.escape_all(variables))
         return steered
 
-    def as_in_format_1(self) -> Self:
-        """For a journal of that format, whose tokens were read with no regard to thinking."""
-        older = copy.copy(self)
-        older.format = copy.copy(self.format)
-        older.format.thinking = None
-        older.calling = assumed_calling(self.format, self._settings.tool_dialect)
-        vars(older).pop("markup_tokens", None)
-        return older
-
     def prompt(
         self, request: Request, functions: Sequence[Function], context: int, reply_tokens: int
     ) -> Prompt:
-        """Raises RequestError if it does not fit `context`. A cut leaves room for the reply."""
-        # The original's clients cannot ask for a cut, and their history grows without end.
-        unasked = "oldest" if request.history else "error"
-        mode = request.truncation or self._settings.truncate or unasked
-        if isinstance(request.prompt, list):
-            prompt = self._from_ids(request.prompt)
+        """Makes the request's prompt, in which `functions` are offered as tools.
+
+        This is the whole pipeline, and its stages are given only the fields that they need. A
+        prompt that is truncated leaves `reply_tokens` of the context free. Raises RequestError if
+        the prompt does not fit `context`.
+        """
+        if isinstance(request.prompt, list):  # Token ids skip every stage.
+            return self._from_ids(request.prompt, context)
+
+        # 1. Render the conversation, from whichever of its three forms the request has.
+        system = None if request.system is None else self.escape(request.system)
+        tools, prefill = self.tools(functions), None
+        if request.prompt is not None:
+            rendering = history.with_turn(self.format, request.prompt, "", None)
+        elif request.messages is not None and not request.history:
+            messages = self._normalize_messages(request.messages, system)
+            prefill = _take_prefill(messages) if self.is_chat else None
+            rendering = self._render_messages(messages, tools)
         else:
-            prompt = self._fitted(request, functions, mode, context, context - max(1, reply_tokens))
+            text, past = self.escape(request.next_turn or ""), request.history or ""
+            rendering = self._render_turn(text, past, request.turns, system, tools)
+        whole = rendering.without(0)
+
+        # 2. Begin the assistant's turn. Scores and beams are of the answer, so they skip thinking.
+        skip_thinking = request.is_scoring or request.num_beams > 1
+        ending, place = self._begin_reply(whole, prefill, skip_thinking=skip_thinking)
+
+        # 3. Tokenize, and truncate if that is allowed. The original's clients cannot ask for
+        # truncation and their history grows without end, so a history loses old turns by default.
+        default_mode = "oldest" if request.history else "error"
+        mode = request.truncation or self._settings.truncate or default_mode
+        room = context - max(1, reply_tokens)
+        prompt = self._tokenize_to_fit(rendering, whole, ending, mode, context, room)
+
+        # 4. Refuse a prompt that is still too long.
         if len(prompt.ids) >= context:
-            could_cut = mode in ("error", "oldest") and not isinstance(request.prompt, list)
-            cure = "Shorten it" + ', or set "truncate": true to have it cut' * could_cut
-            count = len(prompt.ids) if isinstance(request.prompt, list) else self._count(prompt)
-            counts = f"{count} tokens, and the context holds {context} with the reply"
-            raise RequestError("context_overflow", f"the prompt has {counts}. {cure}")
-        return prompt
+            raise _overflow(self._count(prompt), context, could_cut=mode in ("error", "oldest"))
+        return replace(prompt, place=place)
 
     def tools(self, functions: Sequence[Function]) -> Tools:
         shown = [Tool(function=msgspec.structs.replace(each, strict=None)) for each in functions]
@@ -127,38 +141,64 @@ class Prompter:
         except RequestError:
             return None
 
-    def _fitted(
-        self, request: Request, functions: Sequence[Function], mode: str, context: int, room: int
-    ) -> Prompt:
-        prefill = None
-        if isinstance(request.prompt, str):
-            rendering = history.with_turn(self.format, request.prompt, "", None)
-        elif request.messages is not None and not request.history:
-            messages = self._messages(request, request.messages)
-            if self.is_chat:
-                prefill = _take_prefill(messages)
-            rendering = self._from_messages(messages, self.tools(functions))
-        else:
-            rendering = self._from_text(request, self.tools(functions))
+    def _from_ids(self, ids: list[int], context: int) -> Prompt:
+        tokenizer = self.codec.tokenizer
+        if max(ids, default=0) >= tokenizer.size:
+            raise RequestError("bad_request", f"token ids go from 0 to {tokenizer.size - 1}")
+        if len(ids) >= context:
+            raise _overflow(len(ids), context, could_cut=False)
+        return Prompt(tokenizer.decode(ids), ids)
 
-        whole = rendering.without(0)
-        ending, place = self._ending(request, whole, prefill)
-        # Only a prompt that may lose its middle is tokenized beyond the context.
-        most = None if mode in ("middle", "auto") else context
-        prompt = original = self._encode(whole + ending, most)
-        if len(prompt.ids) > room and mode in ("oldest", "auto") and rendering.turns:
-            prompt = drop_oldest(
-                rendering.turns, lambda n: self._encode(rendering.without(n) + ending, most), room
-            )
-        if len(prompt.ids) > room and mode in ("middle", "auto"):
-            prompt = drop_middle(prompt, self.codec, self.format.marker_patterns(), room)
-        if prompt is not original and len(prompt.ids) < context:
-            counted = original if most is None else self._encode(whole + ending, None)
-            prompt = replace(prompt, truncated=len(counted.ids) - len(prompt.ids))
-        return replace(prompt, place=place)
+    def _normalize_messages(self, given: list[Message], own_system: str | None) -> Messages:
+        """The first is the system's, even if it is empty."""
+        messages = for_template(given, self.codec, self.escape, self.format.thinking)
+        leading = next((i for i, m in enumerate(messages) if m["role"] != "system"), None)
+        if leading is None:  # something must be said to the model
+            leading = len(messages) - 1
+            messages[-1]["role"] = "user"
+        systems = [message["content"] for message in messages[:leading]]
+        if own_system is not None or not systems:
+            systems.insert(0, self._system if own_system is None else own_system)
+        system = {"role": "system", "content": "\n\n".join(filter(None, systems))}
+        if not any(message["role"] == "user" for message in messages):
+            return [system, {"role": "user", "content": ""}, *messages[leading:]]
+        return [system, *messages[leading:]]
 
-    def _ending(
-        self, request: Request, text: str, prefill: dict[str, str] | None
+    def _render_messages(self, messages: Messages, tools: Tools) -> Rendering:
+        system, listed = self.tool_prompts.advertise(messages[0]["content"], tools)
+        starts = [1, *(i for i, m in enumerate(messages) if i > 1 and m["role"] == "user")]
+
+        def without(turns: int) -> str:
+            kept = _opening(system) + messages[starts[turns] :]
+            return self.tool_prompts.render(kept, listed, offered=bool(tools))
+
+        return Rendering(len(starts) - 1, without)
+
+    def _render_turn(
+        self, text: str, past: str, turns: int, own_system: str | None, tools: Tools
+    ) -> Rendering:
+        """Renders the user's `text` as the turn that follows the history `past`, of `turns` turns.
+
+        `own_system` is the request's system text, which replaces the worker's.
+        """
+        system = self._system if own_system is None else own_system
+        system, listed = self.tool_prompts.advertise(system, tools)
+        # The head of a history is already written. So system text and tools that it lacks go at
+        # the start of the new turn.
+        unheard = (own_system or "").strip()
+        unheard = "" if unheard in past else f"{unheard}\n\n"
+        if past:
+            text = unheard + self.tool_prompts.introduce(past, tools) + text
+            turn = self.format.user_turn(text, turns + 1)
+            return history.with_turn(self.format, past, turn, system, listed)
+        if turns and self.format.adds_bos:
+            turn = self.format.user_turn(unheard + text, turns + 1)
+            return history.with_turn(self.format, "", turn, None)
+        messages = [*_opening(system), {"role": "user", "content": text}]
+        return Rendering(0, lambda _: self.tool_prompts.render(messages, listed))
+
+    def _begin_reply(
+        self, text: str, prefill: dict[str, str] | None, *, skip_thinking: bool
     ) -> tuple[str, Place]:
         """What follows the template's own `text`, and where that leaves the model."""
         thinking, said = self.format.thinking, prefill["content"] if prefill else ""
@@ -171,7 +211,7 @@ class Prompter:
         elif said.lstrip().startswith(thinking.open):
             said = said.lstrip().removeprefix(thinking.open)
         elif thinking.close not in said:
-            if not (said or request.is_scoring or request.num_beams > 1):
+            if not (said or skip_thinking):
                 return "", thinking.place(text)
             return thinking.way_to_answer(text) + said, Place.ANSWERING
         else:
@@ -180,11 +220,26 @@ class Prompter:
         after = Place.ANSWERING if thinking.without_markers(answer).strip() else Place.AFTER
         return opening + said, after if closed else Place.INSIDE
 
-    def _from_ids(self, ids: list[int]) -> Prompt:
-        tokenizer = self.codec.tokenizer
-        if max(ids, default=0) >= tokenizer.size:
-            raise RequestError("bad_request", f"token ids go from 0 to {tokenizer.size - 1}")
-        return Prompt(tokenizer.decode(ids), ids)
+    def _tokenize_to_fit(
+        self, rendering: Rendering, whole: str, ending: str, mode: str, context: int, room: int
+    ) -> Prompt:
+        """Tokenizes `whole + ending`, and truncates it to `room` tokens as far as `mode` allows.
+
+        `whole` is the text of `rendering` with all its turns.
+        """
+        # Only a prompt that may lose its middle is tokenized beyond the context.
+        most = None if mode in ("middle", "auto") else context
+        prompt = original = self._encode(whole + ending, most)
+        if len(prompt.ids) > room and mode in ("oldest", "auto") and rendering.turns:
+            prompt = drop_oldest(
+                rendering.turns, lambda n: self._encode(rendering.without(n) + ending, most), room
+            )
+        if len(prompt.ids) > room and mode in ("middle", "auto"):
+            prompt = drop_middle(prompt, self.codec, self.format.marker_patterns(), room)
+        if prompt is not original and len(prompt.ids) < context:
+            counted = original if most is None else self._encode(whole + ending, None)
+            prompt = replace(prompt, truncated=len(counted.ids) - len(prompt.ids))
+        return prompt
 
     def _encode(self, text: str, most: int | None) -> Prompt:
         most = None if most is None or most >= UNLIMITED else most
@@ -199,52 +254,11 @@ class Prompter:
             return f"at least {len(prompt.ids)}"
         return str(len(self._encode(prompt.text, None).ids))
 
-    def _system_text(self, request: Request) -> str | None:
-        return self._system if request.system is None else self.escape(request.system)
 
-    def _unheard_system(self, request: Request) -> str:
-        """System text that the history lacks opens the new turn, since its head is written."""
-        system = self.escape(request.system or "").strip()
-        return "" if system in (request.history or "") else f"{system}\n\n"
-
-    def _from_text(self, request: Request, tools: Tools) -> Rendering:
-        text = self.escape(request.next_turn or "")
-        introduction = self.tool_prompts.introduce(request.history or "", tools)
-        system, listed = self.tool_prompts.advertise(self._system_text(request), tools)
-        if request.history:
-            text = self._unheard_system(request) + introduction + text
-            turn = self.format.user_turn(text, request.turns + 1)
-            return history.with_turn(self.format, request.history, turn, system, listed)
-        if request.turns and self.format.adds_bos:
-            turn = self.format.user_turn(self._unheard_system(request) + text, request.turns + 1)
-            return history.with_turn(self.format, "", turn, None)
-        messages = [*_opening(system), {"role": "user", "content": text}]
-        return Rendering(0, lambda _: self.tool_prompts.render(messages, listed))
-
-    def _messages(self, request: Request, given: list[Message]) -> Messages:
-        """The first is the system's, even if it is empty."""
-        messages = for_template(given, self.codec, self.escape, self.format.thinking)
-        leading = next((i for i, m in enumerate(messages) if m["role"] != "system"), None)
-        if leading is None:  # something must be said to the model
-            leading = len(messages) - 1
-            messages[-1]["role"] = "user"
-        systems = [message["content"] for message in messages[:leading]]
-        if request.system is not None or not systems:
-            systems.insert(0, self._system_text(request))
-        system = {"role": "system", "content": "\n\n".join(filter(None, systems))}
-        if not any(message["role"] == "user" for message in messages):
-            return [system, {"role": "user", "content": ""}, *messages[leading:]]
-        return [system, *messages[leading:]]
-
-    def _from_messages(self, messages: Messages, tools: Tools) -> Rendering:
-        system, listed = self.tool_prompts.advertise(messages[0]["content"], tools)
-        starts = [1, *(i for i, m in enumerate(messages) if i > 1 and m["role"] == "user")]
-
-        def without(turns: int) -> str:
-            kept = _opening(system) + messages[starts[turns] :]
-            return self.tool_prompts.render(kept, listed, offered=bool(tools))
-
-        return Rendering(len(starts) - 1, without)
+def _overflow(count: int | str, context: int, *, could_cut: bool) -> RequestError:
+    cure = "Shorten it" + ', or set "truncate": true to have it cut' * could_cut
+    counts = f"{count} tokens, and the context holds {context} with the reply"
+    return RequestError("context_overflow", f"the prompt has {counts}. {cure}")
 
 
 def _opening(system: str | None) -> Messages:

@@ -42,27 +42,16 @@ class Calling:
         return not (self.lists_tools or self.writes_calls) and self.dialect is not MOSS
 
 
-def assumed_calling(chat_format: ChatFormat, flag: str) -> Calling:
-    """By the flag, or else by a glance at the markup. Nothing is proven."""
-    native = chat_format.knows_tools
-    if flag != "auto":
-        dialect = NAMED[flag]
-    elif "<|Human|>" in chat_format.markup:
-        dialect = MOSS
-    elif native and "[TOOL_CALLS]" in chat_format.markup:
-        dialect = known.MISTRAL
-    else:
-        dialect = known.LLAMA3 if native and "ipython" in chat_format.markup else known.JSON
-    return Calling(dialect, native, native)
-
-
 def find_calling(
     chat_format: ChatFormat, ends: Sequence[str], flag: str, declared: Dialect | None
 ) -> Calling:
     """`ends` are the tokens that end a turn."""
-    assumed = assumed_calling(chat_format, flag)
-    if flag != "auto" or assumed.dialect is MOSS or not isinstance(chat_format, OwnFormat):
-        return assumed
+    if flag != "auto":
+        return Calling(NAMED[flag], chat_format.knows_tools, chat_format.knows_tools)
+    if "<|Human|>" in chat_format.markup:  # Only MOSS's format begins a user's turn so.
+        return Calling(MOSS, chat_format.knows_tools, chat_format.knows_tools)
+    if not isinstance(chat_format, OwnFormat):
+        return Calling(known.JSON)
     asked = [{"role": "user", "content": "Hi"}]
     lists_tools = NAMES[0] in chat_format.sample(asked, TOOLS, prompt=True)
     probe = TemplateProbe(chat_format, ends)
@@ -70,7 +59,7 @@ def find_calling(
         learned = learn_dialect(probe)
         if declared and learned and declared.openers == learned.openers:
             declared, learned = learned, declared  # which has the template's white space too
-        for dialect in (declared, known.HARMONY, learned, assumed.dialect, known.LLAMA3):
+        for dialect in (declared, known.HARMONY, learned, known.JSON, known.MISTRAL, known.LLAMA3):
             if dialect and _is_proven(dialect, probe):
                 return Calling(dialect, lists_tools, writes_calls=True)
     elif declared:

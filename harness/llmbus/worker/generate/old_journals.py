@@ -1,19 +1,99 @@
-"""Plans a reply as the release that began it did, so that its journal can be replayed.
+"""Finishes replies that earlier releases began, whose journals are of formats 1 and 2.
 
-Journals of formats 1 and 2 have no digest of their prompt. So the prompt is made again by the
-rules that held then, and with the tokenizer that was used then.
+Such a journal has no digest of its prompt. To replay it, the prompt must be made again by the rules
+that held then, and with the tokenizer that was used then. `tasks.py` asks `OldPlanners` once it has
+read a journal, so that no other module needs to know those rules.
 """
 
+import asyncio
+import copy
 import json
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache
 
 import msgspec
 
-from llmbus.protocol import Request
+from llmbus.backends.interface import Model
+from llmbus.concurrency import in_own_thread
+from llmbus.engine.jobs import Adapter
+from llmbus.protocol import Incoming, Request
+from llmbus.text.codec import Tokenizer
+from llmbus.text.compat.moss import MOSS
+from llmbus.text.dialects import known
+from llmbus.text.dialects.finding import Calling
+from llmbus.text.formats import ChatFormat
+from llmbus.text.prompter import Prompter
+from llmbus.text.prompters import Prompters
+from llmbus.worker.generate.plan import Plan, Planner
+from llmbus.worker.generate.progress import JOURNAL_FORMAT
 from llmbus.worker.generate.sampling_defaults import SamplingDefaults
 
 
-def as_then_understood(request: Request, defaults: SamplingDefaults) -> Request:
-    """The request that asks today for what this one meant then."""
+class OldPlanners:
+    """Keeps a planner for each old format, which it builds when a journal first needs it."""
+
+    def __init__(
+        self,
+        model: Model,
+        make_prompters: Callable[[Tokenizer], Prompters],
+        make_planner: Callable[[type[Planner], Prompters], Planner],
+    ) -> None:
+        # Earlier releases used transformers' AutoTokenizer, which splits some texts differently.
+        load_tokenizer = model.auto_tokenizer or (lambda: model.tokenizer)
+        self._prompters = cache(lambda: make_prompters(load_tokenizer()))
+        self._make_planner = make_planner
+        self._planners: dict[type[Planner], asyncio.Task[Planner]] = {}
+
+    async def get(self, journal_format: int) -> Planner | None:
+        """Returns the planner for a journal of this format, or None if the format is today's."""
+        if journal_format == JOURNAL_FORMAT:
+            return None
+        kind = _Format1Planner if journal_format == 1 else _Format2Planner
+        if kind not in self._planners:
+            building = in_own_thread(lambda: self._make_planner(kind, self._prompters()))
+            self._planners[kind] = asyncio.create_task(building)
+        return await asyncio.shield(self._planners[kind])
+
+
+class _Format2Planner(Planner):
+    """Plans as today, after it has translated the fields whose meaning has changed since."""
+
+    async def plan(
+        self, incoming: Incoming, adapter: Adapter | None, *, serial: str, salt: str
+    ) -> Plan:
+        migrated = replace(incoming, request=_migrate(incoming.request, self._defaults))
+        return await super().plan(migrated, adapter, serial=serial, salt=salt)
+
+
+class _Format1Planner(_Format2Planner):
+    """Format 1 also knew nothing of thinking or strict calls, and it guessed the dialect."""
+
+    async def _prompter(self, request: Request, size: int) -> Prompter:
+        prompter = copy.copy(await super()._prompter(request, size))
+        prompter.format = copy.copy(prompter.format)
+        prompter.format.thinking = None
+        if self._settings.tool_dialect == "auto" and prompter.calling.dialect is not MOSS:
+            prompter.calling = _guess_calling(prompter.format)
+            vars(prompter).pop("markup_tokens", None)  # It was cached for the other dialect.
+        return prompter
+
+    async def _strict_calls(self, *_: object) -> None:
+        return None
+
+
+def _guess_calling(chat_format: ChatFormat) -> Calling:
+    """Guesses the dialect from words in the template's source, as format 1 did."""
+    native, dialect = chat_format.knows_tools, known.JSON
+    if native and "[TOOL_CALLS]" in chat_format.markup:
+        dialect = known.MISTRAL
+    elif native and "ipython" in chat_format.markup:
+        dialect = known.LLAMA3
+    return Calling(dialect, native, native)
+
+
+def _migrate(request: Request, defaults: SamplingDefaults) -> Request:
+    """Returns the request that asks today for what `request` meant in formats 1 and 2."""
     then = msgspec.structs.replace(request)
     if request.truncation in (None, "auto"):  # a conversation lost its oldest turns unasked
         then.truncate = "oldest" if request.prompt is None else "error"

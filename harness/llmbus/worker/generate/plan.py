@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from llmbus.backends.interface import Model
 from llmbus.cpu_pools import CpuPools
@@ -17,10 +17,7 @@ from llmbus.text.output_parser import Rules
 from llmbus.text.prompter import UNLIMITED, Prompter
 from llmbus.text.prompters import Prompters
 from llmbus.tools.plugins import Plugin
-from llmbus.transport.delivery import Delivery
 from llmbus.worker.generate.offered_tools import OfferedTools, offered_tools
-from llmbus.worker.generate.old_journals import as_then_understood
-from llmbus.worker.generate.progress import JOURNAL_FORMAT
 from llmbus.worker.generate.sampling_defaults import SamplingDefaults
 
 _MOST_WARNINGS = 10
@@ -73,29 +70,22 @@ class Planner:
         return await self._lanes.run(size, lambda: prompter.prompt(request, offered, UNLIMITED, 0))
 
     async def plan(
-        self, delivery: Delivery, adapter: Adapter | None, journal_format: int = JOURNAL_FORMAT
+        self, incoming: Incoming, adapter: Adapter | None, *, serial: str, salt: str
     ) -> Plan:
-        """A lower `journal_format` is for a reply that an earlier release began."""
-        incoming, model, in_format_1 = delivery.incoming, self._model, journal_format == 1
-        if journal_format < JOURNAL_FORMAT:
-            then = as_then_understood(incoming.request, self._defaults)
-            incoming = replace(incoming, request=then)
-        request, size = incoming.request, incoming.size
+        """Plans one request. `serial` and `salt` come from its `Delivery`."""
+        request, size, model = incoming.request, incoming.size, self._model
         prompter = await self._prompter(request, size)
-        if in_format_1:
-            prompter = prompter.as_in_format_1()
-        sampling = self._sampling(request, delivery.serial)
+        sampling = self._sampling(request, serial)
         offer = offered_tools(request, self._plugins, prompter.calling.dialect)
 
         warnings: list[str] = []
-        warn, forced, strict = warnings.append, None, None
+        warn, forced = warnings.append, None
         constraint = await self._constrainer.answer(incoming, warn)
         if offer.forced:
             forced = await self._constrainer.calls(
                 size, prompter, offer.forced, several=False, warn=warn
             )
-        if not in_format_1:
-            strict = await self._strict_calls(incoming, prompter, offer, warn)
+        strict = await self._strict_calls(incoming, prompter, offer, warn)
 
         wanted = request.max_new_tokens or self._settings.max_new_tokens
         kept_free = 0 if model.encoder_decoder else min(wanted, model.context // 4)
@@ -129,7 +119,7 @@ class Planner:
             cache_salt=request.cache_salt,
             constraint=constraint,
             logprobs=request.logprobs,
-            request=delivery.salt,
+            request=salt,
         )
         return Plan(
             request,
@@ -146,7 +136,7 @@ class Planner:
             callers_tools=offer.callers,
             forced_call=forced,
             strict_calls=strict,
-            salt=delivery.salt,
+            salt=salt,
             warnings=list(dict.fromkeys(warnings))[:_MOST_WARNINGS],
         )
 

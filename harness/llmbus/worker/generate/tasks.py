@@ -1,13 +1,12 @@
 """What a language model does with a request: generate, score or tokenize."""
 
-import asyncio
 from functools import partial
 from typing import Any
 
 import msgspec
 
 from llmbus.backends.interface import Model
-from llmbus.concurrency import in_own_thread, together
+from llmbus.concurrency import together
 from llmbus.cpu_pools import CpuPools
 from llmbus.engine.model_thread import Engine
 from llmbus.grammars.compiling import ConstraintCompiler
@@ -21,8 +20,9 @@ from llmbus.tools.pool import ToolPool
 from llmbus.worker.generate import beams, scoring
 from llmbus.worker.generate.choices import Chooser
 from llmbus.worker.generate.completion import Completion
+from llmbus.worker.generate.old_journals import OldPlanners
 from llmbus.worker.generate.plan import Plan, Planner
-from llmbus.worker.generate.progress import JOURNAL_FORMAT, check_logprobs
+from llmbus.worker.generate.progress import check_logprobs
 from llmbus.worker.identity import fingerprint
 from llmbus.worker.work import Work
 
@@ -39,8 +39,8 @@ class Generation:
         self._prompters = self._prompters_with(model.tokenizer)
         self._lanes = CpuPools()
         self._constrainer = ConstraintCompiler(settings.redis_password, model.compile, self._lanes)
-        self._planner = self._planner_with(self._prompters)
-        self._old_planner: asyncio.Task[Planner] | None = None
+        self._planner = self._planner_with(Planner, self._prompters)
+        self._old_planners = OldPlanners(model, self._prompters_with, self._planner_with)
         self.fingerprint = fingerprint(settings, model, catalog, self._prompters)
         self.tasks = {
             "generate": self._generate,
@@ -117,33 +117,21 @@ class Generation:
         adapter = await self._model.adapters.get(work.request.adapter)
         digest = adapter.digest if adapter else None
         work.progress.resume(self.fingerprint, digest, self._model.tokenizer.size)
-        journal_format = work.progress.journal_format
-        planner = await self._planner_for(journal_format)
-        plan = await planner.plan(work.delivery, adapter, journal_format)
+        planner = await self._old_planners.get(work.progress.journal_format) or self._planner
+        delivery = work.delivery
+        plan = await planner.plan(
+            delivery.incoming, adapter, serial=delivery.serial, salt=delivery.salt
+        )
         work.progress.check_prompt(plan.prompt.ids)
         work.warnings = plan.warnings
         return plan
 
-    async def _planner_for(self, journal_format: int) -> Planner:
-        """Earlier releases tokenized some checkpoints otherwise, and their replies go on so."""
-        build_tokenizer = self._model.auto_tokenizer
-        if journal_format == JOURNAL_FORMAT or build_tokenizer is None:
-            return self._planner
-
-        def build() -> Planner:
-            return self._planner_with(self._prompters_with(build_tokenizer()))
-
-        self._old_planner = self._old_planner or asyncio.create_task(in_own_thread(build))
-        return await asyncio.shield(self._old_planner)
-
     def _prompters_with(self, tokenizer: Tokenizer) -> Prompters:
         return Prompters(self._settings, self._catalog, tokenizer, self._model.response_template)
 
-    def _planner_with(self, prompters: Prompters) -> Planner:
+    def _planner_with(self, kind: type[Planner], prompters: Prompters) -> Planner:
         plugins = self._tools.plugins
-        return Planner(
-            self._settings, self._model, prompters, plugins, self._lanes, self._constrainer
-        )
+        return kind(self._settings, self._model, prompters, plugins, self._lanes, self._constrainer)
 
     async def _reply(self, plan: Plan, completions: list[Completion]) -> Reply:
         """Writing its history renders the template again."""
