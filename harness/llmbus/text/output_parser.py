@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from llmbus.protocol.schemas import Schema
-from llmbus.text.decoding import Scanner
+from llmbus.text.detokenizer import Scanner
 from llmbus.text.dialects.dialect import Call, Dialect
 from llmbus.text.markup import TAG
 from llmbus.text.reasoning import Place, Thinking

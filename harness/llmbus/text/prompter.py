@@ -17,11 +17,11 @@ from llmbus.text.compat.formats import RawFormat
 from llmbus.text.dialects.dialect import Dialect
 from llmbus.text.dialects.finding import find_calling
 from llmbus.text.effort import Variables
-from llmbus.text.fitting import Prompt, Rendering, drop_middle, drop_oldest
 from llmbus.text.formats import ChatFormat, Messages, OwnFormat, Tools
 from llmbus.text.messages import for_template
 from llmbus.text.reasoning import Place
 from llmbus.text.tool_prompts import ToolPrompts
+from llmbus.text.truncation import Prompt, Rendering, drop_middle, drop_oldest
 
 UNLIMITED = 2**62  # a context for a prompt that no model is to read
 

@@ -11,13 +11,13 @@ from llmbus.protocol import RequestError
 from llmbus.protocol.requests import ToolOutcome
 from llmbus.text.codec import Codec
 from llmbus.text.compat import moss
-from llmbus.text.conversation import render_whole
 from llmbus.text.dialects import known
 from llmbus.text.dialects.dialect import EXAMPLE, Call
 from llmbus.text.dialects.finding import Calling
 from llmbus.text.dialects.learning import call_message
 from llmbus.text.formats import ChatFormat, Messages, OwnFormat, Tools
 from llmbus.text.markup import ANSWER, any_of, shared_start, stand_in
+from llmbus.text.repairs import render_whole
 
 _INSTRUCTIONS = """\
 You can call these functions:

@@ -3,8 +3,8 @@
 from bisect import bisect_left, bisect_right
 
 from llmbus.text.codec import Codec
-from llmbus.text.decoding import IncrementalDecoder
-from llmbus.text.fitting import Prompt
+from llmbus.text.detokenizer import IncrementalDecoder
+from llmbus.text.truncation import Prompt
 
 
 class Transcript:

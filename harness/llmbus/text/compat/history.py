@@ -7,9 +7,9 @@ from itertools import takewhile
 
 from llmbus.cpu_pools import checkpoint
 from llmbus.text.compat.formats import NamedFormat, RawFormat
-from llmbus.text.fitting import Rendering
 from llmbus.text.formats import ChatFormat, Messages, OwnFormat, Tools
 from llmbus.text.markup import ANSWER, TAG, USER
+from llmbus.text.truncation import Rendering
 
 _SENTENCE_END = re.compile(r"\n|[.!?。] ?")
 

@@ -15,7 +15,7 @@ from llmbus.cpu_pools import CpuPools
 from llmbus.engine.jobs import Job, TokenScore
 from llmbus.engine.model_thread import Engine
 from llmbus.protocol import RequestError
-from llmbus.text.fitting import Prompt
+from llmbus.text.truncation import Prompt
 from llmbus.worker.generate.plan import Plan
 from llmbus.worker.generate.scoring import SEAM_CHARACTERS, check_scoring_size, continue_prompt
 

@@ -12,10 +12,10 @@ from llmbus.protocol import Incoming, Request, RequestError
 from llmbus.protocol.requests import Function
 from llmbus.protocol.values import shorten
 from llmbus.settings import TextSettings
-from llmbus.text.fitting import Prompt
 from llmbus.text.output_parser import Rules
 from llmbus.text.prompter import UNLIMITED, Prompter
 from llmbus.text.prompters import Prompters
+from llmbus.text.truncation import Prompt
 from llmbus.tools.plugins import Plugin
 from llmbus.worker.generate.offered_tools import OfferedTools, offered_tools
 from llmbus.worker.generate.sampling_defaults import SamplingDefaults

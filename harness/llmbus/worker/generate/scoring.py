@@ -9,7 +9,7 @@ from llmbus.engine.jobs import Job, Output
 from llmbus.protocol import Reply, RequestError
 from llmbus.protocol.replies import Alternative, Score, TokenLogprob, Usage
 from llmbus.text.codec import LONG_CHARACTERS, Tokenizer
-from llmbus.text.fitting import Prompt
+from llmbus.text.truncation import Prompt
 from llmbus.worker.generate.plan import Plan
 
 MAX_SCORED_TOKENS = 4 << 20  # prompt and continuation, over all continuations

@@ -15,10 +15,10 @@ from llmbus.engine.jobs import Constraint, Job
 from llmbus.engine.model_thread import Engine
 from llmbus.protocol.replies import FinishReason, TokenLogprob
 from llmbus.text.dialects.dialect import Call
-from llmbus.text.fitting import Prompt
 from llmbus.text.output_parser import BadCall, Event, OutputParser, Phase, Reasoning, Rules, Text
 from llmbus.text.reasoning import Place
 from llmbus.text.transcript import Transcript
+from llmbus.text.truncation import Prompt
 from llmbus.worker.generate.choices import Chooser
 from llmbus.worker.generate.plan import Plan, derive_seed
 from llmbus.worker.generate.progress import Decision, Kind, Progress, StepRecord

@@ -8,7 +8,7 @@ from tokenizers import Tokenizer, decoders, models
 
 from llmbus.model_files.tokenizer.spec import piece_bytes
 from llmbus.text.codec import MARK, Codec
-from llmbus.text.decoding import IncrementalDecoder
+from llmbus.text.detokenizer import IncrementalDecoder
 from llmbus.text.output_parser import OutputParser, Rules
 from tests.support.scripted import END, START, ByteTokenizer
 
