@@ -14,6 +14,7 @@ _CGROUP = Path("/sys/fs/cgroup")
 
 
 def thread_count(settings: ModelSettings, cgroup: Path = _CGROUP) -> int:
+    """Returns --threads, else OMP_NUM_THREADS, else the physical cores that it may use."""
     if settings.threads:
         return settings.threads
     if os.environ.get("OMP_NUM_THREADS", "").isdecimal():
@@ -27,13 +28,14 @@ def thread_count(settings: ModelSettings, cgroup: Path = _CGROUP) -> int:
 
 
 def free_memory(cgroup: Path = _CGROUP) -> int:
+    """Returns the bytes that can still be allocated, within the host's and the cgroup's limits."""
     limit = _numbers(cgroup / "memory.max") or _numbers(cgroup / "memory/memory.limit_in_bytes")
     left = limit[0] - psutil.Process().memory_info().rss if limit else math.inf
     return max(0, int(min(psutil.virtual_memory().available, left)))
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """torch, CUDA's libraries and Triton each say so in their own words."""
+    """Recognises the different errors by which torch, CUDA and Triton report a lack of memory."""
     said = re.search("out of memory|allocate memory|ALLOC_FAILED", str(error))
     return (
         bool(said) or isinstance(error, MemoryError) or getattr(error, "errno", 0) == errno.ENOMEM
@@ -41,7 +43,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def _numbers(*files: Path) -> list[int]:
-    """Empty where there is no limit, which these files spell as `max`, as -1 or by absence."""
+    """Reads a cgroup's limit. Returns [] for no limit, which is `max`, -1 or a missing file."""
     try:
         numbers = [int(word) for file in files for word in file.read_text().split()]
     except (OSError, ValueError):

@@ -1,4 +1,8 @@
-"""Back ends run jobs on token ids. Each is imported only when it is chosen."""
+"""Chooses the back end for a model, and loads the model on it. The worker calls `load_model`.
+
+The native back end is tried first. A model that it cannot run exactly goes to transformers, or to
+llama.cpp if it is a GGUF file. Each back end is imported only when it is chosen.
+"""
 
 import atexit
 import gc
@@ -38,15 +42,17 @@ _HONOURED_BY = {
     "time_slice": ("native", "transformers", "llamacpp"),
     "torch_dtype": ("native", "transformers", "vllm"),
 }
-_MOST_LOADS = 3  # of files that keep changing
-_LOAD_ONCE = ("llamacpp", "vllm")  # these never free a model
+_MOST_LOADS = 3  # attempts, when the model's files keep changing
+_LOAD_ONCE = ("llamacpp", "vllm")  # these never free a model, so they cannot try again
 
 # The libraries report every object as leaked that is still frozen when the process ends.
 atexit.register(gc.unfreeze)
 
 
 def load_model(settings: ModelSettings) -> AnyModel:
-    # Before the libraries read them: no code fetched from the hub, and no thread pool of theirs.
+    """Loads the model that the settings name, or raises a LoadError that says what to change."""
+    # These are set before the libraries read them, so that they fetch no code from the hub and
+    # start no thread pool.
     os.environ.setdefault("USE_HUB_KERNELS", "NO")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     if not sys.stderr.isatty():
@@ -64,8 +70,11 @@ def load_model(settings: ModelSettings) -> AnyModel:
 
 
 def _load_one_version(settings: ModelSettings, loads_left: int = _MOST_LOADS) -> AnyModel:
-    """The weights, the tokenizer and the digest all come from the same files, or it starts over."""
-    from llmbus.model_files.digests import (  # a worker alone has xxhash
+    """Loads the model, and starts over if its files change meanwhile.
+
+    The weights, the tokenizer and the digest so all come from one version of the files.
+    """
+    from llmbus.model_files.digests import (  # only a worker has xxhash installed
         changeable_files,
         files_digest,
     )
@@ -114,7 +123,7 @@ def _load_any(settings: ModelSettings) -> AnyModel:
 
 
 def choose_backend(settings: ModelSettings) -> str:
-    """The one that runs the model if the fused decoder does not."""
+    """Returns the back end that runs the model if the native one cannot."""
     if settings.backend != "auto":
         return settings.backend
     return "llamacpp" if is_gguf(settings.model) else "transformers"
@@ -139,6 +148,7 @@ def _load_pooling(settings: ModelSettings, recipe: Recipe) -> PoolingModel:
 
 
 def _import(name: str) -> ModuleType:
+    """Imports a back end's loader, or raises a LoadError that names the extra to install."""
     module = f"llmbus.backends.{name}.loading"
     if module in sys.modules:  # freezing again would keep an earlier model's garbage for good
         return sys.modules[module]

@@ -1,4 +1,4 @@
-"""A loaded model, as the worker sees it."""
+"""What every back end's `load` returns: a loaded model, as the worker sees it."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,15 +13,16 @@ from llmbus.text.passages import Frames
 
 @dataclass(frozen=True, kw_only=True)
 class PoolingModel:
-    """One that makes a vector of a text: an embedding, or a logit for each of its `labels`."""
+    """A model that turns a text into a vector: an embedding, or a logit for each of `labels`."""
 
     backend: Backend
     tokenizer: Tokenizer
+    # The special tokens around one text, and around a pair.
     frames: Frames
     context: int
     facts: dict[str, Any]
-    width: int  # of a vector
-    dimensions: int  # how much of it is kept, unless a request says
+    width: int  # of a whole vector
+    dimensions: int  # how much of a vector is returned, unless a request says
     takes_bundles: bool  # whether a job may hold several texts
     labels: Sequence[str] = ()
     activation: Literal["softmax", "sigmoid", "none"] = "none"  # from logits to scores
@@ -35,13 +36,13 @@ class PoolingModel:
 
 @dataclass(frozen=True)
 class Model:
-    """One that generates text."""
+    """A model that generates text."""
 
     backend: Backend
     tokenizer: Tokenizer
     context: int
     adapters: Adapters
-    compile: Callable[[ConstraintKind, str], Constraint]  # of a grammar; raises RequestError
+    compile: Callable[[ConstraintKind, str], Constraint]  # compiles a grammar; raises RequestError
     facts: dict[str, Any]  # for the log and `op: "info"`: back end, path, dtype, device
     encoder_decoder: bool = False  # its output does not go on from the prompt's text
     generation_config: Callable[[], Mapping[str, Any]] = dict  # slow for a GGUF file

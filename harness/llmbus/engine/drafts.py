@@ -1,4 +1,7 @@
-"""Guesses a sequence's next tokens, for the model to verify in one step."""
+"""Proposes draft tokens for speculative decoding, without a second model.
+
+The scheduler appends a draft to a sequence's span, and the model verifies it in the same step.
+"""
 
 from collections.abc import Callable, Sequence
 
@@ -8,23 +11,29 @@ _LONGEST_PAUSE = 16  # steps
 
 
 class Drafter:
-    """Proposes what a grammar forces, or else what followed the newest few tokens last time.
+    """Drafts the tokens that a grammar forces, or else looks them up in the text by n-gram.
 
-    Drafts from the text grow while they are accepted whole. After misses they pause for longer and
-    longer, so text that does not repeat costs almost nothing.
+    An n-gram draft is what followed the sequence's last three tokens when they last occurred. Such
+    drafts grow while they are accepted whole. After misses they pause for longer and longer, so
+    text that does not repeat costs almost nothing.
     """
 
     def __init__(self, forced: Callable[[], Sequence[int]] = tuple) -> None:
         self._forced = forced
+        # An n-gram -> the position after its last use.
         self._after: dict[tuple[int, ...], int] = {}
         self._indexed = _NGRAM
+        # Of the next n-gram draft.
         self._length = 2
         self._pause = 0  # steps left without a draft
         self._backoff = 0  # the pause after the next miss
-        self._guessing = False  # whether the last draft came from the text
+        self._guessing = False  # whether the last draft came from an n-gram
 
     def propose(self, tokens: Sequence[int], most: int, most_forced: int = 0) -> tuple[int, ...]:
-        """Forced tokens are all but sure to be accepted, so they have a limit of their own."""
+        """Returns a draft of up to `most` tokens, or up to `most_forced` if a grammar forces them.
+
+        Forced tokens are all but sure to be accepted, which is why they have a limit of their own.
+        """
         forced = self._forced() if most_forced > 0 else ()
         self._guessing = not forced
         if forced:
@@ -32,6 +41,7 @@ class Drafter:
         return self._repetition(tokens, most) if most > 0 else ()
 
     def learn(self, proposed: int, accepted: int) -> None:
+        """Adapts the length of n-gram drafts, and the pause between them, to the last result."""
         if not self._guessing:
             return
         grown = 2 * self._length if accepted == proposed else self._length // 2
@@ -43,6 +53,7 @@ class Drafter:
             self._backoff = min(_LONGEST_PAUSE, 2 * self._backoff + 1)
 
     def _repetition(self, tokens: Sequence[int], most: int) -> tuple[int, ...]:
+        """Returns the tokens that followed the previous occurrence of the last n-gram."""
         if self._pause:
             self._pause -= 1
             return ()

@@ -1,4 +1,4 @@
-"""What crosses between the event loop and the model thread, and the shape of a back end."""
+"""The interface between the worker and every back end: jobs go in, and outputs come out."""
 
 import hashlib
 from collections.abc import Mapping, Sequence
@@ -11,6 +11,8 @@ from llmbus.protocol import RequestError
 
 @dataclass(frozen=True)
 class Sampling:
+    """A job's sampling parameters, like vLLM's `SamplingParams`."""
+
     temperature: float = 0.0
     top_k: int = 0
     top_p: float = 1.0
@@ -25,11 +27,11 @@ class Sampling:
 
 
 class Adapter(Protocol):
-    """Loaded weights, in whatever form the back end that loaded them applies them."""
+    """A loaded adapter, in whatever form the back end that loaded it needs."""
 
     @property
     def digest(self) -> str:
-        """Of the content, so that cached keys and values never outlive their weights."""
+        """A hash of the weights. It keys the prefix cache, so no entry outlives its weights."""
 
 
 class Constraint(Protocol):
@@ -38,18 +40,25 @@ class Constraint(Protocol):
 
 @dataclass(frozen=True)
 class Pooling:
-    """Asks for a vector of each text, in place of tokens. The texts lie end to end in a prompt."""
+    """Makes a job return a vector for each of its texts, in place of tokens.
+
+    The texts lie end to end in the job's prompt, and `lengths` says how many tokens each has.
+    """
 
     lengths: Sequence[int]
     token_types: Sequence[int]
-    skipped: int = 0  # tokens at the start of each, which are read but not pooled
+    skipped: int = 0  # tokens at the start of each text that are read but not pooled
     dimensions: int | None = None
     normalize: bool = False
 
 
 @dataclass(frozen=True, eq=False)
 class Job:
-    """Tokens to continue. They are its whole state: to resume a job, submit its tokens again."""
+    """One sequence of token ids to continue, score or pool. A request may make several jobs.
+
+    The tokens are a job's whole state, so a job is resumed by submitting its tokens again. Jobs are
+    compared by identity.
+    """
 
     prompt: Sequence[int]
     max_new_tokens: int  # beyond `generated`; 0 only scores
@@ -58,25 +67,27 @@ class Job:
     stop_ids: frozenset[int] = frozenset()
     priority: int = 0
     adapter: Adapter | None = None
-    cache_salt: str | None = None  # only jobs with the same one share cached prefixes
+    cache_salt: str | None = None  # only jobs with the same salt share cached prefixes
     constraint: Constraint | None = None
     logprobs: int | None = None  # alternatives to report with each token
     score_from: int | None = None  # report the log-probabilities of the prompt from here on
     branches: int = 0  # for beam search: report this many best tokens after biases and masks
-    request: str | None = None  # jobs of one request share its part of the model
+    request: str | None = None  # jobs of one request share one quota of the batch
     pooling: Pooling | None = None
 
     @cached_property
     def cache_key(self) -> str | None:
-        """What two jobs must have in common, besides their tokens, to share keys and values."""
+        """What two jobs must have in common, besides their tokens, to share KV cache."""
         adapter = self.adapter.digest if self.adapter else None
         if self.cache_salt is None:
             return adapter
-        # As a digest, a caller's text cannot spell the rest of another job's key.
+        # The salt is hashed, so that a caller's text cannot spell the rest of another job's key.
         return f"{adapter or ''}/{hashlib.sha256(self.cache_salt.encode()).hexdigest()}"
 
 
 class TokenScore(NamedTuple):
+    """A token's log-probability, and the best (token, log-probability) pairs at its position."""
+
     logprob: float
     alternatives: Sequence[tuple[int, float]] = ()
 
@@ -99,13 +110,13 @@ class Output:
 
 
 class Backend(Protocol):
-    """Called from the model thread alone."""
+    """Runs jobs on one model. Only the model thread calls its methods."""
 
     def add(self, job: Job) -> None:
-        """Raises RequestError for a job that it cannot run."""
+        """Queues a job, or raises RequestError if it cannot be run."""
 
     def abort(self, job: Job) -> None:
         """Drops a job that has not ended."""
 
     def step(self) -> list[Output]:
-        """Advances the jobs. An exception means that the model is broken."""
+        """Runs one step, and returns the jobs' progress. An exception means the model is broken."""

@@ -1,4 +1,4 @@
-"""The one thread that owns the model, and the event loop's way to talk to it."""
+"""Runs a back end on a thread of its own, so that a step never blocks the event loop."""
 
 import asyncio
 import contextlib
@@ -12,16 +12,24 @@ from llmbus.concurrency import together
 from llmbus.engine.jobs import Backend, Job, Output
 from llmbus.protocol import RequestError
 
-_AT_ONCE = 64  # of one request's jobs, which also holds where a back end serves them in order
+# The most jobs of one request that a back end has at once. Without this limit, a back end that
+# serves jobs in order would keep other requests waiting for all of them.
+_AT_ONCE = 64
 
 
 class Engine:
+    """The worker's asynchronous handle on a back end, like vLLM's `AsyncLLM`.
+
+    The event loop queues commands to add and abort jobs. The model thread runs them between steps,
+    and sends each step's outputs back to the loop.
+    """
+
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
         self._loop = asyncio.get_running_loop()
         self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._listeners: dict[Job, asyncio.Queue[Output]] = {}  # the event loop's
-        self._active: set[Job] = set()  # the model thread's
+        self._listeners: dict[Job, asyncio.Queue[Output]] = {}  # only the event loop uses this
+        self._active: set[Job] = set()  # only the model thread uses this
         self._step_began: float | None = None
         self._failure: asyncio.Future[None] = self._loop.create_future()
         self._thread = threading.Thread(target=self._run, name="model", daemon=True)
@@ -44,6 +52,7 @@ class Engine:
             self._commands.put(partial(self._abort, job))
 
     async def run_all(self, jobs: Sequence[Job]) -> list[list[Output]]:
+        """Runs the jobs of one request to their ends, and returns each job's outputs."""
         results: list[list[Output]] = [[] for _ in jobs]
         left = iter(zip(jobs, results, strict=True))
 
@@ -56,7 +65,7 @@ class Engine:
         return results
 
     async def watch(self, step_timeout: float) -> None:
-        """Never returns; raises once the model has died or hangs."""
+        """Runs until the model fails or a step exceeds `step_timeout`, and then raises."""
         while not self._failure.done():
             await asyncio.wait([self._failure], timeout=min(1, step_timeout))
             began = self._step_began
@@ -65,7 +74,7 @@ class Engine:
         self._failure.result()
 
     def stop(self) -> None:
-        """Waits for the step in progress, but not for a hung one."""
+        """Ends the model thread. It waits for the step in progress, but not for one that hangs."""
         self._commands.put(None)
         self._thread.join(timeout=5)
 
@@ -74,7 +83,7 @@ class Engine:
             if listener := self._listeners.get(output.job):
                 listener.put_nowait(output)
 
-    # From here on, the model thread.
+    # The methods below run on the model thread.
 
     def _run(self) -> None:
         try:
@@ -89,7 +98,7 @@ class Engine:
             self._tell(self._failure.set_exception, error)
 
     def _obey(self) -> bool:
-        """Carries out all commands, and sleeps for more while there is no work."""
+        """Runs the queued commands, and blocks for more while idle. Returns False on `stop`."""
         while not (self._active and self._commands.empty()):
             command = self._commands.get()
             if command is None:

@@ -1,8 +1,9 @@
-"""How many tokens a step can take and still end in time, judged by the step before it.
+"""Sizes the prefill chunks of a step so that it ends in time for the streams that share it.
 
-A step costs a fixed amount, an amount a row, and an amount for each key that a row attends to. All
-three depend on the model and the machine. But whatever they are, a step with at most k times the
-rows and k times the keys of the last one takes at most k times as long.
+vLLM has a fixed budget of tokens for this. Here the budget is a time, and the step before is the
+yardstick. A step costs a fixed amount, an amount for each row, and an amount for each key that a
+row attends to. All three depend on the model and the machine. But whatever they are, a step with at
+most k times the rows and k times the keys of the last one takes at most k times as long.
 """
 
 from collections.abc import Callable, Iterable
@@ -10,21 +11,21 @@ from dataclasses import dataclass
 
 from llmbus.engine.step_batch import Span
 
-# Added to each row's keys. Any model spends more than this on a row's weights; without it, a step
-# at the very start of a text would allow the next one almost nothing.
+# This is added to each row's keys, to stand for its matmuls, which cost more than that in any
+# model. Without it, a step at the very start of a text would allow the next one almost nothing.
 _KEYS_A_ROW = 512
 
 
 @dataclass
 class StepRoom:
-    """What is left of a step."""
+    """The rows and the attended keys that can still be added to the step being scheduled."""
 
     rows: float
     keys: float
-    granted: int = 0  # rows that it takes however long they last, so that prompts always advance
+    granted: int = 0  # rows allowed however long they take, so that prefill always advances
 
     def fitting(self, start: int, wanted: int) -> int:
-        """How many of `wanted` rows from position `start` on there is room for."""
+        """Returns how many of `wanted` rows, from position `start` on, fit in the step."""
         rows = max(0, min(wanted, self.rows))
         rows = min(rows, self.keys / _keys_each(start, rows))
         return int(max(0, rows, min(wanted, self.granted)))
@@ -36,7 +37,10 @@ class StepRoom:
 
 
 class Pacer:
-    """Every step is measured, so the pace is never stale, nor unknown once there is a stream."""
+    """Measures each step's size and duration, and scales them to a budget for the next step.
+
+    Every step is measured, so the estimate is never stale, and it exists once there is a stream.
+    """
 
     def __init__(self, clock: Callable[[], float]) -> None:
         self._clock = clock
@@ -48,17 +52,21 @@ class Pacer:
         self._began = self._ended = self._clock()
 
     def advance(self) -> None:
-        """The step has lasted until now, at least."""
+        """Notes that the step has lasted at least until now."""
         self._ended = self._clock()
 
     def room(self, seconds: float, beside: Iterable[Span], least: int, most: int) -> StepRoom:
-        """For further rows in a step that is to last `seconds`."""
+        """Returns the room left after the spans `beside`, in a step that is to last `seconds`.
+
+        The room always allows `least` rows, and never more than `most`.
+        """
         scale = seconds / (self._ended - self._began) if self._ended > self._began else 0
         rows, keys = _size(beside)
         return StepRoom(min(most, scale * self._rows - rows), scale * self._keys - keys, least)
 
 
 def _size(spans: Iterable[Span]) -> tuple[float, float]:
+    """Returns the rows of the spans, and the keys that those rows attend to in total."""
     rows = keys = 0.0
     for span in spans:
         rows += len(span.tokens)
@@ -67,4 +75,5 @@ def _size(spans: Iterable[Span]) -> tuple[float, float]:
 
 
 def _keys_each(start: int, rows: float) -> float:
+    """Returns the mean number of keys charged to each of `rows` rows from position `start` on."""
     return _KEYS_A_ROW + start + rows / 2

@@ -1,10 +1,12 @@
-"""The page table, which is also the prefix cache.
+"""Allocates the KV cache's pages to sequences, and keeps full pages as the prefix cache.
 
-A full page is cached under its tokens and the page before it, so the cached pages form a tree and
-a look-up walks down it. Whoever uses a page uses its ancestors too, so a page goes idle no later
-than its parent, and evicting the longest idle page never orphans another.
+This is the scheduler's counterpart of vLLM's `KVCacheManager`. A full page is cached under its
+tokens and the page before it, so the cached pages form a tree and a look-up walks down it. A
+sequence that uses a page uses its ancestors too, so a page goes idle no later than its parent, and
+evicting the longest idle page never orphans another.
 
-`windows.py` and `states.py` extend it for layers that keep less than the whole past.
+`sliding_windows.py` and `recurrent_states.py` extend it for layers that keep less than the whole
+past.
 """
 
 from collections.abc import Sequence as Many
@@ -14,16 +16,19 @@ from llmbus.engine.pool import Pool
 from llmbus.engine.sequences import BlockTable, Sequence
 from llmbus.engine.step_batch import Span
 
-# The page before (at the root, the job's cache key), and this page's tokens.
+# A cached page's key: its parent page (at the root, the job's cache key), and its own tokens.
 _Key = tuple[int | str | None, tuple[int, ...]]
 
 
 class PageTable:
+    """The page table of a model with full attention. The methods that do nothing are hooks."""
+
     def __init__(self, pages: int, page_tokens: int) -> None:
         self.capacity = pages
         self.page_tokens = page_tokens
         self._pages = Pool(pages)
-        # A page's number passes to other text. A serial names one prefix for good.
+        # A page's number is reused for other text, so each cached page also gets an id that names
+        # its prefix for good. Subclasses cache window pages and recurrent states under those ids.
         self._serials: dict[int, int] = {}
         self._next_serial = count()
 
@@ -35,21 +40,21 @@ class PageTable:
         return -(-tokens // self.page_tokens)
 
     def reuse(self, blocks: BlockTable, tokens: Many[int], limit: int) -> None:
-        """Takes the cached pages that continue `blocks` within the first `limit` tokens."""
+        """Extends `blocks` by the cached pages that match the first `limit` of `tokens`."""
         self._share_all(blocks, self._cached(blocks, tokens, limit))
 
     def begin(self, sequence: Sequence) -> None:
-        """Hears that a sequence starts to run."""
+        """Is called when the scheduler admits a sequence."""
 
     def lead(self, sequence: Sequence, followers: Many[Sequence], end: int) -> None:
-        """Hears that it computes up to `end`, and that others wait for its next page."""
+        """Is called when a sequence prefills up to `end`, and `followers` wait for its pages."""
 
     def fits(self, blocks: BlockTable, tokens: int, spare: int = 0) -> bool:
-        """Whether `blocks` can grow to `tokens` tokens in all, and leave `spare` pages."""
+        """Returns whether `blocks` can grow to `tokens` tokens and leave `spare` pages free."""
         return self.pages_for(tokens) - len(blocks.pages) + spare <= self.available
 
     def grow(self, blocks: BlockTable, tokens: int) -> bool:
-        """Makes room for `tokens` tokens in all; or changes nothing and returns False."""
+        """Allocates pages for `tokens` tokens in all, or changes nothing and returns False."""
         if not self.fits(blocks, tokens):
             return False
         while len(blocks.pages) < self.pages_for(tokens):
@@ -57,19 +62,22 @@ class PageTable:
         return True
 
     def reach(self, blocks: BlockTable) -> int:
-        """The position where its next span must end, at the latest."""
+        """Returns the position up to which `blocks` has pages. No span may go past it."""
         return len(blocks.pages) * self.page_tokens
 
     def grow_for_draft(self, blocks: BlockTable, start: int, length: int) -> int:
-        """How many tokens of a draft it has made room for."""
+        """Allocates pages for a draft of `length` tokens, and returns how many of them fit."""
         return min(length, self.reach(blocks) - start) if self.grow(blocks, start + length) else 0
 
     def locate(self, blocks: BlockTable, span: Span) -> Span:
-        """Adds what a runner needs besides the pages."""
+        """Returns the span with the window pages or state slots that the runner needs for it."""
         return span
 
     def publish(self, blocks: BlockTable, tokens: Many[int], computed: int) -> None:
-        """Caches the full pages among the first `computed` tokens."""
+        """Adds the full pages among the first `computed` tokens to the prefix cache.
+
+        Where an equal page is cached already, `blocks` takes that page and frees its own.
+        """
         while blocks.shared < computed // self.page_tokens:
             own = blocks.pages[blocks.shared]
             page = self._pages.keep(self.next_key(blocks, tokens), own)
@@ -78,24 +86,26 @@ class PageTable:
             self._share_all(blocks, [page])
 
     def release(self, blocks: BlockTable) -> None:
+        """Gives up all the pages of `blocks`. The cached ones stay until they are evicted."""
         while blocks.pages:
             self._pages.leave(blocks.pages.pop())
         blocks.shared = 0
 
     def release_shared(self, blocks: BlockTable) -> None:
-        """Leaves `blocks` with only what a fork needs and the cache does not have."""
+        """Gives up the cached pages of `blocks`, and keeps the rest for a snapshot."""
         while blocks.shared:
             blocks.shared -= 1
             self._pages.leave(blocks.pages.pop(blocks.shared))
 
     def fork_start(self, blocks: BlockTable, tokens: Many[int], limit: int) -> int:
-        """Where the cached pages end that a fork could build on."""
+        """Returns the end of the cached prefix, which is where a usable snapshot must start."""
         return blocks.shared * self.page_tokens
 
     def fork(self, blocks: BlockTable, tokens: Many[int], source: BlockTable, at: int) -> None:
-        """Readies `blocks` to go on from `source`, whose own pages begin `at` that fork start."""
+        """Prepares `blocks` to continue the snapshot `source`, whose pages start at token `at`."""
 
     def next_key(self, blocks: BlockTable, tokens: Many[int]) -> _Key:
+        """Returns the key of the first page of `blocks` that is not in the prefix cache."""
         before = blocks.pages[blocks.shared - 1] if blocks.shared else blocks.cache_key
         return before, self._tokens_of(tokens, blocks.shared)
 
@@ -103,6 +113,7 @@ class PageTable:
         return tuple(tokens[index * self.page_tokens : (index + 1) * self.page_tokens])
 
     def _cached(self, blocks: BlockTable, tokens: Many[int], limit: int) -> list[int]:
+        """Returns the cached pages that continue `blocks` within the first `limit` tokens."""
         found: list[int] = []
         key = self.next_key(blocks, tokens)
         for index in range(blocks.shared, limit // self.page_tokens):
@@ -113,7 +124,7 @@ class PageTable:
         return found
 
     def _share_all(self, blocks: BlockTable, pages: Many[int]) -> None:
-        """Makes cached pages the next of `blocks`, in place of any of its own."""
+        """Extends the shared prefix of `blocks` by `pages`, and frees any pages they replace."""
         for page in pages:
             self._pages.use(page)
             place = slice(blocks.shared, blocks.shared + 1)

@@ -1,15 +1,22 @@
-"""Numbered places in a runner's memory, which sequences share and the cache keeps."""
+"""A reference-counted allocator with LRU eviction, like vLLM's `BlockPool`.
+
+The page tables have one for KV pages, and one for window pages or recurrent state slots.
+"""
 
 from collections import OrderedDict
 from collections.abc import Hashable
 
 
 class Pool:
-    """Every place is in exactly one state: free, in use, or idle (kept under a key, and unused)."""
+    """Hands out indexes into a runner's memory.
+
+    Every index is in exactly one state: free, in use, or idle. An idle index has no user, but is
+    still cached under a key, and is evicted only when no index is free.
+    """
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
-        self._touched = 0  # places from here on have never been used, and so take no memory
+        self._touched = 0  # indexes from here on were never used, and so take no memory
         self._free: list[int] = []
         self._users: dict[int, int] = {}
         self._idle: OrderedDict[int, None] = OrderedDict()
@@ -21,7 +28,7 @@ class Pool:
         return self.capacity - len(self._users)
 
     def take(self) -> int:
-        """A place to write to, with one user. The last resort is the one idle longest."""
+        """Returns an index with one user. If none is free, it evicts the one idle longest."""
         if not self._free and self._touched < self.capacity:
             self._free.append(self._touched)
             self._touched += 1
@@ -48,7 +55,7 @@ class Pool:
         return self._by_key.get(key)
 
     def keep(self, key: Hashable, place: int) -> int:
-        """The place that is now kept under `key`: this one, unless another got there first."""
+        """Caches `place` under `key` unless another index is there, and returns the cached one."""
         kept = self._by_key.setdefault(key, place)
         self._key_of[kept] = key
         return kept

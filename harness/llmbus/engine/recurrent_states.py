@@ -1,8 +1,17 @@
-"""A page table for recurrent models, whose state cannot be cut back to an earlier token.
+"""The page table for models with recurrent layers, such as Qwen3.5's delta rule.
 
-A runner reads a span's state from one slot, and writes it after any of its rows to others. That one
-ability gives the sequence's own next state, a way back from a wrong draft, and the prefix cache:
-states at the ends of pages are kept, and a prefix is reused as far as the last of them.
+A recurrent layer keeps one state for the whole text, in place of a key and a value for each token.
+That state cannot be cut back to an earlier token, so whatever might go back to a position needs a
+copy of the state that was saved there. States live in numbered slots. A runner reads a span's state
+from one slot (`Span.state`), and saves it to others after any of its rows (`Span.saves`). That one
+ability serves three purposes:
+
+- Decoding: the state after a span is the one that the sequence's next span starts from.
+- Speculative decoding: a state is saved after each draft token, and the sequence continues from the
+  state of the last token that was accepted.
+- Prefix caching: states are saved at page boundaries, and a cached prefix is a hit only as far as
+  its last page that has a state. A state is too large to keep for every page. So a sequence keeps
+  those at its checkpoints, where other prompts are likely to branch off, and its latest two.
 """
 
 from collections.abc import Sequence as Many
@@ -13,10 +22,10 @@ from llmbus.engine.pool import Pool
 from llmbus.engine.sequences import BlockTable, Sequence
 from llmbus.engine.step_batch import CacheSpec, Span
 
-FEWEST_SLOTS = 2  # one to go on from, and one to write to
-SLOTS_A_SEQUENCE = 7  # those two, the three where it expects others to start, and its recent ones
-_RECENT = 2  # of its latest states that a sequence keeps: its last few tokens may be taken back
-DRAFT_SLOTS = 8  # in a step. Each costs the writing of a state, and may evict one
+FEWEST_SLOTS = 2  # one to read the state from, and one to write it to
+SLOTS_A_SEQUENCE = 7  # those two, three checkpoints, and the recent states
+_RECENT = 2  # latest states that a sequence keeps, since its last tokens may be taken back
+DRAFT_SLOTS = 8  # for all drafts of a step; each costs writing a state, and may evict one
 
 
 class StateTable(PageTable):
@@ -24,17 +33,21 @@ class StateTable(PageTable):
         super().__init__(cache.pages, cache.page_tokens)
         self.slots = Pool(cache.states)
         self._message_ends = cache.message_ends
+        # Slots that drafts have taken in the step being scheduled.
         self._drafted = 0
 
     def begin(self, sequence: Sequence) -> None:
-        """Expects others to share its first message, all its messages, or its whole prompt."""
+        """Sets checkpoints at the ends of the first message, the last message and the prompt.
+
+        Those are the prefixes that later prompts share: a system prompt, or a whole conversation.
+        """
         for positions in range(sequence.wanted), reversed(range(sequence.wanted)):
             ends = (p for p in positions if sequence.tokens[p] in self._message_ends)
             self._stop_at(sequence.blocks, next(ends, 0))
         self._stop_at(sequence.blocks, sequence.wanted)
 
     def lead(self, sequence: Sequence, followers: Many[Sequence], end: int) -> None:
-        """Keeps the state where each parts from it."""
+        """Sets a checkpoint where each follower's prompt diverges from this one, or ends."""
         for other in followers:
             for index in range(sequence.blocks.shared, end // self.page_tokens):
                 alike = self._tokens_of(other.tokens, index) == self._tokens_of(
@@ -46,7 +59,7 @@ class StateTable(PageTable):
 
     def reuse(self, blocks: BlockTable, tokens: Many[int], limit: int) -> None:
         cached = self._cached(blocks, tokens, limit)
-        # Where it parts from an earlier text, the next is likely to part too.
+        # Where this prompt diverges from a cached one, the next prompt is likely to diverge too.
         self._stop_at(blocks, (blocks.shared + len(cached)) * self.page_tokens)
         while cached and self.slots.find(self._serials[cached[-1]]) is None:
             cached.pop()
@@ -73,8 +86,12 @@ class StateTable(PageTable):
         return length
 
     def locate(self, blocks: BlockTable, span: Span) -> Span:
+        """Chooses the positions after which the runner saves the state, and a slot for each.
+
+        They are the span's checkpoints and its last page boundary, while slots last, and its end.
+        """
         assert blocks.own_slot is not None
-        self._drafted = 0  # the step is settled
+        self._drafted = 0  # the step has all its drafts, so the count starts again
         end = span.end - len(blocks.saves)  # without its draft
         for position in sorted({*blocks.stops, end - end % self.page_tokens}):
             if span.start < position <= end and self.slots.available:
@@ -84,6 +101,7 @@ class StateTable(PageTable):
         return replace(span, state=blocks.state, saves=tuple(sorted(blocks.saves.items())))
 
     def publish(self, blocks: BlockTable, tokens: Many[int], computed: int) -> None:
+        """Continues from the state at `computed`, and caches the states at page boundaries."""
         super().publish(blocks, tokens, computed)
         self._go_on_from(blocks, blocks.saves[computed])
         for position, slot in sorted(blocks.saves.items()):
@@ -108,7 +126,7 @@ class StateTable(PageTable):
         self._drop_own_slot(blocks)
 
     def fork_start(self, blocks: BlockTable, tokens: Many[int], limit: int) -> int:
-        """A fork brings its own state, so the pages need none."""
+        """Counts cached pages that have no state too, since a snapshot brings its own state."""
         return (blocks.shared + len(self._cached(blocks, tokens, limit))) * self.page_tokens
 
     def fork(self, blocks: BlockTable, tokens: Many[int], source: BlockTable, at: int) -> None:
@@ -116,10 +134,12 @@ class StateTable(PageTable):
         self._go_on_from(blocks, source.state)
 
     def _stop_at(self, blocks: BlockTable, position: int) -> None:
+        """Adds a checkpoint at the last page boundary up to `position`, unless that is cached."""
         if position // self.page_tokens > blocks.shared:
             blocks.stops.add(position - position % self.page_tokens)
 
     def _go_on_from(self, blocks: BlockTable, slot: int | None) -> None:
+        """Makes `slot` the state that the next span reads, and releases the one before."""
         before, blocks.state = blocks.state, None if slot is None else self.slots.use(slot)
         if before is not None:
             self.slots.leave(before)

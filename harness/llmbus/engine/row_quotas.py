@@ -1,4 +1,4 @@
-"""How many of a step's rows each request may have."""
+"""Shares a step's rows fairly between requests, for the scheduler."""
 
 from collections import Counter
 
@@ -7,10 +7,14 @@ from llmbus.protocol.requests import BACKGROUND
 
 
 class RowQuotas:
-    """Keeps a request of many jobs from lengthening the steps that another request waits for.
+    """Keeps a request of many jobs from slowing down the steps that other requests wait for.
 
-    It has as many rows as the smallest other request that is streaming has jobs, and a few more.
-    All work in the background together has `background` rows.
+    One request may make many sequences, as with `n`, beams or many texts to score. If they all ran
+    at once, each step would be long, and another caller's single stream would crawl. So a request
+    gets only as many rows as the smallest other request in decode has jobs, plus `spare`. All jobs
+    of background priority together get `background` rows.
+
+    `streaming` maps each request that is in decode to its number of jobs. The quotas last one step.
     """
 
     def __init__(self, streaming: dict[str | int, int], spare: int, background: int) -> None:
@@ -20,7 +24,10 @@ class RowQuotas:
         self._granted: Counter[str | int] = Counter()
 
     def grant(self, sequence: Sequence, rows: int) -> int:
-        """A first job gets what it would get as a request of its own."""
+        """Returns how many of `rows` the sequence may have, and charges them to its request.
+
+        The request's quota never limits its first job, which is treated as a request of its own.
+        """
         request = sequence.request
         if sequence.place and (others := [n for other, n in self._smallest if other != request]):
             rows = max(0, min(rows, others[0] + self._spare - self._granted[request]))

@@ -1,4 +1,17 @@
-"""Decides which tokens of which sequences the next step computes."""
+"""Continuous batching: decides which tokens of which sequences the next step computes.
+
+As in vLLM's V1 scheduler, prefill and decode share a step, and a sequence only counts the tokens
+that it has computed. Each call of `schedule` does this:
+
+- It admits waiting sequences, by rank, while there are pages for all their known tokens.
+- When pages run out, it preempts the worst-ranked sequence, which later recomputes whatever the
+  prefix cache has lost.
+- It gives each stream (a sequence in decode) one row.
+- It fills the rest of the step with prefill chunks, and then with drafts.
+
+`pacing.py` limits how long a step takes, and `row_quotas.py` how much of it one request gets. The
+step loop runs the batch, and reports each span's result to `record`.
+"""
 
 import math
 import time
@@ -23,17 +36,24 @@ _STEPS_TO_RECOVER = 32  # after which a budget that was halved for lack of memor
 
 @dataclass(frozen=True)
 class Budget:
+    """The limits of a step. `execution/budgets.py` has the values for a CPU and for a GPU."""
+
+    # That run at once, like vLLM's max_num_seqs.
     sequences: int
-    tokens: int  # a step, when no stream is waiting for it
-    tokens_beside_streams: int  # of prompts, at least, in a step that streams wait for
+    tokens: int  # of prefill in a step, like vLLM's max_num_batched_tokens
+    tokens_beside_streams: int  # the prefill that a step with streams allows, however slow
+    # Seconds until a sequence may be preempted for its equal.
     time_slice: float | None = None
-    free_rows: int = 0  # a step of this many costs little more than one; 0 for no drafts
-    step_seconds: float = 0.0  # how long further tokens may make a step that streams wait for
-    scored_rows: int | None = None  # of texts being scored, each of which has its logits
-    background_tokens: int = 1 << 30  # a step of such work alone, which a newcomer must wait out
+    free_rows: int = 0  # a step of this many rows costs little more than one; 0 turns drafts off
+    step_seconds: float = 0.0  # the longest that prefill may make a step that has streams
+    scored_rows: int | None = None  # the most rows of scored text, each of which needs logits
+    # The most in a step of background work, which a new request must wait out.
+    background_tokens: int = 1 << 30
 
 
 class Scheduler:
+    """Keeps the running and the waiting sequences, and makes a `StepBatch` of them each step."""
+
     def __init__(
         self,
         cache: CacheSpec,
@@ -41,15 +61,16 @@ class Scheduler:
         release: Callable[[int], None],
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        """`release` hears the id of each sequence whose cached state is no longer needed."""
+        """`release` is called with the id of each sequence whose state the runner may drop."""
         self.cache = cache
         self.table = _table_for(cache)
         self.snapshots = Snapshots(cache, self.table, release)
         self.budget = self._full_budget = budget
+        # Since the budget last changed.
         self._calm_steps = 0
         self.running: list[Sequence] = []  # best rank first
-        self.waiting: list[Sequence] = []  # likewise; these hold no pages
-        self.sequences: dict[int, Sequence] = {}  # both, by id
+        self.waiting: list[Sequence] = []  # best rank first; these hold no pages
+        self.sequences: dict[int, Sequence] = {}  # running and waiting, by id
         self._requests: dict[object, list[Sequence]] = {}
         self._release = release
         self._clock = clock
@@ -73,9 +94,10 @@ class Scheduler:
         self._forget(sequence)
 
     def finish(self, sequence: Sequence) -> None:
-        """Removes a sequence that has ended well, so that others may go on from its tokens."""
+        """Removes a finished sequence, and keeps a snapshot of it if a later one may fork it."""
         unshared = sequence.computed - sequence.blocks.shared * self.table.page_tokens
-        # One page is cheap to keep. A whole state is worth it only for a beam, which will go on.
+        # One page is cheap to keep. A whole state is worth keeping only for a beam, which the next
+        # round of the search continues.
         is_cheap = self.cache.shares_prefix and not self.cache.states
         if self.cache.forks and unshared and (is_cheap or sequence.job.branches):
             self.running.remove(sequence)
@@ -85,9 +107,9 @@ class Scheduler:
             self.remove(sequence)
 
     def schedule(self, resting: Container[int] = ()) -> StepBatch:
-        """Running streams get their token first; prompts fill the rest of the step in chunks.
+        """Returns the next step: a token for each stream, then prefill chunks, then drafts.
 
-        The `resting` sequences keep their pages, and sit this step out.
+        The sequences whose ids are in `resting` keep their pages, and sit this step out.
         """
         self._recover()
         for sequence in list(self.running):
@@ -99,7 +121,7 @@ class Scheduler:
         self._admit()
         self._make_room()
         active = [s for s in self.running if s.id not in resting]
-        # Only now, since making room may drop a snapshot or suspend a newcomer.
+        # Forks come only now, since making room may drop a snapshot or preempt a new sequence.
         forks = self.snapshots.fork([s for s in active if s not in before])
         shares = self._shares(active)
         streams = [s for s in active if s.inputs - s.computed == 1 and shares.grant(s, 1)]
@@ -107,7 +129,8 @@ class Scheduler:
         room = self._room(beside=spans)
         spans += self._chunks(active, room, shares)
         if self.cache.rolls_back and self.budget.free_rows:
-            # A guess is worth only a row that is free; a forced token is worth any that is left.
+            # An n-gram draft is worth only the rows that cost nothing, in a step without prefill. A
+            # token that a grammar forces is worth any row that is left.
             quiet = len(spans) == len(streams) and not self.waiting
             guesses = self.budget.free_rows // len(streams) - 1 if streams and quiet else 0
             spans = [self._with_draft(span, guesses, room) for span in spans]
@@ -116,7 +139,7 @@ class Scheduler:
         return StepBatch(tuple(located), *forks)
 
     def record(self, span: Span, tokens: list[int]) -> None:
-        """Notes that `span` was computed and yielded `tokens`."""
+        """Advances a sequence after `span` has been computed and has yielded `tokens`."""
         sequence = self.sequences[span.sequence]
         self._pacer.advance()
         sequence.tokens += tokens
@@ -131,22 +154,24 @@ class Scheduler:
             self.table.publish(sequence.blocks, sequence.tokens, sequence.computed)
 
     def send_back(self, sequence: Sequence) -> None:
-        """Behind the others of its priority and place. It keeps its pages."""
+        """Moves a running sequence behind the others of its rank. It keeps its pages."""
         sequence.turn = next(self._turns)
         self.running.sort(key=_rank)
 
     def retreat(self, batch: StepBatch) -> Sequence | None:
-        """After a step that ran out of memory, and may have left anything half written.
+        """Recovers from a step that ran out of memory, and may have left anything half written.
 
-        All start again from the prefix cache, in steps of half the size. If the step was as small
-        as can be, its sequence is returned, to be removed.
+        It preempts the running sequences, which start again from the prefix cache, and halves the
+        budget. If the step was already as small as can be, it returns the step's one sequence,
+        which the caller must fail.
         """
         running, rows = list(self.running), sum(len(span.tokens) for span in batch.spans)
         had_snapshots, self._calm_steps = bool(self.snapshots.kept), 0
         self.snapshots.drop_until(lambda: False)
         prompts = [self.sequences[span.sequence] for span in batch.spans if len(span.tokens) > 1]
         if not self.cache.takes_chunks and 0 < len(prompts) < len(running):
-            # The streams would have to read their whole texts again, so first the prompts wait.
+            # Without chunked prefill, the streams would have to recompute their whole texts in one
+            # piece. So the first remedy is to preempt only the prompts.
             for sequence in prompts:
                 self._suspend(sequence)
             self.budget = replace(self.budget, sequences=len(self.running))
@@ -162,6 +187,7 @@ class Scheduler:
         return None
 
     def _recover(self) -> None:
+        """Doubles a budget that was halved for lack of memory, once enough steps have passed."""
         self._calm_steps += 1
         if self.budget is self._full_budget or self._calm_steps < _STEPS_TO_RECOVER:
             return
@@ -174,6 +200,7 @@ class Scheduler:
         )
 
     def _forget(self, sequence: Sequence) -> None:
+        """Drops a sequence from the indexes, and moves the other jobs of its request up."""
         del self.sequences[sequence.id]
         siblings = self._requests[sequence.request]
         siblings.remove(sequence)
@@ -182,7 +209,7 @@ class Scheduler:
             return
         for place, sibling in enumerate(siblings):
             sibling.place = place
-        if sequence.place == 0:  # the request has had its turn
+        if sequence.place == 0:  # the request has had its turn, so it queues again
             siblings[0].turn = next(self._turns)
         self.running.sort(key=_rank)
         self.waiting.sort(key=_rank)
@@ -192,21 +219,23 @@ class Scheduler:
         streams = [s for s in foreground if s.inputs - s.computed == 1 and s.job.score_from is None]
         streaming = {s.request: len(self._requests[s.request]) for s in streams}
         background = budget.tokens_beside_streams if foreground else budget.background_tokens
-        if any(s.slice_began is None for s in foreground):  # it waits for its first token
+        if any(s.slice_began is None for s in foreground):  # a request awaits its first token
             background = 0
         return RowQuotas(streaming, budget.tokens_beside_streams, background)
 
     def _room(self, beside: list[Span]) -> StepRoom:
+        """Returns the room for prefill and drafts in a step whose decode spans are `beside`."""
         budget = self.budget
         if not beside:
             return StepRoom(budget.tokens, keys=math.inf)
-        # So many streams may fill the time by themselves. Prompts then get half of the step.
+        # Many streams may fill the step's time by themselves. Prefill then gets half of the rows.
         least = min(max(budget.tokens_beside_streams, len(beside)), budget.tokens)
         return self._pacer.room(budget.step_seconds, beside, least=least, most=budget.tokens)
 
     def _chunks(self, active: list[Sequence], room: StepRoom, shares: RowQuotas) -> list[Span]:
-        """Of prompts, by rank, until the step is full."""
-        # Of prompts that go on alike, one computes the page and the rest find it cached.
+        """Returns the prefill chunks of the `active` sequences, by rank, until the step is full."""
+        # Where several prompts have the same next page, only the first computes it. The others
+        # wait, and find it in the prefix cache.
         alike: dict[object, list[Sequence]] = {}
         for sequence in active:
             if sequence.inputs - sequence.computed != 1:
@@ -229,7 +258,7 @@ class Scheduler:
         return spans
 
     def _span(self, sequence: Sequence, length: int) -> Span:
-        """Its next `length` tokens, and its draft."""
+        """Returns a span of the sequence's next `length` tokens, followed by its draft."""
         job, start = sequence.job, sequence.computed
         tokens = (*sequence.tokens[start : start + length], *sequence.draft)
         return Span(
@@ -246,6 +275,7 @@ class Scheduler:
         )
 
     def _with_draft(self, span: Span, guesses: int, room: StepRoom) -> Span:
+        """Returns the span with a draft appended, if there is one. An n-gram gives `guesses`."""
         sequence = self.sequences[span.sequence]
         if sequence.drafter is None or span.end < len(sequence.tokens):
             return span
@@ -264,6 +294,7 @@ class Scheduler:
         return self._span(sequence, len(span.tokens))
 
     def _admit(self) -> None:
+        """Starts waiting sequences in order of rank, and preempts running ones that rank lower."""
         while self.waiting:
             first = self.waiting[0]
             if len(self.running) < self.budget.sequences and self._place(first):
@@ -272,7 +303,10 @@ class Scheduler:
                 return
 
     def _place(self, sequence: Sequence) -> bool:
-        """Reserves pages for all known tokens, unless running sequences are about to need them."""
+        """Allocates pages for all the sequence's known tokens, and returns whether they fit.
+
+        It leaves one page free for each running sequence, which may be about to need it.
+        """
         blocks, spare = sequence.blocks, len(self.running)
         blocks.cache_key = self._cache_key(sequence)
         self.table.reuse(blocks, sequence.tokens, sequence.wanted)
@@ -284,14 +318,18 @@ class Scheduler:
         return self.table.grow(blocks, sequence.inputs)
 
     def _give_way_to(self, first: Sequence) -> bool:
-        """Suspends work of lower priority or a later place, or whose time slice is over."""
+        """Preempts one sequence in favour of `first`, and returns False if none has to yield.
+
+        The victim has a lower priority, or is a later job within its request, or else is the equal
+        of `first` and has used up its time slice.
+        """
         if self.running[-1].rank[:2] > first.rank[:2]:
             self._suspend(self.running[-1])
             return True
         if self.budget.time_slice is None:
             return False
         over = self._clock() - self.budget.time_slice
-        if first.yielded > over:  # or one newcomer would rotate the whole batch, every slice
+        if first.yielded > over:  # else one new sequence would rotate the whole batch each slice
             return False
         for sequence in self.running:
             began = sequence.slice_began
@@ -302,6 +340,7 @@ class Scheduler:
         return False
 
     def _make_room(self) -> None:
+        """Gives each running sequence its next pages, and preempts the worst-ranked for them."""
         for sequence in list(self.running):
             while sequence.blocks.pages and not self._grow(sequence):
                 self._suspend(self.running[-1])
@@ -316,24 +355,26 @@ class Scheduler:
         self._release(sequence.id)
 
     def _suspend(self, sequence: Sequence) -> None:
+        """Frees a sequence's pages and queues it again, as vLLM's preemption by recompute does."""
         self._vacate(sequence)
         sequence.computed = 0
         sequence.slice_began = None
         insort(self.waiting, sequence, key=_rank)
 
     def _catch_up(self, sequence: Sequence) -> None:
-        """Swaps reserved pages for any that others have cached since."""
+        """Skips the part of a prefill that other sequences have cached since it was admitted."""
         self.table.reuse(sequence.blocks, sequence.tokens, sequence.wanted)
         sequence.computed = max(sequence.computed, sequence.blocks.shared * self.table.page_tokens)
 
     def _next_page(self, sequence: Sequence) -> tuple[object, ...] | None:
-        """What identifies the page that `sequence` fills next, if the cache could supply it."""
+        """Returns the key of the page that a prefill fills next, if the cache could supply it."""
         end = (sequence.blocks.shared + 1) * self.table.page_tokens
         if not self.cache.shares_prefix or end > sequence.wanted:
             return None
         return self.table.next_key(sequence.blocks, sequence.tokens)
 
     def _is_long(self, sequence: Sequence) -> bool:
+        """Returns whether the sequence is past LongRoPE's switch, which changes all its keys."""
         return 0 < self.cache.short_limit < sequence.inputs
 
     def _cache_key(self, sequence: Sequence) -> str | None:

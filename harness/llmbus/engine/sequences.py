@@ -1,4 +1,4 @@
-"""A job as the scheduler sees it, and what it holds of the cache."""
+"""The scheduler's state for one job: its tokens, its rank and its block table."""
 
 import math
 from collections import deque
@@ -10,46 +10,56 @@ from llmbus.engine.jobs import Job
 
 @dataclass
 class BlockTable:
-    """The pages of one sequence. The first `shared` of them are in the cache."""
+    """What one sequence holds of the KV cache. Only the page tables change it."""
 
     cache_key: str | None
+    # In the order of the text.
     pages: list[int] = field(default_factory=list)
+    # How many of the first pages are in the prefix cache, and so read-only.
     shared: int = 0
 
-    window: deque[int] = field(default_factory=deque)  # window pages, for those from `first` on
+    window: deque[int] = field(default_factory=deque)  # the pages of the sliding-window layers
+    # The index in `pages` that the first window page belongs to.
     first: int = 0
 
-    state: int | None = None  # the slot that it goes on from
-    own_slot: int | None = None  # the one that it can always write to
-    saves: dict[int, int] = field(default_factory=dict)  # of the step in hand: position -> slot
-    stops: set[int] = field(default_factory=set)  # positions that others are likely to start from
-    recent: deque[int] = field(default_factory=deque)  # the keys of states kept only for a while
+    state: int | None = None  # the slot of the recurrent state that the next span reads
+    own_slot: int | None = None  # a slot reserved for it, so that it can always write a state
+    saves: dict[int, int] = field(default_factory=dict)  # position -> slot, in the current step
+    # Positions whose states stay cached, for other prompts to start from.
+    stops: set[int] = field(default_factory=set)
+    # The prefix ids of its latest cached states, which newer ones replace.
+    recent: deque[int] = field(default_factory=deque)
 
 
 class Sequence:
+    """A job inside the scheduler, like vLLM's `Request`."""
+
     def __init__(self, job: Job, turn: int) -> None:
         self.id = turn
         self.job = job
         self.tokens = [*job.prompt, *job.generated]  # only ever grows, which `History` needs
+        # The length at which it ends.
         self.limit = len(self.tokens) + job.max_new_tokens
         self.blocks = BlockTable(job.cache_key)
         self.computed = 0  # tokens whose keys and values are in `blocks`
-        # The first position whose logits are still wanted. Cached pages hold no logits.
+        # The first position whose logits are still needed. The prefix cache holds no logits, so a
+        # hit cannot go past this position.
         self.wanted = len(self.tokens) - 1 if job.score_from is None else job.score_from - 1
+        # Its order in the queue; a new number sends it to the back.
         self.turn = turn
         self.request = job.request or turn
-        self.place = 0  # among the sequences of its request
-        self.slice_began: float | None = None  # at its first output since it was admitted
+        self.place = 0  # how many unfinished jobs of its request are ahead of it
+        self.slice_began: float | None = None  # the time of its first output since admission
         self.yielded = -math.inf  # when its last time slice ended
         self.drafter: Drafter | None = None
-        self.draft: tuple[int, ...] = ()  # what this step computes behind `tokens`
+        self.draft: tuple[int, ...] = ()  # what the current step computes after `tokens`
 
     @property
     def rank(self) -> tuple[int, int, int]:
-        """Every request's first job goes before any request's second."""
+        """Sorts by priority, then every request's first job before any second, then by arrival."""
         return -self.job.priority, self.place, self.turn
 
     @property
     def inputs(self) -> int:
-        """How many tokens go through the model. The last token of all never does."""
+        """How many of the known tokens go through the model. A job's very last token never does."""
         return min(len(self.tokens), self.limit - 1)

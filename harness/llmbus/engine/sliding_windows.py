@@ -1,7 +1,9 @@
-"""A page table for models with sliding windows, whose layers have pages in a pool of their own.
+"""The page table for models that have sliding-window layers.
 
-A sequence holds only those from the start of its window to a little past its position. The rest
-stay cached until their room is needed, and a prefix is reused as far as its window is still whole.
+Those layers have pages in a pool of their own, as in vLLM's hybrid KV cache manager. A sequence
+holds only the window pages from the start of its window to a little past its position. Earlier ones
+stay cached until their room is needed. A cached prefix is a hit only as far as all the pages of the
+window that ends there are still cached.
 """
 
 from collections.abc import Sequence
@@ -12,11 +14,11 @@ from llmbus.engine.pool import Pool
 from llmbus.engine.sequences import BlockTable
 from llmbus.engine.step_batch import CacheSpec, Span
 
-_LONGEST_CHUNK = 512  # of a prompt; each of its tokens needs a place beside the window
+_LONGEST_CHUNK = 512  # tokens of prefill, each of which needs room beside the window
 
 
 def most_held(window: int, page_tokens: int) -> int:
-    """The window pages of one sequence."""
+    """Returns the most window pages that one sequence holds: its window and a prefill chunk."""
     return -(-(window + min(window, _LONGEST_CHUNK)) // page_tokens) + 1
 
 
@@ -28,6 +30,7 @@ class WindowTable(PageTable):
         self._most_held = most_held(cache.window, cache.page_tokens)
 
     def reuse(self, blocks: BlockTable, tokens: Sequence[int], limit: int) -> None:
+        """Takes the longest cached prefix whose last window is cached too, searching backwards."""
         if not (cached := self._cached(blocks, tokens, limit)):
             return
         pages = blocks.pages[: blocks.shared] + cached
@@ -78,13 +81,15 @@ class WindowTable(PageTable):
         super().release_shared(blocks)
 
     def _first_page(self, position: int) -> int:
-        """That the token at `position` sees."""
+        """Returns the index of the first page that the token at `position` attends to."""
         return max(0, position + 1 - self._window) // self.page_tokens
 
     def _missing(self, blocks: BlockTable, tokens: int) -> int:
+        """Returns how many more window pages `blocks` needs in order to grow to `tokens` tokens."""
         return min(self.pages_for(tokens) - blocks.first, self._most_held) - len(blocks.window)
 
     def _slide(self, blocks: BlockTable, first: int) -> None:
+        """Releases the window pages before page `first`."""
         for _ in range(min(first - blocks.first, len(blocks.window))):
             self.windows.leave(blocks.window.popleft())
         blocks.first = first

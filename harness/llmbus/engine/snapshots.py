@@ -1,7 +1,9 @@
-"""What ended sequences leave that the prefix cache cannot hold, for later ones to fork from.
+"""Keeps what a finished sequence leaves that the prefix cache cannot hold, for others to fork.
 
-That is a part-filled last page with any recurrent state, or all the state of a model that shares no
-pages. A fork never writes to it, so one snapshot serves every beam that continues it.
+That is its partly filled last page with any recurrent state, or all its state if the runner shares
+no pages. The scheduler so starts the next round of a beam search, or the next turn of a chat, at
+the exact token where the last one ended. A fork copies the snapshot and never writes to it, so one
+snapshot serves every beam that continues it.
 """
 
 from collections import deque
@@ -13,15 +15,15 @@ from llmbus.engine.sequences import BlockTable, Sequence
 from llmbus.engine.step_batch import CacheSpec, Copy
 
 _MOST = 64  # two rounds of the widest beam search
-_LARGEST_SHARE = 4  # one for this many pages, so that they never crowd out a small prefix cache
+_LARGEST_SHARE = 4  # pages for each snapshot, so that they never crowd out a small prefix cache
 
 
 @dataclass(frozen=True)
 class Snapshot:
     sequence: int
-    tokens: list[int]  # all that were computed
+    tokens: list[int]  # all the tokens that were computed
     start: int  # the tokens before this position are left to the prefix cache
-    blocks: BlockTable  # of the rest
+    blocks: BlockTable  # holds the tokens from `start` on
 
 
 class Snapshots:
@@ -35,7 +37,7 @@ class Snapshots:
         self.kept: deque[Snapshot] = deque()  # oldest first
 
     def keep(self, sequence: int, tokens: list[int], blocks: BlockTable) -> None:
-        """Takes over `blocks`, and the duty to release the sequence."""
+        """Takes over a finished sequence's `blocks`, and the duty to release the sequence."""
         start = blocks.shared * self._table.page_tokens
         self._table.release_shared(blocks)
         self.kept.append(Snapshot(sequence, tokens, start, blocks))
@@ -45,7 +47,10 @@ class Snapshots:
     def fork(
         self, newcomers: list[Sequence]
     ) -> tuple[tuple[Copy, ...], tuple[Copy, ...], tuple[Copy, ...]]:
-        """Starts each from a snapshot, if one fits. Returns a batch's forks and its copies."""
+        """Starts each new sequence from the longest snapshot that matches it, if any does.
+
+        Returns the `forks`, `copies` and `window_copies` of the step's batch.
+        """
         forks, copies, window_copies = [], [], []
         for sequence in newcomers:
             blocks, tokens = sequence.blocks, sequence.tokens
@@ -64,7 +69,7 @@ class Snapshots:
         return tuple(forks), tuple(copies), tuple(window_copies)
 
     def drop_until(self, fits: Callable[[], bool]) -> bool:
-        """False if dropping them all is not enough."""
+        """Drops the oldest snapshots until `fits()`, and returns False if it never holds."""
         while self.kept and not fits():
             self._drop_oldest()
         return fits()
@@ -72,7 +77,7 @@ class Snapshots:
     def _find(
         self, cache_key: str | None, tokens: list[int], start: int, limit: int
     ) -> Snapshot | None:
-        """The one that goes furthest from `start` within the first `limit` of `tokens`."""
+        """Returns the longest snapshot that starts at `start` and matches `tokens[:limit]`."""
         best, reached = None, start
         for snapshot in self.kept:
             end = len(snapshot.tokens)

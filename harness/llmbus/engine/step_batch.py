@@ -1,4 +1,4 @@
-"""What crosses between the scheduler and a runner: a cache's abilities, and one step's work."""
+"""The interface between the scheduler and a model runner: a `CacheSpec`, and each step's batch."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -8,21 +8,23 @@ from llmbus.engine.jobs import Adapter
 
 @dataclass(frozen=True)
 class CacheSpec:
-    """The size of a runner's cache and what it can do. The scheduler asks for nothing else."""
+    """The size and abilities of a runner's KV cache, which are all that the scheduler knows."""
 
     pages: int
     page_tokens: int
-    shares_prefix: bool = False  # a full page serves every sequence that begins with its tokens
-    rolls_back: bool = False  # a span may start before the last one's end, as after a wrong draft
-    forks: bool = False  # it obeys a batch's `forks` and `copies`
-    # Otherwise a prompt comes whole, and the runner itself recomputes what a failed step spoilt.
+    shares_prefix: bool = False  # prefix caching: sequences may share full pages
+    # A span may start before the last one's end, as after a rejected draft.
+    rolls_back: bool = False
+    forks: bool = False  # the runner carries out a batch's `forks` and `copies`
+    # Whether prefill may come in chunks. If not, a prompt comes whole, and the runner itself
+    # recomputes what a failed step spoilt.
     takes_chunks: bool = True
     # A cache that shares prefixes may have sliding windows or recurrent states, though not both.
-    window: int = 0  # tokens
+    window: int = 0  # tokens of the sliding window, or 0
     window_pages: int = 0
-    states: int = 0  # slots
-    message_ends: frozenset[int] = frozenset()  # tokens, at which a state is worth keeping
-    short_limit: int = 0  # a text of more tokens than this has other keys, from its first on
+    states: int = 0  # slots for recurrent states, or 0
+    message_ends: frozenset[int] = frozenset()  # tokens at which a state is worth caching
+    short_limit: int = 0  # under LongRoPE, a longer text has other keys, from its first token on
 
     @property
     def tokens(self) -> int:
@@ -30,7 +32,7 @@ class CacheSpec:
 
 
 class History:
-    """The first tokens of a list that only ever grows, so they stay fixed without a copy."""
+    """A view of the first tokens of a list that only grows, so it stays fixed without a copy."""
 
     def __init__(self, tokens: list[int], length: int) -> None:
         self._tokens = tokens
@@ -42,28 +44,31 @@ class History:
 
 @dataclass(frozen=True, eq=False)
 class Span:
-    """Positions `start` to `end` of one sequence, the last `logits` of which yield logits."""
+    """One sequence's part of a step: a prefill chunk, or a decode token, and perhaps a draft.
 
-    sequence: int  # never given to another
+    It covers the positions from `start` to `end`. Only the last `logits` of them yield logits.
+    """
+
+    sequence: int  # an id that no other sequence ever gets
     start: int
     tokens: tuple[int, ...]  # the last few may be a draft
     logits: int
-    pages: tuple[int, ...]  # from position 0 to `end` at least
+    pages: tuple[int, ...]  # the block table, from position 0 to `end` at least
     history: History  # the tokens before `start`
-    prompt_length: int  # what an encoder reads
+    prompt_length: int  # the tokens that the encoder of an encoder-decoder reads
     adapter: Adapter | None = None
     cache_key: str | None = None
-    long: bool = False  # its text is past the cache's short limit
+    long: bool = False  # whether the sequence is past the cache's `short_limit`
     window_pages: tuple[int, ...] = ()  # like `pages`; those before the window are 0
     state: int | None = None  # the slot of its recurrent state at `start`; None at position 0
-    saves: tuple[tuple[int, int], ...] = ()  # a position, and a slot for the state up to there
+    saves: tuple[tuple[int, int], ...] = ()  # (position, slot) for each state to save
 
     @property
     def end(self) -> int:
         return self.start + len(self.tokens)
 
     def tokens_from(self, position: int) -> list[int]:
-        """Up to `end`, for a runner whose own cache does not stop at `start`."""
+        """Returns the tokens from `position` to `end`, for a runner whose cache ends elsewhere."""
         return [*self.history.since(position), *self.tokens[max(0, position - self.start) :]]
 
 
@@ -74,9 +79,13 @@ class Copy(NamedTuple):
 
 @dataclass(frozen=True)
 class StepBatch:
-    """A runner first makes the forks and the copies, whose sources are of ended sequences."""
+    """One step's work, like vLLM's `SchedulerOutput`.
+
+    A runner first makes the forks and the copies, whose sources belong to finished sequences, and
+    then computes the spans.
+    """
 
     spans: tuple[Span, ...]
-    forks: tuple[Copy, ...] = ()  # of sequences, for whatever state is not in pages
-    copies: tuple[Copy, ...] = ()  # of pages
+    forks: tuple[Copy, ...] = ()  # between sequence ids, of whatever state is not in pages
+    copies: tuple[Copy, ...] = ()  # between pages
     window_copies: tuple[Copy, ...] = ()

@@ -1,4 +1,4 @@
-"""How long a context, how large a KV cache and how large a step a model gets."""
+"""Chooses the context length, the KV cache's size and the step budget, for back ends' loaders."""
 
 import logging
 from collections.abc import Mapping
@@ -12,13 +12,16 @@ from llmbus.settings import ModelSettings
 log = logging.getLogger(__name__)
 
 USUAL_CACHE_BYTES = 2 << 30
-# A step that streams wait for. A token that adds no text makes its stream wait for two, which must
-# stay under 300 ms even if they run a fifth late.
+# The target length of a step that has streams. A token that adds no text makes its stream wait for
+# two steps, which must stay under 300 ms even if they run a fifth late.
 _STEP_SECONDS = 0.12
 
 
 def cache_bytes(settings: ModelSettings, one_context: int) -> int:
-    """On a CPU: 2 GiB, or one whole context if that is more, but at most half of what is free."""
+    """Returns the bytes of a KV cache in main memory.
+
+    The default is 2 GiB, or one whole context if that is more, but at most half of what is free.
+    """
     return settings.cache_memory or min(max(USUAL_CACHE_BYTES, one_context), free_memory() // 2)
 
 
@@ -29,7 +32,10 @@ def whole_pages(memory: int, page_bytes: int) -> int:
 
 
 def wanted_context(settings: ModelSettings, own: int, rope: Mapping[str, Any] | None = None) -> int:
-    """`own` is the model's limit, or 0 if it has none. YaRN in its `rope` reaches further."""
+    """Returns --max-context, or else `own`, which is the model's limit or 0 if it has none.
+
+    The flag may go past `own` only as far as YaRN scaling in `rope` reaches.
+    """
     most = own
     if rope and rope.get("rope_type") == "yarn":
         most = max(own, int((rope["factor"] or 1) * rope["original_max_position_embeddings"]))

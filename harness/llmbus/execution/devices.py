@@ -1,4 +1,4 @@
-"""Which device a model runs on, in which type, and how much of its memory it may take."""
+"""Chooses a model's device and dtype, and how much memory its weights may take on each device."""
 
 import logging
 import re
@@ -34,13 +34,13 @@ def choose_device(settings: ModelSettings) -> torch.device:
         if _NVIDIA_DRIVER.exists():
             log.warning("running on the CPU, though this machine has a GPU: %s", cause)
         return torch.device("cpu")
-    # It builds a plan for each new length of text, and that changes at every step.
+    # cuDNN's attention builds a plan for each new length of text, which changes at every step.
     torch.backends.cuda.enable_cudnn_sdp(False)
     return device
 
 
 def why_unusable(gpu: torch.device) -> str | None:
-    """With the cure."""
+    """Returns why torch cannot use the GPU and how to mend that, or None if it can."""
     build = f"torch {torch.__version__}"
     if not torch.cuda.is_available():
         if torch.version.cuda is None:
@@ -69,7 +69,11 @@ def choose_dtype(
     *,
     in_c: bool = False,
 ) -> torch.dtype | None:
-    """None is the checkpoint's own. `family` is its model type, or its GGUF architecture."""
+    """Returns the dtype to run the model in, or None for the checkpoint's own.
+
+    `saved` is the checkpoint's dtype, and `family` its model type or GGUF architecture. `in_c` says
+    that the C kernels will run it.
+    """
     if device.type != "cpu":
         dtype = _DTYPES.get(settings.torch_dtype or "fp16")
         overflows = (dtype or saved) == torch.float16 and _OVERFLOWS_FP16.match(family)
@@ -83,7 +87,7 @@ def choose_dtype(
 
 
 def weight_limits(settings: ModelSettings, device: torch.device) -> Limits | None:
-    """The room for weights in each place; None if they all go on `device`, whatever their size."""
+    """Returns the bytes for weights on each device, or None to put them all on `device`."""
     gpus = [device.index or 0] if device.type == "cuda" else []
     spread = bool(gpus) and settings.device == "auto"
     if spread:
@@ -108,6 +112,7 @@ def _in_place_of_fp16(settings: ModelSettings, device: torch.device, family: str
 
 
 def _given_limits(settings: ModelSettings, gpus: list[int]) -> Limits:
+    """Parses --max-memory. A bare size applies to every GPU, or to the CPU if there is no GPU."""
     limits: Limits = {}
     for entry in (part for value in settings.max_memory for part in value.split(",")):
         place, _, size = entry.strip().rpartition("=")

@@ -1,4 +1,4 @@
-"""The draws of `sampling.py` for a GPU: all rows at once, and without waiting for it."""
+"""The GPU form of the draws in `sampling.py`: all rows at once, with no wait for the device."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -9,16 +9,18 @@ from torch import Tensor
 from llmbus.engine.jobs import Sampling
 
 NO_TOKEN = -1
-_LOGITS_AT_ONCE = 1 << 22  # a draw takes some 50 bytes for each
+_LOGITS_AT_ONCE = 1 << 22  # a draw takes some 50 bytes for each logit
 
 
 class Draw(NamedTuple):
+    """What one row's draw needs: its parameters, and a random number in [0, 1)."""
+
     sampling: Sampling
     uniform: float
 
 
 def choose(logits: Tensor, k: int, draws: Sequence[Draw]) -> Tensor:
-    """Among each row's k best tokens."""
+    """Draws a token among the `k` best of each row: [rows, vocabulary] -> [rows]."""
     if k == 1:
         best, best_ids = logits.max(1)
         return best_ids.where(best.isfinite(), NO_TOKEN)
@@ -31,6 +33,7 @@ def choose(logits: Tensor, k: int, draws: Sequence[Draw]) -> Tensor:
 
 
 def _draw(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+    """Applies temperature, top-p and min-p, and draws an index: [rows, k] -> [rows, 1]."""
     numbers = [(each.temperature, each.top_p, each.min_p, uniform) for each, uniform in draws]
     table = torch.tensor(numbers, dtype=torch.float64).to(logits.device, non_blocking=True)
     temperature, top_p, floor, uniform = table.split(1, dim=1)
@@ -43,7 +46,7 @@ def _draw(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
 
 
 def _reaching(weights: Tensor, share: Tensor, side: str) -> Tensor:
-    """The index where each row's running sum reaches that share of its whole."""
+    """Returns the index at which each row's running sum reaches `share` of its total."""
     running = weights.cumsum(1)
     found = torch.searchsorted(running, share * running[:, -1:], side=side)
-    return found.clamp(max=weights.shape[1] - 1)  # as after a NaN
+    return found.clamp(max=weights.shape[1] - 1)  # a NaN puts it out of range

@@ -1,4 +1,4 @@
-"""How much memory the cache gets, once the weights are in place."""
+"""Decides how much memory the KV cache gets once the weights are loaded, on a CPU or on GPUs."""
 
 import logging
 from collections.abc import Mapping
@@ -13,14 +13,14 @@ from llmbus.settings import ModelSettings
 log = logging.getLogger(__name__)
 
 MOST_PAGES = 1 << 22
-_ROW_COPIES = 4  # of a row's widest activations, alive at once
-_LOGIT_COPIES = 3  # the model's, in fp32, and as log-probabilities
+_ROW_COPIES = 4  # how many of a row's widest activations are alive at once
+_LOGIT_COPIES = 3  # the model's logits, their fp32 copy, and the log-probabilities
 _SPARE = 0.05  # of a GPU's free memory: for CUDA's libraries, graphs and fragmentation
 
 
 @dataclass(frozen=True)
 class Demand:
-    """What a model needs besides its weights."""
+    """The sizes from which a model's need for memory, besides its weights, is estimated."""
 
     cache: Mapping[torch.device, int]  # how its cache divides among devices, in any unit
     widest_row: int  # the inputs and outputs of its widest operation, for one token
@@ -30,7 +30,7 @@ class Demand:
 
 
 def step_bytes(settings: ModelSettings, demand: Demand) -> int:
-    """The most that a step takes of a GPU."""
+    """Returns an estimate of the peak GPU memory that one step needs for its activations."""
     budget = step_budget(settings, on_cpu=False)
     rows = budget.tokens + budget.sequences
     logit_rows = (budget.scored_rows or 0) + max(budget.sequences, budget.free_rows)
@@ -40,6 +40,7 @@ def step_bytes(settings: ModelSettings, demand: Demand) -> int:
 
 
 def cache_memory(settings: ModelSettings, demand: Demand, one_context: int) -> int:
+    """Returns the bytes of the KV cache. `one_context` is what one full-length sequence needs."""
     gpus = [device for device, share in demand.cache.items() if share and device.type == "cuda"]
     if not gpus:
         return cache_bytes(settings, one_context)
@@ -54,6 +55,7 @@ def cache_memory(settings: ModelSettings, demand: Demand, one_context: int) -> i
         if settings.cache_memory <= fitting(free):
             return settings.cache_memory
         log.warning("--cache-memory is more than the GPU has free, so it gets what fits")
-    # On a card that is nearly full, steps that run out of memory are made smaller.
+    # On a card that is nearly full, the cache still gets a quarter of what is free, and steps that
+    # run out of memory are made smaller.
     room = {gpu: max(size - step, size // 4) for gpu, size in free.items()}
     return min(fitting(room), max(settings.max_batch * one_context, USUAL_CACHE_BYTES))

@@ -1,4 +1,9 @@
-"""Reads a step's logits into each job's next tokens: edit, pick, and check against the draft."""
+"""Turns a step's logits into each job's next tokens, for the step loop.
+
+It applies penalties, logits processors and grammar masks, samples with `sampling.py`, and verifies
+drafts. A draft token is accepted if it equals the token that was sampled, so speculation never
+changes the output.
+"""
 
 import logging
 from collections.abc import Sequence as Many
@@ -23,14 +28,14 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class Task:
-    """A job that has not ended."""
+    """The step loop's state for an unfinished job: its sequence, and its place in its grammar."""
 
     sequence: Sequence
     cursor: Cursor | None = None
-    cached: int | None = None  # tokens of the prompt that were never computed, once it has begun
+    cached: int | None = None  # prompt tokens that the prefix cache supplied; None until it runs
 
     def start(self) -> None:
-        """From the sequence's tokens, whatever a step that failed had added to them."""
+        """Builds the cursor and the drafter from the sequence's tokens, as after a failed step."""
         sequence, job = self.sequence, self.sequence.job
         if isinstance(job.constraint, Grammar):
             self.cursor = job.constraint.follow(sequence.tokens[len(job.prompt) :], job.stop_ids)
@@ -40,14 +45,15 @@ class Task:
 
 @dataclass
 class Sampled:
-    """What one span's rows of logits have yielded so far."""
+    """The tokens and scores that one span's rows of logits have yielded so far in this step."""
 
     task: Task
     span: Span
+    # In the step's logits.
     first_row: int
-    logprobs: Tensor | None  # the model's own, of those rows
+    logprobs: Tensor | None  # [span.logits, vocabulary], before any penalty or mask
     tokens: list[int] = field(default_factory=list)
-    scores: list[Scores] = field(default_factory=list)  # of those, and perhaps of rows after them
+    scores: list[Scores] = field(default_factory=list)  # of `tokens`, and perhaps of later rows
     finish: Literal["stop", "length"] | None = None
     error: RequestError | None = None
 
@@ -57,16 +63,20 @@ class Sampled:
 
     @property
     def row(self) -> int:
-        """The one that yields the next token."""
+        """The row of the step's logits that yields the next token."""
         return self.first_row + len(self.tokens)
 
     @property
     def position(self) -> int:
-        """Of that row."""
+        """The position in the sequence whose logits yield the next token."""
         return self.span.end - self.span.logits + len(self.tokens)
 
     def accept(self, token: int) -> bool:
-        """Whether the next row counts too, since the guess that it was computed behind is right."""
+        """Adds a sampled token, and returns whether the span's next row is to be sampled too.
+
+        That row was computed after a draft token, so it counts only if this token equals the
+        draft's.
+        """
         if token == NO_TOKEN:
             self.error = no_token()
             return False
@@ -90,14 +100,17 @@ class Sampler:
         self._processors = processors
 
     def sample(self, going: list[Sampled], logits: Tensor) -> None:
-        """Returns once the device has done all that it was given, even if none is going."""
+        """Fills in each of `going` from the step's logits [rows, vocabulary], which it edits.
+
+        It returns only once the device has finished all its work, even if `going` is empty.
+        """
         if logits.shape[1] > self._vocabulary:
             logits[:, self._vocabulary :] = -torch.inf  # ids that no text stands for
         while going := self._round(going, logits):
             pass
 
     def _round(self, going: list[Sampled], logits: Tensor) -> list[Sampled]:
-        """Waits once for the device. Returns those that have further rows."""
+        """Samples with one wait for the device, and returns the spans that have rows to go."""
         counts = [(each, self._ready_rows(each, logits)) for each in going]
         rows = [(each, ahead) for each, count in counts for ahead in range(count)]
         picked = pick(
@@ -126,10 +139,11 @@ class Sampler:
         return further
 
     def _ready_rows(self, progress: Sampled, logits: Tensor) -> int:
-        """Edits its next rows for this round, and says how many.
+        """Edits the logits of the span's rows for this round, and returns how many rows that is.
 
-        A row behind a draft waits for the round after the guess is accepted. But on a GPU a round
-        costs more than a wasted row, so all go at once where the edit needs only the tokens.
+        A row after a draft token normally waits for the round after that token is accepted. But on
+        a GPU a round costs more than a wasted row, so all the rows go at once if their edits depend
+        only on the tokens.
         """
         draft = progress.task.sequence.draft
         at_once = not (logits.is_cpu or progress.task.cursor or self._processors)
@@ -142,9 +156,10 @@ class Sampler:
         return count
 
     def _edit(self, progress: Sampled, row: Tensor, drafted: Many[int]) -> RequestError | None:
+        """Applies penalties, processors and the grammar's mask to one row of logits, in place."""
         job, cursor = progress.job, progress.task.cursor
         if job.branches and progress.logprobs is not None:
-            # Beams add up log-probabilities, so those are what is edited.
+            # Beam search adds up log-probabilities, so those are edited in place of the logits.
             row[: self._vocabulary] = progress.logprobs[0, : self._vocabulary]
         tokens = progress.task.sequence.tokens
         if drafted:
@@ -167,7 +182,7 @@ class Sampler:
 
 
 def _rows(logits: Tensor, rows: list[int]) -> Tensor:
-    """A view where the rows are adjacent, as they mostly are."""
+    """Selects rows of the logits, without a copy if they are adjacent, as they mostly are."""
     if not rows:
         return logits[:0]
     if rows[-1] - rows[0] == len(rows) - 1:

@@ -1,4 +1,8 @@
-"""From logits to tokens. A draw depends only on the logits, the seed and the position."""
+"""The arithmetic of sampling: penalties, temperature, top-k, top-p, min-p and log-probabilities.
+
+A draw depends only on the logits, the seed and the position. A job therefore gives the same tokens
+in any batch, and after it has been resumed.
+"""
 
 import math
 from collections import defaultdict
@@ -43,9 +47,9 @@ def penalise(row: Tensor, sampling: Sampling, tokens: Sequence[int], prompt_leng
 
 
 def pick(logits: Tensor, samplings: Sequence[Sampling], positions: Sequence[int]) -> Tensor:
-    """A token for each row, on the logits' device.
+    """Samples a token for each row, on the logits' device: [rows, vocabulary] -> [rows].
 
-    NO_TOKEN for a row with a NaN, or with every token ruled out.
+    A row that has a NaN, or in which every token is ruled out, gets NO_TOKEN.
     """
     width = logits.shape[1]
     rows_by_k: dict[int, list[int]] = defaultdict(list)
@@ -63,9 +67,9 @@ def pick(logits: Tensor, samplings: Sequence[Sampling], positions: Sequence[int]
 
 
 class Scores:
-    """The log-probability of `tokens[i]` in row i, with that row's best alternatives.
+    """The log-probability of `tokens[i]` in row i of `logprobs`, with each row's best tokens.
 
-    From a GPU they are copied in the background, so read them only after waiting for it.
+    They are copied from a GPU in the background, so call `read` only after waiting for the GPU.
     """
 
     def __init__(self, logprobs: Tensor, tokens: Tensor, alternatives: int) -> None:
@@ -88,6 +92,7 @@ def on_device_of(like: Tensor, values: Any) -> Tensor:
 
 
 def _on_host(logits: Tensor, k: int, draws: Sequence[Draw]) -> Tensor:
+    """The CPU form of `gpu_sampling.choose`."""
     tokens = []
     for values, ids, (sampling, uniform) in zip(*_best(logits, k), draws, strict=True):
         if math.isfinite(values.max()):
@@ -98,7 +103,7 @@ def _on_host(logits: Tensor, k: int, draws: Sequence[Draw]) -> Tensor:
 
 
 def _best(logits: Tensor, k: int) -> tuple[NDArray[np.float32], NDArray[np.int64]]:
-    """The k largest logits of each row and their ids."""
+    """Returns the `k` largest logits of each row, and their token ids: both [rows, k]."""
     rows, width = logits.shape
     if k == width:
         return logits.numpy(), np.broadcast_to(np.arange(width), (rows, width))
@@ -119,25 +124,28 @@ def _best(logits: Tensor, k: int) -> tuple[NDArray[np.float32], NDArray[np.int64
 
 
 def _draw(logits: NDArray[np.float32], sampling: Sampling, uniform: float) -> int:
+    """Applies temperature, top-p and min-p to one row, and returns the index that is drawn."""
     weights = logits - logits.max()
-    with np.errstate(over="ignore"):  # of a banned token's logit, to minus infinity
+    with np.errstate(over="ignore"):  # a banned token's logit overflows to minus infinity
         weights /= sampling.temperature
     np.exp(weights, out=weights)
     if floor := max(sampling.min_p, _nucleus_floor(weights, sampling.top_p)):
         weights *= weights >= floor
     if len(weights) <= _BLOCK:
         return _find(weights, uniform)[0]
-    # A running sum is scalar code, and a sum is vectorised. So first the block, then the token.
+    # A running sum is scalar code and a plain sum is vectorised, so this draws a block first, and
+    # then a token within it.
     block, within = _find(np.add.reduceat(weights, np.arange(0, len(weights), _BLOCK)), uniform)
     return block * _BLOCK + _find(weights[block * _BLOCK :][:_BLOCK], within)[0]
 
 
 def _nucleus_floor(weights: NDArray[np.float32], top_p: float) -> float:
-    """The smallest of the largest weights that make up `top_p` of the whole."""
+    """Returns the smallest weight that top-p keeps, or 0 if it keeps all."""
     if top_p >= 1:
         return 0.0
     total = float(weights.sum())
-    # Those under this make up less than the rest, and they are most of a vocabulary.
+    # The weights below this bound add up to less than 1 - top_p of the total, so none of them is in
+    # the nucleus. They are most of a vocabulary.
     wanted, weights = top_p * total, weights[weights >= (1 - top_p) * total / len(weights) / 2]
     if len(weights) > _BLOCK:
         # Sorting a vocabulary takes longer than a small model's step. A float's high bits put it in
@@ -152,7 +160,7 @@ def _nucleus_floor(weights: NDArray[np.float32], top_p: float) -> float:
 
 
 def _find(weights: NDArray[np.float32], share: float) -> tuple[int, float]:
-    """The weight at that share of their sum, and the share of it that comes before."""
+    """Returns the index at `share` of the weights' sum, and how far into its weight that lies."""
     running = weights.cumsum(dtype=np.float64)
     point = min(share, _ALMOST_ALL) * running[-1]
     index = int(running.searchsorted(point, side="right"))
@@ -161,6 +169,7 @@ def _find(weights: NDArray[np.float32], share: float) -> tuple[int, float]:
 
 
 def _uniform(seed: int, position: int) -> float:
+    """Returns a pseudo-random number in [0, 1) that depends only on its arguments."""
     return (_mix(_mix(seed) + position) >> 11) / (1 << 53)
 
 

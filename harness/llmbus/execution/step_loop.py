@@ -1,4 +1,7 @@
-"""A back end for any model that can supply logits: schedule, run, sample, record."""
+"""The step loop for generation: schedule, run the forward pass, sample, and record.
+
+The native, transformers and llama.cpp back ends all use it, each with its own `Runner`.
+"""
 
 import logging
 import math
@@ -21,10 +24,12 @@ from llmbus.settings import ModelSettings
 
 log = logging.getLogger(__name__)
 
-_IDLE_SECONDS = 0.002  # that a new job may wait, while all others wait for their masks
+_IDLE_SECONDS = 0.002  # the longest that a new job waits while all others await grammar masks
 
 
 class SteppedBackend:
+    """A `Backend` made of the scheduler, a model runner and the sampler, like vLLM's EngineCore."""
+
     def __init__(
         self,
         runner: Runner,
@@ -86,7 +91,10 @@ class SteppedBackend:
         return outputs
 
     def _compute(self, batch: StepBatch) -> list[Sampled]:
-        """All that needs the device. The scheduler hears none of it, so it may fail anywhere."""
+        """Runs the forward pass and samples, which is all the work that needs the device.
+
+        It leaves the scheduler untouched, so it may run out of memory at any point.
+        """
         result = self.runner.forward(batch)
         logits = result.logits
         yielding, row = [], 0
@@ -108,6 +116,7 @@ class SteppedBackend:
         return yielding
 
     def _record(self, progress: Sampled) -> Output:
+        """Reports one span's result to the scheduler, and returns it as the job's output."""
         job, span, tokens = progress.job, progress.span, progress.tokens
         scores = [each for part in progress.scores for each in part.read()][: len(tokens)]
         if job.score_from is not None:
@@ -128,7 +137,7 @@ class SteppedBackend:
 def after_out_of_memory(
     scheduler: Scheduler, batch: StepBatch, abort: Callable[[Job], None]
 ) -> list[Output]:
-    """Makes the next steps smaller, or fails the one job that a step was made of."""
+    """Makes the next steps smaller, or fails the job if it ran out of memory on its own."""
     if failed := scheduler.retreat(batch):
         abort(failed.job)
         cure = "shorten it, or give the worker more room with a lower --cache-memory"
@@ -140,6 +149,7 @@ def after_out_of_memory(
 
 
 def import_processors(settings: ModelSettings) -> list[LogitsProcessor]:
+    """Imports the functions that --logits-processors names."""
     processors = []
     for name in settings.logits_processors:
         try:

@@ -1,4 +1,7 @@
-"""A digest of the files that a model and its adapters were loaded from, wherever those lie."""
+"""Hashes the files of a model and its adapters, so that workers can tell if they run the same one.
+
+The digest depends on the files' content, and not on where they lie.
+"""
 
 from pathlib import Path
 
@@ -12,7 +15,8 @@ from llmbus.model_files.hub import explained, local_folder
 from llmbus.settings import ModelSettings
 
 _CONFIGS = ("config.json", "adapter_config.json", "params.json")
-# Of each group, the first pattern that has files counts, since loaders prefer it.
+# The files that decide a model's output. In each group only the first pattern that has files
+# counts, since loaders prefer it.
 _DECIDING = (
     ("*.safetensors", "*model*.bin"),
     ("tokenizer.json", "tekken.json", "*.model", "vocab.*"),
@@ -23,7 +27,7 @@ _DECIDING = (
     *[(name,) for name in ("added_tokens.json", "special_tokens_map.json")],
     *[(name,) for name in ("modules.json", "*sentence*.json", "[0-9]_*/*.*")],
 )
-_KEPT_FROM = 64 << 20  # bytes; smaller files take a few milliseconds
+_KEPT_FROM = 64 << 20  # bytes from which a file's digest is cached; less takes milliseconds
 _PIECE = 1 << 20
 
 
@@ -38,7 +42,7 @@ def files_digest(settings: ModelSettings) -> str:
 
 
 def changeable_files(settings: ModelSettings) -> list[Path]:
-    """Those of the digest that may be replaced at any time, as a commit on the hub cannot be."""
+    """Returns the digest's local files, which unlike a commit on the hub may change at any time."""
     files = []
     for source in filter(is_on_disk, _sources(settings).values()):
         with explained(source):
@@ -52,7 +56,7 @@ def _sources(settings: ModelSettings) -> dict[str, str]:
 
 
 def _files(source: str, revision: str | None) -> list[Path]:
-    """Loading has fetched them."""
+    """Returns the files that decide a model's or adapter's output. Loading has fetched them."""
     if is_gguf(source) and not (Path(source).expanduser() / "adapter_config.json").is_file():
         first = find_gguf(source, revision)
         return [first.with_name(name) for name in part_names(first.name)]
@@ -65,7 +69,7 @@ def _files(source: str, revision: str | None) -> list[Path]:
 
 
 def _of_file(file: Path, disk: DiskCache | None) -> str:
-    """A large file is read once, and again only when it has changed."""
+    """Returns a file's digest. That of a large file is cached on disk until the file changes."""
     watch, stat = FileWatch([file]), file.stat()
     disk = disk if stat.st_size >= _KEPT_FROM else None
     name, version = f"digest {file.resolve()}", f"{stat.st_size} {stat.st_mtime} {stat.st_ctime}"

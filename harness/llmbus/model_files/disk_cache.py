@@ -1,9 +1,10 @@
-"""Keeps what is slow to make on disk, and maps it, so that the workers of a host share one copy.
+"""A cache on disk for what is slow to make, such as packed weights and digests.
 
-A file is its content, then a hash of that content and of all that it was made from. One that is
+Entries are memory-mapped, so the workers of a host share one copy. A file holds its content, then a
+hash of that content and of its version, which names all that it was made from. A file that is
 stale, cut off or damaged therefore fails the same check, and is made again. Files appear by
-renaming and are never changed, so reading needs no lock. Writing takes the file's own lock, and
-the folder's only for the moment in which it makes room.
+renaming and are never changed, so reading needs no lock. Writing takes the file's own lock, and the
+folder's only for the moment in which it makes room.
 """
 
 import contextlib
@@ -45,7 +46,10 @@ class DiskCache:
     def put(
         self, name: str, version: str, size: int, pieces: Iterable[memoryview]
     ) -> memoryview | None:
-        """Replaces any other version. None if it cannot be kept here."""
+        """Stores `pieces` in place of any other version, and returns them mapped.
+
+        Returns None if the entry cannot be stored, as on a full or read-only disk.
+        """
         path = self._path(name)
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
@@ -67,7 +71,10 @@ class DiskCache:
         return self._folder / (xxhash.xxh3_128_hexdigest(os.fsencode(name)) + _WHOLE)
 
     def _make_room(self, path: Path, size: int) -> None:
-        """Removes the files unused longest. Workers that have mapped one keep it until they end."""
+        """Evicts the least recently used files.
+
+        A worker that has mapped one keeps it until exit.
+        """
         if size > self._limit:
             raise OSError(f"{size:,} bytes are over its limit")
         for stale in path, path.with_suffix(_PARTIAL):
@@ -84,7 +91,7 @@ class DiskCache:
             files.pop(0).unlink()
 
     def _being_written(self) -> int:
-        """The bytes that other workers are writing. What a dead one left has no lock, and goes."""
+        """Returns the bytes that other workers are writing, and removes what dead ones left."""
         promised = 0
         for partial in self._folder.glob(f"*{_PARTIAL}"):
             try:
@@ -102,6 +109,7 @@ def _lock_of(path: Path) -> BaseFileLock:
 
 @contextlib.contextmanager
 def _in_turn(path: Path) -> Iterator[None]:
+    """Holds an entry's lock, and logs if it has to wait for another worker."""
     lock = _lock_of(path)
     try:
         held = lock.acquire(blocking=False)
@@ -113,6 +121,7 @@ def _in_turn(path: Path) -> Iterator[None]:
 
 
 def _map(path: Path, version: str) -> memoryview | None:
+    """Maps an entry's content, or returns None if the entry is absent, stale or damaged."""
     try:
         with path.open("rb") as file:
             mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
@@ -133,7 +142,7 @@ def _map(path: Path, version: str) -> memoryview | None:
 def _write(path: Path, version: str, pieces: Iterable[memoryview]) -> None:
     partial, digest = path.with_suffix(_PARTIAL), xxhash.xxh3_128(version.encode())
     try:
-        # Whole huge pages at a time, so that the system can keep and map the file in those.
+        # Writing whole huge pages lets the system cache and map the file in huge pages.
         with partial.open("r+b") as file:
             pending = bytearray()
             for piece in pieces:

@@ -1,4 +1,4 @@
-"""Notices when files change while they are being read."""
+"""Lets a loader notice when files change while it is reading them."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -7,7 +7,7 @@ from llmbus.protocol import LoadError
 
 
 class FilesChanged(LoadError):
-    """What was read may be a mix of two versions."""
+    """A file changed during a load, so what was read may be a mix of two versions."""
 
     def __init__(self, file: Path) -> None:
         super().__init__(f"{file} changed while it was being read; try again once it is written")
@@ -15,20 +15,20 @@ class FilesChanged(LoadError):
 
 
 class FileWatch:
-    """Remembers the state of some files, from the moment that it is made."""
+    """Records the state of some files when it is made, to compare with later."""
 
     def __init__(self, files: Iterable[Path]) -> None:
         self.stamps = {file: _stamp(file) for file in files}
 
     def check(self, *files: Path) -> None:
-        """Raises FilesChanged for the given files, or without any, for all that it watches."""
+        """Raises FilesChanged if one of `files` has changed. By default it checks all its files."""
         for file in files or self.stamps:
             if _stamp(file) != self.stamps.get(file):
                 raise FilesChanged(file)
 
 
 def _stamp(file: Path) -> tuple[int, ...] | None:
-    """A copy can set the time of modification back, but not the time of the last change."""
+    """Identifies a file's version. It includes ctime, which unlike mtime no copy can set back."""
     try:
         stat = file.stat()
     except OSError:

@@ -1,4 +1,8 @@
-"""What a model's files suggest for using it: how to sample, and how to read its replies."""
+"""Reads what a model's files say about generating, for the back ends' loaders.
+
+That is its sampling defaults, its end tokens, the tokens that it must never sample, and the
+template for parsing its replies.
+"""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -19,6 +23,7 @@ _GGUF_SAMPLING = {
 
 
 def generation_config(model: str, revision: str | None = None) -> dict[str, Any]:
+    """Returns generation_config.json, or a GGUF file's sampling defaults under the same names."""
     if not is_gguf(model):
         return _read_json(model, "generation_config.json", revision)
     with explained(model):
@@ -28,13 +33,14 @@ def generation_config(model: str, revision: str | None = None) -> dict[str, Any]
 
 
 def response_template(model: str, revision: str | None = None) -> Any:
+    """Returns the template by which transformers parses the model's replies, if it has one."""
     if is_gguf(model):
         return None
     return _read_json(model, "tokenizer_config.json", revision).get("response_template")
 
 
 def suppressed_in_checkpoint(model: str, revision: str | None, size: int) -> frozenset[int]:
-    """Older checkpoints keep the settings for generating in config.json."""
+    """Returns the ids never to sample. Older checkpoints list them in config.json."""
     config = _read_json(model, "config.json", revision)
     places = _read_json(model, "generation_config.json", revision), config
     stated = (each.get("suppress_tokens") for each in (*places, config.get("text_config") or {}))
@@ -46,13 +52,13 @@ def suppressed_in_metadata(metadata: Mapping[str, Any], size: int) -> frozenset[
 
 
 def suppressed_in_gguf(path: Path, size: int) -> frozenset[int]:
-    """Few files have any, and parsing a header takes far longer than searching it."""
+    """Returns the ids never to sample, without the slow parse of a header that has none."""
     has_any = may_have_key(path, _GGUF_SUPPRESSED)
     return suppressed_in_metadata(read_gguf(path).metadata if has_any else {}, size)
 
 
 def _token_ids(stated: Any, size: int) -> frozenset[int]:
-    """An id outside the vocabulary cannot be sampled anyway."""
+    """Checks a list of token ids, and drops those outside the vocabulary, which cannot occur."""
     if not (isinstance(stated, list) and all(type(each) is int for each in stated)):
         raise ValueError("its suppress_tokens is not a list of token ids; correct or remove it")
     return frozenset(each for each in stated if 0 <= each < size)
@@ -64,10 +70,10 @@ def _read_json(model: str, name: str, revision: str | None) -> dict[str, Any]:
 
 
 def end_ids(generation: Mapping[str, Any], config: Mapping[str, Any], tokenizer: Any) -> set[int]:
-    """`generation` and `config` are the two JSON files. The tokenizer adds its own end token."""
+    """Returns the EOS ids in generation_config.json and config.json. The tokenizer adds its own."""
     stated = _listed(generation)
     others = _listed(config) | _listed(config.get("text_config") or {})
-    if stated:  # a config's may then be a stale default, which stands for a piece of plain text
+    if stated:  # config.json's may then be a stale default, which stands for plain text
         others &= tokenizer.added_tokens_decoder.keys()
     return stated | others
 

@@ -21,7 +21,7 @@ LESS_MEMORY = "try --bits 4, --max-memory with --offload-folder, or a smaller mo
 
 
 def local_folder(source: str, patterns: list[str], revision: str | None = None) -> Path:
-    """Of a repository on the hub, it fetches the files that match a pattern."""
+    """Returns a model's folder. From the hub, it first fetches the files that match a pattern."""
     folder = Path(source).expanduser()
     if folder.is_dir():
         return folder
@@ -33,7 +33,7 @@ def local_folder(source: str, patterns: list[str], revision: str | None = None) 
 
 
 def pinned(source: str, revision: str | None) -> dict[str, Any]:
-    """Arguments that keep `from_pretrained` to one commit, and away from a hub that is down."""
+    """Returns arguments that keep `from_pretrained` to one commit, and off a hub that is down."""
     if Path(source).expanduser().is_dir():
         return {}
     found = snapshot(source, revision)
@@ -41,7 +41,7 @@ def pinned(source: str, revision: str | None) -> dict[str, Any]:
 
 
 def read_json(source: str, name: str, revision: str | None = None) -> dict[str, Any]:
-    """An absent file has no fields."""
+    """Returns one of a model's JSON files, or an empty dict if the model lacks it."""
     file = local_folder(source, [name], revision) / name
     try:
         return dict(json.loads(file.read_bytes())) if file.is_file() else {}
@@ -51,7 +51,10 @@ def read_json(source: str, name: str, revision: str | None = None) -> dict[str, 
 
 @contextmanager
 def explained(what: str) -> Iterator[None]:
-    """Loaders raise all sorts of exceptions; --verbose shows the traceback."""
+    """Turns any exception from loading `what` into a one-line LoadError with its cure.
+
+    Libraries raise all sorts of exceptions. --verbose still shows the traceback.
+    """
     try:
         yield
     except LlmbusError:

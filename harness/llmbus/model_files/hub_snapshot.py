@@ -19,8 +19,8 @@ from llmbus.protocol.values import shorten
 
 log = logging.getLogger(__name__)
 
-# The seconds to wait for an answer, and the pauses before asking a busy hub again. A start that
-# has files to fall back on gives up sooner.
+# The seconds to wait for an answer, and how many times to ask a busy hub again. The pauses add up
+# to about 1 s and about 15 s: a start that has cached files to fall back on gives up sooner.
 _WITH_CACHE = 5.0, (0.5, 1.0)
 _WITHOUT_CACHE = 60.0, (0.5, 1.0, 2.0, 4.0, 8.0)
 _BUSY = (429, 500, 502, 503, 504)
@@ -49,6 +49,7 @@ _resolved: dict[tuple[Path, str], HubSnapshot] = {}
 
 
 def snapshot(repository: str, revision: str | None = None) -> HubSnapshot:
+    """Resolves a repository's revision to a commit, once in the life of the process."""
     validate_repo_id(repository)
     cache = Path(constants.HF_HUB_CACHE).expanduser()
     storage = cache / repo_folder_name(repo_id=repository, repo_type="model")
@@ -86,6 +87,7 @@ def _resolve(repository: str, storage: Path, revision: str) -> HubSnapshot:
 def _ask(
     repository: str, revision: str, seconds: float, pauses: tuple[float, ...]
 ) -> hub.ModelInfo:
+    """Asks the hub about a revision, and tries again while it answers that it is busy."""
     for pause in pauses:
         try:
             return hub.model_info(repository, revision=revision, timeout=seconds)
@@ -97,10 +99,13 @@ def _ask(
 
 
 def _remember(reference: Path, commit: str) -> None:
-    """The library records a branch's commit only in calls of its own, which have no time limit."""
+    """Records a branch's commit in the hub's cache, for a later start without the hub.
+
+    huggingface_hub does that only in calls of its own that have no time limit.
+    """
     with contextlib.suppress(OSError):  # a read-only cache is still of use
         reference.parent.mkdir(parents=True, exist_ok=True)
-        # Other workers read it meanwhile, so it appears whole.
+        # Other workers may be reading the file, so it is replaced in one go.
         with tempfile.TemporaryDirectory(dir=reference.parent) as folder:
             (written := Path(folder) / "commit").write_text(commit)
             written.replace(reference)

@@ -6,8 +6,11 @@ import sys
 
 
 def import_bitsandbytes() -> None:
-    """Ahead of transformers and PEFT: on some CPUs, the import fetches code from the hub."""
-    logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # else a warning at every product
+    """Imports bitsandbytes without letting it fetch kernels from the hub, as it does on some CPUs.
+
+    Call this before transformers or PEFT imports it.
+    """
+    logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # else it warns at every matmul
     others = sys.modules.pop("kernels", None)
     sys.modules["kernels"] = None  # type: ignore[assignment]  # makes its import fail
     try:

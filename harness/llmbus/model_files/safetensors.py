@@ -1,4 +1,4 @@
-"""A folder that `save_pretrained` wrote, on disk or on the hub: its config and its tensors."""
+"""Reads the config and tensors that `save_pretrained` wrote, for the native back end."""
 
 from collections.abc import Callable, Collection, Iterator
 from functools import lru_cache
@@ -27,7 +27,11 @@ class TensorInfo(NamedTuple):
 
 
 class CheckpointFiles:
-    """Asks the hub for no file that transformers would not, so that its downloads do offline."""
+    """A checkpoint's safetensors or PyTorch files, on disk or on the hub.
+
+    It asks the hub for no file that transformers would not, so a model that transformers has
+    downloaded also loads offline.
+    """
 
     def __init__(self, settings: ModelSettings) -> None:
         self._settings = settings
@@ -42,7 +46,8 @@ class CheckpointFiles:
         if self.config.get("quantization_config"):
             raise NotFused("the weights were quantized by another library")
         self._keys: dict[str, tuple[Path, str]] = {}
-        # For one tensor at a time: a mapping is slow to make, and what it has read stays in memory.
+        # Only one tensor's mapping is kept: a mapping is slow to make, but whatever has been read
+        # through it stays in memory.
         self._pickled = lru_cache(1)(lambda file, key: _map_pickle(file)[key])
 
     def open(self, rename: Callable[[str], str]) -> dict[str, TensorInfo]:
@@ -59,10 +64,12 @@ class CheckpointFiles:
         return found
 
     def refuse_the_rest(self, read: Collection[str]) -> None:
+        """Raises NotFused if a tensor outside `read` might change what the model computes."""
         if unknown := first_unknown(self._keys.keys() - read, read):
             raise NotFused(f"it does not know the tensor {shorten(self._keys[unknown][1], 200)}")
 
     def read(self, name: str, index: Any) -> Tensor:
+        """Returns a copy of `tensor[index]`, and raises FilesChanged if its file has changed."""
         file, key = self._keys[name]
         try:
             if file.suffix == ".bin":
@@ -80,12 +87,15 @@ class CheckpointFiles:
         return local_folder(self._settings.model, names, self._settings.revision)
 
     def _weight_files(self) -> list[Path]:
-        """In transformers' order: saving a model whole leaves the index of its old shards."""
+        """Fetches the weight files, and prefers a whole file to shards, as transformers does.
+
+        Saving a model whole leaves the index of its old shards behind.
+        """
         for whole in _WEIGHT_FILES:
             if (file := self._fetch([whole]) / whole).is_file():
                 return [file]
             index = f"{whole}.index.json"
-            # Only their last names, so that an index cannot point out of its folder.
+            # Only the files' base names count, so that an index cannot point out of its folder.
             shards = {Path(shard).name for shard in self.json(index).get("weight_map", {}).values()}
             if names := sorted(shards):
                 folder = self._fetch(names)
@@ -94,7 +104,7 @@ class CheckpointFiles:
 
 
 def _list_tensors(file: Path) -> Iterator[tuple[str, TensorInfo | None]]:
-    """One in a type that the kernels lack has only its name."""
+    """Yields each tensor's name with its format and shape, or with None if no kernel reads it."""
     if file.suffix == ".bin":
         for key, tensor in _map_pickle(file).items():
             floats = FLOATS.get(tensor.dtype)

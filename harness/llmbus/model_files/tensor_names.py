@@ -1,4 +1,8 @@
-"""Which of a checkpoint's tensors may go unread. Any other might change what the model computes."""
+"""Classifies a checkpoint's tensors by name: the text model's, a tower's, or safe to leave unread.
+
+The native and transformers back ends refuse a checkpoint with any other unread tensor, since that
+tensor might change what the model computes.
+"""
 
 import re
 from collections.abc import Iterable
@@ -11,7 +15,7 @@ _DERIVED = re.compile(
     )$""",
     re.VERBOSE,
 )
-# Whole parts with another job: the heads of other tasks, and the layers that guess further tokens.
+# Whole modules with another job: the heads of other tasks, and multi-token prediction layers.
 _OTHER_PART = re.compile(
     r"""(model\.)?(\w+\.(?=pooler))?(?P<part>
         lm_head | score | (pre_)?classifier | pooler | cls | head | decoder | qa_outputs
@@ -23,7 +27,10 @@ _OTHER_PART = re.compile(
 
 
 def first_unknown(unread: Iterable[str], read: Iterable[str]) -> str | None:
-    """A part may go unread as a whole, but no tensor of a part that runs may."""
+    """Returns the first of the `unread` tensors that might matter, or None.
+
+    A module with another job may go unread as a whole, but not in part.
+    """
     running = {_part(name) for name in read}
 
     def is_known(name: str) -> bool:
@@ -45,10 +52,11 @@ _TOWER = re.compile(
 
 
 def text_name(key: str) -> str:
-    """What the text model alone, saved with its head, would call it."""
+    """Returns the name that a tensor would have if the text model and its head were saved alone."""
     key = _TEXT_MODEL.sub("", key)
     return key if key.startswith(("model.", "lm_head.")) else f"model.{key}"
 
 
 def is_of_a_tower(key: str) -> bool:
+    """Returns whether a tensor belongs to a vision or audio tower, or to its projector."""
     return bool(_TOWER.match(key))

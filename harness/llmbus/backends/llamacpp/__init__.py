@@ -1,1 +1,1 @@
-"""GGUF files on llama.cpp, under our own scheduler and sampler."""
+"""The back end that runs GGUF files on llama.cpp, under llmbus's own scheduler and sampler."""

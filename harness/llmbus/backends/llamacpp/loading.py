@@ -1,4 +1,4 @@
-"""Loads a GGUF file with its adapters, and sizes its cache."""
+"""Loads a GGUF file and its adapters into llama.cpp, and sizes its KV cache."""
 
 import logging
 import re
@@ -38,7 +38,7 @@ _GPU_BUILD = "CMAKE_ARGS=-DGGML_CUDA=on pip install --force-reinstall --no-cache
 
 
 def load(settings: ModelSettings) -> Model:
-    torch.set_num_threads(1)  # it only samples, and a second OpenMP team would stall llama.cpp's
+    torch.set_num_threads(1)  # torch only samples, and its OpenMP team would stall llama.cpp's
     processors = import_processors(settings)
     gpu_layers, only_gpu = _placement(settings)
     with explained(settings.model):
@@ -86,7 +86,7 @@ def load(settings: ModelSettings) -> Model:
 
 
 def _placement(settings: ModelSettings) -> tuple[int, int | None]:
-    """How many layers go to GPUs, and the one GPU to use if not all."""
+    """Returns how many layers go to GPUs, and which GPU to use, or None for all of them."""
     device = re.fullmatch(r"auto|cpu|cuda(?::(\d+))?", settings.device)
     if not device:
         raise LoadError(f"--device {settings.device}: give auto, cpu, cuda or cuda:N")
@@ -103,7 +103,10 @@ def _placement(settings: ModelSettings) -> tuple[int, int | None]:
 
 
 def _sizes(settings: ModelSettings, weights: LlamaModel, slots: int) -> tuple[int, int]:
-    """The context and the pages. llama.cpp takes all of their memory at once, so be modest."""
+    """Returns the context length and the number of pages.
+
+    llama.cpp allocates its whole cache at once, so this asks for no more than the slots can fill.
+    """
     context = wanted_context(settings, weights.trained_context)
     page_bytes = PAGE_TOKENS * weights.token_bytes
     asked_for = -(-(settings.max_context or 0) // PAGE_TOKENS) * page_bytes

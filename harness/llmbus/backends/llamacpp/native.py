@@ -1,4 +1,4 @@
-"""llama.cpp's model and context. They are never freed: they live as long as the process."""
+"""Wraps llama.cpp's C API: a model, its LoRAs and a context, none of which is ever freed."""
 
 import ctypes
 import logging
@@ -35,7 +35,7 @@ llama.llama_backend_init()
 
 
 def _cause() -> str:
-    """Its functions return null, and say why only in the log."""
+    """Returns llama.cpp's logged error, since its functions only return null when they fail."""
     cause = _errors[0] if _errors else "llama.cpp gives no reason; see --verbose"
     _errors.clear()
     return shorten(cause, 300)
@@ -48,8 +48,10 @@ class GgufLora:
 
 
 class LlamaModel:
+    """A GGUF file's weights, as llama.cpp has loaded them."""
+
     def __init__(self, path: Path, gpu_layers: int, only_gpu: int | None) -> None:
-        """`gpu_layers` is -1 for all."""
+        """`gpu_layers` is -1 for all layers."""
         _check_magic(path)
         params = llama.llama_model_default_params()
         params.n_gpu_layers = gpu_layers
@@ -75,14 +77,14 @@ class LlamaModel:
 
     @property
     def description(self) -> str:
-        """Such as "llama 256M Q8_0"."""
+        """llama.cpp's name for the model, such as "llama 256M Q8_0"."""
         buffer = ctypes.create_string_buffer(256)
         llama.llama_model_desc(self.handle, buffer, len(buffer))
         return buffer.value.decode(errors="replace")
 
     @property
     def token_bytes(self) -> int:
-        """Of 16-bit keys and values, if every layer is like the first."""
+        """The bytes of 16-bit KV cache for one token, if every layer is like the first."""
         model = self.handle
         heads = llama.llama_model_n_head(model) or 1
         key = int(self._about("attention.key_length") or llama.llama_model_n_embd(model) // heads)
@@ -122,7 +124,10 @@ class BatchRow(NamedTuple):
 
 
 class Context:
-    """One pool of cells for all sequences, so that copying a prefix only marks its cells."""
+    """A llama.cpp context, with one KV cache for all its sequences.
+
+    A cell holds one token's keys and values. Copying a prefix only marks its cells as shared.
+    """
 
     def __init__(
         self, weights: LlamaModel, *, cells: int, sequences: int, batch_tokens: int, threads: int
@@ -145,7 +150,7 @@ class Context:
         self._lora: GgufLora | None = None
 
     def use(self, lora: GgufLora | None) -> None:
-        """For all of the batches that follow: llama.cpp cannot mix adapters in one."""
+        """Sets the adapter for the batches that follow, since one batch cannot mix adapters."""
         if lora is not self._lora:
             handles = [lora.handle] if lora else []
             adapters = (llama.llama_adapter_lora_p_ctypes * len(handles))(*handles)
@@ -155,7 +160,10 @@ class Context:
             self._lora = lora
 
     def decode(self, entries: Sequence[BatchRow]) -> NDArray[np.float32] | None:
-        """The logits that `entries` ask for; or None, with nothing changed, for lack of cells."""
+        """Runs a batch, and returns the logits that it asks for: [rows, vocabulary].
+
+        Returns None, with nothing changed, if the cache has too few free cells.
+        """
         batch, position = self._batch, llama.llama_pos()
         llama.llama_batch_ext_clear(batch)
         for entry in entries:
@@ -181,7 +189,10 @@ class Context:
         return logits.copy()  # the next batch overwrites them
 
     def can_cut(self, sequence: int, length: int) -> bool:
-        """Whether it could go on from `length`. Cells behind a sliding window get reused."""
+        """Returns whether a sequence could continue after being cut to `length` tokens.
+
+        It cannot if the model is recurrent, or if cells behind its sliding window have been reused.
+        """
         window = self._weights.window
         needed_from = max(0, length - window) if window else 0
         first = llama.llama_memory_seq_pos_min(self._memory, sequence)

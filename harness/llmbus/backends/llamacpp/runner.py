@@ -1,4 +1,4 @@
-"""Computes the scheduler's spans on llama.cpp."""
+"""The model runner that computes the scheduler's spans on llama.cpp."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -16,7 +16,11 @@ from llmbus.execution.runner import StepResult
 
 
 class LlamaRunner:
-    """The page table only decides what is admitted and waits for what; `Slots` knows the truth."""
+    """Runs steps on llama.cpp, which manages its own KV cache.
+
+    The scheduler's pages only decide which sequences are admitted, and which wait for another's
+    prefill. `Slots` tracks what is really cached, and whatever is missing is computed again.
+    """
 
     def __init__(self, context: Context, cache: CacheSpec) -> None:
         self.cache = cache
@@ -24,7 +28,7 @@ class LlamaRunner:
         self._slots = Slots(context)
 
     def admit(self, job: Job) -> None:
-        """Its adapters were all loaded at the start."""
+        """Does nothing, since all the adapters were loaded at start-up."""
 
     def release(self, sequence: int) -> None:
         self._slots.release(sequence)
@@ -44,7 +48,7 @@ class LlamaRunner:
         return StepResult(torch.cat([rows[span] for span in batch.spans]), cached)
 
     def _compute(self, spans: Sequence[Span], cached: dict[int, int]) -> NDArray[np.float32]:
-        """Notes in `cached` how many tokens each sequence's slot began with."""
+        """Returns the logits of spans of one adapter, and notes their prefix hits in `cached`."""
         slots, entries = {}, []
         for span in spans:
             slot = self._slots.claim(span)
@@ -64,7 +68,8 @@ class LlamaRunner:
                     continue
                 if len(spans) == 1:
                     raise RuntimeError("llama.cpp has no room for one sequence")
-                # The table counts equal pages once, even those that were computed twice.
+                # The page table counts equal pages once, though llama.cpp may hold them twice. So
+                # spans that it admitted together may have to run one at a time.
                 return np.concatenate([self._compute([span], cached) for span in spans])
             parts.append(logits)
             for entry in batch:

@@ -1,7 +1,7 @@
-"""Which tokens each of llama.cpp's sequences holds.
+"""The prefix cache on llama.cpp. A slot is one of its sequences, with the tokens that it holds.
 
-A slot keeps its tokens after its request has ended, for later prompts to start from. Slots are
-only a cache: any of them may be emptied between steps, and what it held is then computed again.
+A slot keeps its tokens after its request has ended, for later prompts to start from. Slots are only
+a cache: any of them may be emptied between steps, and what it held is then computed again.
 """
 
 from collections import OrderedDict
@@ -18,7 +18,7 @@ from llmbus.engine.step_batch import Span
 class Slot:
     number: int
     tokens: list[int] = field(default_factory=list)
-    cache_key: str | None = None  # of the job that they were computed for
+    cache_key: str | None = None  # of the job that the tokens were computed for
     owner: int | None = None  # a sequence's id
 
     @property
@@ -33,10 +33,10 @@ class Slots:
         self._by_owner: dict[int, Slot] = {}
 
     def claim(self, span: Span) -> Slot:
-        """A slot that holds as many as can be had of the tokens before the span's logits."""
+        """Returns a slot for the span, which holds the longest cached prefix that it can use."""
         slot = self._by_owner.get(span.sequence)
         if slot and len(slot.tokens) >= span.start and self._reaches(slot, span.start):
-            self._cut(slot, span.start)  # wrong guesses end here
+            self._cut(slot, span.start)  # which drops a rejected draft
         else:
             slot = self._replace(span)
         self._by_age.move_to_end(slot)
@@ -47,7 +47,10 @@ class Slots:
             slot.owner = None
 
     def evict(self, spare: Collection[Slot]) -> bool:
-        """Empties the slot unused longest, an idle one if there is any; False if none is left."""
+        """Empties the least recently used slot outside `spare`, or returns False if none is left.
+
+        It prefers a slot that no running sequence owns.
+        """
         filled = [slot for slot in self._by_age if slot.tokens and slot not in spare]
         if filled:
             self._cut(next((slot for slot in filled if slot.idle), filled[0]), 0)
@@ -57,6 +60,7 @@ class Slots:
         return length == len(slot.tokens) or self._context.can_cut(slot.number, length)
 
     def _replace(self, span: Span) -> Slot:
+        """Gives the span's sequence a new slot, filled from the slot that matches it best."""
         self.release(span.sequence)
         wanted = span.tokens_from(0)[: span.end - max(1, span.logits)]
         donor, length = self._best_donor(wanted, span.cache_key)
@@ -73,6 +77,7 @@ class Slots:
         return slot
 
     def _best_donor(self, wanted: list[int], cache_key: str | None) -> tuple[Slot | None, int]:
+        """Returns the slot that shares the longest usable prefix with `wanted`, and that length."""
         best, most = None, 0
         for slot in reversed(self._by_age):
             if slot.cache_key == cache_key and len(slot.tokens) > most:

@@ -1,4 +1,4 @@
-"""The tokenizer and chat template that a GGUF file holds."""
+"""A GGUF file's tokenizer, run by llama.cpp, and its chat template."""
 
 import ctypes
 from collections.abc import Mapping, Sequence

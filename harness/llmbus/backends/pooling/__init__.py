@@ -1,1 +1,1 @@
-"""Models that make one vector of a text: embedders, cross-encoders and classifiers."""
+"""The back end for models that turn a text into a vector: embedders, rerankers and classifiers."""

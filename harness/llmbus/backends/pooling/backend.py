@@ -1,4 +1,4 @@
-"""A back end that answers with vectors: schedule, run, pool."""
+"""The step loop for pooling models: it schedules texts, runs the encoder, and pools its output."""
 
 from collections.abc import Iterator
 from collections.abc import Sequence as Many
@@ -18,29 +18,34 @@ from llmbus.execution.step_loop import after_out_of_memory
 from llmbus.host_resources import is_out_of_memory
 from llmbus.protocol import RequestError
 
-HiddenStates = Tensor | RequestError  # of one text
+HiddenStates = Tensor | RequestError  # one text's [tokens, hidden], or why it failed
 
 
 class Encoder(Protocol):
-    """What a model must offer to be pooled."""
+    """Computes the hidden states to pool. The native and transformers back ends each have one."""
 
     cache: CacheSpec
 
     def read(self, batch: StepBatch, poolings: Many[Pooling]) -> Many[HiddenStates]:
-        """The rows of each text that ends in this step, in fp32 on the CPU. A pooling a span."""
+        """Returns the hidden states of each text that ends in this step, in fp32 on the CPU.
+
+        `poolings` has one entry for each span of the batch.
+        """
 
 
 @dataclass(frozen=True)
 class Loaded:
+    """An encoder with the facts about it that the loader of a pooling model needs."""
+
     encoder: Encoder
     positions: int  # the most tokens that it can read, or 0 if nothing says
     vocabulary: int
     facts: dict[str, Any]
-    head: Head | None = None  # a classifier's own
+    head: Head | None = None  # a classifier's head, in place of the recipe's
 
 
 def whole_texts(max_batch: int) -> CacheSpec:
-    """For an encoder that keeps nothing: a job is one page, however long it is."""
+    """Describes an encoder that has no KV cache, so that a job of any length takes one page."""
     return CacheSpec(2 * max_batch, page_tokens=1 << 30, takes_chunks=False)
 
 

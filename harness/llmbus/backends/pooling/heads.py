@@ -1,4 +1,4 @@
-"""From the rows of a text's tokens to its vector."""
+"""Pooling heads, which turn a text's hidden states into a vector as sentence-transformers does."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -30,7 +30,10 @@ _OF_A_DENSE = "linear.weight", "linear.bias", "residual.weight"
 
 @dataclass(frozen=True)
 class Head:
-    """It takes one text at a time, so that no bit of a vector depends on another text."""
+    """Pools hidden states [tokens, hidden] in each of `modes`, joins them, and applies `layers`.
+
+    It takes one text at a time, so that no bit of a vector depends on another text.
+    """
 
     modes: Sequence[Mode]
     layers: Sequence[Layer] = ()
@@ -77,6 +80,7 @@ class _Dense(Struct):
 
 
 def _layer(module: Module) -> Layer:
+    """Builds a sentence-transformers module that follows the pooling, as a function of a vector."""
     if module.kind == "Normalize":
         return normalised
     if module.kind == "LayerNorm":

@@ -1,4 +1,4 @@
-"""Loads a model that embeds or classifies: on our own kernels if they are exact, else as it is."""
+"""Loads a pooling model, on llmbus's own kernels if they run it exactly, else on transformers."""
 
 import logging
 import sys
@@ -89,7 +89,10 @@ def _load_weights(settings: ModelSettings, recipe: Recipe, config: Any, tokenize
 
 
 def _context(settings: ModelSettings, suggested: int, loaded: Loaded) -> int:
-    """A checkpoint may suggest fewer tokens than it has positions for, and a flag more."""
+    """Returns the context length: --max-context, or else what the checkpoint suggests.
+
+    A checkpoint may suggest fewer tokens than it has positions for, and the flag may go past that.
+    """
     if settings.max_context and 0 < loaded.positions < settings.max_context:
         raise LoadError(f"--max-context can be at most {loaded.positions}, the model's own")
     stated = [limit for limit in (suggested, loaded.positions) if 0 < limit < 2**24]
@@ -98,7 +101,7 @@ def _context(settings: ModelSettings, suggested: int, loaded: Loaded) -> int:
 
 
 def _width(backend: PoolingBackend, ids: list[int], token_types: list[int]) -> int:
-    """By trying it, so that parts which do not fit together fail now, and not on a request."""
+    """Returns the vectors' width by running one text, so that a misfit fails at start-up."""
     backend.add(Job(ids, 1, pooling=Pooling([len(ids)], token_types)))
     while not (outputs := backend.step()):
         pass
@@ -108,7 +111,7 @@ def _width(backend: PoolingBackend, ids: list[int], token_types: list[int]) -> i
 
 
 def _activation(config: Any) -> Literal["softmax", "sigmoid", "none"]:
-    """As transformers' text-classification pipeline chooses it."""
+    """Chooses how logits become scores, as transformers' text-classification pipeline does."""
     if config.problem_type == "regression":
         return "none"
     is_each_apart = config.problem_type == "multi_label_classification" or config.num_labels == 1

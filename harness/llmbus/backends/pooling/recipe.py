@@ -1,4 +1,4 @@
-"""Whether a checkpoint embeds or classifies, and how. It reads sentence-transformers' files."""
+"""Reads from a checkpoint's sentence-transformers files whether and how it embeds or classifies."""
 
 import logging
 import re
@@ -19,7 +19,7 @@ from llmbus.settings import ModelSettings
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
-# In the order in which several are joined.
+# Pooling modes, in the order in which their vectors are joined when a model has several.
 Mode = Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
 
 _ENCODER = re.compile(r"((distil|modern|camem|al)?bert|(xlm-)?roberta|mpnet|electra|deberta(-v2)?)")
@@ -27,7 +27,7 @@ _FILES = ["modules.json", "*sentence*.json", "config.json"]
 
 
 class Module(NamedTuple):
-    """One that follows the pooling."""
+    """A sentence-transformers module, such as Dense or Normalize, and the folder of its files."""
 
     kind: str
     folder: Path
@@ -35,7 +35,9 @@ class Module(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
-    model: str  # where the transformer is
+    """How a checkpoint turns texts into vectors: its pooling, later modules and text options."""
+
+    model: str  # the folder or repository of the transformer
     classifies: bool = False
     modes: tuple[Mode, ...] = ("mean",)
     pools_prompt: bool = True
@@ -81,7 +83,7 @@ class _Pooling(Struct):
 
 
 def find_recipe(settings: ModelSettings) -> Recipe | None:
-    """None for a model that is to generate."""
+    """Returns the recipe of a model that embeds or classifies, or None for one that generates."""
     others = settings.backend in ("llamacpp", "vllm") or settings.gpu_layers is not None
     if others or is_gguf(settings.model):
         if settings.task == "embed":
@@ -94,7 +96,7 @@ def find_recipe(settings: ModelSettings) -> Recipe | None:
         try:
             config = read(folder / "config.json", _Config)
         except ValueError:
-            return None  # and whoever loads it says so
+            return None  # the back end that loads the model reports the error
         classifies = "ForSequenceClassification" in str(config.architectures)
         if classifies and settings.task == "auto":
             return _with_text_options(Recipe(model=settings.model, classifies=True), folder, folder)
@@ -108,7 +110,7 @@ def find_recipe(settings: ModelSettings) -> Recipe | None:
 
 
 def read(file: Path, shape: type[T]) -> T:
-    """An absent file has no fields."""
+    """Parses a JSON file as `shape`. A missing file counts as an empty object."""
     try:
         text = file.read_text("utf-8-sig") if file.is_file() else "{}"
         return msgspec.json.decode(text, type=shape)
@@ -143,17 +145,19 @@ def _from_modules(settings: ModelSettings, folder: Path) -> Recipe:
 
 
 def _pooling(file: Path) -> tuple[tuple[Mode, ...], bool]:
+    """Returns a Pooling module's modes, and whether the prompt's tokens are pooled too."""
     if not file.is_file():
         raise ValueError(f"it lacks {file.parent.name}/{file.name}; copy its folders too")
     config, fields = read(file, _Pooling), read(file, dict[str, Any])
     modes = (config.pooling_mode,) if isinstance(config.pooling_mode, str) else config.pooling_mode
-    # Older files have a flag for each.
+    # Older files have a boolean field for each mode.
     on = [name.removeprefix("pooling_mode_") for name, value in fields.items() if value is True]
     flagged = [m for m in get_args(Mode) if {m, f"{m}_token", f"{m}_tokens"}.intersection(on)]
     return modes or tuple(flagged) or ("mean",), config.include_prompt
 
 
 def _with_text_options(recipe: Recipe, folder: Path, transformer: Path) -> Recipe:
+    """Adds the length limit, lowercasing and named prompts that the checkpoint's files state."""
     older = transformer.glob("sentence_*_config.json")  # named after the architecture
     options = read(min(older, default=transformer / "sentence_bert_config.json"), _Transformer)
     if options.config_args or options.config_kwargs or options.processing_kwargs:

@@ -1,4 +1,4 @@
-"""Embeds or classifies through a model's own forward, a text at a time, so that none is padded."""
+"""The pooling back end's encoder for any model that transformers loads."""
 
 import inspect
 from collections.abc import Sequence
@@ -22,6 +22,8 @@ from llmbus.settings import ModelSettings
 
 
 class OwnForward:
+    """Runs a model's own forward on one text at a time, so that no text is padded."""
+
     def __init__(self, model: Any, max_batch: int, *, classifies: bool, has_types: bool) -> None:
         self.cache = whole_texts(max_batch)
         self._model = model
@@ -39,12 +41,15 @@ class OwnForward:
         return results
 
     def _forward(self, text: Tensor) -> HiddenStates:
-        """A classifier's logits stand for the one row of its text."""
+        """Maps a text's ids and token types [2, tokens] to its hidden states [tokens, hidden].
+
+        A classifier gives its logits [1, labels] in their place.
+        """
         ids, types = text[:, None]
         more = {"token_type_ids": types} if self._gives_types else {}
         try:
             output = self._model(input_ids=ids, attention_mask=torch.ones_like(ids), **more)
-        except (IndexError, ValueError) as error:  # it keeps nothing, so other texts are unharmed
+        except (IndexError, ValueError) as error:  # it has no cache, so other texts are unharmed
             return RequestError(
                 "unsupported", f"the model refuses a text: {shorten(str(error), 200)}"
             )
@@ -76,10 +81,14 @@ def load(settings: ModelSettings, recipe: Recipe, config: Any, tokenizer: Any) -
 
 
 def _positions(model: Any, config: Any, recipe: Recipe) -> int:
-    """RoBERTa and its relatives count theirs from behind the padding's."""
+    """Returns the most tokens that the model can read, or 0 if nothing says.
+
+    RoBERTa and its relatives number their positions from after the padding index, and so have
+    fewer.
+    """
     table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
     padding = getattr(table, "padding_idx", None)
     stated = getattr(config, "max_position_embeddings", None) or 0
-    if getattr(config, "rope_parameters", None):  # which has no last position
+    if getattr(config, "rope_parameters", None):  # RoPE has no last position
         return max(stated, recipe.max_tokens or 0)
     return max(0, stated if padding is None else stated - padding - 1)

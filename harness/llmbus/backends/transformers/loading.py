@@ -1,4 +1,4 @@
-"""Loads a model, its tokenizer and its adapters."""
+"""Loads a generating model, its tokenizer and its adapters with transformers and PEFT."""
 
 import sys
 from functools import partial
@@ -46,7 +46,8 @@ def load(settings: ModelSettings) -> Model:
         context = _context(settings, config, tokenizer)
         dtype = choose_dtype(settings, device, config.dtype, config.get_text_config().model_type)
         keys = (key for adapter in saved.values() for key in adapter.weights)
-        whole = any(".model.language_model." in key for key in keys)  # as it was trained
+        # Trained with the vision tower in place.
+        whole = any(".model.language_model." in key for key in keys)
         loader = weights.generating_loader(config, whole=whole)
         model = weights.load_weights(settings, loader, config, device, dtype)
         if None in saved:

@@ -1,8 +1,8 @@
-"""Every other model: its own forward and its own cache, with requests taking turns.
+"""The model runner of last resort, which uses a model's own cache and runs one sequence at a time.
 
-It is driven as `generate` drives it, the whole prompt at once and then a token at a time, since
-that is all that recurrent models and remote code can be trusted with. A plain decoder reads a long
-prompt in parts, so that its attention scores fit in memory.
+It drives the model as transformers' `generate` does, the whole prompt at once and then a token at a
+time, since recurrent models and remote code can be trusted with nothing else. A plain decoder
+prefills a long prompt in chunks, so that its attention scores fit in memory.
 """
 
 import copy
@@ -34,18 +34,22 @@ _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 
 @dataclass
 class _State:
+    """What the runner keeps for one sequence between steps."""
+
     prompt_length: int
     cache: Any = None
+    # Tokens that are in `cache`.
     seen: int = 0
+    # The encoder's output, in an encoder-decoder.
     encoded: Any = None
 
     def fork(self) -> "_State":
-        """Models write to their cache in place, but only read what the encoder gave."""
+        """Copies the cache, which models write to in place, and shares the encoder's output."""
         return replace(self, cache=copy.deepcopy(self.cache))
 
 
 def layer_caches(model: Any) -> list[LayerCache]:
-    """As if every layer kept full keys and values, which few of these models exceed."""
+    """Estimates each layer's cache as full keys and values, which few of these models exceed."""
     config = model.config.get_text_config()
     width = model.get_input_embeddings().weight.shape[1]
     devices = layer_devices(model, getattr(config, "num_hidden_layers", 32))
@@ -53,7 +57,7 @@ def layer_caches(model: Any) -> list[LayerCache]:
 
 
 def short_rope_limit(model: Any) -> int | None:
-    """Past this length, LongRoPE (Phi-3.5, Phi-4-mini) rotates every position differently."""
+    """Returns the length past which LongRoPE (as in Phi-3.5) rotates every position differently."""
     rope = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
     return rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else None
 
@@ -68,15 +72,16 @@ class OwnCacheRunner:
         self._stale_at = short_rope_limit(model)
         self._states: dict[int, _State] = {}
         self._decoder_start = _decoder_start(model) if model.config.is_encoder_decoder else []
-        self._takes_parts = False  # several tokens at once, behind those in its cache
-        self._part_scores: int | None = None  # that a head may compute at once, if it keeps them
+        self._takes_parts = False  # whether it can take several tokens after those in its cache
+        # The most attention scores a head may hold, or None for no limit.
+        self._part_scores: int | None = None
         forks = self._cache_works(forking=True)
         if not forks and not self._cache_works(forking=False):
             log.warning("the model has no usable cache, so each token recomputes the whole text")
             self._cache_name = None
         if self._cache_name:
             self._try_parts()
-        # The pages only bound the memory.
+        # No pages are allocated. The scheduler counts them only to bound the memory.
         self.cache = CacheSpec(pages, PAGE_TOKENS, forks=forks, takes_chunks=False)
 
     def admit(self, job: Job) -> None:
@@ -98,7 +103,7 @@ class OwnCacheRunner:
         return StepResult(torch.cat([rows[span] for span in batch.spans]))
 
     def _take_state(self, span: Span) -> _State:
-        """A forward that fails may spoil it, and then it is not put back."""
+        """Removes and returns a sequence's state, so that a forward that fails loses it whole."""
         state = self._states.pop(span.sequence, None)
         # A fork has its source's tokens, but an encoder may have read more or fewer of them.
         fits = state and state.prompt_length == span.prompt_length
@@ -107,7 +112,7 @@ class OwnCacheRunner:
     def _run(
         self, state: _State, tokens: list[int], rows: int, adapter: Adapter | None = None
     ) -> Tensor:
-        """The logits after each of the last `rows` tokens."""
+        """Returns the logits [rows, vocabulary] of the last `rows` tokens, and updates `state`."""
         whole = isinstance(adapter, PeftAdapter) and adapter.reads_whole_input
         follows_on = state.seen == len(self._decoded(state, tokens)) - rows
         follows_on &= rows == 1 or self._takes_parts
@@ -122,12 +127,13 @@ class OwnCacheRunner:
         return self._forward(state, tokens, rows, whole=whole)
 
     def _decoded(self, state: _State, tokens: list[int]) -> list[int]:
+        """Returns the decoder's input, which in an encoder-decoder leaves the prompt out."""
         if not self._decoder_start:
             return tokens
         return [*self._decoder_start, *tokens[state.prompt_length :]]
 
     def _forward(self, state: _State, tokens: list[int], rows: int, *, whole: bool) -> Tensor:
-        """Of the tokens that `state` has not seen."""
+        """Calls the model on the tokens that `state` has not seen, or on all of them if `whole`."""
         cache_name = None if whole else self._cache_name
         inputs: dict[str, Any] = {"use_cache": bool(cache_name), "return_dict": True}
         ids_name = "input_ids"
@@ -155,7 +161,10 @@ class OwnCacheRunner:
 
     @torch.inference_mode()
     def _cache_works(self, *, forking: bool) -> bool:
-        """A model that cannot run at all raises here, at start-up."""
+        """Tests that decoding with the model's cache gives the logits of a plain forward.
+
+        A model that cannot run at all raises here, at start-up.
+        """
         state = _State(prompt_length=2)
         ends = range(state.prompt_length, len(probe.TOKENS) + 1)
         name, self._cache_name = self._cache_name, None
@@ -175,6 +184,7 @@ class OwnCacheRunner:
 
     @torch.inference_mode()
     def _try_parts(self) -> None:
+        """Tests whether the model can prefill in chunks, and limits their size if it needs that."""
         state, whole = _State(prompt_length=2), _State(prompt_length=2)
         config = self._model.config.get_text_config()
         try:
@@ -198,7 +208,7 @@ class OwnCacheRunner:
 
 
 def _is_plain_decoder(model: Any) -> bool:
-    """Of attention alone, and with a rope that does not depend on the length of the text."""
+    """Returns whether it has only attention layers, and a RoPE that ignores the text's length."""
     config = model.config.get_text_config()
     kinds = set(getattr(config, "layer_types", None) or ())
     rope = (getattr(config, "rope_parameters", None) or {}).get("rope_type")
@@ -207,7 +217,10 @@ def _is_plain_decoder(model: Any) -> bool:
 
 
 def _decoder_start(model: Any) -> list[int]:
-    """What `generate` puts before the reply. BART has a second token, and mBART its language."""
+    """Returns the tokens that `generate` puts before a reply.
+
+    BART has a second such token, and mBART has its language's.
+    """
     config = model.generation_config
     start = config.decoder_start_token_id
     tokens = [config.bos_token_id if start is None else start, config.forced_bos_token_id]

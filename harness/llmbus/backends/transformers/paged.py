@@ -1,4 +1,8 @@
-"""Any attention decoder, through its own forward, with our paged attention plugged in."""
+"""The model runner that plugs paged attention into a decoder's own forward in transformers.
+
+All the spans of a step go through the model as one packed sequence, so it gets continuous batching
+and prefix caching. vLLM's transformers back end works in the same way.
+"""
 
 from typing import Any
 
@@ -17,7 +21,7 @@ from llmbus.kernels.interface import PAGE_TOKENS, ForwardBatch, Piece
 from llmbus.kernels.paged_attention import AttentionPlan, PagedCache
 
 _NAME = "llmbus"
-_STEP = "llmbus_step"  # the keyword that carries a step through the model to the attention
+_STEP = "llmbus_step"  # the keyword that carries a `_Step` through the model to its attention
 # Keywords that reach an attention function and do not change its result.
 _HARMLESS = {"dropout", "position_ids", "use_cache", "cache_position", "return_dict", "is_causal"}
 
@@ -27,7 +31,7 @@ class NotPageable(Exception):
 
 
 class _Step:
-    """Hands out the caches in the order that the layers ask for them."""
+    """One forward's attention plan, and the layers' KV caches in the order that they are used."""
 
     def __init__(self, pieces: list[Piece], caches: list[PagedCache], pages: int) -> None:
         self.plan = AttentionPlan(ForwardBatch(pieces))
@@ -67,7 +71,7 @@ def _attention(
 
 
 def _alone(rows: int) -> _Step:
-    """For a plain call of the model, which keeps nothing."""
+    """Makes a temporary cache, for a call of the model that does not come from the runner."""
     pages = -(-rows // PAGE_TOKENS)
     return _Step([Piece(0, rows, range(pages))], [], pages)
 
@@ -80,7 +84,10 @@ AttentionInterface.register(_NAME, _attention)
 
 
 def plug_in(model: Any, context: int) -> list[LayerCache]:
-    """Switches the model to paged attention."""
+    """Switches the model to paged attention, and returns the size of each layer's KV cache.
+
+    Raises NotPageable, and leaves the model as it was, if its results would change.
+    """
     config = model.config.get_text_config()
     kinds = getattr(config, "layer_types", None) or []
     if model.config.is_encoder_decoder:
@@ -115,7 +122,7 @@ def plug_in(model: Any, context: int) -> list[LayerCache]:
 
 @torch.inference_mode()
 def _probe(model: Any) -> tuple[Tensor, _Step]:
-    """The probe's logits, computed in two steps and each time behind another sequence."""
+    """Computes the probe's logits in two steps, each time packed behind another sequence."""
     caches: list[PagedCache] = []
     logits = []
     for start, end in (0, 2), (2, len(probe.TOKENS)):
@@ -126,6 +133,7 @@ def _probe(model: Any) -> tuple[Tensor, _Step]:
 
 
 def _forward(model: Any, step: _Step, tokens: list[int], wanted: list[int]) -> Tensor:
+    """Runs the packed tokens, and returns the logits of the rows `wanted`: [rows, vocabulary]."""
     device = input_device(model)
     ids, positions = (
         torch.as_tensor(values, dtype=torch.long).to(device, non_blocking=True)
@@ -134,7 +142,7 @@ def _forward(model: Any, step: _Step, tokens: list[int], wanted: list[int]) -> T
     inputs = {"input_ids": ids[None], "position_ids": positions[None], "use_cache": False}
 
     def keep_wanted(_head: Any, arguments: tuple[Tensor, ...]) -> Tensor:
-        """Here, since only the head's input says which GPU the indices must be on."""
+        """Selects the rows before the LM head, whose input alone says which GPU they are on."""
         hidden = arguments[0]
         return hidden[:, torch.tensor(wanted).to(hidden.device, non_blocking=True)]
 
@@ -150,14 +158,14 @@ class PagedRunner:
         self._switch = switch
         self._caches: list[PagedCache] = []
         if any(each.is_cuda for each in model.parameters()):
-            with torch.inference_mode():  # takes the cache now, so that too large a one fails here
+            with torch.inference_mode():  # allocates the cache now, so too large a one fails here
                 _forward(model, _Step([Piece(0, 1, [0])], self._caches, pages), [0], [0])
 
     def admit(self, job: Job) -> None:
         self._switch.install(job.adapter)
 
     def release(self, sequence: int) -> None:
-        """All of its state is in pages."""
+        """Does nothing, since all of a sequence's state is in pages."""
 
     def forward(self, batch: StepBatch) -> StepResult:
         for source, target in batch.copies:

@@ -1,4 +1,4 @@
-"""Chooses the faster way that is exact for a model and its adapters: paged, or its own cache."""
+"""Chooses the runner for a model and its adapters: paged if that is exact, else its own cache."""
 
 import logging
 from collections.abc import Callable, Mapping
@@ -26,10 +26,12 @@ _Saved = Mapping[str | None, PeftAdapter]
 
 @dataclass(frozen=True)
 class RunPath:
+    """A runner with its adapters. `name` is what `op: "info"` reports as the path."""
+
     name: str
     runner: Runner
     adapters: Mapping[str | None, Adapter | None]
-    prepare: Callable[[PeftAdapter], Adapter]  # one that comes later; called from any thread
+    prepare: Callable[[PeftAdapter], Adapter]  # installs an adapter later, from any thread
     reserved_tokens: int = 0  # of the context, for an adapter's virtual tokens
 
 
@@ -65,6 +67,7 @@ def choose_path(settings: ModelSettings, model: Any, context: int, saved: _Saved
 def _install(
     switch: PeftSwitch, settings: ModelSettings, saved: _Saved
 ) -> dict[str | None, Adapter | None]:
+    """Installs the adapters of --adapter, and returns them by name."""
     exclusive = [adapter for adapter in saved.values() if switch.changes_base(adapter)]
     if exclusive and (list(saved) != [None] or settings.adapter_dir):
         raise LoadError(

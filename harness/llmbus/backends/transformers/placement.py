@@ -1,4 +1,4 @@
-"""Which devices hold the weights, and what else they need room for."""
+"""Places a model's weights on devices, and estimates what else each device needs room for."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -12,20 +12,22 @@ from llmbus.settings import ModelSettings
 
 
 class LayerCache(NamedTuple):
+    """Where one layer's KV cache lies, and the bytes that it takes for each token."""
+
     device: torch.device
     token_bytes: int
 
 
 def placement(settings: ModelSettings, device: torch.device) -> dict[str, Any]:
-    """Arguments for `from_pretrained`."""
+    """Returns the arguments that tell `from_pretrained` where to put the weights."""
     limits = weight_limits(settings, device)
     if limits is None:
-        return {"device_map": {"": device}}  # unnamed, bitsandbytes would pick a GPU
+        return {"device_map": {"": device}}  # without a name, bitsandbytes would pick a GPU
     return {"device_map": "auto", "max_memory": limits, "offload_folder": settings.offload_folder}
 
 
 def places(model: Any) -> list[str]:
-    """Where the weights ended up: `cuda:0`, `cpu`, `disk`."""
+    """Returns where the weights ended up, such as `cuda:0`, `cpu` and `disk`."""
     found = getattr(model, "hf_device_map", {"": model.device}).values()
     return sorted({f"cuda:{place}" if isinstance(place, int) else str(place) for place in found})
 
@@ -39,13 +41,16 @@ def facts(model: Any) -> dict[str, Any]:
 
 
 def input_device(model: Any) -> torch.device:
-    """Offloaded weights have no device; their hooks move the input to where they compute."""
+    """Returns the device for input ids. It is the CPU if the embeddings are offloaded.
+
+    Offloaded weights have no device, and their hooks move the input to where they compute.
+    """
     weight = model.get_input_embeddings().weight
     return torch.device("cpu" if weight.is_meta else weight.device)
 
 
 def layer_devices(model: Any, count: int) -> list[torch.device]:
-    """Where each of its layers computes. One that is offloaded does so on the first GPU, if any."""
+    """Returns the device of each layer. An offloaded layer computes on the first GPU, if any."""
     stacks = [m for m in model.modules() if isinstance(m, torch.nn.ModuleList) and len(m) == count]
     first = min((p.device for p in model.parameters() if p.is_cuda), key=str, default=None)
     weights = [next(layer.parameters(), None) for layer in stacks[0]] if stacks else [None] * count
@@ -54,13 +59,14 @@ def layer_devices(model: Any, count: int) -> list[torch.device]:
 
 
 def demand(model: Any, layers: Sequence[LayerCache], context: int) -> Demand:
+    """Estimates from the model's config what it needs besides its weights."""
     shares = Counter[torch.device]()
     for layer in layers:
         shares[layer.device] += layer.token_bytes
     config = model.config.get_text_config().to_dict()
 
     def largest(*fields: str) -> int:
-        """A field may have a value for each layer."""
+        """Returns the largest value of the fields, any of which may be a list by layer."""
         values = (config.get(field) or 1 for field in fields)
         return max(max(each) if isinstance(each, list | tuple) else each for each in values)
 

@@ -1,4 +1,4 @@
-"""A start-up test that a way of running a model gives the logits of its plain forward."""
+"""The start-up check by which both runners compare their logits with the model's plain forward."""
 
 from typing import Any
 
@@ -18,7 +18,10 @@ def plain_logits(model: Any, tokens: list[int]) -> Tensor:
 
 
 def agree(model: Any, found: Tensor, expected: Tensor) -> bool:
-    """Within rounding, which in 16 bits and fewer depends on the shape of the batch."""
+    """Returns whether two sets of logits [rows, vocabulary] are equal but for rounding.
+
+    In 16 bits or fewer, rounding depends on the shape of the batch, so the tolerance is wide.
+    """
     exact = model.dtype == torch.float32 and not getattr(model, "hf_quantizer", None)
     found, expected = (rows.float().softmax(-1).sqrt().cpu() for rows in (found, expected))
     return bool((found - expected).norm(dim=-1).mean() <= (2e-3 if exact else 0.3))

@@ -1,4 +1,4 @@
-"""Adapters that PEFT itself applies, inside the model's own forward."""
+"""Applies adapters with PEFT inside the model's own forward, for both runners of this back end."""
 
 import copy
 import threading
@@ -18,21 +18,22 @@ from llmbus.protocol.values import shorten
 
 
 class PeftSwitch:
-    """Puts adapters into the model and turns one on at a time."""
+    """Injects adapters into the model, and activates one of them at a time."""
 
     def __init__(self, model: Any) -> None:
         self._model = model
         self.wrapped: Any = None  # the PeftModel around it, while there is an adapter
         self._own_weights = dict(model.named_parameters(remove_duplicate=False))
         self._own_children = {module: dict(module._modules) for module in model.modules()}
-        # By digest, which is also an adapter's name in PEFT. It stays while anyone holds it.
+        # The keys are digests, which are also the adapters' names in PEFT. An adapter stays in the
+        # model for as long as the registry or a job holds a reference to it.
         self._holders: dict[str, weakref.WeakSet[PeftAdapter]] = {}
         self._refused = weakref.WeakKeyDictionary[PeftAdapter, str]()
         self._active: str | None = None
         self._in_use = threading.RLock()  # a thread that loads an adapter waits for the step to end
 
     def changes_base(self, adapter: PeftAdapter) -> bool:
-        """Whether loading it overwrites the model's own weights, for every other adapter too."""
+        """Returns whether loading the adapter overwrites base weights, which others use too."""
         config = adapter.config
         if adapter.rewrites_base_at_load or getattr(config, "layer_replication", None):
             return True
@@ -47,7 +48,10 @@ class PeftSwitch:
         return False
 
     def install(self, adapter: Adapter | None) -> None:
-        """Raises LoadError, and leaves the model as it was, if the adapter cannot run."""
+        """Injects an adapter if it is new, and removes those that nothing refers to any more.
+
+        Raises LoadError, and leaves the model as it was, if the adapter cannot run.
+        """
         with self._in_use:
             self._install(adapter)
 
@@ -70,7 +74,7 @@ class PeftSwitch:
         self._holders.setdefault(adapter.digest, weakref.WeakSet()).add(adapter)
 
     def each(self, spans: Sequence[Span]) -> Iterator[list[Span]]:
-        """The spans by adapter, with that adapter on while its spans are out."""
+        """Yields the spans grouped by adapter, each group while its adapter is active."""
         groups: dict[str | None, list[Span]] = {}
         for span in spans:
             groups.setdefault(span.adapter.digest if span.adapter else None, []).append(span)
@@ -120,7 +124,7 @@ class PeftSwitch:
         self._try_out()
 
     def _keep_in_memory(self, name: str) -> None:
-        """PEFT puts new weights beside the layer's own; for an offloaded layer that is nowhere."""
+        """Allocates adapter weights for offloaded layers, which PEFT leaves on the meta device."""
         for path, module in self._model.named_modules():
             if path.endswith(f".{name}") and any(p.is_meta for p in module.parameters()):
                 layer = self._model.get_submodule(path.rsplit(".", 2)[0]).get_base_layer()
@@ -128,10 +132,10 @@ class PeftSwitch:
 
     @torch.inference_mode()
     def _try_out(self) -> None:
-        """So that an adapter that raises fails its own requests, and not a whole step."""
+        """Runs two tokens, so that a broken adapter fails its own requests and not a whole step."""
         ids = torch.tensor([[1, 2]], device=input_device(self._model))
         seq2seq = {"decoder_input_ids": ids} if self._model.config.is_encoder_decoder else {}
-        # Only these need the wrapper, which passes keywords that remote code may not take.
+        # Only prompt learning needs the wrapper, whose keywords remote code may not take.
         model = self.wrapped if self.wrapped.base_model is self._model else self._model
         model(input_ids=ids, use_cache=False, **seq2seq)
 
@@ -151,7 +155,11 @@ class PeftSwitch:
 
 
 def _check_keys(adapter: PeftAdapter, unexpected: list[str], missing: list[str]) -> None:
-    """PEFT's own strict check refuses files that it wrote, which hold some tensors twice."""
+    """Raises if a saved tensor matches nothing in the model, or a needed one is absent.
+
+    PEFT's own strict check is no use: it refuses files that PEFT wrote, which hold some tensors
+    twice.
+    """
     from peft.peft_model import _filter_expected_adapter_keys
 
     def as_saved(keys: list[str]) -> list[str]:

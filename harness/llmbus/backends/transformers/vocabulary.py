@@ -10,7 +10,7 @@ from llmbus.protocol import LoadError
 
 
 def resize_embeddings(model: Any, adapter: PeftAdapter, tokenizer: Any) -> None:
-    """To the size that the adapter was trained with, which may be padded past its tokenizer's."""
+    """Resizes the embeddings to what the adapter was trained with, padding included."""
     tables = model.get_input_embeddings(), model.get_output_embeddings()
     rows = len(tables[0].weight)
     names = {f"{name}.weight" for name, module in model.named_modules() if module in tables}
@@ -22,7 +22,8 @@ def resize_embeddings(model: Any, adapter: PeftAdapter, tokenizer: Any) -> None:
         cure = "merge it into the model first, or raise --max-memory"
         raise LoadError(f"adapter {adapter.source} resizes embeddings that are on disk; {cure}")
     model.resize_token_embeddings(wanted, mean_resizing=False)
-    # Not random: every worker must agree, and the bare model must not favour the new tokens.
+    # The new rows are the mean, and not random, since every worker must agree and the base model
+    # must not favour the new tokens.
     with torch.no_grad():
         for table in model.get_input_embeddings(), model.get_output_embeddings():
             table.weight[rows:] = table.weight[:rows].mean(0)

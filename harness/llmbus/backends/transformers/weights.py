@@ -1,4 +1,4 @@
-"""Loads a model's weights in the type and the width that the flags ask for."""
+"""Loads a model's weights with `from_pretrained`, and refuses what it would load wrongly."""
 
 import logging
 from typing import Any
@@ -59,7 +59,10 @@ def load_weights(
 
 
 def generating_loader(config: Any, *, whole: bool) -> Any:
-    """`whole` asks for a wrapped model's tower too, even where its text model can load alone."""
+    """Returns the auto class that loads the model for generation.
+
+    `whole` asks for a multimodal model's towers too, even where its text model can load alone.
+    """
     if config.is_encoder_decoder:
         return transformers.AutoModelForSeq2SeqLM
     wraps_text = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
@@ -69,7 +72,10 @@ def generating_loader(config: Any, *, whole: bool) -> Any:
 
 
 def _is_quantized(settings: ModelSettings, config: Any) -> bool:
-    """Refuses a method that transformers lacks, whose codes it would take for the weights."""
+    """Returns whether the checkpoint is quantized, and refuses a method that transformers lacks.
+
+    transformers would take such a checkpoint's integer codes for the weights themselves.
+    """
     levels = config, config.get_text_config(decoder=True)
     stated = next(filter(None, (getattr(c, "quantization_config", None) for c in levels)), None)
     if stated:
@@ -86,9 +92,9 @@ def _is_quantized(settings: ModelSettings, config: Any) -> bool:
 
 
 def _check_tensors(settings: ModelSettings, model: Any, report: dict[str, Any]) -> None:
-    """transformers fills a missing tensor with random numbers, and drops one that is unknown."""
+    """Refuses missing and unknown tensors, which transformers would randomise or drop."""
     kind = type(model).__name__
-    unread = "pooler." if model.base_model is model else ()  # of a bare encoder
+    unread = "pooler." if model.base_model is model else ()  # a bare encoder's pooler is never used
     if missing := [key for key in report["missing_keys"] if not key.startswith(unread)]:
         cure = "name a model that was trained for this task, or see --task"
         raise LoadError(f"{settings.model} lacks {min(missing)}, which {kind} needs; {cure}")
@@ -102,7 +108,7 @@ def _check_tensors(settings: ModelSettings, model: Any, report: dict[str, Any]) 
 
 
 def _copy_out_of_files(model: Any) -> None:
-    """A weight that needed no converting is still mapped, and would change with its file."""
+    """Copies the weights that are still memory-mapped, since they would change with their file."""
     for tensor in (*model.parameters(), *model.buffers()):
         is_plain = type(tensor.data) is torch.Tensor and tensor.is_cpu
         if is_plain and not tensor.untyped_storage().resizable():
@@ -110,7 +116,7 @@ def _copy_out_of_files(model: Any) -> None:
 
 
 def _check_memory(settings: ModelSettings, loader: Any, config: Any, dtype: torch.dtype) -> None:
-    """Without this, the system would kill the process and leave no message."""
+    """Refuses a model that does not fit, before the system kills the process without a message."""
     with torch.device("meta"):
         skeleton = loader.from_config(config, trust_remote_code=settings.trust_remote_code)
     needed = skeleton.num_parameters() * (settings.bits / 8 if settings.bits else dtype.itemsize)
@@ -120,7 +126,7 @@ def _check_memory(settings: ModelSettings, loader: Any, config: Any, dtype: torc
 
 
 def _avoid_cpu_repacking_faults(model: Any) -> None:
-    """On AVX-512 BF16, bitsandbytes repacks 4-bit weights at first use and fails on odd shapes."""
+    """Turns off bitsandbytes' AVX-512 BF16 repacking of 4-bit weights, for shapes it fails on."""
     for module in model.modules():
         repacks = getattr(module, "support_avx512bf16_for_cpu", False)
         if repacks and (module.out_features % 32 or module.in_features % 64):

@@ -1,8 +1,9 @@
-"""vLLM schedules, samples and caches by itself; this package translates jobs for it."""
+"""The back end that hands jobs to vLLM, which schedules, samples and caches by itself."""
 
 import os
 
-# Before vLLM is imported. Its engine stays in this process, so neither can outlive the other.
+# These must be set before vLLM is imported. Its engine stays in this process, so that neither can
+# outlive the other.
 os.environ["VLLM_NO_USAGE_STATS"] = "1"
 os.environ.setdefault("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
 os.environ.setdefault(

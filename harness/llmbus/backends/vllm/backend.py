@@ -1,4 +1,4 @@
-"""Jobs as requests to vLLM's engine, and its outputs as ours."""
+"""Adapts vLLM's `LLMEngine` to `Backend`: jobs become its requests, and its outputs become ours."""
 
 import time
 from collections.abc import Mapping
@@ -38,7 +38,7 @@ class VllmBackend:
         self._names: dict[Job, str] = {}
 
     def install(self, lora: LoraFolder) -> None:
-        """Loads it ahead of its first step, in which a bad file would take the engine down."""
+        """Loads a LoRA before its first step, in which a bad file would take the engine down."""
         if not lora.installed:
             with explained(f"adapter {lora.source}"):
                 self._engine.add_lora(lora.request)
@@ -79,7 +79,7 @@ class VllmBackend:
 
     def step(self) -> list[Output]:
         results = self._engine.step()
-        if not results:  # as while it compiles a grammar, on a thread that needs the interpreter
+        if not results:  # as while vLLM compiles a grammar, on a thread that needs the GIL
             time.sleep(_IDLE_SECONDS)
         outputs = []
         for result in results:
@@ -113,7 +113,10 @@ class VllmBackend:
         return Output(job, tokens, scores, finish, result.num_cached_tokens or 0)
 
     def _follow(self, cursor: Cursor, job: Job, tokens: list[int]) -> int | None:
-        """How many of `tokens` complete the grammar, if they do. vLLM would go on to an EOS."""
+        """Returns how many of `tokens` complete the grammar, or None if they leave it open.
+
+        The job ends there, whereas vLLM would go on to an EOS.
+        """
         for number, token in enumerate(tokens, 1):
             if token in job.stop_ids or token in self._tokenizer.eos_ids:
                 # vLLM also forces an EOS when its matcher fails, which must not pass for a result.
@@ -127,13 +130,17 @@ class VllmBackend:
 
 
 def _dies_of_scoring(config: Any) -> bool:
-    """Its CPU kernel for a LoRA on the output layer expects one row of logits a request."""
+    """Returns whether prompt log-probabilities would crash vLLM.
+
+    Its CPU kernel for a LoRA on the output layer expects one row of logits for each request.
+    """
     if config.lora_config is None or config.device_config.device_type != "cpu":
         return False
     return "lm_head" in (config.lora_config.target_modules or ["lm_head"])
 
 
 def _skip_repeated(to_repeat: list[int], tokens: list[int]) -> int:
+    """Checks `tokens` against a resumed job's earlier output, and returns how many repeat it."""
     repeated = min(len(to_repeat), len(tokens))
     if tokens[:repeated] != to_repeat[:repeated]:
         problem = "vLLM cannot resume this request, which has a constraint or a penalty"
@@ -143,6 +150,6 @@ def _skip_repeated(to_repeat: list[int], tokens: list[int]) -> int:
 
 
 def _score(token: int, logprobs: Mapping[int, Any], alternatives: int) -> TokenScore:
-    """vLLM lists the chosen token among the best ones, whatever its rank."""
+    """Converts vLLM's log-probabilities, which list the chosen token whatever its rank."""
     pairs = sorted(((i, found.logprob) for i, found in logprobs.items()), key=lambda p: -p[1])
     return TokenScore(logprobs[token].logprob, pairs[:alternatives])

@@ -61,7 +61,7 @@ def load(settings: ModelSettings) -> Model:
 
 
 def engine_arguments(settings: ModelSettings, loras: Mapping[str | None, LoraFolder]) -> Any:
-    """What `--engine-args` says wins over what our own flags imply."""
+    """Builds vLLM's `EngineArgs`. What `--engine-args` says wins over what our flags imply."""
     ours = {
         **_model_arguments(settings),
         "dtype": _DTYPES.get(settings.torch_dtype or "auto"),
@@ -103,7 +103,10 @@ def _refuse(problem: str) -> NoReturn:
 
 
 def _model_arguments(settings: ModelSettings) -> dict[str, Any]:
-    """vLLM asks the hub by itself, so it gets the commit, or the folder if the hub is down."""
+    """Pins the model to a commit, or to its cached folder if the hub is down.
+
+    vLLM asks the hub by itself, and might otherwise load other files than the worker reads.
+    """
     if is_on_disk(settings.model) or is_gguf(settings.model):
         return {"model": settings.model, "revision": settings.revision}
     found = snapshot(settings.model, settings.revision)
@@ -121,7 +124,7 @@ def _suppressed_ids(settings: ModelSettings, size: int) -> frozenset[int]:
 
 
 def _load_tokenizer(config: Any) -> HfTokenizer:
-    """One of our own, since other threads use it while vLLM uses its."""
+    """Loads a second copy of the tokenizer, since our threads use it while vLLM uses its own."""
     tokenizer = _read(read_tokenizer, config)
     ends = end_ids(config.try_get_generation_config(), config.hf_config.to_dict(), tokenizer)
     return HfTokenizer(tokenizer, ends, config.get_vocab_size())

@@ -1,4 +1,4 @@
-"""A PEFT LoRA, as vLLM is told of it."""
+"""Checks a PEFT LoRA, and makes the `LoRARequest` by which vLLM loads it."""
 
 import json
 import shutil
@@ -19,7 +19,10 @@ _numbers = count(1)
 
 
 class LoraFolder:
-    """Copies the files: vLLM may read them again in any step, and dies if they are gone."""
+    """A private copy of a LoRA's files.
+
+    vLLM may read them in any step, and dies if they are gone.
+    """
 
     def __init__(self, source: str | Path) -> None:
         self.source = source
@@ -46,7 +49,10 @@ class LoraFolder:
 
 
 def _check_whole(folder: Path, rank: int) -> None:
-    """vLLM reads the weights only for a request, when the older ones would have made way."""
+    """Refuses weights that are cut short or do not match the config.
+
+    vLLM reads them only when a request needs them, by when the older weights would be gone.
+    """
     file = folder / "adapter_model.safetensors"
     if not file.is_file():
         torch.load(folder / "adapter_model.bin", "cpu", weights_only=True)

@@ -1,4 +1,4 @@
-"""A job's sampling, scoring and constraint, in vLLM's terms."""
+"""Translates a job's sampling, scoring and constraint into vLLM's `SamplingParams`."""
 
 import json
 from collections.abc import Collection
@@ -16,13 +16,13 @@ _RULED_OUT = -1e4
 
 
 def counts_own_output(job: Job) -> bool:
-    """Whether the next token depends on where the prompt ends, as well as on the tokens."""
+    """Returns whether sampling depends on where the prompt ends, as well as on the tokens."""
     sampling = job.sampling
     return bool(job.constraint or sampling.presence_penalty or sampling.frequency_penalty)
 
 
 def to_params(job: Job, repeated: int, eos_ids: Collection[int]) -> Any:
-    """`repeated` is how many of the job's earlier tokens vLLM is to generate again."""
+    """Returns the job's `SamplingParams`. vLLM generates `repeated` earlier tokens again."""
     sampling = job.sampling
     if job.score_from is not None:
         return _params(temperature=0, max_tokens=1, prompt_logprobs=job.logprobs or 0)
@@ -40,7 +40,7 @@ def to_params(job: Job, repeated: int, eos_ids: Collection[int]) -> Any:
     if len(bias) > MOST_BIASES:
         raise RequestError("unsupported", f"on vLLM, logit_bias has at most {MOST_BIASES} entries")
     greedy = sampling.temperature < _GREEDY_BELOW or not sampling.top_p
-    # Started in the middle with the same seed, it would use the same random numbers over again.
+    # With the same seed, a resumed job would use the same random numbers over again.
     seed = (sampling.seed + len(job.generated) - repeated) % 2**63
     return _params(
         max_tokens=repeated + job.max_new_tokens,
@@ -60,7 +60,7 @@ def to_params(job: Job, repeated: int, eos_ids: Collection[int]) -> Any:
 
 
 def _params(**fields: Any) -> Any:
-    """The worker decodes the text, and the job alone says which tokens end it."""
+    """Turns off vLLM's detokenizing and EOS, since the worker decodes and the job has stop ids."""
     return SamplingParams(
         **fields,
         ignore_eos=True,
@@ -71,7 +71,7 @@ def _params(**fields: Any) -> Any:
 
 
 def _as_lark(grammar: Grammar) -> str:
-    """Of the forms that vLLM takes, only Lark carries our options for JSON's white space."""
+    """Returns the grammar in Lark, the only form for vLLM that keeps our JSON spacing options."""
     if not grammar.source.startswith("{"):
         return grammar.source
     [rules] = json.loads(grammar.source)["grammars"]

@@ -1,4 +1,7 @@
-"""Reads what PEFT saved. The files are read once, so they may change while the adapter runs."""
+"""Reads and checks a folder that PEFT saved, for the native and transformers back ends.
+
+The files are read into memory once, so they may change while the adapter runs.
+"""
 
 import hashlib
 import inspect
@@ -45,6 +48,8 @@ _WRAPPERS = re.compile(r"^base_model\.model\.|(?<=\.)(base_layer|original_module
 
 @dataclass(frozen=True, eq=False)
 class PeftAdapter:
+    """An adapter's PEFT config and its weights, in memory on the CPU."""
+
     source: str  # as the operator wrote it, for messages
     folder: Path
     digest: str
@@ -53,7 +58,7 @@ class PeftAdapter:
 
     @property
     def rewrites_base_at_load(self) -> bool:
-        """PiSSA, OLoRA and the like move part of the base weights into the adapter."""
+        """Whether it moves part of the base weights into the adapter, as PiSSA and OLoRA do."""
         return getattr(self.config, "init_lora_weights", True) not in _HARMLESS_INITS
 
     @property
@@ -62,22 +67,26 @@ class PeftAdapter:
 
     @property
     def reads_whole_input(self) -> bool:
-        """Prompt tuning and activated LoRA act on the input as a whole, so they get no cache."""
+        """Whether it needs the whole input, and so no cache, like prompt tuning and aLoRA."""
         return bool(self.virtual_tokens or getattr(self.config, "alora_invocation_tokens", None))
 
     def misfit(self, detail: str) -> LoadError:
+        """Returns the error for an adapter that was trained on another model."""
         base = self.config.base_model_name_or_path or "another model"
         cure = f"serve it on the model it was trained on ({base})"
         return LoadError(f"adapter {self.source} does not fit this model: {detail}; {cure}")
 
 
 def name_in_model(key: str) -> str:
-    """What a saved weight is called without the modules that PEFT wraps around it."""
+    """Returns a saved weight's name without the modules that PEFT wraps around it."""
     return _WRAPPERS.sub("", key)
 
 
 def unusual_option(adapter: PeftAdapter, but: str = "") -> str | None:
-    """What makes it more than a low-rank term added to a layer's output."""
+    """Returns why the adapter is not a plain LoRA, or None if it is.
+
+    The option `but` is allowed.
+    """
     from peft import LoraConfig
 
     if type(adapter.config) is not LoraConfig:

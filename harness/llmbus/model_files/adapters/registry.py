@@ -1,4 +1,7 @@
-"""Which adapter a name means. `--adapter-dir` is followed live, so all workers agree on it."""
+"""Maps the adapter name in a request to loaded weights, for every back end.
+
+The folder of `--adapter-dir` is checked at each request, so that all workers agree on its content.
+"""
 
 import asyncio
 import hashlib
@@ -19,13 +22,13 @@ from llmbus.settings import ModelSettings
 log = logging.getLogger(__name__)
 
 BASE = "base"
-MOST_LOADED = 16  # from the folder; the one unused longest makes way
+MOST_LOADED = 16  # adapters from the folder; the least recently used is dropped
 _NAMED = re.compile(r"([\w.-]+)=(.+)")
 _SHOWN = 8  # characters of a digest
 
 
 def named_sources(settings: ModelSettings) -> dict[str | None, str]:
-    """The paths given to `--adapter`, by name; the default one is under None."""
+    """Returns the paths given to `--adapter`, by name. The default adapter is under None."""
     sources: dict[str | None, str] = {}
     for value in settings.adapter:
         named = None if Path(value).exists() else _NAMED.fullmatch(value)
@@ -49,7 +52,7 @@ def digest_of(files: Iterable[Path]) -> str:
 class _Loaded:
     adapter: Adapter
     watch: FileWatch  # of the files that were last tried
-    problem: str | None = None  # with those, if `adapter` is older than they are
+    problem: str | None = None  # why those files failed, if `adapter` is an older version
 
     @property
     def version(self) -> str:
@@ -58,13 +61,15 @@ class _Loaded:
 
 
 class Adapters:
+    """A model's adapters: those fixed at start-up, and those loaded from a folder on demand."""
+
     def __init__(
         self,
         fixed: Mapping[str | None, Adapter | None],
         folder: str | None = None,
         load: Callable[[Path], Adapter] | None = None,
     ) -> None:
-        """`fixed` has None for the default, and `BASE` if the bare model can still be had."""
+        """In `fixed`, the key None is the default, and `BASE` the bare model if it can be run."""
         self._fixed = fixed
         self._folder = None if folder is None else Path(folder).expanduser()
         self._load = load
@@ -77,12 +82,13 @@ class Adapters:
         return sorted({name for name in self._fixed if name} | set(self._in_folder()))
 
     def versions(self) -> dict[str, str]:
-        """Which weights serve under each name that is loaded."""
+        """Returns the start of each loaded adapter's digest, by name."""
         fixed = {name: each for name, each in self._fixed.items() if name and name != BASE and each}
         followed = {name: loaded.version for name, loaded in self._loaded.items()}
         return followed | {name: each.digest[:_SHOWN] for name, each in fixed.items()}
 
     async def get(self, name: str | None) -> Adapter | None:
+        """Returns the named adapter, which it loads first if its files are new or have changed."""
         if name in self._fixed:
             return self._fixed[name]
         # The name is only ever compared with a listing; it never becomes part of a path.
@@ -104,7 +110,7 @@ class Adapters:
         return name in self._loaded and self._loaded[name].watch.stamps == _watch(path).stamps
 
     async def _newest(self, name: str, path: Path, load: Callable[[Path], Adapter]) -> _Loaded:
-        """The weights in the folder if they are whole, and until then those that are loaded."""
+        """Loads the adapter's files. If they are broken or changing, it keeps the old weights."""
         watch = _watch(path)
         try:
             adapter = await in_own_thread(lambda: load(path))
@@ -119,13 +125,16 @@ class Adapters:
         return _Loaded(adapter, watch)
 
     def _in_folder(self) -> dict[str, Path]:
-        """Also drops the adapters that have left it. Running requests keep theirs."""
+        """Lists the folder's adapters, and unloads those that have left.
+
+        Running jobs keep theirs.
+        """
         if self._folder is None:
             return {}
         # A hidden folder is one that is still being copied.
         configs = self._folder.glob("[!.]*/adapter_config.json")
         found = {config.parent.name: config.parent for config in configs}
-        # A loaded one stays while its folder does, since a copy may remove each old file first.
+        # A loaded adapter stays while its folder does, since a copy may remove each old file first.
         found |= {name: path for name in self._loaded if (path := self._folder / name).is_dir()}
         for name in self._loaded.keys() - found.keys():
             del self._loaded[name]
@@ -133,5 +142,5 @@ class Adapters:
 
 
 def _watch(folder: Path) -> FileWatch:
-    """A tokenizer's files count too, since they can be what keeps an adapter from loading."""
+    """Watches an adapter's files, and its tokenizer's, which can also keep it from loading."""
     return FileWatch(file for pattern in ("adapter_*", "*token*") for file in folder.glob(pattern))

@@ -1,4 +1,7 @@
-"""Reads a GGUF file's header: its metadata, and where its tensors lie. It trusts no number."""
+"""Parses a GGUF file's header: its metadata, and where its tensors lie.
+
+The file is untrusted, so every count, length and offset is checked before it is used.
+"""
 
 import math
 import mmap
@@ -27,7 +30,7 @@ _NUMBERS = dict(enumerate("BbHhIif?")) | {10: "Q", 11: "q", 12: "d"}  # by id, a
 _STRING, _ARRAY = 8, 9
 _LENGTH = struct.Struct("<Q")
 
-# By id: ggml's name, the weights in a block, and the bytes of a block.
+# For each type id: ggml's name, the weights in a block, and the bytes of a block.
 _TENSOR_TYPES = {
     0: ("F32", 1, 4),
     1: ("F16", 1, 2),
@@ -66,6 +69,8 @@ _TENSOR_TYPES = {
 
 @dataclass(frozen=True)
 class GgufTensor:
+    """Where one tensor lies in a GGUF file, and its type by ggml's name."""
+
     type: str
     shape: tuple[int, ...]  # rows first, as in torch
     path: Path
@@ -75,13 +80,15 @@ class GgufTensor:
 
 @dataclass(frozen=True)
 class Gguf:
+    """The parsed header of a GGUF file, or of all the parts of a split one."""
+
     paths: Sequence[Path]
     metadata: Mapping[str, Any]
     tensors: Mapping[str, GgufTensor]
 
 
 def read_gguf(path: Path) -> Gguf:
-    """`path` is a whole file, or any part of a split one."""
+    """Reads the header of a whole file, or of a split model given any one of its parts."""
     named = _read_file(path)
     count = named.metadata.get("split.count", 1)
     if count in (0, 1):  # merging the parts leaves 0
@@ -114,7 +121,7 @@ def read_gguf(path: Path) -> Gguf:
 
 
 def may_have_key(path: Path, key: str) -> bool:
-    """Whether the key's name occurs where a header can lie. It parses nothing."""
+    """Searches the header's bytes for a key without parsing them. Only False is certain."""
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
         return data.find(key.encode(), 0, MAX_HEADER_BYTES) >= 0
 
@@ -142,7 +149,7 @@ def _check_magic(path: Path, start: bytes) -> None:
 
 
 class _Header:
-    """A cursor over one file."""
+    """Parses one file's header from start to end, within the limits above."""
 
     def __init__(self, path: Path, data: mmap.mmap) -> None:
         self._path = path

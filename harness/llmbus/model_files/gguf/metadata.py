@@ -1,4 +1,8 @@
-"""What a GGUF file says of its architecture. A family takes what it knows; nothing may be left."""
+"""Hands a GGUF file's architecture keys and tensors to a model family of the native back end.
+
+The family takes each key that it understands. Anything left over might change what the model
+computes, so the file is then refused.
+"""
 
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -23,6 +27,8 @@ _ROPE_KEYS = {
 
 
 class Header:
+    """The keys and tensors that no family has taken yet. Keys lack the architecture's prefix."""
+
     def __init__(self, file: Gguf) -> None:
         self.architecture = str(file.metadata.get("general.architecture"))
         prefix = f"{self.architecture}."
@@ -34,11 +40,11 @@ class Header:
         return self._keys.pop(key, default)
 
     def take_all(self, names: Mapping[str, str]) -> dict[str, Any]:
-        """Those keys that it has, under their new names."""
+        """Takes those keys of `names` that the file has, and returns them under their new names."""
         return {name: self.take(key) for key, name in names.items() if key in self._keys}
 
     def allow(self, key: str, value: object) -> None:
-        """The key may say what holds anyway."""
+        """Takes the key only if it has `value`, which is what the family does anyway."""
         if self._keys.get(key) == value:
             self.take(key)
 
@@ -47,6 +53,7 @@ class Header:
         self.tensors = {name: t for name, t in self.tensors.items() if not name.startswith(layers)}
 
     def take_floats(self, name: str) -> list[float] | None:
+        """Takes a one-dimensional tensor as a list, or returns None if the file lacks it."""
         if (tensor := self.tensors.pop(name, None)) is None:
             return None
         if len(tensor.shape) != 1 or not isinstance(values := read_rows(tensor, [0]), Tensor):
@@ -54,6 +61,7 @@ class Header:
         return values[0].tolist()
 
     def take_rope(self) -> dict[str, Any]:
+        """Takes the RoPE keys, and returns them under transformers' names."""
         rope = self.take_all(_ROPE_KEYS)
         # A file that names no kind of scaling has a linear one, and a factor of 0 is none.
         if rope.setdefault("rope_type", "linear") == "none" or not rope.get("factor"):
@@ -61,6 +69,7 @@ class Header:
         return rope | {"divisors": self.take_floats("rope_freqs.weight") or ()}
 
     def refuse_the_rest(self, used: Collection[str]) -> None:
+        """Raises NotFused if a key was not taken, or a tensor is not among `used`."""
         if self._keys:
             raise NotFused(f"it does not know {shorten(f'{self.architecture}.{min(self._keys)}')}")
         if extra := self.tensors.keys() - used:

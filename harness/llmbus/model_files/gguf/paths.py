@@ -1,4 +1,4 @@
-"""Which GGUF file a model or adapter argument means, on disk or on the hub."""
+"""Resolves a model or adapter argument to a GGUF file, on disk or on the hub."""
 
 import re
 from collections.abc import Iterable
@@ -12,14 +12,18 @@ _ON_HUB = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:[:/](.+))?")
 _PART = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
 _USUAL = "Q4_K_M"
 _CHECKPOINT_WEIGHTS = ("*.safetensors", "*model*.bin")
-# Files that come with a model: its tower, and the small models that guess its tokens.
+# Files that come with a model: its vision tower, and its draft models.
 _COMPANION = re.compile(r"(?i)mmproj|(^|/)(mtp|dflash|eagle3)[-_/]")
 # A model's own name may have these words too, so they only decide between several files.
 _PERHAPS_COMPANION = re.compile(r"(?i)imatrix|(^|[-._])mtp[-._]")
 
 
 def is_gguf(model: str) -> bool:
-    """A file, a folder of such files, OWNER/NAME-GGUF, OWNER/NAME:Q4_K_M or OWNER/NAME/X.gguf."""
+    """Returns whether a model argument means a GGUF file.
+
+    It may be a file, a folder of such files, OWNER/NAME-GGUF, OWNER/NAME:Q4_K_M or
+    OWNER/NAME/X.gguf.
+    """
     path = Path(model).expanduser()
     if path.is_dir():
         has_weights = any(any(path.glob(pattern)) for pattern in _CHECKPOINT_WEIGHTS)
@@ -28,13 +32,17 @@ def is_gguf(model: str) -> bool:
 
 
 def is_on_disk(source: str) -> bool:
-    """Whether it names a file or a folder, with or without :QUANTIZATION."""
+    """Returns whether `source` names a local file or folder, with or without :QUANTIZATION."""
     head = source.rpartition(":")[0]
     return Path(source).expanduser().exists() or bool(head and Path(head).expanduser().is_dir())
 
 
 def find_gguf(source: str, revision: str | None = None) -> Path:
-    """A file, a folder, OWNER/NAME, either of those with :QUANTIZATION, or OWNER/NAME/FILE."""
+    """Returns the path of the GGUF file that `source` means, after downloading it if need be.
+
+    `source` is a file, a folder, OWNER/NAME, either of those with :QUANTIZATION, or
+    OWNER/NAME/FILE.
+    """
     path = Path(source).expanduser()
     if path.is_file():
         return path
@@ -50,6 +58,7 @@ def find_gguf(source: str, revision: str | None = None) -> Path:
 
 
 def choose(source: str, names: Iterable[str], wanted: str) -> str:
+    """Picks the one model file among `names` that `wanted`, a name or a quantization, means."""
     files = [n for n in sorted(names) if n.lower().endswith(".gguf") and part_names(n)[0] == n]
     if wanted in files:
         return wanted
@@ -67,7 +76,7 @@ def choose(source: str, names: Iterable[str], wanted: str) -> str:
 
 
 def part_names(name: str) -> list[str]:
-    """All the parts of the split file that `name` is one of, or else `name` alone."""
+    """Returns all the parts of the split file that `name` belongs to, or else `name` alone."""
     split = _PART.search(name)
     if not split:
         return [name]

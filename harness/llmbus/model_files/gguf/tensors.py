@@ -1,4 +1,7 @@
-"""Reads a GGUF file's tensors. Blocks of integers become the very same codes and scales."""
+"""Reads a GGUF file's tensors for the native back end.
+
+Quantized blocks are unpacked into their exact codes and scales, and never rounded again.
+"""
 
 import math
 from typing import Any
@@ -22,7 +25,7 @@ from llmbus.model_files.gguf.file import GgufTensor
 
 
 def read_rows(tensor: GgufTensor, rows: Any) -> Tensor | Quantized:
-    """All but its last dimension count as rows."""
+    """Reads the rows that `rows` indexes, of the tensor viewed as [rows, last dimension]."""
     format, count = FORMATS[tensor.type], math.prod(tensor.shape[:-1])
     mapped = np.memmap(tensor.path, np.uint8, "r", tensor.offset, (count, tensor.size // count))
     raw = torch.from_numpy(np.array(mapped[rows]))
@@ -32,7 +35,7 @@ def read_rows(tensor: GgufTensor, rows: Any) -> Tensor | Quantized:
 
 
 def read_blocks(format: Integers, raw: Tensor, inputs: int) -> Quantized:
-    """`raw` is the bytes of some rows."""
+    """Unpacks the bytes [rows, bytes in a row] of quantized rows of `inputs` weights each."""
     blocks = raw.unflatten(1, (inputs // (256 if format.nested else GROUP), -1))
     if format == Q6_K:
         return _q6_k(blocks)
@@ -40,7 +43,7 @@ def read_blocks(format: Integers, raw: Tensor, inputs: int) -> Quantized:
 
 
 def _plain(format: Integers, blocks: Tensor) -> Quantized:
-    """A scale, any offset, any fifth bits, and 32 codes."""
+    """Unpacks blocks of a scale, any offset, any fifth bits and 32 codes, as in Q4_0 to Q8_0."""
     start = 4 if format.offset else 2
     factors = blocks[..., :start].contiguous().view(torch.float16)
     if format == Q8_0:
@@ -52,7 +55,10 @@ def _plain(format: Integers, blocks: Tensor) -> Quantized:
 
 
 def _q4_k_or_q5_k(format: Integers, blocks: Tensor) -> Quantized:
-    """Two multipliers, 8 scales and 8 minimums of 6 bits each, any fifth bits, and 256 codes."""
+    """Unpacks blocks of 2 multipliers, 8 scales, 8 minimums, any fifth bits and 256 codes.
+
+    The scales and the minimums have 6 bits each.
+    """
     multipliers = blocks[..., :4].contiguous().view(torch.float16)
     multipliers[..., 1] *= -1  # the file subtracts its minimums
     early = blocks[..., 4:12].unflatten(-1, (2, 4))
@@ -65,7 +71,7 @@ def _q4_k_or_q5_k(format: Integers, blocks: Tensor) -> Quantized:
 
 
 def _q6_k(blocks: Tensor) -> Quantized:
-    """The low four bits and the high two of 256 codes, 16 scales, and a multiplier."""
+    """Unpacks blocks of 256 codes (low four bits, then high two), 16 scales and a multiplier."""
     low, high, scales, multiplier = blocks.split([128, 64, 16, 2], dim=-1)
     codes = _fields(low.unflatten(-1, (2, 64)), 4).flatten(1)
     codes |= _fields(high.unflatten(-1, (2, 32)), 2).flatten(1) << 4
@@ -75,5 +81,5 @@ def _q6_k(blocks: Tensor) -> Quantized:
 
 
 def _fields(packed: Tensor, bits: int) -> Tensor:
-    """[..., n] bytes become [..., 8 / bits, n] fields, the lowest first."""
+    """Splits bytes [..., n] into bit fields [..., 8 / bits, n], the lowest first."""
     return torch.stack([packed >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)], dim=-2)

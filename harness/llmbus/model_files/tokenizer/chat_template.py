@@ -21,11 +21,14 @@ _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
 
 class ChatTemplates:
+    """A model's Jinja chat templates, which every tokenizer class renders its chats with."""
+
     def __init__(self, sources: Mapping[str, str], variables: Mapping[str, str]) -> None:
-        """`sources` by name, such as `default` and `tool_use`; `variables` such as `bos_token`."""
+        """`sources` has templates by name, such as `tool_use`. `variables` has `bos_token` etc."""
         self._sources = sources
         self._variables = variables
-        # On first use, so that a broken template does not keep a model from serving plain prompts.
+        # Templates compile on first use, so that a model with a broken one still serves plain
+        # prompts.
         self._compile = cache(_environment().from_string)
         self.text = "".join(sources.values()) or None
 
@@ -53,6 +56,7 @@ class ChatTemplates:
 
 
 def _joined(parts: Iterable[str]) -> str:
+    """Joins a template's output, within a limit on its size."""
     text = io.StringIO(newline="")
     for part in parts:
         checkpoint()
@@ -63,7 +67,7 @@ def _joined(parts: Iterable[str]) -> str:
 
 
 def _as_templates_expect(message: dict[str, Any]) -> dict[str, Any]:
-    """A template would print a null as "None", and each reads reasoning under one name only."""
+    """Drops nulls, which would print as "None", and copies reasoning to the keys templates read."""
     present = {key: value for key, value in message.items() if value is not None}
     for key in _REASONING_KEYS:
         if key in present:
@@ -72,7 +76,10 @@ def _as_templates_expect(message: dict[str, Any]) -> dict[str, Any]:
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):
-    """Some templates take time with the square of the messages. Every loop looks into those."""
+    """Checks the request's CPU time at each look-up of an attribute or an item.
+
+    Some templates take time with the square of the messages, and every loop looks into a message.
+    """
 
     def getattr(self, obj: Any, attribute: str) -> Any:
         checkpoint()
@@ -109,7 +116,7 @@ class _GenerationTag(Extension):
 
 
 class _DictMaker:
-    """The class itself would let `dict.clear(message)` past the sandbox."""
+    """Stands in for `dict`, since the class would let `dict.clear(message)` past the sandbox."""
 
     fromkeys = staticmethod(dict.fromkeys)
 
@@ -118,7 +125,7 @@ class _DictMaker:
 
 
 class _PublicNamespace(Namespace):
-    """Python looks up hooks such as `__html__` on a namespace, so a template may set none."""
+    """A namespace without private names, since Python looks up hooks such as `__html__` on it."""
 
     def __init__(self, /, *args: Any, **kwargs: Any) -> None:
         super().__init__()
@@ -138,7 +145,7 @@ def _tojson(
     separators: tuple[str, str] | None = None,
     sort_keys: bool = False,
 ) -> str:
-    """Jinja's own escapes HTML and sorts keys, which no model was trained on."""
+    """Replaces Jinja's filter, which escapes HTML and sorts keys as no model was trained on."""
     encoder = json.JSONEncoder(
         ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
     )

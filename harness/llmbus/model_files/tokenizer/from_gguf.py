@@ -1,4 +1,7 @@
-"""Rebuilds a GGUF file's tokenizer for `tokenizers`: with llama.cpp's ids, or not at all."""
+"""Rebuilds a GGUF file's tokenizer as the JSON of the `tokenizers` library.
+
+The result gives exactly llama.cpp's ids. Where that cannot be promised, it raises NotFused.
+"""
 
 import math
 from bisect import bisect_left
@@ -72,7 +75,7 @@ def spec_from_gguf(metadata: Mapping[str, Any]) -> TokenizerSpec:
 
 
 def _byte_level(metadata: Mapping[str, Any], vocabulary: Vocabulary) -> tuple[Json, bool]:
-    """The steps of the tokenizer, and whether its kind starts a text with a BOS."""
+    """Returns a byte-level BPE's pipeline, and whether it adds a BOS unless the file says."""
     name = read_key(metadata, "ggml.pre", str) or "default"
     if name not in PRE_TOKENIZERS:
         raise NotFused(f"its pre-tokenizer, {shorten(name)!r}, is not supported")
@@ -101,10 +104,12 @@ def _byte_level(metadata: Mapping[str, Any], vocabulary: Vocabulary) -> tuple[Js
 
 
 def _literal_words(vocabulary: Vocabulary) -> dict[int, str]:
+    """Returns the added tokens that a byte-level decoder would misread as encoded bytes."""
     return {i: token for token, i in vocabulary.added.items() if reads_as_bytes(token)}
 
 
 def _sentencepiece(metadata: Mapping[str, Any], vocabulary: Vocabulary) -> tuple[Json, bool]:
+    """Returns a SentencePiece BPE's pipeline, and True, since it adds a BOS by default."""
     scores = read_key(metadata, "ggml.scores", list[float], [])
     if len(scores) != len(vocabulary.tokens) or any(map(math.isnan, scores)):
         raise NotFused("it lacks a score for some tokens")
@@ -114,7 +119,7 @@ def _sentencepiece(metadata: Mapping[str, Any], vocabulary: Vocabulary) -> tuple
 
 
 def _gemma4(metadata: Mapping[str, Any], vocabulary: Vocabulary) -> tuple[Json, bool]:
-    """SentencePiece's spelling, with a list of merges that stop at the ends of lines."""
+    """Returns Gemma 4's pipeline: SentencePiece's spelling, with merges that stop at newlines."""
     steps = _with_byte_fallback(vocabulary, _stored_merges(metadata, vocabulary), prefix=False)
     return steps | {"pre_tokenizer": _split(r"\n+", "Isolated")}, True
 
@@ -147,10 +152,11 @@ def _stored_merges(metadata: Mapping[str, Any], vocabulary: Vocabulary) -> list[
 
 
 def _merges_by_score(vocabulary: Vocabulary, scores: list[float]) -> list[Pair]:
-    """SentencePiece joins the two neighbours that make the best token, and the leftmost of equals.
+    """Derives a ranked list of BPE merges from SentencePiece's scores.
 
-    A list of merges knows no equals. The usual ones are runs of spaces, where the longest first
-    comes to the same.
+    SentencePiece joins the two neighbours that make the best token, and the leftmost pair in a tie.
+    A list of merges cannot express a tie. The usual ties are runs of spaces, where putting the
+    longest first gives the same result. Any other tie is refused.
     """
     score = dict(zip(vocabulary.tokens, scores, strict=True))
     added = vocabulary.added  # which are cut out before any merging, unless spaces spell them
@@ -166,7 +172,7 @@ def _merges_by_score(vocabulary: Vocabulary, scores: list[float]) -> list[Pair]:
 
 
 def _reachable(pairs: Iterable[Pair], vocabulary: Vocabulary) -> list[Pair]:
-    """The merges whose halves can occur: each is a token, or a character of the text."""
+    """Returns the merges whose halves can occur: each is a token, or a character of the text."""
     ids, merges = vocabulary.ids, []
     for left, right in pairs:
         if left in ids and right in ids and left + right in ids:
@@ -177,7 +183,10 @@ def _reachable(pairs: Iterable[Pair], vocabulary: Vocabulary) -> list[Pair]:
 
 
 def _refuse_overlaps(tokens: list[str]) -> None:
-    """Where one token's end begins another, llama.cpp takes the longer and we the earlier."""
+    """Refuses added tokens where the end of one begins another.
+
+    In a text that has both, llama.cpp matches the longer token, and `tokenizers` the earlier.
+    """
     for token in tokens:
         for start in range(1, len(token)):
             ending = token[start:]
@@ -202,7 +211,7 @@ def _replace(old: str, new: str) -> Json:
 
 
 def _keep_spelling(token: str) -> Json:
-    """A decoder that gives one added token its SentencePiece spaces back."""
+    """Returns a decoder stage that gives one added token its SentencePiece spaces back."""
     decoded = _literal(token.replace(_SPACE, " "))
     return {"type": "Replace", "pattern": {"Regex": rf"\A{decoded}\z"}, "content": token}
 

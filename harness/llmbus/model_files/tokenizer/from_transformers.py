@@ -1,4 +1,4 @@
-"""A tokenizer that transformers loaded: as plain data, or with the Python code that it needs."""
+"""Wraps a tokenizer that transformers loaded, or turns it into a `TokenizerSpec` for storing."""
 
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -18,9 +18,9 @@ EosIds = int | Collection[int] | None
 def spec_from_hf(
     tokenizer: Any, eos_ids: EosIds = None, rows: int | None = None
 ) -> TokenizerSpec | None:
-    """`eos_ids` come from the model's configs, and `rows` are those of the embedding.
+    """Returns the tokenizer as plain data, or None if it needs Python code and so `HfTokenizer`.
 
-    None if data alone cannot do what the tokenizer does; `HfTokenizer` can.
+    `eos_ids` come from the model's configs, and `rows` is the number of its embeddings.
     """
     encodes_for_itself = _overrides(tokenizer, "encode") or tokenizer.split_special_tokens
     if encodes_for_itself or _renders_for_itself(tokenizer):
@@ -30,12 +30,12 @@ def spec_from_hf(
 
 
 def frames_from_hf(tokenizer: Any) -> Frames:
-    """Learnt from what it makes of one text, and of two."""
+    """Learns which special tokens go around one text and around a pair, by encoding samples."""
 
     def frame(*texts: str) -> Frame:
         found = tokenizer(*texts, return_special_tokens_mask=True)
         types = found.get("token_type_ids") or [0] * len(found["input_ids"])
-        # Of each text, only the first token stands for it.
+        # Each text is reduced to its first token, which becomes the frame's placeholder for it.
         counts = (len(tokenizer.encode(text, add_special_tokens=False)) for text in texts)
         firsts = (place == 0 for count in counts for place in range(count))
         tokens = zip(found["input_ids"], types, found["special_tokens_mask"], strict=True)
@@ -109,6 +109,7 @@ def _describe(tokenizer: Any, eos_ids: EosIds, rows: int | None) -> TokenizerSpe
 
 
 def _literal_words(tokenizer: Any) -> dict[int, str]:
+    """Returns the added tokens that a byte-level decoder would misread as encoded bytes."""
     backend = getattr(tokenizer, "backend_tokenizer", None)
     if backend is None or "ByteLevel" not in repr(backend.decoder):
         return {}

@@ -1,4 +1,7 @@
-"""How a byte-level BPE cuts text into words. A GGUF file holds only the name of the rule."""
+"""The regular expressions by which byte-level BPEs cut text into words, for `from_gguf.py`.
+
+A GGUF file holds only the name of its rule, so these follow llama.cpp's.
+"""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""The tokens of a GGUF file and their roles, some of which llama.cpp infers from the spelling."""
+"""Reads a GGUF file's tokens and their roles, and infers from spelling what llama.cpp infers."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -54,6 +54,7 @@ class Vocabulary:
 
 
 def read_key(metadata: Mapping[str, Any], name: str, kind: Any, default: Any = None) -> Any:
+    """Returns the metadata's `tokenizer.NAME`, and raises NotFused unless it is of `kind`."""
     key = f"tokenizer.{name}"
     if key not in metadata:
         return default

@@ -1,4 +1,4 @@
-"""Loads the tokenizer, which the default adapter may replace with one that has more tokens."""
+"""Loads a checkpoint's tokenizer, or the default adapter's if that brings one with more tokens."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -18,14 +18,14 @@ _TOKENIZER_FILES = ("*.json", "*.txt", "*.jinja", "additional_chat_templates/*",
 
 
 def read_tokenizer(source: str, *, trust_remote_code: bool, revision: str | None = None) -> Any:
-    """Its ids are those of tokenizer.json, where there is one."""
+    """Loads a tokenizer with transformers, and makes it follow tokenizer.json if there is one."""
     tokenizer = read_auto_tokenizer(source, trust_remote_code=trust_remote_code, revision=revision)
     follow_file(tokenizer, local_folder(source, ["tokenizer.json"], revision) / "tokenizer.json")
     return tokenizer
 
 
 def read_auto_tokenizer(source: str, *, trust_remote_code: bool, revision: str | None) -> Any:
-    """It cuts a text as its class in transformers does, whatever tokenizer.json says."""
+    """Loads AutoTokenizer's tokenizer, whose class may cut text otherwise than tokenizer.json."""
     import transformers  # it takes seconds, which a start from a stored tokenizer saves
 
     # Given tekken.json and mistral-common, transformers would make a class that lacks added tokens,
@@ -51,7 +51,7 @@ def read_auto_tokenizer(source: str, *, trust_remote_code: bool, revision: str |
 
 
 def _processors_template(source: str, revision: str | None) -> str | None:
-    """Some models with a vision tower, such as Mistral Small 3.1, have theirs only there."""
+    """Returns the processor's chat template, the only one in models such as Mistral Small 3.1."""
     return read_json(source, "chat_template.json", revision).get("chat_template")
 
 
@@ -73,7 +73,7 @@ def auto_tokenizer(
 
 
 def check_tokens(settings: ModelSettings, adapter: "PeftAdapter", tokenizer: Any) -> None:
-    """A worker has one tokenizer, so an adapter that was trained with other tokens cannot run."""
+    """Refuses an adapter that was trained with other tokens, since a worker has one tokenizer."""
     if not has_tokenizer(adapter):
         return
     with explained(f"the tokenizer of adapter {adapter.source}"):
@@ -86,7 +86,7 @@ def check_tokens(settings: ModelSettings, adapter: "PeftAdapter", tokenizer: Any
 
 
 def tokenizer_files(folder: Path) -> list[Path]:
-    """All that transformers might make the folder's tokenizer from."""
+    """Returns every file that transformers might build the folder's tokenizer from."""
     found = {file for pattern in _TOKENIZER_FILES for file in folder.glob(pattern)}
     return sorted(file for file in found if file.is_file())
 

@@ -18,7 +18,7 @@ _BYTES |= {chr(0x100 + n): byte for n, byte in enumerate(sorted({*range(256)} - 
 
 
 class TokenizerSpec(msgspec.Struct, frozen=True, kw_only=True):
-    """The fields that the `Tokenizer` protocol also has mean the same here."""
+    """A tokenizer as data. The fields that the `Tokenizer` protocol also has mean the same here."""
 
     tokenizer_json: str  # in the format of the `tokenizers` library
     id_count: int  # the highest id, plus one
@@ -30,12 +30,14 @@ class TokenizerSpec(msgspec.Struct, frozen=True, kw_only=True):
     suffix: list[int]
     chat_templates: dict[str, str]
     template_variables: dict[str, str]
-    literal_words: dict[int, str]  # added to a byte-level BPE, whose decoder would misread them
+    literal_words: dict[int, str]  # added tokens that a byte-level decoder would misread
 
 
 class SpecTokenizer:
+    """Implements the `Tokenizer` protocol from a spec, with the `tokenizers` library alone."""
+
     def __init__(self, spec: TokenizerSpec, backend: Any = None) -> None:
-        """`backend` saves parsing the JSON, for a caller that has it loaded."""
+        """`backend` is the spec's JSON already parsed, from a caller that has it."""
         self._spec = spec
         self._backend = (
             tokenizers.Tokenizer.from_str(spec.tokenizer_json) if backend is None else backend
@@ -94,27 +96,28 @@ class SpecTokenizer:
 
 
 def piece_bytes(piece: str) -> bytes:
-    """A vocabulary spells a byte as <0xE5>, or each of a token's bytes as one letter."""
+    """Returns the bytes of a vocabulary's piece, which spells a byte as <0xE5> or as one letter."""
     if found := re.fullmatch("<0x([0-9A-F]{2})>", piece):
         return bytes.fromhex(found[1])
     return bytes(map(_BYTES.__getitem__, piece)) if _BYTES.keys() >= set(piece) else piece.encode()
 
 
 def reads_as_bytes(word: str) -> bool:
-    """Whether a byte-level decoder would take a letter of it, such as "ü", for a single byte."""
+    """Returns whether a byte-level decoder would read a letter of `word`, like "ü", as a byte."""
     return not word.isascii() and _BYTES.keys() >= set(word)
 
 
 def added_token(token: str, token_id: int, *, special: bool) -> dict[str, Any]:
-    """An entry of the JSON's `added_tokens`, for a token that matches its exact spelling."""
+    """Returns an entry of the JSON's `added_tokens`, for a token matched by its exact spelling."""
     exact = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False}
     return {"id": token_id, "content": token, "special": special, **exact}
 
 
 def _for_llguidance(spec: TokenizerSpec, vocab: dict[str, int]) -> str:
-    """llguidance panics if ids are skipped, and misreads the literal words.
+    """Returns the tokenizer's JSON, mended for llguidance.
 
-    Both become special tokens, which no constraint allows. Other tokens can still spell the words.
+    llguidance panics if ids are skipped, and misreads the literal words. Both become special
+    tokens, which no constraint allows. Other tokens can still spell the words.
     """
     words = spec.literal_words
     vocab = {token: i for token, i in vocab.items() if i not in words}

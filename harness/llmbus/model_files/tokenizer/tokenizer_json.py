@@ -14,7 +14,10 @@ _Steps = dict[str, msgspec.Raw]
 
 
 def follow_file(tokenizer: Any, file: Path) -> None:
-    """Leaves one alone that is written in Python, in whole or in part, or is the model's own."""
+    """Replaces the tokenizer's pipeline with that of `file`, in place.
+
+    It leaves a tokenizer alone that is written in Python, even in part, or that is remote code.
+    """
     is_stock = type(tokenizer).__module__.startswith("transformers.")
     built = to_json(tokenizer) if is_stock and file.is_file() else ""
     if not built:
@@ -31,7 +34,7 @@ def follow_file(tokenizer: Any, file: Path) -> None:
 
 
 def to_json(tokenizer: Any) -> str:
-    """Empty for a slow tokenizer, and for a fast one with a step written in Python."""
+    """Returns the tokenizer's JSON, or "" if it is slow or has a stage written in Python."""
     if not hasattr(tokenizer, "backend_tokenizer"):
         return ""
     backend = tokenizer.backend_tokenizer
@@ -51,7 +54,10 @@ def _added_tokens(steps: _Steps) -> dict[str, dict[str, Any]]:
 def _merged(
     configured: dict[str, dict[str, Any]], stored: dict[str, dict[str, Any]]
 ) -> list[dict[str, Any]]:
-    """The file says how a token is matched. The config may add tokens, or make one special."""
+    """Merges the added tokens of tokenizer.json (`stored`) with those of the tokenizer's config.
+
+    The file says how a token is matched. The config may add tokens, or make one special.
+    """
     special = {content for content, token in configured.items() if token["special"]}
     named = {name: token | {"special": True} for name, token in stored.items() if name in special}
     more = [token for content, token in configured.items() if content not in stored]

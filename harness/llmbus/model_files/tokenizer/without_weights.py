@@ -1,4 +1,4 @@
-"""A model's tokenizer and chat template, without its weights."""
+"""Loads a model's tokenizer and chat template without its weights, for `llmbus templates`."""
 
 from llmbus.model_files.gguf.file import read_gguf
 from llmbus.model_files.gguf.paths import find_gguf, is_gguf
