@@ -12,7 +12,7 @@ past.
 from collections.abc import Sequence as Many
 from itertools import count
 
-from llmbus.engine.pool import Pool
+from llmbus.engine.block_pool import Pool
 from llmbus.engine.sequences import BlockTable, Sequence
 from llmbus.engine.step_batch import Span
 

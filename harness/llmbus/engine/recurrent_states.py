@@ -17,8 +17,8 @@ ability serves three purposes:
 from collections.abc import Sequence as Many
 from dataclasses import replace
 
+from llmbus.engine.block_pool import Pool
 from llmbus.engine.page_table import PageTable
-from llmbus.engine.pool import Pool
 from llmbus.engine.sequences import BlockTable, Sequence
 from llmbus.engine.step_batch import CacheSpec, Span
 

@@ -9,8 +9,8 @@ window that ends there are still cached.
 from collections.abc import Sequence
 from dataclasses import replace
 
+from llmbus.engine.block_pool import Pool
 from llmbus.engine.page_table import PageTable
-from llmbus.engine.pool import Pool
 from llmbus.engine.sequences import BlockTable
 from llmbus.engine.step_batch import CacheSpec, Span
 

@@ -8,7 +8,7 @@ import llama_cpp as llama
 import torch
 
 from llmbus.backends.interface import Model
-from llmbus.backends.llamacpp.native import Context, GgufLora, LlamaModel
+from llmbus.backends.llamacpp.bindings import Context, GgufLora, LlamaModel
 from llmbus.backends.llamacpp.runner import LlamaRunner
 from llmbus.backends.llamacpp.tokenizer import GgufTokenizer
 from llmbus.engine.step_batch import CacheSpec

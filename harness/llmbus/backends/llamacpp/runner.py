@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from llmbus.backends.llamacpp.native import BatchRow, Context, GgufLora
+from llmbus.backends.llamacpp.bindings import BatchRow, Context, GgufLora
 from llmbus.backends.llamacpp.slots import Slots
 from llmbus.engine.jobs import Job
 from llmbus.engine.step_batch import CacheSpec, Span, StepBatch

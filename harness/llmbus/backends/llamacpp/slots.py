@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from itertools import compress, count
 from operator import ne
 
-from llmbus.backends.llamacpp.native import Context
+from llmbus.backends.llamacpp.bindings import Context
 from llmbus.engine.step_batch import Span
 
 

@@ -9,7 +9,7 @@ import llama_cpp as llama
 from llguidance import LLTokenizer
 from llguidance.llamacpp import lltokenizer_from_vocab
 
-from llmbus.backends.llamacpp.native import LlamaModel
+from llmbus.backends.llamacpp.bindings import LlamaModel
 from llmbus.model_files.tokenizer.chat_template import ChatTemplates
 
 _SPECIAL = llama.LLAMA_TOKEN_ATTR_CONTROL | llama.LLAMA_TOKEN_ATTR_UNKNOWN

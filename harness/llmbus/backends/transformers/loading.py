@@ -9,7 +9,8 @@ import torch
 import transformers
 
 from llmbus.backends.interface import Model
-from llmbus.backends.transformers import paths, placement, vocabulary, weights
+from llmbus.backends.transformers import placement, vocabulary, weights
+from llmbus.backends.transformers.choose_runner import choose_path
 from llmbus.engine.jobs import Adapter
 from llmbus.execution.budgets import fitting_context, step_budget, wanted_context
 from llmbus.execution.devices import choose_device, choose_dtype
@@ -60,7 +61,7 @@ def load(settings: ModelSettings) -> Model:
         suppressed = generation_config.suppressed_in_checkpoint(
             settings.model, settings.revision, text.size
         )
-        path = paths.choose_path(settings, model, context, saved)
+        path = choose_path(settings, model, context, saved)
 
     def load_adapter(folder: Path) -> Adapter:
         adapter = read_adapter(folder)

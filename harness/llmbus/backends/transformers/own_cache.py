@@ -16,8 +16,8 @@ import torch
 from torch import Tensor
 
 from llmbus.backends.transformers import probe
+from llmbus.backends.transformers.peft_switch import PeftSwitch
 from llmbus.backends.transformers.placement import LayerCache, input_device, layer_devices
-from llmbus.backends.transformers.through_peft import PeftSwitch
 from llmbus.engine.jobs import Adapter, Job
 from llmbus.engine.step_batch import CacheSpec, Span, StepBatch
 from llmbus.execution.runner import StepResult

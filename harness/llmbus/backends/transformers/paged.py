@@ -12,8 +12,8 @@ from transformers import AttentionInterface
 
 from llmbus.backends.transformers import probe
 from llmbus.backends.transformers.own_cache import ATTENTION_LAYERS, short_rope_limit
+from llmbus.backends.transformers.peft_switch import PeftSwitch
 from llmbus.backends.transformers.placement import LayerCache, input_device
-from llmbus.backends.transformers.through_peft import PeftSwitch
 from llmbus.engine.jobs import Job
 from llmbus.engine.step_batch import CacheSpec, Span, StepBatch
 from llmbus.execution.runner import StepResult

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from llmbus.backends.transformers import own_cache, paged
+from llmbus.backends.transformers.peft_switch import PeftSwitch
 from llmbus.backends.transformers.placement import LayerCache, demand
-from llmbus.backends.transformers.through_peft import PeftSwitch
 from llmbus.engine.jobs import Adapter
 from llmbus.execution.budgets import whole_pages
 from llmbus.execution.kv_cache_memory import MOST_PAGES, cache_memory
