@@ -244,6 +244,7 @@ def scaler_reading(server):
         return client.xlen(TRIGGER["metadata"]["stream"])
 
 
+@pytest.mark.extended
 def test_probes_pass_and_an_outage_of_redis_restarts_nothing(redis_server):
     with (
         running_worker(redis_server) as (process, worker),
@@ -269,6 +270,7 @@ def test_the_first_request_ever_wakes_the_scaler_and_waits_for_its_worker(redis_
             wait_until(lambda: scaler_reading(redis_server) == 0)
 
 
+@pytest.mark.extended
 def test_the_scaler_counts_what_runs_and_what_waits_until_it_has_ended(redis_server):
     settings = worker_settings()
     bus = Bus(redis_server.url.replace("//", f"//:{settings.redis_password}@"))
@@ -290,6 +292,7 @@ def test_the_scaler_counts_what_runs_and_what_waits_until_it_has_ended(redis_ser
         wait_until(lambda: scaler_reading(redis_server) == 0)
 
 
+@pytest.mark.extended
 def test_a_worker_with_another_model_joins_beside_the_old_one(redis_server):
     with (
         running_gateway(redis_server) as gateway,

@@ -32,7 +32,8 @@ def test_the_protocol_page_names_every_field():
 
 @pytest.mark.parametrize(
     "text",
-    REQUESTS,
+    # The model spends the whole of a budget for thinking, which takes seconds.
+    [pytest.param(t, marks=[pytest.mark.extended] * ("reasoning_budget" in t)) for t in REQUESTS],
     ids=lambda text: str(len(text)),
 )
 def test_example_requests_are_answered_and_fit_the_schema(smol, text):

@@ -100,6 +100,7 @@ def test_only_the_worker_pulls_torch(installed, extra, torch):
     assert ("torch" in pulled_in(llmbus, [extra])) == torch
 
 
+@pytest.mark.extended
 def test_a_wheel_without_kernels_serves_and_says_that_it_is_slower(installed, server, tiny):
     # -S leaves out .pth files, and with them the editable install of the checkout.
     command = [sys.executable, "-S", "-c", "from llmbus.cli import main; main()", "serve"]
@@ -141,6 +142,7 @@ def test_linux_without_a_gpu_tries_the_cpu_build_of_torch(prefer_cpu_torch, reac
     assert ("default index" in said) != reachable
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
     "machine",
     [

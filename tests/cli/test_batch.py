@@ -151,7 +151,9 @@ def test_no_cell_becomes_a_formula(bus, tmp_path):
         assert [row[column] for row in rows] == [f"'{text}" for text in risky] + safe
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize(
+    "number", [pytest.param(signal.SIGINT, marks=pytest.mark.extended), signal.SIGKILL]
+)
 def test_it_resumes_without_redoing_or_losing_rows(start, tmp_path, number):
     computed = Counter()
 
@@ -208,11 +210,17 @@ def table(path):
     [
         ("Łódź", "cp1250"),
         ("Да", "cp1251"),
-        ("İstanbul'da ığüş", "cp1254"),
-        ("Rīga ļoti šķ", "cp1257"),
-        ("我的订单还没有到，请问怎么退款", "gb18030"),
-        ("注文がまだ届きません。返金してください", "cp932"),
-        *((text, "cp1252") for text in ("mañana niño", "It’s £5", "naïve", "Smørrebrød")),
+        ("mañana niño", "cp1252"),
+        *(
+            pytest.param(*case, marks=pytest.mark.extended)
+            for case in [
+                ("İstanbul'da ığüş", "cp1254"),
+                ("Rīga ļoti šķ", "cp1257"),
+                ("我的订单还没有到，请问怎么退款", "gb18030"),
+                ("注文がまだ届きません。返金してください", "cp932"),
+                *((text, "cp1252") for text in ("It’s £5", "naïve", "Smørrebrød")),
+            ]
+        ),
     ],
 )
 def test_a_code_page_is_never_guessed(text, encoding):
@@ -228,7 +236,7 @@ def test_a_code_page_is_never_guessed(text, encoding):
     "text",
     ["a+b-c ~{ab~}", "+AGE-+AGI- +ZeVnLIqe-", "\x1b[31mré\x1b[0m", "# coding: latin-1", "Да"],
 )
-@pytest.mark.parametrize("before", [0, 10_922, 50_000])
+@pytest.mark.parametrize("before", [0, 10_922, pytest.param(50_000, marks=pytest.mark.extended)])
 def test_utf_8_is_read_whatever_it_resembles(text, before):
     assert read("plain\n" * before + text + "\n", "a.txt")[-1].fields == {"text": text}
 

@@ -22,7 +22,7 @@ from tests.support.workers import thread_worker
 DYING = """
 import os, sys
 from llmbus.cli import main
-from llmbus.cli.batch.output_file import Results
+from llmbus.cli.batch.results import Results
 
 def write(self, *given, write=Results.write, **options):
     if self.point.rows == int(sys.argv[1]):

@@ -10,7 +10,7 @@ import pytest
 import xlsxwriter
 
 from llmbus.cli.batch.xlsx import writer
-from llmbus.cli.batch.xlsx.cell_formats import shown
+from llmbus.cli.batch.xlsx.cell_formats import display_text
 from tests.support.commands import llmbus_here as llmbus
 from tests.support.scripted import counted, scripted
 from tests.support.workers import thread_worker
@@ -81,7 +81,7 @@ def replies(done):
     ],
 )
 def test_a_value_is_shown_by_its_format(value, code, text):
-    assert shown(value, code) == text
+    assert display_text(value, code) == text
 
 
 def test_cells_reach_the_prompt_as_a_person_sees_them(bus):

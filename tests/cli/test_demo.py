@@ -43,7 +43,17 @@ def test_without_a_terminal_it_asks_one_question():
     assert all_gone(children)
 
 
-@pytest.mark.parametrize("ending", ["Ctrl-D", "worker dies", "SIGTERM", "SIGHUP", "SIGKILL"])
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "Ctrl-D",
+        "SIGKILL",
+        *(
+            pytest.param(each, marks=pytest.mark.extended)
+            for each in ("worker dies", "SIGTERM", "SIGHUP")
+        ),
+    ],
+)
 def test_it_leaves_no_process(ending):
     with at_terminal(command=SCRIPTED_DEMO) as terminal:
         terminal.expect("loading")
@@ -79,6 +89,7 @@ def answers(client):
         return None
 
 
+@pytest.mark.extended
 def test_its_redis_loses_nothing_in_a_kill():
     with at_terminal(command=SCRIPTED_DEMO) as terminal:
         url = re.search(r"LLMBUS_REDIS_URL=(\S+)", terminal.expect("\n> "))[1]
@@ -102,6 +113,7 @@ def test_ctrl_c_while_it_starts():
         assert all_gone(children)
 
 
+@pytest.mark.extended
 def test_a_worker_that_cannot_start_says_why():
     done = llmbus("demo", "--prompt-template", "vicunna")
     assert done.returncode == 1

@@ -9,8 +9,10 @@ from contextlib import suppress
 
 import pytest
 
-from llmbus.cli.queue_connection import on_queue
-from tests.support.commands import llmbus, running
+from llmbus.cli.queue_connection import run_on_queue
+from tests.support.commands import llmbus as llmbus_process
+from tests.support.commands import llmbus_here as llmbus
+from tests.support.commands import running
 from tests.support.scripted import counted, scripted
 from tests.support.servers import RedisServer, free_port, wait_until
 from tests.support.workers import ROOT, Bus, ProcessWorker, checked, thread_worker
@@ -92,15 +94,17 @@ def test_purge_leaves_running_requests_unless_told(start):
     assert bus.leftovers() == []
 
 
+@pytest.mark.extended
 def test_purging_all_lets_no_worker_refill_from_a_long_backlog(start):
     bus = start("--max-batch", 4, *LONG)
     names = [bus.submit(text="slow 3000") for _ in range(1500)]
     wait_until(lambda: bus.redis.zcard(bus.key("waiting")) == 1496)
-    assert llmbus("purge", "--all", bus=bus).stdout.endswith(": 1,500 cancelled\n")
+    assert llmbus_process("purge", "--all", bus=bus).stdout.endswith(": 1,500 cancelled\n")
     assert bus.leftovers() == []
     assert {bus.result(name)["finish_reason"] for name in names} == {"cancelled"}
 
 
+@pytest.mark.extended
 def test_what_a_killed_worker_held_is_waiting(bus):
     kill_a_worker_mid_stream(bus, "stranded")
     assert "no workers, 0 running, 1 waiting" in llmbus("status", bus=bus).stdout
@@ -130,7 +134,7 @@ def test_ctrl_c_ends_a_command_even_if_redis_py_swallows_a_cancel(bus):
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         with pytest.raises(KeyboardInterrupt):
-            on_queue(Namespace(redis_url=bus.url, queue=bus.queue), work)
+            run_on_queue(Namespace(redis_url=bus.url, queue=bus.queue), work)
     finally:
         signal.signal(signal.SIGINT, before)
     assert not went_on
@@ -270,6 +274,7 @@ def test_a_workers_rights_are_enough_for_an_operator(tmp_path):
         assert "has the ACL that is needed" in llmbus("purge", *url, bus=bus).stderr
 
 
+@pytest.mark.extended
 def test_operating_on_a_cluster(tmp_path):
     options = "--cluster-enabled", "yes", "--cluster-port", free_port()
     with RedisServer(tmp_path, *options, "--cluster-announce-ip", "127.0.0.1") as server:

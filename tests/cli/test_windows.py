@@ -74,6 +74,7 @@ def test_the_gateway(bus):
         assert json.load(response)["choices"][0]["message"]["content"] == "a"
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("command", [LLMBUS, STRIPPED], ids=["with fcntl", "without"])
 def test_one_batch_writes_an_output_at_a_time(bus, tmp_path, command):
     source, out, bystander = (tmp_path / name for name in ("in.txt", "out", "out.lock"))

@@ -5,7 +5,7 @@ import openai
 import pytest
 from openai.lib.streaming.chat import ChatCompletionStreamState
 
-from tests.support.commands import gateway
+from tests.support.commands import gateway, with_constants
 from tests.support.scripted import counted, scripted
 from tests.support.servers import free_port, wait_until
 from tests.support.web import connect, fetch, replies, send, user
@@ -232,7 +232,9 @@ def test_a_full_queue_is_429_and_a_late_reply_504(start):
         assert fetch(address, CHAT, {"messages": user("hi")}).status == 429
 
 
-@pytest.mark.parametrize("code", ["no_worker", "bus_unavailable"])
+@pytest.mark.parametrize(
+    "code", ["no_worker", pytest.param("bus_unavailable", marks=pytest.mark.extended)]
+)
 def test_503(server, code):
     url = server.url if code == "no_worker" else f"redis://127.0.0.1:{free_port()}"
     with gateway("--redis-url", url, "--queue", "unserved", LLMBUS_API_KEY="") as address:
@@ -307,7 +309,7 @@ def test_a_mistyped_model_is_404_beside_a_queue_without_a_worker(site, server):
 def test_a_stream_that_waits_is_kept_alive(start):
     bus = start("--max-batch", 1, "--max-new-tokens", 15_000)
     first = bus.submit(text="slow 3000")
-    with gateway(bus=bus) as address:
+    with gateway(bus=bus, command=with_constants({"sse.QUIET_SECONDS": 0.1})) as address:
         link = send(address, CHAT, {"messages": user("say at last"), "stream": True})
         with link.getresponse() as response:
             assert (response.status, response.readline()) == (200, b": keep-alive\n")
@@ -317,6 +319,7 @@ def test_a_stream_that_waits_is_kept_alive(start):
         assert "".join(delta.get("content", "") for delta in deltas) == "at last"
 
 
+@pytest.mark.extended
 def test_a_reader_that_never_reads_loses_its_place_at_the_timeout(start):
     bus = start("--max-new-tokens", 15_000, "--served-model-name", "m" * 256)
     with gateway("--max-requests", 1, "--timeout", 4, bus=bus) as address:

@@ -11,10 +11,10 @@ import openai
 import pytest
 
 from llmbus.client.relay import Relay
-from llmbus.gateway.batches.runner import Overtaken, Run
-from llmbus.gateway.batches.store import FORMAT, Batches, BatchRecord
+from llmbus.gateway.batches.runner import BatchRunner, TakenOverError
+from llmbus.gateway.batches.store import FORMAT, BatchRecord, BatchStore
 from llmbus.protocol.requests import BACKGROUND
-from tests.support.commands import doomed_gateway, gateway
+from tests.support.commands import EAGER, doomed_gateway, gateway
 from tests.support.scripted import counted, last_user_text, obey, scripted
 from tests.support.servers import wait_until
 from tests.support.web import (
@@ -35,7 +35,10 @@ ROOMY = "--max-new-tokens", 15_000
 
 @pytest.fixture(scope="module")
 def site(server):
-    with thread_worker(server.url, *ROOMY, load=scripted()) as bus, gateway(bus=bus) as address:
+    with (
+        thread_worker(server.url, *ROOMY, load=scripted()) as bus,
+        gateway(bus=bus, command=EAGER) as address,
+    ):
         options = {"api_key": "unused", "max_retries": 0, "_strict_response_validation": True}
         with openai.OpenAI(base_url=f"{address}/v1", **options) as client:
             yield SimpleNamespace(bus=bus, address=address, client=client)
@@ -163,7 +166,9 @@ def test_an_unusable_file_fails_its_batch_and_batches_are_listed(site):
     assert len(listed) == len(set(listed)) and {batch.id for batch in made} <= set(listed)
 
 
-@pytest.mark.parametrize("ending", ["cancelled", "expired"])
+@pytest.mark.parametrize(
+    "ending", ["cancelled", pytest.param("expired", marks=pytest.mark.extended)]
+)
 def test_a_batch_that_ends_early_keeps_its_results_and_stops_its_work(server, start, ending):
     bus = start(*ROOMY)
     lines = [chat_line("quick", "hi"), *(chat_line(str(n), "slow 3000") for n in range(300))]
@@ -171,7 +176,7 @@ def test_a_batch_that_ends_early_keeps_its_results_and_stops_its_work(server, st
     if ending == "cancelled":  # it is answered, but waits for the line before it
         lines.insert(2, chat_line("early", ""))
         kept["early"] = ""
-    with doomed_gateway(bus=bus) as first, connect(first.address) as client:
+    with doomed_gateway(bus=bus, command=EAGER) as first, connect(first.address) as client:
         batch = submit_batch(client, lines)
         under_way(client, batch)
         [(_, request), *_] = bus.redis.xrange(bus.key("requests"))
@@ -187,7 +192,7 @@ def test_a_batch_that_ends_early_keeps_its_results_and_stops_its_work(server, st
         state = json.loads(bus.redis.hget(key, "batch"))
         bus.redis.hset(key, "batch", json.dumps(state | {"expires_at": state["created_at"]}))
         end_lease(bus, batch)
-    with gateway(bus=bus) as address, connect(address) as client:
+    with gateway(bus=bus, command=EAGER) as address, connect(address) as client:
         batch = finished(client, batch)
         assert (batch.status, texts(client, batch)) == (ending, kept)
         codes = Counter(each["error"]["code"] for each in results(client, batch.error_file_id))
@@ -197,12 +202,15 @@ def test_a_batch_that_ends_early_keeps_its_results_and_stops_its_work(server, st
 
 def test_a_batch_that_is_cancelled_after_its_gateway_was_killed_computes_no_more(server, start):
     bus, model = Bus(server.url), scripted()
-    with doomed_gateway("--wait-for-worker", bus=bus) as first, connect(first.address) as client:
+    with (
+        doomed_gateway("--wait-for-worker", bus=bus, command=EAGER) as first,
+        connect(first.address) as client,
+    ):
         prompts = [{"custom_id": str(n), "body": {"prompt": ["a", "b"]}} for n in range(100)]
         batch = submit_batch(client, prompts, "/v1/completions")
         wait_until(lambda: bus.redis.xlen(bus.key("requests")) == 2 * 64)
         first.send_signal(signal.SIGSTOP)
-    with gateway(bus=bus) as address, connect(address) as client:
+    with gateway(bus=bus, command=EAGER) as address, connect(address) as client:
         client.batches.cancel(batch.id)
         end_lease(bus, batch)
         batch = finished(client, batch)
@@ -212,13 +220,13 @@ def test_a_batch_that_is_cancelled_after_its_gateway_was_killed_computes_no_more
     assert (model.backend.jobs, replies(bus)) == ([], [])
 
 
-@pytest.mark.parametrize("format", [1, FORMAT])
+@pytest.mark.parametrize("format", [1, pytest.param(FORMAT, marks=pytest.mark.extended)])
 def test_a_batch_is_left_for_a_gateway_that_has_its_queue(start, format):
     bus, other, unused = start(load=scripted(lambda _: "wrong")), start("other-model"), start()
     both = "--queue", bus.queue, "--queue", other.queue
     lines = [chat_line(str(n), "slow 20", model="other-model") for n in range(300)]
     with (
-        doomed_gateway(*both, "--queue", unused.queue, bus=bus) as first,
+        doomed_gateway(*both, "--queue", unused.queue, bus=bus, command=EAGER) as first,
         connect(first.address) as client,
     ):
         under_way(client, batch := submit_batch(client, lines))
@@ -227,14 +235,15 @@ def test_a_batch_is_left_for_a_gateway_that_has_its_queue(start, format):
         state = json.loads(bus.redis.hget(key, "batch")) | {"format": 1, "queues": None}
         bus.redis.hset(key, "batch", json.dumps(state))
     end_lease(bus, batch)
-    with doomed_gateway(bus=bus) as lacking, connect(lacking.address) as client:
+    with doomed_gateway(bus=bus, command=EAGER) as lacking, connect(lacking.address) as client:
         assert any("for a gateway that has its queues" in line for line in lacking.stderr)
         end_lease(bus, batch)
-        with gateway(*both, bus=bus):
+        with gateway(*both, bus=bus, command=EAGER):
             batch = finished(client, batch)
         assert texts(client, batch) == {str(n): counted(20) for n in range(300)}
 
 
+@pytest.mark.extended
 def test_killing_a_gateway_and_a_worker_loses_and_doubles_nothing(server, start):
     bus, computed = Bus(server.url), Counter()
     asked = {str(n): f"slow 20{' ' * n}" for n in range(400)}
@@ -245,7 +254,7 @@ def test_killing_a_gateway_and_a_worker_loses_and_doubles_nothing(server, start)
 
     with (
         ProcessWorker(*bus.flags, "--lease", 1) as worker,
-        doomed_gateway(bus=bus) as first,
+        doomed_gateway(bus=bus, command=EAGER) as first,
         connect(first.address) as client,
     ):
         batch = submit_batch(client, [chat_line(*each) for each in asked.items()])
@@ -254,7 +263,11 @@ def test_killing_a_gateway_and_a_worker_loses_and_doubles_nothing(server, start)
     assert settled < len(asked)
     end_lease(bus, batch)
 
-    with gateway(bus=bus) as address, gateway(bus=bus), connect(address) as client:
+    with (
+        gateway(bus=bus, command=EAGER) as address,
+        gateway(bus=bus, command=EAGER),
+        connect(address) as client,
+    ):
         start(*bus.flags, load=scripted(counting))
         batch = finished(client, batch)
         assert [each["custom_id"] for each in results(client, batch.output_file_id)] == list(asked)
@@ -265,15 +278,16 @@ def test_killing_a_gateway_and_a_worker_loses_and_doubles_nothing(server, start)
     wait_until(lambda: not bus.leftovers() and not replies(bus), 30)
 
 
+@pytest.mark.extended
 def test_a_gateway_that_was_frozen_cannot_write_over_its_successor(start):
     bus = start()
     lines = [chat_line(str(n), "slow 20") for n in range(400)]
-    with doomed_gateway(bus=bus) as first, connect(first.address) as client:
+    with doomed_gateway(bus=bus, command=EAGER) as first, connect(first.address) as client:
         batch = submit_batch(client, lines)
         under_way(client, batch)
         first.send_signal(signal.SIGSTOP)
         end_lease(bus, batch)
-        with gateway(bus=bus) as address, connect(address) as other:
+        with gateway(bus=bus, command=EAGER) as address, connect(address) as other:
             batch = finished(other, batch)
         first.send_signal(signal.SIGCONT)
         assert any("another gateway has it" in line for line in first.stderr)
@@ -288,15 +302,15 @@ def test_after_a_refused_commit_none_is_made(server):
 
     async def commit_twice():
         async with Relay(server.url, queue=Bus(server.url).queue) as client:
-            batches = Batches(client.records)
+            batches = BatchStore(client.records)
             times = {"created_at": 0, "expires_at": 2**32, "kept_seconds": 1}
             await batches.add(
                 BatchRecord(id="b", endpoint="", input_file_id="", metadata=None, **times)
             )
-            stale = Run(await batches.get("b"), None, batches, None)
+            stale = BatchRunner(await batches.get("b"), None, batches, None)
             assert await batches.commit(await batches.get("b"))
             for _ in range(2):
-                with pytest.raises(Overtaken):
+                with pytest.raises(TakenOverError):
                     await stale._commit()
 
     asyncio.run(commit_twice())
@@ -310,5 +324,5 @@ def test_a_full_disk_leaves_the_batch_for_another_try():
     batch = BatchRecord(id="b", endpoint="", input_file_id="", metadata=None, **times)
     files = SimpleNamespace(get=lambda _: asyncio.sleep(0), content=content)
     with Path("/dev/full").open("wb", buffering=0) as full, pytest.raises(OSError, match="space"):
-        asyncio.run(Run(batch, None, None, files)._work(full))
+        asyncio.run(BatchRunner(batch, None, None, files)._work(full))
     assert (batch.status, batch.problem) == ("validating", None)

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.support.commands import gateway
+from tests.support.commands import EAGER, gateway
 from tests.support.scripted import scripted
 from tests.support.servers import wait_until
 from tests.support.web import chat_line, connect, fetch, finished, results, send, submit_batch, user
@@ -21,7 +21,9 @@ def site(server):
     idle = Bus(server.url)  # requests stay in its queue, where they can be read
     with (
         thread_worker(server.url, "--max-context", 800, load=scripted()) as bus,
-        gateway("--queue", bus.queue, "--queue", idle.queue, "--wait-for-worker", bus=bus) as at,
+        gateway(
+            "--queue", bus.queue, "--queue", idle.queue, "--wait-for-worker", bus=bus, command=EAGER
+        ) as at,
         connect(at) as client,
     ):
         yield SimpleNamespace(idle=idle, address=at, client=client)

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import openai
 import pytest
 
-from tests.support.commands import gateway
+from tests.support.commands import EAGER, gateway
 from tests.support.scripted import scripted
 from tests.support.servers import RedisServer, wait_until
 from tests.support.web import (
@@ -31,7 +31,7 @@ def site(tmp_path_factory):
     with (
         RedisServer(tmp_path_factory.mktemp("redis")) as server,
         thread_worker(server.url, *flags, load=scripted()) as bus,
-        gateway(bus=bus) as address,
+        gateway(bus=bus, command=EAGER) as address,
         connect(address) as client,
     ):
         yield SimpleNamespace(bus=bus, address=address, client=client)
@@ -68,7 +68,7 @@ def test_a_deleted_response(site, secret, options):
     assert_gone(site, secret)
 
 
-@pytest.mark.parametrize("background", [False, True])
+@pytest.mark.parametrize("background", [False, pytest.param(True, marks=pytest.mark.extended)])
 def test_a_response_that_is_deleted_while_it_runs(site, secret, background):
     options = {"instructions": secret, "background": background, "stream": True}
     with site.client.responses.create(input="slow 3000", **options) as stream:

@@ -3,7 +3,7 @@
 import openai
 import pytest
 
-from tests.support.commands import doomed_gateway, gateway, llmbus
+from tests.support.commands import EAGER, doomed_gateway, gateway, llmbus
 from tests.support.relay import Relay
 from tests.support.scripted import scripted
 from tests.support.servers import RedisServer, wait_until
@@ -33,6 +33,7 @@ def test_a_redis_that_evicts_is_refused_unless_that_is_allowed(tmp_path):
             assert "durability: a restart loses everything" in allowed.stderr.readline()
 
 
+@pytest.mark.extended
 def test_a_redis_that_comes_up_later_is_checked_then(tmp_path):
     server = RedisServer(tmp_path, *EVICTING)
     with doomed_gateway(bus=Bus(server.url)) as early, server:
@@ -55,6 +56,7 @@ def test_an_upload_leaves_room_for_requests(small):
         assert answer.choices[0].message.content == "hi"
 
 
+@pytest.mark.extended
 def test_where_info_is_denied_an_upload_that_fills_redis_is_taken_out_again(small):
     bus = Bus(small.url)
     bus.redis.execute_command("ACL", "SETUSER", "default", "-info")
@@ -65,6 +67,7 @@ def test_where_info_is_denied_an_upload_that_fills_redis_is_taken_out_again(smal
         assert client.files.create(file=b"a", purpose="batch").bytes == 1
 
 
+@pytest.mark.extended
 def test_the_pieces_of_a_killed_gateway_expire_within_seconds(server):
     bus = Bus(server.url)
     with (
@@ -81,12 +84,13 @@ def test_the_pieces_of_a_killed_gateway_expire_within_seconds(server):
     assert not bus.redis.exists(bus.key("gateway:files"))
 
 
+@pytest.mark.extended
 def test_a_batch_ends_before_its_output_takes_the_room_of_requests(small):
     padded = {"prompt": "x" * 15_000, "echo": True, "n": 4, "max_tokens": 1}  # 60 KB of output
     lines = [{"custom_id": str(n), "body": padded} for n in range(400)]
     with (
         thread_worker(small.url, load=scripted()) as bus,
-        gateway(bus=bus) as address,
+        gateway(bus=bus, command=EAGER) as address,
         connect(address) as client,
     ):
         batch = finished(client, submit_batch(client, lines, "/v1/completions"))

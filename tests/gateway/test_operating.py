@@ -59,6 +59,7 @@ def test_metrics_need_no_worker(server, bus):
     assert [name for name in found if f"`llmbus_queue_{name}`" not in manual] == []
 
 
+@pytest.mark.extended
 def test_a_request_waits_unless_a_live_worker_has_it(bus):
     def seen():
         found = metrics(address, bus)
@@ -75,6 +76,7 @@ def test_a_request_waits_unless_a_live_worker_has_it(bus):
         assert seen() == (0, 0, 2, 5)
 
 
+@pytest.mark.extended
 def test_metrics_say_when_redis_is_frozen_or_gone(tmp_path):
     with RedisServer(tmp_path) as server, gateway(bus=(bus := Bus(server.url))) as address:
         server.process.send_signal(signal.SIGSTOP)

@@ -56,6 +56,7 @@ def test_chat_logprobs_streamed_or_not(client):
         assert all([t.token for t in token.top_logprobs][:1] == [token.token] for token in tokens)
 
 
+@pytest.mark.extended
 def test_echo_scores_a_prompt_as_transformers_does(client):
     import torch
     from transformers import AutoModelForCausalLM, AutoTokenizer

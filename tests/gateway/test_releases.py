@@ -23,6 +23,8 @@ from tests.support.web import (
 )
 from tests.support.workers import Bus, ProcessWorker, thread_worker
 
+pytestmark = pytest.mark.extended
+
 ASKED = {str(n): f"slow 20{' ' * n}" for n in range(400)}
 
 

@@ -11,7 +11,7 @@ from openai.types.responses import Response, ResponseStreamEvent
 
 from llmbus.gateway.responses.store import FORMAT
 from tests.support.actors import Says, acting
-from tests.support.commands import doomed_gateway, gateway
+from tests.support.commands import doomed_gateway, gateway, with_constants
 from tests.support.scripted import counted, scripted
 from tests.support.servers import wait_until
 from tests.support.web import connect, fetch, replies, server_sent
@@ -23,6 +23,7 @@ CALL = "<tool_call>\n<function=weather>\n<parameter=city>\nOslo\n</parameter>\n"
 CALL += "</function>\n</tool_call>"
 WEATHER = {"type": "function", "name": "weather", "parameters": {"type": "object"}}
 RESPONSES = "/v1/responses"
+WATCHFUL = with_constants({"responses.stored_events._QUIET_SECONDS": 0.5})
 
 
 @pytest.fixture(scope="module")
@@ -31,7 +32,7 @@ def site(server):
     with (
         thread_worker(server.url, "thinker", "--reply-ttl", 500, load=acting(model)) as bus,
         thread_worker(server.url, "counter", "--max-new-tokens", 15_000, load=scripted()) as other,
-        gateway("--queue", bus.queue, "--queue", other.queue, bus=bus) as address,
+        gateway("--queue", bus.queue, "--queue", other.queue, bus=bus, command=WATCHFUL) as address,
         connect(address) as client,
     ):
         yield SimpleNamespace(model=model, bus=bus, address=address, api=client.responses)
@@ -154,6 +155,7 @@ def test_a_background_response_is_cancelled_or_fails(site):
     assert (failed.status, failed.error.code) == ("failed", "invalid_prompt")
 
 
+@pytest.mark.extended
 def test_a_background_response_outlives_its_worker_and_its_gateway(server):
     bus = Bus(server.url)
     flags = *bus.flags, "--lease", 1

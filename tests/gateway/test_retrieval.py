@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.support.commands import doomed_gateway, gateway
+from tests.support.commands import EAGER, doomed_gateway, gateway
 from tests.support.encoders import save_encoder
 from tests.support.web import connect, end_lease, fetch, finished, results, submit_batch, under_way
 from tests.support.workers import Bus, thread_worker
@@ -37,13 +37,14 @@ def test_only_a_rerankers_documents_are_cut_unasked(server, models):
         assert refused == "context_length_exceeded"
 
 
+@pytest.mark.extended
 def test_a_batch_has_one_vector_space_across_a_takeover(server, models):
     bus = Bus(server.url)
     flags = *bus.flags, "--served-model-name", "embedder"
     lines = [{"custom_id": str(n), "body": {"input": "cat"}} for n in range(10_000)]
     with (
         thread_worker(server.url, models[0], *flags),
-        doomed_gateway(bus=bus) as first,
+        doomed_gateway(bus=bus, command=EAGER) as first,
         connect(first.address) as client,
     ):
         under_way(client, batch := submit_batch(client, lines, "/v1/embeddings"))

@@ -17,6 +17,23 @@ from tests.support.workers import PATIENCE, ROOT
 LLMBUS = (sys.executable, "-m", "llmbus.cli")
 
 
+def with_constants(constants):
+    """Returns a `command` that sets constants of the gateway, so that a test need not wait.
+
+    Each key is a dotted path under `llmbus.gateway`.
+    """
+    code = ["import sys; from importlib import import_module; from llmbus.cli import main"]
+    for path, value in constants.items():
+        module, _, name = path.rpartition(".")
+        module = f"import_module('llmbus.gateway.{module}')"
+        code.append(f"assert {module}.{name}; {module}.{name} = {value!r}")
+    return sys.executable, "-c", "; ".join([*code, "sys.exit(main())"])
+
+
+# This gateway finds a new batch at once, where a real one looks every second.
+EAGER = with_constants({"batches.service._POLL_SECONDS": 0.05})
+
+
 def environment(bus=None, **more):
     clean = {name: value for name, value in os.environ.items() if not name.startswith("LLMBUS_")}
     return clean | ({"LLMBUS_REDIS_URL": bus.url, "LLMBUS_QUEUE": bus.queue} if bus else {}) | more

@@ -1,4 +1,7 @@
-"""The `llmbus` command. Each subcommand is a module, imported only when it runs."""
+"""The `llmbus` command. Each subcommand is a module, imported only when it runs.
+
+To add one, write a module here with `main(arguments) -> int`, and list it in `_GROUPS`.
+"""
 
 import argparse
 import importlib
@@ -71,7 +74,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def predict_redis() -> int:
-    """`llmbus serve` with the original's defaults."""
+    """Runs `llmbus serve` with the defaults of the original `predict_redis.py` script."""
     return _run(lambda: _load("serve").main(sys.argv[1:], as_original=True))
 
 
@@ -83,6 +86,7 @@ def _load(command: str) -> ModuleType:
 
 
 def _run(command: Callable[[], int]) -> int:
+    """Runs a command, and turns each expected failure into one line and an exit status."""
     try:
         return command()
     except LlmbusError as error:
@@ -94,7 +98,7 @@ def _run(command: Callable[[], int]) -> int:
         problem = f"this command needs {error.name}: {cure}"
     except KeyboardInterrupt:
         return _INTERRUPTED
-    except BrokenPipeError:  # the reader, such as `head`, has all it wants
+    except BrokenPipeError:  # The reader, such as `head`, has all that it wants.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
     print(f"llmbus: {problem}", file=sys.stderr)

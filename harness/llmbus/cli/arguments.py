@@ -1,4 +1,7 @@
-"""Flags that the client commands share."""
+"""The flags that the client commands share, and their conversion to a client's options.
+
+The flags of `llmbus serve` are built from `Settings` instead.
+"""
 
 import argparse
 import codecs
@@ -51,7 +54,7 @@ def new_parser(command: str, description: str, *examples: str) -> argparse.Argum
 
 
 def add_flag(group: Any, name: str, **options: Any) -> None:
-    """Takes - or _ alike, as the worker's flags do."""
+    """Adds a flag that can be spelled with - or with _, as the worker's flags can."""
     shown = group.add_argument("--" + name.replace("_", "-"), **options)
     if "_" in name:
         hidden = {"dest": shown.dest, "help": argparse.SUPPRESS, "default": argparse.SUPPRESS}
@@ -84,6 +87,7 @@ def _encoding(name: str) -> str:
 def add_bus_flags(
     parser: argparse.ArgumentParser, *, channels: bool = True, waiting: bool = False
 ) -> None:
+    """Adds the flags that say which Redis to use, and which queue or channels."""
     group = parser.add_argument_group("Redis")
     add_url_flag(group)
     route = group.add_mutually_exclusive_group()
@@ -106,6 +110,7 @@ def add_request_flags(
 
 
 def request_options(parser: argparse.ArgumentParser, flags: argparse.Namespace) -> Options:
+    """Returns the request's options from the flags. Exits with a usage error if one is invalid."""
     options: Any = {
         name: value for name in _REQUEST_FLAGS if (value := getattr(flags, name)) is not None
     }
@@ -120,7 +125,7 @@ def request_options(parser: argparse.ArgumentParser, flags: argparse.Namespace) 
 
 
 def read_json(source: str) -> Any:
-    """JSON itself, or the name of a file of it. Raises ValueError."""
+    """Parses `source` as JSON, or else reads the file of that name. Raises ValueError."""
     try:
         if source.lstrip().startswith(("{", "[")):
             return json.loads(source)
@@ -135,6 +140,7 @@ def open_client(flags: argparse.Namespace) -> Client:
 
 
 def bus_options(flags: argparse.Namespace) -> dict[str, Any]:
+    """Returns a client's keyword arguments, from the flags of `add_bus_flags`."""
     channels: Sequence[str] | None = getattr(flags, "channels", None)
     pair = (channels[0], channels[1]) if channels else None
     waits = getattr(flags, "wait_for_worker", False)
@@ -153,6 +159,8 @@ def announce_wait(status: Status) -> None:
 
 
 def whole_number(least: int, most: int) -> Callable[[str], int]:
+    """Returns an argparse type for the integers from `least` to `most`."""
+
     def convert(text: str) -> int:
         if not (text.isdecimal() and least <= int(text) <= most):
             raise argparse.ArgumentTypeError(f"must be from {least} to {most}, got {text}")
@@ -162,4 +170,5 @@ def whole_number(least: int, most: int) -> Callable[[str], int]:
 
 
 def from_environment(name: str) -> str | None:
-    return os.environ.get(f"LLMBUS_{name}") or None  # compose passes unset on as empty
+    # Docker Compose passes an unset variable on as an empty one.
+    return os.environ.get(f"LLMBUS_{name}") or None

@@ -1,4 +1,4 @@
-"""`llmbus ask`: one question, for pipes and scripts."""
+"""`llmbus ask`: asks one question and writes the reply, for pipes and scripts."""
 
 import io
 import sys
@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import msgspec
 
 from llmbus.cli import arguments as shared
-from llmbus.cli.terminal import comment_on, explained, show, write
+from llmbus.cli.terminal import error_text, print_notices, show_stream, write
 from llmbus.client import LlmbusError, Reply, RequestError
 from llmbus.client.batch.encodings import certain_encoding
 from llmbus.protocol.replies import Failure
@@ -48,13 +48,13 @@ def main(arguments: Sequence[str]) -> int:
         try:
             if flags.json:
                 _write_json(reply := client.ask(given, **options))
-                comment_on(reply)
+                print_notices(reply)
             else:
-                reply = show(client.stream(given, **options))
+                reply = show_stream(client.stream(given, **options))
         except RequestError as error:
             if flags.json:
                 _write_json(Reply(text="", error=Failure(error.code, error.message)))
-            raise LlmbusError(explained(error)) from None
+            raise LlmbusError(error_text(error)) from None
     if reply.finish_reason == "cancelled":
         raise LlmbusError("another client cancelled the request, or the queue was purged")
     return 0

@@ -1,4 +1,4 @@
-"""`llmbus chat`: a conversation at the terminal."""
+"""`llmbus chat`: holds a conversation at the terminal. `llmbus demo` uses it too."""
 
 import contextlib
 import importlib
@@ -8,7 +8,7 @@ import time
 from collections.abc import Sequence
 
 from llmbus.cli import arguments as shared
-from llmbus.cli.terminal import remark, show
+from llmbus.cli.terminal import remark, show_stream
 from llmbus.client import Client, Conversation, LlmbusError, Options
 
 _HELP = '''\
@@ -40,13 +40,14 @@ def main(arguments: Sequence[str]) -> int:
 
 
 def converse(client: Client, options: Options) -> None:
+    """Reads messages and shows their replies until the input ends."""
     interactive = sys.stdin.isatty()
     model = client.info()["model"]
     if interactive:
         with contextlib.suppress(ImportError):
-            importlib.import_module("readline")  # gives `input` line editing and a history
+            importlib.import_module("readline")  # This gives `input` line editing and a history.
         remark(f"Chatting with {model}. /help lists the commands; Ctrl-D leaves.")
-    # A conversation outgrows any context, and `show` says when its oldest turns were left out.
+    # A conversation outgrows any context. `show_stream` says when its oldest turns were left out.
     conversation = client.conversation(**Options(truncate=True) | options)
     while (text := _read(interactive=interactive)) is not None:
         match text.strip():
@@ -64,11 +65,11 @@ def converse(client: Client, options: Options) -> None:
             case _ if interactive:
                 _answer(conversation, text)
             case _:
-                show(conversation.stream(text))
+                show_stream(conversation.stream(text))
 
 
 def _read(*, interactive: bool) -> str | None:
-    """The next message, or None at the end."""
+    """Returns the user's next message, or None at the end of the input."""
     try:
         line = input("\n> " if interactive else "").removeprefix("\ufeff").removesuffix("\r")
         if line.strip() != _FENCE:
@@ -92,10 +93,10 @@ def _read(*, interactive: bool) -> str | None:
 
 
 def _answer(conversation: Conversation, text: str) -> None:
-    """Neither a failure nor Ctrl-C ends the conversation."""
+    """Shows a reply at the terminal. Neither a failure nor Ctrl-C ends the conversation."""
     began = time.monotonic()
     try:
-        reply = show(conversation.stream(text))
+        reply = show_stream(conversation.stream(text))
     except KeyboardInterrupt:
         remark("[cancelled]")
     except LlmbusError as error:

@@ -1,4 +1,4 @@
-"""`llmbus dead`: the requests on which workers died."""
+"""`llmbus dead`: lists, retries or drops dead letters, the requests on which workers died."""
 
 import argparse
 import json
@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from llmbus.cli import arguments as shared
-from llmbus.cli.queue_connection import on_queue
+from llmbus.cli.queue_connection import run_on_queue
 from llmbus.cli.terminal import remark, write
 from llmbus.protocol import LlmbusError
 from llmbus.protocol.values import shorten
@@ -35,7 +35,7 @@ def main(arguments: Sequence[str]) -> int:
         parser.error(f"give either the ids to {flags.action}, or --all")
     if flags.action != "list" and flags.json:
         parser.error("--json goes with list")
-    return on_queue(flags, partial(_run, flags))
+    return run_on_queue(flags, partial(_run, flags))
 
 
 async def _run(flags: argparse.Namespace, redis: Any, keys: Keys) -> int:
@@ -57,6 +57,7 @@ async def _run(flags: argparse.Namespace, redis: Any, keys: Keys) -> int:
 
 
 async def _act(flags: argparse.Namespace, letters: DeadLetters, letter: Letter) -> str:
+    """Applies the chosen action to one dead letter, and returns the line to print."""
     name = _in_one_line(letter.id)
     if flags.action == "drop":
         await letters.drop(letter)

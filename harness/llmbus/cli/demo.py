@@ -1,4 +1,4 @@
-"""`llmbus demo`: a private Redis, a worker and a chat, all gone afterwards."""
+"""`llmbus demo`: starts a private Redis and a worker, opens a chat, and leaves nothing behind."""
 
 import contextlib
 import os
@@ -8,23 +8,27 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import termios
 import threading
 import time
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any, Self
 
 from llmbus.cli import arguments as shared
 from llmbus.cli.chat import converse
-from llmbus.cli.children import Children
 from llmbus.cli.flags import parse_settings
-from llmbus.cli.terminal import remark, show, write
+from llmbus.cli.terminal import remark, show_stream, write
 from llmbus.client import BusError, Client, LlmbusError
 from llmbus.settings import DEFAULT_MODEL, DEFAULT_QUEUE
 
 QUESTION = "What is the capital of France?"
 _WORKER = (sys.executable, "-P", "-m", "llmbus.cli", "serve")
-_KEPT_BYTES = 2000  # of the worker's log, to show if it dies
+_KEPT_BYTES = 2000  # This much of the worker's log is kept, to show if it dies.
+# The keeper is a shell that reads a pipe from this process, so its read ends when this process
+# does. It then removes the folder and kills its process group: itself and the children.
+_KEEPER = ["/bin/sh", "-c", "trap '' HUP INT TERM; read line; rm -rf \"$0\"; kill -s KILL 0"]
 
 
 def main(arguments: Sequence[str], *, worker_command: Sequence[str] = _WORKER) -> int:
@@ -49,13 +53,14 @@ def main(arguments: Sequence[str], *, worker_command: Sequence[str] = _WORKER) -
         signal.signal(number, lambda number, _: sys.exit(128 + number))
 
     queue = settings.queue or DEFAULT_QUEUE
-    with Children() as children:
-        redis = _Redis(children, Path(program).absolute())
+    with _ChildProcesses() as children:
+        redis = _PrivateRedis(children, Path(program).absolute())
         remark(f"Starting {settings.model}. A model from the hub is downloaded the first time.")
-        log = _Log()
+        log = _WorkerLog()
         worker = children.start(
             [*worker_command, "--queue", queue, *arguments],
-            env=os.environ | {"LLMBUS_REDIS_URL": redis.url},  # no argument: it has the password
+            # The URL is not an argument, since other users would see its password.
+            env=os.environ | {"LLMBUS_REDIS_URL": redis.url},
             stdin=subprocess.DEVNULL,
             stdout=log.sink,
             stderr=log.sink,
@@ -63,14 +68,18 @@ def main(arguments: Sequence[str], *, worker_command: Sequence[str] = _WORKER) -
         log.start()
         with Client(redis.url, queue=queue) as client:
             if not _wait_until_ready(client, redis.process, worker):
-                log.finish()  # which has said why
+                log.finish()  # The worker's log has said why.
                 return 1
             log.shown = False
             _talk(client, redis, worker, log)
     return 0
 
 
-def _talk(client: Client, redis: "_Redis", worker: subprocess.Popen[bytes], log: "_Log") -> None:
+def _talk(
+    client: Client, redis: "_PrivateRedis", worker: subprocess.Popen[bytes], log: "_WorkerLog"
+) -> None:
+    """Runs the chat, and meanwhile restarts a killed Redis or exits if the worker dies."""
+
     def check_children(*_: object) -> None:
         redis.restart_if_killed()
         if worker.poll() is not None:
@@ -84,15 +93,46 @@ def _talk(client: Client, redis: "_Redis", worker: subprocess.Popen[bytes], log:
             converse(client, {})
         else:
             write(f"> {QUESTION}\n")
-            show(client.stream(QUESTION))
+            show_stream(client.stream(QUESTION))
     finally:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
 
 
-class _Redis:
-    """It writes all to disk before it answers, so it can be killed and go on where it was."""
+class _ChildProcesses:
+    """Child processes and a temporary folder that cannot outlive this process, even in a kill.
 
-    def __init__(self, children: Children, program: Path) -> None:
+    The children have a process group of their own, so Ctrl-C at the terminal does not reach them.
+    """
+
+    def __init__(self) -> None:
+        self.folder = tempfile.mkdtemp(prefix="llmbus-")
+        keeper = [*_KEEPER, self.folder]
+        self._keeper = subprocess.Popen(keeper, stdin=subprocess.PIPE, process_group=0)
+        self._started: list[subprocess.Popen[bytes]] = []
+
+    def start(self, command: Sequence[str], **options: Any) -> subprocess.Popen[bytes]:
+        self._started.append(subprocess.Popen(command, process_group=self._keeper.pid, **options))
+        return self._started[-1]
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self._keeper.pid, signal.SIGKILL)
+        for process in self._started:
+            process.wait()
+        self._keeper.communicate()
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+
+class _PrivateRedis:
+    """A Redis on loopback with a random password.
+
+    It syncs every write to disk before it answers, so it can be killed and go on where it was.
+    """
+
+    def __init__(self, children: _ChildProcesses, program: Path) -> None:
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
             port = probe.getsockname()[1]
@@ -136,13 +176,13 @@ def _wait_until_ready(
     return False
 
 
-class _Log:
-    """The worker's output: passed on while it starts, and afterwards only kept."""
+class _WorkerLog:
+    """Shows the worker's output while it starts, and afterwards keeps only its tail."""
 
     def __init__(self) -> None:
         self.shown = True
         self.tail = b""
-        if sys.stderr.isatty():  # download bars are drawn only on a terminal
+        if sys.stderr.isatty():  # Download bars are drawn only on a terminal.
             self._source, self.sink = os.openpty()
             termios.tcsetwinsize(self.sink, termios.tcgetwinsize(sys.stderr))
         else:
@@ -157,7 +197,7 @@ class _Log:
         self._thread.join(2)
 
     def _relay(self) -> None:
-        with contextlib.suppress(OSError):  # which is how a terminal ends
+        with contextlib.suppress(OSError):  # A pseudo-terminal ends with an error.
             while data := os.read(self._source, 65536):
                 self.tail = (self.tail + data)[-_KEPT_BYTES:]
                 if self.shown:

@@ -1,4 +1,8 @@
-"""The worker's command line, made from `Settings` and from rdh's Redis flags."""
+"""The flags of `llmbus serve`, built from the fields of `Settings` and from rdh's Redis flags.
+
+rdh is redis-docker-harness, whose flags the original `predict_redis.py` took. `as_original` selects
+that script's defaults. To add a flag, add a field to `Settings`.
+"""
 
 import argparse
 import dataclasses
@@ -19,7 +23,8 @@ from llmbus.settings import DEFAULT_QUEUE, GROUPS, REDIS, Bytes, Settings, parse
 _TYPES = typing.get_type_hints(Settings, include_extras=True)
 _ORIGINAL_DEFAULTS = {"prompt_template": "raw", "queue": None, "redis_in": None, "redis_out": None}
 _ORIGINAL_DEFAULTS |= {"reasoning": "inline", "generation_config": "flags"}
-_CHANNELS = {"redis_in": "llmbus:{}:in", "redis_out": "llmbus:{}:out"}  # of a queue with a name
+# These are the default channels of any queue but the default one.
+_CHANNELS = {"redis_in": "llmbus:{}:in", "redis_out": "llmbus:{}:out"}
 _RDH_HELP = {
     "redis_host": "the server",
     "redis_port": "its port",
@@ -80,8 +85,9 @@ def parse_settings(
     *,
     as_original: bool = False,
 ) -> Settings:
+    """Returns the worker's settings. A flag wins over its variable, and that over the default."""
     parser = build_parser(as_original=as_original)
-    # Parsed into a namespace of Nones, which keeps argparse from filling in the defaults.
+    # The flags are parsed into a namespace of Nones, so that argparse fills in no defaults.
     defaults = vars(parser.parse_args([]))
     unset = argparse.Namespace(**dict.fromkeys(defaults))
     given = vars(parser.parse_args([_with_dashes(argument) for argument in arguments], unset))
@@ -129,14 +135,15 @@ def _argparse_options(name: str, metavar: str | None) -> dict[str, Any]:
         return {"action": "store_true"}
     if isinstance(kind, inspect.LiteralType):
         return {"metavar": "{" + ",".join(map(str, kind.values)) + "}"}
-    if name == "adapter":  # one at a time, so that MODEL may follow it as in the original
+    # It takes one value at a time, so that MODEL may follow it as in the original.
+    if name == "adapter":
         return {"action": "append", "metavar": metavar}
     return {"metavar": metavar} | ({"action": "extend", "nargs": "+"} if _is_list(name) else {})
 
 
 def _from_environment(name: str, environment: Mapping[str, str]) -> Any:
     text = environment.get(f"LLMBUS_{name.upper()}")
-    if not text:  # compose passes an unset variable on as an empty one
+    if not text:  # Docker Compose passes an unset variable on as an empty one.
         return None
     if _TYPES.get(name) is bool:
         return {"yes": True, "on": True, "no": False, "off": False}.get(text.lower(), text)
@@ -144,6 +151,7 @@ def _from_environment(name: str, environment: Mapping[str, str]) -> Any:
 
 
 def _convert(name: str, value: Any) -> Any:
+    """Converts the text of a flag or a variable to its field's type. Raises ValueError."""
     flag = "--" + name.replace("_", "-")
     if _is_size(name):
         try:
@@ -160,6 +168,7 @@ def _convert(name: str, value: Any) -> Any:
 
 
 def _settings(values: dict[str, Any]) -> Settings:
+    """Checks the rules that span several flags, and builds the `Settings`."""
     required = {"model": "MODEL", "redis_in": "--redis_in", "redis_out": "--redis_out"}
     if missing := [label for name, label in required.items() if not values[name]]:
         raise ValueError(f"the following arguments are required: {', '.join(missing)}")

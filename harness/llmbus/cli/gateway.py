@@ -1,4 +1,4 @@
-"""`llmbus gateway`: OpenAI's and Anthropic's HTTP APIs in front of one or more queues."""
+"""`llmbus gateway`: parses the flags, opens the socket and runs `gateway/app.py` in uvicorn."""
 
 import argparse
 import asyncio
@@ -20,12 +20,13 @@ from llmbus.client.records import Records
 from llmbus.client.relay import Relay
 from llmbus.concurrency import cancel_all
 from llmbus.gateway.app import create_app
-from llmbus.gateway.guard import Access
+from llmbus.gateway.guard import AccessRules
 from llmbus.redis.safety import check_eviction, durability
+from llmbus.retrying import retry
 from llmbus.settings import DEFAULT_QUEUE
 
 _DRAIN_SECONDS = 25
-_CHECK_SECONDS = 1  # for which the start waits for Redis
+_CHECK_SECONDS = 1  # The start waits this long for Redis, and then goes on without it.
 _ON, _OFF = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
 
 
@@ -50,8 +51,8 @@ def main(arguments: Sequence[str]) -> int:
     shared.add_flag(parser, "allow_host", metavar="NAME", action="append", help=text)
     shared.add_flag(
         parser, "max_requests", metavar="N", type=shared.whole_number(1, 10**6),
-        default=Access.max_requests,
-        help=f"open at once; more get status 429 (default: {Access.max_requests})",
+        default=AccessRules.max_requests,
+        help=f"open at once; more get status 429 (default: {AccessRules.max_requests})",
     )  # fmt: skip
     parser.add_argument(
         "--timeout", metavar="SECONDS", type=shared.whole_number(1, 10**7),
@@ -82,7 +83,7 @@ def main(arguments: Sequence[str]) -> int:
     _allow_connections(flags.max_requests)
     with _listen(flags.host, flags.port, flags.timeout) as listener:
         host, port = listener.getsockname()[:2]
-        rules = Access(key, flags.max_requests, flags.timeout, hosts)
+        rules = AccessRules(key, flags.max_requests, flags.timeout, hosts)
         app = create_app(clients, rules, wait_for_worker=waits)
         config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=_DRAIN_SECONDS)
         place = f"[{host}]" if ":" in host else host
@@ -115,7 +116,10 @@ def _is_on(parser: argparse.ArgumentParser, name: str) -> bool:
 
 
 class _Server(uvicorn.Server):
-    """It starts while Redis is down too, and ends if that Redis then turns out to evict."""
+    """A uvicorn server that checks Redis's eviction policy.
+
+    It starts even while Redis is down, and exits later if that Redis turns out to evict keys.
+    """
 
     def __init__(
         self, config: uvicorn.Config, records: Records, greeting: str, *, may_evict: bool
@@ -140,11 +144,10 @@ class _Server(uvicorn.Server):
 
     async def _check_redis(self) -> str:
         """Waits until Redis answers, and returns how durable it is. Raises if it evicts."""
-        while True:
-            with contextlib.suppress(BusError):
-                await self._records.run(lambda redis: redis.ping())
-                break
-            await asyncio.sleep(0.5)
+        await retry(
+            lambda _: self._records.run(lambda redis: redis.ping()),
+            lambda error: isinstance(error, BusError),
+        )
         if not self._may_evict:
             await check_eviction(self._records.redis)
         return await durability(self._records.redis)
@@ -159,8 +162,8 @@ class _Server(uvicorn.Server):
 
 
 def _allow_connections(count: int) -> None:
-    """The usual limit of 1,024 open files is below what the default of requests needs."""
-    with contextlib.suppress(ImportError, OSError, ValueError):  # Windows has no such limit
+    """Raises the limit on open files, since the usual 1,024 is too few for `--max-requests`."""
+    with contextlib.suppress(ImportError, OSError, ValueError):  # Windows has no such limit.
         import resource
 
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -177,8 +180,9 @@ def _listen(host: str, port: int, timeout: float) -> socket.socket:
         raise LlmbusError(
             f"cannot listen on {host}:{port}: {problem}; see --host, --port"
         ) from None
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
-    if sys.platform == "linux":  # or closing would wait for ever for a caller that does not read
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Connections inherit this.
+    # Without this, closing would wait for ever for a caller that does not read.
+    if sys.platform == "linux":
         milliseconds = int(min(1000 * (timeout + _DRAIN_SECONDS), 2**31 - 1))
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
     return listener

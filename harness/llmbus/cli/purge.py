@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from llmbus.cli import arguments as shared
-from llmbus.cli.queue_connection import on_queue
+from llmbus.cli.queue_connection import run_on_queue
 from llmbus.cli.terminal import write
 from llmbus.client.status import read_counts
 from llmbus.redis.keys import Keys
@@ -36,7 +36,7 @@ def main(arguments: Sequence[str]) -> int:
         if flags.replies:
             return f"queue {keys.queue}: {await purge_replies(redis, keys):,} replies deleted\n"
         ended, status = 0, await read_counts(redis, keys)
-        if status.waiting or status.running:  # or a mistyped name would create a queue
+        if status.waiting or status.running:  # Otherwise a mistyped name would create a queue.
             # With no live worker, what the last one had in hand is waiting too.
             everything = flags.all or not status.workers
             ended = await purge(redis, keys, flags.reply_ttl, running=everything)
@@ -44,5 +44,5 @@ def main(arguments: Sequence[str]) -> int:
         rest = f", {running:,} still running (--all ends those too)" if running else ""
         return f"queue {keys.queue}: {ended:,} cancelled{rest}\n"
 
-    write(on_queue(flags, run))
+    write(run_on_queue(flags, run))
     return 0

@@ -1,4 +1,4 @@
-"""What the commands that change a queue share."""
+"""Connects `purge`, `dead` and `status` straight to a queue's keys, without a `Client`."""
 
 import argparse
 import asyncio
@@ -16,7 +16,10 @@ from llmbus.settings import DEFAULT_QUEUE
 T = TypeVar("T")
 
 
-def on_queue(flags: argparse.Namespace, work: Callable[[Any, Keys], Coroutine[Any, Any, T]]) -> T:
+def run_on_queue(
+    flags: argparse.Namespace, work: Callable[[Any, Keys], Coroutine[Any, Any, T]]
+) -> T:
+    """Runs `work(redis, keys)` on the queue that the flags name, and returns its result."""
     url = flags.redis_url or from_environment("REDIS_URL") or DEFAULT_URL
     keys = Keys(flags.queue or from_environment("QUEUE") or DEFAULT_QUEUE)
 
@@ -24,8 +27,9 @@ def on_queue(flags: argparse.Namespace, work: Callable[[Any, Keys], Coroutine[An
         redis = connect(url, from_environment("REDIS_PASSWORD"))
         task = asyncio.create_task(work(redis, keys))
         try:
-            return await asyncio.shield(task)  # so that Ctrl-C lands here, and is not swallowed
-        except BrokenPipeError:  # of the output; redis-py has an error of its own
+            # The shield makes Ctrl-C land here, where redis-py cannot swallow it.
+            return await asyncio.shield(task)
+        except BrokenPipeError:  # This is the output's pipe: redis-py has an error of its own.
             raise
         except REDIS_ERRORS as error:
             raise bus_error(url, error) from None

@@ -21,7 +21,8 @@ from llmbus.worker.service import Worker
 
 log = logging.getLogger("llmbus")
 
-_LAST_SECONDS = 15  # from a failure until the process ends, whatever is still under way
+# After a failure, the process ends within this time, whatever is still under way.
+_EXIT_DEADLINE_SECONDS = 15
 
 
 def main(
@@ -30,6 +31,7 @@ def main(
     as_original: bool = False,
     load: Callable[[Settings], AnyModel] = load_model,
 ) -> int:
+    """Runs a worker and returns the exit status. Tests pass a `load` of their own."""
     settings = parse_settings(arguments, as_original=as_original)
     configure_logging(settings)
     status = 0
@@ -49,9 +51,10 @@ def main(
 
 
 async def _serve(settings: Settings, load: Callable[[Settings], AnyModel]) -> None:
-    def load_for_good(settings: Settings) -> AnyModel:
+    def load_and_freeze(settings: Settings) -> AnyModel:
         model = load(settings)
-        # A later collection would visit all that loading has imported, and pause every stream.
+        # A later garbage collection would visit all that loading has imported, and pause every
+        # stream.
         gc.collect()
         gc.freeze()
         return model
@@ -60,8 +63,8 @@ async def _serve(settings: Settings, load: Callable[[Settings], AnyModel]) -> No
         log.error("%s", worker.failure.exception())
         os._exit(1)
 
-    worker = Worker(settings, load_for_good)
-    last_resort = threading.Timer(_LAST_SECONDS, give_up)
+    worker = Worker(settings, load_and_freeze)
+    last_resort = threading.Timer(_EXIT_DEADLINE_SECONDS, give_up)
     last_resort.daemon = True
     worker.failure.add_done_callback(lambda _: last_resort.start())
     for number in (signal.SIGINT, signal.SIGTERM):

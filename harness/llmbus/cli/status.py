@@ -1,4 +1,4 @@
-"""`llmbus status`: a queue's workers and backlog."""
+"""`llmbus status`: shows a queue's workers and backlog."""
 
 import sys
 import time
@@ -11,8 +11,8 @@ from rich.table import Table
 from rich.text import Text
 
 from llmbus.cli import arguments as shared
-from llmbus.cli.queue_connection import on_queue
-from llmbus.cli.terminal import harmless, remark, write
+from llmbus.cli.queue_connection import run_on_queue
+from llmbus.cli.terminal import remark, without_controls, write
 from llmbus.client import BusError, Client, Status
 from llmbus.client.status import WorkerStatus
 from llmbus.redis.safety import durability
@@ -46,7 +46,7 @@ def main(arguments: Sequence[str]) -> int:
 
     with shared.open_client(flags) as client:
         status = client.status()
-        durable = on_queue(flags, lambda redis, _: durability(redis))
+        durable = run_on_queue(flags, lambda redis, _: durability(redis))
         if flags.watch and console.is_terminal and not flags.json:
             with Live(render(status), console=console, auto_refresh=False) as live:
                 while True:
@@ -61,7 +61,7 @@ def main(arguments: Sequence[str]) -> int:
 
 
 def _next(client: Client) -> Status | str:
-    """An outage is something to watch too."""
+    """Waits, and returns the next status or the error's text, so that a watch outlasts an outage."""
     time.sleep(_WATCH_SECONDS)
     try:
         return client.status()
@@ -70,7 +70,7 @@ def _next(client: Client) -> Status | str:
 
 
 def _plain(value: object) -> Text:
-    return Text(harmless(str(value)))
+    return Text(without_controls(str(value)))
 
 
 def _model(worker: WorkerStatus) -> str:

@@ -1,4 +1,4 @@
-"""`llmbus templates`: the named formats, and the exact prompt of a conversation."""
+"""`llmbus templates`: lists the named prompt formats, or shows a conversation's exact prompt."""
 
 import argparse
 import json
@@ -19,8 +19,8 @@ from llmbus.text.prompters import Prompters
 _SAMPLE = ["Hello!", "Hi. How can I help?", "Name a colour."]
 
 
-class _NoModel:
-    """In place of a tokenizer, for a named format: a token is a character."""
+class _CharacterTokenizer:
+    """Stands in for a tokenizer when a format is rendered with no model. A token is a character."""
 
     special_tokens: Mapping[str, int] = {}
     added_tokens: Mapping[str, int] = {}
@@ -111,7 +111,7 @@ def _prompters(flags: argparse.Namespace) -> Prompters:
     )
     catalog = load_catalog(flags.templates_from)
     if not flags.model:
-        return Prompters(settings, catalog, _NoModel())
+        return Prompters(settings, catalog, _CharacterTokenizer())
     try:
         from llmbus.model_files import generation_config
         from llmbus.model_files.tokenizer import without_weights
@@ -122,7 +122,7 @@ def _prompters(flags: argparse.Namespace) -> Prompters:
 
 
 def _describe(info: Mapping[str, Any]) -> None:
-    """On standard error, so that the output is the prompt alone."""
+    """Prints how the model marks reasoning and calls, on stderr so that stdout is the prompt."""
     remark(f"reasoning: {' ... '.join(info['reasoning_markers'] or ['none'])}")
     remark(f"tool dialect: {info['tool_dialect']}, as in {info['tool_call']!r}")
 

@@ -1,4 +1,4 @@
-"""Shows a model's text without letting it command the terminal."""
+"""The commands' output. A model's text is shown without letting it control the terminal."""
 
 import os
 import re
@@ -11,14 +11,15 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _FAINT = "\x1b[2m{}\x1b[0m"
 
 
-def harmless(text: str) -> str:
+def without_controls(text: str) -> str:
+    """Replaces the control characters that could start an escape sequence or overwrite a line."""
     return _CONTROLS.sub("\ufffd", text.replace("\r", ""))
 
 
 def write(text: str) -> None:
-    """To a pipe or a file, the text goes exactly as it is, in UTF-8."""
+    """Writes to standard output. A pipe or a file gets the text unchanged, in UTF-8."""
     if sys.stdout.isatty():
-        data = harmless(text).encode(sys.stdout.encoding, "replace")
+        data = without_controls(text).encode(sys.stdout.encoding, "replace")
     else:
         data = text.encode(errors="replace")
     sys.stdout.flush()
@@ -27,24 +28,25 @@ def write(text: str) -> None:
 
 
 def remark(text: str) -> None:
-    print(harmless(text), file=sys.stderr, flush=True)
+    """Prints a line for the user on standard error."""
+    print(without_controls(text), file=sys.stderr, flush=True)
 
 
-def explained(error: Failure | RequestError) -> str:
-    """A worker names a request's field as the cure, and here that is a flag."""
+def error_text(error: Failure | RequestError) -> str:
+    """Returns a worker's error message, naming the flag where it advises the field `truncate`."""
     is_overflow = error.code == "context_overflow"
     return error.message + " (here that is --truncate)" * (
         is_overflow and "truncate" in error.message
     )
 
 
-def _aside(text: str) -> None:
+def _print_thinking(text: str) -> None:
     if text:
         faint = _FAINT if sys.stderr.isatty() and not os.environ.get("NO_COLOR") else "{}"
-        print(faint.format(harmless(text)), end="", file=sys.stderr, flush=True)
+        print(faint.format(without_controls(text)), end="", file=sys.stderr, flush=True)
 
 
-def show(stream: Stream) -> Reply:
+def show_stream(stream: Stream) -> Reply:
     """Writes a reply as it comes, and ends its last line whatever happens.
 
     Thinking goes to standard error, so that a pipe gets the answer alone.
@@ -57,19 +59,20 @@ def show(stream: Stream) -> Reply:
                     continue
                 if thinking != bool(chunk.reasoning):
                     thinking = not thinking
-                    _aside("[thinking] " if thinking else "\n")
-                _aside(chunk.reasoning or "")
+                    _print_thinking("[thinking] " if thinking else "\n")
+                _print_thinking(chunk.reasoning or "")
                 write(chunk.delta)
                 last = chunk.delta or last
     finally:
-        _aside("\n" if thinking else "")
+        _print_thinking("\n" if thinking else "")
         if not last.endswith("\n"):
             write("\n")
-    comment_on(stream.reply)
+    print_notices(stream.reply)
     return stream.reply
 
 
-def comment_on(reply: Reply) -> None:
+def print_notices(reply: Reply) -> None:
+    """Tells the user of a reply's warnings, and of any cut to its input or its output."""
     for warning in reply.warnings or ():
         remark(f"[warning: {warning}]")
     if reply.finish_reason == "length":

@@ -1,4 +1,9 @@
-"""The routes."""
+"""Builds the gateway's Starlette app, with the table of all its routes.
+
+The POST routes that ask a model come from `endpoints.py`. Any other route is a line in the list at
+the end of `create_app`. A handler takes the request and returns a dict for JSON, an async generator
+of dicts for server-sent events, or a `Response`. It refuses by raising `ApiError`.
+"""
 
 import asyncio
 import time
@@ -17,10 +22,10 @@ from llmbus.client import LlmbusError
 from llmbus.client.relay import Relay
 from llmbus.concurrency import cancel_all
 from llmbus.gateway import responses
-from llmbus.gateway.batches.files import Files
+from llmbus.gateway.batches.files import FileStore
 from llmbus.gateway.batches.routes import BatchRoutes
 from llmbus.gateway.batches.service import BatchService
-from llmbus.gateway.batches.store import Batches
+from llmbus.gateway.batches.store import BatchStore
 from llmbus.gateway.bodies import Body, Json
 from llmbus.gateway.caller import Caller, Endpoint, Events
 from llmbus.gateway.endpoints import ENDPOINTS
@@ -28,13 +33,13 @@ from llmbus.gateway.errors import (
     ApiError,
     as_api_error,
     bad_request,
+    error_formatter,
     internal,
     json_response,
-    shape_for,
 )
-from llmbus.gateway.guard import Access, Guard
+from llmbus.gateway.guard import AccessRules, Guard
 from llmbus.gateway.metrics import metrics_page
-from llmbus.gateway.models import Models, Route
+from llmbus.gateway.models import ModelRegistry, ServedModel
 from llmbus.gateway.page import page
 from llmbus.gateway.responses.collector import collect_responses
 from llmbus.gateway.sse import EventStream
@@ -43,38 +48,42 @@ Handler = Callable[[Request], Awaitable[Json | Events | Response]]
 
 
 def create_app(
-    clients: Mapping[str, Relay], rules: Access, *, wait_for_worker: bool = False
+    clients: Mapping[str, Relay], rules: AccessRules, *, wait_for_worker: bool = False
 ) -> Starlette:
-    """`clients` has one for each queue, by name. The app closes them when it stops."""
-    models = Models(clients, wait_for_worker=wait_for_worker)
+    """Returns the app. `clients` has one client for each queue, by the queue's name.
+
+    The first queue is the default, and holds the files and batches. The app closes the clients when
+    it stops.
+    """
+    models = ModelRegistry(clients, wait_for_worker=wait_for_worker)
     records = next(iter(clients.values())).records
-    batches, files = Batches(records), Files(records)
-    bulk = BatchRoutes(batches, files, list(clients))
+    batches, files = BatchStore(records), FileStore(records)
+    batch_routes = BatchRoutes(batches, files, list(clients))
     started = int(time.time())
 
-    def record(route: Route) -> Json:
-        """With the fields of OpenAI's, and then of Anthropic's."""
+    def describe(model: ServedModel) -> Json:
+        """Returns an entry of `/v1/models`, with the fields of both OpenAI and Anthropic."""
         date = datetime.fromtimestamp(started, UTC)
-        theirs = {
+        anthropic = {
             "type": "model",
-            "display_name": route.name,
+            "display_name": model.name,
             "created_at": date,
             "lifecycle": "active",
         }
-        ours = {"owned_by": "llmbus", "tasks": route.tasks}
-        return {"id": route.name, "object": "model", "created": started, **ours, **theirs}
+        ours = {"owned_by": "llmbus", "tasks": model.tasks}
+        return {"id": model.name, "object": "model", "created": started, **ours, **anthropic}
 
     async def list_models(_: Request) -> Json:
         return {
             "object": "list",
-            "data": list(map(record, await models.listed())),
+            "data": list(map(describe, await models.listed())),
             "has_more": False,
         }
 
     async def one_model(request: Request) -> Json:
-        return record(await models.find(request.path_params["name"]))
+        return describe(await models.find(request.path_params["name"]))
 
-    def posted(endpoint: Endpoint) -> Handler:
+    def handler_for(endpoint: Endpoint) -> Handler:
         async def answer(request: Request) -> Json | Events:
             request.state.id = endpoint.new_id()
             body = Body.read(await request.body())
@@ -92,36 +101,40 @@ def create_app(
         return {"queues": await models.statuses()}
 
     async def health(_: Request) -> Json:
-        return {"status": "ok"}  # a restart would mend neither Redis nor a worker
+        # A restart would mend neither Redis nor a worker, so this checks neither.
+        return {"status": "ok"}
 
     @asynccontextmanager
     async def lifespan(_: Starlette) -> AsyncIterator[None]:
+        """Runs the work on batches and background responses for as long as the app is up."""
         services = [BatchService(models, batches, files).run()]
         services += map(collect_responses, clients.values())
-        working = list(map(asyncio.create_task, services))
+        tasks = list(map(asyncio.create_task, services))
         yield
-        await cancel_all(working)
+        await cancel_all(tasks)
         for client in clients.values():
             await client.aclose()
 
     return Starlette(
         routes=[
-            *(_route(path, posted(endpoint), "POST") for path, endpoint in ENDPOINTS.items()),
+            # The POST routes that ask a model are listed in endpoints.py.
+            *(_route(path, handler_for(endpoint), "POST") for path, endpoint in ENDPOINTS.items()),
+            # Every other route is listed here.
             _route("/v1/responses/{id}", one_response, "GET", "DELETE"),
             _route(
                 "/v1/responses/{id}/cancel",
                 lambda request: responses.cancel(models, request.path_params["id"]),
                 "POST",
             ),
-            _route("/v1/files", bulk.upload, "POST"),
-            _route("/v1/files", bulk.files),
-            _route("/v1/files/{id}", bulk.file),
-            _route("/v1/files/{id}", bulk.delete, "DELETE"),
-            _route("/v1/files/{id}/content", bulk.content),
-            _route("/v1/batches", bulk.create, "POST"),
-            _route("/v1/batches", bulk.batches),
-            _route("/v1/batches/{id}", bulk.batch),
-            _route("/v1/batches/{id}/cancel", bulk.cancel, "POST"),
+            _route("/v1/files", batch_routes.upload, "POST"),
+            _route("/v1/files", batch_routes.files),
+            _route("/v1/files/{id}", batch_routes.file),
+            _route("/v1/files/{id}", batch_routes.delete, "DELETE"),
+            _route("/v1/files/{id}/content", batch_routes.content),
+            _route("/v1/batches", batch_routes.create, "POST"),
+            _route("/v1/batches", batch_routes.batches),
+            _route("/v1/batches/{id}", batch_routes.batch),
+            _route("/v1/batches/{id}/cancel", batch_routes.cancel, "POST"),
             _route("/v1/models", list_models),
             _route("/v1/models/{name:path}", one_model),
             _route("/status", status),
@@ -130,34 +143,41 @@ def create_app(
             routing.Route("/", page()),
         ],
         middleware=[Middleware(Guard, rules)],
-        exception_handlers={LlmbusError: _failure, HTTPException: _failure, Exception: _failure},
+        exception_handlers={
+            LlmbusError: _error_response,
+            HTTPException: _error_response,
+            Exception: _error_response,
+        },
         lifespan=lifespan,
     )
 
 
 def _route(path: str, handler: Handler, *methods: str) -> routing.Route:
-    is_named = path.startswith(("/v1/responses", "/v1/messages"))
+    """Wraps a handler as a Starlette route. The method is GET unless others are given."""
+    has_named_events = path.startswith(("/v1/responses", "/v1/messages"))
 
     async def respond(request: Request) -> Response:
         found = await handler(request)
         if isinstance(found, dict):
             found = json_response(found)
         elif not isinstance(found, Response):
-            found = EventStream(found, shape_for(path), named=is_named)
+            found = EventStream(found, error_formatter(path), named=has_named_events)
         return _with_id(request, found)
 
     return routing.Route(path, respond, methods=list(methods or ["GET"]))
 
 
 def _with_id(request: Request, response: Response) -> Response:
+    """Adds the request's id to the response, in OpenAI's header and in Anthropic's."""
     if name := getattr(request.state, "id", None):
         response.headers["x-request-id"] = response.headers["request-id"] = name
     return response
 
 
-async def _failure(request: Request, error: Exception) -> Response:
+async def _error_response(request: Request, error: Exception) -> Response:
+    """Answers any exception in the error format of the API that was called."""
     path, failure = request.scope["path"], internal()
-    if isinstance(error, HTTPException) and error.status_code == 400:  # a form that cannot be read
+    if isinstance(error, HTTPException) and error.status_code == 400:  # The form cannot be parsed.
         failure = bad_request(error.detail)
     elif isinstance(error, HTTPException):
         problem = f"{error.detail}: {request.method} {path}; the API is under /v1"

@@ -1,4 +1,4 @@
-"""A request's JSON, field by field."""
+"""Parses and validates the JSON body of an HTTP request, for every API of the gateway."""
 
 import json
 from typing import Any
@@ -12,7 +12,8 @@ from llmbus.protocol.values import check, shorten
 
 Json = dict[str, Any]
 
-# They concern accounts and storage, or are hints that a model is free to pass over.
+# These fields are accepted and ignored. They concern accounts and storage, or are hints that a
+# model is free to pass over.
 _HINTS = (
     *("user", "store", "metadata", "service_tier", "safety_identifier", "verbosity", "prediction"),
     *("prompt_cache_retention", "prompt_cache_options", "stream_options"),
@@ -20,7 +21,11 @@ _HINTS = (
 
 
 class Body:
-    """Fields are taken out as they are understood. One that is left over cannot be honoured."""
+    """A request's JSON object, from which a handler removes each field that it understands.
+
+    `close` refuses any field that is left, so no option is ignored in silence. A null counts as
+    absent.
+    """
 
     def __init__(self, fields: object) -> None:
         if not isinstance(fields, dict):
@@ -37,6 +42,7 @@ class Body:
             raise bad_request(f"the body is not JSON ({shorten(str(error), 120)})") from None
 
     def take(self, name: str, annotation: Any, default: Any = None) -> Any:
+        """Removes a field and returns it, checked against the type, or else returns `default`."""
         if name not in self._fields:
             return default
         return checked(name, self._fields.pop(name), annotation)
@@ -47,12 +53,12 @@ class Body:
             raise bad_request(f"{name} is required, and must not be empty", name)
         return value
 
-    def passed(self, *names: str) -> Json:
-        """Those that mean the same to a worker, which checks them."""
+    def take_unchecked(self, *names: str) -> Json:
+        """Removes and returns fields that a worker takes as they are, and validates itself."""
         return {name: self._fields.pop(name) for name in names if name in self._fields}
 
     def close(self, *hints: str) -> str | None:
-        """Returns the model's name."""
+        """Returns the model's name, and refuses any field that is left and is not a hint."""
         model: str | None = self.take("model", str)
         for name in map(shorten, sorted(self._fields.keys() - {*_HINTS, *hints})):
             raise unsupported(f"{name} is not supported; leave it out", name)
@@ -60,11 +66,12 @@ class Body:
 
 
 def checked(name: str, value: object, annotation: Any) -> Any:
+    """Returns the value converted to the type, or raises a 400 that names the field."""
     try:
         return check(name, value, annotation)
     except (ValueError, RecursionError) as error:
         raise bad_request(str(error), name) from None
 
 
-def present(fields: Json) -> Json:
+def without_none(fields: Json) -> Json:
     return {name: value for name, value in fields.items() if value is not None}

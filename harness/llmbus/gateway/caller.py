@@ -1,4 +1,4 @@
-"""One HTTP request's way to a worker and back. Every route goes through it."""
+"""Sends an HTTP request's work to a worker. Every route that asks a model goes through here."""
 
 import secrets
 from collections.abc import AsyncGenerator, Awaitable, Callable
@@ -11,49 +11,64 @@ from llmbus.client.links import Event
 from llmbus.client.streams import last, succeeded
 from llmbus.gateway.bodies import Body, Json
 from llmbus.gateway.errors import ApiError
-from llmbus.gateway.models import Models, Route
+from llmbus.gateway.models import ModelRegistry, ServedModel
 
 Events = AsyncGenerator[Json]
 
 
 @dataclass(frozen=True)
 class Caller:
-    id: str  # of the answer, of the request on the queue, and in the worker's log
-    models: Models
+    """Sends the worker requests of one HTTP request, under that request's id.
 
-    stores_by_default: ClassVar[bool] = True  # a response, unless its request says
+    `batches/line_callers.py` subclasses it, so that the same handlers also answer a batch's lines.
+    """
 
-    def fields(self, route: Route, own: Json, part: str = "") -> Json:
-        """`part` tells apart the requests of a caller that needs several."""
-        return {"id": self.id + part, "adapter": route.adapter, **own}
+    id: str  # The same id names the answer, the request on the queue and the worker's log line.
+    models: ModelRegistry
+
+    stores_by_default: ClassVar[bool] = True  # This is the default of `store` in the Responses API.
+
+    def fields(self, model: ServedModel, own: Json, part: str = "") -> Json:
+        """Returns the worker's request: the fields in `own`, with the id and the adapter.
+
+        `part` is appended to the id, for an HTTP request that needs several worker requests.
+        """
+        return {"id": self.id + part, "adapter": model.adapter, **own}
 
     def events(
-        self, route: Route, own: Json, part: str = "", *, kept: bool = False
+        self, model: ServedModel, own: Json, part: str = "", *, kept: bool = False
     ) -> AsyncGenerator[Event]:
-        """The reply leaves Redis once it is read. One that is `kept` stays until `release`."""
-        return route.client.exchange(self.fields(route, own, part), kept=kept)
+        """Sends a request and yields its events.
 
-    async def release(self, route: Route) -> None:
-        await route.client.forget(self.id)
+        The reply is deleted from Redis once it is read. If it is `kept`, it stays until `release`.
+        """
+        return model.client.exchange(self.fields(model, own, part), kept=kept)
 
-    async def ask(self, route: Route, own: Json, part: str = "") -> Reply:
-        return answered(await last(self.events(route, own, part)))
+    async def release(self, model: ServedModel) -> None:
+        await model.client.forget(self.id)
 
-    async def stream(self, route: Route, own: Json, part: str = "") -> AsyncGenerator[Event]:
-        async with aclosing(self.events(route, own | {"stream": True}, part)) as events:
+    async def ask(self, model: ServedModel, own: Json, part: str = "") -> Reply:
+        """Sends a request and returns its reply. Raises if it failed or was cancelled."""
+        return check_reply(await last(self.events(model, own, part)))
+
+    async def stream(self, model: ServedModel, own: Json, part: str = "") -> AsyncGenerator[Event]:
+        """Yields a request's chunks and then its reply. Raises if it failed or was cancelled."""
+        async with aclosing(self.events(model, own | {"stream": True}, part)) as events:
             async for event in events:
-                yield answered(event) if isinstance(event, Reply) else event
+                yield check_reply(event) if isinstance(event, Reply) else event
 
 
 class Endpoint(NamedTuple):
-    prefix: str  # of its ids
+    """A POST route that asks a model: the prefix of its ids, and its handler."""
+
+    prefix: str
     answer: Callable[[Body, Caller], Awaitable[Json | Events]]
 
     def new_id(self) -> str:
         return self.prefix + secrets.token_hex(12)
 
 
-def answered(reply: Reply) -> Reply:
-    if reply.finish_reason == "cancelled":  # which these APIs have no finish reason for
+def check_reply(reply: Reply) -> Reply:
+    if reply.finish_reason == "cancelled":  # These APIs have no finish reason for that.
         raise ApiError(500, "cancelled", "another client of the queue cancelled the request")
     return succeeded(reply)

@@ -1,4 +1,4 @@
-"""`/v1/completions`, with the `echo` and `logprobs` that evaluation harnesses score by."""
+"""OpenAI's `/v1/completions`, with the `echo` and `logprobs` that evaluation harnesses use."""
 
 from collections.abc import Sequence
 from contextlib import aclosing
@@ -11,13 +11,13 @@ from llmbus.gateway import request_fields
 from llmbus.gateway.bodies import Body, Json
 from llmbus.gateway.caller import Caller, Events
 from llmbus.gateway.errors import bad_request, unsupported
-from llmbus.gateway.models import Route
+from llmbus.gateway.models import ServedModel
 from llmbus.gateway.response_fields import (
     bytes_of,
     envelope,
     finite,
+    notices_of,
     probabilities_of,
-    remarks_of,
     usage_of,
 )
 from llmbus.protocol.replies import Generated, TokenLogprob, Usage
@@ -29,7 +29,10 @@ _LEGACY_MAX_TOKENS = 16
 
 @dataclass(frozen=True)
 class _Echo:
-    """The prompt as it is handed back. Its first token has no probability."""
+    """The prompt as `echo` returns it, with `count` tokens.
+
+    Its `first` token has no logprob, since nothing precedes it. `rest` has those of the others.
+    """
 
     text: str = ""
     first: str | None = None
@@ -60,16 +63,16 @@ class _Choice:
     def _logprobs(self, first: str | None, scored: Sequence[TokenLogprob]) -> Json:
         firsts = [] if first is None else [first]
         unscored = [None] * len(firsts)
-        spelled = [*map(str.encode, firsts), *map(bytes_of, scored)]
+        token_bytes = [*map(str.encode, firsts), *map(bytes_of, scored)]
         return {
             "tokens": [*firsts, *(token.token for token in scored)],
             "token_logprobs": [*unscored, *(finite(token.logprob) for token in scored)],
             "top_logprobs": [*unscored, *map(_alternatives, scored)],
-            "text_offset": list(map(self._offset, spelled)),
+            "text_offset": list(map(self._offset, token_bytes)),
         }
 
     def _offset(self, token: bytes) -> int:
-        """Of the character that its first byte belongs to."""
+        """Returns the offset of the character that holds the token's first byte, and advances."""
         begins = [byte & 0xC0 != 0x80 for byte in token]
         offset = self._characters - (begins[:1] == [False])
         self._characters += sum(begins)
@@ -78,8 +81,10 @@ class _Choice:
 
 @dataclass(frozen=True)
 class _Completer:
+    """Completes the prompts of one HTTP request, each as a worker request of its own."""
+
     caller: Caller
-    route: Route
+    model: ServedModel
     fields: Json
     echoes: bool
 
@@ -87,27 +92,27 @@ class _Completer:
         async def complete(number: int, prompt: Any) -> tuple[list[Json], Reply]:
             choices, reply = await self._begin(number, prompt)
             fields = self.fields | {"prompt": prompt}
-            reply = reply or await self.caller.ask(self.route, fields, _part(number))
+            reply = reply or await self.caller.ask(self.model, fields, _part(number))
             pairs = zip(choices, reply.outputs or [reply], strict=False)
             return [choice.end(output.text, output) for choice, output in pairs], reply
 
         results = await together([complete(*each) for each in enumerate(prompts)])
         replies = [reply for _, reply in results]
-        return envelope(self.caller.id, "text_completion", self.route.name) | {
+        return envelope(self.caller.id, "text_completion", self.model.name) | {
             "choices": [choice for choices, _ in results for choice in choices],
             "usage": usage_of(replies),
-            **remarks_of(replies),
+            **notices_of(replies),
         }
 
     async def stream(self, prompts: list[Any], *, include_usage: bool) -> Events:
-        """Several prompts stream one after another."""
-        head = envelope(self.caller.id, "text_completion", self.route.name)
+        """Yields the chunks of each prompt in turn."""
+        head = envelope(self.caller.id, "text_completion", self.model.name)
         head |= {"usage": None} if include_usage else {}
         replies = []
         for number, prompt in enumerate(prompts):
             choices, reply = await self._begin(number, prompt)
             fields = self.fields | {"prompt": prompt}
-            async with aclosing(self.caller.stream(self.route, fields, _part(number))) as pieces:
+            async with aclosing(self.caller.stream(self.model, fields, _part(number))) as pieces:
                 while reply is None:
                     if isinstance(piece := await anext(pieces), Reply):
                         reply = piece
@@ -115,32 +120,39 @@ class _Completer:
                         choice = choices[piece.index or 0]
                         yield head | {"choices": [choice.piece(piece.delta, piece.logprobs or ())]}
             for choice, output in zip(choices, reply.outputs or [reply], strict=False):
-                yield head | {"choices": [choice.end("", output)], **remarks_of([reply])}
+                yield head | {"choices": [choice.end("", output)], **notices_of([reply])}
             replies.append(reply)
         if include_usage:
-            yield head | {"choices": [], "usage": usage_of(replies), **remarks_of(replies)}
+            yield head | {"choices": [], "usage": usage_of(replies), **notices_of(replies)}
 
     async def _begin(self, number: int, prompt: Any) -> tuple[list[_Choice], Reply | None]:
-        """With a reply, there is nothing to generate."""
+        """Returns a prompt's choices, and also its reply if `max_tokens` is 0.
+
+        In that case nothing is generated, and only the echo is wanted.
+        """
         echo = await self._echo(_part(number), prompt) if self.echoes else _Echo()
         count, scores = self.fields["n"], "logprobs" in self.fields
-        indices = range(number * count, (number + 1) * count)[:MAX_OUTPUTS]  # a worker refuses more
-        alone = Reply(text="", finish_reason="length", usage=Usage(echo.count, 0, 0))
+        # A worker refuses more outputs than this anyway.
+        indices = range(number * count, (number + 1) * count)[:MAX_OUTPUTS]
+        echo_only = Reply(text="", finish_reason="length", usage=Usage(echo.count, 0, 0))
         choices = [_Choice(index, echo, has_logprobs=scores) for index in indices]
-        return choices, None if self.fields["max_tokens"] else alone
+        return choices, None if self.fields["max_tokens"] else echo_only
 
     async def _echo(self, part: str, prompt: Any) -> _Echo:
+        """Has a worker tokenize the prompt, and score it too if logprobs were asked for."""
+
         async def ask(name: str, **fields: Any) -> Reply:
-            return await self.caller.ask(self.route, fields, f"{part}-{name}")
+            return await self.caller.ask(self.model, fields, f"{part}-{name}")
 
         whole = await ask("echo", op="tokenize", prompt=prompt)
         tokens, logprobs = whole.tokens or [], self.fields.get("logprobs")
         if logprobs is None or not tokens:
             return _Echo(whole.text, count=len(tokens))
         first = await ask("first", op="tokenize", prompt=tokens[:1])
-        # Scoring fills the cache too. It is never cut, since each token needs its own score.
-        apart = {"cache_salt": self.fields.get("cache_salt"), "truncate": "error"}
-        scored = await ask("scores", prompt=tokens, echo=True, logprobs=logprobs, **apart)
+        # Scoring fills the prefix cache too, so it needs the salt. The prompt is never truncated,
+        # since each token needs its own score.
+        scoring_fields = {"cache_salt": self.fields.get("cache_salt"), "truncate": "error"}
+        scored = await ask("scores", prompt=tokens, echo=True, logprobs=logprobs, **scoring_fields)
         rest = [token for score in scored.scores or () for token in score.logprobs or ()]
         return _Echo(whole.text, first.text, rest, len(tokens))
 
@@ -178,7 +190,7 @@ def _fields(body: Body, *, echoes: bool) -> Json:
     if echoes and own["logprobs"] is not None and own["max_tokens"] == 1:
         # Scorers drop the last logprob as the generated one, so an end token must be listed too.
         own["ignore_eos"] = True
-    return request_fields.options(body, own, chat=False)
+    return request_fields.common_fields(body, own, chat=False)
 
 
 def _part(number: int) -> str:
@@ -186,7 +198,10 @@ def _part(number: int) -> str:
 
 
 def _alternatives(token: TokenLogprob) -> dict[str, float]:
-    """The chosen token is always among them. Of two that are spelled alike, the likelier stays."""
+    """Returns a position's top logprobs by text, always with the chosen token among them.
+
+    If two tokens have the same text, the likelier one stays.
+    """
     found: dict[str, float] = {}
     for each in [*token.top_logprobs, token]:
         found.setdefault(each.token, finite(each.logprob))

@@ -1,4 +1,7 @@
-"""The routes that take a body and ask a model, each with what its ids begin with."""
+"""The table of POST routes that ask a model. Add a new route of that kind here.
+
+`app.py` serves each entry over HTTP, and `batches/lines.py` runs a batch's lines through them.
+"""
 
 from llmbus.gateway import chat, completions, messages, responses, retrieval
 from llmbus.gateway.caller import Endpoint

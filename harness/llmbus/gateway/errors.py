@@ -1,4 +1,4 @@
-"""Failures, in OpenAI's shape or in Anthropic's."""
+"""The gateway's HTTP errors, in OpenAI's format or in Anthropic's, and its JSON encoding."""
 
 import json
 import logging
@@ -13,7 +13,7 @@ from llmbus.protocol import ErrorCode
 
 log = logging.getLogger(__name__)
 
-_OF_CODES: dict[ErrorCode, tuple[int, str]] = {
+_STATUS_AND_CODE: dict[ErrorCode, tuple[int, str]] = {
     "bad_request": (400, "bad_request"),
     "too_large": (413, "too_large"),
     "context_overflow": (400, "context_length_exceeded"),
@@ -22,11 +22,17 @@ _OF_CODES: dict[ErrorCode, tuple[int, str]] = {
     "timeout": (504, "timeout"),
     "internal": (500, "internal"),
 }
-_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
-_ANTHROPIC_TYPES = _TYPES | {404: "not_found_error", 413: "request_too_large", 504: "timeout_error"}
+_OPENAI_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_ANTHROPIC_TYPES = _OPENAI_TYPES | {
+    404: "not_found_error",
+    413: "request_too_large",
+    504: "timeout_error",
+}
 
 
 class ApiError(LlmbusError):
+    """An error with an HTTP status. `param` names the request's field that caused it."""
+
     def __init__(self, status: int, code: str, message: str, param: str | None = None) -> None:
         super().__init__(message)
         self.status = status
@@ -35,45 +41,47 @@ class ApiError(LlmbusError):
 
     @property
     def body(self) -> dict[str, Any]:
-        usual = "server_error" if self.status >= 500 else "invalid_request_error"
-        kind = _TYPES.get(self.status, usual)
+        default = "server_error" if self.status >= 500 else "invalid_request_error"
+        kind = _OPENAI_TYPES.get(self.status, default)
         return {
             "error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}
         }
 
     @property
     def anthropic_body(self) -> dict[str, Any]:
-        usual = "api_error" if self.status >= 500 else "invalid_request_error"
-        # Its clients look for these words, and then shorten the conversation.
-        lead = "prompt is too long: " if self.code == "context_length_exceeded" else ""
-        kind = _ANTHROPIC_TYPES.get(self.status, usual)
-        error: dict[str, Any] = {"type": kind, "message": lead + str(self)}
-        if self.param == "thread":  # on this code, its clients send the whole conversation
+        default = "api_error" if self.status >= 500 else "invalid_request_error"
+        # Anthropic's clients look for these words, and then shorten the conversation.
+        prefix = "prompt is too long: " if self.code == "context_length_exceeded" else ""
+        kind = _ANTHROPIC_TYPES.get(self.status, default)
+        error: dict[str, Any] = {"type": kind, "message": prefix + str(self)}
+        if self.param == "thread":  # On this code, Anthropic's clients send the whole conversation.
             error["details"] = {"error_code": "thread_unsupported_request"}
         return {"type": "error", "error": error}
 
     def response(self, path: str) -> Response:
-        response = json_response(shape_for(path)(self), self.status)
+        response = json_response(error_formatter(path)(self), self.status)
         if self.status in (429, 503):
             response.headers["retry-after"] = "1"
         elif self.status == 401:
             response.headers["www-authenticate"] = "Bearer"
-        elif self.status >= 500:  # or OpenAI's clients would have it generated twice more
+        elif self.status >= 500:  # OpenAI's clients would otherwise have it generated twice more.
             response.headers["x-should-retry"] = "false"
         return response
 
 
-def shape_for(path: str) -> Callable[[ApiError], dict[str, Any]]:
+def error_formatter(path: str) -> Callable[[ApiError], dict[str, Any]]:
+    """Returns the function that writes an error's body for the API at this path."""
     is_anthropic = path.startswith("/v1/messages")
     return lambda error: error.anthropic_body if is_anthropic else error.body
 
 
 def as_api_error(error: LlmbusError) -> ApiError:
+    """Maps an error of the queue's client to an HTTP status and a message for the caller."""
     if isinstance(error, ApiError):
         return error
     if isinstance(error, RequestError):
-        return ApiError(*_OF_CODES[error.code], error.message)
-    # Where Redis is, is not the caller's business.
+        return ApiError(*_STATUS_AND_CODE[error.code], error.message)
+    # These messages leave out Redis's address, which the caller has no business knowing.
     if isinstance(error, NoWorkerError):
         return ApiError(503, "no_worker", "no worker serves this model at the moment")
     if isinstance(error, BusError):
@@ -100,6 +108,6 @@ def json_response(value: object, status: int = 200) -> Response:
 def encode(value: object) -> bytes:
     try:
         return msgspec.json.encode(value)
-    except UnicodeEncodeError:  # a caller's JSON can spell half a surrogate pair
+    except UnicodeEncodeError:  # A caller's JSON can hold half of a surrogate pair.
         text = json.dumps(value, ensure_ascii=False, default=msgspec.to_builtins)
         return text.encode(errors="replace")

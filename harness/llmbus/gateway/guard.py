@@ -1,4 +1,7 @@
-"""Decides who is served, and ends a request whose caller has gone or does not read."""
+"""The ASGI middleware in front of every route: access control, limits and disconnects.
+
+It decides who is served, and ends a request whose caller has gone or has stopped reading.
+"""
 
 import asyncio
 import hmac
@@ -15,33 +18,37 @@ from llmbus.gateway.errors import ApiError
 from llmbus.protocol.requests import MAX_MESSAGE_BYTES
 from llmbus.protocol.values import shorten
 
-_OPEN_PATHS = ("/", "/health")  # they hold nothing private
-_SPARE_FOR_METRICS = 16  # requests; they matter most when the gateway is full
+_OPEN_PATHS = ("/", "/health")  # These need no key, since they hold nothing private.
+# `/metrics` may exceed `max_requests` by this many, since metrics matter most under full load.
+_SPARE_FOR_METRICS = 16
 _UPLOAD_SECONDS, _FILE_SECONDS = 60, 1800
-_STUCK_SECONDS = 1  # of one write, once the timeout has passed
+_STUCK_SECONDS = 1  # Once the timeout has passed, a write may block for this long.
 
 
 @dataclass(frozen=True)
-class Access:
+class AccessRules:
+    """Who may use the gateway, how many requests may be open, and for how many seconds."""
+
     api_key: str | None = None
     max_requests: int = 1000
     timeout: float = DEFAULT_TIMEOUT
-    hosts: frozenset[str] = frozenset()  # names that are served without a key, besides localhost
+    hosts: frozenset[str] = frozenset()  # These names are served without a key, besides localhost.
 
 
 class Guard:
-    def __init__(self, app: ASGIApp, rules: Access) -> None:
+    def __init__(self, app: ASGIApp, rules: AccessRules) -> None:
         self._app = app
         self._rules = rules
-        self._open = 0
+        self._open_requests = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or scope["path"] in _OPEN_PATHS:
             return await self._app(scope, receive, send)
-        self._open += 1
+        self._open_requests += 1
         try:
             self._admit(Headers(scope=scope), scope["path"])
-            if (scope["method"], scope["path"]) == ("POST", "/v1/files"):  # too large to hold
+            # An upload is too large to buffer, so its handler reads it as it comes.
+            if (scope["method"], scope["path"]) == ("POST", "/v1/files"):
                 await self._app(scope, _limited(receive, MAX_FILE_BYTES, _FILE_SECONDS), send)
             else:
                 request = Request(scope, _limited(receive, MAX_MESSAGE_BYTES, _UPLOAD_SECONDS))
@@ -49,10 +56,15 @@ class Guard:
         except ApiError as error:
             await error.response(scope["path"])(scope, receive, send)
         finally:
-            self._open -= 1
+            self._open_requests -= 1
         return None
 
     def _admit(self, headers: Headers, path: str) -> None:
+        """Raises unless the request may be served.
+
+        With an API key, only the key counts. Without one, the Origin and Host headers are checked,
+        so that a page of another site cannot use the gateway through a visitor's browser.
+        """
         rules, host = self._rules, headers.get("host", "localhost")
         if rules.api_key:
             scheme, _, key = headers.get("authorization", "").partition(" ")
@@ -63,15 +75,20 @@ class Guard:
                 raise ApiError(401, "invalid_api_key", problem)
         elif headers.get("origin", f"://{host}").partition("://")[2] != host:
             raise ApiError(403, "forbidden", "pages of other sites may not use this gateway")
-        elif not _is_own(name := _name_in(host), rules.hosts):
+        elif not _is_allowed_host(name := _host_name(host), rules.hosts):
             problem = f'without a key, this gateway does not answer to "{shorten(name)}"'
             cure = "start it with LLMBUS_API_KEY, or give --allow-host that name"
             raise ApiError(403, "forbidden", f"{problem}; {cure}")
-        if self._open > rules.max_requests + (_SPARE_FOR_METRICS if path == "/metrics" else 0):
+        if self._open_requests > rules.max_requests + (
+            _SPARE_FOR_METRICS if path == "/metrics" else 0
+        ):
             raise ApiError(429, "overloaded", "too many requests are open; try again later")
 
     async def _serve(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
-        """Cancels the handler when the connection closes, and with it the model's work."""
+        """Runs the handler, and cancels it when the connection closes or stays blocked.
+
+        Cancelling the handler also cancels the model's work.
+        """
         unread: list[Message] = [{"type": "http.request", "body": body}]
         loop = asyncio.get_running_loop()
         deadline = loop.time() + self._rules.timeout
@@ -83,7 +100,7 @@ class Guard:
         async def watched(message: Message) -> None:
             nonlocal sending_since
             sending_since = loop.time()
-            await send(message)  # which waits while the caller does not read
+            await send(message)  # This blocks while the caller does not read.
             sending_since = None
 
         def is_stuck() -> bool:
@@ -105,6 +122,7 @@ class Guard:
 
 
 def _limited(receive: Receive, most_bytes: int, seconds: int) -> Receive:
+    """Wraps `receive` so that it refuses a body that is too large or comes too slowly."""
     deadline, size = asyncio.get_running_loop().time() + seconds, 0
 
     async def within_limits() -> Message:
@@ -123,15 +141,17 @@ def _limited(receive: Receive, most_bytes: int, seconds: int) -> Receive:
     return within_limits
 
 
-def _name_in(host: str) -> str:
+def _host_name(host: str) -> str:
     name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
     return name.lower().removesuffix(".")
 
 
-def _is_own(name: str, allowed: frozenset[str]) -> bool:
-    """A site can point its own name at the gateway, and its pages would then be served as ours.
+def _is_allowed_host(name: str, allowed: frozenset[str]) -> bool:
+    """Returns whether a Host header's name is served without an API key.
 
-    It cannot do that with an address, which is what probes and scrapes use.
+    This guards against DNS rebinding: a site can point its own name at the gateway, and its pages
+    would then count as the gateway's own. It cannot do that with an IP address, which is what
+    probes and scrapes use.
     """
     try:
         ipaddress.ip_address(name)

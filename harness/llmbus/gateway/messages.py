@@ -1,4 +1,4 @@
-"""Anthropic's `/v1/messages`, and its `count_tokens`."""
+"""Anthropic's `/v1/messages` and `/v1/messages/count_tokens`."""
 
 import json
 from collections import deque
@@ -7,17 +7,18 @@ from typing import Any
 
 from llmbus.client import Reply
 from llmbus.gateway import request_fields
-from llmbus.gateway.blocks import Block, Blocks, Change
-from llmbus.gateway.bodies import Body, Json, checked, present
+from llmbus.gateway.blocks import BlockBuilder, BlockChange, ContentBlock
+from llmbus.gateway.bodies import Body, Json, checked, without_none
 from llmbus.gateway.caller import Caller, Events
 from llmbus.gateway.errors import bad_request, unsupported
-from llmbus.gateway.models import Route
-from llmbus.gateway.response_fields import probabilities_of, remarks_of
+from llmbus.gateway.models import ServedModel
+from llmbus.gateway.response_fields import notices_of, probabilities_of
 from llmbus.protocol.replies import Usage
 
 _HINTS = "cache_control", "context_management", "inference_geo", "speed"
-_OF_THE_PROMPT = "messages", "tools", "tool_choice", "reasoning_effort", "chat_template_kwargs"
-_SIGNATURE = "llmbus"  # it proves nothing, but clients send no thinking back without one
+_PROMPT_FIELDS = "messages", "tools", "tool_choice", "reasoning_effort", "chat_template_kwargs"
+# The signature proves nothing, but clients send no thinking back without one.
+_SIGNATURE = "llmbus"
 _DELTAS = {
     "text": ("text_delta", "text"),
     "reasoning": ("thinking_delta", "thinking"),
@@ -26,25 +27,27 @@ _DELTAS = {
 
 
 async def answer(body: Body, caller: Caller) -> Json | Events:
-    streams, (fields, blocks) = body.take("stream", bool), _read(body)
-    route = await caller.models.find(body.close(*_HINTS))
-    if streams:
-        return _stream(fields, blocks, caller, route)
-    deque(blocks.read(reply := await caller.ask(route, fields)), maxlen=0)
+    is_streamed, (fields, blocks) = body.take("stream", bool), _parse(body)
+    model = await caller.models.find(body.close(*_HINTS))
+    if is_streamed:
+        return _stream(fields, blocks, caller, model)
+    deque(blocks.read(reply := await caller.ask(model, fields)), maxlen=0)
     content = {"content": list(map(_block, blocks.all)), "usage": _usage(reply.usage)}
-    return _head(caller, route) | content | _ending(reply) | _own(reply)
+    return _envelope(caller, model) | content | _stop_fields(reply) | _extra_fields(reply)
 
 
 async def count_tokens(body: Body, caller: Caller) -> Json:
-    fields, _ = _read(body)
-    route = await caller.models.find(body.close(*_HINTS))
-    asked = {name: fields.get(name) for name in _OF_THE_PROMPT} | {"op": "tokenize"}
-    reply = await caller.ask(route, asked)
-    return {"input_tokens": reply.count, **remarks_of([reply])}
+    fields, _ = _parse(body)
+    model = await caller.models.find(body.close(*_HINTS))
+    request = {name: fields.get(name) for name in _PROMPT_FIELDS} | {"op": "tokenize"}
+    reply = await caller.ask(model, request)
+    return {"input_tokens": reply.count, **notices_of([reply])}
 
 
-def _read(body: Body) -> tuple[Json, Blocks]:
-    if body.take("thread", Json):  # first, since the rest may be only a conversation's last turn
+def _parse(body: Body) -> tuple[Json, BlockBuilder]:
+    """Returns the worker's request, and the builder for the blocks of its answer."""
+    # This is checked first, since the other fields may hold only a conversation's last turn.
+    if body.take("thread", Json):
         raise unsupported("threads are not kept; send all messages, without thread", "thread")
     system = request_fields.text_of("system", body.take("system", Any))
     conversation = request_fields.MessageCollector(
@@ -66,16 +69,16 @@ def _read(body: Body) -> tuple[Json, Blocks]:
         "max_tokens": body.take("max_tokens", int),
         "stop": body.take("stop_sequences", list[str]) or None,
         "json_schema": request_fields.schema_of("output_config.format", format),
-        **request_fields.offer(
-            (request_fields.tool(each, "input_schema") for each in own_tools), _choice(choice)
+        **request_fields.tool_fields(
+            (request_fields.tool(each, "input_schema") for each in own_tools), _tool_choice(choice)
         ),
     }
-    # Its clients shorten a conversation themselves, once they are told that it is too long.
+    # Anthropic's clients shorten a conversation themselves, once they are told that it is too long.
     defaults = _thinking(body.take("thinking", Json, {}), config.get("effort")) | {
         "truncate": "error"
     }
-    blocks = Blocks(one_call=bool(choice.get("disable_parallel_tool_use")))
-    return defaults | request_fields.options(body, own), blocks
+    blocks = BlockBuilder(one_call=bool(choice.get("disable_parallel_tool_use")))
+    return defaults | request_fields.common_fields(body, own), blocks
 
 
 def _add_message(
@@ -87,7 +90,7 @@ def _add_message(
             case {"type": "thinking", "thinking": str(thought)}:
                 conversation.add(role, "reasoning_content", thought)
             case {"type": "redacted_thinking"}:
-                pass  # only its maker can read it
+                pass  # Only the provider that wrote it can read it.
             case {"type": "tool_use"}:
                 conversation.add_call(block.get("id"), block.get("name"), block.get("input"))
             case {"type": "tool_result"}:
@@ -98,7 +101,7 @@ def _add_message(
                 conversation.add(role, "content", request_fields.text_of("messages", [block]))
 
 
-def _choice(choice: Json) -> object:
+def _tool_choice(choice: Json) -> object:
     match choice.get("type"):
         case None | "auto" | "none" as kind:
             return kind
@@ -110,28 +113,35 @@ def _choice(choice: Json) -> object:
 
 
 def _thinking(thinking: Json, effort: object) -> Json:
-    """Off unless it is asked for: callers take the first block for the text."""
+    """Returns the worker's fields for `thinking`.
+
+    Reasoning is off unless it is asked for, because callers take the first block for the text.
+    """
     if thinking.get("type", "disabled") == "disabled":
         return {"reasoning_effort": "none"}
     budget = thinking.get("budget_tokens")
-    return present({"reasoning_effort": effort or "medium", "reasoning_budget": budget})
+    return without_none({"reasoning_effort": effort or "medium", "reasoning_budget": budget})
 
 
-async def _stream(fields: Json, blocks: Blocks, caller: Caller, route: Route) -> Events:
+async def _stream(fields: Json, blocks: BlockBuilder, caller: Caller, model: ServedModel) -> Events:
     empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": _usage(None)}
-    unsent = [{"type": "message_start", "message": _head(caller, route) | empty}]
-    async with aclosing(caller.stream(route, fields)) as pieces:
+    unsent = [{"type": "message_start", "message": _envelope(caller, model) | empty}]
+    async with aclosing(caller.stream(model, fields)) as pieces:
         async for piece in pieces:
             unsent += (event for change in blocks.read(piece) for event in _events(change))
             if isinstance(piece, Reply):
-                ending = {"delta": _ending(piece), "usage": _usage(piece.usage), **_own(piece)}
+                ending = {
+                    "delta": _stop_fields(piece),
+                    "usage": _usage(piece.usage),
+                    **_extra_fields(piece),
+                }
                 unsent += {"type": "message_delta", **ending}, {"type": "message_stop"}
             for event in unsent:
                 yield event
             unsent = []
 
 
-def _events(change: Change) -> list[Json]:
+def _events(change: BlockChange) -> list[Json]:
     block = change.block
 
     def event(name: str, **fields: object) -> Json:
@@ -146,7 +156,7 @@ def _events(change: Change) -> list[Json]:
     return [signed] * (block.kind == "reasoning") + [event("stop")]
 
 
-def _block(block: Block) -> Json:
+def _block(block: ContentBlock) -> Json:
     if call := block.call:
         named = {"type": "tool_use", "id": call.id, "name": call.function.name}
         return named | {"input": json.loads(block.text or "{}")}
@@ -156,23 +166,23 @@ def _block(block: Block) -> Json:
     return {"type": "text", "text": block.text}
 
 
-def _head(caller: Caller, route: Route) -> Json:
-    return {"id": caller.id, "type": "message", "role": "assistant", "model": route.name}
+def _envelope(caller: Caller, model: ServedModel) -> Json:
+    return {"id": caller.id, "type": "message", "role": "assistant", "model": model.name}
 
 
-def _ending(reply: Reply) -> Json:
+def _stop_fields(reply: Reply) -> Json:
     usual = "stop_sequence" if reply.stop_word else "end_turn"
     reason = {"length": "max_tokens", "tool_calls": "tool_use"}.get(str(reply.finish_reason), usual)
     return {"stop_reason": reason, "stop_sequence": reply.stop_word}
 
 
-def _own(reply: Reply) -> Json:
-    """The fields that Anthropic's API does not have."""
-    return remarks_of([reply]) | probabilities_of(reply)
+def _extra_fields(reply: Reply) -> Json:
+    """Returns the fields that llmbus adds to Anthropic's answer."""
+    return notices_of([reply]) | probabilities_of(reply)
 
 
 def _usage(usage: Usage | None) -> Json:
-    """Here the input leaves out what was cached."""
+    """Returns the usage in Anthropic's form, whose `input_tokens` leaves out the cached ones."""
     usage = usage or Usage(0, 0, 0)
     return {
         "input_tokens": usage.prompt_tokens - usage.cached_tokens,

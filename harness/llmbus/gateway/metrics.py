@@ -1,4 +1,4 @@
-"""Each queue's backlog for Prometheus. It is read from Redis, so it needs no worker."""
+"""`/metrics`: each queue's backlog for Prometheus. It comes from Redis, so it needs no worker."""
 
 import asyncio
 import logging
@@ -11,7 +11,7 @@ from llmbus.client import AsyncClient, BusError
 
 log = logging.getLogger(__name__)
 
-_READ_SECONDS = 5  # Prometheus gives a scrape 10, and would then lose `up` as well
+_READ_SECONDS = 5  # Prometheus gives up on a scrape after 10 s, and would then lose `up` as well.
 _MEANINGS = {
     "up": "Whether the queue could be read",
     "workers": "Live workers",

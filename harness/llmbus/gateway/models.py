@@ -1,4 +1,8 @@
-"""Model names: each queue's model, the queue itself, and its adapters."""
+"""Resolves the `model` of an HTTP request to a queue, and perhaps to an adapter.
+
+A request may name the model that a queue's workers serve, the queue itself, an adapter, or
+`QUEUE:ADAPTER`. The names come from the workers' heartbeats.
+"""
 
 import asyncio
 import time
@@ -16,12 +20,14 @@ _FRESH_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
-class Route:
+class ServedModel:
+    """A model or an adapter that callers can name, with the client of its queue."""
+
     name: str
     client: Relay
     tasks: Sequence[str]
-    reply_ttl: int  # seconds
-    is_served: bool  # or its requests may wait until it is
+    reply_ttl: int  # Workers keep a reply for this many seconds.
+    is_served: bool  # It has a worker, or its requests may wait for one.
     adapter: str | None = None
 
     @property
@@ -29,65 +35,75 @@ class Route:
         return self.client.records.keys.queue
 
 
-class Models:
+class ModelRegistry:
+    """The models of all the gateway's queues. A lookup rereads them if they are a second old."""
+
     def __init__(self, clients: Mapping[str, Relay], *, wait_for_worker: bool = False) -> None:
         self.clients = clients
-        self._waits = wait_for_worker
-        self._named: dict[str, Route] = {}
-        self._aliases: dict[str, Route] = {}
+        self._wait_for_worker = wait_for_worker
+        self._by_name: dict[str, ServedModel] = {}
+        self._by_alias: dict[str, ServedModel] = {}
         self._fresh_until = 0.0
 
-    def only(self, queues: Iterable[str], *, wait_for_worker: bool = False) -> "Models":
-        """The names as a gateway would see them that had just these queues, in this order."""
+    def only(self, queues: Iterable[str], *, wait_for_worker: bool = False) -> "ModelRegistry":
+        """Returns the registry that a gateway with just these queues, in this order, would have."""
         clients = {queue: self.clients[queue] for queue in queues if queue in self.clients}
-        return Models(clients, wait_for_worker=self._waits or wait_for_worker)
+        return ModelRegistry(clients, wait_for_worker=self._wait_for_worker or wait_for_worker)
 
     async def statuses(self) -> list[Status]:
         return await asyncio.gather(*(client.status() for client in self.clients.values()))
 
-    async def listed(self) -> list[Route]:
+    async def listed(self) -> list[ServedModel]:
         await self._refresh()
-        return [route for route in self._named.values() if route.is_served]
+        return [model for model in self._by_name.values() if model.is_served]
 
-    async def find(self, name: str | None, task: str = "generate") -> Route:
-        """No name is the model of the first queue that can do the task."""
-        route = self._route(name, task)
-        if not (route and route.is_served) or time.monotonic() > self._fresh_until:
+    async def find(self, name: str | None, task: str = "generate") -> ServedModel:
+        """Returns the model of this name, or without a name the first that can do the task.
+
+        Raises NoWorkerError if it has no worker, and a 404 if there is no such model.
+        """
+        model = self._look_up(name, task)
+        if not (model and model.is_served) or time.monotonic() > self._fresh_until:
             await self._refresh()
-            route = self._route(name, task)
-        if route and route.is_served:
-            return route
-        served = [each.name for each in self._named.values() if each.is_served]
-        if route or not served:  # with no worker at all, any name may be right
+            model = self._look_up(name, task)
+        if model and model.is_served:
+            return model
+        served = [each.name for each in self._by_name.values() if each.is_served]
+        if model or not served:  # With no worker at all, any name may be right.
             raise NoWorkerError
         problem = f'there is no model "{shorten(name or "")}"; choose from {", ".join(served)}'
         raise ApiError(404, "model_not_found", problem, "model")
 
-    def _route(self, name: str | None, task: str) -> Route | None:
+    def _look_up(self, name: str | None, task: str) -> ServedModel | None:
         if name:
-            return self._aliases.get(name) or self._named.get(name)
-        # One without a worker is not passed over: another model would answer, unasked.
-        queues = [self._aliases[queue] for queue in self.clients if queue in self._aliases]
+            return self._by_alias.get(name) or self._by_name.get(name)
+        # A queue without a worker is not skipped, or another model would answer unasked.
+        queues = [self._by_alias[queue] for queue in self.clients if queue in self._by_alias]
         return next((each for each in queues if task in each.tasks), queues[0] if queues else None)
 
     async def _refresh(self) -> None:
         self._fresh_until = time.monotonic() + _FRESH_SECONDS
         statuses = await self.statuses()
-        self._named, self._aliases = {}, {}
+        self._by_name, self._by_alias = {}, {}
         # A name goes to a queue that has a worker before one that has none.
-        for status in sorted(statuses, key=lambda each: not (each.workers or self._waits)):
-            queue = status.queue  # which stands for the model, if it has never had a worker
+        for status in sorted(
+            statuses, key=lambda each: not (each.workers or self._wait_for_worker)
+        ):
+            # The queue's name stands for the model if it has never had a worker.
+            queue = status.queue
             workers = status.workers or [status.last_worker or WorkerStatus(name="", model=queue)]
             ttl = min(each.limits.get("reply_ttl", RedisSettings.reply_ttl) for each in workers)
-            is_served = self._waits or bool(status.workers)
-            route = Route(workers[0].model, self.clients[queue], workers[0].tasks, ttl, is_served)
-            self._add(route, alias=queue)
+            is_served = self._wait_for_worker or bool(status.workers)
+            model = ServedModel(
+                workers[0].model, self.clients[queue], workers[0].tasks, ttl, is_served
+            )
+            self._add(model, alias=queue)
             # Any worker may get the request, so all must have the adapter.
             for adapter in sorted(set.intersection(*(set(w.adapters) for w in workers))):
-                self._add(replace(route, name=adapter, adapter=adapter), f"{queue}:{adapter}")
+                self._add(replace(model, name=adapter, adapter=adapter), f"{queue}:{adapter}")
 
-    def _add(self, route: Route, alias: str) -> None:
-        """Under its own name if that is free; `alias` is for good."""
-        if route.name in self._named or route.name in self.clients:
-            route = replace(route, name=alias)
-        self._named[route.name] = self._aliases[alias] = route
+    def _add(self, model: ServedModel, alias: str) -> None:
+        """Registers a model under its own name if that is free. `alias` always leads to it."""
+        if model.name in self._by_name or model.name in self.clients:
+            model = replace(model, name=alias)
+        self._by_name[model.name] = self._by_alias[alias] = model

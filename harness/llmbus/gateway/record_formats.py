@@ -1,17 +1,23 @@
-"""Each kind of record has a format number of its own, and one of a newer format is refused."""
+"""Checks the format number of a stored file, batch or response.
+
+Each kind of record has a number of its own. A gateway refuses a record that a newer release wrote.
+"""
 
 import msgspec
 
 from llmbus.gateway.errors import unsupported
 
 
-class _Numbered(msgspec.Struct):
+class _FormatNumber(msgspec.Struct):
     format: int = 1
 
 
 def is_newer(data: bytes, known: int) -> bool:
-    """It reads only the number, since any other field may have changed its type."""
-    return msgspec.json.decode(data, type=_Numbered).format > known
+    """Returns whether the record's format is above `known`.
+
+    It decodes only the number, since any other field may have changed its type.
+    """
+    return msgspec.json.decode(data, type=_FormatNumber).format > known
 
 
 def check_format(data: bytes, known: int, noun: str) -> None:

@@ -1,4 +1,4 @@
-"""The ids of records that expire, so that they can be listed."""
+"""Lists the stored files, batches and responses, without a scan of Redis's keys."""
 
 import time
 from collections.abc import Callable
@@ -7,8 +7,8 @@ from typing import Any
 from llmbus.client.records import Records
 
 
-class Index:
-    """A sorted set, by when each record expires."""
+class RecordIndex:
+    """A Redis sorted set of the ids of records, scored by the time when each expires."""
 
     def __init__(self, records: Records, key: str) -> None:
         self._records = records
@@ -25,12 +25,12 @@ class Index:
         await self._records.run(lambda redis: redis.zrem(self._key, name))
 
     async def names(self, most: int = 0) -> list[str]:
-        """Those that expire first come first. `most` of 0 is all."""
+        """Returns up to `most` ids, or all if that is 0. Those that expire first come first."""
         found = await self._records.run(lambda redis: redis.zrange(self._key, 0, most - 1))
         return [name.decode() for name in found]
 
     async def read(self, command: Callable[[Any, str], object]) -> list[Any]:
-        """What a pipeline's `command` finds of each record that is still there."""
+        """Runs `command(pipeline, id)` for every id, and returns the results that are not empty."""
         names = await self.names()
 
         async def read_all(redis: Any) -> Any:

@@ -1,16 +1,20 @@
-"""The parts of a worker's request that several APIs have, each in its own words."""
+"""Translates the parts of a request that several HTTP APIs share to a worker's fields.
+
+Those are sampling options, output schemas, content parts, tools and messages.
+"""
 
 import hashlib
 from collections.abc import Iterable
 from typing import Any
 
-from llmbus.gateway.bodies import Body, Json, checked, present
+from llmbus.gateway.bodies import Body, Json, checked, without_none
 from llmbus.gateway.errors import bad_request, unsupported
 from llmbus.protocol.requests import MAX_ID_LENGTH
 from llmbus.protocol.values import shorten
 
-# The same name and meaning here: OpenAI's, then our own, which clients send as `extra_body`.
-_PASSED = (
+# A worker takes these fields under the same name. OpenAI's come first, and then llmbus's own, which
+# clients send as `extra_body`.
+_PASSED_THROUGH = (
     *(
         "temperature",
         "top_p",
@@ -23,40 +27,51 @@ _PASSED = (
     *("top_k", "min_p", "repetition_penalty", "ignore_eos", "num_beams", "length_penalty"),
     *("regex", "choices", "grammar", "priority", "truncate"),
 )
-_ABOUT_THINKING = "reasoning_effort", "reasoning_budget", "chat_template_kwargs"
-_OF_VLLM = {"json": "json_schema", "choice": "choices", "regex": "regex", "grammar": "grammar"}
+_REASONING_FIELDS = "reasoning_effort", "reasoning_budget", "chat_template_kwargs"
+_VLLM_CONSTRAINTS = {
+    "json": "json_schema",
+    "choice": "choices",
+    "regex": "regex",
+    "grammar": "grammar",
+}
 _TEXT_PARTS = "text", "input_text", "output_text", "reasoning_text", "summary_text"
 
 
-def options(body: Body, own: Json, *, chat: bool = True) -> Json:
-    """The fields that go as they are, vLLM's constraints, and those of `own` that are set."""
-    found = body.passed(*_PASSED, *(_ABOUT_THINKING if chat else ())) | cache_salt(body)
+def common_fields(body: Body, own: Json, *, chat: bool = True) -> Json:
+    """Returns a worker's request: the fields that every API shares, and those set in `own`.
+
+    It takes the pass-through fields and vLLM's constraints out of `body`. The fields about
+    reasoning are only accepted for a `chat`.
+    """
+    found = body.take_unchecked(
+        *_PASSED_THROUGH, *(_REASONING_FIELDS if chat else ())
+    ) | cache_salt(body)
     structured = body.take("structured_outputs", Json, {})
     if structured.pop("json_object", None):
         structured.setdefault("json", {"type": "object"})
-    for theirs, ours in _OF_VLLM.items():
+    for theirs, ours in _VLLM_CONSTRAINTS.items():
         value = body.take(f"guided_{theirs}", Any, structured.pop(theirs, None))
         if theirs == "json" and isinstance(value, str):
             value = Body.read(b'{"schema": %b}' % value.encode(errors="replace")).take(
                 "schema", Json
             )
-        found |= present({ours: value})
+        found |= without_none({ours: value})
     for name in (name for name, value in structured.items() if value):
         raise unsupported(f"structured_outputs.{shorten(name)} is not supported; leave it out")
-    return found | present(own)
+    return found | without_none(own)
 
 
 def cache_salt(body: Body) -> Json:
-    """OpenAI's `prompt_cache_key` serves as the salt, unless the request has one of its own."""
+    """Returns the prefix cache's salt: `cache_salt`, or else OpenAI's `prompt_cache_key`."""
     key = body.take("prompt_cache_key", str, "")
     salt = body.take("cache_salt", str) or key
-    if len(salt) > MAX_ID_LENGTH:  # a worker would refuse it
+    if len(salt) > MAX_ID_LENGTH:  # A worker would refuse so long a salt.
         salt = hashlib.sha256(salt.encode(errors="backslashreplace")).hexdigest()
     return {"cache_salt": salt} if salt else {}
 
 
 def schema_of(name: str, format: Json | None) -> Json | None:
-    """From `response_format`, `text.format` or `output_config.format`."""
+    """Returns the JSON schema in a `response_format`, `text.format` or `output_config.format`."""
     match format or {"type": "text"}:
         case {"type": "text"}:
             return None
@@ -72,7 +87,7 @@ def schema_of(name: str, format: Json | None) -> Json | None:
 
 
 def text_of(name: str, content: object) -> str:
-    """Of a string, or of parts that are all text."""
+    """Returns the text of a string or of a list of content parts. Other media are refused."""
     texts = []
     for part in checked(name, [content] if isinstance(content, str) else content or [], list[Any]):
         match part:
@@ -90,18 +105,24 @@ def text_of(name: str, content: object) -> str:
 
 
 def tool(declared: Json, parameters: str = "parameters") -> Json:
-    """A function in the form that a worker takes. Any other kind runs on its provider's servers."""
+    """Returns a declared function in a worker's form, given the key that holds its schema.
+
+    Any other kind of tool is refused, since it would run on its provider's servers.
+    """
     if (kind := declared.get("type") or "function") != "function":
         cure = "declare a function and run it yourself, or give the worker --with-plugins"
         raise unsupported(f"the tool {shorten(str(kind))} is not supported; {cure}", "tools")
     own = checked("tools", declared.get("function", declared), Json)
     # Unknown fields go along, so that the worker warns of them.
     fields = {name: value for name, value in own.items() if name not in ("type", parameters)}
-    return {"type": "function", "function": present({"parameters": own.get(parameters)} | fields)}
+    return {
+        "type": "function",
+        "function": without_none({"parameters": own.get(parameters)} | fields),
+    }
 
 
-def offer(tools: Iterable[Json], choice: object) -> Json:
-    """`tools` and `tool_choice`, from OpenAI's form of the choice in either API."""
+def tool_fields(tools: Iterable[Json], choice: object) -> Json:
+    """Returns `tools` and `tool_choice`, from a choice in the form of either OpenAI API."""
     tools = list(tools)
     match choice:
         case {"type": "allowed_tools", "allowed_tools": {"tools": list(allowed), **rest}} | {
@@ -117,15 +138,15 @@ def offer(tools: Iterable[Json], choice: object) -> Json:
 
 
 class MessageCollector:
-    """Collects the blocks or items of an API that has several for one message."""
+    """Builds chat messages for an API that sends one message as several blocks or items."""
 
     def __init__(self, earlier: Iterable[Json] = ()) -> None:
         self._messages = list(earlier)
-        self._open: dict[str, list[Any]] = {}  # the pieces of the message that may yet grow
+        self._open: dict[str, list[Any]] = {}  # These are the open message's pieces, by field.
         self._role: object = None
 
     def add(self, role: object, field: str, piece: object) -> None:
-        """To the last message, if that has this role and has not been ended."""
+        """Adds a piece to the open message, or begins a new one if the role has changed."""
         if role != self._role:
             self.end_message()
         self._role = role

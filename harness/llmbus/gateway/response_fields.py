@@ -1,10 +1,10 @@
-"""What several APIs write alike."""
+"""Writes the parts of an answer that several HTTP APIs share: usage, logprobs and warnings."""
 
 import time
 from collections.abc import Iterable, Sequence
 
 from llmbus.client import Reply
-from llmbus.gateway.bodies import Json, present
+from llmbus.gateway.bodies import Json, without_none
 from llmbus.protocol.replies import Alternative, Generated, TokenLogprob
 
 
@@ -27,19 +27,19 @@ def usage_of(replies: Sequence[Reply]) -> Json:
     }
 
 
-def remarks_of(replies: Sequence[Reply]) -> Json:
-    """What a worker says beside its answer: the tokens that it cut, and what it passed over."""
+def notices_of(replies: Sequence[Reply]) -> Json:
+    """Returns `truncated`, the count of tokens that were cut, and the workers' `warnings`."""
     warnings = dict.fromkeys(text for reply in replies for text in reply.warnings or ())
     truncated = sum(reply.truncated or 0 for reply in replies)
-    return present({"truncated": truncated or None, "warnings": list(warnings) or None})
+    return without_none({"truncated": truncated or None, "warnings": list(warnings) or None})
 
 
 def probabilities_of(output: Generated) -> Json:
-    return present({"probabilities": output.probabilities})
+    return without_none({"probabilities": output.probabilities})
 
 
 def finite(logprob: float) -> float:
-    return max(logprob, -9999.0)  # OpenAI's stand-in for impossible
+    return max(logprob, -9999.0)  # JSON has no -inf, and this is OpenAI's stand-in for it.
 
 
 def bytes_of(token: Alternative) -> bytes:

@@ -1,4 +1,4 @@
-"""Server-sent events."""
+"""Writes a handler's events as server-sent events, for every route that streams."""
 
 import asyncio
 import contextlib
@@ -12,21 +12,27 @@ from llmbus.gateway.bodies import Json
 from llmbus.gateway.caller import Events
 from llmbus.gateway.errors import ApiError, as_api_error, encode
 
-QUIET_SECONDS = 3.0  # before the headers go without a first event, and between keep-alives
+# After this much silence, a keep-alive is sent, with the headers if they have not gone yet.
+QUIET_SECONDS = 3.0
 _HEADERS = {"cache-control": "no-cache", "x-accel-buffering": "no"}
 
 
 class EventStream(Response):
-    """Until the headers have gone, a refusal is raised, and so has its own status."""
+    """A streamed response that holds its headers back until the first event or keep-alive.
+
+    An error before then is raised, so that it gets its own HTTP status. A later one is an event.
+    """
 
     media_type = "text/event-stream"
 
-    def __init__(self, events: Events, shape: Callable[[ApiError], Json], *, named: bool) -> None:
-        """`named` events say their type, and need no mark at the end. `shape` writes an error."""
+    def __init__(
+        self, events: Events, format_error: Callable[[ApiError], Json], *, named: bool
+    ) -> None:
+        """With `named`, each event gets an `event:` line, and the stream needs no `[DONE]`."""
         self.status_code = 200
         self.init_headers(_HEADERS)
         self._events = events
-        self._shape = shape
+        self._format_error = format_error
         self._named = named
         self._has_begun = False
         self._is_quiet = True
@@ -42,14 +48,14 @@ class EventStream(Response):
             if not self._has_begun:
                 raise
             await self._write(
-                send, self._line({"type": "error"} | self._shape(as_api_error(error)))
+                send, self._line({"type": "error"} | self._format_error(as_api_error(error)))
             )
         finally:
             keeper.cancel()
         await self._write(send, b"" if self._named else b"data: [DONE]\n\n", more=False)
 
     async def _keep_alive(self, send: Send) -> None:
-        """Proxies give up on a connection that is silent for a minute."""
+        """Writes a comment when the stream is quiet, since proxies drop it after a silent minute."""
         while True:
             await asyncio.sleep(QUIET_SECONDS)
             if self._is_quiet:
@@ -68,7 +74,8 @@ class EventStream(Response):
 
     def _line(self, event: Json) -> bytes:
         data = encode(event)
-        if not data.isascii():  # some clients also split lines at these, which JSON leaves alone
+        # Some clients also split lines at these, which JSON does not escape.
+        if not data.isascii():
             for raw in "\x85\u2028\u2029":
                 data = data.replace(raw.encode(), b"\\u%04x" % ord(raw))
         name = b"event: %b\n" % event["type"].encode() if self._named else b""

@@ -1,4 +1,9 @@
-"""`llmbus batch`: a reply for every row of a file, in order."""
+"""`llmbus batch`: writes a reply for every row of a file, in order, and resumes after a stop.
+
+`input_file.py` reads the rows, and `row_requests.py` makes a request of each. `job.py` sends them
+through `row_sender.py`, encodes the results with `output_formats.py`, and appends them to
+`output_file.py`. The gateway's `/v1/batches` is separate, and shares only `client/batch/`.
+"""
 
 import asyncio
 import signal
@@ -14,26 +19,29 @@ from llmbus.cli import arguments as shared
 from llmbus.cli.batch.dry_run import dry_run
 from llmbus.cli.batch.input_file import InputFile
 from llmbus.cli.batch.job import BatchJob
-from llmbus.cli.batch.options import SOME_FAILED, asking_of, build_parser
+from llmbus.cli.batch.options import SOME_FAILED, build_parser, row_requests_from
 from llmbus.cli.batch.row_requests import RowRequests
 from llmbus.client import LlmbusError
 from llmbus.client.relay import Relay
 
-_OF_ANY_MODEL: dict[str, Any] = {"reasoning_markers": True, "plugins": True}  # while none is known
+_UNKNOWN_MODEL_INFO: dict[str, Any] = {
+    "reasoning_markers": True,
+    "plugins": True,
+}  # Until a model is known, a table gets every column that a model might need.
 
 
 def main(arguments: Sequence[str]) -> int:
     parser = build_parser()
     flags = parser.parse_args(arguments)
-    asking = asking_of(parser, flags)
+    requests = row_requests_from(parser, flags)
     output = None if flags.output == Path("-") else flags.output
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         if output and output.is_file() and flags.input != "-" and output.samefile(flags.input):
             raise LlmbusError("the output would replace the input; give it another name")
         with ExitStack() as cleanup:
-            source = InputFile(flags, asking, cleanup)
-            return asyncio.run(_run(flags, asking, source, output, cleanup))
+            input_file = InputFile(flags, requests, cleanup)
+            return asyncio.run(_run(flags, requests, input_file, output, cleanup))
     except BrokenPipeError:
         raise
     except OSError as error:
@@ -42,26 +50,30 @@ def main(arguments: Sequence[str]) -> int:
 
 async def _run(
     flags: Namespace,
-    asking: RowRequests,
-    source: InputFile,
+    requests: RowRequests,
+    input_file: InputFile,
     output: Path | None,
     cleanup: ExitStack,
 ) -> int:
     async with Relay(**shared.bus_options(flags)) as client:
-        info = await _model(client, flags)  # before the output is touched
+        # This may fail, so it comes before the output is touched.
+        info = await _model_info(client, flags)
         if flags.dry_run:
-            await dry_run(client, source, asking, info, is_queued=not flags.channels)
+            await dry_run(client, input_file, requests, info, is_queued=not flags.channels)
             return 0
-        tally = await BatchJob(client, flags, asking, source, output, info, cleanup).run()
-    return SOME_FAILED if tally.failed or tally.cancelled else 0
+        summary = await BatchJob(client, flags, requests, input_file, output, info, cleanup).run()
+    return SOME_FAILED if summary.failed or summary.cancelled else 0
 
 
-async def _model(client: Relay, flags: Namespace) -> Mapping[str, Any]:
-    """Raises if there is no worker, unless the rows are to wait for one."""
+async def _model_info(client: Relay, flags: Namespace) -> Mapping[str, Any]:
+    """Returns the worker's `info`, and checks that its model can do the task.
+
+    Raises if there is no worker, unless the rows are to wait for one.
+    """
     if flags.wait_for_worker and not (status := await client.status()).workers:
         shared.announce_wait(status)
         if not status.last_worker:
-            return _OF_ANY_MODEL
+            return _UNKNOWN_MODEL_INFO
         info = msgspec.structs.asdict(status.last_worker)
     else:
         info = await client.info()

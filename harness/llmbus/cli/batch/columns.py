@@ -1,4 +1,4 @@
-"""The columns of a table of results, and a row's value in each."""
+"""Chooses the columns of a CSV or .xlsx output, and finds a result's value for each."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -10,15 +10,15 @@ import msgspec
 from llmbus.cli.batch.row_results import RowResult
 from llmbus.client.batch.rows import Row
 
-_BASIC = {  # by op
+_BASIC_COLUMNS = {  # The key is the op, where None is generation.
     None: ("reply", "finish_reason", "error"),
     "embed": ("embedding", "truncated", "error"),
     "rerank": ("score", "truncated", "error"),
     "classify": ("label", "probability", "labels", "truncated", "error"),
 }
-# Any reply may have these. They come last, since they are mostly empty.
-_REMARKS = {None: ("truncated", "warnings"), "embed": ("vector_space", "warnings")}
-_OF_FIELDS = {
+# Any reply may have these columns. They come last, since they are mostly empty.
+_NOTICE_COLUMNS = {None: ("truncated", "warnings"), "embed": ("vector_space", "warnings")}
+_COLUMNS_BY_FIELD = {
     "choices": ("probability", "probabilities"),
     "score": ("scores",),
     "echo": ("scores",),
@@ -27,22 +27,26 @@ _OF_FIELDS = {
     "num_beams": ("outputs",),
     "tools": ("tool_calls",),
 }
-_OF_THE_SCHEMA = "."  # begins the name of a field of the reply's JSON
+_SCHEMA_PREFIX = "."  # This marks a column that holds a field of the reply's JSON.
 
 
 def columns_for(fields: Mapping[str, Any]) -> list[str]:
-    """What a table needs beyond its basic columns, so that no result of this request is lost."""
-    asked = [name for name in _OF_FIELDS if fields.get(name) is not None]
+    """Returns the columns that this request's result needs beyond the basic ones."""
+    asked = [name for name in _COLUMNS_BY_FIELD if fields.get(name) is not None]
     schema = fields.get("json_schema")
     with suppress(LookupError, TypeError, AttributeError):
         schema = schema["$defs"][schema["$ref"].removeprefix("#/$defs/")]  # type: ignore[index]
     members = schema.get("properties") if isinstance(schema, dict) else None
-    names = [_OF_THE_SCHEMA + name for name in members] if isinstance(members, dict) else []
-    return names + [column for name in asked for column in _OF_FIELDS[name]]
+    names = [_SCHEMA_PREFIX + name for name in members] if isinstance(members, dict) else []
+    return names + [column for name in asked for column in _COLUMNS_BY_FIELD[name]]
 
 
 class Columns:
-    """The line, the input's columns, the basic ones of the op, `more`, and the remarks."""
+    """The columns of an output table.
+
+    In order, they are the line number, the input's columns, the op's basic columns, `more`, and the
+    notices. A name that is taken gets the prefix `input_` or `reply_`.
+    """
 
     def __init__(
         self,
@@ -51,29 +55,32 @@ class Columns:
         more: Sequence[str],
         *,
         reasoning: bool,
-        remarks: bool,
+        notices: bool,
     ) -> None:
-        basic = [*_BASIC[op], *["reasoning"] * reasoning]
-        more = [*more, *(_REMARKS.get(op, ["warnings"]) if remarks else ())]
+        basic = [*_BASIC_COLUMNS[op], *["reasoning"] * reasoning]
+        more = [*more, *(_NOTICE_COLUMNS.get(op, ["warnings"]) if notices else ())]
         self._inputs = inputs
-        self._own = [*basic, *more]
+        self._result_names = [*basic, *more]
         taken = {"line", *basic, *inputs}
-        given = [_free(n, "input_", taken) if n in ("line", *basic) else n for n in inputs]
-        later = [_free(name.removeprefix(_OF_THE_SCHEMA), "reply_", taken) for name in more]
-        self.names = ["line", *given, *basic, *later]
+        input_cells = [
+            _unique_name(n, "input_", taken) if n in ("line", *basic) else n for n in inputs
+        ]
+        later = [_unique_name(name.removeprefix(_SCHEMA_PREFIX), "reply_", taken) for name in more]
+        self.names = ["line", *input_cells, *basic, *later]
 
-    def given(self, row: Row) -> list[Any]:
+    def input_cells(self, row: Row) -> list[Any]:
         return [row.line, *map(row.fields.get, self._inputs)]
 
-    def own(self, result: RowResult) -> dict[str, Any]:
+    def result_cells(self, result: RowResult) -> dict[str, Any]:
         values = values_of(result)
-        return {name: values.get(name) for name in self._own}
+        return {name: values.get(name) for name in self._result_names}
 
-    def own_among(self, cells: Sequence[Any]) -> dict[str, Any]:
-        return dict(zip(self._own, cells[1 + len(self._inputs) :], strict=True))
+    def results_in(self, cells: Sequence[Any]) -> dict[str, Any]:
+        """Returns the results in a row of cells that was read back, by column."""
+        return dict(zip(self._result_names, cells[1 + len(self._inputs) :], strict=True))
 
 
-def _free(name: str, prefix: str, taken: set[str]) -> str:
+def _unique_name(name: str, prefix: str, taken: set[str]) -> str:
     while name in taken:
         name = prefix + name
     taken.add(name)
@@ -81,10 +88,10 @@ def _free(name: str, prefix: str, taken: set[str]) -> str:
 
 
 def values_of(result: RowResult) -> dict[str, Any]:
-    """By column. Where a row has several texts, so has each of its results."""
+    """Returns a result's values by column. A row with several texts gets a list in each."""
     reply, members = result.reply, {}
     with suppress(ValueError, RecursionError, AttributeError):
-        members = {_OF_THE_SCHEMA + name: value for name, value in json.loads(reply.text).items()}
+        members = {_SCHEMA_PREFIX + name: value for name, value in json.loads(reply.text).items()}
     labels, weighed = reply.labels or [], reply.probabilities
     return {
         **msgspec.structs.asdict(reply),
@@ -92,13 +99,17 @@ def values_of(result: RowResult) -> dict[str, Any]:
         "reply": reply.text,
         "error": result.problem and result.problem.message,
         "warnings": "\n".join(reply.warnings or ()) or None,
-        "embedding": _each(reply.embeddings or []),
-        "score": _each([r.score for r in sorted(reply.ranking or [], key=lambda r: r.index)]),
-        "label": _each([found[0].label for found in labels]),
-        "labels": _each([{one.label: one.score for one in found} for found in labels]),
-        "probability": weighed.get(reply.text) if weighed else _each([f[0].score for f in labels]),
+        "embedding": _one_or_list(reply.embeddings or []),
+        "score": _one_or_list(
+            [r.score for r in sorted(reply.ranking or [], key=lambda r: r.index)]
+        ),
+        "label": _one_or_list([found[0].label for found in labels]),
+        "labels": _one_or_list([{one.label: one.score for one in found} for found in labels]),
+        "probability": weighed.get(reply.text)
+        if weighed
+        else _one_or_list([f[0].score for f in labels]),
     }
 
 
-def _each(values: list[Any]) -> Any:
+def _one_or_list(values: list[Any]) -> Any:
     return values[0] if len(values) == 1 else values or None

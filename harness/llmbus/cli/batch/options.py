@@ -7,7 +7,7 @@ from llmbus.cli import arguments as shared
 from llmbus.cli.batch.row_requests import RowRequests
 from llmbus.protocol.requests import RETRIEVAL_FIELDS
 
-SOME_FAILED = 3
+SOME_FAILED = 3  # the exit status if any row failed or was cancelled
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -49,7 +49,8 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def asking_of(parser: argparse.ArgumentParser, flags: argparse.Namespace) -> RowRequests:
+def row_requests_from(parser: argparse.ArgumentParser, flags: argparse.Namespace) -> RowRequests:
+    """Checks the flags against each other, and returns what makes each row's request."""
     options = shared.request_options(parser, flags)
     if flags.query and flags.op != "rerank":
         parser.error("--query goes with --op rerank")

@@ -1,4 +1,7 @@
-"""Results as JSON Lines or as a table; and the same read back, to go on from them."""
+"""Encodes a batch's results as JSON Lines or CSV, and reads them back to resume or retry.
+
+The .xlsx format is in `xlsx/writer.py`.
+"""
 
 import csv
 import io
@@ -23,60 +26,65 @@ _FORMULA = re.compile(r"[\t\r\n]|[\s\x00-\x1f\ufeff\u200b]*[=+\-@＝＋－＠]")
 _NUMBER = re.compile(r"[+-]?[0-9]+([.,][0-9]+)?")
 
 
-class Written(NamedTuple):
-    """A row of an output."""
+class OutputRow(NamedTuple):
+    """One row of the output, either newly encoded or read back."""
 
-    data: bytes  # as its layout appends it
-    values: Mapping[str, Any]  # its results by column; a table that is read back has them as text
+    data: bytes  # These are the bytes that are appended to the file.
+    # These are the results by column. A table that is read back has them as text.
+    values: Mapping[str, Any]
 
     @property
     def is_answered(self) -> bool:
+        """Whether `--retry-failed` keeps this row."""
         ended_early = self.values.get("finish_reason") in ("length", "cancelled")
         return not (self.values["error"] or ended_early)
 
 
 class OutputFormat(ABC):
+    """A kind of output file, which is written by appending `header` and then each row."""
+
     header = b""
 
     @abstractmethod
-    def encode(self, row: Row, result: RowResult) -> Written: ...
+    def encode(self, row: Row, result: RowResult) -> OutputRow: ...
 
     @abstractmethod
-    def read(self, path: Path, rows: Iterator[Row]) -> Iterator[tuple[Row, Written]]:
-        """Raises ValueError if the file is not the output of these rows."""
+    def read(self, path: Path, rows: Iterator[Row]) -> Iterator[tuple[Row, OutputRow]]:
+        """Yields each input row with its row in the file. Raises ValueError if they differ."""
 
     def check(self, rows: Iterable[Row], name: str) -> None:  # noqa: B027
-        """Raises if the file could not hold the input."""
+        """Raises if this format could not hold the input's rows."""
 
     def publish(self, appended: Path, output: Path) -> None:
+        """Makes the final output from the file that the rows were appended to."""
         appended.replace(output)
 
 
 class JsonLines(OutputFormat):
-    def encode(self, row: Row, result: RowResult) -> Written:
+    def encode(self, row: Row, result: RowResult) -> OutputRow:
         record = msgspec.to_builtins(msgspec.structs.replace(result.reply, id=None))
         if result.problem:
             record["error"] = result.problem._asdict()
         if result.reply.probabilities:
             record["probability"] = result.reply.probabilities.get(result.reply.text)
-        return Written(
+        return OutputRow(
             json_line({"line": row.line, "input": row.fields, **record}), values_of(result)
         )
 
-    def read(self, path: Path, rows: Iterator[Row]) -> Iterator[tuple[Row, Written]]:
+    def read(self, path: Path, rows: Iterator[Row]) -> Iterator[tuple[Row, OutputRow]]:
         with path.open(encoding="utf-8-sig", newline="") as file:
-            for line, row in _beside(file, rows):
+            for line, row in _paired(file, rows):
                 record = json.loads(line)
                 given = record.get("input") if isinstance(record, dict) else None
                 if json_line(given) != json_line(row.fields):
                     raise ValueError(f"it has another row for line {row.line}")
                 reply = msgspec.convert(record | {"error": None}, Reply)
                 values = values_of(RowResult(reply)) | {"error": record.get("error")}
-                yield row, Written(line.encode(), values)
+                yield row, OutputRow(line.encode(), values)
 
 
-class Table(OutputFormat):
-    """What CSV and a workbook share."""
+class TableFormat(OutputFormat):
+    """The base of the formats that have columns: CSV, TSV and .xlsx."""
 
     def __init__(self, columns: Columns) -> None:
         self._columns = columns
@@ -84,42 +92,49 @@ class Table(OutputFormat):
 
     @abstractmethod
     def _cell(self, value: Any) -> Any:
-        """The value as the file holds it."""
+        """Converts a value to the cell that the file holds."""
 
     @abstractmethod
-    def _record(self, cells: Sequence[Any]) -> bytes: ...
+    def _record(self, cells: Sequence[Any]) -> bytes:
+        """Encodes one row of cells."""
 
     @abstractmethod
-    def _records(self, path: Path) -> Iterator[list[Any]]: ...
+    def _records(self, path: Path) -> Iterator[list[Any]]:
+        """Yields the cells of each row in the file, beginning with the header."""
 
     def _value(self, cell: Any) -> Any:
+        """Converts a cell that was read back to its value."""
         return cell
 
-    def encode(self, row: Row, result: RowResult) -> Written:
-        own = self._columns.own(result)
-        cells = [self._cell(value) for value in (*self._columns.given(row), *own.values())]
-        return Written(self._record(cells), values_of(result))
+    def encode(self, row: Row, result: RowResult) -> OutputRow:
+        result_cells = self._columns.result_cells(result)
+        cells = [
+            self._cell(value) for value in (*self._columns.input_cells(row), *result_cells.values())
+        ]
+        return OutputRow(self._record(cells), values_of(result))
 
-    def read(self, path: Path, rows: Iterator[Row]) -> Iterator[tuple[Row, Written]]:
+    def read(self, path: Path, rows: Iterator[Row]) -> Iterator[tuple[Row, OutputRow]]:
         records = (record for record in self._records(path) if record)
         names = next(records, [])
         if extra := [name for name in names if name not in self._names]:
             raise ValueError(f"it has the column {extra[0]}, which these options would drop")
-        for record, row in _beside(records, rows):
+        for record, row in _paired(records, rows):
             by_name = dict(zip(names, record, strict=False))
             cells = [by_name.get(name, "") for name in self._names]
-            given = list(map(self._cell, self._columns.given(row)))
+            given = list(map(self._cell, self._columns.input_cells(row)))
             if self._record(cells[1 : len(given)]) != self._record(given[1:]):
                 raise ValueError(f"it has another row for line {row.line}")
-            values = self._columns.own_among(list(map(self._value, cells)))
-            yield row, Written(self._record(cells), values)
+            values = self._columns.results_in(list(map(self._value, cells)))
+            yield row, OutputRow(self._record(cells), values)
 
 
-class Delimited(Table):
+class Delimited(TableFormat):
+    """CSV or TSV. A text that a spreadsheet would run as a formula gets a leading apostrophe."""
+
     def __init__(self, columns: Columns, delimiter: str) -> None:
         super().__init__(columns)
         self._delimiter = delimiter
-        # The mark is what makes Excel read UTF-8.
+        # The byte order mark is what makes Excel read UTF-8.
         self.header = "\ufeff".encode() + self._record(self._names)
 
     def _cell(self, value: Any) -> str:
@@ -131,7 +146,8 @@ class Delimited(Table):
         return cell[1:] if cell.startswith("'") and _FORMULA.match(cell, 1) else cell
 
     def _record(self, cells: Sequence[str]) -> bytes:
-        # Always quoted, or a spreadsheet that splits at semicolons would find new cells inside.
+        # Every cell is quoted, or a spreadsheet that splits at semicolons would find new cells
+        # inside.
         text = io.StringIO()
         csv.writer(text, delimiter=self._delimiter, quoting=csv.QUOTE_ALL).writerow(cells)
         return text.getvalue().encode(errors="replace")
@@ -145,7 +161,8 @@ class Delimited(Table):
                 raise ValueError(error) from None
 
 
-def _beside(records: Iterable[T], rows: Iterator[Row]) -> Iterator[tuple[T, Row]]:
+def _paired(records: Iterable[T], rows: Iterator[Row]) -> Iterator[tuple[T, Row]]:
+    """Zips the output's records with the input's rows. Raises ValueError if the counts differ."""
     for record, row in zip_longest(records, rows):
         if record is None or row is None:
             raise ValueError(f"it has {'fewer' if record is None else 'more'} rows")

@@ -1,4 +1,4 @@
-"""Makes a request of a row."""
+"""Builds each row's request, from `--prompt`, the other flags and the row's own fields."""
 
 import difflib
 import json
@@ -15,19 +15,19 @@ from llmbus.protocol.requests import RETRIEVAL_FIELDS, ConstraintKind
 
 _TEXT_ALONE = "{text}"
 _COLUMN = re.compile(r"\{\{|\}\}|\{\s*(\w[^{}\"':\n]*?)\s*\}")
-# Not `id`, `metadata` or `timeout`: in people's data those mean other things.
+# A row cannot set `id`, `metadata` or `timeout`, since in people's data those mean other things.
 _GENERATING = {*Options.__annotations__, "messages", "score"} - {"id", "metadata", "timeout"}
-_ROW_FIELDS = {  # by op
+_ROW_FIELDS = {  # For each op, this maps a normalized key to its request field.
     op: {plain_name(name): name for name in (*names, "priority", "truncate")}
     for op, names in ((None, _GENERATING), *RETRIEVAL_FIELDS.items())
 }
 _WHOLE_INPUTS = {"messages", "prompt", "history", "input", "documents"}
-# A row's field displaces the options that it could not stand beside.
-_RIVALS = {"max_tokens", "max_new_tokens"}, {*get_args(ConstraintKind), "choices"}
+# If a row sets one field of such a group, the flags for the whole group are dropped.
+_EXCLUSIVE_FIELDS = {"max_tokens", "max_new_tokens"}, {*get_args(ConstraintKind), "choices"}
 
 
 class RowSource(Protocol):
-    """The rows of a text file or of a sheet."""
+    """The rows of a text file (`TextRows`) or of a workbook's sheet (`SheetRows`)."""
 
     @property
     def kind(self) -> str: ...
@@ -37,21 +37,25 @@ class RowSource(Protocol):
 
 @dataclass(frozen=True)
 class RowRequests:
+    """Makes a request of each row. `pattern` is the user's text, with `{column}` for a value."""
+
     pattern: str | None = None
-    op: str | None = None  # None generates
-    query: str | None = None  # a pattern too, for reranking
+    op: str | None = None  # None means generation.
+    query: str | None = None  # This is the pattern of a reranker's query.
     options: Mapping[str, Any] = field(default_factory=dict)
 
     @property
     def columns(self) -> list[str]:
+        """The names of the columns that the patterns use."""
         patterns = f"{self.pattern or _TEXT_ALONE} {self.query or ''}"
         return list(dict.fromkeys(filter(None, _COLUMN.findall(patterns))))
 
     def takes_fields_from(self, rows: RowSource) -> bool:
+        """Returns whether a row may set request fields, as JSON Lines without `--prompt` may."""
         return self.pattern is None and rows.kind == "jsonl"
 
-    def misspelt(self, row: Row, rows: RowSource) -> list[str]:
-        """A row's other keys are data, but one that is nearly a field was likely meant as that."""
+    def typo_warnings(self, row: Row, rows: RowSource) -> list[str]:
+        """Returns a warning for each key of the row that looks like a misspelt request field."""
         if not self.takes_fields_from(rows):
             return []
         used = set(map(plain_name, self.columns))
@@ -59,7 +63,7 @@ class RowRequests:
         return [warning for name in names if (warning := _near_miss(name[:100], self.op))]
 
     def request(self, row: Row, rows: RowSource) -> dict[str, Any]:
-        """Raises RequestError."""
+        """Returns the fields of the row's request. Raises RequestError if the row is unusable."""
         if row.problem:
             raise RequestError("bad_request", row.problem)
         values = {
@@ -67,7 +71,7 @@ class RowRequests:
         }
         known = _ROW_FIELDS[self.op] if self.takes_fields_from(rows) else {}
         own = {known[name]: values[name] for name in values.keys() & known.keys()}
-        displaced = {name for rivals in _RIVALS if rivals & own.keys() for name in rivals}
+        displaced = {name for rivals in _EXCLUSIVE_FIELDS if rivals & own.keys() for name in rivals}
         fields = (
             {k: v for k, v in self.options.items() if k not in displaced} | own | {"op": self.op}
         )
@@ -95,6 +99,7 @@ def _near_miss(name: str, op: str | None) -> str | None:
 
 
 def _filled(pattern: str, row: Row, values: Mapping[str, Any]) -> str:
+    """Returns the pattern with each `{column}` replaced by the row's value."""
     used: dict[str, str] = {}
 
     def look_up(found: re.Match[str]) -> str:
@@ -109,6 +114,6 @@ def _filled(pattern: str, row: Row, values: Mapping[str, Any]) -> str:
         return used[name]
 
     text = _COLUMN.sub(look_up, pattern)
-    if used and not "".join(used.values()).strip():  # the model would answer the pattern alone
+    if used and not "".join(used.values()).strip():  # The model would answer the bare pattern.
         raise RequestError("bad_request", f"the row is empty in {', '.join(used)}")
     return text

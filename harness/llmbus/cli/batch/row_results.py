@@ -1,4 +1,4 @@
-"""Judges what came of a row's request."""
+"""Decides whether a row has failed. A reply that was cut off or is invalid counts as a failure."""
 
 import json
 from collections.abc import Mapping
@@ -9,7 +9,7 @@ from llmbus.protocol import Reply, RequestError
 from llmbus.protocol.replies import Failure
 
 
-class Problem(NamedTuple):
+class RowProblem(NamedTuple):
     code: str
     message: str
 
@@ -17,30 +17,34 @@ class Problem(NamedTuple):
 @dataclass(frozen=True)
 class RowResult:
     reply: Reply
-    problem: Problem | None = None  # of a failed row, which may still have a text
+    # This is set if the row failed, although it may still have a text.
+    problem: RowProblem | None = None
 
     @classmethod
-    def of(cls, error: RequestError) -> "RowResult":
-        return cls.judged({}, Reply(text="", error=Failure(error.code, error.message)))
+    def from_error(cls, error: RequestError) -> "RowResult":
+        return cls.from_reply({}, Reply(text="", error=Failure(error.code, error.message)))
 
     @classmethod
-    def judged(cls, fields: Mapping[str, Any], reply: Reply) -> "RowResult":
+    def from_reply(cls, fields: Mapping[str, Any], reply: Reply) -> "RowResult":
         return cls(reply, _problem(fields, reply))
 
 
-def _problem(fields: Mapping[str, Any], reply: Reply) -> Problem | None:
+def _problem(fields: Mapping[str, Any], reply: Reply) -> RowProblem | None:
     if reply.error:
-        return Problem(reply.error.code, reply.error.message)
+        return RowProblem(reply.error.code, reply.error.message)
     for output in reply.outputs or [reply]:
         if output.finish_reason == "length" and not fields.get("ignore_eos"):
-            return Problem("cut_off", "the reply was cut off; raise --max-new-tokens")
+            return RowProblem("cut_off", "the reply was cut off; raise --max-new-tokens")
         if output.finish_reason == "stop" and not _is_whole(fields, output.text, output.stop_word):
-            return Problem("invalid", "a stop word ended the reply before it was valid")
+            return RowProblem("invalid", "a stop word ended the reply before it was valid")
     return None
 
 
 def _is_whole(fields: Mapping[str, Any], text: str, stop_word: str | None) -> bool:
-    """Only a stop word can end a constrained reply early."""
+    """Returns False if a stop word ended a constrained reply before it was valid.
+
+    Nothing else can end such a reply early with the reason `stop`.
+    """
     if stop_word is None:
         return True
     if fields.get("json_schema") is not None:

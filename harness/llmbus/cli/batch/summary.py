@@ -1,4 +1,4 @@
-"""What the rows of an output add up to."""
+"""Counts a batch's outcomes and labels, for the report that it prints at the end."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -6,7 +6,8 @@ from typing import Any
 
 from llmbus.cli.batch.output_formats import as_text
 
-_MOST_LABELS = 1024  # as many as one request may have; rows with their own choices can have more
+# One request may have this many choices, but rows with their own choices can add up to more.
+_MOST_LABELS = 1024
 
 
 class Summary:
@@ -33,7 +34,7 @@ class Summary:
             has_room = label in self._labels or len(self._labels) < _MOST_LABELS
             self._labels[label if has_room else "(other labels)"] += 1
 
-    def summary(self, *, can_retry: bool) -> str:
+    def report(self, *, can_retry: bool) -> str:
         counts = f"{self.answered:,} rows answered, {self.failed:,} failed"
         if self.cancelled:
             counts += f", {self.cancelled:,} cancelled by another client"

@@ -1,4 +1,4 @@
-"""Keeps the embeddings of one output comparable with each other."""
+"""Keeps a batch from mixing the embeddings of two models, which could not be compared."""
 
 import json
 import math
@@ -11,7 +11,7 @@ from llmbus.client.batch.rows import Row
 from llmbus.client.shapes import as_floats
 from llmbus.protocol import LlmbusError
 
-_SAME = 0.999  # the cosine of one text's vectors from one model, in any float type
+_SAME = 0.999  # One model's vectors for one text have at least this cosine, in any float type.
 
 
 class MixedSpacesError(LlmbusError):
@@ -21,18 +21,24 @@ class MixedSpacesError(LlmbusError):
 
 
 class VectorSpace:
+    """Tracks the `vector_space` of an output's embeddings, across every start of the batch."""
+
     def __init__(self) -> None:
         self._name: str | None = None
-        self._unnamed: tuple[Row, Any] | None = None  # an embedding that came without a name
+        # This is a stored row with its embedding, in case no row names the space.
+        self._unnamed: tuple[Row, Any] | None = None
 
-    def note(self, row: Row, values: Mapping[str, Any]) -> None:
-        """It is for a row that the output has already."""
+    def remember(self, row: Row, values: Mapping[str, Any]) -> None:
+        """Learns the space from a row that the output has already."""
         self._name = self._name or values.get("vector_space")
         if values.get("embedding"):
             self._unnamed = self._unnamed or (row, values["embedding"])
 
     async def identify(self, ask: Callable[[Row], Awaitable[RowResult]]) -> None:
-        """An output that does not name its space shows it by the vector of one row."""
+        """Finds the space of an old output that does not name it, by embedding one row again.
+
+        Raises MixedSpacesError if the new vector differs from the stored one.
+        """
         if self._name or not self._unnamed:
             return
         row, then = self._unnamed
@@ -44,6 +50,7 @@ class VectorSpace:
         self._name = result.reply.vector_space
 
     def check(self, row: Row, result: RowResult) -> None:
+        """Raises MixedSpacesError if a new result is in another space than the output."""
         if result.reply.embeddings:
             self._name = self._name or result.reply.vector_space
             if result.reply.vector_space != self._name:
@@ -51,7 +58,7 @@ class VectorSpace:
 
 
 def _first(embedding: Any) -> list[float]:
-    """A table holds a list as its JSON, and a row with several texts has a list of vectors."""
+    """Returns the first vector of a result, which may be base64, JSON text or a list of vectors."""
     if isinstance(embedding, str):
         return _first(json.loads(embedding)) if embedding.startswith("[") else as_floats(embedding)
     return _first(embedding[0]) if isinstance(embedding[0], list | str) else list(embedding)

@@ -1,1 +1,1 @@
-"""What it takes to read rows and ask for them, for `llmbus batch` and the gateway alike."""
+"""Reads rows from text files, for `llmbus batch` and for the gateway's `/v1/batches`."""

@@ -1,4 +1,4 @@
-"""How a text was saved."""
+"""Detects a text file's encoding, for the readers of batches and for `llmbus ask`."""
 
 import codecs
 import io
@@ -19,34 +19,38 @@ codecs.register_error("llmbus.mark", lambda error: ("\udcff", getattr(error, "en
 
 
 def find_encoding(file: BinaryIO, name: str) -> str:
-    """The likeliest. It reads `file`, goes back to its start, and raises if that is not text."""
-    return next(iter(_readings(file, name)))
+    """Returns the file's likeliest encoding, and rewinds it. Raises if it is not text."""
+    return next(iter(_decodings(file, name)))
 
 
 def certain_encoding(file: BinaryIO, name: str) -> str:
-    """Only Unicode proves itself. The bytes of one code page are as valid in a dozen others."""
-    readings = _readings(file, name)
-    if is_unicode(likeliest := next(iter(readings))):
+    """Returns the file's encoding if it is Unicode, and otherwise raises with the candidates.
+
+    A code page is never guessed, since the bytes of one are just as valid in a dozen others.
+    """
+    decodings = _decodings(file, name)
+    if is_unicode(likeliest := next(iter(decodings))):
         return likeliest
     by_excerpt: dict[str, list[str]] = {}
-    for encoding, text in readings.items():
-        words = {word[1]: word[0] for word in _FOREIGN_WORD.finditer(text)}  # one for each letter
+    for encoding, text in decodings.items():
+        # Keep one word for each letter that is not ASCII.
+        words = {word[1]: word[0] for word in _FOREIGN_WORD.finditer(text)}
         by_excerpt.setdefault(" ".join(islice(words.values(), 3)), []).append(encoding)
     choices = [
-        f"{_usual(names)} for {excerpt!r}"
+        f"{_preferred_names(names)} for {excerpt!r}"
         for excerpt, names in islice(by_excerpt.items(), _MOST_NAMED)
     ]
     cure = f"save it as UTF-8, or pass the --encoding that reads right: {', '.join(choices)}"
     raise LlmbusError(f"{name} is not UTF-8; {cure}")
 
 
-def _usual(names: list[str]) -> str:
-    """Among encodings that read alike, Windows' code pages are those that spreadsheets save."""
+def _preferred_names(names: list[str]) -> str:
+    """Names encodings that decode alike. Windows' code pages win, as spreadsheets save those."""
     return " or ".join(sorted(name for name in names if name.startswith("cp125"))) or names[0]
 
 
-def _readings(file: BinaryIO, name: str) -> dict[str, str]:
-    """A sample's text in each encoding that it may have, the likeliest first."""
+def _decodings(file: BinaryIO, name: str) -> dict[str, str]:
+    """Returns a sample of the file decoded in each possible encoding, the likeliest first."""
     head = file.read(_SAMPLE_BYTES)
     file.seek(0)
     blocks = iter(partial(file.read, _SAMPLE_BYTES), b"")
@@ -54,15 +58,15 @@ def _readings(file: BinaryIO, name: str) -> dict[str, str]:
     file.seek(0)
     # A log's colours and an old program's end mark would make a short text look binary.
     sample = sample.replace(b"\x1b[", b"  ").removesuffix(b"\x1a")
-    # The two that are left out would take ordinary ASCII, such as "~{", for their escapes.
+    # HZ and UTF-7 would take ordinary ASCII, such as "~{", for their escapes.
     found = chardet.detect_all(
         sample, ignore_threshold=True, compat_names=False, exclude_encodings=("hz", "utf-7")
     )
     if not found[0]["encoding"]:
         raise LlmbusError(f"{name} is not text, but {found[0]['mime_type']}; convert it to text")
-    readings = {e: sample.decode(e, "replace") for each in found if (e := each["encoding"])}
-    is_ascii = readings[found[0]["encoding"]].encode() == sample
-    return {"utf-8": ""} if is_ascii else readings
+    decodings = {e: sample.decode(e, "replace") for each in found if (e := each["encoding"])}
+    is_ascii = decodings[found[0]["encoding"]].encode() == sample
+    return {"utf-8": ""} if is_ascii else decodings
 
 
 def is_unicode(encoding: str) -> bool:
@@ -70,5 +74,5 @@ def is_unicode(encoding: str) -> bool:
 
 
 def as_text(file: BinaryIO, encoding: str) -> io.TextIOWrapper:
-    """Bytes that are no text become a lone surrogate, by which their row is known."""
+    """Opens the file as text. Invalid bytes become a lone surrogate, which marks their row."""
     return io.TextIOWrapper(file, encoding, "llmbus.mark")

@@ -21,7 +21,7 @@ _SUFFIXES: dict[str, Format] = {
 }
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"
-HEADER_LINES = 50  # how far down a header may stand
+HEADER_LINES = 50  # The header must be within this many lines of the top.
 _TOO_LONG = f"the row is over {MAX_ROW:,} characters"
 # NaN is pandas' "missing". Infinity is no JSON either, and stays a word.
 _JSON = json.JSONDecoder(strict=False, parse_constant=lambda word: None if word == "NaN" else word)
@@ -31,18 +31,20 @@ _BETWEEN_VALUES = re.compile(r"[\s,]*")
 
 @dataclass(frozen=True)
 class Row:
-    line: int  # where it begins
+    """One row of the input. If it could not be read, `problem` says why."""
+
+    line: int  # The row begins on this line.
     fields: dict[str, Any] = field(default_factory=dict)
     problem: str | None = None
 
 
 def plain_name(name: str) -> str:
-    """Names that differ only in case, spaces, - and _ are the same."""
+    """Normalizes a column's name, so that case, spaces, - and _ make no difference."""
     return re.sub(r"[\s_\-\ufeff\u200b]", "", name).casefold()
 
 
 class TextRows:
-    """Can be read several times, and holds one row in memory."""
+    """The rows of a text file. It can be read several times, and holds one row in memory."""
 
     def __init__(
         self,
@@ -54,7 +56,11 @@ class TextRows:
         *,
         one_a_line: bool = False,
     ) -> None:
-        """A table's header is the first row with all of `columns`."""
+        """Detects the `kind` and the `encoding` unless they are given.
+
+        A table's header is its first row that has all of `columns`. With `one_a_line`, JSON is
+        always read as one value a line. `name` is for messages, and its suffix hints at the kind.
+        """
         self._name = name
         self._columns = columns
         self._one_a_line = one_a_line
@@ -80,7 +86,7 @@ class TextRows:
         return "csv" if set(map(plain_name, self._columns)) - {"text"} else "lines"
 
     def _lines(self) -> Iterator[tuple[int, str]]:
-        """Numbered from 1. A line over the limit is cut just past it."""
+        """Yields each line with its number, from 1. A line over the limit is cut just past it."""
         self._text.seek(0)
         number = 0
         while line := self._text.readline(MAX_ROW + 1):
@@ -99,7 +105,7 @@ class TextRows:
                 yield Row(number, {"text": line.strip()})
 
     def _json(self) -> Iterator[Row]:
-        """One value a line; unless the file begins as a list or an indented object does."""
+        """Yields one JSON value a line, unless the file begins as a list or an indented object."""
         opening = "\n".join(islice(filter(None, (text.strip() for _, text in self._lines())), 2))
         if not self._one_a_line and re.match(r'\[|\{(.*,)?\n"', opening):
             yield from self._json_document()
@@ -116,7 +122,10 @@ class TextRows:
                     yield Row(number, problem=_not_json(error))
 
     def _json_document(self) -> Iterator[Row]:
-        """A list, or indented objects one after another. After a fault nothing can be trusted."""
+        """Yields the values of a JSON list, or of indented objects one after another.
+
+        A syntax error fails the whole file, since the next value's start cannot be found.
+        """
         self._text.seek(0)
         text, place, number, in_list = "", 0, 1, False
         while True:
@@ -148,7 +157,8 @@ class TextRows:
                 yield Row(number, problem=cells)
                 continue
             values = [cell.strip() for cell in cells]
-            if values[: len(header)] == header or values == ["```"]:  # from joining or pasting
+            # Joining or pasting files leaves repeated headers and code fences.
+            if values[: len(header)] == header or values == ["```"]:
                 continue
             fields = {name: value for name, value in zip(header, values, strict=False) if name}
             counts = f"the row has {len(values)} cells and the header {len(header)}"
@@ -156,7 +166,7 @@ class TextRows:
             yield Row(number, fields, problem if "".join(values[len(header) :]) else None)
 
     def _header(self) -> tuple[int, list[str], str]:
-        """Its line, its names and the delimiter. Titles and notes may stand above it."""
+        """Returns the header's line number, its names and the delimiter. Titles may precede it."""
         head = list(islice(self._lines(), HEADER_LINES))
         candidates = [
             (number, [cell.strip() for cell in cells], delimiter)
@@ -169,7 +179,7 @@ class TextRows:
         candidates.sort(key=lambda each: (each[0], -len(each[1])))
         for number, cells, delimiter in candidates:
             if is_header(cells, self._columns, f"{self._name}, line {number}"):
-                if len(cells) == 1:  # a lone column needs no quotes around its commas
+                if len(cells) == 1:  # A lone column needs no quotes around its commas.
                     return number, cells, _NO_DELIMITER
                 while not cells[-1]:
                     cells.pop()
@@ -179,6 +189,7 @@ class TextRows:
 
 
 def is_header(cells: list[str], columns: Collection[str], where: str) -> bool:
+    """Returns whether the cells name all of `columns`. Raises if they name one twice."""
     wanted, names = set(map(plain_name, columns)), list(map(plain_name, cells))
     if not wanted <= set(names):
         return False
@@ -188,6 +199,7 @@ def is_header(cells: list[str], columns: Collection[str], where: str) -> bool:
 
 
 def no_header(name: str, columns: Collection[str], first_rows: list[list[str]]) -> str:
+    """Returns the message for a file in which no header was found."""
     widest: list[str] = max(first_rows, key=len, default=["missing"])
     return (
         f"{name} has no header with {', '.join(columns)}; its columns seem to be "
@@ -198,7 +210,10 @@ def no_header(name: str, columns: Collection[str], first_rows: list[list[str]]) 
 def _records(
     lines: Iterator[tuple[int, str]], delimiter: str
 ) -> Iterator[tuple[int, list[str] | str]]:
-    """Cells, or what is wrong. A quote that is never closed costs its own line and no other."""
+    """Yields each CSV record's line number, with its cells or with an error's message.
+
+    A quote that is never closed fails only its own line: the lines after it are parsed again.
+    """
     again: deque[tuple[int, str]] = deque()
     taken: list[tuple[int, str]] = []
 

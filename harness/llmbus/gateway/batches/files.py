@@ -1,4 +1,4 @@
-"""Files in Redis: a description, and the content as a list of pieces."""
+"""Stores the files of `/v1/files` in Redis: a JSON record, and the content as a list of pieces."""
 
 import asyncio
 import contextlib
@@ -13,27 +13,30 @@ from msgspec.structs import asdict
 
 from llmbus.client import BusError
 from llmbus.client.records import Records
-from llmbus.gateway.batches.memory_limit import CURE, FOR_UPLOAD, room
+from llmbus.gateway.batches.memory_limit import OUT_OF_MEMORY_ADVICE, UPLOAD_RESERVES, free_bytes
 from llmbus.gateway.bodies import Json
 from llmbus.gateway.errors import ApiError
 from llmbus.gateway.record_formats import check_format, is_newer
-from llmbus.gateway.record_index import Index
+from llmbus.gateway.record_index import RecordIndex
 from llmbus.protocol.values import shorten
 
 FORMAT = 1
 MAX_FILE_BYTES = 200 << 20
-MAX_STORED_BYTES = 2 << 30  # of all files, beyond which no more is uploaded
+MAX_STORED_BYTES = 2 << 30  # Uploads are refused once all files add up to this.
 MAX_FILES = 10_000
-KEPT_SECONDS = 7 * 86_400  # unless a caller says
-PIECE_BYTES = (256 << 10) - 64  # with its header, it fills one of the allocator's sizes
-_UNFINISHED_SECONDS = 15  # for what a gateway that died had stored of an upload
+DEFAULT_LIFETIME_SECONDS = 7 * 86_400
+# With its header, a piece fills one of the size classes of Redis's allocator.
+PIECE_BYTES = (256 << 10) - 64
+_UNFINISHED_SECONDS = 15  # The pieces of an upload expire this soon if its gateway dies.
 _UPLOAD, _PUBLISH = (
     (resources.files(__package__) / name).read_text("utf-8")
     for name in ("upload.lua", "publish.lua")
 )
 
 
-class File(msgspec.Struct, kw_only=True):
+class FileRecord(msgspec.Struct, kw_only=True):
+    """A file's description. Apart from `format`, it is OpenAI's file object."""
+
     format: int = FORMAT
     id: str
     bytes: int
@@ -48,50 +51,54 @@ class File(msgspec.Struct, kw_only=True):
         return {name: value for name, value in asdict(self).items() if name != "format"}
 
 
-class Files:
+class FileStore:
     def __init__(self, records: Records) -> None:
         self._records = records
         self._keys = records.keys
-        self._index = Index(records, records.keys.files)
+        self._index = RecordIndex(records, records.keys.files)
 
-    async def upload(self, content: BinaryIO, size: int, filename: str, seconds: int) -> File:
+    async def upload(self, content: BinaryIO, size: int, filename: str, seconds: int) -> FileRecord:
+        """Stores a new file for so many seconds. A failed upload leaves nothing behind."""
         stored = await self.all()
         if len(stored) >= MAX_FILES or size + sum(each.bytes for each in stored) > MAX_STORED_BYTES:
             limit = f"{MAX_FILES:,} files of {MAX_STORED_BYTES:,} bytes in all"
             raise ApiError(413, "too_large", f"the limit is {limit}; delete some files first")
         name, now = f"file-{secrets.token_hex(12)}", int(time.time())
         times: dict[str, Any] = {"created_at": now, "expires_at": now + seconds}
-        file = File(id=name, bytes=size, filename=filename, purpose="batch", **times)
+        file = FileRecord(id=name, bytes=size, filename=filename, purpose="batch", **times)
         try:
             if not (await self._put_pieces(file, content) and await self.publish(file)):
                 raise BusError(f"Redis lost a part of {name} while it was being uploaded")
         except BaseException:
-            with contextlib.suppress(BusError):  # the pieces then expire
+            with contextlib.suppress(BusError):  # If this fails too, the pieces expire.
                 await asyncio.shield(self.delete(file))
             raise
         return file
 
-    async def publish(self, file: File) -> bool:
-        """Makes a file of its pieces, or moves its expiry. Returns False if they have gone."""
+    async def publish(self, file: FileRecord) -> bool:
+        """Makes stored pieces a listed file, or moves its expiry.
+
+        Returns False if they have gone.
+        """
         keys = self._keys.file(file.id), self._keys.file_content(file.id), self._keys.files
         values = file.id, msgspec.json.encode(file), file.bytes, file.expires_at, int(time.time())
         return bool(await self._records.run(lambda r: r.eval(_PUBLISH, len(keys), *keys, *values)))
 
-    async def get(self, name: str) -> File:
+    async def get(self, name: str) -> FileRecord:
         key = self._keys.file(name)
         if data := name.isascii() and await self._records.run(lambda redis: redis.get(key)):
             check_format(data, FORMAT, "file")
-            return msgspec.json.decode(data, type=File)
+            return msgspec.json.decode(data, type=FileRecord)
         raise ApiError(404, "not_found", f'there is no file "{shorten(name)}", or it has expired')
 
-    async def all(self) -> list[File]:
-        """The newest first."""
+    async def all(self) -> list[FileRecord]:
+        """Returns every file that this release can read, the newest first."""
         found = await self._index.read(lambda pipeline, name: pipeline.get(self._keys.file(name)))
         known = (data for data in found if not is_newer(data, FORMAT))
-        files = (msgspec.json.decode(data, type=File) for data in known)
+        files = (msgspec.json.decode(data, type=FileRecord) for data in known)
         return sorted(files, key=lambda file: (file.created_at, file.id), reverse=True)
 
-    async def content(self, file: File) -> AsyncIterator[bytes]:
+    async def content(self, file: FileRecord) -> AsyncIterator[bytes]:
         key, size, number = self._keys.file_content(file.id), 0, 0
         while size < file.bytes:
             piece = await self._records.run(lambda redis: redis.lindex(key, number))  # noqa: B023
@@ -100,19 +107,27 @@ class Files:
             size, number = size + len(piece), number + 1
             yield piece
 
-    async def delete(self, file: File) -> None:
+    async def delete(self, file: FileRecord) -> None:
         keys = self._keys.file(file.id), self._keys.file_content(file.id)
         await self._records.run(lambda redis: redis.delete(*keys))
         await self._index.remove(file.id)
 
-    async def _put_pieces(self, file: File, content: BinaryIO) -> bool:
-        """Room is measured before each piece, since others may be uploading too."""
+    async def _put_pieces(self, file: FileRecord, content: BinaryIO) -> bool:
+        """Stores the content, and returns False if Redis lost the earlier pieces meanwhile.
+
+        Free memory is measured before each piece, since others may be uploading too.
+        """
         key, number, left = self._keys.file_content(file.id), 0, file.bytes
         while piece := await asyncio.to_thread(content.read, PIECE_BYTES):
-            if left > (free := await room(self._records, FOR_UPLOAD)):
+            if left > (free := await free_bytes(self._records, UPLOAD_RESERVES)):
                 fits = max(0, int(free) + file.bytes - left)
                 problem = f"the file has {file.bytes:,} bytes, and Redis has room for {fits:,}"
-                raise ApiError(413, "too_large", f"{problem} beside its requests; {CURE}", "file")
+                raise ApiError(
+                    413,
+                    "too_large",
+                    f"{problem} beside its requests; {OUT_OF_MEMORY_ADVICE}",
+                    "file",
+                )
             values = key, number, piece, _UNFINISHED_SECONDS
             if not await self._records.run(lambda r: r.eval(_UPLOAD, 1, *values)):  # noqa: B023
                 return False

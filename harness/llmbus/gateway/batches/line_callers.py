@@ -1,6 +1,8 @@
-"""A line's way to a worker and back. Its requests stay in Redis until it is committed."""
+"""The `Caller`s through which the API's handlers answer a batch's lines.
 
-import asyncio
+A line's replies stay in Redis until its result is committed, so a takeover computes nothing twice.
+"""
+
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass, field
 from typing import ClassVar
@@ -10,64 +12,79 @@ from llmbus.client.links import Event
 from llmbus.client.streams import last
 from llmbus.gateway.bodies import Json
 from llmbus.gateway.caller import Caller
-from llmbus.gateway.models import Route
+from llmbus.gateway.models import ServedModel
 from llmbus.protocol.replies import Usage
 from llmbus.protocol.requests import BACKGROUND
-from llmbus.retrying import retry_delay
+from llmbus.retrying import retry
 
 
-class Unanswered(Exception):
-    """A request has no reply, and is not to be sent."""
+class NoReplyError(Exception):
+    """A request has no reply in Redis, and the caller is not allowed to send it."""
+
+
+class _QueueFullError(Exception):
+    """A worker refused the request because too many are waiting."""
 
 
 @dataclass
 class LineRequests:
-    """What the requests of one line were, and what they came to."""
+    """The worker requests that one line made, with what the batch needs of their replies."""
 
-    queues: dict[str, str] = field(default_factory=dict)  # by id
-    usages: dict[str, Usage] = field(default_factory=dict)  # by id
+    queues: dict[str, str] = field(default_factory=dict)  # by request id
+    usages: dict[str, Usage] = field(default_factory=dict)  # by request id
     vector_spaces: dict[str, str] = field(default_factory=dict)  # by queue
 
 
 @dataclass(frozen=True)
 class LineCaller(Caller):
-    tally: LineRequests
+    """Sends a line's requests at background priority and with no timeout, and notes them."""
 
-    stores_by_default: ClassVar[bool] = False  # or deleting a batch's files would leave its text
+    requests: LineRequests
+
+    # Otherwise a line's text would stay in Redis after the batch's files were deleted.
+    stores_by_default: ClassVar[bool] = False
 
     async def events(
-        self, route: Route, own: Json, part: str = "", *, kept: bool = False
+        self, model: ServedModel, own: Json, part: str = "", *, kept: bool = False
     ) -> AsyncGenerator[Event]:
-        fields = self.fields(route, own, part) | {"priority": BACKGROUND, "timeout": None}
-        self.tally.queues[self.id + part] = route.queue
-        reply = await self._reply(route, fields)
+        fields = self.fields(model, own, part) | {"priority": BACKGROUND, "timeout": None}
+        self.requests.queues[self.id + part] = model.queue
+        reply = await self._reply(model, fields)
         if reply.usage:
-            self.tally.usages[self.id + part] = reply.usage
+            self.requests.usages[self.id + part] = reply.usage
         if reply.vector_space:
-            self.tally.vector_spaces[route.queue] = reply.vector_space
+            self.requests.vector_spaces[model.queue] = reply.vector_space
         yield reply
 
-    async def release(self, route: Route) -> None:
-        """The batch does that, once the line's result is committed."""
+    async def release(self, model: ServedModel) -> None:
+        """Does nothing: the runner deletes the reply once the line's result is committed."""
 
-    async def _reply(self, route: Route, fields: Json) -> Reply:
-        """A full queue fails no line. With its refusal deleted, the same id can be sent again."""
-        refusals = 0
-        while _is_refusal(reply := await last(route.client.exchange(fields, kept=True))):
-            await route.client.forget(fields["id"])
-            await asyncio.sleep(retry_delay(refusals, longest=2))
-            refusals += 1
-        return reply
+    async def _reply(self, model: ServedModel, fields: Json) -> Reply:
+        """Sends the request until the queue has room for it, so that a full queue fails no line.
+
+        Once a refusal has been deleted, the same id can be sent again.
+        """
+
+        async def attempt(_: int) -> Reply:
+            if _is_refusal(reply := await last(model.client.exchange(fields, kept=True))):
+                await model.client.forget(fields["id"])
+                raise _QueueFullError
+            return reply
+
+        return await retry(attempt, lambda error: isinstance(error, _QueueFullError), longest=2)
 
 
-class Collector(LineCaller):
-    """It sends nothing, and takes only the replies that are there."""
+class ReadOnlyCaller(LineCaller):
+    """Sends nothing, and only reads the replies that Redis has.
 
-    async def _reply(self, route: Route, fields: Json) -> Reply:
-        match await route.client.so_far(fields["id"]):
+    It serves a batch that is ending.
+    """
+
+    async def _reply(self, model: ServedModel, fields: Json) -> Reply:
+        match await model.client.so_far(fields["id"]):
             case [*_, Reply() as reply] if not _is_refusal(reply):
                 return reply
-        raise Unanswered
+        raise NoReplyError
 
 
 def _is_refusal(reply: Reply) -> bool:

@@ -1,4 +1,4 @@
-"""How much of Redis's memory files may take. The rest is for requests and their replies."""
+"""Limits how much of Redis's memory files may take, so that requests and replies keep room."""
 
 import math
 import re
@@ -6,18 +6,19 @@ import re
 from llmbus.client.records import Records
 
 # An upload stops earlier than an output does, so that its batch has room to answer it.
-FOR_OUTPUT, FOR_UPLOAD = 1, 2
-CURE = "delete some files, or raise Redis's maxmemory"
+OUTPUT_RESERVES, UPLOAD_RESERVES = 1, 2
+OUT_OF_MEMORY_ADVICE = "delete some files, or raise Redis's maxmemory"
 _MOST_RESERVED = 512 << 20
 
-# A script reaches the node that has the key, in a Cluster too.
+# INFO runs in a script, so that in a Cluster it reaches the node that has the files.
 _MEMORY = "local info = redis.pcall('INFO', 'memory') return type(info) == 'string' and info"
 
 
-async def room(records: Records, reserves: int) -> float:
-    """The bytes that are free beyond so many reserves. A reserve is a quarter of `maxmemory`.
+async def free_bytes(records: Records, reserves: int) -> float:
+    """Returns the bytes that Redis has free, less so many reserves.
 
-    A Redis without that limit, or one that denies INFO, has room until it refuses a write.
+    A reserve is a quarter of `maxmemory`, up to 512 MiB. The result is infinite for a Redis that
+    has no such limit or denies INFO: it has room until it refuses a write.
     """
     info = await records.run(lambda redis: redis.eval(_MEMORY, 1, records.keys.files))
     sizes = dict(re.findall(rb"^(used_memory|maxmemory):(\d+)", info or b"", re.MULTILINE))

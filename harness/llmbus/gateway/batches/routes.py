@@ -1,4 +1,4 @@
-"""What each route does."""
+"""The HTTP handlers of `/v1/files` and `/v1/batches`. `app.py` maps the paths to them."""
 
 import secrets
 import time
@@ -10,8 +10,8 @@ from starlette.datastructures import UploadFile
 from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 
-from llmbus.gateway.batches.files import KEPT_SECONDS, Files
-from llmbus.gateway.batches.store import Batches, BatchRecord
+from llmbus.gateway.batches.files import DEFAULT_LIFETIME_SECONDS, FileStore
+from llmbus.gateway.batches.store import BatchRecord, BatchStore
 from llmbus.gateway.bodies import Body, Json, checked
 from llmbus.gateway.errors import ApiError, bad_request
 
@@ -23,14 +23,17 @@ _Short = Annotated[str, Meta(max_length=512)]
 
 
 class BatchRoutes:
-    def __init__(self, batches: Batches, files: Files, queues: list[str]) -> None:
+    def __init__(self, batches: BatchStore, files: FileStore, queues: list[str]) -> None:
         self._queues = queues
         self._batches = batches
         self._files = files
 
     async def upload(self, request: Request) -> Json:
         async with request.form(max_files=1, max_fields=8) as form:
-            file, lifetime = form.get("file"), form.get("expires_after[seconds]", KEPT_SECONDS)
+            file, lifetime = (
+                form.get("file"),
+                form.get("expires_after[seconds]", DEFAULT_LIFETIME_SECONDS),
+            )
             if not isinstance(file, UploadFile):
                 raise bad_request("send a multipart form with file and purpose", "file")
             checked("purpose", form.get("purpose"), Literal["batch"])
@@ -42,7 +45,7 @@ class BatchRoutes:
         purpose = request.query_params.get("purpose")
         found = [f.public() for f in await self._files.all() if purpose in (None, f.purpose)]
         is_ascending = request.query_params.get("order") == "asc"
-        return _page(found[::-1] if is_ascending else found, request, usual=10_000)
+        return _page(found[::-1] if is_ascending else found, request, default_limit=10_000)
 
     async def file(self, request: Request) -> Json:
         return (await self._files.get(request.path_params["id"])).public()
@@ -63,9 +66,12 @@ class BatchRoutes:
         return {"id": file.id, "object": "file", "deleted": True}
 
     async def create(self, request: Request) -> Json:
+        """Stores a new batch, which the `BatchService` of any gateway then claims."""
         body, now = Body.read(await request.body()), int(time.time())
         body.take("completion_window", Literal["24h"])
-        lifetime = body.take("output_expires_after", Json, {}).get("seconds", KEPT_SECONDS)
+        lifetime = body.take("output_expires_after", Json, {}).get(
+            "seconds", DEFAULT_LIFETIME_SECONDS
+        )
         batch = BatchRecord(
             id=f"batch_{secrets.token_hex(12)}",
             endpoint=body.require("endpoint", _Endpoint),
@@ -87,7 +93,9 @@ class BatchRoutes:
         return batch.public()
 
     async def batches(self, request: Request) -> Json:
-        return _page([batch.public() for batch in await self._batches.all()], request, usual=20)
+        return _page(
+            [batch.public() for batch in await self._batches.all()], request, default_limit=20
+        )
 
     async def batch(self, request: Request) -> Json:
         return (await self._batches.get(request.path_params["id"])).public()
@@ -98,9 +106,12 @@ class BatchRoutes:
         return await self.batch(request)
 
 
-def _page(records: Sequence[Json], request: Request, *, usual: int) -> Json:
+def _page(records: Sequence[Json], request: Request, *, default_limit: int) -> Json:
+    """Returns the page of a list that the query's `limit` and `after` select."""
     query: Any = request.query_params
-    limit = checked("limit", query.get("limit", usual), Annotated[int, Meta(ge=1, le=10_000)])
+    limit = checked(
+        "limit", query.get("limit", default_limit), Annotated[int, Meta(ge=1, le=10_000)]
+    )
     names = [record["id"] for record in records]
     if (after := query.get("after")) and after not in names:
         raise bad_request("after names nothing that is listed; begin again without it", "after")

@@ -1,4 +1,4 @@
-"""Batches in Redis. A gateway works on one under a lease, and commits its results in order."""
+"""Stores batches in Redis. A gateway works on one under a lease, and commits results in order."""
 
 import time
 from importlib import resources
@@ -8,27 +8,30 @@ import msgspec
 from msgspec import Struct, field
 
 from llmbus.client.records import Records
-from llmbus.gateway.batches.memory_limit import FOR_OUTPUT, room
+from llmbus.gateway.batches.memory_limit import OUTPUT_RESERVES, free_bytes
 from llmbus.gateway.bodies import Json
 from llmbus.gateway.errors import ApiError, encode
 from llmbus.gateway.record_formats import check_format, is_newer
-from llmbus.gateway.record_index import Index
+from llmbus.gateway.record_index import RecordIndex
 from llmbus.protocol.values import shorten
 
-FORMAT = 2  # format 1 lacks the last four fields of a batch
+FORMAT = 2  # Format 1 lacks the last four fields of `BatchRecord`.
 LEASE_SECONDS = 5
-_REACH_IN_FORMAT_1 = 1024  # lines beyond its results that a gateway may have had under way
+# A gateway of format 1 may have sent this many lines beyond its last result.
+_REACH_IN_FORMAT_1 = 1024
 _COMMIT = (resources.files(__package__) / "commit.lua").read_text("utf-8")
 
 Ending = Literal["completed", "failed", "expired", "cancelled"]
 
 
-class Totals(Struct):
+class FileTotals(Struct):
     lines: int = 0
     bytes: int = 0
 
 
 class BatchRecord(Struct, kw_only=True):
+    """A batch's stored state. Earlier releases wrote it too, so its fields keep their names."""
+
     format: int = FORMAT
     id: str
     endpoint: str
@@ -36,23 +39,27 @@ class BatchRecord(Struct, kw_only=True):
     metadata: dict[str, str] | None
     created_at: int
     expires_at: int
-    kept_seconds: int  # that it and its output last, once it has ended
+    kept_seconds: int  # The batch and its output last this long after it has ended.
 
     commits: int = 0
     total: int = 0
-    output: Totals = field(default_factory=Totals)
-    errors: Totals = field(default_factory=Totals)
+    output: FileTotals = field(default_factory=FileTotals)
+    errors: FileTotals = field(default_factory=FileTotals)
     tokens: dict[str, int] = {}
     status: Literal["validating", "in_progress"] | Ending = "validating"
-    times: dict[str, int] = {}  # by status
-    ending: Ending | None = None  # decided before it is the status
+    times: dict[str, int] = {}  # This says when each status was reached.
+    # This is decided first, and becomes the status once the files are published.
+    ending: Ending | None = None
     problem: str | None = None
-    cancelling_at: int | None = None  # stored apart, since any gateway may set it
+    cancelling_at: int | None = None  # This is stored apart, since any gateway may set it.
 
-    queues: list[str] | None = None  # that its lines go to, in the order that decides their models
-    reach: int = 0  # only so many of its first lines may have been sent
-    spent: dict[str, list[str]] = {}  # by queue: settled lines' requests that Redis may still hold
-    vector_spaces: dict[str, str] = {}  # by queue: of the embeddings in its output
+    # Its lines go to these queues, whose order decides what a model's name means.
+    queues: list[str] | None = None
+    reach: int = 0  # No line beyond this count has been sent.
+    # By queue, these are the requests of finished lines that Redis may still hold.
+    spent: dict[str, list[str]] = {}
+    # By queue, this is the vector space of the embeddings in the output.
+    vector_spaces: dict[str, str] = {}
 
     @property
     def has_ended(self) -> bool:
@@ -60,16 +67,17 @@ class BatchRecord(Struct, kw_only=True):
 
     @property
     def settled(self) -> int:
-        """So many of its first lines are in one of its two files."""
+        """The number of lines that have a result in either file. They are the input's first."""
         return self.output.lines + self.errors.lines
 
     @property
-    def files(self) -> dict[str, Totals]:
-        """Its output and its errors, by their files' ids."""
+    def files(self) -> dict[str, FileTotals]:
+        """The totals of the output file and of the error file, by each file's id."""
         stem = f"file-{self.id.removeprefix('batch_')}"
         return {f"{stem}-output": self.output, f"{stem}-errors": self.errors}
 
     def public(self) -> Json:
+        """Returns OpenAI's batch object."""
         output, errors = (
             name if totals.lines and self.has_ended else None for name, totals in self.files.items()
         )
@@ -103,12 +111,14 @@ class BatchRecord(Struct, kw_only=True):
 TOKEN_KINDS = "prompt_tokens", "completion_tokens", "cached_tokens", "reasoning_tokens"
 
 
-class Batches:
+class BatchStore:
+    """Reads and writes batch records. `open` lists the batches that have not ended."""
+
     def __init__(self, records: Records) -> None:
         self._records = records
         self._keys = records.keys
-        self._all = Index(records, records.keys.batches)
-        self.open = Index(records, records.keys.open_batches)
+        self._all = RecordIndex(records, records.keys.batches)
+        self.open = RecordIndex(records, records.keys.open_batches)
 
     async def add(self, batch: BatchRecord) -> None:
         key, until = self._keys.batch(batch.id), batch.expires_at + batch.kept_seconds
@@ -132,7 +142,7 @@ class Batches:
         return _decode(found)
 
     async def all(self, *, only_open: bool = False) -> list[BatchRecord]:
-        """The newest first."""
+        """Returns every batch that this release can read, the newest first."""
         index = self.open if only_open else self._all
         found = await index.read(lambda pipeline, name: pipeline.hgetall(self._keys.batch(name)))
         whole = (each for each in found if b"batch" in each)
@@ -144,12 +154,18 @@ class Batches:
         await self._records.run(lambda redis: redis.hsetnx(key, "cancelling_at", now))
 
     async def claim(self, name: str) -> bool:
-        """The lease only saves work: `commit` is what keeps two gateways from both writing."""
+        """Takes the batch's lease, and returns False if another gateway holds it.
+
+        The lease only saves work: `commit` is what keeps two gateways from both writing.
+        """
         key = self._keys.batch_lease(name)
         return bool(await self._records.run(lambda r: r.set(key, 1, nx=True, ex=LEASE_SECONDS)))
 
     async def commit(self, batch: BatchRecord, outputs: bytes = b"", errors: bytes = b"") -> bool:
-        """Stores it with its further lines, and learns of a cancel. False if another was first."""
+        """Stores the record, appends results to its two files, and renews the lease.
+
+        Returns False if another gateway has committed first. It also updates `batch.cancelling_at`.
+        """
         keys = [self._keys.batch(batch.id), self._keys.batch_lease(batch.id)]
         keys += map(self._keys.file_content, batch.files)
         until = batch.times.get(batch.status, 0) if batch.has_ended else batch.expires_at
@@ -161,8 +177,8 @@ class Batches:
         batch.cancelling_at = found if found and found > 0 else None
         return found is not None
 
-    async def room_for_output(self) -> float:
-        return await room(self._records, FOR_OUTPUT)
+    async def free_bytes_for_output(self) -> float:
+        return await free_bytes(self._records, OUTPUT_RESERVES)
 
 
 def _decode(fields: dict[bytes, bytes]) -> BatchRecord:

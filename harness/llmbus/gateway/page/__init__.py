@@ -1,4 +1,4 @@
-"""The chat page, as one response."""
+"""The chat page at `/`. Its HTML, style and scripts are joined into one response."""
 
 import base64
 import hashlib
@@ -8,7 +8,10 @@ from starlette.responses import HTMLResponse, Response
 
 
 def page() -> Response:
-    """Only the page's own script and style may run, whatever a model writes."""
+    """Returns the page, with a policy under which only its own script and style may run.
+
+    That holds whatever a model writes.
+    """
     folder = resources.files(__name__)
     html = (folder / "page.html").read_text("utf-8")
     policy = ["default-src 'none'", "connect-src 'self'", "img-src data:", "frame-ancestors 'none'"]

@@ -1,6 +1,6 @@
 // The conversation. A turn is { question, answer, reasoning, note, state }, where the state is
 // running, done, stopped or failed.
-let running = null; // the AbortController of the reply under way
+let running = null; // This is the AbortController of the reply under way.
 
 // Code between fences, or indented after an empty line, gets a block. All of it stays text.
 const CODE = /^ *(```+) *[\w+#.-]* *\n([^]*?)(?:^ *\1 *$|(?![^]))|(?<=(?<![^])|\n\n)((?:(?: {4}|\t).*\n*)+)/gm;
@@ -21,7 +21,8 @@ function formatted(text) {
   return parts;
 }
 
-// The model gets what is shown. A question that failed without a word says that it was not answered.
+// Returns the messages for the model, which match what the page shows. An earlier question that
+// failed with no answer is left out, and the page marks it as not answered.
 function messagesUpTo(last) {
   const counts = (turn) => turn === last || turn.answer || turn.state !== "failed";
   return kept.turns.filter(counts).flatMap(({ question, answer }) => [
@@ -30,7 +31,7 @@ function messagesUpTo(last) {
   ]);
 }
 
-// Adds the turn to the log, and returns a function that shows it as it then is.
+// Adds the turn to the log, and returns a function that redraws it.
 function showTurn(turn) {
   const thoughts = element("p", ""), answer = element("div", "answer"), note = element("small", "");
   const reasoning = element("details", "reasoning", element("summary", "", "Reasoning"), thoughts);
@@ -38,7 +39,7 @@ function showTurn(turn) {
   const shown = element("article", "", element("div", "question", ...formatted(turn.question)), reasoning, answer, note, again);
   again.onclick = () => {
     if (running) return;
-    if (!turn.answer) { // nothing is lost with it
+    if (!turn.answer) { // The failed turn has no answer, so removing it loses nothing.
       kept.turns.splice(kept.turns.indexOf(turn), 1);
       shown.remove();
     }
@@ -84,7 +85,7 @@ async function send(question) {
   try {
     const body = JSON.stringify({
       model: kept.model, messages: messagesUpTo(turn), stream: true, stream_options: { include_usage: true },
-      truncate: "oldest", // a long chat goes on, and the note says that its start is gone
+      truncate: "oldest", // A long chat goes on, and the note says that its start is gone.
     });
     const response = await call("v1/chat/completions", { method: "POST", body, signal: running.signal });
     for await (const { choices: [choice], usage, model, truncated, warnings } of events(response)) {

@@ -1,4 +1,5 @@
-// What the page keeps for its tab, and how it calls the gateway.
+// The state that the page keeps for its tab, and its calls to the gateway. __init__.py joins this
+// file, workers.js and chat.js into one script, in that order.
 "use strict";
 const $ = (id) => document.getElementById(id);
 
@@ -31,7 +32,8 @@ function askForKey(why) {
   if (wasHidden) $("key").focus();
 }
 
-// Throws errors whose messages can be shown as they are.
+// Fetches a path of the gateway with the API key. Its errors have messages that can be shown as
+// they are.
 async function call(path, options = {}) {
   const key = kept.key, headers = { "content-type": "application/json" };
   // A header is bytes, and the gateway reads them as UTF-8.

@@ -1,4 +1,4 @@
-// The workers and their backlog, and the models to choose from.
+// Polls the gateway, and shows the workers, their backlog and the models to choose from.
 const PATIENCE_MS = 3000;
 let lastSeen = null;
 
@@ -21,7 +21,8 @@ function showQueue(queue) {
     ...(queue.workers.length ? queue.workers.map(showWorker) : [element("p", "", "No worker serves this queue.")]));
 }
 
-// The choice stays when its worker goes, so that no other model answers unasked.
+// Fills the list of models. The chosen one stays when its worker goes, so that no other model
+// answers unasked.
 function showModels(names) {
   kept.model ||= names[0] ?? "";
   const all = names.includes(kept.model) || !kept.model ? names : [kept.model, ...names];

@@ -1,4 +1,9 @@
-"""OpenAI's `/v1/responses`: making one, and finding it again from any gateway."""
+"""The handlers of OpenAI's `/v1/responses`: create, retrieve, cancel and delete.
+
+A response is stored in Redis (`store.py`), so any gateway can find it again. `request_parser.py`
+reads the request, `foreground.py` or `background.py` runs it, and `writer.py` writes the answer.
+`stored_events.py` replays a stored response, and `collector.py` finishes those that nobody reads.
+"""
 
 import asyncio
 import contextlib
@@ -11,63 +16,65 @@ from llmbus.client.streams import last
 from llmbus.gateway.bodies import Body, Json
 from llmbus.gateway.caller import Caller, Events
 from llmbus.gateway.errors import ApiError, as_api_error
-from llmbus.gateway.models import Models
+from llmbus.gateway.models import ModelRegistry
 from llmbus.gateway.responses import background, foreground, store
 from llmbus.gateway.responses.request_parser import read_request
 from llmbus.gateway.responses.stored_events import follow, response_of
 from llmbus.gateway.responses.writer import ResponseWriter
 from llmbus.protocol.requests import MAX_SECONDS
 
-_CANCEL_SECONDS = 5  # for a worker to confirm
+_CANCEL_SECONDS = 5  # A cancel waits this long for a worker to confirm it.
 
 
 async def create(body: Body, caller: Caller) -> Json | Events:
-    asked = await read_request(body, caller)
-    route = await caller.models.find(body.close("max_tool_calls", "background_options"))
-    head = asked.head | {"id": caller.id, "model": route.name}
-    record, writer = store.ResponseRecord(head, asked.conversation), ResponseWriter(head)
+    request = await read_request(body, caller)
+    model = await caller.models.find(body.close("max_tool_calls", "background_options"))
+    head = request.head | {"id": caller.id, "model": model.name}
+    record, writer = store.ResponseRecord(head, request.conversation), ResponseWriter(head)
 
     if head["background"]:
-        # Always as a stream, so that it can be read as one later, from any event on.
-        lasting = {"stream": True, "timeout": min(route.reply_ttl, MAX_SECONDS)}
-        stored = store.StoredResponse(route.client, record)
+        # The worker always streams, so that a caller can later read the events from any one on.
+        background_fields = {"stream": True, "timeout": min(model.reply_ttl, MAX_SECONDS)}
+        stored = store.StoredResponse(model.client, record)
         await background.begin(
-            stored, caller.fields(route, asked.fields | lasting), route.reply_ttl
+            stored, caller.fields(model, request.fields | background_fields), model.reply_ttl
         )
-        return _told(writer, follow(stored)) if asked.streams else writer.response()
+        return _stream_events(writer, follow(stored)) if request.streams else writer.response()
 
-    events = foreground.events(caller, route, asked.fields | {"stream": asked.streams}, record)
-    if asked.streams:
-        return _told(writer, events, waits=True)
+    events = foreground.events(caller, model, request.fields | {"stream": request.streams}, record)
+    if request.streams:
+        return _stream_events(writer, events, waits_for_first=True)
     writer.catch_up([await last(events)])
     return writer.response()
 
 
-async def retrieve(models: Models, response_id: str, query: Body) -> Json | Events:
+async def retrieve(models: ModelRegistry, response_id: str, query: Body) -> Json | Events:
     streams, after = query.take("stream", bool), query.take("starting_after", int, -1)
     stored = await store.find(models, response_id)
     if streams:
-        return _told(ResponseWriter(stored.record.head), follow(stored), after=after)
+        return _stream_events(ResponseWriter(stored.record.head), follow(stored), after=after)
     return await response_of(stored)
 
 
-async def cancel(models: Models, response_id: str) -> Json:
+async def cancel(models: ModelRegistry, response_id: str) -> Json:
     stored = await store.find(models, response_id)
-    await _end(stored)
+    await _cancel_request(stored)
     return await response_of(stored)
 
 
-async def delete(models: Models, response_id: str) -> Json:
+async def delete(models: ModelRegistry, response_id: str) -> Json:
     stored = await store.find(models, response_id)
-    if not stored.record.head["background"]:  # whoever streams it is told that it has ended
+    # Cancel first, so that the caller who is streaming it sees it end.
+    if not stored.record.head["background"]:
         with contextlib.suppress(ApiError):
-            await _end(stored)
+            await _cancel_request(stored)
     await stored.delete()
     return {"id": response_id, "object": "response", "deleted": True}
 
 
-async def _end(stored: store.StoredResponse) -> None:
-    while stored.record.request:  # or it might be begun again
+async def _cancel_request(stored: store.StoredResponse) -> None:
+    """Cancels the response's request if it still runs, and waits briefly for its last event."""
+    while stored.record.request:  # Without its request, no gateway can restart it.
         await stored.change(request=None)
     if not stored.record.reply:
         await stored.client.cancel(stored.record.request_id())
@@ -75,12 +82,20 @@ async def _end(stored: store.StoredResponse) -> None:
             await asyncio.wait_for(last(follow(stored)), _CANCEL_SECONDS)
 
 
-async def _told(
-    writer: ResponseWriter, pieces: AsyncGenerator[Event], *, waits: bool = False, after: int = -1
+async def _stream_events(
+    writer: ResponseWriter,
+    pieces: AsyncGenerator[Event],
+    *,
+    waits_for_first: bool = False,
+    after: int = -1,
 ) -> Events:
-    """If it `waits` for the first piece, a refusal can still have its own status."""
+    """Yields the API's events for a worker's, leaving out those numbered up to `after`.
+
+    With `waits_for_first`, nothing goes out before the worker's first event, so that a refusal can
+    still have its own HTTP status.
+    """
     async with aclosing(pieces):
-        events = [] if waits else writer.begin()
+        events = [] if waits_for_first else writer.begin()
         while True:
             for event in events:
                 if event["sequence_number"] > after:

@@ -1,4 +1,4 @@
-"""Watches background responses, so that none depends on a caller to be stored or begun again."""
+"""Watches background responses, so that each is stored or restarted even if nobody reads it."""
 
 import asyncio
 import contextlib
@@ -15,17 +15,18 @@ from llmbus.gateway.responses.stored_events import so_far
 
 log = logging.getLogger(__name__)
 
-_AT_ONCE = 1000  # of one queue; the oldest, since those end first
-_LOOK_SECONDS = 30  # between looks at whether a response that has not ended is still there
+_MAX_WATCHED = 1000  # Only the oldest responses of a queue are watched, since those end first.
+_RECHECK_SECONDS = 30  # An unfinished response is checked this often, in case it has gone.
 
 
 async def collect_responses(client: Relay) -> None:
+    """Keeps a task for each open response of one queue. Every gateway runs this for every queue."""
     index, tasks = open_responses(client), dict[str, asyncio.Task[None]]()
     try:
         while True:
-            # Also where an ACL allows no responses: the routes say so to whoever tries.
+            # An ACL that forbids responses ends up here too. The routes report that to callers.
             with contextlib.suppress(BusError):
-                names = set(await index.names(_AT_ONCE))
+                names = set(await index.names(_MAX_WATCHED))
                 over = [name for name, task in tasks.items() if task.done() or name not in names]
                 await cancel_all([tasks.pop(name) for name in over])
                 for name in names - tasks.keys():
@@ -36,7 +37,7 @@ async def collect_responses(client: Relay) -> None:
 
 
 async def _watch(client: Relay, name: str) -> None:
-    """After a failure it is tried again, here or by another gateway."""
+    """Collects one response. After a failure it pauses, and then any gateway may try again."""
     try:
         await _collect(client, name)
         await open_responses(client).remove(name)
@@ -45,10 +46,11 @@ async def _watch(client: Relay, name: str) -> None:
         log.info("leaving %s for now: %s", name, error)
     except Exception:
         log.exception("collecting %s failed", name)
-    await asyncio.sleep(_LOOK_SECONDS)
+    await asyncio.sleep(_RECHECK_SECONDS)
 
 
 async def _collect(client: Relay, name: str) -> None:
+    """Returns once the response's result is in its record, or the response has gone."""
     try:
         while stored := await store.read(client, name):
             events = await so_far(stored)
@@ -59,7 +61,7 @@ async def _collect(client: Relay, name: str) -> None:
             if events and isinstance(events[-1], Reply):
                 raise BusError("Redis did not take its result")
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(_LOOK_SECONDS):
+                async with asyncio.timeout(_RECHECK_SECONDS):
                     await last(client.follow(stored.record.request_id()))
     except ApiError as error:
         if error.status != 404:

@@ -1,4 +1,7 @@
-"""From a request of the Responses API to a worker's."""
+"""Translates a request of the Responses API to a worker's request.
+
+That includes loading the earlier responses and items that it names by id.
+"""
 
 import time
 from dataclasses import dataclass
@@ -8,24 +11,25 @@ from llmbus.gateway import request_fields
 from llmbus.gateway.bodies import Body, Json, checked
 from llmbus.gateway.caller import Caller
 from llmbus.gateway.errors import ApiError, bad_request, unsupported
-from llmbus.gateway.models import Models
+from llmbus.gateway.models import ModelRegistry
 from llmbus.gateway.responses import store
 from llmbus.gateway.responses.stored_events import response_of
 from llmbus.gateway.responses.writer import response_id_in
 from llmbus.protocol.values import shorten
 
-_MOST_REFERRED = 256  # responses, whose items one request may name by id
+_MAX_REFERRED_RESPONSES = 256  # One request may name the items of this many responses.
 
 
 @dataclass(frozen=True)
-class Asked:
+class ResponsesRequest:
     fields: Json
-    conversation: list[Json]  # as messages, without the instructions, which no later turn inherits
-    head: Json  # what the response repeats of its request
+    # These messages leave out the instructions, which no later turn inherits.
+    conversation: list[Json]
+    head: Json  # The response repeats these fields of its request.
     streams: bool
 
 
-async def read_request(body: Body, caller: Caller) -> Asked:
+async def read_request(body: Body, caller: Caller) -> ResponsesRequest:
     head = _head(body, stores_by_default=caller.stores_by_default)
     conversation = await _conversation(body, head["previous_response_id"], caller.models)
     system = [{"role": "system", "content": head["instructions"]}] if head["instructions"] else []
@@ -37,15 +41,16 @@ async def read_request(body: Body, caller: Caller) -> Asked:
         "logprobs": head["top_logprobs"] or (0 if wants_logprobs else None),
         "reasoning_effort": head["reasoning"].get("effort"),
         "json_schema": request_fields.schema_of("text.format", format),
-        **request_fields.offer(map(request_fields.tool, head["tools"]), head["tool_choice"]),
+        **request_fields.tool_fields(map(request_fields.tool, head["tools"]), head["tool_choice"]),
     }
     truncate = "oldest" if head["truncation"] == "auto" else "error"
-    fields = {"truncate": truncate} | request_fields.options(body, own)
+    fields = {"truncate": truncate} | request_fields.common_fields(body, own)
     head |= {name: fields.get(name) for name in ("temperature", "top_p")}
-    return Asked(fields, conversation, head, body.take("stream", bool, False))
+    return ResponsesRequest(fields, conversation, head, body.take("stream", bool, False))
 
 
 def _head(body: Body, *, stores_by_default: bool) -> Json:
+    """Returns the settings that every response object repeats from its request."""
     head = {
         "object": "response",
         "created_at": int(time.time()),
@@ -68,7 +73,8 @@ def _head(body: Body, *, stores_by_default: bool) -> Json:
     return head
 
 
-async def _conversation(body: Body, previous: str | None, models: Models) -> list[Json]:
+async def _conversation(body: Body, previous: str | None, models: ModelRegistry) -> list[Json]:
+    """Returns the messages: those of the `previous` response, its output, and the new input."""
     given = body.take("input", str | list[Json], [])
     items = [{"role": "user", "content": given}] if isinstance(given, str) else given
     conversation = request_fields.MessageCollector()
@@ -105,14 +111,19 @@ def _add_item(conversation: request_fields.MessageCollector, item: Json) -> None
             )
 
 
-async def _look_up(reference: Json, referred: dict[str, dict[str, Json]], models: Models) -> Json:
-    """Each item can be named once, so that a small request cannot stand for a huge one."""
+async def _look_up(
+    reference: Json, referred: dict[str, dict[str, Json]], models: ModelRegistry
+) -> Json:
+    """Returns the stored output item that a reference names. `referred` caches the responses.
+
+    Each item can be named only once, so that a small request cannot stand for a huge one.
+    """
     item_id = reference.get("id")
     if not isinstance(item_id, str):
         raise bad_request("an item of input needs a role, a type or an id", "input")
     if (owner := response_id_in(item_id)) not in referred:
-        if len(referred) == _MOST_REFERRED:
-            problem = f"input refers to over {_MOST_REFERRED} responses; send the items themselves"
+        if len(referred) == _MAX_REFERRED_RESPONSES:
+            problem = f"input refers to over {_MAX_REFERRED_RESPONSES} responses; send the items themselves"
             raise bad_request(problem, "input")
         _, output = await _finished(models, owner, "input")
         referred[owner] = {item["id"]: item for item in output}
@@ -123,8 +134,9 @@ async def _look_up(reference: Json, referred: dict[str, dict[str, Json]], models
 
 
 async def _finished(
-    models: Models, response_id: str, param: str
+    models: ModelRegistry, response_id: str, param: str
 ) -> tuple[store.ResponseRecord, list[Json]]:
+    """Returns a response's record and its output items. Refuses one that has not ended."""
     stored = await store.find(models, response_id, param)
     response = await response_of(stored)
     if response["status"] in ("queued", "in_progress"):

@@ -1,4 +1,4 @@
-"""What Redis keeps of a response: one record, with its request and at last its result."""
+"""Stores each response in Redis as one JSON record: its request and, in the end, its result."""
 
 import time
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from llmbus.client.links import Event
 from llmbus.client.relay import Relay
 from llmbus.gateway.bodies import Json
 from llmbus.gateway.errors import ApiError, encode
-from llmbus.gateway.models import Models
+from llmbus.gateway.models import ModelRegistry
 from llmbus.gateway.record_formats import check_format
 from llmbus.protocol import Chunk
 from llmbus.protocol.values import shorten
@@ -29,32 +29,42 @@ return redis.call('SET', KEYS[1], ARGV[2], 'KEEPTTL')
 
 
 class ResponseRecord(msgspec.Struct):
+    """A stored response. `head` has the fields that it repeats from its request.
+
+    Earlier releases wrote these records too, so the names of the fields must not change.
+    """
+
     head: Json
     conversation: list[Json]
     format: int = FORMAT
 
-    # These three are of a background response.
-    request: Json | None = None  # for as long as it may be begun again
+    # Only a background response has the next three.
+    request: Json | None = None  # The worker's request is kept while it may be restarted.
     attempt: int = 0
-    sent_within: tuple[int, int] | None = None  # Redis's milliseconds
+    # It was queued between these times, in milliseconds of Redis's clock.
+    sent_within: tuple[int, int] | None = None
 
-    chunks: list[Chunk] = []  # kept so that a later stream has the same events
+    chunks: list[Chunk] = []  # These are kept so that a later stream has the same events.
     reply: Reply | None = None
 
     def request_id(self, attempt: int | None = None) -> str:
+        """Returns the id of the worker's request for an attempt, by default the current one."""
         attempt = self.attempt if attempt is None else attempt
         return f"{self.head['id']}.{attempt}" if attempt else str(self.head["id"])
 
 
 def result_of(events: Sequence[Event]) -> Json:
-    """The fields of a record that has ended with these events."""
+    """Returns the fields to set on a record whose response has ended with these events."""
     chunks = [replace(event, id=None) for event in events if isinstance(event, Chunk)]
     return {"chunks": chunks, "reply": events[-1], "request": None}
 
 
 @dataclass
 class StoredResponse:
-    """A record as this gateway last saw it."""
+    """A response's record as this gateway last saw it, with the means to update it.
+
+    `data` is the record's stored bytes, against which an update does a compare-and-set.
+    """
 
     client: Relay
     record: ResponseRecord
@@ -65,12 +75,13 @@ class StoredResponse:
         return str(self.record.head["id"])
 
     async def save(self, lifetime: int) -> None:
+        """Writes the record, to expire `lifetime` seconds after the response was created."""
         self.data = data = encode(self.record)
         seconds = max(1, lifetime - int(time.time() - self.record.head["created_at"]))
         await self.client.records.run(lambda redis: redis.set(self._key, data, ex=seconds))
 
     async def change(self, **fields: Any) -> bool:
-        """If another gateway has changed it first, this reloads it and returns False."""
+        """Updates fields. If another gateway wrote first, reloads instead and returns False."""
         record = replace(self.record, format=FORMAT, **fields)
         values = self._key, self.data, (data := encode(record))
         if await self.client.records.run(lambda redis: redis.eval(_REPLACE, 1, *values)):
@@ -80,15 +91,15 @@ class StoredResponse:
         return False
 
     async def reload(self) -> bool:
-        """Returns whether it has changed. Raises if it has gone."""
+        """Reads the record again, and returns whether it changed. Raises a 404 if it has gone."""
         if not (found := await read(self.client, self.id)):
-            raise missing(self.id)
+            raise not_found(self.id)
         has_changed = found.data != self.data
         self.record, self.data = found.record, found.data
         return has_changed
 
     async def delete(self) -> None:
-        """The record goes last, so that a delete that failed can be sent again."""
+        """Deletes the replies and then the record, so that a failed delete can be sent again."""
         await self.forget_replies()
         await self.client.records.run(lambda redis: redis.delete(self._key))
 
@@ -100,11 +111,12 @@ class StoredResponse:
         return self.client.records.keys.response(self.id)
 
 
-async def find(models: Models, response_id: str, param: str | None = None) -> StoredResponse:
+async def find(models: ModelRegistry, response_id: str, param: str | None = None) -> StoredResponse:
+    """Looks for a response in every queue, and raises a 404 if none has it."""
     for client in models.clients.values() if response_id.isascii() else ():
         if stored := await read(client, response_id):
             return stored
-    raise missing(response_id, param)
+    raise not_found(response_id, param)
 
 
 async def read(client: Relay, response_id: str) -> StoredResponse | None:
@@ -115,7 +127,7 @@ async def read(client: Relay, response_id: str) -> StoredResponse | None:
     return StoredResponse(client, msgspec.json.decode(data, type=ResponseRecord), data)
 
 
-def missing(response_id: str, param: str | None = None) -> ApiError:
+def not_found(response_id: str, param: str | None = None) -> ApiError:
     problem = f'there is no response "{shorten(response_id)}": it was not stored, or has expired'
     code = "previous_response_not_found" if param == "previous_response_id" else "not_found"
     return ApiError(404, code, problem, param)

@@ -1,41 +1,50 @@
-"""A response and its stream of events, from a worker's events."""
+"""Writes the Responses API's response object and its stream of events, from a worker's events."""
 
 from collections import deque
 from collections.abc import Iterable
 
 from llmbus.client import Reply, RequestError
 from llmbus.client.links import Event
-from llmbus.gateway.blocks import Block, Blocks, Change
+from llmbus.gateway.blocks import BlockBuilder, BlockChange, ContentBlock
 from llmbus.gateway.bodies import Json
 from llmbus.gateway.errors import ApiError, as_api_error
-from llmbus.gateway.response_fields import logprobs_of, probabilities_of, remarks_of
+from llmbus.gateway.response_fields import logprobs_of, notices_of, probabilities_of
 from llmbus.protocol.replies import Usage
 
 PREFIX = "resp_"
 _ITEM_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
-_GROWING = {"reasoning": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}
+_DELTA_NAMES = {
+    "reasoning": "reasoning_text",
+    "text": "output_text",
+    "call": "function_call_arguments",
+}
 _STATUSES = {None: "failed", "length": "incomplete", "cancelled": "cancelled"}
 _ERROR_CODES = {400: "invalid_prompt", 413: "invalid_prompt", 429: "rate_limit_exceeded"}
 
 
 def response_id_in(item_id: str) -> str:
+    """Returns the id of the response that an output item belongs to."""
     return PREFIX + item_id.partition("_")[2].rpartition("_")[0]
 
 
 class ResponseWriter:
-    """It adds nothing of its own, so an event has the same number on every gateway."""
+    """Converts the events of one response.
+
+    Its output depends only on its input, so an event has the same number on every gateway.
+    """
 
     def __init__(self, head: Json) -> None:
         self.has_begun = False
         self._head = head
-        self._blocks = Blocks(one_call=not head["parallel_tool_calls"])
-        self._number = -1  # of the last event
+        self._blocks = BlockBuilder(one_call=not head["parallel_tool_calls"])
+        self._number = -1  # This is the sequence number of the last event.
 
     @property
     def has_ended(self) -> bool:
         return self._blocks.reply is not None
 
     def begin(self) -> list[Json]:
+        """Returns the two events that open a stream, or none if they have been written."""
         if self.has_begun:
             return []
         self.has_begun, response = True, self.response()
@@ -46,22 +55,28 @@ class ResponseWriter:
         ]
 
     def read(self, event: Event) -> list[Json]:
+        """Applies one of the worker's events, and returns the API's events for it."""
         events = self.begin()
         for change in self._blocks.read(event):
             events += self._events(change)
         if isinstance(event, Reply):
             status = self._status()
-            name = "incomplete" if status == "cancelled" else status  # which has no event
+            # The API has no event for a cancelled response.
+            name = "incomplete" if status == "cancelled" else status
             events.append(self._event(name, response=self.response()))
         return events
 
     def catch_up(self, events: Iterable[Event]) -> None:
-        """For `response` alone."""
+        """Applies events without writing any, for a caller that only wants `response()`."""
         for event in events:
             deque(self._blocks.read(event), maxlen=0)
 
     def error(self, error: ApiError) -> Json:
-        """Of the gateway alone, so it takes no number. Clients raise on the inner form."""
+        """Returns the event for a failure of the gateway itself.
+
+        It takes no new sequence number, since another gateway would not replay it. The error is
+        also nested under `error`, because that is the form on which clients raise.
+        """
         about = {"code": error.code, "message": str(error), "param": error.param}
         return {"type": "error", "sequence_number": self._number, **about, **error.body}
 
@@ -75,7 +90,7 @@ class ResponseWriter:
             if status == "incomplete"
             else None,
             "usage": reply and reply.usage and _usage(reply.usage),
-            **(remarks_of([reply]) | probabilities_of(reply) if reply else {}),
+            **(notices_of([reply]) | probabilities_of(reply) if reply else {}),
         }
 
     def _status(self) -> str:
@@ -87,8 +102,8 @@ class ResponseWriter:
         self._number += 1
         return {"type": f"response.{name}", "sequence_number": self._number, **fields}
 
-    def _events(self, change: Change) -> list[Json]:
-        block, growing = change.block, _GROWING[change.block.kind]
+    def _events(self, change: BlockChange) -> list[Json]:
+        block, growing = change.block, _DELTA_NAMES[change.block.kind]
         place = {"item_id": self._item_id(block), "output_index": block.index}
         place |= {} if block.call else {"content_index": 0}
 
@@ -113,10 +128,10 @@ class ResponseWriter:
         done = scored("done", logprobs_of(block.logprobs), **whole)
         return [done, *part("content_part.done"), item("output_item.done")]
 
-    def _item_id(self, block: Block) -> str:
+    def _item_id(self, block: ContentBlock) -> str:
         return f"{_ITEM_PREFIXES[block.kind]}_{self._head['id'].removeprefix(PREFIX)}_{block.index}"
 
-    def _item(self, block: Block) -> Json:
+    def _item(self, block: ContentBlock) -> Json:
         is_cut = self.has_ended and self._status() != "completed" and block is self._blocks.all[-1]
         status = "in_progress" if block.is_open else "incomplete" if is_cut else "completed"
         item = {"id": self._item_id(block), "status": status}
@@ -128,7 +143,7 @@ class ResponseWriter:
         return item | {"type": "message", "role": "assistant", "content": [_part(block)]}
 
 
-def _part(block: Block) -> Json:
+def _part(block: ContentBlock) -> Json:
     if block.kind == "reasoning":
         return {"type": "reasoning_text", "text": block.text}
     logprobs = logprobs_of(block.logprobs)

@@ -1,11 +1,12 @@
-"""A workbook's numbers and dates, as their format codes show them."""
+"""Formats a workbook's numbers and dates by their format codes, as a spreadsheet shows them."""
 
 import operator
 import re
 from datetime import date, datetime, time, timedelta
 from decimal import ROUND_HALF_UP, Context, Decimal
 
-# A quoted text, an escaped character, padding, a bracket, a part of a date, or any one character.
+# A token is a quoted text, an escaped character, padding, a bracket, a part of a date, or any one
+# character.
 _TOKEN = re.compile(
     r'"[^"]*"|\\.|[_*].|\[[^\]]*\]|general|am/pm|y+|m+|d+|h+|s+(?:\.0+)?|e[+-]0+|.', re.I | re.S
 )
@@ -16,31 +17,33 @@ _COMPARE = {
 }
 _DIGITS = "0", "#", "?"
 _EXACT = Context(prec=1000, rounding=ROUND_HALF_UP)
-# These follow the settings of whoever opens the file, so they get a form that nobody misreads.
+# These codes follow the locale of whoever opens the file, so they get a form that nobody misreads.
 _LOCAL_DATES = {"mm-dd-yy": "yyyy-mm-dd", "m/d/yy h:mm": "yyyy-mm-dd hh:mm"}
 
 
-def shown(value: object, code: str) -> str:
+def display_text(value: object, code: str) -> str:
+    """Returns the text that a spreadsheet shows for a value with this format code."""
     match value:
         case None:
             return ""
         case bool():
             return str(value).upper()
         case int() | float():
-            return _number(Decimal(f"{value:.15g}"), code)  # a spreadsheet keeps 15 digits
+            return _number(Decimal(f"{value:.15g}"), code)  # A spreadsheet keeps 15 digits.
         case datetime():
-            return _moment(value, _LOCAL_DATES.get(code, code))
+            return _date_time(value, _LOCAL_DATES.get(code, code))
         case date():
-            return shown(datetime.combine(value, time()), code)
+            return display_text(datetime.combine(value, time()), code)
         case time():
-            return shown(datetime.combine(date(1900, 1, 1), value), code)
+            return display_text(datetime.combine(date(1900, 1, 1), value), code)
         case timedelta():
             clock = datetime.min + abs(value) % timedelta(days=1)
-            return "-" * (value.days < 0) + _moment(clock, code, abs(value))
+            return "-" * (value.days < 0) + _date_time(clock, code, abs(value))
     return str(value)
 
 
 def _sections(code: str) -> list[list[str]]:
+    """Splits a format code at its semicolons, into lists of tokens."""
     sections: list[list[str]] = [[]]
     for token in _TOKEN.findall(code):
         sections.append([]) if token == ";" else sections[-1].append(token)
@@ -48,7 +51,7 @@ def _sections(code: str) -> list[list[str]]:
 
 
 def _literal(token: str) -> str:
-    """Colours and padding show nothing, and `[$€-407]` shows its currency."""
+    """Returns a token's text. Colours and padding have none, and `[$€-407]` is its currency."""
     if token.startswith("[$"):
         return token[2:-1].partition("-")[0]
     if len(token) > 1 and token[0] in '"\\[_*':
@@ -62,7 +65,7 @@ def _number(value: Decimal, code: str) -> str:
     tokens, sign = _section_for(value, _sections(code))
     places = [at for at, token in enumerate(tokens) if token in _DIGITS]
     if places and "/" in tokens and "?" in tokens:
-        return f"{value:f}"  # a fraction is as well said by its decimals
+        return f"{value:f}"  # A fraction is written as a decimal, which says the same.
     value, texts = abs(value), list(map(_literal, tokens))
     if not places:
         plain = f"{value:f}" if abs(value.adjusted()) < 16 else f"{value:E}"
@@ -74,7 +77,8 @@ def _number(value: Decimal, code: str) -> str:
     value *= 100 ** tokens.count("%")
     is_grouped = False
     for at, token in enumerate(tokens):
-        if token == "," and at > places[0]:  # between digits it groups, and after them it divides
+        # A comma groups thousands between digits, and divides by 1,000 after them.
+        if token == "," and at > places[0]:
             texts[at], is_grouped = "", is_grouped or at < places[-1]
             value /= 1 if at < places[-1] else 1000
         elif token[:2].upper() in ("E+", "E-"):
@@ -92,7 +96,7 @@ def _number(value: Decimal, code: str) -> str:
 
 
 def _section_for(value: Decimal, sections: list[list[str]]) -> tuple[list[str], str]:
-    """The tokens that apply, and the sign that they do not write themselves."""
+    """Returns the section that applies to a number, and its sign unless the section writes that."""
     sign = "-" * value.is_signed()
     conditions = [next(filter(None, map(_CONDITION.match, each)), None) for each in sections]
     if any(conditions):
@@ -106,7 +110,8 @@ def _section_for(value: Decimal, sections: list[list[str]]) -> tuple[list[str], 
     return numeric[2 if not value and len(numeric) > 2 else 0], sign
 
 
-def _moment(value: datetime, code: str, elapsed: timedelta = timedelta()) -> str:
+def _date_time(value: datetime, code: str, elapsed: timedelta = timedelta()) -> str:
+    """Formats a date or a time. `elapsed` is the whole duration, for codes such as `[h]`."""
     tokens = _sections("yyyy-mm-dd hh:mm:ss" if code == "General" else code)[0]
     keys = [token.lower() for token in tokens]
     hour = (value.hour % 12 or 12) if "am/pm" in keys else value.hour
@@ -116,7 +121,7 @@ def _moment(value: datetime, code: str, elapsed: timedelta = timedelta()) -> str
     units = {at: key.lstrip("[")[:1] for at, key in enumerate(keys) if re.match(r"\[?[ymdhs]", key)}
 
     def is_minute(at: int) -> bool:
-        """An "m" is a month, unless it follows the hours or precedes the seconds."""
+        """Returns whether an "m" is a minute: it follows the hours or precedes the seconds."""
         earlier = [unit for place, unit in units.items() if place < at]
         later = [unit for place, unit in units.items() if place > at]
         return earlier[-1:] == ["h"] or later[:1] == ["s"]

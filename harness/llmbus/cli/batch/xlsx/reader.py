@@ -21,8 +21,8 @@ from openpyxl.xml.constants import SHARED_STRINGS, SHEET_MAIN_NS
 from llmbus.protocol import LlmbusError
 from llmbus.protocol.requests import MAX_MESSAGE_BYTES as MAX_ROW
 
-_MOST_AT_ONCE = 16 << 20  # bytes of XML: of one row, or of a part that is read whole
-_MOST_GROWTH = 200  # when unpacked; a real workbook grows about ten times
+_MOST_AT_ONCE = 16 << 20  # One row, or a part that is read whole, may have this many bytes of XML.
+_MOST_GROWTH = 200  # A file may unpack to this many times its size. A real one grows tenfold.
 _ESCAPE = re.compile("(?:_x[0-9A-Fa-f]{4}_)+")
 # openpyxl lacks the East Asian dates and times, and has no semicolons in its accounting format.
 _EAST_ASIAN = {*range(27, 37), *range(50, 59)}
@@ -36,12 +36,15 @@ _DAMAGE = (
 
 class Cell(NamedTuple):
     value: Any = None
-    code: str = "General"  # its number format
-    is_uncomputed: bool = False  # a program wrote this formula, and no spreadsheet has run it
+    code: str = "General"  # This is the cell's number format.
+    is_uncomputed: bool = False  # A program wrote this formula, and no spreadsheet has run it.
 
 
 class _Archive(zipfile.ZipFile):
-    """It unpacks no more than a part declares, so the declared sizes bound a zip bomb."""
+    """A zip file that refuses to read a large part whole.
+
+    `ZipFile` unpacks no more than a part declares, so the declared sizes bound a zip bomb.
+    """
 
     def read(self, name: Any, pwd: bytes | None = None) -> bytes:
         if self.getinfo(name).file_size > _MOST_AT_ONCE:
@@ -49,8 +52,11 @@ class _Archive(zipfile.ZipFile):
         return super().read(name, pwd)
 
 
-class _Metered:
-    """A stream that refuses to go on while one element swallows it."""
+class _LimitedStream:
+    """A stream that raises once too much has been read since `held` was last reset.
+
+    This keeps one huge XML element from filling the memory.
+    """
 
     def __init__(self, stream: IO[bytes]) -> None:
         self._stream = stream
@@ -64,7 +70,11 @@ class _Metered:
 
 
 class Workbook:
-    """openpyxl's own loader keeps every text and a trace of every row, so this drives its parts."""
+    """An .xlsx file that is open for reading.
+
+    openpyxl's own loader keeps every text and a trace of every row in memory. So this class drives
+    openpyxl's parsers itself, and keeps the shared texts in a temporary SQLite file.
+    """
 
     def __init__(self, file: BinaryIO, name: str) -> None:
         self._name = name
@@ -84,7 +94,7 @@ class Workbook:
                 for sheet, link in reader.parser.find_sheets()
                 if sheet.state == "visible" and link.Type.endswith("/worksheet")
             }
-            self._texts = sqlite3.connect("")  # this name makes a temporary file
+            self._texts = sqlite3.connect("")  # The empty name makes a temporary file.
             self._texts.execute("CREATE TABLE texts (number INTEGER PRIMARY KEY, text)")
             if shared := reader.package.find(SHARED_STRINGS):
                 found = self._elements(shared.PartName[1:], f"{{{SHEET_MAIN_NS}}}si")
@@ -93,11 +103,11 @@ class Workbook:
 
     @property
     def sheets(self) -> list[str]:
-        """The names of those that are not hidden."""
+        """The names of the sheets that are not hidden."""
         return list(self._parts)
 
     def rows(self, sheet: str) -> Iterator[tuple[int, list[Cell]]]:
-        """Each comes with its number. Empty ones may be left out."""
+        """Yields each row's number and cells. Empty rows may be left out."""
         book = self._book
         # With a range for its texts, the parser leaves a shared text as its number.
         parser: Any = WorkSheetParser(
@@ -125,7 +135,7 @@ class Workbook:
 
     def _cell(self, element: Any, found: dict[str, Any]) -> Cell:
         value, formula = found["value"], element.findtext(FORMULA_TAG)
-        if value is None:  # which is also how a formula's empty text is stored
+        if value is None:  # A formula's empty text is stored this way too.
             is_uncomputed = formula is not None and element.get("t") != "str"
             return Cell(f"={formula}", is_uncomputed=True) if is_uncomputed else Cell()
         if element.get("t") == "s":
@@ -142,9 +152,9 @@ class Workbook:
         return Cell(value, self._book._number_formats[number - BUILTIN_FORMATS_MAX_SIZE])
 
     def _elements(self, part: str, tag: str) -> Iterator[Any]:
-        """Whatever has been read is taken out of the tree."""
+        """Yields the elements with this tag in a part of the archive, and frees each afterwards."""
         with self._archive.open(part) as stream:
-            metered, inside = _Metered(stream), 0
+            metered, inside = _LimitedStream(stream), 0
             parents: list[Any] = []
             for event, element in iterparse(metered, ("start", "end")):
                 if event == "start":
@@ -168,5 +178,5 @@ class Workbook:
 
 
 def _unescaped(escapes: re.Match[str]) -> str:
-    """Each is a unit of UTF-16, so two may make one character."""
+    """Decodes a run of `_xHHHH_` escapes. Each is a UTF-16 unit, so two may be one character."""
     return bytes.fromhex(re.sub("[_x]", "", escapes[0])).decode("utf-16-be", "replace")

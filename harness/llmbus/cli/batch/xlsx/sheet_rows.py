@@ -1,10 +1,10 @@
-"""Reads rows from a sheet of a workbook, each cell as a person sees it."""
+"""Reads a batch's rows from a sheet of a workbook, with each cell as a person sees it."""
 
 from collections.abc import Collection, Iterator
 from itertools import islice
 from typing import NamedTuple
 
-from llmbus.cli.batch.xlsx.cell_formats import shown
+from llmbus.cli.batch.xlsx.cell_formats import display_text
 from llmbus.cli.batch.xlsx.reader import Cell, Workbook
 from llmbus.client.batch.rows import HEADER_LINES, Row, is_header, no_header, plain_name
 from llmbus.protocol import LlmbusError
@@ -12,21 +12,21 @@ from llmbus.protocol import LlmbusError
 _UNCOMPUTED = "has a formula with no value; open the workbook in a spreadsheet, and save it"
 
 
-class _Header(NamedTuple):
+class _SheetHeader(NamedTuple):
     sheet: str
     line: int
     names: list[str]
 
 
 class SheetRows:
-    """Like `Rows`, it can be read several times and holds one row in memory."""
+    """A sheet's rows. Like `TextRows`, it can be read again and holds one row in memory."""
 
     kind = "xlsx"
 
     def __init__(
         self, book: Workbook, name: str, columns: Collection[str], sheet: str | None = None
     ) -> None:
-        """Unless a `sheet` is named, it reads the only one whose header has all of `columns`."""
+        """Finds the header. Without a `sheet`, exactly one sheet must have all of `columns`."""
         self._book = book
         self._name = name
         self._columns = columns
@@ -61,12 +61,12 @@ class SheetRows:
     def _texts(self, sheet: str) -> Iterator[tuple[int, list[str]]]:
         return ((number, _as_shown(cells)) for number, cells in self._book.rows(sheet) if cells)
 
-    def _header_of(self, sheet: str) -> _Header | None:
+    def _header_of(self, sheet: str) -> _SheetHeader | None:
         for number, names in islice(self._texts(sheet), HEADER_LINES):
             if is_header(names, self._columns, f"{self._name}, line {number}"):
-                return _Header(sheet, number, names)
+                return _SheetHeader(sheet, number, names)
         return None
 
 
 def _as_shown(cells: list[Cell]) -> list[str]:
-    return [shown(cell.value, cell.code).replace("\r\n", "\n").strip() for cell in cells]
+    return [display_text(cell.value, cell.code).replace("\r\n", "\n").strip() for cell in cells]

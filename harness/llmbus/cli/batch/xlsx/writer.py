@@ -1,4 +1,4 @@
-"""Results as an .xlsx file, in which a text is a text cell whatever it looks like."""
+"""Writes a batch's results as .xlsx. Every text is a text cell, even if it looks like a formula."""
 
 import json
 import math
@@ -13,19 +13,23 @@ from typing import Any
 import xlsxwriter
 
 from llmbus.cli.batch.columns import Columns
-from llmbus.cli.batch.output_formats import Table, Written, as_text, json_line
-from llmbus.cli.batch.row_results import Problem, RowResult
+from llmbus.cli.batch.output_formats import OutputRow, TableFormat, as_text, json_line
+from llmbus.cli.batch.row_results import RowProblem, RowResult
 from llmbus.cli.batch.xlsx.reader import Workbook
 from llmbus.client.batch.rows import Row
 from llmbus.protocol import LlmbusError, Reply
 
-MOST_ROWS = (1 << 20) - 1  # below the header
-MOST_CHARACTERS = 32_767  # in a cell, where one beyond U+FFFF counts twice
+MOST_ROWS = (1 << 20) - 1  # A sheet holds this many rows below its header.
+MOST_CHARACTERS = 32_767  # A cell holds this many, and one beyond U+FFFF counts twice.
 _CURE = "write .csv or .jsonl"
 
 
-class Spreadsheet(Table):
-    """A workbook cannot be appended to, so until the end its rows are lists in JSON Lines."""
+class Spreadsheet(TableFormat):
+    """The .xlsx output format.
+
+    A workbook cannot be appended to, so the rows are kept as JSON lists, one a line, until
+    `publish` builds it.
+    """
 
     def __init__(self, columns: Columns) -> None:
         super().__init__(columns)
@@ -40,10 +44,10 @@ class Spreadsheet(Table):
             if problem := _too_long(list(row.fields), list(row.fields.values())):
                 raise LlmbusError(f"{name}, line {row.line}: {problem}")
 
-    def encode(self, row: Row, result: RowResult) -> Written:
-        own = self._columns.own(result)
-        if problem := _too_long(list(own), list(own.values())):
-            result = RowResult(Reply(text=""), Problem("too_long", problem))
+    def encode(self, row: Row, result: RowResult) -> OutputRow:
+        result_cells = self._columns.result_cells(result)
+        if problem := _too_long(list(result_cells), list(result_cells.values())):
+            result = RowResult(Reply(text=""), RowProblem("too_long", problem))
         return super().encode(row, result)
 
     def publish(self, appended: Path, output: Path) -> None:
@@ -56,14 +60,14 @@ class Spreadsheet(Table):
                     with xlsxwriter.Workbook(file, options) as book:
                         _fill(book, self._records(appended))
                 except xlsxwriter.exceptions.FileCreateError as error:
-                    raise error.args[0] from None  # the OSError that it wraps
+                    raise error.args[0] from None  # Raise the OSError that it wraps.
                 file.flush()
                 os.fsync(file.fileno())
             shutil.copymode(appended, made)
             made.replace(output)
 
     def _cell(self, value: Any) -> str | float:
-        """A number keeps 15 digits in a spreadsheet, so a longer one, such as an id, is text."""
+        """Converts a value to a cell. A number of over 15 digits, such as an id, must be text."""
         if type(value) is int and abs(value) < 10**15:
             return value
         if type(value) is float and math.isfinite(value) and abs(value) < 10**15:
@@ -88,7 +92,7 @@ class Spreadsheet(Table):
 def _fill(book: Any, records: Iterator[list[Any]]) -> None:
     sheet = book.add_worksheet("results")
     sheet.freeze_panes(1, 0)
-    text = book.add_format({"num_format": "@"})  # so that it stays text when it is edited
+    text = book.add_format({"num_format": "@"})  # This keeps a cell text when it is edited.
     for row, cells in enumerate(records):
         for column, cell in enumerate(cells):
             if not isinstance(cell, str):
@@ -98,6 +102,7 @@ def _fill(book: Any, records: Iterator[list[Any]]) -> None:
 
 
 def _too_long(names: Sequence[str], values: Sequence[Any]) -> str | None:
+    """Returns a message for the first value that a cell cannot hold, or None."""
     for name, value in zip(names, values, strict=True):
         length = len(as_text(value).encode("utf-16-le", "replace")) // 2
         if length > MOST_CHARACTERS:
