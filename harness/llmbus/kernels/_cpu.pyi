@@ -1,4 +1,4 @@
-"""The arguments are the fields that `c/boundary.h` reads."""
+"""The C extension. Each function takes the flat list of fields that `c/boundary.h` describes."""
 
 from typing import NewType
 

@@ -1,4 +1,8 @@
-"""The kernels in C: hands each operation across as the fields that `c/boundary.h` reads."""
+"""The CPU kernels: the Python side of the C extension in `c/`, which the native back end uses.
+
+Each operation, program and batch crosses to C as a flat list of fields. The order of the fields
+here must match the order in which `c/boundary_operations.c` and `c/boundary_programs.c` read them.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -36,24 +40,26 @@ instruction_sets = _cpu.instruction_sets
 _KINDS = get_args(Operation)
 _PROGRAM = len(_KINDS)
 _FORMAT_NUMBERS = {name: number for number, name in enumerate([*FORMATS, Q8_N.name])}
-_STRIP = 32  # a delta rule's state is padded to whole strips of columns
+_STRIP = 32  # A delta rule's state is padded to whole strips of this many columns.
 
 
 @dataclass(frozen=True)
 class COperation:
+    """An operation that the C extension has checked, with its KV cache or states if it has any."""
+
     op: Operation
     handle: "_cpu.Handle"
     memory: NDArray[np.uint8] | None  # [page or slot, bytes]
 
     @cached_property
     def shape(self) -> tuple[int, int]:
-        """The outputs and the inputs of a linear operation."""
+        """The numbers of outputs and of inputs of a linear operation."""
         assert isinstance(self.op, Linear)
         return sum(matrix.outputs for matrix in self.op.weight), self.op.weight[0].inputs
 
     @cached_property
     def alone(self) -> "CProgram":
-        """A linear operation as a program, from the second given register to the first."""
+        """A program of this linear operation alone. Its given registers are the result and `x`."""
         assert isinstance(self.op, Linear)
         outputs, inputs = self.shape
         instruction = Instruction(self, x=Register.GIVEN + 1, out=Register.GIVEN)
@@ -62,8 +68,10 @@ class COperation:
 
 @dataclass(frozen=True)
 class CProgram:
+    """A program that the C extension has linked."""
+
     handle: "_cpu.Handle"
-    # What its steps need of a batch.
+    # These say which parts of a batch the instructions need, so that only those are sent.
     chunks: bool
     pages: bool
     window_pages: bool
@@ -71,6 +79,8 @@ class CProgram:
 
 
 class CKernels:
+    """Implements `Kernels` in C for one instruction set, such as "avx2"."""
+
     def __init__(self, instruction_set: str) -> None:
         self.name = instruction_set
         self._number = instruction_sets().index(instruction_set)
@@ -78,11 +88,11 @@ class CKernels:
     def prepare(
         self, op: Operation, capacity: int = 0, shared: COperation | None = None
     ) -> COperation:
-        """Weights stay where they are, which may be a mapped file."""
+        """Hands the operation to C. Weights are not copied, so they may stay in a mapped file."""
         fields, memory = self._fields(op), shared.memory if shared else None
         if isinstance(op, Stateful):
             if memory is None:
-                huge = isinstance(op, DeltaRule)  # every step streams whole states
+                huge = isinstance(op, DeltaRule)  # Every forward pass streams whole states.
                 memory = reserve(capacity * self.page_or_slot_bytes(op), huge=huge).reshape(
                     capacity, -1
                 )
@@ -139,6 +149,7 @@ class CKernels:
         _cpu.run(self._number, torch.get_num_threads(), program.handle, rows, *fields)
 
     def _fields(self, op: Operation) -> list[object]:
+        """Flattens an operation into the fields that `c/boundary_operations.c` reads."""
         fields: list[object]
         match op:
             case Linear():
@@ -191,6 +202,7 @@ def _link(instructions: Sequence[Instruction[COperation]], widths: Sequence[int]
 
 
 def _batch_fields(program: CProgram, batch: ForwardBatch) -> list[object]:
+    """Flattens those parts of a batch that the program needs, as `read_run` in C expects them."""
     fields: list[object] = []
     if program.chunks:
         fields += len(batch.chunks), batch.starts, batch.positions

@@ -1,7 +1,11 @@
-"""How a matrix is stored, for every set of kernels. `c/formats.h` draws the layouts.
+"""The weight formats, and the packing of matrices into them, for every set of kernels.
+
+A matrix is stored in panels. A panel holds a few adjacent outputs (its columns) for all inputs, in
+the order that a matmul reads them. `c/formats.h` draws the layouts.
 
 The integer formats are named after the GGUF types whose values they hold exactly. They are laid out
-for our kernels, and take any shape: a matrix is padded with zeros to whole panels and groups.
+for our kernels, and take any shape: a matrix is padded with zeros to whole panels and groups. A new
+format is also listed in `c/formats.h`, in the same order as here.
 """
 
 from dataclasses import dataclass
@@ -10,13 +14,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-BLOCK = 16  # floats: columns of a panel, and depth of a block
-GROUP = 32  # integers: columns of a panel, and inputs that share a scale
-NEST = 8  # groups whose scales share a multiplier
+BLOCK = 16  # In float formats, a panel has this many columns, and a block this many inputs.
+GROUP = 32  # In integer formats, a panel has this many columns, and this many inputs share a scale.
+NEST = 8  # In nested formats, the scales of this many groups share a multiplier.
 
 
 @dataclass(frozen=True)
 class Floats:
+    """A format whose weights are plain floats."""
+
     name: str
     dtype: torch.dtype
 
@@ -28,14 +34,14 @@ class Floats:
 
 @dataclass(frozen=True)
 class Integers:
-    """A weight is `scale * (code - centre) + offset`."""
+    """A quantized format, in which a weight is `scale * (code - centre) + offset`."""
 
     name: str
     bits: int
-    offset: bool = False  # in place of a centre
-    nested: bool = False  # scales and offsets are int8, times an fp16 for each NEST groups
-    halved: bool = False  # each half of a group has a scale of its own
-    narrow: bool = False  # activations are rounded so that a group's sums fit in 16 bits
+    offset: bool = False  # Each group has an offset, and the centre is 0.
+    nested: bool = False  # Scales and offsets are int8, times an fp16 for each NEST groups.
+    halved: bool = False  # Each half of a group has a scale of its own.
+    narrow: bool = False  # Activations are rounded so that a group's sums fit in 16 bits.
 
     columns = GROUP
 
@@ -44,6 +50,7 @@ class Integers:
         return 0 if self.offset else 1 << (self.bits - 1)
 
     def header_bytes(self, inputs: int) -> int:
+        """Returns the size of the fp16 multipliers at the start of a nested format's panel."""
         nests = -(-inputs // (NEST * GROUP)) if self.nested else 0
         return nests * (1 + self.offset) * GROUP * 2
 
@@ -65,7 +72,8 @@ Q5_1 = Integers("Q5_1", 5, offset=True)
 Q4_K = Integers("Q4_K", 4, offset=True, nested=True)
 Q5_K = Integers("Q5_K", 5, offset=True, nested=True)
 Q6_K = Integers("Q6_K", 6, nested=True, halved=True)
-# No GGUF type: the weights of Q8_0, twice as fast on an x86 CPU that has no dot product of bytes.
+# Q8_N is not a GGUF type. It has the weights of Q8_0, and runs twice as fast on an x86 CPU that has
+# no dot product of bytes (VNNI).
 Q8_N = Integers("Q8_N", 8, narrow=True)
 
 FLOATS = {each.dtype: each for each in (F32, BF16, F16)}
@@ -75,16 +83,17 @@ FORMATS: dict[str, Format] = {each.name: each for each in (F32, BF16, F16, *INTE
 
 @dataclass(frozen=True)
 class Quantized:
-    """Rows of integer weights, not yet packed."""
+    """Rows of quantized weights that are not yet packed into panels. A row is one output."""
 
     format: Integers
     codes: Tensor  # uint8 [rows, groups, 32]
     # [rows, groups, 1 or 2]: the scale; then the offset, or the scale of the second half
     factors: Tensor
-    multipliers: Tensor | None = None  # if nested, fp16 [rows, nests, 1 or 2]: of scale, of offset
+    # Nested formats only: fp16 [rows, nests, 1 or 2], which multiply the scales and the offsets.
+    multipliers: Tensor | None = None
 
     def values(self) -> Tensor:
-        """fp32 [rows, groups * 32]."""
+        """Returns the dequantized weights, as fp32 [rows, groups * 32]."""
         factors = self.factors.float()
         if self.multipliers is not None:
             multipliers = self.multipliers.float().repeat_interleave(NEST, dim=1)
@@ -97,6 +106,8 @@ class Quantized:
 
 @dataclass(frozen=True)
 class Matrix:
+    """A weight matrix of the shape [outputs, inputs], packed into panels."""
+
     format: Format
     outputs: int
     inputs: int
@@ -104,11 +115,15 @@ class Matrix:
 
     @classmethod
     def of(cls, weight: Tensor) -> "Matrix":
+        """Packs a float tensor of the shape [outputs, inputs], and keeps its dtype."""
         outputs, inputs = weight.shape
         return cls(FLOATS[weight.dtype], outputs, inputs, pack(weight))
 
     def values(self, outputs: slice = slice(None)) -> Tensor:
-        """[outputs, inputs], of a range that begins a panel. Integers come as fp32."""
+        """Unpacks a range of outputs, which must start at a panel's edge, to [outputs, inputs].
+
+        Quantized weights come back as fp32.
+        """
         first, end, _ = outputs.indices(self.outputs)
         columns = self.format.columns
         panels = self.panels.view(-1, self.format.panel_bytes(self.inputs))
@@ -129,7 +144,10 @@ def packed_bytes(format: Format, outputs: int, inputs: int) -> int:
 
 
 def pack(rows: Tensor | Quantized) -> Tensor:
-    """Flat bytes. Those of rows that fill whole panels can be followed by those of more rows."""
+    """Packs rows of weights into panels, and returns them as flat uint8.
+
+    If the rows fill whole panels, the result for further rows can be appended to it.
+    """
     if isinstance(rows, Quantized):
         return _pack_integers(rows).flatten()
     padded = functional.pad(rows, (0, -rows.shape[1] % BLOCK)).contiguous()
@@ -137,12 +155,12 @@ def pack(rows: Tensor | Quantized) -> Tensor:
 
 
 def _word(format: Floats) -> torch.dtype:
-    """What a panel holds of one column before the next: a pair of bf16 moves like one fp32."""
+    """Returns the unit in which a panel interleaves columns. A pair of bf16 moves like one fp32."""
     return torch.int16 if format == F16 else torch.int32
 
 
 def _to_panels(words: Tensor, columns: int = GROUP) -> Tensor:
-    """[rows, ..., words] becomes the bytes of [panels, ..., words, columns]."""
+    """Rearranges [rows, ..., words] into the bytes of [panels, ..., words, columns]."""
     if missing := -len(words) % columns:
         words = torch.cat([words, words.new_zeros(missing, *words.shape[1:])])
     panels = torch.unflatten(words, 0, (-1, columns)).movedim(1, -1)
@@ -175,12 +193,12 @@ def _unpack_integers(format: Integers, inputs: int, panels: Tensor) -> Quantized
 
 
 def _each_byte(bits: int) -> int:
-    """A mask for the low bits of each of the four codes in a quad."""
+    """Returns a mask for the low bits of each code in a quad, which is four codes in one int32."""
     return 0x01010101 * ((1 << bits) - 1)
 
 
 def _to_planes(quads: Tensor, bits: int) -> Tensor:
-    """[..., 8] quads become [..., bits] words."""
+    """Squeezes a group's quads, [..., 8], into [..., bits] words without the unused bits."""
     if bits == 8:
         return quads
     spare = bits - 4
@@ -194,6 +212,7 @@ def _to_planes(quads: Tensor, bits: int) -> Tensor:
 
 
 def _to_quads(planes: Tensor, bits: int) -> Tensor:
+    """Undoes `_to_planes`."""
     if bits == 8:
         return planes
     spare = bits - 4

@@ -1,4 +1,9 @@
-"""What a set of kernels must offer: to prepare operations, and to run a program of them."""
+"""The interface between the native back end and a set of kernels (torch, C or Triton).
+
+The back end prepares each operation once, and links a list of instructions into a program. It then
+runs the program once for each forward pass, so that the C kernels need only one call from Python. A
+row is one token of the batch.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,34 +17,41 @@ from torch import Tensor
 
 from llmbus.kernels.operations import Operation, Stateful
 
+# The tokens in one page of the KV cache. vLLM calls a page a block.
 PAGE_TOKENS = 16
 
 P = TypeVar("P")
 
 
 class Register(IntEnum):
-    """Where rows of fp32 lie between steps. A program's caller gives `GIVEN` and those after it."""
+    """Names a buffer of fp32 activations, [rows, width], that instructions read and write.
 
-    WIDE = 0
-    MIXED = 1
-    RESULT = 2
+    The first five are scratch buffers, and their names say only what they usually hold. The caller
+    of a program supplies `GIVEN` and the numbers after it.
+    """
+
+    WIDE = 0  # the output of a QKV or gate-up projection
+    MIXED = 1  # the output of attention, or of another layer that mixes tokens
+    RESULT = 2  # the output of a block, before it is added to the residual stream
     SPARE = 3
-    ROUTING = 4
+    ROUTING = 4  # each row's top-k experts and their weights
     GIVEN = 5
 
 
 @dataclass(frozen=True)
 class Instruction(Generic[P]):
+    """One entry of a program: `out = op(x, other)`, where all three are register numbers."""
+
     op: P
     x: int
     out: int
     other: int | None = None
-    add: bool = False  # to what `out` holds
+    add: bool = False  # The result is added to what `out` holds.
 
 
 @dataclass(frozen=True)
 class LoraUpdate(Generic[P]):
-    """Adds `expand(shrink(x))` to some rows of a step's result."""
+    """Adds `expand(shrink(x))` to some rows of the result of the instruction with that index."""
 
     instruction: int
     first_row: int
@@ -49,18 +61,23 @@ class LoraUpdate(Generic[P]):
 
 
 class Piece(NamedTuple):
-    """Positions `start` to `end` of one sequence, and where its past lies."""
+    """The tokens of one sequence in a forward pass: a prefill chunk, or a token and any draft.
+
+    They are at the positions `start` to `end`. The other fields say where the sequence's cache is.
+    """
 
     start: int
     end: int
-    pages: Sequence[int] = ()  # from position 0 on
-    window_pages: Sequence[int] = ()  # likewise; those before the window are never read
-    state: int | None = None  # the slot of its state at `start`; None at position 0
-    saves: Sequence[tuple[int, int]] = ()  # a position, and a slot for the state up to there
+    pages: Sequence[int] = ()  # The block table, from position 0 on.
+    # The block table for sliding-window layers. Entries before the window are never read.
+    window_pages: Sequence[int] = ()
+    state: int | None = None  # The slot of the recurrent state at `start`; None at position 0.
+    # Each pair is a position, and the slot in which to save the state up to that position.
+    saves: Sequence[tuple[int, int]] = ()
 
 
 class ForwardBatch:
-    """The pieces of one step, laid end to end as rows."""
+    """The attention metadata of one forward pass, whose chunks are laid end to end as rows."""
 
     def __init__(self, chunks: Sequence[Piece]) -> None:
         self.chunks = chunks
@@ -73,28 +90,31 @@ class ForwardBatch:
             starts.append(len(positions))
             tables += [len(pages)] * (chunk.end - chunk.start)
             pages += chunk.pages
-        self.starts: NDArray[np.int32] = np.array(starts, np.int32)  # piece -> its first row
+        # [chunks + 1]: each one's first row
+        self.starts: NDArray[np.int32] = np.array(starts, np.int32)
         self.positions: NDArray[np.int32] = np.array(positions, np.int32)
-        self.tables: NDArray[np.int32] = np.array(tables, np.int32)  # row -> index into `pages`
+        # `pages` is all the block tables, concatenated. `tables` is [rows], and says where in
+        # `pages` the table of each row's sequence starts.
+        self.tables: NDArray[np.int32] = np.array(tables, np.int32)
         self.pages: NDArray[np.int32] = np.array(pages, np.int32)
 
     @cached_property
     def windowed(self) -> "ForwardBatch":
-        """The same rows, on the pages of the layers that have a window."""
+        """The same batch, with the block tables of the sliding-window layers."""
         return ForwardBatch(
             [Piece(each.start, each.end, each.window_pages) for each in self.chunks]
         )
 
     @property
     def state_reads(self) -> NDArray[np.int32]:
-        """The slot of each piece's state, or -1."""
+        """[chunks]: the slot of the recurrent state that each chunk starts from, or -1."""
         return np.array(
             [-1 if each.state is None else each.state for each in self.chunks], np.int32
         )
 
     @property
     def state_writes(self) -> NDArray[np.int32]:
-        """The slot for the state after each row, or -1."""
+        """[rows]: the slot in which to save the recurrent state after each row, or -1."""
         slots = np.full(len(self.positions), -1, np.int32)
         for first, chunk in zip(self.starts.tolist(), self.chunks, strict=False):
             for position, slot in chunk.saves:
@@ -103,29 +123,35 @@ class ForwardBatch:
 
 
 class Kernels(Protocol[P]):
-    """`P` is an operation in the form these kernels run."""
+    """A set of kernels. `P` is its type for an operation that it has prepared."""
 
     name: str
 
     def prepare(self, op: Operation, capacity: int = 0, shared: P | None = None) -> P:
-        """Reserves `capacity` pages or slots, which on a CPU take memory only once used.
+        """Makes an operation ready to run, with a cache of `capacity` pages or state slots.
 
-        An attention can instead read the cache of the `shared` one.
+        On a CPU, the cache takes memory only once it is used. An attention can instead read the KV
+        cache of the `shared` one.
         """
 
     def page_or_slot_bytes(self, op: Stateful) -> int:
-        """Of one page or slot."""
+        """Returns the size of one KV page, or of one state slot, of this operation."""
 
     def copy_page(self, attention: P, source: int, target: int) -> None:
-        """Unused slots too, so that nothing is left of the target's last owner."""
+        """Copies a whole KV page, so that nothing of its last owner is left in the target."""
 
     def weight_rows(self, linear: P, ids: Sequence[int]) -> Tensor:
-        """An embedding look-up, so that a tied embedding is stored once."""
+        """Returns rows of the weight matrix, as fp32 [ids, inputs].
 
-    def linear(self, linear: P, x: Tensor) -> Tensor: ...
+        This is the embedding look-up, and it lets a tied embedding be stored only once, as the
+        head.
+        """
+
+    def linear(self, linear: P, x: Tensor) -> Tensor:
+        """Runs one linear operation outside a program, from [rows, inputs] to [rows, outputs]."""
 
     def link(self, instructions: Sequence[Instruction[P]], widths: Sequence[int]) -> Any:
-        """A program, for given registers of these widths."""
+        """Makes a program of the instructions. `widths` are those of the given registers."""
 
     def run(
         self,
@@ -134,4 +160,7 @@ class Kernels(Protocol[P]):
         given: Sequence[Tensor],
         updates: Sequence[LoraUpdate[P]] = (),
     ) -> Tensor:
-        """What the first given register holds in the end. May overwrite any of them."""
+        """Runs a program, and returns what the first given register holds in the end.
+
+        Each tensor in `given` is [rows, width], and may be overwritten.
+        """

@@ -1,4 +1,4 @@
-"""Memory that the kernels read in place."""
+"""Allocates memory for the weights and caches that the C kernels read in place."""
 
 import contextlib
 import mmap
@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 
 def reserve(size: int, *, huge: bool = False) -> NDArray[np.uint8]:
-    """Page-aligned memory that the system provides only when it is first written."""
+    """Returns page-aligned memory, which the system provides only when it is first written."""
     memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     if huge:
         prefer_huge_pages(memory)
@@ -16,6 +16,6 @@ def reserve(size: int, *, huge: bool = False) -> NDArray[np.uint8]:
 
 
 def prefer_huge_pages(memory: mmap.mmap) -> None:
-    """For weights: every step streams them all, and TLB misses slow that."""
-    with contextlib.suppress(AttributeError, OSError):  # not every system has huge pages
+    """Asks for huge pages. Every forward pass streams all the weights, and TLB misses slow that."""
+    with contextlib.suppress(AttributeError, OSError):  # Not every system has huge pages.
         memory.madvise(mmap.MADV_HUGEPAGE)

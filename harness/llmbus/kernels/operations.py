@@ -1,6 +1,9 @@
-"""What a fused model is made of. Each operation maps the rows of `x`, and some read `other` too.
+"""The operations that a fused model is made of, as plain data.
 
-`torch_kernels.py` is their specification. The C kernels know them by their order in `Operation`.
+Each one maps an input `x` of the shape [rows, width] to a result with as many rows, and some read a
+second input, `other`. `[a | b]` stands for columns that lie side by side in a row.
+`torch_kernels.py` is the reference implementation. The C kernels know the operations by their order
+in `Operation`.
 """
 
 from collections.abc import Sequence
@@ -13,7 +16,7 @@ from llmbus.kernels.formats import Floats, Matrix
 
 MAX_EXPERTS = 1024
 MAX_TAPS = 8
-MAX_HEAD = 2048  # heads, and the size of one
+MAX_HEAD = 2048  # This bounds both the number of heads and the size of one.
 
 
 class Activation(IntEnum):
@@ -25,26 +28,28 @@ class Activation(IntEnum):
 
 @dataclass(frozen=True)
 class Linear:
-    """`activate(x) @ weight.T + bias`, where the activation is any of the options below.
+    """A matmul with a fused prologue: `activate(x) @ weight.T + bias`.
 
-    Where weights are integers, the activated `x` is rounded to 8 bits, in groups of 32 of one row.
+    `activate` is an RMS norm if `norm` is set, a gated unit if `gate` is, or a plain `activation`.
+
+    With quantized weights, a CPU rounds the activated `x` to 8 bits, in groups of 32 within a row.
     A GPU gains nothing by that, and leaves it out.
     """
 
-    weight: Sequence[Matrix]  # stacked: the outputs of the first, then those of the next
+    weight: Sequence[Matrix]  # The matrices are stacked: their outputs lie side by side.
     bias: Tensor | None = None
     norm: Tensor | None = None
     epsilon: float = 0.0
-    gate: Activation | None = None  # x is [gate | up] and stands for activation(gate) * up
-    activation: Activation | None = None  # of x as it is
+    gate: Activation | None = None  # `x` is [gate | up], and becomes activation(gate) * up.
+    activation: Activation | None = None  # It is applied to the whole of `x`.
 
 
 @dataclass(frozen=True)
 class Experts:
-    """A row's product with each expert that it chose, side by side. `other` is the routing.
+    """Multiplies each row with its top-k experts, and gives [rows, top_k * outputs].
 
-    A row of `x` is one input for all of its choices, or one for each. The experts differ in their
-    weights alone, and have no bias.
+    `other` is the routing. A row of `x` holds either one input for all of its experts, or one input
+    for each. The experts differ in their weights alone, and have no bias.
     """
 
     linears: Sequence[Linear]
@@ -53,52 +58,55 @@ class Experts:
 
 @dataclass(frozen=True)
 class Router:
-    """Turns a logit for each expert into a routing: the chosen experts, then their weights."""
+    """Turns logits, [rows, experts], into a routing: [top-k expert indices | their weights]."""
 
     experts: int
     top_k: int
-    sigmoid: bool = False  # in place of a softmax
-    normalises: bool = True  # divides the weights by their sum, plus `epsilon`
+    sigmoid: bool = False  # The scores are sigmoids, and not a softmax.
+    normalises: bool = True  # The top-k weights are divided by their sum plus `epsilon`.
     epsilon: float = 0.0
     scale: float = 1.0
-    bias: Tensor | None = None  # counts in the choice, and not in the weights
-    scales: Tensor | None = None  # of each expert's weight
+    bias: Tensor | None = None  # [experts]: it counts in the choice, but not in the weights.
+    scales: Tensor | None = None  # [experts]: it multiplies each expert's weight.
 
 
 @dataclass(frozen=True)
 class Combine:
-    """The weighted sum of a row's experts. `other` is the routing."""
+    """Sums the outputs of each row's top-k experts, weighted by the routing in `other`."""
 
     top_k: int
 
 
 @dataclass(frozen=True)
 class Attention:
-    """Causal, grouped-query attention. `x` is [queries | keys | values], and may be overwritten.
+    """Causal grouped-query attention, fused with QK norms, RoPE and the write to the KV cache.
 
-    `other`, if any, is the rotation: [cosines | sines | a gain for queries]. It may cover only the
-    first part of each head.
+    `x` is [queries | keys | values], and may be overwritten. `other`, if given, is the rotation for
+    RoPE: [cosines | sines | a gain for queries]. It may cover only the first part of each head.
     """
 
     heads: int
     kv_heads: int
     head_dim: int
     scale: float
-    format: Floats  # of the cache
+    format: Floats  # of the KV cache
     query_norm: Tensor | None = None
     key_norm: Tensor | None = None
     epsilon: float = 0.0
-    window: int | None = None  # the positions that a row sees, its own included
-    kv_inputs: int = 2  # with 1, the raw keys are the values too; with 0, another fills its cache
-    value_norm: bool = False  # an RMS norm without weights
-    gated: bool = False  # each query is followed by as many gates, whose sigmoids scale its result
+    window: int | None = None  # The number of positions that a row sees, its own included.
+    # With 2, `x` has keys and values. With 1, its raw keys are the values too. With 0, it has only
+    # queries, and another layer fills the KV cache.
+    kv_inputs: int = 2
+    value_norm: bool = False  # Values go through an RMS norm without weights.
+    # Each query head is followed by as many gates, whose sigmoids scale its result.
+    gated: bool = False
 
 
 @dataclass(frozen=True)
 class Convolution:
-    """Causal, over each of the first channels of `x`, and followed by a SiLU.
+    """A causal depthwise convolution over the first `channels` columns of `x`, and then a SiLU.
 
-    If gated, `x` is [a | b | c] and the result is b * convolve(a * c), with no SiLU.
+    If it is gated, `x` is [a | b | c] and the result is b * convolve(a * c), with no SiLU.
     """
 
     weight: Tensor  # [channels, taps]
@@ -118,26 +126,33 @@ class DeltaRule:
     key_heads: int
     key_dim: int
     value_dim: int
-    rates: Tensor  # of each head's decay
+    rates: Tensor  # [heads]: how fast each head's state decays
     time_bias: Tensor
     norm: Tensor
     epsilon: float
-    tiled: bool = False  # heads take the key heads in turn, where otherwise neighbours share one
+    # If it is set, value heads take the key heads in turn. Otherwise neighbours share one.
+    tiled: bool = False
 
 
 @dataclass(frozen=True)
 class ScaledNorm:
-    """`scale * normalise(x)`, with a norm for each stretch of its width."""
+    """Computes `scale * rms_norm(x)`, or `scale * x` if there is no `norm`.
+
+    If `x` is wider than `norm`, each segment of that width is normalised by itself.
+    """
 
     norm: Tensor | None = None
     epsilon: float = 0.0
     scale: float = 1.0
-    after: float = 1.0  # multiplies the step's result, with whatever that was added to
+    after: float = 1.0  # It multiplies the instruction's result, after any addition to `out`.
 
 
 @dataclass(frozen=True)
 class Gate:
-    """`activation(x)` times some columns of `other`. `x` is as wide as those, or one column."""
+    """Multiplies `activation(x)` with the `width` columns of `other` that start at `first`.
+
+    `x` has as many columns, or only one.
+    """
 
     activation: Activation
     first: int
@@ -153,7 +168,7 @@ class LayerNorm:
 
 @dataclass(frozen=True)
 class EncoderAttention:
-    """An encoder's: a row sees its whole piece, and nothing is kept.
+    """Bidirectional attention without a KV cache. Each chunk must be a whole text.
 
     `x` and `other` are as for `Attention`, but a rotation's gain goes unread.
     """
@@ -162,8 +177,8 @@ class EncoderAttention:
     head_dim: int
     scale: float
     reach: int | None = None  # how many positions a row sees on either side
-    # [heads, 2 * longest - 1], added to each score: by the key's position less the query's, with 0
-    # in the middle. No piece may be longer than `longest`.
+    # [heads, 2 * longest - 1]: it is added to each score, and indexed by the key's position less
+    # the query's, with 0 in the middle. No text may be longer than `longest`.
     bias: Tensor | None = None
 
 
@@ -180,4 +195,4 @@ Operation = (
     | LayerNorm
     | EncoderAttention
 )
-Stateful = Attention | Convolution | DeltaRule  # these keep pages, or slots of state
+Stateful = Attention | Convolution | DeltaRule  # These keep KV pages or state slots.

@@ -1,4 +1,8 @@
-"""Attention over paged keys and values in torch, on any device and without a host sync."""
+"""Paged attention in plain torch, on any device and without a host sync.
+
+The torch kernels and the transformers back end use it, and the Triton kernels share its cache. A
+slot here is one token's place in the cache: `page * PAGE_TOKENS + offset`.
+"""
 
 import math
 from collections import defaultdict
@@ -14,10 +18,11 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from llmbus.kernels.interface import PAGE_TOKENS, ForwardBatch
 
-WORKING_BYTES = 512 << 20  # of one call, however torch computes it
-# At worst it keeps a score in fp32 three times over, and of a key or a value two fp32 copies.
+WORKING_BYTES = 512 << 20  # One call takes at most this, however torch computes it.
+# At worst, torch keeps three fp32 copies of each score, and two of each key and value.
 SCORE_BYTES = 16
-GATHERED_COPIES = 5  # of one sequence's keys and values in one layer, which are never split
+# A call may also hold this many copies of one sequence's keys and values, which are never split.
+GATHERED_COPIES = 5
 
 
 @dataclass(frozen=True)
@@ -26,18 +31,18 @@ class _Group:
 
     rows: Tensor  # [sequences, queries]
     slots: Tensor  # [sequences, keys]
-    own_keys: Tensor  # [sequences, queries]: the index of each query's own
+    own_keys: Tensor  # [sequences, queries]: the index of each query's own key
     window: int | None
 
     def visible(self, sequences: slice, queries: slice, keys: int) -> Tensor:
-        """[sequences, 1, queries, keys]."""
+        """Returns the attention mask, [sequences, 1, queries, keys]."""
         if self.rows.shape[1] == 1:
             return self._for_decoding[sequences]
         return self._mask(self.own_keys[sequences, queries], keys)
 
     @cached_property
     def _for_decoding(self) -> Tensor:
-        """Small enough to keep for all the layers."""
+        """The mask for one query a sequence, which is small enough to keep for all the layers."""
         return self._mask(self.own_keys, self.slots.shape[1])
 
     def _mask(self, own_keys: Tensor, keys: int) -> Tensor:
@@ -46,7 +51,10 @@ class _Group:
 
 
 class AttentionPlan:
-    """Where a step's rows go in the cache and what they see. Made once, used by every layer."""
+    """Says where a batch's rows go in the KV cache, and which slots they attend to.
+
+    It is made once for each forward pass, and every layer uses it.
+    """
 
     def __init__(self, batch: ForwardBatch) -> None:
         self._batch = batch
@@ -56,12 +64,14 @@ class AttentionPlan:
         self._groups: dict[tuple[torch.device, int | None], list[_Group]] = {}
 
     def new_slots(self, device: torch.device) -> Tensor:
+        """Returns the slot mapping, [rows]: where each row's key and value are written."""
         if device not in self._new_slots:
             slots = self._slots(self._batch.tables, self._batch.positions)
             self._new_slots[device] = torch.from_numpy(slots).to(device, non_blocking=True)
         return self._new_slots[device]
 
     def groups(self, device: torch.device, window: int | None) -> list[_Group]:
+        """Sorts the sequences into groups, each of which can be one padded attention call."""
         if (device, window) not in self._groups:
             alike: dict[tuple[int, int], list[range]] = defaultdict(list)
             row = 0
@@ -91,14 +101,14 @@ class AttentionPlan:
 
 
 class PagedCache:
-    """One layer's keys and values, each [slots, KV heads, dim].
+    """One layer's KV cache. `keys` and `values` are each [slots, KV heads, dim].
 
-    On a CPU it grows as higher pages come into use. A GPU may have no room for the copy, and its
-    graphs need fixed addresses.
+    On a CPU it grows as higher pages come into use. On a GPU it is allocated whole, because there
+    may be no room for a copy, and CUDA graphs need fixed addresses.
     """
 
     def __init__(self, pages: int, key: Tensor, value: Tensor) -> None:
-        """For rows like those of `key` and `value`."""
+        """Takes the shapes, dtypes and device from `key` and `value`, [rows, KV heads, dim]."""
         self.token_bytes = sum(math.prod(each.shape[1:]) * each.itemsize for each in (key, value))
         self._most_slots = pages * PAGE_TOKENS
         slots = 0 if key.is_cpu else self._most_slots
@@ -117,6 +127,7 @@ class PagedCache:
         window: int | None = None,
         softcap: float | None = None,
     ) -> Tensor:
+        """Returns [rows, heads, dim]. It works in slices, to stay within `WORKING_BYTES`."""
         query = _overflow_as_nan(query)
         out = query.new_empty(*query.shape[:2], self.values.shape[-1])
         gathered = GATHERED_COPIES * self.token_bytes
@@ -131,7 +142,7 @@ class PagedCache:
                     q, visible = query[rows].transpose(1, 2), group.visible(some, block, seen)
                     mixed = _attention(q, k[:, :, :seen], v[:, :, :seen], visible, scale, softcap)
                     out[rows] = mixed.transpose(1, 2)
-                del k, v  # before the next are gathered
+                del k, v  # They are freed before the next are gathered.
         return out
 
     def copy_page(self, source: int, target: int) -> None:
@@ -147,7 +158,10 @@ class PagedCache:
 
 
 def _overflow_as_nan(heads: Tensor) -> Tensor:
-    """Infinity can give a score of minus infinity, which hides a token. A NaN fails the request."""
+    """Turns fp16 infinities into NaN, which fails the request.
+
+    Infinity could give a score of minus infinity, and so hide a token without any error.
+    """
     if heads.dtype != torch.float16:
         return heads
     return heads.nan_to_num(torch.nan, torch.nan, torch.nan)
@@ -167,9 +181,10 @@ def _slices(count: int, bytes_each: int) -> Iterator[slice]:
 def _attention(
     q: Tensor, k: Tensor, v: Tensor, visible: Tensor, scale: float, softcap: float | None
 ) -> Tensor:
-    """The heads that share keys become further queries of one head.
+    """Computes grouped-query attention for `q` of the shape [sequences, heads, queries, dim].
 
-    Given a mask and grouped heads, torch on a GPU would copy the keys for each, in fp32.
+    The heads that share keys are folded into further queries of one head. Given a mask and grouped
+    heads, torch on a GPU would otherwise copy the keys for each head, in fp32.
     """
     sequences, heads, queries, dim = q.shape
     q = q.reshape(sequences, k.shape[1], -1, dim)

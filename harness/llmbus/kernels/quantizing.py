@@ -1,4 +1,7 @@
-"""Rounds weights to an integer format, searching for the scales that lose least."""
+"""Quantizes float weights for `--bits`, with a search for the scales that lose least.
+
+A span is the weights that share a scale: a group of 32, or half of one.
+"""
 
 import torch
 from torch import Tensor
@@ -10,7 +13,10 @@ _TINY = 1e-20
 
 
 def quantize(weight: Tensor, format: Integers, importance: Tensor | None = None) -> Quantized:
-    """`importance` is how much an error counts at each input: its expected square."""
+    """Quantizes `weight`, of the shape [outputs, inputs].
+
+    `importance`, [inputs], is how much an error counts at each input: the input's expected square.
+    """
     rows, inputs = weight.shape
     spans = -1, GROUP // (1 + format.halved)
     values = functional.pad(weight.float(), (0, -inputs % GROUP)).unflatten(1, spans)
@@ -30,7 +36,7 @@ def quantize(weight: Tensor, format: Integers, importance: Tensor | None = None)
 
 
 def _nearest(values: Tensor, scales: Tensor, format: Integers) -> Tensor:
-    """The codes, less the centre."""
+    """Returns the nearest code for each value, less the format's centre."""
     inverse = torch.where(scales.abs() > _TINY, 1 / scales, 0)
     return (
         (values * inverse).round_().clamp_(-format.centre, (1 << format.bits) - 1 - format.centre)
@@ -42,7 +48,11 @@ def _total(values: Tensor) -> Tensor:
 
 
 def _search_centred(values: Tensor, weights: Tensor, format: Integers) -> Tensor:
-    """Puts each span's largest weight near the lowest code, which lies furthest from the centre."""
+    """Returns the best scale for each span, for a format without offsets.
+
+    Each try puts the span's largest weight near the lowest code, which lies furthest from the
+    centre.
+    """
     low, high = values.amin(-1, keepdim=True), values.amax(-1, keepdim=True)
     peak, weighted = torch.where(high > -low, high, low), values * weights
     best, most = torch.zeros_like(peak), torch.zeros_like(peak)
@@ -56,7 +66,10 @@ def _search_centred(values: Tensor, weights: Tensor, format: Integers) -> Tensor
 
 
 def _search_with_offset(values: Tensor, weights: Tensor, format: Integers) -> Tensor:
-    """Tries grids that reach a little short of or past each end, and fits a line to each."""
+    """Returns the best scale and offset for each span, as [rows, spans, 2].
+
+    It tries grids that reach a little short of or past each end, and fits a line to each.
+    """
     mass = _total(weights)
     mean = _total(values * weights) / mass
     values = values - mean
@@ -85,17 +98,18 @@ def _search_with_offset(values: Tensor, weights: Tensor, format: Integers) -> Te
 
 
 def _to_fp16(factors: Tensor) -> tuple[Tensor, None, Tensor]:
-    # Away from zero where fp16 is coarse, or the largest weights would be out of reach.
+    """Returns what `_nest` does, for a format whose factors are plain fp16."""
+    # This rounds away from zero where fp16 is coarse, or the largest weights would be out of reach.
     stored = (factors + 2**-25 * factors.sign()).half()
     return stored, None, stored.float()
 
 
 def _nest(factors: Tensor, format: Integers) -> tuple[Tensor, Tensor, Tensor]:
-    """The int8 factors, their multipliers, and the products of the two."""
+    """Returns the factors as int8, their fp16 multipliers, and the products of the two."""
     groups = factors.shape[1]
     nests = functional.pad(factors, (0, 0, 0, -groups % NEST)).unflatten(1, (-1, NEST))
     peaks = nests.abs().amax((2, 3) if format.halved else 2, keepdim=True)
-    # A little over, so that rounding to fp16 never leaves the largest out of reach.
+    # They are a little too large, so that rounding to fp16 never leaves a factor out of reach.
     multipliers = (peaks / 126.9 + 2**-24).half()
     stored = (nests / multipliers).round().clamp(-127, 127)
     products = (stored * multipliers).flatten(1, 2)[:, :groups].contiguous()

@@ -1,4 +1,8 @@
-"""Layers whose memory is a state of fixed size, in torch. A slot is an index into `states`."""
+"""The torch reference for layers whose cache is a state of fixed size. `torch_kernels.py` uses it.
+
+A slot is an index into `states`. A chunk starts from the state in one slot, and may save states in
+others.
+"""
 
 from collections.abc import Iterator
 
@@ -9,10 +13,11 @@ from torch.nn import functional
 from llmbus.kernels.interface import ForwardBatch, Piece
 from llmbus.kernels.operations import Convolution, DeltaRule
 
-_SCAN_ROWS = 64  # rows that the delta rule takes at once
+_SCAN_ROWS = 64  # The delta rule takes this many rows at once.
 
 
 def convolve(op: Convolution, states: Tensor, batch: ForwardBatch, x: Tensor) -> Tensor:
+    """Runs a causal convolution. `states` is [slots, taps - 1, channels], the latest inputs."""
     channels, taps = op.weight.shape
     inputs = x[:, :channels] * x[:, 2 * channels :] if op.gated else x[:, :channels]
     results = []
@@ -29,6 +34,7 @@ def convolve(op: Convolution, states: Tensor, batch: ForwardBatch, x: Tensor) ->
 def delta_rule(
     op: DeltaRule, states: Tensor, batch: ForwardBatch, x: Tensor, other: Tensor
 ) -> Tensor:
+    """Runs the gated delta rule and its norm. `states` is [slots, heads, key_dim, value_dim]."""
     keys_width, values_width = op.key_heads * op.key_dim, op.heads * op.value_dim
     query, key, value = x.split([keys_width, keys_width, values_width], dim=1)
     _, gates, beta, time = other.split([x.shape[1], values_width, op.heads, op.heads], dim=1)
@@ -60,9 +66,11 @@ def delta_rule(
 def _advance(
     state: Tensor, query: Tensor, key: Tensor, value: Tensor, beta: Tensor, log_decay: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """For each row: the state decays, gains key x beta (value - key @ state), and meets the query.
+    """Runs a block of rows, and returns their outputs, [heads, rows, value_dim], and the new state.
 
-    Each row's gain depends on those before it, which makes them one triangular system.
+    For each row, the state decays, gains the outer product of the key and `beta * (value - key @
+    state)`, and is then read with the query. Each row's gain depends on those before it, which
+    makes them one triangular system.
     """
     since_start = log_decay.clamp(min=-30).cumsum(1)
     between = (since_start - since_start.mT).tril().exp().tril()  # [heads, later, earlier]
@@ -74,6 +82,7 @@ def _advance(
 
 
 def _unit_heads(op: DeltaRule, x: Tensor) -> Tensor:
+    """Scales queries or keys to length 1, and repeats them to [heads, rows, key_dim]."""
     heads = x.unflatten(1, (op.key_heads, -1)).transpose(0, 1)
     heads = heads * (heads.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
     times = op.heads // op.key_heads

@@ -1,4 +1,4 @@
-"""The kernels in torch: the specification of those in C and Triton, and their fallback."""
+"""The kernels in plain torch: the reference for those in C and Triton, and their fallback."""
 
 import math
 from collections import defaultdict
@@ -31,7 +31,7 @@ from llmbus.kernels.operations import (
 )
 from llmbus.kernels.paged_attention import AttentionPlan, PagedCache
 
-_OUTPUTS_AT_ONCE = 1024  # of a matrix of integers, widened to floats
+_OUTPUTS_AT_ONCE = 1024  # This many outputs of a quantized matrix are dequantized at a time.
 _ACTIVATIONS: Mapping[Activation, Callable[[Tensor], Tensor]] = {
     Activation.SILU: functional.silu,
     Activation.GELU: partial(functional.gelu, approximate="tanh"),
@@ -42,17 +42,20 @@ _ACTIVATIONS: Mapping[Activation, Callable[[Tensor], Tensor]] = {
 
 @dataclass(frozen=True, eq=False)
 class TorchOperation:
-    op: Operation  # on the device, and without its matrices
-    parts: Sequence[Tensor | Matrix] = ()  # integers stay packed, or they would save no memory
+    """An operation with its weights and its cache on a device. The Triton kernels run it too."""
+
+    op: Operation  # Its vectors are on the device, and its matrices are in `parts`.
+    # Quantized matrices stay packed, or they would save no memory.
+    parts: Sequence[Tensor | Matrix] = ()
     experts: Sequence[
         "TorchOperation"
-    ] = ()  # views of `parts`, which then have a dimension for them
+    ] = ()  # These are views of `parts`, which then have a first dimension of experts.
     cache: PagedCache | None = None
-    states: Tensor = field(default_factory=Tensor)  # by slot
+    states: Tensor = field(default_factory=Tensor)  # [slots, ...]
 
     @property
     def width(self) -> int:
-        """Of a linear operation's input."""
+        """The width of a linear operation's input."""
         assert isinstance(self.op, Linear)
         part = self.parts[0]
         inputs = part.inputs if isinstance(part, Matrix) else part.shape[-1]
@@ -64,7 +67,7 @@ Perform = Callable[[TorchOperation, Tensor, Tensor | None], Tensor]
 
 @dataclass
 class TorchBatch:
-    """A batch, with what all the layers need of it worked out once."""
+    """A batch with its attention plans, which are made once and used by all the layers."""
 
     batch: ForwardBatch
 
@@ -78,6 +81,8 @@ class TorchBatch:
 
 
 class TorchKernels:
+    """Implements `Kernels` in torch, on any device."""
+
     name = "torch"
 
     def __init__(self, device: torch.device) -> None:
@@ -148,7 +153,10 @@ def execute(
     updates: Sequence[LoraUpdate[TorchOperation]],
     perform: Perform,
 ) -> Tensor:
-    """Leaves the given rows as they are."""
+    """Interprets a program, with `perform` to compute each operation.
+
+    `given` is not overwritten.
+    """
     registers = dict(enumerate(given, Register.GIVEN))
     updates_of = defaultdict(list)
     for update in updates:
@@ -175,6 +183,7 @@ def execute(
 def perform(
     metadata: TorchBatch, prepared: TorchOperation, x: Tensor, other: Tensor | None
 ) -> Tensor:
+    """Computes one operation in torch."""
     match prepared.op, other:
         case Linear(), _:
             return _linear(prepared, x)
@@ -204,7 +213,7 @@ def perform(
 
 
 def _stacked(op: Experts, experts: Sequence[TorchOperation]) -> TorchOperation:
-    """Each part of all the experts in one tensor, so that one kernel can reach any of them."""
+    """Stacks each matrix of all the experts in one tensor, so one kernel can reach them all."""
     stacks: list[Tensor | Matrix] = []
     for parts in zip(*(expert.parts for expert in experts), strict=True):
         stack = torch.stack([each.panels if isinstance(each, Matrix) else each for each in parts])
@@ -250,7 +259,10 @@ def _multiply(x: Tensor, weight: Tensor | Matrix) -> Tensor:
 
 
 def _round_activations(x: Tensor, format: Format) -> Tensor:
-    """To 8 bits. A group's scale comes from that group alone, so no row depends on another."""
+    """Rounds activations to 8 bits as the C kernels do, and returns them as floats.
+
+    A group's scale comes from that group alone, so no row depends on another.
+    """
     groups: Tensor = functional.pad(x, (0, -x.shape[1] % GROUP)).unflatten(1, (-1, GROUP))
     peaks = groups.abs().amax(-1, keepdim=True).clamp(min=1e-30)
     if isinstance(format, Integers) and format.narrow:
@@ -265,7 +277,7 @@ def _experts(experts: Sequence[TorchOperation], choices: Tensor, x: Tensor) -> T
     width = experts[0].width
     inputs = x.reshape(len(x), -1, width).expand(*choices.shape, width).flatten(0, 1)
     ordered, order = choices.flatten().long().sort()
-    counts = ordered.cpu().bincount(minlength=len(experts)).tolist()  # this waits for a GPU
+    counts = ordered.cpu().bincount(minlength=len(experts)).tolist()  # This waits for a GPU.
     groups = zip(experts, inputs[order].split(counts), strict=True)
     results = torch.cat([_linear(expert, rows) for expert, rows in groups if len(rows)])
     return results[order.argsort()].view(len(x), -1)

@@ -1,7 +1,8 @@
-"""The kernels in Triton, with cuBLAS for plain matrices.
+"""The GPU kernels: Triton's from `triton/`, with cuBLAS for float matrices.
 
 They keep weights and caches as the torch kernels do, which can therefore check them or take over.
-Rows between steps stay in the type that their kernel gave, except for what is added to.
+Between instructions, activations stay in the dtype that their kernel gave. A register that is added
+to, such as the residual stream, stays in fp32.
 """
 
 from collections.abc import Sequence
@@ -38,10 +39,12 @@ class TritonProgram:
 
 
 class TritonKernels:
+    """Implements `Kernels` on one GPU, and replays decode batches as CUDA graphs."""
+
     name = "triton"
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        """`dtype` is what integer weights are widened to."""
+        """`dtype` is the type that quantized weights are dequantized to."""
         self._device = device
         self._dtype = dtype
         self._sm_count = torch.cuda.get_device_properties(device).multi_processor_count
@@ -56,7 +59,7 @@ class TritonKernels:
         [weight] = linear.parts
         if isinstance(weight, Tensor):
             return self.specification.weight_rows(linear, ids)
-        with torch.cuda.device(self._device):  # Triton launches on the current one
+        with torch.cuda.device(self._device):  # Triton launches on the current device.
             return matmul.look_up(weight, torch.tensor(ids).to(self._device, non_blocking=True))
 
     def linear(self, linear: TorchOperation, x: Tensor) -> Tensor:
@@ -96,6 +99,7 @@ class TritonKernels:
     def perform(
         self, metadata: BatchMetadata, prepared: TorchOperation, x: Tensor, other: Tensor | None
     ) -> Tensor:
+        """Launches the kernels of one operation."""
         match prepared.op, other:
             case Linear(), _:
                 return self._linear(prepared, x)
@@ -119,7 +123,7 @@ class TritonKernels:
         raise ValueError(f"{type(prepared.op).__name__} needs a second input")
 
     def _experts(self, prepared: TorchOperation, routing: Tensor, x: Tensor) -> Tensor:
-        """As one linear operation, whose weights have a first dimension of experts."""
+        """Runs the experts as a grouped matmul, on weights with a first dimension of experts."""
         first = prepared.experts[0]
         assert isinstance(first.op, Linear)
         assert first.op.bias is None
@@ -147,6 +151,7 @@ class TritonKernels:
 
 
 def _activate(op: Linear, x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Applies a linear operation's norm or gate to `x`, and casts it to `dtype`."""
     if op.gate:
         gates, values = x.chunk(2, dim=1)
         return rowwise.norm_and_gate(values, dtype, gates=gates, activation=op.gate)

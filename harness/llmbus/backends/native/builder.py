@@ -1,4 +1,8 @@
-"""From a source to a runner: the choices first, which read no matrix, and then the packing."""
+"""Builds a fused decoder and its runner from a source, for `loading.py` and `pooling.py`.
+
+The device, the kernels and the precision are chosen first, without reading any matrix. So a model
+that this back end cannot run is ruled out before the slow packing.
+"""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -28,18 +32,22 @@ from llmbus.settings import ModelSettings
 
 @dataclass(frozen=True)
 class Precision:
+    """The formats of the weights and of the KV cache. Activations between operations are fp32."""
+
     spec: ModelSpec
     bits: int | None
-    floats: Floats | None  # of the weights that stay floats; None keeps each as it is stored
-    cache: Floats  # of keys and values, and of adapters
+    # The format of weights that stay floats. None keeps each as it is stored.
+    floats: Floats | None
+    cache: Floats  # The format of the KV cache, and of LoRA weights.
     quantized: bool
 
     def of_weights(self, linear: LinearSpec, stored: Format) -> Format:
+        """Returns the format to run a matrix in, given the format that it is stored in."""
         if linear.is_router and isinstance(stored, Floats):
             return F32
         if self.bits == 8:
             return Q8_0
-        if self.bits == 4:  # an error in the head goes straight into the logits
+        if self.bits == 4:  # An error in the head goes straight into the logits.
             return Q6_K if linear == self.spec.head else Q4_K
         return stored if isinstance(stored, Integers) else self.floats or stored
 
@@ -47,7 +55,7 @@ class Precision:
 def choose_precision(
     settings: ModelSettings, source: DecoderSource, device: torch.device, *, in_c: bool
 ) -> Precision:
-    formats = list(source.formats.values())  # the embedding's first
+    formats = list(source.formats.values())  # The embedding's format comes first.
     if (has_integers := any(isinstance(f, Integers) for f in formats)) and settings.bits:
         raise LoadError(f"{settings.model} is quantized already; leave out --bits")
     quantized = has_integers or bool(settings.bits)
@@ -61,6 +69,8 @@ def choose_precision(
 
 
 class DecoderBuilder:
+    """Makes the choices for a model when it is created, and then builds its decoder and runner."""
+
     def __init__(
         self, settings: ModelSettings, source: DecoderSource, device: torch.device
     ) -> None:
@@ -82,8 +92,9 @@ class DecoderBuilder:
         return self.device.type == "cuda" and self._settings.kernels != "torch"
 
     def decoder(self, merged: Lora | None) -> FusedDecoder:
+        """Packs the weights, with the LoRA `merged` added into them, and prepares the decoder."""
         disk = disk_cache(self._settings)
-        if self._in_c or (disk and self.precision.quantized):  # which takes long to pack
+        if self._in_c or (disk and self.precision.quantized):  # Quantized weights are slow to pack.
             matrices = packed_cache.pack_all(self._source, self.packer, merged, disk)
         else:
             matrices = packed_cache.pack_on_demand(self.packer, merged)
@@ -97,12 +108,14 @@ class DecoderBuilder:
         return decoder
 
     def runner(self, decoder: FusedDecoder, message_ends: frozenset[int]) -> FusedRunner:
+        """Sizes and allocates the KV cache. `message_ends` are the tokens that end a message."""
         context = self.context
         cache = size_cache(self._settings, decoder.demand(context), context, decoder.needs)
         return FusedRunner(decoder, replace(cache, message_ends=message_ends))
 
 
 def facts_of(packer: Packer, kernels: Kernels[Any], device: torch.device) -> dict[str, Any]:
+    """Returns what a worker's `info` reports about how the model runs."""
     format = packer.main_format
     dtype = str(format.dtype).removeprefix("torch.") if isinstance(format, Floats) else format.name
     return {

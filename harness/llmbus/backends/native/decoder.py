@@ -1,4 +1,8 @@
-"""A program with its weights, prepared for one set of kernels."""
+"""The fused decoder: a program with its weights, prepared for one set of kernels.
+
+It also does what comes before and after the program: the embedding look-up, the rotations for RoPE,
+and the logits. `runner.py` calls it for each step.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -22,11 +26,15 @@ from llmbus.kernels.operations import Attention, Experts, Linear
 
 @dataclass(frozen=True, eq=False)
 class PreparedLora:
+    """A LoRA adapter whose matrices the kernels have prepared."""
+
     digest: str
-    updates: Mapping[int, tuple[Any, Any]]  # by step: what reduces, and what expands
+    updates: Mapping[int, tuple[Any, Any]]  # the shrink and the expand, by instruction index
 
 
 class FusedDecoder:
+    """Holds a model's prepared weights. It has no KV cache: `with_caches` allocates one."""
+
     def __init__(
         self,
         program: DecoderProgram,
@@ -46,7 +54,7 @@ class FusedDecoder:
         self._per_layer = spec.per_layer and self._prepare(Matmul((spec.per_layer.table,)))
         self.tables: list[Any] = [self._embedding, *filter(None, [self._per_layer])]
         self.vocabulary = spec.vocabulary
-        # Those with a cache are prepared once its size is known.
+        # Operations with a cache are prepared later, once its size is known.
         self._instructions: list[Instruction[Any]] = [
             instruction
             if isinstance(instruction.op, CachedOperation)
@@ -59,8 +67,9 @@ class FusedDecoder:
         self.needs = self._needs()
 
     def with_caches(self, cache: CacheSpec) -> list[Instruction[Any]]:
-        """Its steps, each time with new memory."""
-        writers: dict[int, Any] = {}  # by layer
+        """Returns the prepared instructions, with a newly allocated KV cache and state slots."""
+        # By layer, this has the attention that fills that layer's KV cache.
+        writers: dict[int, Any] = {}
 
         def prepare(cached: CachedOperation) -> Any:
             if not isinstance(op := cached.op, Attention):
@@ -78,6 +87,8 @@ class FusedDecoder:
         ]
 
     def demand(self, context: int) -> Demand:
+        """Says how much working memory a step needs, so that the KV cache leaves room for it."""
+
         def width(matmul: Matmul) -> int:
             linear = matmul.linears[0]
             outputs = sum(size for _, size in linear.modules)
@@ -91,7 +102,10 @@ class FusedDecoder:
     def inputs(
         self, tokens: Sequence[int], batch: ForwardBatch, long: Sequence[bool]
     ) -> list[Tensor]:
-        """The given registers. `long` is that of each piece."""
+        """Returns the program's given registers, each [rows, width]: embeddings, then rotations.
+
+        `long` says for each chunk whether its text is past LongRoPE's original context.
+        """
         given = [
             _scaled(self.kernels.weight_rows(self._embedding, tokens), self._spec.embedding_scale)
         ]
@@ -107,6 +121,7 @@ class FusedDecoder:
         return given + [rotation.at(positions, long_rows) for rotation in self._rotations]
 
     def logits(self, hidden: Tensor, rows: list[int]) -> Tensor:
+        """Returns the logits, [len(rows), vocabulary], for those rows of `hidden`."""
         if not rows:
             return hidden[:0, :0]
         if rows != list(range(len(hidden))):
@@ -116,12 +131,16 @@ class FusedDecoder:
         return logits.div_(cap).tanh_().mul_(cap) if cap else logits
 
     def normalised(self, hidden: Tensor, rows: list[int]) -> Tensor:
-        """By the final norm, on the CPU."""
+        """Returns those rows of `hidden` after the final norm, as fp32 on the CPU."""
         selected, weight = hidden[rows].float().cpu(), self._program.vector(self._spec.head.norm)
         return torch.rms_norm(selected, selected.shape[1:], weight, self._spec.epsilon)
 
     def prepare_lora(self, lora: Lora | None, merged: Lora | None) -> PreparedLora:
-        """None is the bare model. Whatever was merged into the weights is taken out again."""
+        """Prepares the updates that turn the packed weights into those of the adapter `lora`.
+
+        None stands for the base model. The updates subtract `merged`, the adapter that was merged
+        into the weights.
+        """
         updates = {}
         for index, instruction in enumerate(self._program.instructions):
             if isinstance(matmul := instruction.op, Matmul):
@@ -137,6 +156,7 @@ class FusedDecoder:
     def _lora_linears(
         self, matmul: Matmul, terms: Sequence[LowRank], rank: int
     ) -> Iterator[tuple[Linear, Linear]]:
+        """Yields the shrink and the expand for each matrix of the matmul, padded to one rank."""
         for linear, term in zip(matmul.linears, terms, strict=True):
             shrink, expand = (Matrix.of(half.to(self.dtype)) for half in term.padded(rank))
             yield self._linear(linear, [shrink], None), Linear([expand])
@@ -152,6 +172,7 @@ class FusedDecoder:
         return self._prepare_linears(op, linears)
 
     def _prepare_linears(self, matmul: Matmul, linears: Sequence[Linear]) -> Any:
+        """Prepares all the linears as experts if the matmul is routed, or else its only one."""
         top_k = matmul.top_k
         return self.kernels.prepare(Experts(linears, top_k) if top_k else linears[0])
 

@@ -1,4 +1,4 @@
-"""A GGUF file, presented as the checkpoint that it was converted from."""
+"""Reads a GGUF file for the fused decoder."""
 
 import re
 from collections.abc import Sequence
@@ -31,6 +31,8 @@ _EXPERT = re.compile(r"(?<=experts)\.\d+")
 
 
 class GgufSource:
+    """A `DecoderSource` that presents a GGUF file as the checkpoint that it was converted from."""
+
     def __init__(self, path: Path) -> None:
         self._watch = FileWatch(map(path.with_name, {path.name, *part_names(path.name)}))
         self._file = file = read_gguf(path)
@@ -47,7 +49,8 @@ class GgufSource:
         header.refuse_the_rest(used={key for key, _ in self._places.values()})
         self.formats = {name: stored[key].format for name, (key, _) in self._places.items()}
         self._offsets = {vector.name: vector.offset for vector in self.spec.vectors}
-        self._interleaved = {  # module -> the size of its heads
+        # the head size of each module whose rows the converter permuted for RoPE
+        self._interleaved = {
             module: attention.head_dim
             for attention in (self.spec.attentions if self._kind.GGUF_INTERLEAVES else ())
             for module, _ in attention.qkv.modules[:2]
@@ -63,13 +66,13 @@ class GgufSource:
         self._watch.check(tensor.path)
         if name not in self._offsets:
             return values
-        assert isinstance(values, Tensor)  # `place_tensors` has seen to that
+        assert isinstance(values, Tensor)  # `place_tensors` refuses quantized vectors.
         values = values.float().reshape(shape)[order[rows]]
-        # A file has worked into these what a checkpoint leaves to the model.
+        # The converter has already applied -exp() to A_log and added a norm's offset. Undo that.
         return (-values).log() if name.endswith(".A_log") else values - self._offsets[name]
 
     def tokenizer(self, adapter: PeftAdapter | None) -> TokenizerSpec:
-        """The ids are always the file's. An adapter decides how a chat is written and ended."""
+        """Returns the file's tokenizer. An adapter may change its chat template and end tokens."""
         self._watch.check()
         spec = spec_from_gguf(self._file.metadata)
         brought = adapter and read_tokenizer(str(adapter.folder), trust_remote_code=False)
@@ -86,12 +89,13 @@ class GgufSource:
         return self.files
 
     def auto_tokenizer(self, adapter: PeftAdapter | None) -> None:
-        """AutoTokenizer has no say in a GGUF file's ids."""
+        """Returns None, because a GGUF file's token ids never come from AutoTokenizer."""
 
     def suppressed_ids(self, size: int) -> frozenset[int]:
         return generation_config.suppressed_in_metadata(self._file.metadata, size)
 
     def _keys_of(self, name: str) -> list[str]:
+        """Returns the names that a GGUF file may have for the checkpoint's tensor `name`."""
         prefix = ""
         if layer := _IN_A_LAYER.fullmatch(name):
             prefix, name = f"blk.{layer[1]}.", _EXPERT.sub("", layer[2])

@@ -1,4 +1,4 @@
-"""The device and the kernels that the fused decoder gets."""
+"""Chooses the device and the kernels for a fused model, and checks that its weights fit."""
 
 import logging
 from collections.abc import Iterable
@@ -19,13 +19,14 @@ from llmbus.settings import KernelName, ModelSettings
 
 log = logging.getLogger(__name__)
 
-_PACKED = 1.05  # the most that a GGUF file's weights grow in our layouts
+_PACKED = 1.05  # Packing grows a GGUF file's weights by at most this factor.
 _NOT_BUILT = "the C kernels were not built (install gcc, then reinstall llmbus)"
 
 
 def device_for(settings: ModelSettings, *, gguf: bool) -> torch.device:
+    """Chooses a device from the settings. Raises NotFused if another back end suits it better."""
     if gguf and settings.device != "cpu" and not settings.insists_on_fused and _llamacpp_has_gpu():
-        raise NotFused("llama.cpp was built for a GPU")  # which torch may not even see
+        raise NotFused("llama.cpp was built for a GPU")  # torch may not even see that GPU.
     if gguf and settings.device == "auto" and settings.kernels not in ("auto", "triton"):
         return torch.device("cpu")
     device = choose_device(settings)
@@ -37,7 +38,7 @@ def device_for(settings: ModelSettings, *, gguf: bool) -> torch.device:
 def device_for_files(
     settings: ModelSettings, device: torch.device, files: Iterable[Path]
 ) -> torch.device:
-    """Under `auto`, a GGUF model that the Triton kernels cannot run stays with those in C."""
+    """Under `--device auto`, moves a GGUF model to the CPU if the GPU is too small or too old."""
     if device.type == "cpu" or settings.device != "auto":
         return device
     limits, size = weight_limits(settings, device), sum(file.stat().st_size for file in files)
@@ -50,7 +51,11 @@ def device_for_files(
 def c_kernels(
     settings: ModelSettings, device: torch.device, *, integers: bool
 ) -> Kernels[Any] | None:
-    """None if it is to run in torch or Triton."""
+    """Returns the C kernels, or None if the model is to run in torch or Triton.
+
+    `integers` says that the weights are quantized. torch is slow on those, so without the C kernels
+    another back end gets the model.
+    """
     name: KernelName = settings.kernels
     if name == "triton" and device.type != "cuda":
         raise LoadError("--kernels triton needs --device cuda")
@@ -74,7 +79,7 @@ def c_kernels(
 
 
 def use_triton(settings: ModelSettings, decoder: FusedDecoder) -> None:
-    """Puts those kernels in the place of the torch ones, if the two agree on this very GPU."""
+    """Switches the decoder from the torch kernels to Triton's, if the two agree on this GPU."""
     try:
         from llmbus.backends.native.self_check import checked_kernels
 
@@ -89,7 +94,10 @@ def use_triton(settings: ModelSettings, decoder: FusedDecoder) -> None:
 
 
 def check_room(settings: ModelSettings, device: torch.device, size: int, *, gguf: bool) -> None:
-    """Without this, the system would kill the process and leave no message."""
+    """Raises if `size` bytes of weights do not fit on the device.
+
+    Without this check, the system would kill the process and leave no message.
+    """
     if limits := weight_limits(settings, device):
         if len(limits) > 2 and not (gguf or settings.insists_on_fused):
             raise NotFused("the weights are spread over several GPUs")
@@ -97,7 +105,7 @@ def check_room(settings: ModelSettings, device: torch.device, size: int, *, gguf
             raise NotFused(f"the weights do not fit on {device}")
     elif device.type == "cpu" and size > (free := free_memory()):
         sizes = f"needs {size / 2**30:.1f} GiB and {free / 2**30:.1f} GiB are free"
-        if gguf:  # llama.cpp can read it from the disk at every step
+        if gguf:  # llama.cpp can still run it, by reading it from the disk at every step.
             raise NotFused(f"the file {sizes}")
         raise LoadError(f"{settings.model} {sizes}; {LESS_MEMORY}")
 

@@ -1,4 +1,4 @@
-"""Divides --cache-memory between the pages of whole texts, and windows or recurrent states."""
+"""Divides --cache-memory between full-attention KV pages, and window pages or recurrent states."""
 
 from dataclasses import dataclass, replace
 
@@ -10,24 +10,30 @@ from llmbus.execution.kv_cache_memory import MOST_PAGES, Demand, cache_memory
 from llmbus.kernels.interface import PAGE_TOKENS
 from llmbus.settings import ModelSettings
 
-_USUAL_BYTES = 2 << 30  # that windows or states may add to the default size
+_USUAL_BYTES = 2 << 30  # Window pages or states may usually add this much to the default size.
 _CONTEXTS_WITHOUT_KEYS = 4
 
 
 @dataclass
 class CacheNeeds:
-    """Bytes, over all the layers."""
+    """What a model's cache takes. The first three fields are bytes, summed over all layers."""
 
-    page: int = 0
-    window_page: int = 0
-    state: int = 0
-    window: int = 0  # in tokens
-    short_limit: int = 0  # likewise
+    page: int = 0  # one page of the full-attention layers
+    window_page: int = 0  # one page of the sliding-window layers
+    state: int = 0  # one slot of the recurrent layers
+    window: int = 0  # the largest sliding window, in tokens
+    short_limit: int = 0  # LongRoPE's original context, in tokens
 
 
 def size_cache(
     settings: ModelSettings, demand: Demand, context: int, needs: CacheNeeds
 ) -> CacheSpec:
+    """Decides how many pages, window pages and state slots the cache gets.
+
+    Besides its full-attention pages, a model may need one other kind of unit: state slots or window
+    pages. `unit` is the size of one, `least` is the fewest that work, `wanted` is enough for a full
+    batch, and `count` is the number that it gets.
+    """
     context_pages = -(-context // PAGE_TOKENS)
     one_context = context_pages * needs.page
     if needs.state:
@@ -42,14 +48,16 @@ def size_cache(
     # Pages come first, up to a whole context or a quarter of the memory, but leave a quarter.
     for_pages = max(one_context, min(memory // 4, settings.max_batch * one_context))
     count = (memory - min(for_pages, memory * 3 // 4)) // max(unit, 1)
-    whole_pages(memory, needs.page + unit * (least if needs.state else 1))  # or it is too little
-    most = min(memory // (needs.page + unit), MOST_PAGES)  # neither is of use without its page
+    # This raises if the memory is too small for even one page and its units.
+    whole_pages(memory, needs.page + unit * (least if needs.state else 1))
+    # A unit is of no use without a page to go with it.
+    most = min(memory // (needs.page + unit), MOST_PAGES)
     count = max(min(count, most), least) if needs.state else min(max(count, least), most)
-    if needs.window and count < least:  # then no text may outgrow the window pages
+    if needs.window and count < least:  # Then no text may outgrow the window pages.
         pages = count
     elif needs.page:
         pages = min((memory - count * unit) // needs.page, MOST_PAGES)
-    else:  # they hold no keys, but each has an entry in the table
+    else:  # No layer has full attention. Pages then hold no keys, but each has a table entry.
         pages = min(count + _CONTEXTS_WITHOUT_KEYS * context_pages, MOST_PAGES)
 
     cache = CacheSpec(pages, PAGE_TOKENS, shares_prefix=True, rolls_back=True, forks=True)

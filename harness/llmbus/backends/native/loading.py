@@ -1,4 +1,8 @@
-"""Config > spec > packed file > mmap. All that can rule a model out comes before any packing."""
+"""Loads a decoder onto the native back end. `backends/choose.py` calls `load`.
+
+The config becomes a spec, the weights are packed into a file, and that file is mapped. Everything
+that can rule a model out is checked before any packing.
+"""
 
 import logging
 from collections.abc import Mapping
@@ -34,7 +38,7 @@ log = logging.getLogger(__name__)
 
 
 def load(settings: ModelSettings) -> Model:
-    """Raises NotFused for a model that another back end should try."""
+    """Loads the model, tokenizer and adapters. Raises NotFused if another back end should try."""
     if settings.quantizer == "bitsandbytes":
         raise NotFused("bitsandbytes runs only in a model's own forward")
     torch.set_num_threads(thread_count(settings))
@@ -54,7 +58,8 @@ def load(settings: ModelSettings) -> Model:
         suppressed_ids = source.suppressed_ids(tokenizer.size)
         loras = {name: to_lora(adapter, spec) for name, adapter in peft_adapters.items()}
 
-        # Rounding to integers would lose most of an update, so those weights stay as they are.
+        # The default adapter is merged into float weights. Quantizing would lose most of its
+        # update, so quantized weights stay as they are.
         merged = None if builder.precision.quantized else loras.pop(None, None)
         decoder = builder.decoder(merged)
         failed = builder.wants_triton and decoder.kernels.name != "triton"
@@ -94,6 +99,7 @@ def load(settings: ModelSettings) -> Model:
 
 
 def _read_adapters(settings: ModelSettings) -> dict[str | None, PeftAdapter]:
+    """Reads the adapters that the flags name. The default adapter has the key None."""
     peft_adapters = {}
     for name, source in named_sources(settings).items():
         if is_gguf(settings.model) and (is_gguf(source) or not _saved_by_peft(source)):

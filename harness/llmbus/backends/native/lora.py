@@ -1,4 +1,7 @@
-"""Turns plain LoRAs into low-rank updates of the fused projections."""
+"""Turns PEFT's LoRA adapters into low-rank updates of the fused projections.
+
+As in vLLM, the A matrix is called shrink and the B matrix expand.
+"""
 
 import math
 import re
@@ -15,7 +18,8 @@ from llmbus.model_files.adapters.peft_files import PeftAdapter, unusual_option
 from llmbus.model_files.tensor_names import is_of_a_tower, text_name
 
 _PEFT = "base_model.model."
-# A half of the update to one of a text model's projections. Unwrapped, `root` is "model.".
+# This matches the A or B matrix of a projection in the text model. `root` is "model." unless the
+# text model is wrapped in a multimodal one.
 _HALF = re.compile(
     r"(?P<module>(?P<root>(\w+\.)+?)(layers\.\d+\..+|per_layer_model_projection))\.lora_[AB]\.weight"
 )
@@ -23,8 +27,10 @@ _STACK = re.compile(r"(.*\.experts)(\.base_layer)?")
 
 
 class LowRank(NamedTuple):
+    """An update of `expand @ shrink` to a weight matrix."""
+
     shrink: Tensor  # [rank, inputs]
-    expand: Tensor  # [outputs, rank], scaled
+    expand: Tensor  # [outputs, rank], with the adapter's scaling multiplied in
 
     def padded(self, rank: int) -> "LowRank":
         more = rank - len(self.shrink)
@@ -34,12 +40,14 @@ class LowRank(NamedTuple):
 
 @dataclass(frozen=True)
 class Lora:
+    """An adapter's updates, by the name of the module in the spec."""
+
     digest: str
     modules: Mapping[str, LowRank]
 
 
 def why_not_plain(adapter: PeftAdapter) -> str | None:
-    """None for a LoRA that the fused decoder reproduces exactly."""
+    """Says why the fused decoder cannot reproduce an adapter exactly, or returns None if it can."""
     odd = (
         key
         for key, weight in _text_weights(adapter)
@@ -50,12 +58,15 @@ def why_not_plain(adapter: PeftAdapter) -> str | None:
 
 
 def to_lora(adapter: PeftAdapter, spec: ModelSpec) -> Lora:
-    """As strict as PEFT can be: the weights must be exactly those that the config calls for."""
+    """Matches an adapter's weights with the model's projections.
+
+    It is as strict as PEFT can be: the weights must be exactly those that the config calls for.
+    """
     halves = [half for key, _ in _text_weights(adapter) if (half := _HALF.fullmatch(key))]
     root = halves[0]["root"] if halves else "model."
     if text_name(f"{root}layers") != "model.layers":
         raise adapter.misfit(f"its weights for {halves[0]['module']} match nothing")
-    shapes = {  # under the names that the adapter knows
+    shapes = {  # The keys are the names that the adapter uses.
         root + name.removeprefix("model."): (outputs, linear.inputs)
         for linear in spec.projections
         for name, outputs in linear.modules
@@ -87,13 +98,14 @@ def to_lora(adapter: PeftAdapter, spec: ModelSpec) -> Lora:
 
 
 def net_update(lora: Lora | None, merged: Lora | None, linear: LinearSpec) -> LowRank:
-    """`lora` less `merged`, for all the modules of a fused projection. Its rank may be 0."""
+    """Returns `lora` minus `merged` as one update to a fused projection. Its rank may be 0."""
     added, undone = _stacked(lora, linear), _stacked(merged, linear)
     shrink = torch.cat([added.shrink, undone.shrink])
     return LowRank(shrink, torch.cat([added.expand, -undone.expand], dim=1))
 
 
 def _stacked(lora: Lora | None, linear: LinearSpec) -> LowRank:
+    """Joins the updates to the modules of a fused projection, such as Q, K and V, into one."""
     modules = lora.modules if lora else {}
     pairs = [
         modules.get(name) or LowRank(torch.empty(0, linear.inputs), torch.empty(outputs, 0))
@@ -104,13 +116,16 @@ def _stacked(lora: Lora | None, linear: LinearSpec) -> LowRank:
 
 
 def _text_weights(adapter: PeftAdapter) -> Iterator[tuple[str, Tensor]]:
-    """Text never passes through a tower."""
+    """Yields the adapter's weights except a vision or audio tower's, which text never reaches."""
     weights = ((key.removeprefix(_PEFT), weight) for key, weight in adapter.weights.items())
     return ((key, weight) for key, weight in weights if not is_of_a_tower(key))
 
 
 def _unused_projections(spec: ModelSpec) -> set[str]:
-    """Layers that share another's keys and values are often saved with projections for them."""
+    """Names the K and V projections of layers that read another layer's KV cache.
+
+    Adapters are often saved with weights for them, although nothing uses those.
+    """
     queries = (
         each.qkv.modules[0][0] for each in spec.attentions if each.kv_source_layer is not None
     )
@@ -120,7 +135,8 @@ def _unused_projections(spec: ModelSpec) -> set[str]:
 def _is_target(adapter: PeftAdapter, name: str) -> bool:
     from peft.tuners.tuners_utils import check_target_module_exists
 
-    in_memory = name.replace("language_model.model.", "model.language_model.")  # where it differs
+    # Some wrapped models name their modules differently in memory than on disk.
+    in_memory = name.replace("language_model.model.", "model.language_model.")
     return any(check_target_module_exists(adapter.config, each) for each in (name, in_memory))
 
 
@@ -131,7 +147,11 @@ def _is_parameter(adapter: PeftAdapter, name: str) -> bool:
 def _pair(
     adapter: PeftAdapter, module: str, target: str, shape: tuple[int, int] | None, stacked: int = 1
 ) -> LowRank:
-    """`target` is the name that the config's patterns match."""
+    """Reads, checks and scales the A and B matrices of `module`.
+
+    `target` is the name that the config's rank and alpha patterns are matched with. `stacked` is
+    the number of experts whose matrices are saved together.
+    """
     from peft.utils.other import get_pattern_key
 
     config = adapter.config
@@ -147,7 +167,11 @@ def _pair(
 
 
 def _expert_pairs(adapter: PeftAdapter, module: str, spec: ModelSpec) -> dict[str, LowRank]:
-    """PEFT wraps a layer's stack of `gate_up_proj` first, and then that of `down_proj`."""
+    """Splits an update to a stack of experts into one for each expert's projections.
+
+    PEFT wraps a layer's `gate_up_proj` first and its `down_proj` second, so an inner `base_layer`
+    is the former.
+    """
     stack = module.removesuffix(".base_layer")
     is_down = module == stack and _is_parameter(adapter, f"{stack}.down_proj")
     linears = [
@@ -171,7 +195,7 @@ def _expert_pairs(adapter: PeftAdapter, module: str, spec: ModelSpec) -> dict[st
 
 
 def _tile_heads(pairs: dict[str, LowRank], mixer: DeltaRuleSpec) -> None:
-    """Puts the value heads in the order of the weights that they are added to."""
+    """Reorders the value heads in a delta rule's updates, to match a GGUF file's weights."""
 
     def tiled(rows: Tensor, size: int) -> Tensor:
         others, heads = rows.tensor_split([len(rows) - mixer.heads * size])

@@ -1,4 +1,4 @@
-"""A source's matrices and tokenizer, from the disk cache where it has them."""
+"""Gives a source's packed matrices and its tokenizer, from the disk cache where that has them."""
 
 import importlib.metadata
 import warnings
@@ -26,13 +26,14 @@ from llmbus.model_files.file_watch import FileWatch
 from llmbus.model_files.tokenizer.loading import tokenizer_files
 from llmbus.model_files.tokenizer.spec import TokenizerSpec
 
+# Gives the packed matrices of a linear operation.
 Matrices = Callable[[LinearSpec], list[Matrix]]
 
 
 def load_tokenizer(
     source: DecoderSource, adapter: PeftAdapter | None, disk: DiskCache | None
 ) -> TokenizerSpec:
-    """Making it takes seconds, most of them to import transformers."""
+    """Returns the tokenizer's spec. It is cached because making it imports transformers, slowly."""
     if disk is None:
         return source.tokenizer(adapter)
     name = f"tokenizer {source.files[0].resolve()} {adapter and adapter.folder.resolve()}"
@@ -48,7 +49,7 @@ def load_tokenizer(
         return msgspec.msgpack.decode(cached, type=TokenizerSpec)
     made = source.tokenizer(adapter)
     encoded, made_from = memoryview(msgspec.msgpack.encode(made)), version()
-    watch.check()  # or the old tokenizer would be kept as that of the new files
+    watch.check()  # Otherwise the old tokenizer could be cached as that of new files.
     disk.put(name, made_from, len(encoded), [encoded])
     return made
 
@@ -56,14 +57,17 @@ def load_tokenizer(
 def pack_all(
     source: TensorSource, packer: Packer, merged: Lora | None, disk: DiskCache | None
 ) -> Matrices:
-    """All of them in one stretch of memory, for kernels that read them where they lie."""
+    """Packs all the matrices into one buffer, for kernels that read them in place.
+
+    The buffer is a mapped file in the disk cache if possible, and plain memory otherwise.
+    """
     stream = partial(packer.stream, packer.recipes, merged)
     cached = None
     if disk:
         formats = sorted({recipe.format.name for recipe in packer.recipes})
         name = f"weights {source.files[0].resolve()} {formats} {merged and merged.digest}"
         version = _version(source.files) + repr(packer.recipes)
-        with closing(stream()) as packed:  # a write that fails leaves it unfinished
+        with closing(stream()) as packed:  # A write that fails leaves the stream unfinished.
             content = (part.numpy().data for part in packed)
             cached = disk.get(name, version) or disk.put(name, version, packer.size, content)
     if cached:
@@ -77,7 +81,7 @@ def pack_all(
 
 
 def pack_on_demand(packer: Packer, merged: Lora | None) -> Matrices:
-    """Each packed when it is asked for, for kernels that make a copy of their own."""
+    """Packs each matrix when it is asked for, for kernels that make a copy of their own."""
     return _matrices(
         packer, lambda recipe: _concatenated(packer.stream([recipe], merged), recipe.size)
     )
@@ -102,7 +106,7 @@ def _concatenated(parts: Iterable[Tensor], size: int) -> Tensor:
 
 
 def _version(files: Iterable[Path]) -> str:
-    """Changes with any of the files, and with the code that reads and packs them."""
+    """Returns a key that changes with any of the files, and with the code that packs them."""
     package = Path(__file__).parents[2]
     code = xxhash.xxh3_64()
     for folder in "kernels", "backends/native", "model_files", "execution":

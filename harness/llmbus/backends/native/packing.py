@@ -1,4 +1,7 @@
-"""Turns a source's tensors into the matrices that the kernels read, a few rows at a time."""
+"""Turns a source's tensors into the packed matrices that the kernels read, a few rows at a time.
+
+On the way it merges a LoRA, and casts or quantizes. `packed_cache.py` stores the result.
+"""
 
 import logging
 import sys
@@ -21,12 +24,13 @@ from llmbus.backends.native.spec import LinearSpec
 from llmbus.kernels.formats import GROUP, Floats, Format, Quantized, pack, packed_bytes
 from llmbus.kernels.quantizing import quantize
 
-_WEIGHTS_AT_ONCE = 1 << 19  # the search for scales passes over them many times, best in the cache
+# The search for scales passes over these weights many times, so they should fit the CPU's cache.
+_WEIGHTS_AT_ONCE = 1 << 19
 
 
 @dataclass(frozen=True)
 class MatrixRecipe:
-    """One matrix: adjacent modules of a linear operation, which get the same format."""
+    """Describes one packed matrix: adjacent modules of a linear operation that share a format."""
 
     linear: LinearSpec
     modules: tuple[tuple[str, int], ...]
@@ -42,13 +46,15 @@ class MatrixRecipe:
 
 
 class Packer:
+    """Plans a model's matrices without reading any, so that their size is known, and packs them."""
+
     def __init__(
         self,
         source: TensorSource,
         vectors: LoadedVectors,
         format_of: Callable[[LinearSpec, Format], Format],
     ) -> None:
-        """`format_of` gives the format to run in, for a module that is stored in another."""
+        """`format_of` gives the format to run a module in, from the format that it is stored in."""
         self._source = source
         self._vectors = vectors
         self.recipes: list[MatrixRecipe] = []
@@ -61,7 +67,7 @@ class Packer:
 
     @property
     def main_format(self) -> Format:
-        """That of most of the layers' weights."""
+        """The format that most of the layers' weights have."""
         weights, projections = Counter[Format](), set(self._source.spec.projections)
         for recipe in self.recipes:
             if recipe.linear in projections:
@@ -69,7 +75,7 @@ class Packer:
         return weights.most_common(1)[0][0]
 
     def stream(self, recipes: Iterable[MatrixRecipe], merged: Lora | None) -> Generator[Tensor]:
-        """The bytes of their matrices, with the updates of `merged` added to the weights."""
+        """Yields the recipes' packed bytes in order, with the LoRA `merged` added in."""
         work = (
             partial(self._pack_rows, recipe, module, rows, merged)
             for recipe in recipes
@@ -92,14 +98,14 @@ class Packer:
         if isinstance(weights, Tensor):
             if update := merged and merged.modules.get(module):
                 weights = weights.float().addmm(update.expand[rows], update.shrink)
-            # What a norm multiplies by is the best guess at the inputs' sizes that needs no text.
+            # Without calibration text, the norm's weights are the best guess at the inputs' sizes.
             weights = _convert(module, weights, recipe.format, self._vectors(recipe.linear.norm))
         if isinstance(weights, Quantized):
             _check_finite(module, weights.factors, weights.multipliers)
         return pack(weights)
 
     def _add(self, recipe: MatrixRecipe) -> None:
-        """Where a module begins a panel, it can go on from the one before."""
+        """Appends a module to the last matrix if that has its format and fills whole panels."""
         last = self.recipes[-1] if self.recipes else None
         alike = last and (last.linear, last.format) == (recipe.linear, recipe.format)
         if last and alike and last.outputs % last.format.columns == 0:
@@ -114,13 +120,13 @@ def _row_slices(outputs: int, inputs: int) -> Iterator[slice]:
 
 
 def _in_parallel(work: Iterable[Callable[[], Tensor]]) -> Generator[Tensor]:
-    """Gives each thread whole pieces, and yields them in order.
+    """Runs each task whole on one thread of a pool, and yields the results in order.
 
     torch's own threads would share each small operation and spin until the last has finished it,
     which wastes most of their time when another process has one of the cores.
     """
     threads, pending = torch.get_num_threads(), deque[Future[Tensor]]()
-    torch.set_num_threads(1)  # for this thread too, which copies each piece to its place
+    torch.set_num_threads(1)  # This thread needs it too, since it copies each result to its place.
     try:
         with ThreadPoolExecutor(threads, "packing", torch.set_num_threads, (1,)) as pool:
             for each in work:
@@ -130,7 +136,7 @@ def _in_parallel(work: Iterable[Callable[[], Tensor]]) -> Generator[Tensor]:
             while pending:
                 yield pending.popleft().result()
     finally:
-        torch.set_num_threads(threads)  # a thread that starts later takes the last number set
+        torch.set_num_threads(threads)  # A thread that starts later takes the last number set.
 
 
 def _convert(
@@ -154,7 +160,10 @@ _REPORT_SECONDS = 5
 
 
 class PackingProgress:
-    """It shows nothing until the first bytes are packed, since most starts pack none."""
+    """Shows the progress of packing, as a bar at a terminal and as log lines elsewhere.
+
+    It shows nothing until the first bytes are packed, since most starts pack none.
+    """
 
     def __init__(self, total: int) -> None:
         self._total = total
@@ -173,7 +182,7 @@ class PackingProgress:
             self.end()
 
     def end(self) -> None:
-        """Packing may then begin again, as it does in memory after the disk has failed."""
+        """Stops the bar and resets it, because packing starts again in memory if the disk fails."""
         if self._bar:
             self._bar.stop()
         self._done, self._bar = 0, None

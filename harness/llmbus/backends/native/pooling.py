@@ -1,4 +1,7 @@
-"""Loads an encoder, or a decoder that embeds with its last token, onto our own kernels."""
+"""Loads an embedding or classification model onto our own kernels, for `backends/pooling/`.
+
+The model is an encoder such as BERT, or a decoder that embeds a text with its last token.
+"""
 
 import math
 from collections.abc import Sequence
@@ -27,6 +30,7 @@ from llmbus.model_files.safetensors import CheckpointFiles
 from llmbus.protocol.errors import NotFused
 from llmbus.settings import ModelSettings
 
+# These instruction sets have no dot product of bytes (VNNI), so Q8_N is faster on them.
 _WITHOUT_BYTE_DOT = "avx2", "avx512"
 
 
@@ -48,6 +52,8 @@ def load(settings: ModelSettings, recipe: Recipe) -> Loaded:
 
 
 class _LastToken:
+    """Embeds each text as a decoder's final hidden state at its last token."""
+
     def __init__(self, runner: FusedRunner) -> None:
         self.cache = runner.cache
         self._runner = runner
@@ -57,6 +63,8 @@ class _LastToken:
 
 
 class _EncoderWeights:
+    """A `TensorSource` for an encoder's safetensors checkpoint."""
+
     def __init__(self, checkpoint: CheckpointFiles, *, classifies: bool) -> None:
         self.spec = families.spec_of(checkpoint.config, classifies=classifies)
         stored = checkpoint.open(families.bare_name)
@@ -86,7 +94,7 @@ def _load_encoder(settings: ModelSettings, source: _EncoderWeights) -> Loaded:
         return Q4_K if settings.bits else FLOATS[dtype] if dtype else stored
 
     spec = source.spec
-    tables = 4 * sum(math.prod(vector.shape) for vector in spec.vectors)  # they stay in fp32
+    tables = 4 * sum(math.prod(vector.shape) for vector in spec.vectors)  # They stay in fp32.
     hardware.check_room(settings, torch.device("cpu"), tables, gguf=False)
     vectors = LoadedVectors(source)
     packer = Packer(source, vectors, format_of)

@@ -1,4 +1,7 @@
-"""Writes a spec out as the steps of one pass through all its layers."""
+"""Turns a model's spec into the instructions of one forward pass through all its layers.
+
+The instructions hold no matrices and no caches yet. `decoder.py` adds those.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -35,7 +38,7 @@ WIDE, MIXED, RESULT, SPARE, ROUTING, HIDDEN = Register
 
 @dataclass(frozen=True)
 class Matmul:
-    """Of one linear operation, or of the `top_k` few of many."""
+    """Stands for one linear operation or, with `top_k`, for the experts of a routed one."""
 
     linears: tuple[LinearSpec, ...]
     top_k: int | None = None
@@ -43,20 +46,26 @@ class Matmul:
 
 @dataclass(frozen=True)
 class CachedOperation:
+    """Stands for an operation whose KV cache or state slots are allocated later."""
+
     op: Stateful
-    layer: int  # whose cache it uses
+    layer: int  # It uses this layer's cache, which is not always its own.
 
 
 Planned = Instruction[Matmul | CachedOperation | Router | Combine | ScaledNorm | Gate]
 
 
 class DecoderProgram:
-    """Its given registers are the hidden rows, any per-layer embedding, and each rotation."""
+    """The instructions of a decoder, from the embeddings up to the final norm.
+
+    Its given registers are the hidden states, any per-layer embeddings, and a rotation for each of
+    `ropes`.
+    """
 
     def __init__(
         self, spec: ModelSpec, vectors: LoadedVectors, floats: Floats, context: int
     ) -> None:
-        """`floats` is the format of keys and values, and of adapters."""
+        """`floats` is the format of the KV cache, and of LoRA weights."""
         self.spec = spec
         self.vector = vectors
         self.floats = floats
@@ -68,7 +77,11 @@ class DecoderProgram:
             self.instructions += self._layer(index, layer)
 
     def _layer(self, index: int, layer: LayerSpec) -> Iterator[Planned]:
-        """Each block leaves its result in `RESULT`, for the residual stream."""
+        """Yields a layer's blocks, and adds the result of each to the residual stream.
+
+        A block ends by writing `RESULT`. If no norm or scale follows, its last instruction is
+        changed to add straight into `HIDDEN`.
+        """
         mlp = layer.mlp
         blocks = [
             (self._mixer(index, layer), layer.mixer_norm),
@@ -90,6 +103,7 @@ class DecoderProgram:
                 yield replace(last, out=HIDDEN, add=True)
 
     def _mixer(self, index: int, layer: LayerSpec) -> Iterator[Planned]:
+        """Yields the block that mixes tokens: attention, a convolution or the delta rule."""
         mixer = layer.mixer
         yield _matmul(
             mixer.qkv if isinstance(mixer, AttentionSpec) else mixer.in_proj, HIDDEN, WIDE
@@ -168,7 +182,8 @@ class DecoderProgram:
     def _per_layer_inputs(self) -> Iterator[Planned]:
         if inputs := self.spec.per_layer:
             yield _matmul(inputs.projection, HIDDEN, WIDE)
-            # The projection is meant to be divided by the root of its inputs before the norm.
+            # The model divides the projection by the square root of its input width before the
+            # norm. Scaling the norm's epsilon has the same effect.
             epsilon = self.spec.epsilon * inputs.projection.inputs
             scaled_norm = ScaledNorm(self.vector(inputs.norm), epsilon, after=0.5**0.5)
             yield Instruction(scaled_norm, WIDE, HIDDEN + 1, add=True)

@@ -1,4 +1,4 @@
-"""Rotary embeddings."""
+"""Rotary position embeddings (RoPE): their settings, and the tables that attention reads."""
 
 import math
 from typing import Annotated, Literal
@@ -11,7 +11,7 @@ Positive = Annotated[float, Meta(gt=0)]
 
 
 class Rope(Struct, frozen=True, forbid_unknown_fields=True):
-    """The fields are those of a config's `rope_parameters`."""
+    """The settings of RoPE. The fields are those of a config's `rope_parameters`."""
 
     rope_theta: Annotated[float, Meta(gt=1)]
     original_max_position_embeddings: Annotated[int, Meta(gt=0)]
@@ -23,7 +23,8 @@ class Rope(Struct, frozen=True, forbid_unknown_fields=True):
     # Llama 3: wavelengths that fit the original context fewer times than these are stretched.
     low_freq_factor: Positive = 1.0
     high_freq_factor: Positive = 4.0
-    divisors: tuple[Positive, ...] = ()  # of each frequency: how a GGUF file says the same
+    # A GGUF file stores Llama 3's scaling as these divisors, one for each frequency.
+    divisors: tuple[Positive, ...] = ()
     # YaRN
     beta_slow: Positive = 1.0
     beta_fast: Positive = 32.0
@@ -31,22 +32,31 @@ class Rope(Struct, frozen=True, forbid_unknown_fields=True):
     attention_factor: float | None = None
     mscale: float = 0.0
     mscale_all_dim: float = 0.0
-    llama_4_scaling_beta: float = 0.0  # queries grow with each original context that has passed
+    # With this, queries grow with each original context length that has passed.
+    llama_4_scaling_beta: float = 0.0
     # LongRoPE: the divisors for a text within the original context, and for a longer one.
     short_factor: tuple[Positive, ...] = ()
     long_factor: tuple[Positive, ...] = ()
 
     def rotary_dim(self, head_dim: int) -> int:
-        """How much of a head it rotates. A proportional one has frequencies of 0 for the rest."""
+        """Returns how many dimensions of a head are rotated.
+
+        Proportional RoPE covers the whole head, with frequencies of 0 beyond its share.
+        """
         whole = self.rope_type == "proportional"
         return head_dim if whole else int(head_dim * self.partial_rotary_factor)
 
     def fits(self, head_dim: int) -> bool:
+        """Says whether the rotated dimensions pair up, with one of each listed factor a pair."""
         pairs, odd = divmod(self.rotary_dim(head_dim), 2)
         lists = [self.short_factor, self.long_factor] if self.rope_type == "longrope" else []
         return not odd and len(self.divisors) in (0, pairs) and all(len(e) == pairs for e in lists)
 
     def frequencies(self, head_dim: int, *, long: bool = False) -> Tensor:
+        """Returns the inverse frequencies, [rotary_dim / 2].
+
+        `long` selects LongRoPE's long ones.
+        """
         dim = self.rotary_dim(head_dim)
         plain = 1 / self.rope_theta ** (torch.arange(0, dim, 2).float() / dim)
         if self.divisors:
@@ -67,7 +77,7 @@ class Rope(Struct, frozen=True, forbid_unknown_fields=True):
 
     @property
     def amplitude(self) -> float:
-        """Of the cosines and sines."""
+        """The factor by which YaRN and LongRoPE scale the cosines and sines."""
 
         def growth(weight: float) -> float:
             return 1 + 0.1 * weight * math.log(max(self.factor, 1))
@@ -86,7 +96,7 @@ class Rope(Struct, frozen=True, forbid_unknown_fields=True):
 
     def _yarn_range(self, head_dim: int) -> tuple[float, float]:
         def pair_with(turns: float) -> float:
-            """The index of the frequency that turns so often within the original context."""
+            """Returns the index of the frequency that turns so often in the original context."""
             wavelength = self.original_max_position_embeddings / turns
             return head_dim / 2 * math.log(wavelength / (2 * math.pi), self.rope_theta)
 
@@ -97,7 +107,7 @@ class Rope(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class Rotation:
-    """A rope as attention takes it: [cosines | sines | a gain for queries] for each row."""
+    """Computes RoPE as attention takes it: [cosines | sines | a gain for queries] for each row."""
 
     def __init__(self, rope: Rope, head_dim: int, device: torch.device) -> None:
         self._rope = rope
@@ -107,7 +117,10 @@ class Rotation:
         self.width = 2 * len(self._short) + 1
 
     def at(self, positions: Tensor, long: Tensor | None) -> Tensor:
-        """Each is [rows, 1]. `long` says which rows are of texts past the original context."""
+        """Returns the rotations, [rows, width], for `positions` of the shape [rows, 1].
+
+        `long`, also [rows, 1], marks the rows of texts that are past the original context.
+        """
         rope = self._rope
         frequencies = self._short if long is None else torch.where(long, self._long, self._short)
         angles = positions * frequencies

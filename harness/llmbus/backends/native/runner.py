@@ -1,4 +1,4 @@
-"""Computes a step on the fused decoder, over pages of keys and values and slots of state."""
+"""Runs the engine's steps on the fused decoder. The step loop in `execution/` calls it."""
 
 from itertools import groupby
 from typing import Any
@@ -14,6 +14,8 @@ from llmbus.kernels.operations import Attention
 
 
 class FusedRunner:
+    """Owns the KV cache and the linked program, and turns a `StepBatch` into a forward pass."""
+
     def __init__(self, decoder: FusedDecoder, cache: CacheSpec) -> None:
         self.cache = cache
         self._decoder = decoder
@@ -26,19 +28,20 @@ class FusedRunner:
         self._program = decoder.kernels.link(instructions, decoder.widths)
 
     def admit(self, job: Job) -> None:
-        """Its adapter is ready as it is."""
+        """Does nothing, because a job's adapter was prepared when it was loaded."""
 
     def release(self, sequence: int) -> None:
-        """All of its state is in pages and slots."""
+        """Does nothing, because a sequence has only pages and slots, which the scheduler frees."""
 
     def forward(self, batch: StepBatch) -> StepResult:
         return StepResult(self._decoder.logits(*self._run(batch)))
 
     def last_hidden(self, batch: StepBatch) -> Tensor:
-        """What the head would read for the logits that the batch asks for."""
+        """Returns normalised hidden states, [rows, hidden], in place of the batch's logits."""
         return self._decoder.normalised(*self._run(batch))
 
     def _run(self, batch: StepBatch) -> tuple[Tensor, list[int]]:
+        """Returns the hidden states of all rows, and the indices of the rows that need logits."""
         decoder, kernels = self._decoder, self._decoder.kernels
         for copies, attentions in (
             (batch.copies, self._paged),
@@ -48,6 +51,7 @@ class FusedRunner:
                 for attention in attentions:
                     kernels.copy_page(attention, source, target)
 
+        # The rows of each adapter must be adjacent, since an update covers one range of rows.
         ordered = sorted(batch.spans, key=lambda span: span.cache_key or "")
         tokens: list[int] = []
         ends: dict[Span, int] = {}

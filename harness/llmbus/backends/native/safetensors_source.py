@@ -1,4 +1,4 @@
-"""A decoder that `save_pretrained` wrote."""
+"""Reads a Hugging Face checkpoint, as `save_pretrained` writes it, for the fused decoder."""
 
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -31,8 +31,10 @@ _STACK = re.compile(r".*\.experts\.(gate_up|down)_proj")
 
 
 class SafetensorsSource:
+    """A `DecoderSource` for a checkpoint in safetensors files."""
+
     def __init__(self, settings: ModelSettings, *, headless: bool = False) -> None:
-        """A `headless` one needs no weights for logits."""
+        """With `headless`, the model is used only to embed, and needs no weights for logits."""
         self._settings = settings
         self._checkpoint = checkpoint = CheckpointFiles(settings)
         self._read = checkpoint.read
@@ -84,7 +86,10 @@ class SafetensorsSource:
         return generation_config.suppressed_in_checkpoint(settings.model, settings.revision, size)
 
     def _outputs_first(self, name: str, stored: TensorInfo) -> TensorInfo:
-        """Qwen3-VL stacks its experts with their inputs first. Only the shape tells."""
+        """Gives a stack of experts the shape [experts, outputs, inputs].
+
+        Qwen3-VL stores its stacks with the inputs first, and only the shape shows that.
+        """
         if stack := _STACK.fullmatch(name):
             experts, *sizes = stored.shape
             if sizes[-1 if stack[1] == "gate_up" else 0] != self.spec.embedding.inputs:
@@ -93,7 +98,7 @@ class SafetensorsSource:
         return stored
 
     def _untie_if_different(self, spec: ModelSpec) -> ModelSpec:
-        """As transformers does."""
+        """Uses a stored head that differs from its tied embedding, as transformers does."""
         stride, names = _ROWS_COMPARED_AT_ONCE, ("lm_head.weight", "model.embed_tokens.weight")
         if names[1] not in self._stored:
             return spec
@@ -104,7 +109,7 @@ class SafetensorsSource:
 
 
 def _unused_kv_weights(spec: ModelSpec) -> Iterator[str]:
-    """A layer that reads another's keys and values may still be saved with weights for its own."""
+    """Names the K and V weights that may be saved for layers that read another's KV cache."""
     for attention in spec.attentions:
         if attention.kv_source_layer is not None:
             module = attention.out.modules[0][0].rpartition(".")[0]
@@ -112,7 +117,7 @@ def _unused_kv_weights(spec: ModelSpec) -> Iterator[str]:
 
 
 def _keys_of(name: str) -> Iterator[str]:
-    """Experts are saved one by one, or stacked."""
+    """Yields the names that a tensor may be stored under. Experts are saved singly or stacked."""
     yield name
     if expert := _EXPERT.fullmatch(name):
         yield f"{expert[1]}.{'down' if expert[2] in ('down_proj', 'w2') else 'gate_up'}_proj"

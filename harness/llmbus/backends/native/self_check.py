@@ -1,4 +1,7 @@
-"""Compares the Triton kernels with the torch ones, on this model's weights and on this GPU."""
+"""Checks the Triton kernels against the torch ones at start-up, on this model and on this GPU.
+
+The check also compiles every kernel. `hardware.use_triton` runs it.
+"""
 
 import copy
 from collections.abc import Iterator, Sequence
@@ -20,7 +23,7 @@ from llmbus.kernels.triton_kernels import TritonKernels
 
 _CACHE = CacheSpec(pages=24, page_tokens=PAGE_TOKENS, window_pages=24, states=3)
 _LONG_TABLE, _SHORT_TABLE = range(23, 2, -1), (2, 0, 1)
-# Between them these launch every form of each kernel, so that no request waits for the compiler.
+# These two batches launch every variant of each kernel, so no request waits for the compiler.
 _PREFILL = [
     Piece(300, 318, _LONG_TABLE, _LONG_TABLE, 0, [(304, 1)]),
     Piece(0, 19, _SHORT_TABLE, _SHORT_TABLE, None, [(19, 2)]),
@@ -29,8 +32,8 @@ _DECODE = [
     Piece(318, 319, _LONG_TABLE, _LONG_TABLE, 0, [(319, 1)]),
     Piece(31, 33, _SHORT_TABLE, _SHORT_TABLE, 0, [(33, 2)]),
 ]
-_WINDOW = 100  # a real one would hide none of these positions
-_TOLERANCE = 0.05  # of a row's largest value, which leaves room for rounding to bf16
+_WINDOW = 100  # A model's real window would hide none of these positions.
+_TOLERANCE = 0.05  # This share of a row's largest value leaves room for rounding to bf16.
 
 
 class KernelsDiffer(Exception):
@@ -39,6 +42,7 @@ class KernelsDiffer(Exception):
 
 @torch.inference_mode()
 def checked_kernels(decoder: FusedDecoder) -> TritonKernels:
+    """Returns the Triton kernels for this decoder, or raises KernelsDiffer."""
     kernels = TritonKernels(decoder.device, decoder.dtype)
     instructions = decoder.with_caches(_CACHE)
     generator = torch.Generator().manual_seed(0)
@@ -59,7 +63,10 @@ def checked_kernels(decoder: FusedDecoder) -> TritonKernels:
 
 
 class _Checker:
-    """Performs the first operation of each kind twice, from the same rows and the same memory."""
+    """Performs operations in Triton, and compares the first of each signature with torch's result.
+
+    Both start from the same rows and the same cache.
+    """
 
     def __init__(self, kernels: TritonKernels, batch: ForwardBatch, device: torch.device) -> None:
         self._ours = partial(kernels.perform, BatchMetadata.of(batch, device))
@@ -75,7 +82,7 @@ class _Checker:
         name, twin = type(prepared.op).__name__, _with_copied_cache(prepared)
         expected = self._reference(twin, x.float(), None if other is None else other.float())
         found = self._ours(prepared, x, other)
-        if isinstance(op, Router):  # a tie may give a row other experts
+        if isinstance(op, Router):  # A tie may give a row other experts.
             _compare(name, _by_expert(op, found), _by_expert(op, expected), odd_rows=len(x) // 3)
         else:
             _compare(name, found, expected)
@@ -89,7 +96,7 @@ def _check_replay(
     decoder: FusedDecoder,
     instructions: Sequence[Instruction[TorchOperation]],
 ) -> None:
-    """A graph that was captured on one batch must compute another."""
+    """Checks that a CUDA graph that was captured on one batch computes another correctly."""
     first, second = ForwardBatch(_DECODE[::-1]), ForwardBatch(_DECODE)
     expected = kernels.run(
         kernels.link(instructions, decoder.widths), second, _inputs(decoder, second)
@@ -101,8 +108,10 @@ def _check_replay(
 
 
 def _compare(what: str, found: Tensor, expected: Tensor, odd_rows: int = 0) -> None:
+    """Raises KernelsDiffer if more than `odd_rows` rows are outside the tolerance."""
     found, expected = found.float().cpu(), expected.float().cpu()
-    sizes = expected.abs().amax(1)  # a narrow row may be near zero by chance
+    # A narrow row may be near zero by chance, so the median is a floor.
+    sizes = expected.abs().amax(1)
     close = (found - expected).abs().amax(1) <= _TOLERANCE * sizes.maximum(sizes.median())
     if (~close).sum() > odd_rows:
         raise KernelsDiffer(f"{what} differs from torch's")
@@ -119,7 +128,7 @@ def _inputs(decoder: FusedDecoder, batch: ForwardBatch) -> list[Tensor]:
 
 
 def _signature(prepared: TorchOperation, x: Tensor) -> object:
-    """Operations that are alike in all this run the same compiled code."""
+    """Returns a key that is equal for operations that run the same compiled code."""
     fields = [
         each.shape if isinstance(each, Tensor) else each for each in vars(prepared.op).values()
     ]

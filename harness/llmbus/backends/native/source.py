@@ -1,4 +1,7 @@
-"""Where a model comes from. Opening a source reads its headers, and no weight."""
+"""The interface to a model's files, which `safetensors_source.py` and `gguf_source.py` implement.
+
+Opening a source reads its headers, and no weights.
+"""
 
 import math
 from collections import Counter
@@ -18,54 +21,58 @@ from llmbus.text.codec import Tokenizer
 
 
 class TensorRows(NamedTuple):
-    key: str  # of a stored tensor
-    first: int  # row of it, where all but its last dimension count as rows
+    """Says where one of a spec's tensors starts within a stored tensor."""
+
+    key: str  # the stored tensor's name
+    first: int  # the first row, where all but the last dimension count as rows
 
 
 class TensorSource(Protocol):
+    """The weights of any model, decoder or encoder, under the names in its spec."""
+
     @property
     def spec(self) -> WeightsSpec: ...
 
     @property
     def formats(self) -> Mapping[str, Format]:
-        """That each of the spec's tensors is stored in."""
+        """The format that each of the spec's tensors is stored in."""
 
     @property
     def files(self) -> Sequence[Path]:
-        """All that the weights are made from."""
+        """All the files that the weights are read from."""
 
     def read(self, name: str, rows: slice = ...) -> Tensor | Quantized:
-        """A copy, so that no more of a file is in memory than what is being packed.
+        """Returns a copy of some rows of a tensor, so that only what is being packed is in memory.
 
         Raises FilesChanged if the file is no longer the one that was opened.
         """
 
 
 class DecoderSource(TensorSource, Protocol):
-    """Of a decoder."""
+    """The weights of a decoder, together with its tokenizer."""
 
     @property
     def spec(self) -> ModelSpec: ...
 
     @property
     def family(self) -> str:
-        """Its model type, or its GGUF architecture."""
+        """The config's `model_type`, or the GGUF file's architecture."""
 
     def tokenizer(self, adapter: PeftAdapter | None) -> TokenizerSpec:
-        """Slow. The default adapter may bring a tokenizer of its own."""
+        """Builds the tokenizer's spec, which is slow. The default adapter may bring its own."""
 
     def tokenizer_files(self) -> Sequence[Path]:
-        """Those that are on disk by now. `tokenizer` may fetch more."""
+        """Returns the tokenizer's files that are on disk so far. `tokenizer` may fetch more."""
 
     def auto_tokenizer(self, adapter: PeftAdapter | None) -> Callable[[], Tokenizer] | None:
-        """What `Model` has under this name."""
+        """Returns a function that loads transformers' own tokenizer, for `Model.auto_tokenizer`."""
 
     def suppressed_ids(self, size: int) -> frozenset[int]:
-        """What `Model` has under this name, for a vocabulary of that size."""
+        """Returns the tokens that must never be generated, in a vocabulary of that size."""
 
 
 class LoadedVectors:
-    """Reads each of a spec's vectors once."""
+    """Reads each of a spec's vectors once. Calling it with a `Vector` gives the fp32 tensor."""
 
     def __init__(self, source: TensorSource) -> None:
         self._values = {vector: _read_floats(source, vector) for vector in source.spec.vectors}
@@ -81,9 +88,10 @@ class LoadedVectors:
 def place_tensors(
     spec: WeightsSpec, stored: Mapping[str, TensorInfo], keys_of: Callable[[str], Iterable[str]]
 ) -> dict[str, TensorRows]:
-    """Finds each tensor under the first of its keys that is stored.
+    """Finds each of the spec's tensors under the first of its keys that is stored.
 
-    Those that have the same key, such as a layer's experts, are its rows in the spec's order.
+    Tensors that share a key, such as a layer's experts, are consecutive rows of it, in the spec's
+    order. Raises NotFused if a tensor is missing or has the wrong shape.
     """
     places: dict[str, TensorRows] = {}
     rows = Counter[str]()
@@ -106,7 +114,7 @@ def place_tensors(
 
 def _read_floats(source: TensorSource, vector: Vector) -> Tensor:
     values = source.read(vector.name)
-    assert isinstance(values, Tensor)  # `place_tensors` has seen to that
+    assert isinstance(values, Tensor)  # `place_tensors` refuses quantized vectors.
     values = values.float().reshape(vector.shape)
-    is_plain = (vector.offset, vector.factor) == (0, 1)  # and may be a large table
+    is_plain = (vector.offset, vector.factor) == (0, 1)  # A large table is then not copied.
     return values if is_plain else (values + vector.offset) * vector.factor

@@ -1,4 +1,8 @@
-"""A model as plain data. Tensors go by their names in a Hugging Face checkpoint, as PEFT's do."""
+"""A decoder's architecture as plain data. A family makes a spec, and `program.py` reads it.
+
+Tensors go by their names in a Hugging Face checkpoint, as they do in PEFT's adapters.
+`kernels/operations.py` explains the options that are passed on to an operation.
+"""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields, is_dataclass
@@ -14,7 +18,10 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Vector:
-    """A small tensor that stays in fp32. It stands for `(stored + offset) * factor`."""
+    """Names a tensor that is not packed and stays in fp32, such as a norm's weights.
+
+    Its value is `(stored + offset) * factor`.
+    """
 
     name: str
     shape: tuple[int, ...]
@@ -24,13 +31,19 @@ class Vector:
 
 @dataclass(frozen=True)
 class LinearSpec:
-    modules: tuple[tuple[str, int], ...]  # the name and outputs of each; their weights are stacked
+    """One matmul.
+
+    It fuses the checkpoint's modules that read the same input, such as Q, K and V.
+    """
+
+    # Each module has a name and a number of outputs. Their weights are stacked.
+    modules: tuple[tuple[str, int], ...]
     inputs: int
     bias: bool = False
-    norm: Vector | None = None  # the RMS norm in front
+    norm: Vector | None = None  # the weights of an RMS norm of the input
     gate: Activation | None = None
     activation: Activation | None = None
-    is_router: bool = False  # among experts, where rounding would change the choice
+    is_router: bool = False  # A router stays in fp32, since rounding would change its choices.
 
     @property
     def biases(self) -> list[Vector]:
@@ -53,7 +66,9 @@ class AttentionSpec:
     gated: bool = False
     keys_are_values: bool = False
     kv_source_layer: int | None = (
-        None  # the layer whose keys and values it reads, having none of its own
+        # If this is set, the layer has no keys and values of its own, and reads that layer's KV
+        # cache.
+        None
     )
 
 
@@ -67,7 +82,7 @@ class ConvolutionSpec:
 
 @dataclass(frozen=True)
 class DeltaRuleSpec:
-    in_proj: LinearSpec  # queries, keys and values; the norm's gates; betas; time steps
+    in_proj: LinearSpec  # gives [queries | keys | values | the norm's gates | betas | time steps]
     out: LinearSpec
     heads: int
     key_heads: int
@@ -77,7 +92,8 @@ class DeltaRuleSpec:
     log_rates: Vector
     time_bias: Vector
     norm: Vector
-    tiled: bool = False  # its heads are in a GGUF file's order: the first of each group, and so on
+    # If this is set, value heads are in a GGUF file's order: the first of each group, and so on.
+    tiled: bool = False
 
 
 @dataclass(frozen=True)
@@ -100,17 +116,19 @@ class RouterSpec:
 
 @dataclass(frozen=True)
 class ExpertsSpec:
+    """A mixture of experts, which takes the place of a layer's MLP."""
+
     router: RouterSpec
     experts: tuple[MlpSpec, ...]
-    norm: Vector | None = None  # of their sum
-    shared: MlpSpec | None = None  # which every token takes
-    shared_gate: LinearSpec | None = None  # whose sigmoid weighs that
+    norm: Vector | None = None  # an RMS norm of the experts' sum
+    shared: MlpSpec | None = None  # a shared expert, which every token goes through
+    shared_gate: LinearSpec | None = None  # Its sigmoid scales the shared expert's output.
     shared_norm: Vector | None = None
 
 
 @dataclass(frozen=True)
 class PerLayerSpec:
-    """How a layer takes in its own slice of the per-layer embedding."""
+    """The block with which a Gemma 4 layer takes in its slice of the per-layer embedding."""
 
     gate: LinearSpec
     out: LinearSpec
@@ -119,19 +137,25 @@ class PerLayerSpec:
 
 @dataclass(frozen=True)
 class LayerSpec:
+    """One layer: a block that mixes tokens (usually attention), and then an MLP."""
+
     mixer: AttentionSpec | ConvolutionSpec | DeltaRuleSpec
     mlp: MlpSpec | ExpertsSpec
-    # Of what each adds to the residual stream.
+    # These norms apply to a block's output, before it is added to the residual stream. The norm of
+    # its input belongs to its first `LinearSpec`.
     mixer_norm: Vector | None = None
     mlp_norm: Vector | None = None
     residual_scale: float = 1.0
     per_layer: PerLayerSpec | None = None
-    scale: Vector | None = None  # one number, for the stream as it leaves the layer
+    scale: Vector | None = None  # One number that scales the residual stream after the layer.
 
 
 @dataclass(frozen=True)
 class PerLayerEmbedding:
-    """A slice for each layer: the token's row of `table`, mixed with a projection of its own."""
+    """Gemma 4's extra embedding, which has a slice for each layer.
+
+    It is the token's row of `table`, mixed with a projection of the token's main embedding.
+    """
 
     table: LinearSpec
     projection: LinearSpec
@@ -139,7 +163,7 @@ class PerLayerEmbedding:
 
 
 class WeightsSpec:
-    """What a spec of any kind says of its weights."""
+    """The base of decoder and encoder specs, which lists the weights in their fields."""
 
     @cached_property
     def linears(self) -> list[LinearSpec]:
@@ -147,7 +171,7 @@ class WeightsSpec:
 
     @cached_property
     def projections(self) -> list[LinearSpec]:
-        """The linear operations of its layers."""
+        """The linear operations within the model's layers."""
         return self.linears
 
     @cached_property
@@ -157,7 +181,7 @@ class WeightsSpec:
 
     @cached_property
     def shapes(self) -> Shapes:
-        """Of every tensor that the model needs."""
+        """The shape of every tensor that the model needs, by name."""
         matrices = {
             f"{module}.weight": (outputs, linear.inputs)
             for linear in self.linears
@@ -168,10 +192,12 @@ class WeightsSpec:
 
 @dataclass(frozen=True, kw_only=True)
 class ModelSpec(WeightsSpec):
+    """A whole decoder."""
+
     embedding: LinearSpec
     per_layer: PerLayerEmbedding | None = None
     layers: tuple[LayerSpec, ...]
-    head: LinearSpec  # of the embedding's module, if the two are tied
+    head: LinearSpec  # If the two are tied, it names the embedding's module.
     epsilon: float
     context: int
     embedding_scale: float = 1.0
@@ -192,17 +218,18 @@ class ModelSpec(WeightsSpec):
 
     @cached_property
     def linears(self) -> list[LinearSpec]:
-        """Those that have weights of their own, about in the order that a step reads them."""
+        """The linear operations with weights of their own, about in the order that they run."""
         return list(_each(LinearSpec, self))[self.tied :]
 
     @cached_property
     def projections(self) -> list[LinearSpec]:
-        """The linear operations between the tables and the head."""
+        """The linear operations except the embedding tables and the head."""
         others = self.embedding, self.head, self.per_layer and self.per_layer.table
         return [linear for linear in self.linears if linear not in others]
 
 
 def _each(kind: type[T], part: object) -> Iterator[T]:
+    """Yields every instance of `kind` within nested dataclasses and tuples."""
     if isinstance(part, kind):
         yield part
     if is_dataclass(part):

@@ -1,20 +1,21 @@
-/* Causal attention over paged keys and values, with the rotary embedding and the cache write.
+/* Causal attention over the paged KV cache, fused with RoPE and with the write to the cache.
  *
- * In a page, keys are one panel (a column a token) and values are head_dim / 16 panels, each one
- * block deep (a row a token). Both products are therefore tiles.
+ * In a page, the keys are one panel (a column for each token), and the values are head_dim / 16 panels, each one
+ * block deep (a row for each token). So both Q @ K.T and P @ V are computed by `tile` from tile.h.
  */
 #pragma once
 
 #include "tile.h"
 
+/* Returns the size of the keys, or of the values, of one KV head in one page. */
 INLINE size_t half_bytes(const Attention *op) { return blocks(op->head_dim) * block_bytes(op->format); }
 
 INLINE char *keys_of(const Attention *op, int page, int kv_head) {
     return op->cache + page * page_bytes(op) + kv_head * 2 * half_bytes(op);
 }
 
-/* Writes the first `count` lanes into a block: lane i goes `down` deeper and `across` further on
- * than lane i - 1. Returns the lanes that F16 cannot hold. */
+/* Writes the first `count` lanes into a block: lane i goes `down` deeper and `across` columns further than lane i -
+ * 1. Returns a mask of the lanes that F16 cannot hold. */
 INLINE bits scatter(Format format, char *block, int deep, int column, int down, int across, vec value,
                     int count) {
     narrow_shorts halves = to_halves(value, format);
@@ -26,12 +27,14 @@ INLINE bits scatter(Format format, char *block, int deep, int column, int down, 
     return beyond_f16(value);
 }
 
-INLINE const BlockTables *block_tables_of(const Attention *op, const Call *call) { return &call->batch->block_tables[op->window > 0]; }
+INLINE const BlockTables *block_tables_of(const Attention *op, const Call *call) {
+    return &call->batch->block_tables[op->window > 0];
+}
 
-/* The first position that a row sees. */
+/* Returns the first position that the token at `position` attends to. */
 INLINE int first_visible(const Attention *op, int position) { return op->window ? max(0, position + 1 - op->window) : 0; }
 
-/* A rotation is the cosines, the sines, and a gain for queries. */
+/* Rotates one head in place. A row of `rotation` is [cosines | sines | a gain for queries]. */
 INLINE void apply_rope(Rows rotation, int row, float *head) {
     int half = rotation.width / 2;
     for (int d = 0; d < half; d += LANES) {
@@ -51,6 +54,7 @@ static void norm_and_rope(const Attention *op, Rows rotation, int row, const flo
     apply_rope(rotation, row, head);
 }
 
+/* Stores the key and the value of one row and one KV head in the cache. */
 static void write_kv(const Attention *op, const Call *call, int row, int kv_head) {
     const BlockTables *block_tables = block_tables_of(op, call);
     float *key = row_of(call->x, row) + query_width(op) + kv_head * op->head_dim;
@@ -66,7 +70,8 @@ static void write_kv(const Attention *op, const Call *call, int row, int kv_head
         char *block = values + d / BLOCK * block_bytes(op->format);
         beyond |= scatter(op->format, block, slot, d % BLOCK, 0, 1, load_some(value + d, dim - d) * scale, dim - d);
     }
-    norm_and_rope(op, call->other, row, op->key_norm, key); /* only now, since it may be the value too */
+    /* The key is rotated in place only now, because in some models it is the value too. */
+    norm_and_rope(op, call->other, row, op->key_norm, key);
     for (int d = 0; d < dim; d += LANES)
         beyond |= scatter(op->format, keys, d, slot, 1, 0, load_some(key + d, dim - d), dim - d);
     /* A NaN in the key reaches the logits of exactly the rows that see this token, and so fails their
@@ -76,7 +81,8 @@ static void write_kv(const Attention *op, const Call *call, int row, int kv_head
 
 INLINE float *score_of(float *scores, int token) { return scores + (size_t)(token / BLOCK) * OPERAND_BLOCK + token % BLOCK; }
 
-/* Turns one row of scores into unnormalised weights, in place, and returns their sum. */
+/* Turns one row of scores into unnormalised softmax weights, in place, and returns their sum. Only the tokens from
+ * `first` to `end` get any weight. */
 static float softmax(float *scores, int first, int end, int tokens, Format format) {
     vec most = splat(-INFINITY), total = {0};
     for (int t = 0; t < end; t += LANES) {
@@ -93,8 +99,8 @@ static float softmax(float *scores, int first, int end, int tokens, Format forma
     return sum_lanes(total);
 }
 
-/* Serves `count` queries of one sequence that share a KV head. Query q, counted from `first`, is
- * head q % group of row q / group. */
+/* Computes attention for `count` queries of one sequence that share a KV head. Queries are numbered across the
+ * batch, from `first` on: query q is head q % group of row q / group. */
 static void attend_tile(const Attention *op, const Call *call, int kv_head, int first, int count) {
     const BlockTables *block_tables = block_tables_of(op, call);
     const int32_t *positions = call->batch->positions;
@@ -150,8 +156,8 @@ static void attend_tile(const Attention *op, const Call *call, int kv_head, int 
     }
 }
 
-/* How many rows from `row` on share its sequence and its stretch of `length` positions; 0 unless
- * `row` is the first of them. It lets a plain loop over rows hand out whole stretches. */
+/* Splits each chunk into stretches that end at multiples of `length` positions. Returns the number of rows in the
+ * stretch that begins at `row`, or 0 if none begins there. A plain loop over rows can so hand out whole stretches. */
 static int stretch(const Batch *batch, const int32_t *tables, int row, int length) {
     bool continues = row > 0 && tables[row - 1] == tables[row];
     if (continues && batch->positions[row] % length) return 0;
@@ -164,12 +170,12 @@ static void attend(Team *team, const Attention *op, const Call *call) {
     const int32_t *tables = block_tables_of(op, call)->tables;
     int group = op->heads / op->kv_heads, rows = call->rows, tasks = op->kv_heads * rows;
 
-    EACH_TASK(task, team, op->kv_inputs ? tasks : 0) { /* one writer a page */
+    EACH_TASK(task, team, op->kv_inputs ? tasks : 0) { /* Each page has only one writer. */
         int row = task % rows, end = row + stretch(call->batch, tables, row, BLOCK);
         for (; row < end; row++) write_kv(op, call, row, task / rows);
     }
 
-    /* Head by head, so that a prefix shared by several sequences is still cached for the next. */
+    /* Tasks go head by head, so that a prefix that several sequences share is still in the CPU's cache for the next. */
     EACH_TASK(task, team, tasks) {
         int row = task % rows, end = (row + stretch(call->batch, tables, row, max(1, ROWS / group))) * group;
         for (int first = row * group; first < end; first += ROWS)

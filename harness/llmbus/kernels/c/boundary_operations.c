@@ -1,4 +1,4 @@
-/* Reads each kind of operation, in the order that `kernels/c_kernels.py` writes its fields. */
+/* Reads and checks each kind of operation, in the order that `kernels/c_kernels.py` writes its fields. */
 #include "boundary.h"
 
 enum { MAX_HEAD = 1 << 11 };

@@ -1,11 +1,13 @@
-/* Reads a program, whose steps must fit together, and a run of it, whose indices must be in range. */
+/* Reads a program and checks that its instructions fit together. Reads a run of a program (the batch, its block
+ * tables and its LoRA updates) and checks that every index is in range. See boundary.h. */
 #include "boundary.h"
 
 enum { MAX_INSTRUCTIONS = 1 << 17, MAX_BATCH = 1 << 16, MAX_THREADS = 1024, MAX_UPDATES = 1 << 22 };
 
+/* Says whether rows of this width can be a rotation for such heads. A width of 0 means that there is no RoPE. */
 static bool rotates(size_t width, size_t head_dim) { return width == 0 || (width % 2 && width <= head_dim + 1); }
 
-/* The width of what `op` makes of rows of these widths, or 0 if it cannot take them. */
+/* Returns the width of the rows that `op` makes of inputs of these widths, or 0 if it cannot take them. */
 static size_t result_width(const Operation *op, size_t x, size_t other, bool add) {
     switch (op->kind) {
     case LINEAR: return x == input_width(&op->linear) ? matmul_width(op) : 0;
@@ -47,6 +49,7 @@ static size_t result_width(const Operation *op, size_t x, size_t other, bool add
     return 0;
 }
 
+/* Lowers `*limit` to `count`. A limit of 0 has not been set yet. */
 static void at_most(int *limit, int count) { *limit = *limit ? min(*limit, count) : count; }
 
 static Program read_program(Fields *fields) {
@@ -133,7 +136,8 @@ static void read_updates(Fields *fields, Run *run) {
     LoraUpdate *updates = allocate(fields, (count + 1) * sizeof *updates);
     run->updates = updates;
     for (LoraUpdate *u = updates; updates && u < updates + count; u++) {
-        u->instruction = next_between(fields, u > updates ? u[-1].instruction : 0, run->program->instruction_count - 1, "update out of order");
+        int earliest = u > updates ? u[-1].instruction : 0;
+        u->instruction = next_between(fields, earliest, run->program->instruction_count - 1, "update out of order");
         u->first_row = next_between(fields, 0, run->batch.rows - 1, "update out of range");
         u->rows = next_between(fields, 1, run->batch.rows - u->first_row, "update out of range");
         u->shrink = next_operation(fields), u->expand = next_operation(fields);
@@ -142,7 +146,8 @@ static void read_updates(Fields *fields, Run *run) {
             break;
         const Instruction *instruction = &run->program->instructions[u->instruction];
         size_t narrow = result_width(u->shrink, instruction->x_width, instruction->other_width, false);
-        require(fields, narrow && result_width(u->expand, narrow, instruction->other_width, true) == (size_t)instruction->out_width,
+        require(fields,
+                narrow && result_width(u->expand, narrow, instruction->other_width, true) == (size_t)instruction->out_width,
                 "the shapes of an update do not fit its step");
     }
 }
@@ -164,7 +169,8 @@ Run read_run(Fields *fields) {
     if (program->pages[0] || program->pages[1] || program->slots || program->longest) read_chunks(fields, batch);
     if (program->longest) require_whole_texts(fields, batch, program->longest);
     for (int windowed = 0; windowed < 2; windowed++)
-        if (program->pages[windowed]) batch->block_tables[windowed] = read_block_tables(fields, batch, program->pages[windowed]);
+        if (program->pages[windowed])
+            batch->block_tables[windowed] = read_block_tables(fields, batch, program->pages[windowed]);
     if (program->slots) {
         batch->state_reads = read_indices(fields, batch->chunks, -1, program->slots, "slot out of range");
         batch->state_writes = read_indices(fields, batch->rows, -1, program->slots, "slot out of range");

@@ -1,9 +1,9 @@
-/* What only encoders need: a layer norm, and attention that sees a whole text and keeps nothing. */
+/* The kernels that only encoders need: a layer norm, and bidirectional attention without a KV cache. */
 #pragma once
 
 #include "attention.h"
 
-/* Of the vector that begins at element `i`, which has `left` from there on. */
+/* Returns x - mean for the vector at element `i`. The row has `left` elements from there, and later lanes are 0. */
 INLINE vec centred(const float *x, int i, int left, float mean) {
     if (left >= LANES) return load(x + i) - mean;
     return choose(lanes_below(left), load_some(x + i, left) - mean, splat(0));
@@ -15,7 +15,7 @@ INLINE void write_normalised(const LayerNorm *op, vec scaled, int i, int left, f
 }
 
 static void layer_norm(Team *team, const LayerNorm *given, const Call *call) {
-    const LayerNorm op = *given; /* which no store to a result can change */
+    const LayerNorm op = *given; /* The compiler knows that no store can change a copy. */
     int whole = op.width / LANES * LANES, rest = op.width - whole;
     EACH_OF_ROWS(row, team, call->rows) {
         const float *x = row_of(call->x, row);
@@ -32,7 +32,7 @@ static void layer_norm(Team *team, const LayerNorm *given, const Call *call) {
     }
 }
 
-/* One head of one chunk. Its keys and values lie in a thread's own memory, as pages of fp32 would. */
+/* One head of one text. Its keys and values lie in a thread's own scratch memory, laid out like fp32 pages. */
 typedef struct {
     int head, first_row, tokens;
     size_t page_floats;
@@ -44,7 +44,7 @@ static void pack_kv(const EncoderAttention *op, const Call *call, const Head *h)
     for (int t = 0; t < h->tokens; t++) {
         float *key = row_of(call->x, h->first_row + t) + width + h->head * dim;
         float *keys = h->keys + t / BLOCK * h->page_floats, *values = h->values + t / BLOCK * h->page_floats;
-        if (t % BLOCK == 0 && (dim % BLOCK || t + BLOCK > h->tokens)) { /* this page has unused slots */
+        if (t % BLOCK == 0 && (dim % BLOCK || t + BLOCK > h->tokens)) { /* This page has unused slots. */
             memset(keys, 0, h->page_floats * sizeof *keys);
             memset(values, 0, h->page_floats * sizeof *values);
         }
@@ -55,7 +55,7 @@ static void pack_kv(const EncoderAttention *op, const Call *call, const Head *h)
     }
 }
 
-/* Serves `count` queries from position `first` on. */
+/* Computes attention for `count` queries, from position `first` on. */
 static void attend_rows(const EncoderAttention *op, const Call *call, const Head *h, int first, int count) {
     int dim = op->head_dim, dim_blocks = blocks(dim), reach = op->reach < 0 ? h->tokens : op->reach;
     int first_page = max(0, first - reach) / BLOCK, skipped = first_page * BLOCK;

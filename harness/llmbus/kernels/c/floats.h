@@ -1,4 +1,4 @@
-/* A product with weights that are floats. */
+/* The matmul for weights in F32, BF16 or F16. Each floats_*.c compiles it for one instruction set. */
 #pragma once
 
 #include "matmul.h"
@@ -9,8 +9,9 @@ enum { BAND_BYTES = 384 << 10, FEWEST_BAND_ROWS = 48, PREFETCH_BYTES = 4 << 10 }
 
 INLINE size_t tile_floats(const Matmul *matmul) { return (size_t)blocks(matmul->op->inputs) * OPERAND_BLOCK; }
 
+/* Applies the norm or the activation to one row of `x`, and stores it in the layout that `tile` reads. */
 static void prepare(const Matmul *matmul, int row, const float *x) {
-    const Linear copy = *matmul->op, *op = &copy; /* which no store to an operand can change */
+    const Linear copy = *matmul->op, *op = &copy; /* The compiler knows that no store can change a copy. */
     Format format = matmul->part->format;
     float scale = norm_scale(op, x);
     float *to = (float *)matmul->operands + row / ROWS * tile_floats(matmul) + row % ROWS * BLOCK;
@@ -37,7 +38,7 @@ static int count_tasks(const Matmul *matmul) {
 }
 
 static void multiply(const Matmul *given, int task) {
-    const Matmul copy = *given, *matmul = &copy; /* which no store to a result can change */
+    const Matmul copy = *given, *matmul = &copy; /* The compiler knows that no store can change a copy. */
     const Part *part = matmul->part;
     Tasks tasks = tasks_of(matmul);
     int rows = matmul->rows, depth = blocks(matmul->op->inputs), width = tasks.width;
@@ -45,7 +46,7 @@ static void multiply(const Matmul *given, int task) {
     int panel = task % tasks.across * width;
     size_t stride = block_bytes(part->format);
     Panels panels = {.stride = stride, .ahead = PREFETCH_BYTES, .depth = depth, .format = part->format};
-    for (int p = 0; p < width; p++) /* the last panel fills up a short tile */
+    for (int p = 0; p < width; p++) /* A short tile is filled up by repeating the last panel. */
         panels.start[p] = part->panels + min(panel + p, blocks(part->outputs) - 1) * stride * depth;
     for (int t = first; t < min(first + band, tasks.tiles); t++) {
         float sums[LONE_PANELS * OPERAND_BLOCK] __attribute__((aligned(64)));

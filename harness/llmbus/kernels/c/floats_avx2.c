@@ -1,8 +1,8 @@
-/* AVX2: 12 of the 16 registers hold sums. */
+/* The float kernels for AVX2. Sums take 12 of the 16 registers. */
 #ifdef __x86_64__
 #pragma GCC target("avx2,fma,f16c")
 
-/* None is to spare. Left to choose the instruction, GCC spills a sum and loses a third of the rate. */
+/* No register is spare. If GCC chooses the FMA instruction, it spills a sum and loses a third of the speed. */
 #define SUMS_IN_PLACE
 #define LANES 8
 #define ROWS 6

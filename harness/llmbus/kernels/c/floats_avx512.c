@@ -1,4 +1,4 @@
-/* AVX-512 without BF16 instructions: weights are widened as they are loaded. */
+/* The float kernels for AVX-512 without BF16 instructions. Weights are widened to fp32 as they are loaded. */
 #ifdef __x86_64__
 #pragma GCC target("avx512f,avx512bw,avx512dq,avx512vl,fma")
 

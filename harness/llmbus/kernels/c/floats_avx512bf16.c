@@ -1,4 +1,4 @@
-/* AVX-512 BF16: activations are rounded to bf16, and one instruction does two products. */
+/* The float kernels for AVX-512 BF16. Activations are rounded to bf16, and one instruction multiplies two pairs. */
 #ifdef __x86_64__
 #pragma GCC target("avx512f,avx512bw,avx512dq,avx512vl,avx512bf16,fma")
 

@@ -1,4 +1,4 @@
-/* 128-bit vectors, which every x86-64 (16 registers) and Arm (32 registers) CPU has. */
+/* The float kernels for 128-bit vectors, which every x86-64 (16 registers) and Arm (32 registers) CPU has. */
 #define LANES 4
 #ifdef __aarch64__
 #define ROWS 5

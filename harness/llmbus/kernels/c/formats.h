@@ -1,4 +1,6 @@
-/* How numbers are stored. `kernels/formats.py` writes these layouts and is their specification.
+/* How matrices are stored. `kernels/formats.py` writes these layouts and is their specification.
+ *
+ * A column is one output of a matmul, and depth counts its inputs. A panel is some adjacent columns at every depth.
  *
  * Floats lie in panels of 16 columns, made of blocks 16 deep. Weights, a page of keys and a page of
  * values are all stored so:
@@ -26,13 +28,14 @@
 
 typedef enum { F32, BF16, F16, Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q4_K, Q5_K, Q6_K, Q8_N, FORMATS } Format;
 
+/* The properties of a format. `kernels/formats.py` explains each. */
 typedef struct {
     const char *name;
     int bits;
     bool offset;
     bool nested;
-    bool halved; /* each half of a group has a scale of its own */
-    bool narrow; /* activations are rounded so that a group's sums fit in 16 bits */
+    bool halved; /* Each half of a group has a scale of its own. */
+    bool narrow; /* Activations are rounded so that a group's sums fit in 16 bits. */
 } Layout;
 
 static const Layout LAYOUTS[FORMATS] = {

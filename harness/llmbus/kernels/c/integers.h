@@ -1,31 +1,31 @@
-/* A product with weights that are integers, against activations rounded to 8 bits.
+/* The matmul for quantized weights, against activations that are quantized to 8 bits on the fly.
  *
- * A group of weights is unpacked into registers once, and all rows pass by it. The sums within a
- * group are exact. The including file says how many VECTORS of columns its registers hold, and
- * defines `dot`.
+ * A group of weights is unpacked into registers once, and is then multiplied with all rows. The sums within a group
+ * are exact. Each integers_*.c compiles this file for one instruction set: it says how many VECTORS of columns its
+ * registers hold, and defines `dot`.
  */
 #pragma once
 
 #include "panels.h"
 #include "matmul.h"
 
-/* Rows that are summed side by side, where one row alone would leave the core waiting. */
+/* TILE rows are summed side by side, on CPUs where one row alone would leave the core waiting. */
 #ifndef TILE
 #define TILE 1
 #endif
 
 enum { BAND = 64 /* rows whose sums stay in the L1 cache */, PREFETCH_BYTES = 12 << 10, STRETCH = 16 * GROUP };
 
-/* One group of one row. Its scale comes from that group alone, so no row depends on another. */
+/* 32 quantized activations of one row. Their scale comes from them alone, so no row depends on another. */
 typedef struct {
     int32_t quads[QUADS];
     int32_t start[2]; /* -centre times the sum of its codes; for each half, if they have scales.
                        * If narrow, the second is two of 16 bits, for the two sides of its quads. */
     float scale;
-    float sum; /* of its values, which an offset multiplies */
+    float sum; /* The sum of the activations, which a format's offset multiplies. */
 } Operand;
 
-/* Adds to each row's sums its products with the codes, for `quads` from `first` on. */
+/* Adds to each row's sums the dot product of its activations with the codes, over `quads` quads from `first` on. */
 INLINE void dot(ints *sums, const bits *codes, const Operand *x, int rows, int first, int quads, Layout layout);
 
 #define EACH_ROW UNROLL for (int r = 0; r < rows; r++)
@@ -34,7 +34,7 @@ INLINE void quantize_group(Layout layout, const vec values[GROUP / LANES], Opera
     vec most = splat(1e-30f), poison = {0}, totals[2] = {0};
     UNROLL for (int v = 0; v < GROUP / LANES; v++) {
         most = larger(most, magnitude(values[v]));
-        poison += values[v] * 0; /* a NaN has no code, so it travels in the scale */
+        poison += values[v] * 0; /* A NaN has no code, so it travels in the scale. */
     }
     float peak = max_lanes(most) + sum_lanes(poison), inverse = 127 / peak;
     UNROLL for (int v = 0; v < GROUP / LANES; v++) {
@@ -49,13 +49,14 @@ INLINE void quantize_group(Layout layout, const vec values[GROUP / LANES], Opera
     if (layout.halved) to->start[1] = sum_lanes(totals[1]) * -centre(layout);
 }
 
-/* In each lane, the sum over that side of all quads: their first two values, or their last two. */
+/* A side of a quad is its first two values or its last two. Gives each lane the sum of its side over all quads. */
 INLINE vec sum_sides(vec pairs) {
     UNROLL for (int distance = LANES / 2; distance > 2; distance /= 2) pairs += swapped(pairs, distance);
     return pairs;
 }
 
-/* A pair's codes sum to at most 128 in size, and a side's to 255, even if all are rounded up. */
+/* Quantizes a group for Q8_N. The scale is chosen so that the sizes of a pair's codes sum to at most 128, and those
+ * of a side to at most 255, even if all are rounded up. */
 INLINE void quantize_narrowly(const vec values[GROUP / LANES], Operand *to) {
     vec most = splat(1e-30f), sizes = {0}, codes = {0};
     UNROLL for (int v = 0; v < GROUP / LANES; v++) {
@@ -77,13 +78,13 @@ INLINE void quantize_narrowly(const vec values[GROUP / LANES], Operand *to) {
     to->start[1] = (uint16_t)starts[0] | (uint32_t)starts[2] << 16;
 }
 
-/* Operands lie [band][group][row of the band], in the order that they are read. */
+/* Quantizes one row. Operands lie [band][group][row of the band], in the order that they are read. */
 INLINE void quantize_row(Layout layout, const Matmul *matmul, int row, const float *x) {
-    const Linear copy = *matmul->op, *op = &copy; /* which no store to an operand can change */
+    const Linear copy = *matmul->op, *op = &copy; /* The compiler knows that no store can change a copy. */
     int depth = groups(op->inputs), first = row / BAND * BAND, count = min(BAND, matmul->rows - first);
     Operand *to = (Operand *)matmul->operands + (size_t)first * depth + row % BAND;
     float scale = norm_scale(op, x);
-    /* A stretch at a time, in two loops: one long chain of latencies would leave the core idle. */
+    /* It takes a stretch at a time, in two loops: one long chain of latencies would leave the core idle. */
     for (int start = 0; start < op->inputs; start += STRETCH) {
         vec values[STRETCH / LANES];
         int k = 0, left = min(STRETCH, op->inputs - start);
@@ -96,7 +97,7 @@ INLINE void quantize_row(Layout layout, const Matmul *matmul, int row, const flo
     }
 }
 
-/* `sums` is one vector of columns of the first row. */
+/* Adds one group to the sums of `rows` rows. `sums` points at one vector of columns of the first row. */
 INLINE void add_group(Layout layout, const Unpacked *w, const Operand *x, int rows, vec *sums) {
     int quads = layout.halved ? QUADS / 2 : QUADS;
     vec scaled[TILE];
@@ -165,7 +166,7 @@ static void prepare(const Matmul *matmul, int row, const float *x) {
 static int count_panels(const Matmul *matmul) { return groups(matmul->part->outputs); }
 
 static void multiply(const Matmul *given, int panel) {
-    const Matmul copy = *given, *matmul = &copy; /* which no store to a result can change */
+    const Matmul copy = *given, *matmul = &copy; /* The compiler knows that no store can change a copy. */
 #define MULTIPLY(format) case format: multiply_as(format, matmul, panel); break;
     BY_FORMAT(MULTIPLY)
 }

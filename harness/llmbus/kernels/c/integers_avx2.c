@@ -1,3 +1,4 @@
+/* The quantized matmul for AVX2 without VNNI. */
 #ifdef __x86_64__
 #pragma GCC target("avx2,fma,f16c")
 

@@ -1,3 +1,4 @@
+/* The quantized matmul for AVX-512 VNNI, whose vpdpbusd sums four products of bytes. */
 #ifdef __x86_64__
 #pragma GCC target("avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,fma")
 

@@ -1,3 +1,4 @@
+/* The quantized matmul for AVX-VNNI, which has vpdpbusd on 256-bit vectors. */
 #if defined __x86_64__ && __GNUC__ >= 11
 #pragma GCC target("avx2,avxvnni,fma,f16c")
 

@@ -1,3 +1,4 @@
+/* The quantized matmul for Arm CPUs that have the sdot instruction. */
 #ifdef __aarch64__
 #pragma GCC target("arch=armv8.2-a+dotprod")
 

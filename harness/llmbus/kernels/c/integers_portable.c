@@ -1,3 +1,4 @@
+/* The quantized matmul for any CPU, on 128-bit vectors. */
 #define INTEGERS integers_portable
 #define LANES 4
 #define VECTORS 1
@@ -6,7 +7,7 @@
 
 typedef int16_t shorts __attribute__((vector_size(LANES * 4)));
 
-/* Each lane's two 16-bit numbers, added. */
+/* Adds the two 16-bit numbers in each lane. */
 INLINE ints add_pairs(shorts pairs) { return ((ints)((bits)pairs << 16) >> 16) + ((ints)pairs >> 16); }
 
 INLINE void dot(ints *sums, const bits *codes, const Operand *x, int rows, int first, int quads, Layout layout) {

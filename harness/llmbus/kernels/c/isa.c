@@ -1,4 +1,4 @@
-/* An instruction set is a pair: kernels for floats, and kernels for integers. */
+/* Finds out which kernels this CPU can run. Each instruction set pairs float kernels with a quantized matmul. */
 #include "kernels.h"
 
 #if defined __aarch64__ && defined __linux__

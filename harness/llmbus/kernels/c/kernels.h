@@ -1,7 +1,7 @@
-/* What the boundary, the program and each instruction set share.
+/* The types that the boundary, the program runner and the kernels of each instruction set share.
  *
- * Most is built on one product: a few rows of activations times panels (see formats.h).
- * A row's sums are taken in the same order whatever its neighbours, so batching changes no bit.
+ * Most kernels are built on one matmul: a few rows of activations times panels of weights (see formats.h). A row is
+ * one token. Its sums are taken in the same order whatever its neighbours are, so batching changes no bit.
  */
 #pragma once
 
@@ -10,20 +10,20 @@
 
 enum { MAX_ROWS = 12 /* of a tile of floats, on any instruction set */ };
 
-/* Where the keys and values of a step's rows lie. */
+/* The block tables of all the sequences in a batch, concatenated in `pages`. */
 typedef struct {
-    const int32_t *tables; /* [row]: where the row's sequence starts in `pages` */
+    const int32_t *tables; /* [row]: where the block table of the row's sequence starts in `pages` */
     const int32_t *pages;
 } BlockTables;
 
-/* The rows of one step. A chunk is those of one sequence, which are adjacent and in order. */
+/* The rows of one forward pass. A chunk is the rows of one sequence, which are adjacent and in order. */
 typedef struct {
     int rows, chunks;
-    const int32_t *starts;    /* [chunk + 1]: its first row */
+    const int32_t *starts;    /* [chunk + 1]: the first row of each chunk, and then the row count */
     const int32_t *positions; /* [row] */
-    BlockTables block_tables[2];         /* of attention without a window, and with one */
-    const int32_t *state_reads;     /* [chunk]: the slot of the state that it goes on from, or -1 */
-    const int32_t *state_writes;    /* [row]: a slot for the state after it, or -1 */
+    BlockTables block_tables[2];         /* for attention without a sliding window, and with one */
+    const int32_t *state_reads;     /* [chunk]: the slot of the recurrent state that it starts from, or -1 */
+    const int32_t *state_writes;    /* [row]: the slot that saves the state after the row, or -1 */
 } Batch;
 
 typedef struct {
@@ -33,16 +33,16 @@ typedef struct {
 
 INLINE float *row_of(Rows rows, int row) { return rows.data + row * rows.width; }
 
-/* One operation on some rows, as one thread sees it. */
+/* The arguments of one operation, as one thread sees them. */
 typedef struct {
     Rows x, other, out;
     int rows;
     bool add;
     const Batch *batch;
-    float *shared, *own; /* scratch memory: the same for all threads, and for this one alone */
+    float *shared, *own; /* scratch memory: `shared` for all threads, and `own` for this one alone */
 } Call;
 
-/* out = (or +=) activate(x) @ weight.T + bias, for one part of the weight. */
+/* One matmul: out = (or +=) activate(x) @ weight.T + bias, for one part of the weight. */
 typedef struct {
     const Linear *op;
     const Part *part;
@@ -50,10 +50,10 @@ typedef struct {
     const int32_t *places; /* [row]: its row of `out`; NULL for 0, 1, 2, ... */
     int rows;
     bool add;
-    void *operands; /* operand_floats() */
+    void *operands; /* scratch memory of operand_floats() floats, for the prepared rows */
 } Matmul;
 
-/* A product is two phases: each row is prepared, and then each task is multiplied. */
+/* A matmul has two phases. `prepare` activates and lays out each row, and then `multiply` computes each task. */
 typedef struct {
     void (*prepare)(const Matmul *, int row, const float *x);
     int (*tasks)(const Matmul *);
@@ -78,7 +78,7 @@ typedef struct {
 
 enum { MAX_ISAS = 6 };
 
-/* Those that this CPU has, fastest first. Returns how many. */
+/* Fills `usable` with the instruction sets that this CPU has, fastest first, and returns their number. */
 int find_instruction_sets(Isa usable[MAX_ISAS]);
 
 void run_linear(Team *, const Isa *, const Linear *, const Call *);
@@ -88,7 +88,7 @@ void combine(Team *, const Combine *, const Call *);
 void scaled_norm(Team *, const ScaledNorm *, const Call *);
 void gate(Team *, const Gate *, const Call *);
 
-/* A low-rank update to some rows of one step: out += expand(reduce(x)). */
+/* A LoRA update to some rows of one instruction's result: out += expand(shrink(x)). */
 typedef struct {
     int instruction, first_row, rows;
     const Operation *shrink, *expand;
@@ -100,21 +100,21 @@ typedef struct {
     const Program *program;
     float *given[MAX_GIVEN];
     Batch batch;
-    const LoraUpdate *updates; /* in the order of their steps */
+    const LoraUpdate *updates; /* in the order of their instructions */
     int update_count;
 } Run;
 
-/* False when it cannot allocate its scratch memory. */
+/* Runs the program on the batch. Returns false if it cannot allocate its scratch memory. */
 bool run_program(const Run *);
 
-/* The weights of one output, as floats: an embedding look-up. */
+/* Writes the weights of one output as floats, which is an embedding look-up. */
 void read_weights(const Linear *, int output, float *weights);
 
-/* Scratch memory, in floats. */
+/* The functions below give the sizes of scratch memory, in floats. */
 
 INLINE size_t whole_lines(size_t floats) { return (floats + 15) / 16 * 16; }
 
-/* Operands in integers take less. */
+/* This is the size of float operands. Quantized ones take less. */
 INLINE size_t operand_floats(int inputs, size_t rows) { return (rows + MAX_ROWS) * blocks(inputs) * BLOCK; }
 
 size_t experts_scratch(const Experts *, int rows);
@@ -123,7 +123,7 @@ INLINE size_t attention_scratch(int head_dim, int tokens) {
     return (size_t)(blocks(head_dim) + blocks(tokens) + 1) * MAX_ROWS * BLOCK;
 }
 
-/* The keys, or the values, of one head of one chunk. */
+/* Returns the size of the keys, or of the values, of one head of one text. */
 INLINE size_t head_panels(int head_dim, int tokens) { return (size_t)blocks(head_dim) * blocks(tokens) * BLOCK * BLOCK; }
 
 INLINE size_t encoder_attention_scratch(int head_dim, int tokens) {

@@ -1,4 +1,4 @@
-/* Reads one column of a panel back, so that a tied embedding is stored once, as the head. */
+/* The embedding look-up. It reads one column of a panel back, so that a tied embedding is stored once, as the head. */
 #define LANES 4
 #include "panels.h"
 

@@ -1,4 +1,5 @@
-/* `dot` without VNNI. vpmaddubsw sums pairs of products in 16 bits, and would saturate. */
+/* Defines `dot` for x86 CPUs without VNNI. vpmaddubsw sums pairs of products in 16 bits, so each variant here has
+ * its own way to keep those sums from saturating. */
 #pragma once
 
 #include "integers.h"
@@ -17,7 +18,7 @@ INLINE shorts in_order(shorts sum) {
     return sum;
 }
 
-/* A run of quads sums to at most 32,004. */
+/* This is for codes of under 8 bits. It widens after each run of quads, which sums to at most 32,004. */
 INLINE void dot_of_short_codes(ints *sums, const bits *codes, const Operand *x, int rows, int first,
                                int quads, int width) {
     int run = min(quads, 128 >> width);
@@ -32,7 +33,7 @@ INLINE void dot_of_short_codes(ints *sums, const bits *codes, const Operand *x, 
     }
 }
 
-/* No pair saturates, and though the additions wrap, their result fits. */
+/* This is for Q8_N. No pair saturates, and though the additions wrap, their result fits in 16 bits. */
 INLINE void dot_in_shorts(ints *sums, const bits *codes, const Operand *x, int rows) {
     shorts pairs[TILE];
     EACH_ROW pairs[r] = (shorts)(x[r].start[1] + (ints){0});
@@ -44,7 +45,7 @@ INLINE void dot_in_shorts(ints *sums, const bits *codes, const Operand *x, int r
 }
 
 #if LANES == 8
-/* Each weight hands its sign to its activation, which leaves the centre out of it too. */
+/* This is for Q8_0. Each weight hands its sign to its activation, which also leaves the centre out of the sum. */
 INLINE void dot_of_bytes(ints *sums, const bits *codes, const Operand *x, int rows) {
     EACH_ROW sums[r] = (ints){0};
     UNROLL for (int q = 0; q < QUADS; q++) EACH_ROW {

@@ -1,4 +1,4 @@
-/* Shares out products: of all rows with one matrix, and of each row with the experts that it chose. */
+/* Divides matmuls among the threads: those of all rows with one matrix, and those of each row with its experts. */
 #include <string.h>
 
 #include "kernels.h"
@@ -17,7 +17,7 @@ void run_linear(Team *team, const Isa *isa, const Linear *op, const Call *call) 
     }
 }
 
-/* A pick is one choice of one row. Those of an expert form a group, so its weights are read once. */
+/* A pick is one row's choice of one expert. An expert's picks form a group, so that its weights are read once. */
 typedef struct {
     int32_t count;
     int32_t experts[MAX_EXPERTS], starts[MAX_EXPERTS + 1]; /* of each group */
@@ -33,7 +33,8 @@ size_t experts_scratch(const Experts *op, int rows) {
 
 static int expert_of(const Experts *op, Rows routing, int pick) {
     float expert = row_of(routing, pick / op->top_k)[pick % op->top_k];
-    return expert >= 0 && expert < op->count ? expert : 0; /* it is data, so no boundary has checked it */
+    /* The routing is computed data, so the boundary has not checked it. */
+    return expert >= 0 && expert < op->count ? expert : 0;
 }
 
 static void sort_picks(const Experts *op, Rows routing, int picks, Groups *groups) {
@@ -61,8 +62,8 @@ static Matmul matmul_of(const Experts *op, const Call *call, int part, int group
                      groups->starts[group + 1] - first, call->add, operands};
 }
 
-/* Deals `count` items to `tasks` tasks, and loops over those of one. A phase's number of tasks must
- * not depend on data, which a thread that is late would find overwritten. */
+/* Deals `count` items to `tasks` tasks, and loops over the items of one task. A phase's number of tasks must not
+ * depend on computed data, which a thread that is late would find overwritten. */
 #define EACH_OF_SHARE(item, count, task, tasks) \
     for (int item = (int64_t)(count) * (task) / (tasks); item < (int64_t)(count) * ((task) + 1) / (tasks); item++)
 

@@ -1,4 +1,4 @@
-/* The two ends of a product, in any format: the activation before it, bias and residual after. */
+/* The prologue and the epilogue of a matmul in any format: the norm and activation, and the bias and residual. */
 #pragma once
 
 #include "vector.h"
@@ -7,8 +7,8 @@ INLINE float norm_scale(const Linear *op, const float *x) {
     return op->norm ? inverse_rms(x, op->inputs, op->epsilon) : 1;
 }
 
-/* The vector that begins at element `k` of an activated row, which has `left` from there on. Past
- * its end it is 0. Callers give a constant for all but the last vectors. */
+/* Returns the vector at element `k` of a row, after its norm and activation. The row has `left` elements from there
+ * on, and later lanes are 0. Callers give a constant `left` for all but the last vectors. */
 INLINE vec activated(const Linear *op, const float *x, float norm_scale, int k, int left) {
     vec value = load_some(x + k, left);
     if (op->norm) value = value * norm_scale * load_some(op->norm + k, left);

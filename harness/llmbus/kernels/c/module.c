@@ -1,4 +1,5 @@
-/* The Python module. Each function takes one tuple of the fields that `boundary.h` reads. */
+/* The extension module `llmbus.kernels._cpu`, which `kernels/c_kernels.py` calls. Each function takes one tuple of
+ * the fields that `boundary.h` reads. */
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
@@ -7,11 +8,11 @@
 struct Fields {
     PyObject *tuple;
     Py_ssize_t next;
-    PyObject *held; /* a list of whatever the result points into */
+    PyObject *held; /* A list that keeps alive whatever the result points into. */
 };
 
 typedef struct {
-    Operation op; /* first, so that a capsule points to it too */
+    Operation op; /* It comes first, so that a capsule points to it too. */
     PyObject *held;
 } Made;
 
@@ -24,7 +25,7 @@ static PyObject *next_field(Fields *fields) {
     return PyErr_Occurred() ? NULL : PyTuple_GetItem(fields->tuple, fields->next++);
 }
 
-/* Takes over the reference. */
+/* Keeps `object` alive in `fields->held`, and steals the caller's reference. */
 static bool hold(Fields *fields, PyObject *object) {
     bool held = object && PyList_Append(fields->held, object) == 0;
     Py_XDECREF(object);

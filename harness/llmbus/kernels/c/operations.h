@@ -9,7 +9,7 @@ enum {
     MAX_PARTS = 4,
     MAX_EXPERTS = 1024,
     MAX_TAPS = 8,
-    SCRATCH = 5,  /* registers that a program has for itself; its caller gives those that follow */
+    SCRATCH = 5,  /* registers that a program has for itself; its caller gives the later ones */
     MAX_GIVEN = 8,
     STRIP = 32 /* columns of a delta rule's state that lie together */
 };
@@ -113,9 +113,9 @@ typedef struct {
 typedef struct {
     const Instruction *instructions;
     int instruction_count, given_count;
-    int widths[SCRATCH + MAX_GIVEN]; /* of a scratch register, the most that it ever holds */
-    int pages[2], slots;             /* the fewest that any of its operations has; 0 if none needs them */
-    int longest;                     /* the most rows of a chunk; 0 if no operation needs chunks whole */
+    int widths[SCRATCH + MAX_GIVEN]; /* of each register; for a scratch register, the most that it ever holds */
+    int pages[2], slots;             /* the smallest cache of any operation; 0 if none has one */
+    int longest;                     /* the most rows that a chunk may have; 0 without encoder attention */
 } Program;
 
 typedef enum {
@@ -155,12 +155,12 @@ INLINE size_t head_floats(const DeltaRule *op) {
     return (size_t)ceil_div(op->value_dim, STRIP) * op->key_dim * STRIP;
 }
 
-/* Of its queries, keys and values. */
+/* Returns the width of a delta rule's queries, keys and values together. */
 INLINE size_t delta_width(const DeltaRule *op) {
     return (size_t)2 * op->key_heads * op->key_dim + (size_t)op->heads * op->value_dim;
 }
 
-/* Of what a linear operation, or a choice of experts, makes of one row. */
+/* Returns the width of a row of the result of a linear operation, or of its top-k experts side by side. */
 INLINE size_t matmul_width(const Operation *op) {
     if (op->kind == LINEAR) return op->linear.outputs;
     return (size_t)op->experts.top_k * op->experts.linears[0]->outputs;

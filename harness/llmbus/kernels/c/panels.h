@@ -3,7 +3,7 @@
 
 #include "vector.h"
 
-/* The vector of a block that begins at `column`, 2 * pair + half deep. */
+/* Loads the vector of a float block that begins at `column`, at the depth 2 * pair + half. */
 INLINE vec load_deep(Format format, const char *block, size_t pair, int half, int column) {
     const char *both = block + pair * (2 * block_bytes(format) / BLOCK);
     if (format == F32) return load(both + (half * BLOCK + column) * 4);
@@ -13,7 +13,7 @@ INLINE vec load_deep(Format format, const char *block, size_t pair, int half, in
     return (vec)(pairs << 16);
 }
 
-/* One vector of columns of a group. */
+/* LANES columns of one quantized group, unpacked into registers. */
 typedef struct {
     bits codes[QUADS];
     vec scale, second; /* the second is the offset, or the scale of the second half */

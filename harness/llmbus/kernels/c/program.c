@@ -1,4 +1,4 @@
-/* Runs a program on a team of threads. A whole model is one parallel region. */
+/* Runs a program on a team of threads. A whole forward pass is one OpenMP parallel region. */
 #include <omp.h>
 #include <stdlib.h>
 #include <string.h>
@@ -7,7 +7,7 @@
 
 static size_t larger(size_t a, size_t b) { return a > b ? a : b; }
 
-/* Sizes in floats. */
+/* The scratch memory of a run, in floats: for all threads, for each thread, and for a LoRA's shrunk rows. */
 typedef struct {
     size_t shared, own, shrunk;
 } Scratch;
@@ -28,7 +28,8 @@ static Scratch scratch_for(const Run *run) {
     int rows = run->batch.rows, longest = 0;
     for (int row = 0; run->batch.positions && row < rows; row++)
         longest = max(longest, run->batch.positions[row] + 1);
-    for (int s = 0; s < run->program->instruction_count; s++) allow_for(&scratch, run->program->instructions[s].op, rows, longest);
+    for (int s = 0; s < run->program->instruction_count; s++)
+        allow_for(&scratch, run->program->instructions[s].op, rows, longest);
     for (const LoraUpdate *u = run->updates; u < run->updates + run->update_count; u++) {
         allow_for(&scratch, u->shrink, u->rows, longest);
         allow_for(&scratch, u->expand, u->rows, longest);
@@ -50,7 +51,7 @@ static void perform(Team *team, const Isa *isa, const Operation *op, const Call 
     case GATE: gate(team, &op->gate, call); break;
     case LAYER_NORM: isa->floats->layer_norm(team, &op->layer_norm, call); break;
     case ENCODER_ATTENTION: isa->floats->encoder_attention(team, &op->encoder_attention, call); break;
-    case PROGRAM: break; /* which no step holds */
+    case PROGRAM: break; /* No instruction holds a program. */
     }
 }
 
@@ -66,7 +67,7 @@ static void apply_lora(Team *team, const Isa *isa, const LoraUpdate *u, Call cal
     perform(team, isa, u->expand, &call);
 }
 
-/* One thread's way through the steps. */
+/* Every thread of the team runs this loop over the instructions. */
 static void run_instructions(Team *team, const Run *run, float *const *registers, Call call, float *shrunk) {
     const LoraUpdate *update = run->updates, *end = update + run->update_count;
     for (int s = 0; s < run->program->instruction_count; s++) {

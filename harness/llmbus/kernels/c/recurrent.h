@@ -1,6 +1,6 @@
-/* Layers whose memory is a state of fixed size: a short convolution, and the gated delta rule.
+/* Layers whose cache is a state of fixed size: a short causal convolution, and the gated delta rule.
  *
- * A chunk's rows are taken one by one, in a prompt as in a reply. A chunked form would sum in another
+ * A sequence's rows are taken one by one, in prefill as in decode. A blocked parallel form would sum in another
  * order, and so make a result depend on where its prompt was cut.
  */
 #pragma once
@@ -45,7 +45,7 @@ static void convolve(Team *team, const Convolution *op, const Call *call) {
     EACH_TASK(task, team, call->batch->chunks * across) convolve_chunk(op, call, task / across, task % across * CHANNELS);
 }
 
-/* What one row of one head needs besides its vectors, which are left unnormalised. */
+/* The scalars that one row of one head needs. Its query and key stay unnormalised, and are scaled by these. */
 typedef struct {
     float query_scale, key_scale, overlap, decay, beta;
 } Factors;
@@ -56,7 +56,7 @@ static Factors factors_of(const DeltaRule *op, int head, const float *query, con
     Factors f = {
         .query_scale = 1 / sqrtf((dot_product(query, query, op->key_dim) + 1e-6f) * op->key_dim),
         .key_scale = 1 / sqrtf(dot_product(key, key, op->key_dim) + 1e-6f),
-        /* Clamped, to keep the state clear of denormals. */
+        /* The decay is clamped, to keep the state clear of denormals. */
         .decay = expf(fmaxf(-30, -op->rates[head] * (time > 20 ? time : log1pf(expf(time))))),
         .beta = 1 / (1 + expf(-gates[head])),
     };
@@ -97,7 +97,7 @@ static void delta_head(const DeltaRule *op, const Call *call, int chunk, int hea
     size_t query = (size_t)key_head * depth, key = query + (size_t)op->key_heads * depth;
     size_t value = (size_t)2 * op->key_heads * depth + (size_t)head * width;
     size_t z = delta_width(op) + (size_t)head * width, gates = delta_width(op) + (size_t)op->heads * width;
-    float *passing = call->own; /* a strip between rows that keep no state */
+    float *passing = call->own; /* It holds the strip after a row whose state is not saved. */
     Factors *factors = (Factors *)(passing + depth * STRIP);
     for (int row = first; row < end; row++) {
         const float *x = row_of(call->x, row);
@@ -129,7 +129,7 @@ static void delta_head(const DeltaRule *op, const Call *call, int chunk, int hea
 }
 
 static void delta_rule(Team *team, const DeltaRule *op, const Call *call) {
-    /* Head by head, so that each thread gets a part of a long chunk. */
+    /* Tasks go head by head, so that each thread gets a part of a long chunk. */
     int chunks = call->batch->chunks;
     EACH_TASK(task, team, op->heads * chunks) delta_head(op, call, task % chunks, task / chunks);
 }

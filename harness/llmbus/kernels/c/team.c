@@ -1,3 +1,4 @@
+/* The work stealing that team.h describes. */
 #include "team.h"
 
 #include <time.h>
@@ -12,7 +13,8 @@ static void relax(void) {
 #endif
 }
 
-/* After a long wait the task's thread has probably lost its core. A nap offers it this one. */
+/* Waits until the counter reaches `wanted`. After a long wait, the thread that holds the last task has probably lost
+ * its core, and a short sleep offers it this one. */
 static void await(Counter *counter, int64_t wanted) {
     for (long spins = 0; atomic_load_explicit(&counter->value, memory_order_acquire) < wanted; spins++) {
         if (spins < SPINS) relax();

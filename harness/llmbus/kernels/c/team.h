@@ -1,9 +1,9 @@
-/* Shares out the tasks of one phase after another among the threads of a parallel region.
+/* A work-stealing scheduler for the threads of one parallel region, which go through a series of phases.
  *
- * Each thread has a stretch of a phase's tasks, so that it reads memory in order, and then helps
- * with the others'. A phase ends when its tasks are done, not when every thread has arrived: the
- * event loop and Redis take a core now and then, and a thread that lost its own is not waited for.
- * Counters only grow, so a thread that is late finds the phases that it missed used up.
+ * Each thread owns a stretch of a phase's tasks, so that it reads memory in order, and then helps with the others'
+ * stretches. A phase ends when its tasks are done, not when every thread has arrived: the event loop and Redis take
+ * a core now and then, and a thread that lost its core is not waited for. Counters only grow, so a thread that is
+ * late finds the phases that it missed used up.
  */
 #pragma once
 
@@ -23,12 +23,12 @@ typedef struct {
     int emptied, finished; /* in this phase: stretches found empty, and tasks done by this thread */
 } Team;
 
-/* The next of this phase's `count` tasks; or false, once all of them are done. */
+/* Takes the next of this phase's `count` tasks. If none is left, it waits until all are done and returns false. */
 bool next_task(Team *, int count, int *task);
 
 #define EACH_TASK(task, team, count) for (int task; next_task(team, count, &task);)
 
-/* For work on a row that is over as soon as a task is taken. Of many rows, a task is several. */
+/* Where one row is too little work for a task, EACH_OF_ROWS gives each task several rows of a large batch. */
 static inline int rows_a_task(const Team *team, int rows) { return 1 + rows / (16 * team->threads); }
 
 #define EACH_OF_ROWS(row, team, rows)                                                 \

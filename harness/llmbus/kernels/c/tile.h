@@ -7,7 +7,7 @@
 
 #include "panels.h"
 
-/* A lone row waits for memory, and some cores read faster from several panels at once. */
+/* A matmul of one row is bound by memory, and some cores read faster from several panels at once. */
 #ifndef LONE_PANELS
 #define LONE_PANELS PANELS
 #endif
@@ -42,7 +42,7 @@ INLINE void store_operand(float *row, int k, vec value, Format format) {
     store(slot + k % BLOCK, value);
 }
 
-/* Adds depth 2 * pair and 2 * pair + 1 of one block. */
+/* Adds the products at the depths 2 * pair and 2 * pair + 1 of one block to the sums. */
 INLINE void add_pair(int rows, int vectors, Format format, size_t pair, const float *x,
                      const char *const *block, vec sums[ROWS][MOST_VECTORS]) {
     vec w[MOST_VECTORS];
@@ -99,7 +99,8 @@ INLINE void tile_in_format(int rows, int width, const float *x, const Panels *pa
     else tile_of(rows, width, F32, x, panels, out);
 }
 
-/* out is [PANELS][ROWS][16]. Each row count gets its own copy of the loop, with no spare work. */
+/* Multiplies `rows` rows of operands with PANELS panels, into `out` of the shape [PANELS][ROWS][16]. Each row count
+ * gets its own copy of the loop, with no spare work. */
 static void tile(int rows, const float *x, const Panels *panels, float *out) {
 #define CASE(count)                                                       \
     case count:                                                           \
@@ -112,7 +113,7 @@ static void tile(int rows, const float *x, const Panels *panels, float *out) {
 #undef CASE
 }
 
-/* The same for one row and LONE_PANELS panels. */
+/* Does what `tile` does, for one row and LONE_PANELS panels. */
 static void lone_tile(const float *x, const Panels *panels, float *out) {
     tile_in_format(1, LONE_PANELS, x, panels, out);
 }

@@ -20,7 +20,7 @@ typedef int32_t ints __attribute__((vector_size(LANES * 4), aligned(4), may_alia
 typedef uint16_t narrow_shorts __attribute__((vector_size(LANES * 2), aligned(2), may_alias));
 typedef int8_t narrow_bytes __attribute__((vector_size(LANES), aligned(1), may_alias));
 
-/* Adding it leaves the nearest integer in the low bits. */
+/* Adding this to a float leaves the nearest integer in its low bits. */
 #define ROUNDER 0x1.8p23f
 
 INLINE vec load(const void *from) { return *(const vec *)from; }
@@ -40,7 +40,8 @@ INLINE vec larger(vec a, vec b) {
 #endif
 }
 
-/* Spelt out: where `sum` is a product too, two copies of a loop might each fuse a different one. */
+/* Returns sum + a * b. The FMA is explicit: where `sum` is a product too, two copies of a loop might otherwise each
+ * fuse a different one, and round differently. */
 INLINE vec multiply_add(vec sum, vec a, vec b) {
 #ifdef SUMS_IN_PLACE
     __asm__("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
@@ -56,12 +57,12 @@ INLINE vec multiply_add(vec sum, vec a, vec b) {
 #endif
 }
 
-/* Into the L2 cache, which can wait for many more lines at once than the L1 cache can. */
+/* Prefetches into the L2 cache, which can wait for many more lines at once than the L1 cache can. */
 INLINE void prefetch_lines(const char *from, size_t bytes) {
     UNROLL for (size_t line = 0; line < bytes; line += 64) __builtin_prefetch(from + line, 0, 2);
 }
 
-/* The first `count` floats at `from`, then zeros: for the ragged end of a row. */
+/* Loads the first `count` floats at `from` and fills up with zeros, for the ragged end of a row. */
 INLINE vec load_some(const float *from, int count) {
     if (count >= LANES) return load(from);
     vec value = {0};
@@ -74,7 +75,7 @@ INLINE void store_some(float *to, vec value, int count) {
     else for (int lane = 0; lane < count; lane++) to[lane] = value[lane];
 }
 
-/* 0, 1, 2, ... From a table, because GCC would build the vector anew at each call, a lane at a time. */
+/* Returns 0, 1, 2, ... It reads a table, because GCC would build the vector anew at each call, a lane at a time. */
 INLINE ints lane_numbers(void) {
     static const int32_t lanes[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
     return (ints)load(lanes);
@@ -106,8 +107,8 @@ INLINE vec exp_clamped(vec x) {
     return series * (vec)(((bits)shifted + 127) << 23);
 }
 
-/* x times the normal distribution's mass below x. A tail's mass is the exponential of a polynomial,
- * which is fitted so that the result is within 4e-7. */
+/* Returns x times the normal distribution's mass below x. A tail's mass is the exponential of a polynomial, which is
+ * fitted so that the result is within 4e-7. */
 INLINE vec exact_gelu(vec x) {
     vec size = -larger(splat(-6), -magnitude(x));
     vec power = (size * 2.18818158e-5f - 5.23480444e-4f) * size + 5.56732524e-3f;
@@ -124,7 +125,7 @@ INLINE vec activate(Activation activation, vec x) {
 }
 
 INLINE float dot_product(const float *a, const float *b, int count) {
-    vec sums[4] = {0}; /* one would wait for its own last addition */
+    vec sums[4] = {0}; /* A single sum would wait for its own last addition. */
     int i = 0;
     for (; i + 4 * LANES <= count; i += 4 * LANES)
         UNROLL for (int s = 0; s < 4; s++) sums[s] = multiply_add(sums[s], load(a + i + s * LANES), load(b + i + s * LANES));
@@ -160,7 +161,7 @@ INLINE vec load_int8(const void *from) {
 #endif
 }
 
-/* The low byte of each lane. Left to itself, GCC moves them one by one. */
+/* Stores the low byte of each lane. Without the intrinsics, GCC moves them one by one. */
 INLINE void store_low_bytes(void *to, ints value) {
 #if LANES == 16
     _mm_storeu_si128(to, _mm512_cvtepi32_epi8((__m512i)value));
@@ -182,7 +183,7 @@ INLINE bits shortened(bits raw, int count) {
 /* Marks the lanes that would round to infinity in F16, or are NaN. */
 INLINE bits beyond_f16(vec value) { return ~(bits)(magnitude(value) < 65520); }
 
-/* To BF16 or F16. F16 stops at its largest number, so the caller must see to `beyond_f16`. */
+/* Converts to BF16 or F16. F16 saturates at its largest number, so the caller must check `beyond_f16`. */
 INLINE narrow_shorts to_halves(vec value, Format format) {
     if (format == BF16) return __builtin_convertvector(shortened((bits)value, 16), narrow_shorts);
     vec size = -larger(-magnitude(value), splat(-65504));

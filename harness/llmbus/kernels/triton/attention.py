@@ -1,6 +1,6 @@
-"""Paged attention in three launches: rotate and store, attend to parts of the keys, and merge.
+"""Paged attention in three launches: RoPE and the KV write, split-KV flash attention, and a merge.
 
-Scores never leave a program, so its memory does not grow with the context.
+Scores never leave a Triton program, so memory does not grow with the context.
 """
 
 import torch
@@ -15,7 +15,9 @@ from llmbus.kernels.triton.batch_metadata import BatchMetadata
 
 _PAGE = tl.constexpr(PAGE_TOKENS)
 _MAX_KV_SPLITS = 16
-_TILE_BYTES = 16 << 10  # of queries, of keys or of values. The smaller GPUs have 99 KiB for all
+# This bounds a tile of queries, of keys or of values. The smaller GPUs have 99 KiB of shared memory
+# for all three.
+_TILE_BYTES = 16 << 10
 _NO_WINDOW = 1 << 30
 
 
@@ -27,6 +29,7 @@ def attend(
     rotation: Tensor | None,
     sm_count: int,
 ) -> Tensor:
+    """Runs an `Attention` operation on `x`, and returns [rows, heads * head_dim]."""
     rows, dtype = len(x), op.format.dtype
     # A tile's sides are powers of two.
     height, width = triton.next_power_of_2(op.heads), max(16, triton.next_power_of_2(op.head_dim))
@@ -112,6 +115,7 @@ def _rope_and_store(
     DIM: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
+    """Normalises and rotates one row. Its queries go to `query`, and the rest to the KV cache."""
     row = tl.program_id(0).to(tl.int64)
     chunk = tl.load(chunks + row)
     if chunk < 0:
@@ -141,9 +145,12 @@ def _rope_and_store(
 
 @triton.jit
 def _overflow_as_nan(heads: tl.tensor, destination: tl.tensor) -> tl.tensor:
-    """Infinity can give a score of minus infinity, which hides a token. A NaN fails the request."""
+    """Turns values that fp16 cannot hold into NaN, which fails the request.
+
+    Infinity could give a score of minus infinity, and so hide a token without any error.
+    """
     if destination.dtype.element_ty == tl.float16:
-        heads = tl.where(tl.abs(heads) < 65520, heads, float("nan"))  # the rest round to infinity
+        heads = tl.where(tl.abs(heads) < 65520, heads, float("nan"))  # The rest round to infinity.
     return heads
 
 
@@ -159,7 +166,7 @@ def _norm_and_rope(
     HALF: tl.constexpr,
     DIM: tl.constexpr,
 ) -> tl.tensor:
-    """Normalised, then rotated. `heads` points at the start of each."""
+    """Loads heads, and applies any RMS norm and then RoPE. `heads` points at the start of each."""
     low, rotated = lanes < HALF, lanes < 2 * HALF
     partners = tl.where(low, lanes + HALF, lanes - HALF)
     own = tl.load(heads + lanes, inside, 0).to(tl.float32)
@@ -196,9 +203,10 @@ def _attend(
     DIM: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    """A tile has the heads that share these keys, of as many rows of one piece as it can hold.
+    """Computes flash attention for one tile of queries, over one split of their keys.
 
-    Gives each one's mean of the values, and the logarithm of its softmax's denominator.
+    A tile has the query heads of one KV head, for as many rows of one chunk as it can hold. For
+    each query, it stores the weighted mean of the values and the log-sum-exp of the scores.
     """
     GROUP: tl.constexpr = HEADS // KV_HEADS
     ROWS: tl.constexpr = QUERIES // GROUP
@@ -206,7 +214,7 @@ def _attend(
     chunk = tl.load(chunks + row)
     if chunk < 0:
         return
-    if (row - tl.load(starts + chunk)) % ROWS != 0:  # it is in the tile of an earlier row
+    if (row - tl.load(starts + chunk)) % ROWS != 0:  # An earlier row's tile holds it.
         return
     count = tl.minimum(ROWS, tl.load(starts + chunk + 1) - row)
     position, table = tl.load(positions + row), pages + tl.load(tables + chunk)
@@ -222,7 +230,7 @@ def _attend(
     end = tl.minimum(begin + split_keys, position + count)
     row_max = tl.full(
         (QUERIES,), -1e30, tl.float32
-    )  # finite, since a row may see none of this part
+    )  # It starts finite, since a row may see none of this split's keys.
     row_sum = tl.zeros((QUERIES,), tl.float32)
     total = tl.zeros((QUERIES, WIDTH), tl.float32)
     for first in range(begin, end, KEYS):
@@ -259,6 +267,7 @@ def _merge(
     DIM: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
+    """Combines the splits of one row by their log-sum-exps, and applies any output gates."""
     row = tl.program_id(0).to(tl.int64)
     heads, lanes, inside = _heads(HEADS, HEIGHT, DIM, WIDTH)
     row_max, row_sum = tl.full(heads.shape, -1e30, tl.float32), tl.zeros(heads.shape, tl.float32)
@@ -281,7 +290,7 @@ def _merge(
 def _heads(
     COUNT: tl.constexpr, HEIGHT: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr
 ) -> tl.tensor:
-    """The indices of a tile of whole heads, and which of them exist."""
+    """Returns the head and lane indices of a tile of whole heads, and a mask of the real ones."""
     heads = tl.arange(0, HEIGHT)[:, None]
     lanes = tl.arange(0, WIDTH)[None, :]
     return heads, lanes, (heads < COUNT) & (lanes < DIM)
@@ -289,4 +298,5 @@ def _heads(
 
 @triton.jit
 def _slots(table: tl.tensor, positions: tl.tensor, wanted: tl.tensor) -> tl.tensor:
+    """Maps positions to slots of the KV cache, through the block table that `table` points at."""
     return tl.load(table + positions // _PAGE, wanted, 0).to(tl.int64) * _PAGE + positions % _PAGE

@@ -1,4 +1,4 @@
-"""A batch as the kernels read it: one array of int32, and so one copy to the GPU."""
+"""A batch's metadata as the Triton kernels read it: one array of int32, so one copy to the GPU."""
 
 from dataclasses import dataclass
 
@@ -9,20 +9,23 @@ from torch import Tensor
 from llmbus.kernels.formats import round_up
 from llmbus.kernels.interface import ForwardBatch
 
-SHORT_CHUNK = 16  # rows: a token and its draft
+SHORT_CHUNK = 16  # A chunk of up to this many rows counts as decode: a token and its draft.
 _SECTIONS = 7
 
 
 @dataclass(frozen=True)
 class BatchMetadata:
-    """Rows and pieces may end in padding, which reads and writes no cache. -1 stands for none."""
+    """The arrays of a `ForwardBatch` on the GPU. In each of them, -1 stands for none.
 
-    positions: Tensor  # by row
-    chunks: Tensor  # by row
-    state_writes: Tensor  # by row: the slot for the state after it
-    starts: Tensor  # by piece: its first row
-    state_reads: Tensor  # by piece: the slot of its state
-    tables: Tensor  # by piece: where in `pages` its own begin
+    Rows and chunks may end in padding, which reads and writes no cache.
+    """
+
+    positions: Tensor  # [rows]
+    chunks: Tensor  # [rows]: the index of the row's chunk
+    state_writes: Tensor  # [rows]: the slot that saves the recurrent state after the row
+    starts: Tensor  # [chunks + 1]: the chunk's first row
+    state_reads: Tensor  # [chunks]: the slot of the state that the chunk starts from
+    tables: Tensor  # [chunks]: where the chunk's block table starts in `pages`
     window_tables: Tensor
     pages: Tensor
     chunk_count: int
@@ -32,7 +35,7 @@ class BatchMetadata:
     def over(
         cls, encoded: Tensor, rows: int, chunk_count: int, *, long_chunks: bool
     ) -> "BatchMetadata":
-        """Views of what `encode` gave for as many rows."""
+        """Makes views into `encoded`, which holds what `encode` gave for that many rows."""
         size = _section(rows)
         parts = encoded.split([size] * _SECTIONS + [len(encoded) - size * _SECTIONS])
         return cls(*parts, chunk_count, long_chunks)  # type: ignore[call-arg]
@@ -49,7 +52,7 @@ def has_long_chunks(batch: ForwardBatch) -> bool:
 
 
 def encode(batch: ForwardBatch, rows: int) -> Tensor:
-    """Padded to `rows` rows, and to as many pieces."""
+    """Lays the batch out as one int32 tensor, padded to `rows` rows and to as many chunks."""
     sections = np.full((_SECTIONS, _section(rows)), -1, np.int32)
     positions, chunks, state_writes, starts, state_reads, tables, window_tables = sections
     used, count, firsts = len(batch.positions), len(batch.chunks), batch.starts[:-1]
@@ -64,4 +67,8 @@ def encode(batch: ForwardBatch, rows: int) -> Tensor:
 
 
 def _section(rows: int) -> int:
-    return round_up(rows + 1, 4)  # Triton compiles anew for an address off a multiple of 16
+    """Returns the length of each array.
+
+    Triton recompiles for an address not aligned to 16 bytes.
+    """
+    return round_up(rows + 1, 4)

@@ -1,7 +1,7 @@
-"""Matrix products that cuBLAS has not: over integer panels, and over the experts that rows chose.
+"""The matmuls that cuBLAS lacks: with quantized weights, and grouped by expert.
 
-`c/formats.h` draws the panels. A tile of weights is widened to the rows' type as it is read, so
-activations are not rounded to 8 bits as they are on a CPU.
+`c/formats.h` draws the panels. A tile of weights is dequantized to the activations' dtype as it is
+read, so activations are not rounded to 8 bits as they are on a CPU.
 """
 
 from typing import Any, NamedTuple
@@ -14,19 +14,21 @@ from torch import Tensor
 from llmbus.kernels.formats import Integers, Matrix
 
 FEW_ROWS = 32
-_FEW = {"ROWS": 16, "COLUMNS": 32, "DEPTH": 128}  # narrow, so that every processor reads weights
+# The tile for few rows is narrow, so that every SM reads weights.
+_FEW = {"ROWS": 16, "COLUMNS": 32, "DEPTH": 128}
 _MANY = {"ROWS": 64, "COLUMNS": 64, "DEPTH": 64}
 
 
 class ExpertGroups(NamedTuple):
-    """A pair is a row and one of its choices."""
+    """The rows that each expert serves. A pair is a row and one of its top-k choices."""
 
-    members: Tensor  # [experts, pairs]: the pairs of each expert come first
-    counts: Tensor
+    members: Tensor  # [experts, pairs]: each expert's line starts with the indices of its pairs
+    counts: Tensor  # [experts]
     top_k: int
 
 
 def group(routing: Tensor, experts: int) -> ExpertGroups:
+    """Sorts the pairs of a routing by expert, without a host sync."""
     top_k = routing.shape[1] // 2
     pairs = len(routing) * top_k
     members = routing.new_empty(experts, pairs, dtype=torch.int32)
@@ -55,9 +57,10 @@ def _group(
 
 
 def multiply(x: Tensor, weight: Tensor | Matrix, groups: ExpertGroups | None = None) -> Tensor:
-    """With groups, `weight` has a first dimension of experts, and the result a row for each pair.
+    """Returns `x @ weight.T` as fp32 [rows, outputs].
 
-    `x` then has a row for each pair too, or one for all the pairs of a row.
+    With `groups`, `weight` has a first dimension of experts, and the result has a row for each
+    pair. `x` then has a row for each pair too, or one for all the pairs of a token.
     """
     stored = weight.panels if isinstance(weight, Matrix) else weight
     outputs = weight.outputs if isinstance(weight, Matrix) else weight.shape[-2]
@@ -105,7 +108,7 @@ def _multiply(
     DEPTH: tl.constexpr,
 ) -> None:
     columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
-    block = tl.program_id(1)  # of rows, or an expert
+    block = tl.program_id(1)  # It numbers a block of rows or, with groups, an expert.
     if counts is None:
         begin, end = block * ROWS, tl.minimum(rows, (block + 1) * ROWS)
     else:
@@ -135,6 +138,7 @@ def _multiply(
 
 
 def look_up(weight: Matrix, ids: Tensor) -> Tensor:
+    """Dequantizes the rows `ids` of a quantized embedding, to fp32 [ids, inputs]."""
     out = ids.new_empty(len(ids), weight.inputs, dtype=torch.float32)
     _look_up[len(ids), triton.cdiv(weight.inputs, 512)](
         weight.panels, ids, out, weight.outputs, INPUTS=weight.inputs, **_format(weight), DEPTH=512
@@ -184,9 +188,12 @@ def _dequantize(
     HALVED: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> tl.tensor:
-    """fp32 [DEPTH, columns]. Places are counted in lines, of one element for each of 32 columns."""
+    """Returns the weights of `columns` for the inputs from `depth` on, as fp32 [DEPTH, columns].
+
+    Offsets within a panel are counted in lines. A line has one element for each of its 32 columns.
+    """
     GROUPS: tl.constexpr = (INPUTS + 31) // 32
-    # In lines of bytes:
+    # These are the sizes of a panel's headers and of one group, in lines of bytes.
     HEADERS: tl.constexpr = NESTED * ((GROUPS + 7) // 8) * (1 + OFFSET) * 2
     GROUP: tl.constexpr = 4 * BITS + (1 + HALVED + OFFSET) * (2 - NESTED)
     quads = depth // 4 + tl.arange(0, DEPTH // 4)[:, None]

@@ -1,4 +1,7 @@
-"""Convolutions and the delta rule. A program takes a piece's rows in turn, and holds its state."""
+"""The Triton kernels for causal convolutions and the gated delta rule.
+
+A Triton program takes the rows of one chunk in turn, and keeps its part of the state in registers.
+"""
 
 import torch
 import triton
@@ -10,7 +13,7 @@ from llmbus.kernels.triton.batch_metadata import BatchMetadata
 from llmbus.kernels.triton.rowwise import norm_and_gate
 
 _CHANNELS = 128
-_STRIP = 32  # columns of a head's state
+_STRIP = 32  # One program takes this many columns of a head's state.
 
 
 def convolve(op: Convolution, states: Tensor, metadata: BatchMetadata, x: Tensor) -> Tensor:
@@ -52,7 +55,7 @@ def _convolve(
     RING: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """The latest inputs are kept in a ring, since registers cannot be shifted."""
+    """Convolves one chunk. The latest inputs lie in a ring, since registers cannot be shifted."""
     chunk = tl.program_id(0)
     places = tl.arange(0, RING)[:, None]
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
@@ -63,10 +66,10 @@ def _convolve(
     if slot >= 0:
         past = states + (slot * (TAPS - 1) + places) * channels + columns
         ring = tl.load(past, inside & (places < TAPS - 1), 0)
-    tl.debug_barrier()  # another thread may write what this one has just read
+    tl.debug_barrier()  # Another thread may write what this one has just read.
     first = tl.load(starts + chunk)
     for row in range(first, tl.load(starts + chunk + 1)):
-        taps = (places + TAPS - (row - first) % TAPS) % TAPS  # that each place meets
+        taps = (places + TAPS - (row - first) % TAPS) % TAPS  # the tap of each place in the ring
         inputs = x + row * stride + columns
         latest = tl.load(inputs, inside, 0).to(tl.float32)
         if GATED:
@@ -175,6 +178,6 @@ def _delta_rule(
 
 @triton.jit
 def _unit(pointers: tl.tensor, inside: tl.tensor) -> tl.tensor:
-    """A column of length one."""
+    """Loads a vector, scales it to length 1, and returns it as a column."""
     x = tl.load(pointers, inside, 0).to(tl.float32)
     return (x * tl.rsqrt(tl.sum(x * x) + 1e-6))[:, None]

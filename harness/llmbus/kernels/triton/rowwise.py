@@ -1,4 +1,4 @@
-"""What maps each row by itself: norms, gates, routing, and the sum of experts."""
+"""The Triton kernels that map each row by itself: norms, gates, routing and the sum of experts."""
 
 import torch
 import triton
@@ -8,7 +8,7 @@ from torch import Tensor
 from llmbus.kernels.operations import Activation, Router
 from llmbus.kernels.triton.batch_metadata import BatchMetadata
 
-_SEGMENT = 1024  # of a row, for one program, where no norm needs more
+_SEGMENT = 1024  # One program takes this many columns of a row, unless a norm sets the number.
 _GELU, _SIGMOID = tl.constexpr(int(Activation.GELU)), tl.constexpr(int(Activation.SIGMOID))
 
 
@@ -22,7 +22,10 @@ def norm_and_gate(
     gates: Tensor | None = None,
     activation: Activation | None = None,
 ) -> Tensor:
-    """`scale * normalise(values) * activation(gates)`. One column of gates serves a whole row."""
+    """Returns `scale * rms_norm(values) * activation(gates)`, as [rows, width].
+
+    The norm and the gates are each optional. One column of gates serves a whole row.
+    """
     rows, width = values.shape
     segment = min(width, _SEGMENT) if norm is None else len(norm)
     block = triton.next_power_of_2(segment)
@@ -86,7 +89,7 @@ def _norm_and_gate(
 
 
 def route(op: Router, metadata: BatchMetadata, logits: Tensor) -> Tensor:
-    """A row of padding chooses expert -1, so that no weights are read for it."""
+    """Runs a `Router`. A row of padding chooses expert -1, so that no weights are read for it."""
     out = logits.new_empty(len(logits), 2 * op.top_k, dtype=torch.float32)
     _route[len(logits),](
         logits,
@@ -147,6 +150,7 @@ def _route(
 
 
 def combine(top_k: int, expert_outputs: Tensor, routing: Tensor) -> Tensor:
+    """Sums [rows, top_k * width] to [rows, width], weighted by the routing."""
     rows, width = len(expert_outputs), expert_outputs.shape[1] // top_k
     out = expert_outputs.new_empty(rows, width, dtype=torch.float32)
     _combine[rows, triton.cdiv(width, _SEGMENT)](

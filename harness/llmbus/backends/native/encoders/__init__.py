@@ -1,1 +1,1 @@
-"""BERT and its relatives on our own kernels."""
+"""BERT and its relatives on our own kernels. `native/pooling.py` loads them."""

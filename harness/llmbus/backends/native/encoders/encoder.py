@@ -1,4 +1,4 @@
-"""An encoder's steps with their weights. The texts of a step are its rows, end to end."""
+"""Runs an encoder on our own kernels. A batch is whole texts, laid end to end without padding."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -23,11 +23,14 @@ from llmbus.kernels.interface import ForwardBatch, Instruction, Kernels, Piece, 
 from llmbus.kernels.operations import EncoderAttention, LayerNorm, Linear, Operation
 
 WIDE, MIXED, RESULT, SPARE, _, HIDDEN = Register
-_FARTHEST_BUCKET = 128  # tokens
+_FARTHEST_BUCKET = 128  # Distances of this many tokens or more share the last bucket.
 
 
 class FusedEncoder:
-    """Its given registers are the hidden rows, and then each rotation."""
+    """An encoder's program with its weights.
+
+    The program's given registers are the hidden states, and then a rotation for each kind of RoPE.
+    """
 
     def __init__(
         self,
@@ -62,7 +65,8 @@ class FusedEncoder:
         )
 
     def read(self, batch: StepBatch, poolings: Sequence[Pooling]) -> Sequence[Tensor]:
-        # In numpy: torch would wake its threads for each of these small copies.
+        """Returns the final hidden states of each text, [tokens, hidden]."""
+        # This uses numpy, because torch would wake its threads for each of these small copies.
         spec, lengths = self._spec, [length for each in poolings for length in each.lengths]
         forward_batch = ForwardBatch([Piece(0, length) for length in lengths])
         tokens = np.fromiter(chain.from_iterable(span.tokens for span in batch.spans), np.intp)
@@ -83,6 +87,7 @@ class FusedEncoder:
         )
 
     def head(self) -> Head | None:
+        """Returns the model's classification head, if it has one."""
         classifier = self._spec.classifier
         if classifier is None:
             return None
@@ -97,7 +102,10 @@ class FusedEncoder:
             yield ACTIVATIONS[part.activation]
 
     def _instructions(self) -> Iterator[Instruction[Operation]]:
-        """No step can overwrite its input, so the stream moves between registers at each norm."""
+        """Yields the program, with pre-norm layers if there is a final norm, and else post-norm.
+
+        No instruction can overwrite its input, so the hidden states change registers at each norm.
+        """
         spec = self._spec
         yield self._norm(spec.embedding_norm, HIDDEN, RESULT)
         for number, layer in enumerate(spec.layers, 1):
@@ -139,7 +147,10 @@ class FusedEncoder:
 
 
 def _by_distance(buckets: Tensor, longest: int) -> Tensor:
-    """As in T5: half of the buckets for each side, of which half are exact and the rest widen."""
+    """Expands T5-style relative position buckets to a bias of the shape [heads, 2 * longest - 1].
+
+    Each direction has half of the buckets. Half of those are exact distances, and the rest widen.
+    """
     side = len(buckets) // 2
     exact, distances = side // 2, torch.arange(1 - longest, longest)
     sizes = distances.abs()

@@ -1,4 +1,8 @@
-"""A family is a config class: its fields are all that it knows, and it makes a spec of them."""
+"""The encoder families: BERT, RoBERTa, MPNet, DistilBERT and ModernBERT.
+
+As with decoders, a family is a config class. It lists every config field that it understands, and
+makes an `EncoderSpec` of them.
+"""
 
 import re
 from collections.abc import Mapping
@@ -23,7 +27,7 @@ from llmbus.backends.native.spec import LinearSpec, Vector
 from llmbus.kernels.operations import Activation
 from llmbus.protocol.errors import NotFused
 
-# Of training, of other heads, and of the libraries that saved it.
+# These config fields concern training, other heads, or the library that saved the model.
 _UNUSED = re.compile(
     r""".*dropout(_prob)? | pooler_.* | sbert_.* | sparse_pred.* | initializer_.* | num_labels
     | sentence_transformers | problem_type | finetuning_task | directionality | output_past
@@ -36,7 +40,7 @@ _ACTIVATIONS |= dict.fromkeys(["gelu_new", "gelu_pytorch_tanh"], Activation.GELU
 
 
 class EncoderConfig(Struct, kw_only=True):
-    """A config, with the defaults of transformers."""
+    """The config fields that all encoders share, with the defaults of transformers."""
 
     vocab_size: Size
     hidden_size: Size
@@ -71,7 +75,9 @@ class Bert(EncoderConfig, kw_only=True):
     layer_norm_eps: float = 1e-12
     type_vocab_size: Count = 2
 
-    # Its layers; each one's queries, keys, values, output and norm, then the MLP's; its classifier.
+    # These name the checkpoint's modules. ATTENTION lists the query, key, value, output and norm.
+    # MLP lists up, down and norm. CLASSIFIER lists a dense layer, its activation and the output
+    # layer.
     LAYERS: ClassVar[str] = "encoder.layer"
     ATTENTION: ClassVar[str] = "self.query self.key self.value output.dense output.LayerNorm"
     MLP: ClassVar[str] = "intermediate.dense output.dense output.LayerNorm"
@@ -171,7 +177,7 @@ class ModernBert(EncoderConfig, kw_only=True):
     classifier_pooling: Literal["cls", "mean"] = "cls"
     classifier_activation: Literal["gelu", "silu"] = "gelu"
     classifier_bias: bool = False
-    # The same, before transformers 5.
+    # Before transformers 5, these stood for `layer_types` and `rope_parameters`.
     global_attn_every_n_layers: Layers = 3
     global_rope_theta: float = 160_000.0
     local_rope_theta: float = 10_000.0
@@ -236,6 +242,7 @@ FAMILIES: dict[str, type[EncoderConfig]] = {
 
 
 def spec_of(config: Mapping[str, Any], *, classifies: bool) -> EncoderSpec:
+    """Returns the spec for a config.json, or raises NotFused."""
     kind = FAMILIES[config["model_type"]]
     known = [each.encode_name for each in msgspec.structs.fields(kind)]
     refuse_unknown(config, [*known, *filter(_UNUSED.fullmatch, config)])
@@ -251,6 +258,6 @@ def spec_of(config: Mapping[str, Any], *, classifies: bool) -> EncoderSpec:
 
 
 def bare_name(key: str) -> str:
-    """Without what a model with a head puts in front, and without the oldest files' names."""
+    """Returns a tensor's name without the model's prefix, and with old gamma and beta renamed."""
     key = re.sub(r"^(bert|roberta|distilbert|mpnet|model)\.", "", key)
     return re.sub(r"\.gamma$", ".weight", re.sub(r"\.beta$", ".bias", key))

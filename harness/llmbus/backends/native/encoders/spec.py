@@ -1,4 +1,7 @@
-"""An encoder as plain data. Tensors go by their names in a checkpoint of the bare encoder."""
+"""An encoder's architecture as plain data, which `families.py` makes and `encoder.py` runs.
+
+Tensors go by their names in a checkpoint of the bare encoder.
+"""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -15,6 +18,8 @@ class NormSpec:
 
 @dataclass(frozen=True)
 class DenseSpec:
+    """A small linear layer of a classification head, which runs in torch."""
+
     weight: Vector
     bias: Vector | None
     activation: str = "identity"
@@ -29,7 +34,7 @@ class EncoderLayer:
     down: LinearSpec
     mlp_norm: NormSpec
     rope: Rope | None = None
-    reach: int | None = None
+    reach: int | None = None  # Local attention sees this many positions on either side.
 
 
 @dataclass(frozen=True)
@@ -47,7 +52,7 @@ class EncoderSpec(WeightsSpec):
     embedding_norm: NormSpec
     distance_buckets: Vector | None = None  # [buckets, heads]: what a distance adds to a score
     layers: tuple[EncoderLayer, ...]
-    final_norm: NormSpec | None = None  # with one, norms come before their blocks, not after
+    final_norm: NormSpec | None = None  # With one, norms come before their blocks, not after.
     classifier: ClassifierSpec | None = None
     heads: int
     epsilon: float

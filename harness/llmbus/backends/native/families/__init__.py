@@ -1,4 +1,8 @@
-"""A family is a config class: its fields are all that it knows, and it makes a spec of them."""
+"""The decoder families that the native back end runs, and the table that finds one for a model.
+
+A family is a config class. It lists every config field that it understands, and makes a `ModelSpec`
+of them. To add one, subclass `family.Family` and list it in `FAMILIES`.
+"""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -30,7 +34,8 @@ from llmbus.model_files.gguf.metadata import Header
 from llmbus.protocol.errors import NotFused
 from llmbus.protocol.values import shorten
 
-# A config's model_type: its family, and the architecture that its GGUF files name, if its own.
+# This maps a config's `model_type` to its family and its GGUF architecture. The latter is None
+# where GGUF files use another entry's architecture.
 FAMILIES: dict[str, tuple[type[Family], str | None]] = {
     "gemma3_text": (Gemma3, "gemma3"),
     "gemma4_text": (Gemma4, "gemma4"),
@@ -57,6 +62,7 @@ FAMILIES: dict[str, tuple[type[Family], str | None]] = {
 
 
 def spec_of(config: Mapping[str, Any]) -> ModelSpec:
+    """Returns the spec for a config.json, or raises NotFused."""
     text, outer = unwrap(config)
     kind = text.get("model_type")
     if not isinstance(kind, str) or kind not in FAMILIES:
@@ -68,6 +74,7 @@ def spec_of(config: Mapping[str, Any]) -> ModelSpec:
 
 
 def spec_of_gguf(header: Header) -> tuple[ModelSpec, type[Family]]:
+    """Returns the spec and the family for a GGUF file's header, or raises NotFused."""
     for family, architecture in FAMILIES.values():
         if architecture == header.architecture:
             with as_not_fused("the file's keys"):
@@ -89,7 +96,10 @@ def _spec(family: type[Family], config: Mapping[str, Any]) -> ModelSpec:
 
 @contextmanager
 def as_not_fused(what: str) -> Iterator[None]:
-    """Fields that are each sound may not fit together, such as a list that lacks a layer."""
+    """Turns an error in making a spec into NotFused.
+
+    Fields that are each valid may not fit together, such as a list that lacks a layer.
+    """
     try:
         yield
     except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError) as error:

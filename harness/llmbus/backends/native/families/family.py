@@ -1,4 +1,4 @@
-"""What the families share: the config of a Llama, and the parts that layers are built from."""
+"""The base class of the decoder families: a Llama's config, and helpers that build layers."""
 
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Literal
@@ -23,19 +23,23 @@ from llmbus.protocol.errors import NotFused
 Size = Annotated[int, Meta(ge=1, le=1 << 24)]
 Count = Annotated[int, Meta(ge=0, le=4096)]
 Layers = Annotated[int, Meta(ge=1, le=4096)]
-Heads = Annotated[int, Meta(ge=1, le=MAX_HEAD)]  # or the size of one
+Heads = Annotated[int, Meta(ge=1, le=MAX_HEAD)]  # a number of heads, or the size of one
 ExpertCount = Annotated[int, Meta(ge=1, le=MAX_EXPERTS)]
 Taps = Annotated[int, Meta(ge=2, le=MAX_TAPS)]
 Positive = Annotated[float, Meta(gt=0)]
 AttentionTypes = list[Literal["full_attention", "sliding_attention"]]
 
 _MLP = "gate_proj", "up_proj", "down_proj"
-# Only some models act on these, and the others pass over them.
+# transformers acts on these only for some models, and ignores them for the others.
 _SPECIAL_ROPE_FIELDS = {"partial_rotary_factor", "llama_4_scaling_beta", "long_factor"}
 
 
 class Family(Struct, kw_only=True):
-    """A config. Its fields are all that the family knows, with the defaults of transformers."""
+    """A model's config. Its fields are all that the family knows, with transformers' defaults.
+
+    A subclass adds its own fields and implements `layer`. A config with any other field that might
+    change the result is refused.
+    """
 
     vocab_size: Size
     hidden_size: Size
@@ -49,9 +53,9 @@ class Family(Struct, kw_only=True):
     tie_word_embeddings: bool = False
     rope_theta: float = 10_000.0
     rope_parameters: dict[str, Any] | None = None
-    rope_scaling: dict[str, Any] | None = None  # the same, before transformers 5
+    rope_scaling: dict[str, Any] | None = None  # `rope_parameters`, before transformers 5
     partial_rotary_factor: float | None = None
-    # These may only say what holds anyway.
+    # Only one value of each of these is supported.
     hidden_act: Literal["silu"] = "silu"
     is_causal: Literal[True] = True
     rope_interleaved: Literal[False] = False
@@ -59,10 +63,11 @@ class Family(Struct, kw_only=True):
     ACTIVATION: ClassVar[Activation] = Activation.SILU
     NORM_OFFSET: ClassVar[float] = 0.0  # 1 where a norm multiplies by one plus its weight
     FINAL_NORM: ClassVar[str] = "model.norm"
-    ROPE_FIELDS: ClassVar[set[str]] = set()  # the special ones that it acts on
+    ROPE_FIELDS: ClassVar[set[str]] = set()  # those of _SPECIAL_ROPE_FIELDS that the family acts on
     UNUSED: ClassVar[set[str]] = set()  # fields of its published configs that nothing reads
 
-    # What a GGUF file calls each module, within its layer if it has one. It has one of the names.
+    # This maps each module to its name in a GGUF file, both without the layer's prefix. Several
+    # names with spaces between them are alternatives.
     GGUF_NAMES: ClassVar[dict[str, str]] = {
         "model.embed_tokens": "token_embd",
         "input_layernorm": "attn_norm",
@@ -83,7 +88,7 @@ class Family(Struct, kw_only=True):
         "model.norm": "output_norm",
         "lm_head": "output",
     }
-    # The keys under a file's architecture, and the fields that they give.
+    # This maps the metadata keys under a GGUF file's architecture to config fields.
     GGUF_KEYS: ClassVar[dict[str, str]] = {
         "vocab_size": "vocab_size",
         "embedding_length": "hidden_size",
@@ -96,11 +101,12 @@ class Family(Struct, kw_only=True):
         "attention.layer_norm_rms_epsilon": "rms_norm_eps",
         "attention.causal": "is_causal",
     }
-    GGUF_INTERLEAVES: ClassVar[bool] = False  # the two halves of each head of Q and K
+    # This says that GGUF files interleave the two halves of each head of Q and K.
+    GGUF_INTERLEAVES: ClassVar[bool] = False
 
     @classmethod
     def config_from(cls, header: Header) -> dict[str, Any]:
-        """The config that a GGUF file was converted from."""
+        """Rebuilds the config that a GGUF file was converted from."""
         config = header.take_all(cls.GGUF_KEYS) | {"rope_parameters": header.take_rope()}
         heads, width = config.get("num_attention_heads"), config.get("hidden_size")
         if not (isinstance(heads, int) and isinstance(width, int) and heads > 0):
@@ -109,7 +115,8 @@ class Family(Struct, kw_only=True):
         head_dim = config.setdefault("head_dim", width // heads)
         header.allow("attention.value_length", head_dim)
         header.allow("rope.dimension_count", head_dim)
-        if rotary_dim := header.take("rope.dimension_count"):  # half more, since it is rounded down
+        # The half is added because `Rope.rotary_dim` rounds down.
+        if rotary_dim := header.take("rope.dimension_count"):
             config["rope_parameters"]["partial_rotary_factor"] = (rotary_dim + 0.5) / head_dim
         for key in "expert_count", "expert_used_count":
             header.allow(key, 0)
@@ -135,7 +142,7 @@ class Family(Struct, kw_only=True):
         )
 
     def layer(self, index: int, prefix: str) -> LayerSpec:
-        """`prefix` is the layer's name."""
+        """Returns the spec of one layer, whose tensors' names start with `prefix`."""
         raise NotImplementedError
 
     def norm(self, module: str, width: int | None = None) -> Vector:
@@ -144,13 +151,13 @@ class Family(Struct, kw_only=True):
     def input_projection(
         self, modules: Mapping[str, int], norm: Vector | None = None, *, bias: bool = False
     ) -> LinearSpec:
-        """Modules that read the residual stream, with their outputs."""
+        """Fuses modules that read the residual stream. `modules` gives each one's outputs."""
         return LinearSpec(tuple(modules.items()), self.hidden_size, bias, norm)
 
     def output_projection(
         self, module: str, inputs: int, gate: Activation | None = None, *, bias: bool = False
     ) -> LinearSpec:
-        """One that writes to it."""
+        """Describes a module whose output is added to the residual stream."""
         return LinearSpec(((module, self.hidden_size),), inputs, bias, gate=gate)
 
     def attention(
@@ -163,6 +170,7 @@ class Family(Struct, kw_only=True):
         window: int | None = None,
         gated: bool = False,
     ) -> AttentionSpec:
+        """Describes a Llama's attention block. `head_norms` adds RMS norms of queries and keys."""
         module, heads = f"{prefix}.self_attn", self.num_attention_heads
         kv_heads = self.num_key_value_heads or heads
         dim = self.head_dim or self.hidden_size // heads
@@ -221,13 +229,14 @@ class Family(Struct, kw_only=True):
         return self.rope_from({"partial_rotary_factor": self.partial_rotary_factor} | given)
 
     def rope_from(self, parameters: Mapping[str, Any]) -> Rope:
+        """Makes a `Rope` of a config's parameters, with the defaults that transformers fills in."""
         given = {name: value for name, value in parameters.items() if value is not None}
         given.setdefault("rope_type", given.pop("type", "default"))
         given.setdefault("rope_theta", self.rope_theta)
         given.setdefault("original_max_position_embeddings", self.max_position_embeddings)
         if given.get("partial_rotary_factor") == 1:
             del given["partial_rotary_factor"]
-        # Text has the same position along each of an image's axes.
+        # M-RoPE is plain RoPE for text, whose positions are the same along all three axes.
         for name in "mrope_section", "mrope_interleaved":
             given.pop(name, None)
         if given["rope_type"] == "mrope":

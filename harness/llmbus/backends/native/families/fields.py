@@ -1,4 +1,7 @@
-"""Which fields of a config.json matter, and where a wrapper keeps those of its text model."""
+"""Says which fields of a config.json can be ignored, and finds the text model in a wrapper.
+
+A wrapper is a multimodal model: a text model, with towers for images or audio.
+"""
 
 import re
 from collections.abc import Collection, Mapping
@@ -7,7 +10,7 @@ from typing import Any
 from llmbus.protocol.errors import NotFused
 from llmbus.protocol.values import shorten
 
-# Fields that do not change what a model computes: of training, generating, and who saved it.
+# These fields do not change what a model computes. They concern training, sampling or saving.
 _HARMLESS = re.compile(
     r"""
     _.* | unsloth.* | model_type | architectures | auto_map | (torch_)?dtype | use_bfloat16
@@ -32,7 +35,7 @@ _TOWER_FIELD = re.compile(
     r"(vision|audio|image|video|mm|multimodal|projector)_.*|spatial_merge_size|scale_factor"
 )
 
-# A wrapper's type, and that of its text model where the config names none.
+# This maps a wrapper's `model_type` to that of its text model, for configs that name none.
 WRAPPERS = {
     "gemma3": "gemma3_text",
     "gemma4": "gemma4_text",
@@ -51,13 +54,13 @@ _TIED_UNLESS_STATED = "gemma3", "gemma4", "gemma4_unified", "mistral3"
 
 
 def unwrap(config: Mapping[str, Any]) -> tuple[Mapping[str, Any], Mapping[str, Any]]:
-    """The text model's config, and any other fields that are not a tower's."""
+    """Returns the text model's config, and the wrapper's other fields that are not a tower's."""
     kind = config.get("model_type")
     if not isinstance(kind, str) or kind not in WRAPPERS:
         return config, {}
     outer = {name: value for name, value in config.items() if not _TOWER_FIELD.fullmatch(name)}
     text = outer.pop("text_config", None)
-    if not isinstance(text, dict):  # as Qwen2.5-VL was published
+    if not isinstance(text, dict):  # Qwen2.5-VL was published with a flat config.
         return outer | {"model_type": WRAPPERS[kind]}, {}
     # The two levels often disagree. A head that is stored and differs is used in any case.
     tied = outer.get("tie_word_embeddings", kind in _TIED_UNLESS_STATED)
@@ -68,7 +71,7 @@ def unwrap(config: Mapping[str, Any]) -> tuple[Mapping[str, Any], Mapping[str, A
 
 
 def refuse_unknown(config: Mapping[str, Any], known: Collection[str]) -> None:
-    """A field that the family does not know is never passed over: it might change the result."""
+    """Raises NotFused for a field that the family does not know, since it might change results."""
     for name, value in sorted(config.items()):
         is_off = value is None or (name in _HARMLESS_IF_OFF and not value)
         if not (name in known or is_off or _HARMLESS.fullmatch(name)):

@@ -1,4 +1,4 @@
-"""Gemma 3: five sliding windows to each whole attention, and a norm on both sides of each block."""
+"""Gemma 3: five sliding-window layers to each full one, and a norm on both sides of each block."""
 
 from dataclasses import replace
 from typing import Any, ClassVar, Literal
@@ -64,6 +64,7 @@ class Gemma(Family, kw_only=True):
     def normed(
         self, prefix: str, attention: AttentionSpec, mlp: MlpSpec | ExpertsSpec
     ) -> LayerSpec:
+        """Makes a layer of the two blocks, with a norm after each."""
         norms = (
             self.norm(f"{prefix}.post_{part}_layernorm") for part in ("attention", "feedforward")
         )
@@ -108,7 +109,7 @@ class Gemma3(Gemma, kw_only=True):
     @classmethod
     def config_from(cls, header: Header) -> dict[str, Any]:
         config = super().config_from(header)
-        # No file says so, and llama.cpp too goes by the number of layers.
+        # A GGUF file does not store the query scale, so llama.cpp too goes by the layer count.
         is_27b = config.get("num_hidden_layers") == _LAYERS_OF_27B
         width = config["hidden_size"] // config["num_attention_heads"]
         return config | {"query_pre_attn_scalar": width if is_27b else config["head_dim"]}

@@ -34,7 +34,7 @@ class Gemma4(Gemma, kw_only=True):
     rope_scaling: None = None
     sliding_window: Size | None = 512
     per_layer_config: dict[str, _LayerSizes] | None = None
-    # Without that, the sizes of the layers that have no window.
+    # Without `per_layer_config`, these are the sizes of the full-attention layers.
     global_head_dim: Heads = 512
     num_global_key_value_heads: Heads | None = None
     attention_k_eq_v: bool = False
@@ -90,7 +90,7 @@ class Gemma4(Gemma, kw_only=True):
         )
         dims = [narrow if sliding else config["head_dim"] for sliding in slides]
         sizes = zip(dims, kv_heads, strict=True)
-        # A shared layer's unused tensors are in some files.
+        # Some files hold unused K and V tensors for the layers that read another's KV cache.
         for index in range(len(slides) - config["num_kv_shared_layers"], len(slides)):
             for name in "attn_k", "attn_v", "attn_k_norm":
                 header.tensors.pop(f"blk.{index}.{name}.weight", None)
@@ -161,6 +161,7 @@ class Gemma4(Gemma, kw_only=True):
         return replace(attention, qkv=replace(attention.qkv, modules=modules))
 
     def sized_for(self, index: int) -> "Gemma4":
+        """Returns this config with the head size and the KV head count of one layer."""
         own = _LayerSizes()
         if self.per_layer_config is not None:
             own = {int(i): sizes for i, sizes in self.per_layer_config.items()}.get(index, own)
@@ -171,7 +172,7 @@ class Gemma4(Gemma, kw_only=True):
         return msgspec.structs.replace(self, **sizes)
 
     def parallel_experts(self, prefix: str, dense: MlpSpec) -> ExpertsSpec:
-        """The experts that go beside a layer's dense MLP."""
+        """Describes the experts that run beside a layer's dense MLP, which acts as a shared one."""
         count, top_k, width = self.num_experts, self.top_k_experts, self.moe_intermediate_size
         if not (count and top_k and width):
             raise NotFused("the config lacks the sizes of its experts")

@@ -25,7 +25,8 @@ class Granite(Llama, kw_only=True):
 
     @classmethod
     def config_from(cls, header: Header) -> dict[str, Any]:
-        if not header.take("rope.scaling.finetuned", default=True):  # its switch for the rope
+        # Granite's GGUF files use this key to say whether the model has RoPE.
+        if not header.take("rope.scaling.finetuned", default=True):
             raise NotFused("it has no rope")
         return super().config_from(header)
 

@@ -18,7 +18,7 @@ from llmbus.kernels.formats import round_up
 from llmbus.model_files.gguf.metadata import Header
 
 _MLP = "w1", "w3", "w2"
-_SIGMOID = 2  # as a GGUF file numbers a router's function
+_SIGMOID = 2  # This is a GGUF file's number for a router that uses a sigmoid.
 
 
 class _Lfm2(Family, kw_only=True):
@@ -27,7 +27,7 @@ class _Lfm2(Family, kw_only=True):
     norm_eps: float = 1e-5
     rope_theta: float = 1e6
     tie_word_embeddings: bool = True
-    tie_embedding: bool | None = None  # the same, and stronger
+    tie_embedding: bool | None = None  # It overrides `tie_word_embeddings`.
     layer_types: list[Literal["conv", "full_attention"]] | None = None
     full_attn_idxs: list[int] | None = None
     conv_bias: bool = False
@@ -68,7 +68,7 @@ class _Lfm2(Family, kw_only=True):
     @classmethod
     def config_from(cls, header: Header) -> dict[str, Any]:
         config = super().config_from(header)
-        kv_heads = config["num_key_value_heads"]  # of each layer, and 0 for a convolution
+        kv_heads = config["num_key_value_heads"]  # a list by layer, with 0 for a convolution
         kinds = ["full_attention" if heads else "conv" for heads in kv_heads]
         return config | {"num_key_value_heads": max(kv_heads), "layer_types": kinds}
 
@@ -119,7 +119,7 @@ class _Lfm2(Family, kw_only=True):
 
 class Lfm2(_Lfm2, kw_only=True):
     intermediate_size: Size = 12_288
-    block_ff_dim: Size | None = None  # the same, and stronger
+    block_ff_dim: Size | None = None  # It overrides `intermediate_size`.
     block_auto_adjust_ff_dim: bool = True
     block_ffn_dim_multiplier: float | None = 1.0
     block_multiple_of: Size = 256

@@ -13,7 +13,7 @@ class Mistral(Family, kw_only=True):
     num_key_value_heads: Heads | None = 8
     max_position_embeddings: Size = 131_072
     sliding_window: Size | None = 4096
-    # With these, transformers takes it for a Ministral.
+    # If a config has this field, transformers takes the model for a Ministral.
     layer_types: AttentionTypes | None = None
 
     def layer(self, index: int, prefix: str) -> LayerSpec:

@@ -30,9 +30,8 @@ class Phi3(Family, kw_only=True):
     @classmethod
     def config_from(cls, header: Header) -> dict[str, Any]:
         config = super().config_from(header)
-        header.take(
-            "attention.sliding_window"
-        )  # converters wrote it wrongly, so llama.cpp ignores it
+        # Converters wrote the window wrongly, so llama.cpp ignores it too.
+        header.take("attention.sliding_window")
         rope = config["rope_parameters"]
         if original := rope.get("original_max_position_embeddings"):
             config["original_max_position_embeddings"] = original

@@ -53,7 +53,7 @@ class Qwen3(Qwen2, kw_only=True):
 
     @classmethod
     def config_from(cls, header: Header) -> dict[str, Any]:
-        header.take("n_deepstack_layers")  # of images
+        header.take("n_deepstack_layers")  # It matters only for images.
         return super().config_from(header)
 
     def layer(self, index: int, prefix: str) -> LayerSpec:
@@ -76,7 +76,7 @@ class Qwen3Moe(Qwen3, kw_only=True):
     use_sliding_window: Literal[False] = False
     moe_intermediate_size: Size = 768
     num_experts: ExpertCount = 128
-    num_local_experts: ExpertCount | None = None  # the same, as transformers 5 saves it
+    num_local_experts: ExpertCount | None = None  # transformers 5 saves `num_experts` so.
     num_experts_per_tok: ExpertCount = 8
     norm_topk_prob: bool = False
     decoder_sparse_step: Layers = 1

@@ -21,13 +21,15 @@ class Qwen35(Family, kw_only=True):
     linear_num_value_heads: Heads = 32
     linear_key_head_dim: Heads = 128
     linear_value_head_dim: Heads = 128
-    tiled_value_heads: bool = False  # ours, for a GGUF file
+    # This field is our own, and `config_from` sets it for GGUF files.
+    tiled_value_heads: bool = False
     attn_output_gate: Literal[True] = True
     output_gate_type: Literal["swish", "silu"] = "swish"
     mamba_ssm_dtype: Literal["float32"] = "float32"
     mlp_only_layers: tuple[()] = ()
 
-    UNUSED: ClassVar = {"mtp_num_hidden_layers", "mtp_use_dedicated_embeddings"}  # of drafts
+    # These describe the multi-token prediction layers, which are not loaded.
+    UNUSED: ClassVar = {"mtp_num_hidden_layers", "mtp_use_dedicated_embeddings"}
     NORM_OFFSET: ClassVar[float] = 1.0
     ROPE_FIELDS: ClassVar = {"partial_rotary_factor"}
     GGUF_NAMES: ClassVar = Family.GGUF_NAMES | {
