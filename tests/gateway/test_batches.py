@@ -222,7 +222,8 @@ def test_a_batch_that_is_cancelled_after_its_gateway_was_killed_computes_no_more
 
 @pytest.mark.parametrize("format", [1, pytest.param(FORMAT, marks=pytest.mark.extended)])
 def test_a_batch_is_left_for_a_gateway_that_has_its_queue(start, format):
-    bus, other, unused = start(load=scripted(lambda _: "wrong")), start("other-model"), start()
+    bus, unused = start(load=scripted(lambda _: "wrong")), start()
+    other = start("other-model", load=(model := scripted()))
     both = "--queue", bus.queue, "--queue", other.queue
     lines = [chat_line(str(n), "slow 20", model="other-model") for n in range(300)]
     with (
@@ -238,12 +239,12 @@ def test_a_batch_is_left_for_a_gateway_that_has_its_queue(start, format):
     with doomed_gateway(bus=bus, command=EAGER) as lacking, connect(lacking.address) as client:
         assert any("for a gateway that has its queues" in line for line in lacking.stderr)
         end_lease(bus, batch)
+        model.backend.hurried = True
         with gateway(*both, bus=bus, command=EAGER):
             batch = finished(client, batch)
         assert texts(client, batch) == {str(n): counted(20) for n in range(300)}
 
 
-@pytest.mark.extended
 def test_killing_a_gateway_and_a_worker_loses_and_doubles_nothing(server, start):
     bus, computed = Bus(server.url), Counter()
     asked = {str(n): f"slow 20{' ' * n}" for n in range(400)}
@@ -268,7 +269,7 @@ def test_killing_a_gateway_and_a_worker_loses_and_doubles_nothing(server, start)
         gateway(bus=bus, command=EAGER),
         connect(address) as client,
     ):
-        start(*bus.flags, load=scripted(counting))
+        start(*bus.flags, load=scripted(counting, hurried=True))
         batch = finished(client, batch)
         assert [each["custom_id"] for each in results(client, batch.output_file_id)] == list(asked)
         assert set(texts(client, batch).values()) == {counted(20)}
@@ -280,12 +281,13 @@ def test_killing_a_gateway_and_a_worker_loses_and_doubles_nothing(server, start)
 
 @pytest.mark.extended
 def test_a_gateway_that_was_frozen_cannot_write_over_its_successor(start):
-    bus = start()
+    bus = start(load=(model := scripted()))
     lines = [chat_line(str(n), "slow 20") for n in range(400)]
     with doomed_gateway(bus=bus, command=EAGER) as first, connect(first.address) as client:
         batch = submit_batch(client, lines)
         under_way(client, batch)
         first.send_signal(signal.SIGSTOP)
+        model.backend.hurried = True
         end_lease(bus, batch)
         with gateway(bus=bus, command=EAGER) as address, connect(address) as other:
             batch = finished(other, batch)

@@ -64,7 +64,9 @@ def client(server, old):
 
     end_lease(old.bus, old.batch)
     with (
-        thread_worker(server.url, "old-model", *old.bus.flags, load=scripted(counting)),
+        thread_worker(
+            server.url, "old-model", *old.bus.flags, load=scripted(counting, hurried=True)
+        ),
         gateway(bus=old.bus) as address,
         connect(address) as client,
     ):

@@ -170,7 +170,12 @@ def test_a_background_response_outlives_its_worker_and_its_gateway(server):
     name = seen[0].response.id
     assert "finish_reason" not in bus.stored(name)[-1]
 
-    with ProcessWorker(*flags), gateway(bus=bus) as address, connect(address) as client:
+    with (
+        ProcessWorker(*flags) as successor,
+        gateway(bus=bus) as address,
+        connect(address) as client,
+    ):
+        successor.ready().hurry()
         seen += client.responses.retrieve(name, stream=True, starting_after=19)
         assert [event.sequence_number for event in seen] == list(range(len(seen)))
         deltas = [event.delta for event in seen if event.type == "response.output_text.delta"]

@@ -61,7 +61,7 @@ def main(arguments: Sequence[str]) -> int:
 
 
 def _next(client: Client) -> Status | str:
-    """Waits, and returns the next status or the error's text, so that a watch outlasts an outage."""
+    """Returns the next status or an error's text, so that a watch outlasts an outage."""
     time.sleep(_WATCH_SECONDS)
     try:
         return client.status()

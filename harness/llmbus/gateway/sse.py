@@ -55,7 +55,7 @@ class EventStream(Response):
         await self._write(send, b"" if self._named else b"data: [DONE]\n\n", more=False)
 
     async def _keep_alive(self, send: Send) -> None:
-        """Writes a comment when the stream is quiet, since proxies drop it after a silent minute."""
+        """Writes a comment when the stream is quiet, since proxies drop it after a minute."""
         while True:
             await asyncio.sleep(QUIET_SECONDS)
             if self._is_quiet:

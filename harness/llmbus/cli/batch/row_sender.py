@@ -61,7 +61,7 @@ class RowSender:
             return RowResult.from_error(error)
 
     async def forget(self, before: int | None = None) -> None:
-        """Deletes the requests of the rows `before` that number, or of all, even if they still run."""
+        """Deletes the requests of the rows `before` that number, or of all, even running ones."""
         numbers = [number for number in self._ids if before is None or number < before]
         await self._client.forget(*(name for number in numbers for name in self._ids[number]))
         for number in numbers:

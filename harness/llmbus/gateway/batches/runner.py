@@ -231,8 +231,8 @@ class BatchRunner:
             await self._commit_shielded()  # This deletes replies, and measures the room again.
         if len(result.data) > self._free_bytes:
             batch.problem = (
-                f"Redis has no room for results from line {line.number} on; {OUT_OF_MEMORY_ADVICE}, "
-                "and send those lines again"
+                f"Redis has no room for results from line {line.number} on; "
+                f"{OUT_OF_MEMORY_ADVICE}, and send those lines again"
             )
             return False
         self._free_bytes -= len(result.data)

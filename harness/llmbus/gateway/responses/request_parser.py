@@ -17,7 +17,7 @@ from llmbus.gateway.responses.stored_events import response_of
 from llmbus.gateway.responses.writer import response_id_in
 from llmbus.protocol.values import shorten
 
-_MAX_REFERRED_RESPONSES = 256  # One request may name the items of this many responses.
+_MAX_REFERRED = 256  # One request may name the items of this many responses.
 
 
 @dataclass(frozen=True)
@@ -122,8 +122,8 @@ async def _look_up(
     if not isinstance(item_id, str):
         raise bad_request("an item of input needs a role, a type or an id", "input")
     if (owner := response_id_in(item_id)) not in referred:
-        if len(referred) == _MAX_REFERRED_RESPONSES:
-            problem = f"input refers to over {_MAX_REFERRED_RESPONSES} responses; send the items themselves"
+        if len(referred) == _MAX_REFERRED:
+            problem = f"input refers to over {_MAX_REFERRED} responses; send the items themselves"
             raise bad_request(problem, "input")
         _, output = await _finished(models, owner, "input")
         referred[owner] = {item["id"]: item for item in output}
