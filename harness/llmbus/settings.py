@@ -22,7 +22,7 @@ from llmbus.protocol.requests import (
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 DEFAULT_QUEUE = "default"
 
-Bytes = NewType("Bytes", int)  # on the command line: 512MB, 4GiB
+Bytes = NewType("Bytes", int)  # The command line takes sizes such as 512MB and 4GiB.
 Port = Annotated[int, Meta(ge=1, le=65535)]
 KernelName = Literal[
     "auto",
@@ -43,7 +43,7 @@ GROUPS = MODEL, PROMPTS, SAMPLING, TOOLS, ENGINE, REDIS, OPERATION
 
 
 def parse_size(text: str) -> int:
-    """Bytes in "512MB" (powers of 1000), or "4GiB" and "4G" (powers of 1024)."""
+    """Returns the bytes in a size: "512MB" is in powers of 1000, and "4GiB" and "4G" of 1024."""
     found = re.fullmatch(r"(\d+(?:\.\d+)?) ?([kmgt]?)(i?b?)", text.strip().lower())
     if not found or not float(found[1]):
         raise ValueError(f"{text} is not a size such as 512MB or 4GiB")
@@ -52,12 +52,13 @@ def parse_size(text: str) -> int:
 
 
 def _flag(group: str, default: Any, text: str, metavar: str | None = None) -> Any:
+    """Declares a setting that has a flag, with its group and its text for `--help`."""
     return field(default=default, metadata={"group": group, "help": text, "metavar": metavar})
 
 
 @dataclass(frozen=True, kw_only=True)
 class CapacitySettings:
-    """How much runs at once, which a back end and the transports must agree on."""
+    """These say how much runs at once, which a back end and the transports must agree on."""
 
     max_batch: Annotated[int, Meta(ge=1, le=1024)] = _flag(
         ENGINE, 64, "sequences computed together", "N"
@@ -69,7 +70,7 @@ class CapacitySettings:
 
 @dataclass(frozen=True, kw_only=True)
 class ModelSettings(CapacitySettings):
-    """For a back end."""
+    """These tell a back end how to load and run the model."""
 
     model: str = DEFAULT_MODEL
     revision: str | None = _flag(
@@ -133,18 +134,19 @@ class ModelSettings(CapacitySettings):
 
     @property
     def insists_on_fused(self) -> bool:
-        """Whether a flag asks for the fused decoder, so that no other way of running will do."""
+        """Returns whether a flag asks for the fused decoder, which rules out any fallback."""
         named_kernels = self.kernels not in ("auto", "torch")
         return named_kernels or "native" in (self.backend, self.quantizer)
 
 
 @dataclass(frozen=True, kw_only=True)
 class TextSettings:
-    """For writing prompts, and for sampling and reading replies."""
+    """These say how prompts are written, and how replies are sampled and parsed."""
 
-    given: frozenset[str] = field(default=frozenset(), compare=False)  # by a flag or a variable
+    # These are the names of the settings that a flag or an environment variable gave.
+    given: frozenset[str] = field(default=frozenset(), compare=False)
 
-    as_original: bool = False  # whether it was started as predict_redis.py
+    as_original: bool = False  # This is true if the worker was started as predict_redis.py.
     prompt_template: str = _flag(
         PROMPTS, "auto", "a named format, raw, or auto for the model's own", "NAME"
     )
@@ -187,7 +189,7 @@ class TextSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class ToolSettings:
-    """For running plugins."""
+    """These say which plugins run, and within what limits."""
 
     with_plugins: tuple[str, ...] = _flag(
         TOOLS, (), "calculate, solve, search, an installed plugin or module:function", "NAME"
@@ -198,9 +200,9 @@ class ToolSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class RedisSettings(CapacitySettings):
-    """For the transports."""
+    """These tell the transports how to reach Redis and how to use it."""
 
-    # These seven are rdh's flags, declared by its parser.
+    # These seven are the flags of rdh (redis-docker-harness), whose own parser declares them.
     redis_host: str = "localhost"
     redis_port: Port = 6379
     redis_db: Count = 0
@@ -232,7 +234,10 @@ class RedisSettings(CapacitySettings):
 
 @dataclass(frozen=True, kw_only=True)
 class Settings(RedisSettings, ToolSettings, TextSettings, ModelSettings):
-    """Of a whole worker. Each of its parts takes only the group that it needs."""
+    """All the settings of a worker.
+
+    Each part of a worker takes only the base class that it needs.
+    """
 
     served_model_name: Name | None = _flag(
         MODEL, None, "the name that the queue, replies and the gateway use", "NAME"

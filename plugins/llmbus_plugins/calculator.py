@@ -1,4 +1,4 @@
-"""The `calculate` tool."""
+"""The `calculate` tool. The docstring of its function is what the model reads."""
 
 import math
 import re
@@ -19,7 +19,7 @@ def calculate(expression: str) -> str:
     """Evaluates an arithmetic expression, such as (2 + 3)^2 / sqrt(16)."""
     values = []
     for part in split(expression, ";\n"):
-        if "(" not in part:  # elsewhere a comma parts a function's arguments
+        if "(" not in part:  # With brackets, a comma may separate a function's arguments.
             part = re.sub(r"(?<=\d),(?=\d{3}\b)", "", part)  # noqa: PLW2901
         values.append(_format(_ARITHMETIC.read(part.strip().removesuffix("="))))
     return ";".join(values)

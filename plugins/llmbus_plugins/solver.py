@@ -1,4 +1,4 @@
-"""The `solve` tool. Sympy gets expressions that are already built; it would `eval` a string."""
+"""The `solve` tool. It gives Sympy built expressions, because Sympy would `eval` a string."""
 
 import operator
 import re
@@ -22,7 +22,7 @@ def solve(equation: str) -> str:
     equations, wanted = [], {}
     for part in split(equation, ",;\n"):
         sides = [_ALGEBRA.read(side) for side in re.split("==?", part)]
-        if len(sides) == 1:  # not an equation, but something to evaluate at each solution
+        if len(sides) == 1:  # This is no equation, but an expression to evaluate at each solution.
             wanted[part.strip()] = sides[0]
         equations += [side - sides[-1] for side in sides[:-1]]
     if not equations:

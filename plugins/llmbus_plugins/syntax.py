@@ -1,4 +1,4 @@
-"""Reads mathematics as people and models write it, and builds it from a whitelist of syntax.
+"""Parses mathematics as people and models write it, for the calculator and the solver.
 
 The text is parsed by `ast` and never run: only numbers, names, arithmetic and calls to the given
 functions mean anything.
@@ -28,7 +28,7 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
 
 @dataclass(frozen=True)
 class Algebra:
-    """What numbers, names, powers and functions turn into."""
+    """Evaluates an expression with the given meanings of numbers, names, powers and functions."""
 
     number: Callable[[int | float], Any]
     name: Callable[[str], Any]
@@ -42,7 +42,7 @@ class Algebra:
             raise ValueError(f"cannot read {text.strip()[:80]!r} as mathematics") from None
 
     def _spelled_out(self, text: str) -> str:
-        """Writes the products that `2x` and `(a)(b)` leave out."""
+        """Returns `text` as Python, with the `*` that `2x` and `(a)(b)` leave out."""
         tokens: list[str] = []
         after_value = False
         for token in _TOKEN.finditer(re.sub(r"\bmath\.", "", text.translate(_SYMBOLS))):
@@ -71,7 +71,7 @@ class Algebra:
 
 
 def split(text: str, separators: str) -> list[str]:
-    """The parts between separators that are outside all brackets."""
+    """Splits `text` at those `separators` that are outside all brackets."""
     if len(text) > MAX_CHARACTERS:
         raise ValueError(f"the input is longer than {MAX_CHARACTERS} characters")
     parts, depth = [""], 0

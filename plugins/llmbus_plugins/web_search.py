@@ -1,4 +1,4 @@
-"""The `search` tool: SearXNG if `SEARXNG_URL` is set, else Serper with `SERPER_API_KEY`."""
+"""The `search` tool. It asks SearXNG if `SEARXNG_URL` is set, and else Serper."""
 
 import json
 import os
@@ -28,6 +28,7 @@ def search(query: str) -> list[str]:
 
 
 def check() -> None:
+    """Raises ValueError if no search service is configured. A worker calls it at start-up."""
     if not (os.environ.get("SEARXNG_URL") or os.environ.get("SERPER_API_KEY")):
         raise ValueError("set SERPER_API_KEY, or SEARXNG_URL to a SearXNG server")
 
@@ -37,7 +38,7 @@ search.check = check  # type: ignore[attr-defined]
 
 def _serper(query: str) -> list[str]:
     key = os.environ["SERPER_API_KEY"].strip()
-    if not key.isprintable():  # or the error about the header would quote it
+    if not key.isprintable():  # Otherwise the error about the header would quote the key.
         raise ValueError("SERPER_API_KEY holds a control character")
     request = urllib.request.Request(
         os.environ.get("SERPER_URL") or SERPER_URL,
@@ -68,7 +69,7 @@ def _searxng(query: str) -> list[str]:
 
 
 def _texts(items: object, *keys: str) -> list[str]:
-    """From each item, the first of `keys` that holds text. Every part of a reply is optional."""
+    """Returns the first text under `keys` from each item. Any part of a reply may be missing."""
     found = (item for item in items if isinstance(item, dict)) if isinstance(items, list) else ()
     return [
         next((item[key] for key in keys if item.get(key) and isinstance(item[key], str)), "")
@@ -77,7 +78,7 @@ def _texts(items: object, *keys: str) -> list[str]:
 
 
 class _NoRedirects(urllib.request.HTTPRedirectHandler):
-    """A query can make SearXNG redirect anywhere, and a redirect would carry the key along."""
+    """Refuses redirects. A query can make SearXNG redirect anywhere, and a key would go along."""
 
     def redirect_request(self, *args: Any, **kwargs: Any) -> None:
         return None

@@ -1,1 +1,1 @@
-"""Constrained decoding: JSON Schemas and tool calls become grammars, and those token masks."""
+"""Constrained decoding: schemas and tool calls become grammars, and grammars give token masks."""

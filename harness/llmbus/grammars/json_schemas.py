@@ -1,4 +1,4 @@
-"""Adapts a JSON Schema to what llguidance can enforce, and says so when it cannot."""
+"""Adapts a JSON Schema to what llguidance can enforce, and words the error when it cannot."""
 
 import re
 from collections.abc import Callable
@@ -8,7 +8,8 @@ from llmbus.protocol import RequestError
 from llmbus.protocol.schemas import Schema, rewritten
 from llmbus.protocol.values import shorten
 
-# One space after a comma or colon and none elsewhere, so a model cannot spend its reply on them.
+# JSON has one space after a comma or colon and none elsewhere, so that a model cannot spend its
+# reply on white space.
 JSON_STYLE: Any = {
     "whitespace_flexible": False,
     "whitespace_pattern": None,
@@ -29,7 +30,10 @@ _PATTERNS = {f"uuid{version}": _UUID % version for version in range(1, 9)}
 
 
 def enforceable(schema: Schema, warn: Callable[[str], None]) -> Schema:
-    """Without what a grammar cannot express and a validator does not need."""
+    """Returns the schema without unknown formats, and with each tagged `oneOf` as an `anyOf`.
+
+    llguidance cannot express those, and a validator does not need them.
+    """
 
     def adapt(part: Schema) -> Schema:
         if isinstance(name := part.get("format"), str) and name not in _FORMATS:
@@ -50,9 +54,9 @@ def enforceable(schema: Schema, warn: Callable[[str], None]) -> Schema:
 
 
 def cannot_enforce(kind: str, problem: str) -> RequestError:
-    """`problem` is in llguidance's words."""
+    """Returns the error for a constraint that llguidance refused with the message `problem`."""
     is_lacking = re.search("(?i)unimplemented|not supported", problem)
-    if "oneOf" in problem:  # its own advice names an option that a request does not have
+    if "oneOf" in problem:  # llguidance's own advice names an option that requests do not have.
         problem = "the branches of a oneOf may overlap; use anyOf"
     message = f"{kind} cannot be enforced: {shorten(' '.join(problem.split()), 400)}"
     return RequestError("unsupported" if is_lacking else "bad_request", message)

@@ -1,4 +1,8 @@
-"""Constrained decoding with llguidance: compiling a constraint, and following one."""
+"""Token masks from llguidance, for the sampler.
+
+A back end's `Compiler` turns a grammar's source into a `Grammar`. Each sequence follows that
+grammar with a `Cursor`, which says which tokens may come next.
+"""
 
 import threading
 import time
@@ -11,24 +15,28 @@ import numpy as np
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
-from llmbus.cpu_pools import background
+from llmbus.cpu_pools import low_priority_pool
 from llmbus.grammars.json_schemas import STACK_BYTES, cannot_enforce
-from llmbus.grammars.matcher import Next, Parser, without_forcing
+from llmbus.grammars.matcher import ForcingMatcher, NextTokens, without_forcing
 from llmbus.protocol import RequestError
 from llmbus.protocol.requests import ConstraintKind
 from llmbus.protocol.values import shorten
 
-MASK_SECONDS = 0.5  # of processor time, for one token; most take well under a millisecond
+# This is the CPU time that one mask may take. Most take well under a millisecond.
+MASK_SECONDS = 0.5
 
-# A cursor's cost is a running mean of its masks' times. A slow one's are made beside the model,
-# and a very slow one's in a lane of their own.
+# A cursor's cost is a running mean of the seconds that its masks took. A slow cursor's masks are
+# computed off the model thread, and very slow cursors have a separate pool.
 _SLOW, _VERY_SLOW = 0.005, 0.025
-_LANES = background(1), background(1)
+_MASK_POOLS = low_priority_pool(1), low_priority_pool(1)
 
 
 class _ExactSpelling:
-    """llguidance tokenizes the text that a grammar forces, and needs those very bytes back. A
-    model's tokenizer may normalize them, or find a special token in them."""
+    """Wraps a tokenizer so that any text is tokenized to exactly its own bytes.
+
+    llguidance tokenizes the text that a grammar forces, and needs those very bytes back. A model's
+    tokenizer may normalize them, or find a special token in them.
+    """
 
     bos_token_id = None
 
@@ -52,23 +60,27 @@ def _exact(tokenizer: LLTokenizer) -> LLTokenizer:
 
 
 class Compiler:
+    """Compiles grammars for one vocabulary, which it prepares on first use."""
+
     def __init__(self, make_tokenizer: Callable[[], LLTokenizer]) -> None:
         self._make_tokenizer = make_tokenizer
-        threading.stack_size(STACK_BYTES)  # for the threads that are started from here on
+        threading.stack_size(STACK_BYTES)  # This applies to threads that start from now on.
 
     def __call__(self, kind: ConstraintKind, source: str) -> "Grammar":
-        """`source` is from `tools.grammars`."""
+        """Compiles `source`, which comes from `trial_process.to_grammar`."""
         tokenizer = self._tokenizer
         forcing = LLMatcher(tokenizer, source, log_level=0)
         if problem := forcing.get_error() or "; ".join(forcing.get_grammar_warnings()):
             raise cannot_enforce(kind, problem)
         matcher = LLMatcher(tokenizer, without_forcing(source), log_level=0)
         began = time.thread_time()
-        matcher.compute_bitmask()  # some faults show only now; it also warms the lexer
+        matcher.compute_bitmask()  # Some faults show only now. This also warms the lexer.
         if problem := matcher.get_error():
             raise cannot_enforce(kind, problem)
         cost = min(time.thread_time() - began, 2 * _SLOW)
-        return Grammar(source, Parser(tokenizer, matcher, forcing), tokenizer.eos_tokens, cost)
+        return Grammar(
+            source, ForcingMatcher(tokenizer, matcher, forcing), tokenizer.eos_tokens, cost
+        )
 
     @cached_property
     def _tokenizer(self) -> LLTokenizer:
@@ -82,42 +94,50 @@ class Compiler:
 class Grammar:
     """A compiled constraint, shared by all the requests that use it."""
 
-    def __init__(self, source: str, parser: Parser, eos_ids: Sequence[int], cost: float) -> None:
+    def __init__(
+        self, source: str, state: ForcingMatcher, eos_ids: Sequence[int], cost: float
+    ) -> None:
         self.source = source
         self.eos_ids = list(eos_ids)
-        self.cost = cost  # of its latest cursor, which the next one starts from
-        self._parser = parser
+        self.cost = cost  # A new cursor starts with the cost of the latest one.
+        self._state = state
 
     def follow(self, generated: Sequence[int], stop_ids: Collection[int]) -> "Cursor":
-        return Cursor(self, self._parser.copy(), generated, list(stop_ids))
+        """Returns a cursor for a sequence that has already generated these tokens."""
+        return Cursor(self, self._state.copy(), generated, list(stop_ids))
 
 
 class Cursor:
-    """One sequence's place in a grammar."""
+    """One sequence's position in a grammar."""
 
     def __init__(
-        self, grammar: Grammar, parser: Parser, generated: Sequence[int], stop_ids: list[int]
+        self, grammar: Grammar, state: ForcingMatcher, generated: Sequence[int], stop_ids: list[int]
     ) -> None:
         self._grammar = grammar
-        self._parser = parser
-        self._unread = deque(generated)  # read with the first mask: a beam has them at every step
+        self._state = state
+        # These tokens are consumed only with the first mask, since a beam brings all its tokens
+        # again at every step.
+        self._unread = deque(generated)
         self._stop_ids = stop_ids
         self._cost = grammar.cost
-        self._next: Future[Next] | None = None
+        self._next: Future[NextTokens] | None = None
 
     @property
     def complete(self) -> bool:
-        matcher = self._parser.matcher
+        matcher = self._state.matcher
         return matcher.is_stopped() and not matcher.is_error()
 
     @property
     def is_slow(self) -> bool:
         return self._cost > _SLOW
 
-    def look_ahead(self) -> Future[Next] | None:
-        """Starts on the next mask if it is slow. Returns the work for as long as it lasts."""
+    def look_ahead(self) -> Future[NextTokens] | None:
+        """Starts on the next mask in a pool if masks are slow.
+
+        Returns its future until it is done.
+        """
         if self._next is None and self.is_slow:
-            self._next = _LANES[self._cost > _VERY_SLOW].submit(self._look)
+            self._next = _MASK_POOLS[self._cost > _VERY_SLOW].submit(self._compute_next)
         return None if self._next is None or self._next.done() else self._next
 
     def close(self) -> None:
@@ -125,51 +145,55 @@ class Cursor:
             self._next.cancel()
 
     def forbidden(self, width: int) -> NDArray[np.bool_]:
-        bits, forced = self._looked().result()
-        packed = np.frombuffer(bits, np.uint8)
+        """Returns a mask of shape [width], which is true for each token that may not come next."""
+        bitmask, forced = self._next_tokens().result()
+        packed = np.frombuffer(bitmask, np.uint8)
         forbidden: NDArray[np.bool_] = np.unpackbits(packed, count=width, bitorder="little") == 0
         if forced:
             forbidden[:] = True
             forbidden[forced[0] : forced[0] + 1] = False
         # The job decides what ends it: a template's end marker counts, an ignored EOS does not.
         forbidden[self._grammar.eos_ids] = True
-        forbidden[self._stop_ids] = not self._parser.matcher.is_accepting()
+        forbidden[self._stop_ids] = not self._state.matcher.is_accepting()
         return forbidden
 
     def forced(self) -> list[int]:
-        """The next tokens, as far as the grammar leaves no choice."""
-        looked = self._looked()
-        return [] if looked.exception() or self.is_slow else looked.result().forced
+        """Returns the tokens that must come next, as far as the grammar leaves no choice."""
+        upcoming = self._next_tokens()
+        return [] if upcoming.exception() or self.is_slow else upcoming.result().forced
 
     def advance(self, token: int) -> None:
         self._catch_up()
-        self._parser.advance(token)
+        self._state.advance(token)
         self._next = None
 
-    def _looked(self) -> Future[Next]:
-        """A failure is kept for `forbidden`, where it ends this sequence alone."""
+    def _next_tokens(self) -> Future[NextTokens]:
+        """Returns the future of the next mask, which it computes here if no pool has begun to.
+
+        A failure stays in the future until `forbidden` raises it, where it ends only this sequence.
+        """
         if self._next is None:
             self._next = Future()
             try:
-                self._next.set_result(self._look())
+                self._next.set_result(self._compute_next())
             except RequestError as error:
                 self._next.set_exception(error)
         return self._next
 
     def _catch_up(self) -> None:
         while self._unread:
-            self._parser.advance(self._unread.popleft())
+            self._state.advance(self._unread.popleft())
             if self.is_slow:
-                time.sleep(0)  # llguidance holds the GIL while it reads a token
+                time.sleep(0)  # llguidance holds the GIL while it consumes a token.
 
-    def _look(self) -> Next:
+    def _compute_next(self) -> NextTokens:
         began = time.thread_time()
         self._catch_up()
         caught_up = time.thread_time()
-        found = self._parser.look()
+        found = self._state.next_tokens()
         ended = time.thread_time()
         self._grammar.cost = self._cost = 0.9 * self._cost + 0.1 * (ended - began)
-        if problem := self._parser.matcher.get_error():
+        if problem := self._state.matcher.get_error():
             raise cannot_enforce("grammar", problem.partition("\n")[0])
         if ended - caught_up > MASK_SECONDS:
             problem = f"the constraint took over {MASK_SECONDS:g} s to choose among tokens"

@@ -1,4 +1,4 @@
-"""A place in a grammar: which tokens may come next, and which must.
+"""Asks llguidance which tokens may come next and which must, for the cursors of `masks.py`.
 
 Before each mask, llguidance writes out all the text that a grammar forces. Six short rules can
 force gigabytes, and a failed allocation there kills the process. So masks come from a matcher that
@@ -12,50 +12,61 @@ from typing import NamedTuple
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer
 
-MOST_FORCED_TOKENS = 512  # a longer stretch without a choice is generated like any other text
-_MOST_BEGINNINGS = 256  # of one text, that are tokens
+MAX_FORCED_TOKENS = 512  # A longer run without a choice is generated like any other text.
+_MAX_PREFIX_TOKENS = 256  # No more tokens than this are taken to be prefixes of one text.
 _NO_FORCING = '\n%llguidance {"no_forcing": true}\n'
 
 
-class Next(NamedTuple):
-    bits: bytes  # a bit for each token that the grammar allows
-    forced: list[int]  # the tokenizer's own spelling of the text that must follow
+class NextTokens(NamedTuple):
+    bitmask: bytes  # A bit is set for each token that the grammar allows.
+    forced: list[int]  # This is the text that must follow, as the tokenizer would split it.
 
 
-class Parser:
+class ForcingMatcher:
+    """Two llguidance matchers at the same position: one gives masks, and one forced tokens."""
+
     def __init__(self, tokenizer: LLTokenizer, matcher: LLMatcher, forcing: LLMatcher) -> None:
         self.matcher = matcher
         self._tokenizer = tokenizer
         self._forcing = forcing
         self._choice_is_near = False
 
-    def copy(self) -> "Parser":
-        return Parser(self._tokenizer, self.matcher.deep_copy(), self._forcing.deep_copy())
+    def copy(self) -> "ForcingMatcher":
+        return ForcingMatcher(self._tokenizer, self.matcher.deep_copy(), self._forcing.deep_copy())
 
     def advance(self, token: int) -> None:
         self.matcher.consume_token(token)
         self._forcing.consume_token(token)
 
-    def look(self) -> Next:
-        """The next token to `advance` by must be the first forced one, if there is one."""
-        bits, forced = self.matcher.compute_bitmask(), []
-        if self._only_way(self.matcher, bits) and (self._choice_is_near or self._finds_choice()):
+    def next_tokens(self) -> NextTokens:
+        """Returns the mask and the forced tokens.
+
+        If any are forced, `advance` must get the first.
+        """
+        bitmask, forced = self.matcher.compute_bitmask(), []
+        if self._prefixes_of_one_text(self.matcher, bitmask) and (
+            self._choice_is_near or self._finds_choice()
+        ):
             forced = self._forcing.compute_ff_tokens()
         self._choice_is_near = bool(forced)
-        return Next(bits, forced)
+        return NextTokens(bitmask, forced)
 
     def _finds_choice(self) -> bool:
+        """Returns whether the forced text ends within MAX_FORCED_TOKENS."""
         scout = self.matcher.deep_copy()
-        for _ in range(MOST_FORCED_TOKENS + 1):
-            if not (way := self._only_way(scout, scout.compute_bitmask())):
+        for _ in range(MAX_FORCED_TOKENS + 1):
+            if not (prefixes := self._prefixes_of_one_text(scout, scout.compute_bitmask())):
                 return not scout.is_error()
-            scout.consume_token(way[-1])
+            scout.consume_token(prefixes[-1])
         return False
 
-    def _only_way(self, matcher: LLMatcher, bits: bytes) -> Sequence[int]:
-        """The allowed tokens, shortest first, if they are all beginnings of one text."""
-        packed = np.frombuffer(bits, np.uint8)
-        if np.count_nonzero(packed) > _MOST_BEGINNINGS or matcher.is_error():
+    def _prefixes_of_one_text(self, matcher: LLMatcher, bitmask: bytes) -> Sequence[int]:
+        """Returns the allowed tokens, shortest first, if all begin one text.
+
+        Otherwise it returns no tokens.
+        """
+        packed = np.frombuffer(bitmask, np.uint8)
+        if np.count_nonzero(packed) > _MAX_PREFIX_TOKENS or matcher.is_error():
             return ()
         if matcher.is_accepting():
             return ()
@@ -66,7 +77,10 @@ class Parser:
 
 
 def without_forcing(source: str) -> str:
-    """`source` is a valid grammar: in Lark, or llguidance's list of them in JSON."""
+    """Returns the grammar with llguidance's forcing turned off.
+
+    `source` must be valid, and is either Lark or llguidance's list of grammars in JSON.
+    """
     if not source.lstrip().startswith("{"):
         return source + _NO_FORCING
     listed = json.loads(source)

@@ -1,4 +1,4 @@
-"""A Lark grammar for calls in a dialect, whose arguments fit their schemas."""
+"""Writes a Lark grammar for tool calls whose arguments fit their schemas, for `compiling.py`."""
 
 import json
 import re
@@ -15,16 +15,19 @@ from llmbus.text.markup import any_of
 _HOLES = {"{id}": "/[a-zA-Z0-9]{9}/", "{key}": r"""/[^\s<>"'=:,()\[\]{}]{1,64}/"""}
 _ANY_TYPE = {"type": ["string", "number", "boolean", "null", "array", "object"]}
 _COUNTER = r"(?<![\w.])\d+(?![\w.])"
-_OF_OBJECTS = {"type", "properties", "required", "additionalProperties"}
-_OF_ARRAYS = {"type", "items"}
-# Beyond these a value is plain JSON, which every notation's reader takes too.
-_DEEPEST, _MOST_RULES = 4, 2000
+_OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties"}
+_ARRAY_KEYWORDS = {"type", "items"}
+# Beyond these limits a value is plain JSON, which every notation's parser accepts too.
+_MAX_NESTING, _MAX_RULES = 4, 2000
 
 
 def calls_grammar(
     dialect: Dialect, schemas: Schemas, tokens: Mapping[str, int], *, several: bool
 ) -> str:
-    """For what follows the dialect's `lead`. Markup that is one of `tokens` must be that token."""
+    """Returns the grammar of all that follows the dialect's `lead`.
+
+    Markup that is one of `tokens` must be generated as that token, and not spelled out.
+    """
     lark = _Lark(dialect, tokens)
     arguments = {name: lark.arguments(name, schema) for name, schema in schemas.items() if schema}
     if free := [name for name in schemas if name not in arguments]:
@@ -40,7 +43,7 @@ def calls_grammar(
 
 
 class _Lark:
-    """Its methods add rules, and return something to refer to them by."""
+    """Builds a grammar. Its methods add rules to `lines`, and return a Lark expression for them."""
 
     def __init__(self, dialect: Dialect, tokens: Mapping[str, int]) -> None:
         self.lines: list[str] = []
@@ -48,7 +51,8 @@ class _Lark:
         self._tokens = tokens
         self._at_tokens = re.compile(f"({any_of(tokens)})").split
         self._root: Schema = {}
-        self._any_value: dict[int, str] = {}  # by depth
+        # These are the rules for any value, by depth of nesting.
+        self._any_value: dict[int, str] = {}
 
     def rule(self, options: Iterable[str]) -> str:
         body = " | ".join(options)
@@ -56,6 +60,7 @@ class _Lark:
         return f"r{len(self.lines) - 1}"
 
     def markup(self, markup: str, **values: str) -> str:
+        """Returns the expression for a dialect's markup, with its holes filled from `values`."""
         # Text is joined into one lexeme where it can be, since the lexer never backs up.
         parts, text = [], ""
         for index, piece in enumerate(self._at_tokens(markup)):
@@ -71,17 +76,19 @@ class _Lark:
         return " ".join([*parts, _quoted(text)] if text or not parts else parts)
 
     def arguments(self, function: str, schema: Schema) -> str:
+        """Returns the rule for the arguments of one function."""
         self._root = schema = {"type": "object", **schema}
         if isinstance(self._notation, Json):
             return self._json(schema)
         shapes = branches(schema, schema)
         for shape in shapes:
-            if unknown := shape.keys() - _OF_OBJECTS - ANNOTATIONS:
+            if unknown := shape.keys() - _OBJECT_KEYWORDS - ANNOTATIONS:
                 problem = f"{min(unknown)}, at the top of {function}'s parameters"
                 raise RequestError("unsupported", f"this model's calls cannot be held to {problem}")
         return self.rule(self._pairs(shape, 0) for shape in shapes)
 
     def _pairs(self, schema: Schema, depth: int) -> str:
+        """Returns the rule for an object's pairs in order, of which optional ones may be absent."""
         notation = self._notation
         comma = _quoted(notation.comma) + " " if isinstance(notation, Keywords) else ""
         required = schema.get("required") or []
@@ -91,8 +98,9 @@ class _Lark:
             return self.rule([f"({pair} ({comma}{pair})*)?"])
         keys = [*(schema.get("properties") or {}), *required]
         if isinstance(notation, Keywords) and not notation.is_python:
-            keys.sort(key=str.lower)  # as Gemma is shown them
-        # From the end: the pairs from here on, if none came before, and if one did.
+            keys.sort(key=str.lower)  # Gemma's template shows it the keys in this order.
+        # The rules are built from the last key backwards. Both match the pairs from a key on:
+        # `fresh` if no pair came before, and `going_on`, with a comma, if one did.
         fresh = going_on = '""'
         for key in reversed(dict.fromkeys(keys)):
             pair, skips = self._pair(key, fields[key], depth), key not in required
@@ -113,7 +121,7 @@ class _Lark:
         return self.rule([f"{head} {self._keyword(schema, notation, depth)}"])
 
     def _tagged(self, schema: Schema, tags: Tags) -> list[tuple[str, str]]:
-        """Each way to write the value and close it, with its JSON type."""
+        """Returns each way to write the value and its closing tag, with the value's JSON type."""
         close = self.markup(tags.close)
         if values := _listed(schema):
             return [(type_of(v), f"{_quoted(tags.write_value(v))} {close}") for v in values]
@@ -122,15 +130,17 @@ class _Lark:
             others = () if types_of(schema) else {tag: kind for kind, tag in tags.others}.values()
             text = "string", self._text(schema, tags.close, opening)
             return [text, *((kind, f"{self._json(schema)} {close}") for kind in others)]
-        # A string that needs JSON's checks has JSON's quotes, and so is not the tag's kind.
+        # A string with JSON's checks, such as a pattern, is written in JSON's quotes. So it does
+        # not get the tag for plain strings.
         kind = next((kind for kind in types_of(schema) if kind != "string"), "object")
         return [(kind, f"{self._json(schema)} {close}")]
 
     def _keyword(self, schema: Any, keywords: Keywords, depth: int) -> str:
+        """Returns the rule for one value in the keywords notation."""
         options = []
         for each in branches(schema, self._root):
             kinds, checks = types_of(each), each.keys() - ANNOTATIONS
-            nests = depth < _DEEPEST and len(self.lines) < _MOST_RULES
+            nests = depth < _MAX_NESTING and len(self.lines) < _MAX_RULES
             if values := _listed(each):
                 options += [self._literal(keywords.write_value(value)) for value in values]
             elif nests and not checks:
@@ -142,9 +152,9 @@ class _Lark:
             elif is_free_text(each):
                 options.append(f"{self.markup(keywords.quote)} {self._text(each, keywords.quote)}")
                 options += [] if kinds else [self._json(each)]
-            elif nests and kinds == ["object"] and checks <= _OF_OBJECTS:
+            elif nests and kinds == ["object"] and checks <= _OBJECT_KEYWORDS:
                 options.append(f'"{{" {self._pairs(each, depth + 1)} "}}"')
-            elif nests and kinds == ["array"] and checks <= _OF_ARRAYS:
+            elif nests and kinds == ["array"] and checks <= _ARRAY_KEYWORDS:
                 item = self._keyword(each.get("items", True), keywords, depth + 1)
                 options.append(f'"[" ({item} ({_quoted(keywords.comma)} {item})*)? "]"')
             else:
@@ -158,7 +168,10 @@ class _Lark:
         )
 
     def _text(self, schema: Schema, close: str, *barred: str) -> str:
-        """Any text, and then `close`, as much of which as is no token belongs to the lexeme."""
+        """Returns the expression for any text without `close` or `barred`, followed by `close`.
+
+        The part of `close` before its first special token belongs to the same lexeme as the text.
+        """
         plain = self._at_tokens(close)[0]
         length = f"{{{int(schema.get('minLength', 0))},{schema.get('maxLength', '')}}}"
         markers = "|".join(_in_regex(marker.strip()) for marker in (close, *barred))
@@ -176,6 +189,7 @@ class _Lark:
 
 
 def _listed(schema: Schema) -> list[Any]:
+    """Returns the values that a schema allows if it lists them, or else none."""
     if "const" in schema:
         return [schema["const"]]
     return schema.get("enum") or ([True, False] if types_of(schema) == ["boolean"] else [])

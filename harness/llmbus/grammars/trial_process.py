@@ -1,7 +1,7 @@
-"""The process that writes a constraint as llguidance's grammar, and tries how long it compiles.
+"""The child process that converts a constraint to llguidance's grammar, and times its compiling.
 
-Nothing can stop llguidance once it has begun, and 150 KB of regex can take it minutes. So a worker
-compiles only what has compiled here in time.
+Nothing can stop llguidance once it has begun, and 150 KB of regex can take it minutes. So
+`compiling.py` compiles in the worker only what has compiled here in time.
 """
 
 import os
@@ -18,11 +18,12 @@ from llmbus.protocol import RequestError
 from llmbus.protocol.requests import ConstraintKind
 from llmbus.tools.serving import serve
 
-MAX_GBNF_RULES = 500  # its converter is quadratic
+MAX_GBNF_RULES = 500  # llguidance's converter for GBNF takes quadratic time.
 MEMORY_BYTES = 1 << 30
 
 
 def to_grammar(kind: ConstraintKind, value: Any) -> str:
+    """Returns llguidance's source for a JSON Schema, a regex, or a grammar in Lark or GBNF."""
     is_gbnf = kind == "grammar" and re.search(r"(?m)^[ \t]*root\s*::=", value)
     if is_gbnf and value.count("::=") > MAX_GBNF_RULES:
         problem = f"a GBNF grammar has at most {MAX_GBNF_RULES} rules; use Lark"
@@ -33,15 +34,16 @@ def to_grammar(kind: ConstraintKind, value: Any) -> str:
         if kind == "regex":
             return LLMatcher.grammar_from_regex(value)
         return grammar_from("gbnf", value) if is_gbnf else LLMatcher.grammar_from_lark(value)
-    except Exception as error:  # the GBNF converter raises bare exceptions
+    except Exception as error:  # The GBNF converter raises bare exceptions.
         raise cannot_enforce(kind, str(error)) from None
 
 
 def _try(kind: ConstraintKind, value: Any, seconds: float) -> dict[str, str]:
-    signal.setitimer(signal.ITIMER_PROF, seconds)  # of processor time, after which it is killed
+    signal.setitimer(signal.ITIMER_PROF, seconds)  # The process is killed after this much CPU time.
     try:
         source = to_grammar(kind, value)
-        LLMatcher.validate_grammar(source)  # its verdict needs the model's vocabulary
+        # This is only timed. A verdict would need the model's vocabulary.
+        LLMatcher.validate_grammar(source)
     except RequestError as error:
         return {"code": error.code, "message": error.message}
     finally:

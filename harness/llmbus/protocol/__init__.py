@@ -1,4 +1,4 @@
-"""The wire format: requests, replies and errors."""
+"""The wire format that clients, the gateway and workers share: requests, replies and errors."""
 
 from llmbus.protocol.errors import ErrorCode, LlmbusError, LoadError, RequestError, StartupError
 from llmbus.protocol.reading import Incoming, read_request

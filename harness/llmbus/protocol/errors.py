@@ -1,4 +1,4 @@
-"""The root of the exception tree."""
+"""The exceptions that all of llmbus raises, and the error codes that replies carry."""
 
 from typing import Literal
 
@@ -14,7 +14,10 @@ ErrorCode = Literal[
 
 
 class LlmbusError(Exception):
-    """Its message is one line that names the cause and, where there is one, the cure."""
+    """The base of our errors.
+
+    Its message is one line that names the cause and, if known, the cure.
+    """
 
 
 class RequestError(LlmbusError):
@@ -38,4 +41,4 @@ class LoadError(StartupError):
 
 
 class NotFused(LoadError):
-    """Why the fused decoder cannot run a model exactly, though another back end may."""
+    """The fused decoder cannot run this model exactly, though another back end may."""

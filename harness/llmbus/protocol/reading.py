@@ -1,16 +1,21 @@
-"""Turns bytes, as people and their tools really send them, into a request."""
+"""Parses a message's bytes into a `Request`, for the transports and the gateway.
+
+It accepts what people and their tools really send, such as other spellings of a field's name and
+numbers in quotes. An unknown field gives a warning, and not an error.
+"""
 
 import contextlib
+import difflib
 import hashlib
 import logging
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
 import msgspec
-from msgspec import Raw
+from msgspec import Raw, Struct
 
 from llmbus.protocol import splitting
 from llmbus.protocol.errors import RequestError
@@ -20,28 +25,36 @@ from llmbus.protocol.requests import (
     MAX_MESSAGE_BYTES,
     MAX_STRINGS,
     RETRIEVAL_FIELDS,
+    ContentPart,
+    Function,
+    FunctionCall,
+    Message,
     Request,
+    Tool,
+    ToolCall,
     check_variables,
 )
-from llmbus.protocol.unknown_fields import inside, unknown_field
-from llmbus.protocol.values import check
+from llmbus.protocol.values import check, shorten
 
 log = logging.getLogger(__name__)
 
 BEFORE_EXAMPLE = ". A valid message is "
-_MOST_WARNINGS = 10
+_MAX_WARNINGS = 10
 _TYPES = {field.name: field.type for field in msgspec.structs.fields(Request)}
 _DEFAULTS = {field.name: field.default for field in msgspec.structs.fields(Request)}
 _ALIASES = {"max_tokens": "max_new_tokens"}
 _SPELLINGS = {name.replace("_", ""): name for name in _TYPES} | {
     alias.replace("_", ""): name for alias, name in _ALIASES.items()
 }
-_MAY_BE_EMPTY = ("text", "prompt", "system", "history", "input")  # in the others, "" means unset
-_VALUE = msgspec.json.Decoder(float_hook=float)  # for which 1e999 is infinity, not an error
+# In any other field, "" means that the field is unset.
+_MAY_BE_EMPTY = ("text", "prompt", "system", "history", "input")
+# With this hook, 1e999 is infinity and not an error.
+_VALUE = msgspec.json.Decoder(float_hook=float)
 _ADDRESS_BYTES = 16 << 10
-_OF_DELIVERY = ("id", "priority", "reply_to", "stream", "timeout")  # these decide no word
-_OF_ANY_OP = (*_OF_DELIVERY, "op", "metadata", "truncate", "adapter", "cache_salt")
-_OF_RETRIEVAL = {name for names in RETRIEVAL_FIELDS.values() for name in names}
+# These fields do not affect what is generated.
+_DELIVERY_FIELDS = ("id", "priority", "reply_to", "stream", "timeout")
+_COMMON_FIELDS = (*_DELIVERY_FIELDS, "op", "metadata", "truncate", "adapter", "cache_salt")
+_RETRIEVAL_ONLY_FIELDS = {name for names in RETRIEVAL_FIELDS.values() for name in names}
 _ONLY_FOR_RERANK = '"truncate": "documents" is for rerank; use true'
 _RETRIEVAL_EXAMPLES = {
     "embed": '{"op": "embed", "input": ["Hello"]}',
@@ -49,21 +62,42 @@ _RETRIEVAL_EXAMPLES = {
     "classify": '{"op": "classify", "input": ["Hello"]}',
 }
 
+# This gives the type that a field holds, by its owner (None is the request) and its name.
+_NESTED_TYPES: dict[tuple[type[Struct] | None, str], type[Struct]] = {
+    (None, "messages"): Message,
+    (None, "tools"): Tool,
+    (None, "tool_choice"): Tool,
+    (Message, "content"): ContentPart,
+    (Message, "tool_calls"): ToolCall,
+    (Tool, "function"): Function,
+    (ToolCall, "function"): FunctionCall,
+}
+# Clients send these back as they got them, and they say nothing to a model.
+_HARMLESS = ("index", "annotations", "cache_control", "parsed", "parsed_arguments")
+
 
 @dataclass(frozen=True)
 class Incoming:
-    """With an `error`, `request` holds the fields that could be read, to address the reply."""
+    """A parsed message.
+
+    If it has an `error`, then `request` holds only the fields that could be read, so that the error
+    can still be addressed.
+    """
 
     request: Request
-    size: int = 0  # of the message, in bytes
+    size: int = 0  # This is the size of the message in bytes.
     warnings: tuple[str, ...] = ()
     error: RequestError | None = None
-    inner_warnings: tuple[str, ...] = ()  # about messages and tools, which libraries write too
-    digest: str | None = None  # tells two requests with one id apart
+    # These are about fields inside messages and tools, which libraries write too.
+    inner_warnings: tuple[str, ...] = ()
+    digest: str | None = None  # This tells apart two different requests that have the same id.
 
 
 def read_request(data: bytes) -> Incoming:
-    """Never raises: a message that did would end every worker that read it, in turn."""
+    """Parses a message, and never raises.
+
+    A message that raised would end every worker that read it, one after another.
+    """
     try:
         return _read(data)
     except Exception as error:
@@ -82,7 +116,8 @@ def _read(data: bytes) -> Incoming:
         return Incoming(Request(id=splitting.find_id(data)), len(data), error=_bad(str(error)))
     try:
         fields, metadata = _read_fields(raws, len(data))
-    except RequestError as error:  # a copy, since its traceback holds the whole message
+    # The error is copied, since its traceback holds the whole message.
+    except RequestError as error:
         return Incoming(_address(raws), len(data), error=RequestError(error.code, error.message))
 
     values: dict[str, Any] = {}
@@ -91,7 +126,7 @@ def _read(data: bytes) -> Incoming:
     inner: list[str] = []
     op = next((value for key, value in fields.items() if _name_of(key) == "op"), None)
     retrieval = op if isinstance(op, str) and op in RETRIEVAL_FIELDS else None
-    foreign = () if retrieval else _OF_RETRIEVAL
+    foreign = () if retrieval else _RETRIEVAL_ONLY_FIELDS
     for key, value in fields.items():
         name = _name_of(key)
         if name is None or name in foreign:
@@ -103,14 +138,14 @@ def _read(data: bytes) -> Incoming:
                     problems.append(f"{name} is given twice, with different values")
                 if name == "chat_template_kwargs" and checked:
                     check_variables(name, checked)
-                inner += islice(inside(name, value), _MOST_WARNINGS)
+                inner += islice(_nested_warnings(name, value), _MAX_WARNINGS)
             except ValueError as error:
                 problems.append(str(error))
 
     request = Request(**values, metadata=metadata)
     known = [name for name in (*_TYPES, *_ALIASES) if name not in foreign]
-    warnings = tuple(unknown_field(key, known) for key in unknown[:_MOST_WARNINGS])
-    conflict = _misfit(retrieval, request) if retrieval else _conflict(request)
+    warnings = tuple(_unknown_field(key, known) for key in unknown[:_MAX_WARNINGS])
+    conflict = _retrieval_conflict(retrieval, request) if retrieval else _conflict(request)
     problem = problems[0] if problems else conflict
     failure = _bad(problem, retrieval) if problem else None
     digest = None if request.id is None else _digest(fields)
@@ -118,6 +153,7 @@ def _read(data: bytes) -> Incoming:
 
 
 def too_large(head: bytes, tail: bytes, size: int) -> Incoming:
+    """Returns the refusal of an oversized message, whose id is looked for in its two ends."""
     limit = f"the limit is {MAX_MESSAGE_BYTES:,}. Send less text"
     error = RequestError("too_large", f"the message has {size:,} bytes; {limit}")
     return Incoming(Request(id=splitting.find_id(head, tail)), error=error)
@@ -129,17 +165,21 @@ def _bad(problem: str, op: str | None = None) -> RequestError:
 
 
 def _unquoted(name: str, value: object) -> object:
-    """msgspec takes "true" for true only where no other string is allowed."""
+    """Converts a quoted boolean in `truncate`.
+
+    msgspec does that only where no string is allowed.
+    """
     is_flag = name == "truncate" and isinstance(value, str) and value.lower() in ("true", "false")
     return str(value).lower() == "true" if is_flag else value
 
 
 def _name_of(key: str) -> str | None:
+    """Returns the field that `key` means, ignoring case and separators, or None."""
     return key if key in _TYPES else _SPELLINGS.get(re.sub(r"[\s_-]", "", key[:64].lower()))
 
 
 def _address(raws: Mapping[str, Raw]) -> Request:
-    """Where to answer a message that is JSON, but too much to read."""
+    """Returns a request with only the id and `reply_to`, for JSON that is too large to decode."""
     values = {}
     for name in ("id", "reply_to"):
         if name in raws and len(raws[name]) <= _ADDRESS_BYTES:
@@ -149,7 +189,7 @@ def _address(raws: Mapping[str, Raw]) -> Request:
 
 
 def _read_fields(raws: dict[str, Raw], size: int) -> tuple[dict[str, Any], Raw | None]:
-    """The metadata is only ever echoed, so it stays bytes."""
+    """Decodes the fields, and returns the metadata apart. It is only echoed, so it stays bytes."""
     _check_count(len(raws), MAX_FIELDS, "fields")
     metadata = None
     for key in [key for key in raws if _name_of(key) == "metadata"]:
@@ -166,7 +206,7 @@ def _read_fields(raws: dict[str, Raw], size: int) -> tuple[dict[str, Any], Raw |
 
 
 def check_size(values: Iterable[Raw], where: str) -> None:
-    """Refuses JSON that would take too much memory as objects."""
+    """Raises RequestError for JSON that would take too much memory as Python objects."""
     containers, strings = splitting.count(values)
     _check_count(containers, MAX_CONTAINERS, f"lists and objects {where}")
     _check_count(strings, MAX_STRINGS, f"strings {where}")
@@ -179,17 +219,21 @@ def _check_count(count: int, most: int, what: str) -> None:
 
 
 def _digest(fields: Mapping[str, Any]) -> str:
-    deciding = {k: v for k, v in fields.items() if k not in _OF_DELIVERY and v not in (None, "")}
+    """Returns a hash of the fields that decide the reply."""
+    deciding = {
+        k: v for k, v in fields.items() if k not in _DELIVERY_FIELDS and v not in (None, "")
+    }
     return hashlib.sha256(msgspec.json.encode(deciding, order="sorted")).hexdigest()[:16]
 
 
-def _misfit(op: str, request: Request) -> str | None:
+def _retrieval_conflict(op: str, request: Request) -> str | None:
+    """Returns what is wrong with the set of fields of an embed, rerank or classify request."""
     own = RETRIEVAL_FIELDS[op]
     for name in ("query", "documents") if op == "rerank" else ("input",):
         if getattr(request, name) is None:
             return f"{op} needs {name}"
     for name, default in _DEFAULTS.items():
-        if getattr(request, name) != default and name not in own and name not in _OF_ANY_OP:
+        if getattr(request, name) != default and name not in own and name not in _COMMON_FIELDS:
             return f"{op} has no use for {name}; leave it out"
     if op == "embed" and any(isinstance(each, tuple) for each in request.input or ()):
         return "embed takes texts, not pairs of them"
@@ -199,6 +243,8 @@ def _misfit(op: str, request: Request) -> str | None:
 
 
 def _conflict(request: Request) -> str | None:
+    """Returns what is wrong with the set of fields of any other request, or None."""
+
     def given(*names: str) -> list[str]:
         return [name for name in names if getattr(request, name) is not None]
 
@@ -223,3 +269,25 @@ def _conflict(request: Request) -> str | None:
     if request.num_beams > 1 and (request.n > request.num_beams or request.tools):
         return "beam search takes no tools, and an n of at most num_beams"
     return None
+
+
+def _unknown_field(key: str, known: Collection[str], path: str = "") -> str:
+    nearest = difflib.get_close_matches(shorten(key).lower(), known, n=1)
+    hint = f'; did you mean "{nearest[0]}"?' if nearest else ""
+    return f'unknown field "{path}{shorten(key)}" was ignored{hint}'
+
+
+def _nested_warnings(
+    name: str, value: Any, owner: type[Struct] | None = None, path: str = ""
+) -> Iterator[str]:
+    """Yields a warning for each unknown field inside the `value` of the field `name`."""
+    if not (kind := _NESTED_TYPES.get((owner, name))):
+        return
+    items = enumerate(value) if isinstance(value, list) else [(None, value)]
+    for number, item in items:
+        where = f"{path}{name}." if number is None else f"{path}{name}[{number}]."
+        for key, inner in item.items() if isinstance(item, dict) else ():
+            if key in kind.__struct_fields__:
+                yield from _nested_warnings(key, inner, kind, where)
+            elif inner is not None and key not in _HARMLESS:
+                yield _unknown_field(key, kind.__struct_fields__, where)

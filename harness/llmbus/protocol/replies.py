@@ -1,4 +1,4 @@
-"""What a worker sends: any number of chunks, then exactly one reply."""
+"""What a worker sends for a request: any number of chunks, and then exactly one reply."""
 
 from typing import Any, Literal
 
@@ -7,9 +7,9 @@ from msgspec import Struct
 from llmbus.protocol.errors import ErrorCode
 from llmbus.protocol.requests import ToolCall
 
-MAX_REPLY_BYTES = 60 << 20  # within a `proto-max-bulk-len` of 64mb
-MAX_PUBLISHED_BYTES = 30 << 20  # at 32 MB, Redis drops every subscriber of the channel
-MAX_GENERATED_LOGPROBS = 1 << 20  # in one reply, alternatives included
+MAX_REPLY_BYTES = 60 << 20  # This fits a Redis whose `proto-max-bulk-len` is 64mb.
+MAX_PUBLISHED_BYTES = 30 << 20  # At 32 MB, Redis drops every subscriber of the channel.
+MAX_GENERATED_LOGPROBS = 1 << 20  # This limits one reply, alternatives included.
 
 FinishReason = Literal["stop", "length", "tool_calls", "cancelled"]
 
@@ -18,7 +18,7 @@ class Usage(Struct, omit_defaults=True):
     prompt_tokens: int
     completion_tokens: int
     cached_tokens: int
-    reasoning_tokens: int = 0  # among the completion tokens
+    reasoning_tokens: int = 0  # These are counted among the completion tokens too.
 
 
 class Failure(Struct):
@@ -27,29 +27,37 @@ class Failure(Struct):
 
 
 class _Spelled(Struct, kw_only=True, omit_defaults=True):
-    bytes: list[int] | None = None  # if they are not whole characters
+    bytes: list[int] | None = None  # A token has these only if it is not whole characters.
 
 
 class Alternative(_Spelled):
+    """A token that the model could have written, with its logprob."""
+
     token: str
     id: int
     logprob: float
 
 
 class TokenLogprob(Alternative):
+    """A token with its logprob, and the likeliest tokens at its position."""
+
     top_logprobs: list[Alternative]
 
 
 class Chunk(Struct, kw_only=True, omit_defaults=True):
+    """One piece of a streamed reply. `seq` counts a request's chunks from 0."""
+
     id: str | int | None = None
     delta: str
-    reasoning: str | None = None  # a piece of the thinking; `delta` is then empty
+    reasoning: str | None = None  # If this holds a piece of the thinking, `delta` is empty.
     seq: int
-    index: int | None = None  # of the output, when `n` is more than 1
-    logprobs: list[TokenLogprob] | None = None  # of the tokens since the last chunk
+    index: int | None = None  # This numbers the output if `n` is more than 1.
+    logprobs: list[TokenLogprob] | None = None  # These cover the tokens since the last chunk.
 
 
 class Score(Struct, omit_defaults=True):
+    """The logprob of one continuation, and of each of its tokens."""
+
     text: str
     logprob: float
     token_logprobs: list[float]
@@ -57,7 +65,9 @@ class Score(Struct, omit_defaults=True):
 
 
 class Ranked(Struct):
-    index: int  # of the document
+    """The score of the request's document at `index`."""
+
+    index: int
     score: float
 
 
@@ -67,6 +77,8 @@ class Label(Struct):
 
 
 class ToolResult(Struct):
+    """A call that the worker ran with one of its plugins."""
+
     name: str
     arguments: dict[str, Any]
     result: str
@@ -81,13 +93,15 @@ class Generated(Struct, kw_only=True, omit_defaults=True):
     logprobs: list[TokenLogprob] | None = None
     tool_calls: list[ToolCall] | None = None
     tool_results: list[ToolResult] | None = None
-    stop_word: str | None = None  # the one of the request's `stop` that ended it
+    # This is the one of the request's `stop` words that ended the text.
+    stop_word: str | None = None
     beam_score: float | None = None
-    probabilities: dict[str, float] | None = None  # each of the request's `choices`, with its share
+    # This maps each of the request's `choices` to its share of the probability.
+    probabilities: dict[str, float] | None = None
 
 
 class Reply(Generated, kw_only=True, omit_defaults=True):
-    """Has either `finish_reason` or `error`."""
+    """The final message for a request. It has either `finish_reason` or `error`."""
 
     id: str | int | None = None
     model: str | None = None
@@ -97,8 +111,9 @@ class Reply(Generated, kw_only=True, omit_defaults=True):
     usage: Usage | None = None
     outputs: list[Generated] | None = None
     scores: list[Score] | None = None
-    embeddings: list[list[float] | str] | None = None  # a string is base64 of little-endian fp32
-    vector_space: str | None = None  # embeddings can be compared only if this is the same
+    # A string is the base64 of little-endian fp32 values.
+    embeddings: list[list[float] | str] | None = None
+    vector_space: str | None = None  # Embeddings can be compared only if this is the same.
     ranking: list[Ranked] | None = None
     labels: list[list[Label]] | None = None
     tokens: list[int] | None = None

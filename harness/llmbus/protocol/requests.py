@@ -1,4 +1,4 @@
-"""A request's fields, with the range of each."""
+"""The fields of a request, with the range of each. `reading.py` checks messages against them."""
 
 import json
 from typing import Annotated, Any, Literal, get_args
@@ -15,7 +15,7 @@ MAX_VARIABLES_BYTES = 256 << 10
 MAX_INPUTS = 8192
 MAX_OUTPUTS = 32
 MAX_SECONDS = 10**7
-BACKGROUND = -1000  # at this priority or below, work keeps out of the way of all other
+BACKGROUND = -1000  # Work at this priority or below keeps out of the way of all other work.
 NO_SUCH_TOOL = "there is no such tool"
 
 Name = Annotated[str, Meta(min_length=1, max_length=MAX_ID_LENGTH)]
@@ -23,7 +23,7 @@ Count = Annotated[int, Meta(ge=0, le=10**9)]
 Positive = Annotated[int, Meta(ge=1, le=10**9)]
 Seconds = Annotated[float, Meta(gt=0, le=MAX_SECONDS)]
 Temperature = Annotated[float, Meta(ge=0, le=1000)]
-TopK = Annotated[int, Meta(ge=-1, le=10**9)]  # 0 is off; so is -1, as other servers spell it
+TopK = Annotated[int, Meta(ge=-1, le=10**9)]  # 0 turns it off, and so does -1, as in other servers.
 Probability = Annotated[float, Meta(ge=0, le=1)]
 RepetitionPenalty = Annotated[float, Meta(ge=0.01, le=100)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
@@ -39,7 +39,7 @@ Truncate = Literal["auto", "oldest", "middle", "documents", "error"]
 Retrieval = Literal["embed", "rerank", "classify"]
 Task = Literal["generate", "score", "tokenize"] | Retrieval
 
-# The fields of each op that reads texts and writes none. To any other request they are unknown.
+# These are the fields of each retrieval op. In any other request they count as unknown.
 RETRIEVAL_FIELDS = {
     "embed": ("input", "dimensions", "normalize", "prompt_name", "encoding_format"),
     "rerank": ("query", "documents", "top_n", "normalize"),
@@ -54,7 +54,8 @@ class ContentPart(Struct):
 
 class FunctionCall(Struct):
     name: str
-    arguments: str | dict[str, Any] | None = None  # replies hold a JSON string, as OpenAI's do
+    # In a reply this is a JSON string, as in OpenAI's.
+    arguments: str | dict[str, Any] | None = None
 
 
 class ToolCall(Struct, kw_only=True):
@@ -64,6 +65,8 @@ class ToolCall(Struct, kw_only=True):
 
 
 class Message(Struct, omit_defaults=True):
+    """One message of a conversation, in the form of OpenAI's chat API."""
+
     role: str
     content: str | list[ContentPart | str] | None = None
     tool_calls: list[ToolCall] | None = None
@@ -71,7 +74,8 @@ class Message(Struct, omit_defaults=True):
     name: str | None = None
     refusal: str | None = None
     reasoning_content: str | None = None
-    # Its other names. Some clients put objects there, which no template reads.
+    # These are other names for `reasoning_content`. Some clients put objects there, which no
+    # template reads.
     reasoning: Any = None
     thinking: Any = None
 
@@ -89,7 +93,7 @@ class Tool(Struct, kw_only=True):
 
 
 class ToolOutcome(Struct, omit_defaults=True):
-    """What came of a call: any JSON value, or an error."""
+    """The outcome of a tool call: any JSON value, or an error."""
 
     value: Any = None
     error: str | None = None
@@ -103,25 +107,25 @@ class ToolOutcome(Struct, omit_defaults=True):
 
 
 class Request(Struct, kw_only=True, omit_defaults=True):
-    """One of `text`, `messages` or `prompt`, or what its `op` needs; all else is optional."""
+    """A request needs one of `text`, `messages` and `prompt`, or the fields of its `op`."""
 
     text: str | None = None
     history: str | None = None
     turns: Count = 0
     messages: Annotated[list[Message], Meta(min_length=1, max_length=10_000)] | None = None
-    prompt: str | list[Count] | None = None  # text, or token ids
+    prompt: str | list[Count] | None = None  # A list holds token ids.
     system: str | None = None
 
     id: Name | int | None = None
-    metadata: Any = None  # once read, its JSON as `msgspec.Raw`
+    metadata: Any = None  # After `read_request`, this is the JSON as `msgspec.Raw`.
     reply_to: Annotated[str, Meta(max_length=1024)] | None = None
     stream: bool = False
     op: Literal["cancel", "tokenize", "info", "embed", "rerank", "classify"] | None = None
     priority: Annotated[int, Meta(ge=-(10**6), le=10**6)] = 0
     timeout: Seconds | None = None
-    truncate: Truncate | bool | None = None  # true is "auto", and false is "error"
+    truncate: Truncate | bool | None = None  # True means "auto", and false "error".
     adapter: Name | None = None
-    cache_salt: Name | None = None  # only requests with the same one share cached prefixes
+    cache_salt: Name | None = None  # Only requests with the same salt share cached prefixes.
 
     reasoning_effort: Effort | None = None
     reasoning_budget: Count | None = None
@@ -149,12 +153,13 @@ class Request(Struct, kw_only=True, omit_defaults=True):
     choices: Texts | None = None
     grammar: str | None = None
     score: Texts | None = None
-    echo: bool = False  # score the prompt itself
+    echo: bool = False  # This asks for the prompt itself to be scored.
 
     tools: Annotated[list[Tool], Meta(max_length=128)] | None = None
     tool_choice: Name | Tool | None = None
 
-    input: str | Annotated[list[str | tuple[str, str]], Inputs] | None = None  # texts, or pairs
+    # Each item is a text or a pair of texts.
+    input: str | Annotated[list[str | tuple[str, str]], Inputs] | None = None
     query: str | None = None
     documents: Annotated[list[str], Inputs] | None = None
     top_n: Positive | None = None
@@ -169,7 +174,7 @@ class Request(Struct, kw_only=True, omit_defaults=True):
 
     @property
     def truncation(self) -> Truncate | None:
-        """How it asks for input that does not fit to be cut, if it says."""
+        """Returns how the request wants overlong input to be cut, or None if it does not say."""
         if isinstance(self.truncate, bool):
             return "auto" if self.truncate else "error"
         return self.truncate
@@ -181,7 +186,7 @@ class Request(Struct, kw_only=True, omit_defaults=True):
 
     @property
     def has_fixed_form(self) -> bool:
-        """Whether its answer must fit a constraint, or be one of its choices."""
+        """Returns whether the answer must fit a constraint, or be one of the request's choices."""
         return bool(self.constraint or self.choices)
 
     @property
@@ -190,12 +195,12 @@ class Request(Struct, kw_only=True, omit_defaults=True):
 
     @property
     def is_text(self) -> bool:
-        """Whether this is the original's kind of request."""
+        """Returns whether this is a plain `text` request, the only kind that the original knew."""
         return self.messages is None and self.prompt is None and self.op is None
 
     @property
     def next_turn(self) -> str | None:
-        """The user's text that follows `history`, where a request goes on from one."""
+        """Returns the user's text that follows `history`, or None for any other kind of request."""
         if self.messages is None:
             return (self.text or "") if self.prompt is None else None
         first, *more = self.messages
@@ -204,11 +209,11 @@ class Request(Struct, kw_only=True, omit_defaults=True):
 
     @property
     def keeps_history(self) -> bool:
-        """Whether its reply carries `history` and `turns`."""
+        """Returns whether the reply carries `history` and `turns`."""
         return self.op is None and self.next_turn is not None
 
 
-# What the worker itself gives a chat template, or the function that renders one.
+# The worker itself gives these to a chat template, or to the function that renders one.
 _OWN_VARIABLES = (
     *("messages", "conversation", "tools", "chat_template", "prompt"),
     *("add_generation_prompt", "continue_final_message", "bos_token", "eos_token"),
@@ -216,7 +221,7 @@ _OWN_VARIABLES = (
 
 
 def check_variables(name: str, variables: dict[str, Any]) -> None:
-    """Raises ValueError."""
+    """Raises ValueError if the template variables are too large, or replace one of the worker's."""
     if taken := [key for key in _OWN_VARIABLES if key in variables]:
         raise ValueError(f"{name} cannot replace {taken[0]}; leave it out")
     if len(json.dumps(variables)) > MAX_VARIABLES_BYTES:

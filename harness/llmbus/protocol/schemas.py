@@ -1,4 +1,7 @@
-"""Takes a JSON Schema apart, for the client and for reading the arguments of tool calls."""
+"""Inspects and rewrites JSON Schemas, for the client, the grammars and the tool call parser.
+
+A branch is one alternative of a schema, with its `$ref`, `anyOf` and list of types resolved.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -20,7 +23,7 @@ _TYPES = {
     list: "array",
     dict: "object",
 }
-_MOST_BRANCHES = 64
+_MAX_BRANCHES = 64
 
 
 def type_of(value: Any) -> str:
@@ -28,28 +31,32 @@ def type_of(value: Any) -> str:
 
 
 def types_of(branch: Schema) -> list[str]:
-    """None, if it allows any."""
+    """Returns the JSON types that a branch allows. The list is empty if it allows any."""
     if isinstance(branch.get("type"), str):
         return [branch["type"]]
     return list(map(type_of, values_of(branch)))
 
 
 def values_of(branch: Schema) -> list[Any]:
-    """Those that it lists, if any."""
+    """Returns the values in a branch's `const` or `enum`, if it has one."""
     values = [branch["const"]] if "const" in branch else branch.get("enum")
     return values if isinstance(values, list) else []
 
 
 def is_free_text(branch: Schema) -> bool:
+    """Returns whether a branch allows any string, apart from limits on its length."""
     checks = branch.keys() - ANNOTATIONS - {"type", "minLength", "maxLength"}
     return not checks and branch.get("type", "string") == "string"
 
 
 def branches(schema: Any, root: Schema) -> list[Schema]:
-    """The alternatives that it allows, with references followed, as far as that is exact."""
+    """Returns the alternatives that `schema` allows, as far as it can be split exactly.
+
+    References are looked up in `root`.
+    """
     found: list[Schema] = []
     waiting = [schema]
-    for _ in range(_MOST_BRANCHES):  # references may go in circles
+    for _ in range(_MAX_BRANCHES):  # References may go in circles.
         if not waiting:
             break
         each = waiting.pop(0)
@@ -83,14 +90,14 @@ def _alternatives(schema: Schema, root: Schema) -> list[Schema]:
 
 def _follow(reference: str, root: Schema) -> Any:
     found: Any = root if reference.startswith("#") else None
-    for step in unquote(reference).split("/")[1:]:
-        key = step.replace("~1", "/").replace("~0", "~")
+    for segment in unquote(reference).split("/")[1:]:
+        key = segment.replace("~1", "/").replace("~0", "~")
         found = found.get(key) if isinstance(found, dict) else None
     return found
 
 
 def closed(schema: Schema) -> Schema:
-    """An object that lists its fields allows no others, unless it says so."""
+    """Returns a copy in which objects that list their fields allow no others by default."""
     return rewritten(
         schema,
         lambda part: {"additionalProperties": False} | part if "properties" in part else part,
@@ -98,6 +105,8 @@ def closed(schema: Schema) -> Schema:
 
 
 def rewritten(schema: Schema, change: Callable[[Schema], Schema]) -> Schema:
+    """Returns a copy of `schema` with `change` applied to every subschema, innermost first."""
+
     def inside(value: Any) -> Any:
         if isinstance(value, list):
             return list(map(inside, value))

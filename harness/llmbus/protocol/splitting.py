@@ -1,7 +1,7 @@
-"""Splits a message into its fields, each still JSON, so that it is measured before it is built.
+"""Splits a message into fields that are still JSON, so that `reading.py` can measure them first.
 
-Four bytes of JSON can take two hundred as Python objects. So nothing here makes an object, or
-takes a step in Python, for each value.
+Four bytes of JSON can take two hundred as Python objects. So nothing here makes an object, or runs
+Python code, for each value: the work is done by the methods of `bytes`.
 """
 
 import contextlib
@@ -16,20 +16,23 @@ from msgspec import Raw
 from llmbus.protocol.requests import MAX_DEPTH, MAX_ID_LENGTH
 from llmbus.protocol.values import shorten
 
-END_BYTES = 4096  # at either end of a message that cannot be parsed, where its id is looked for
+# The id of a message that cannot be parsed is looked for within this many bytes of either end.
+END_BYTES = 4096
 TOO_DEEP = f"the message is nested more than {MAX_DEPTH} levels deep"
 
 _FIELDS = msgspec.json.Decoder(dict[str, Raw])
-# Stand-ins for the two escapes that would mislead a search. UTF-8 has no such bytes.
+# The first two replace the escapes that would mislead a search for quotes. UTF-8 has no such bytes.
 _BACKSLASH, _QUOTE, _SEPARATOR = b"\xff\xff", b"\xfe\xfe", b"\xfd"
 _HIGH, _LOW = rb"[dD][89abAB]\w\w", rb"[dD][c-fC-F]\w\w"
-# It begins with a literal, which makes the search many times as fast.
+# This finds half of a surrogate pair. It begins with a literal, which makes the search many times
+# as fast.
 _HALF_A_PAIR = re.compile(rb"\\u(?:%b(?!\\u%b)|(?<!\\u%b\\u)%b)" % (_HIGH, _LOW, _HIGH, _LOW))
 _ID = re.compile(rb'"id"\s*:\s*("(?:[^"\\]|\\.){1,%d}")' % (6 * MAX_ID_LENGTH))
-_ID_SEARCH_BYTES = 1 << 20  # each id that is tried costs a pass over the message
-_OPENING = re.compile(rb'[^"{}\[\]]*+\{\s*')  # behind any byte-order mark, comment or fence
-_OPEN, _CLOSE = b"\x01", b"\xff"  # as signed bytes, what a bracket adds to the depth
-_AS_STEPS = bytes.maketrans(b"[{]}", 2 * _OPEN + 2 * _CLOSE)
+_ID_SEARCH_BYTES = 1 << 20  # Each id that is tried costs a pass over the message.
+# The opening brace may follow a byte-order mark, a comment or a code fence.
+_OPENING = re.compile(rb'[^"{}\[\]]*+\{\s*')
+_OPEN, _CLOSE = b"\x01", b"\xff"  # As signed bytes, these are what a bracket adds to the depth.
+_AS_DEPTH_CHANGES = bytes.maketrans(b"[{]}", 2 * _OPEN + 2 * _CLOSE)
 _ALL_ELSE = bytes(set(range(256)) - set(b'{}[]"'))
 _CONTROL = re.compile(rb"[\x00-\x1f]")
 _BLOCK_BYTES = 32 << 10
@@ -39,7 +42,7 @@ _SOME_LINES = re.compile(rb"(?s).{1,%d}[^\n]*" % _BLOCK_BYTES)
 
 
 def split(data: bytes) -> dict[str, Raw]:
-    """Raises ValueError."""
+    """Returns the raw JSON of each field. Raises ValueError if `data` is not one JSON object."""
     try:
         text = data.decode(json.detect_encoding(data)).strip().strip("\ufeff\x00\x1a").encode()
     except UnicodeDecodeError as error:
@@ -52,7 +55,7 @@ def split(data: bytes) -> dict[str, Raw]:
     with contextlib.suppress(msgspec.DecodeError):
         return _FIELDS.decode(text)
     try:
-        return _FIELDS.decode(text := _mended(text))
+        return _FIELDS.decode(text := _repaired(text))
     except msgspec.ValidationError:
         kind = "a list" if text.startswith(b"[") else "a bare value"
         raise ValueError(f"the message must be one JSON object, not {kind}") from None
@@ -67,7 +70,7 @@ def split(data: bytes) -> dict[str, Raw]:
 
 
 def count(values: Iterable[Raw]) -> tuple[int, int]:
-    """How many lists and objects they hold, and how many strings."""
+    """Returns how many lists and objects the JSON values hold, and how many strings."""
     containers = strings = 0
     for value in values:
         marks = _marks(bytes(value))
@@ -77,7 +80,7 @@ def count(values: Iterable[Raw]) -> tuple[int, int]:
 
 
 def check_numbers(value: bytes) -> None:
-    """Raises ValueError for one such as 1e999, which would fail every reader of the channel."""
+    """Raises ValueError for a number such as 1e999, which subscribers could not parse."""
     shapes = value.translate(_AS_ZEROS, b"+")
     if b"0e000" in shapes or b"0" * 200 in shapes:
         for lines in _SOME_LINES.finditer(_outside_strings(_masked(value)).translate(_AS_LINES)):
@@ -85,9 +88,9 @@ def check_numbers(value: bytes) -> None:
 
 
 def find_id(head: bytes, tail: bytes = b"") -> str | None:
-    """The id of a message that cannot be parsed; never one of a nested object.
+    """Returns the id of a message that cannot be parsed, and never the id of a nested object.
 
-    With a `tail`, what lay between the two is unknown.
+    With a `tail`, the two arguments are the ends of a message whose middle is unknown.
     """
     head, tail = head.replace(b"\0", b""), tail.replace(b"\0", b"")
     end = tail or head
@@ -106,7 +109,10 @@ def find_id(head: bytes, tail: bytes = b"") -> str | None:
 
 
 def _is_outermost(before: bytes | None, after: bytes | None) -> bool:
-    """Of the field between the two. The damage may lie on either side, so both have a say."""
+    """Returns whether the field between `before` and `after` belongs to the outermost object.
+
+    The damage may lie on either side, so both are consulted. None stands for unknown text.
+    """
     if before is not None and _OPENING.fullmatch(before):
         return True
     opened, left_over = _balance(before), _balance(after)
@@ -117,15 +123,18 @@ def _is_outermost(before: bytes | None, after: bytes | None) -> bool:
 
 
 def _balance(text: bytes | None) -> int | None:
-    """Brackets opened less brackets closed; unknown where a quote is missing."""
+    """Returns the brackets opened less those closed, or None if the text or a quote is missing."""
     if text is None or (marks := _marks(text)).count(b'"') % 2:
         return None
-    steps = _outside_strings(marks)
-    return steps.count(_OPEN) - steps.count(_CLOSE)
+    brackets = _outside_strings(marks)
+    return brackets.count(_OPEN) - brackets.count(_CLOSE)
 
 
-def _mended(text: bytes) -> bytes:
-    """Escapes raw newlines in strings. Half an emoji, left by a client that cut it, is U+FFFD."""
+def _repaired(text: bytes) -> bytes:
+    """Escapes raw control characters in strings, and replaces half a surrogate pair with U+FFFD.
+
+    A client that cuts a text inside an emoji leaves such a half.
+    """
     blocks = []
     for parts, strings in _at_quotes(_HALF_A_PAIR.sub(rb"\\ufffd", _masked(text))):
         joined = _SEPARATOR.join(parts[strings::2])
@@ -138,15 +147,16 @@ def _mended(text: bytes) -> bytes:
 
 
 def _masked(text: bytes) -> bytes:
-    if b"\\" not in text:  # one byte is found much faster than two
+    """Hides escaped backslashes and quotes, so that every quote that is left delimits a string."""
+    if b"\\" not in text:  # One byte is found much faster than two.
         return text
     return text.replace(b"\\\\", _BACKSLASH).replace(b'\\"', _QUOTE)
 
 
 def _at_quotes(text: bytes) -> Iterator[tuple[list[bytes], int]]:
-    """Each block, split, and which of its parts is the first in a string.
+    """Yields each block split at its quotes, and the index of its first part inside a string.
 
-    In blocks, since a part takes a hundred bytes to hold and join.
+    It works in blocks, since each part takes a hundred bytes to hold and join.
     """
     strings = 1
     for start in range(0, len(text), _BLOCK_BYTES):
@@ -156,8 +166,8 @@ def _at_quotes(text: bytes) -> Iterator[tuple[list[bytes], int]]:
 
 
 def _marks(text: bytes) -> bytes:
-    """Its brackets as steps, and the quotes around its strings."""
-    return _masked(text).translate(_AS_STEPS, _ALL_ELSE)
+    """Returns only the quotes of `text`, and its brackets as _OPEN and _CLOSE."""
+    return _masked(text).translate(_AS_DEPTH_CHANGES, _ALL_ELSE)
 
 
 def _outside_strings(masked: bytes) -> bytes:

@@ -1,4 +1,4 @@
-"""Checks one named value against its annotated type, and says in words what was expected."""
+"""Checks a request's field or a flag against its annotated type, and words what was expected."""
 
 import json
 from typing import Any
@@ -8,7 +8,7 @@ from msgspec import inspect
 
 
 def check(name: str, value: object, annotation: Any) -> Any:
-    """Converts `value`, taking "2" for 2 and "true" for true. Raises ValueError."""
+    """Returns `value` as the type `annotation`, reading "2" as 2. Raises ValueError."""
     try:
         return msgspec.convert(value, annotation, strict=False)
     except msgspec.ValidationError as error:
@@ -21,6 +21,7 @@ def check(name: str, value: object, annotation: Any) -> Any:
 
 
 def deeper_than(value: dict[str, Any], limit: int) -> bool:
+    """Returns whether the lists and objects in `value` are nested more than `limit` deep."""
     level: list[Any] = [value]
     for _ in range(limit):
         level = [

@@ -1,1 +1,5 @@
-"""Between text and tokens: templates, fitting the context, decoding, stop words, tool calls."""
+"""Converts between a conversation and tokens, in both directions.
+
+`prompter.py` turns a request into a prompt. `detokenizer.py` and `output_parser.py` turn the
+model's tokens into text, reasoning and tool calls. Nothing here imports torch or Redis.
+"""

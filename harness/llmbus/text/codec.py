@@ -1,8 +1,9 @@
-"""Tokenizing such that a control token typed by a user stays text.
+"""Tokenizes text so that a control token which a user typed stays plain text.
 
 `escape` puts an invisible mark inside every control token that a text spells. The mark travels in
 `history`, so it holds on later turns. `encode` cuts the text at each mark and drops it, so the
-tokenizer never sees the token whole and the model never sees the mark.
+tokenizer never sees the token whole and the model never sees the mark. Every prompt is tokenized
+through a `Codec`.
 """
 
 import re
@@ -13,35 +14,37 @@ from llmbus.cpu_pools import checkpoint
 from llmbus.text.markup import any_of
 
 MARK = "\u2060"  # WORD JOINER
-Escape = Callable[[str, Collection[int]], str]  # of a text, but for the tokens to keep
+# It escapes a text, except for the tokens whose ids it is given.
+Escape = Callable[[str, Collection[int]], str]
 
 # A tokenizer takes 300 bytes for each token, and cannot be stopped. So it gets a longer text than
 # this in pieces first, and whole only once that is known to be of use.
 LONG_CHARACTERS = 32 << 10
-MOST_EXACT_TOKENS = 256 << 10
+MAX_EXACT_TOKENS = 256 << 10
 _PIECE_CHARACTERS = 4096
-_SEAMS = [re.compile(seam) for seam in (r"\S(?= )", r"(?s).(?=[\n<\[])")]  # the best first
+# Long texts are split at these, of which the first is the better.
+_SEAMS = [re.compile(seam) for seam in (r"\S(?= )", r"(?s).(?=[\n<\[])")]
 
 
 class Tokenizer(Protocol):
-    """What a back end knows about its model's text. Safe to call from any thread."""
+    """The tokenizer and chat template that a back end provides. Any thread may call it."""
 
     special_tokens: Mapping[str, int]
-    added_tokens: Mapping[str, int]  # not special, but matched whole all the same
+    added_tokens: Mapping[str, int]  # These are not special, but are matched whole all the same.
     eos_ids: frozenset[int]
     size: int
-    prefix: Sequence[int]  # what it puts around any text: a BOS,
-    suffix: Sequence[int]  # or an encoder's EOS
+    prefix: Sequence[int]  # The tokenizer puts these before any text, such as a BOS.
+    suffix: Sequence[int]  # It puts these after any text, such as an encoder's EOS.
     chat_template: str | None
 
     def encode(self, text: str) -> list[int]:
-        """Recognises control tokens and adds none."""
+        """Returns the ids of `text`. It recognises control tokens, and adds none of its own."""
 
     def decode(self, ids: Sequence[int]) -> str:
-        """Keeps control tokens."""
+        """Returns the text of `ids`, control tokens included."""
 
     def token_bytes(self, token: int) -> bytes:
-        """Of one that is not whole characters."""
+        """Returns the bytes of a token that is not whole characters."""
 
     def render_chat(
         self,
@@ -52,12 +55,17 @@ class Tokenizer(Protocol):
         prompt: bool,
         **variables: Any,
     ) -> str:
-        """Runs the chat template; with `prompt`, up to where the model's turn begins."""
+        """Renders the chat template. `prompt` is transformers' `add_generation_prompt`."""
 
 
 class Codec:
+    """Wraps a tokenizer with escaping, and with bounds on the cost of very long texts."""
+
     def __init__(self, tokenizer: Tokenizer, markup: str) -> None:
-        """`markup` is the templates' text: added tokens that appear in it are control tokens."""
+        """`markup` is the text of the templates.
+
+        Added tokens that appear in it are control tokens.
+        """
         self.tokenizer = tokenizer
         self.controls = dict(tokenizer.special_tokens) | {
             token: token_id
@@ -67,9 +75,13 @@ class Codec:
         tails: dict[str, list[str]] = {}
         for token in self.controls:
             if len(token) > 1:
-                tails.setdefault(token[: _cut(token)], []).append(token[_cut(token) :])
+                tails.setdefault(token[: _mark_offset(token)], []).append(
+                    token[_mark_offset(token) :]
+                )
         places = [f"{re.escape(head)}(?={MARK}*(?:{any_of(rest)}))" for head, rest in tails.items()]
-        self._place = re.compile("|".join(places) or "(?!)")  # matches up to where a mark goes
+        self._before_mark = re.compile(
+            "|".join(places) or "(?!)"
+        )  # This matches a control token up to where its mark goes.
         self._anchor = next(iter(self.controls), "")
         bos = any_of(t for t, id_ in self.controls.items() if [id_] == list(tokenizer.prefix))
         self._spare_bos = re.compile(f"(?:(?:{bos})(?={bos}))++")
@@ -82,7 +94,7 @@ class Codec:
             checkpoint()
             return found[0] + ("" if text.startswith(kept, found.start()) else MARK)
 
-        return self._place.sub(marked, text)
+        return self._before_mark.sub(marked, text)
 
     def escape_all(self, value: Any) -> Any:
         """Escapes every string in a JSON value, keys included."""
@@ -93,27 +105,34 @@ class Codec:
             return {self.escape(key): self.escape_all(item) for key, item in value.items()}
         return [self.escape_all(item) for item in value] if isinstance(value, list) else value
 
-    def encode(self, text: str, *, continues: bool = False, most: int | None = None) -> list[int]:
-        """With `continues`, the text follows other tokens and gets no leading space.
+    def encode(
+        self, text: str, *, continues: bool = False, max_tokens: int | None = None
+    ) -> list[int]:
+        """Tokenizes escaped text.
 
-        Of a long text with more than `most` tokens, it may return no more than shows that.
+        With `continues`, it follows other tokens and gets no leading space.
+
+        If a long text has more than `max_tokens` tokens, the result may hold only enough of them to
+        show that.
         """
         if len(text) > LONG_CHARACTERS:
             ids: list[int] = []
-            shared: dict[int, int] = {}  # one object for each id
+            shared: dict[int, int] = {}  # Equal ids share one int object, which saves memory.
             for seams, piece in enumerate(_pieces(text)):
                 part = self._encode(piece, continues=continues or bool(seams))
                 ids += map(shared.setdefault, part, part)
-                if most is not None and len(ids) > most + 4 * seams:  # a seam may add a few
+                if (
+                    max_tokens is not None and len(ids) > max_tokens + 4 * seams
+                ):  # Each seam may add a few tokens.
                     return ids
-            if most is None and len(ids) > MOST_EXACT_TOKENS:
+            if max_tokens is None and len(ids) > MAX_EXACT_TOKENS:
                 return ids
         return self._encode(text, continues=continues)
 
     def _encode(self, text: str, *, continues: bool) -> list[int]:
         ids: list[int] = []
         start = 0
-        cuts = [found.end() for found in self._place.finditer(text)] if MARK in text else []
+        cuts = [found.end() for found in self._before_mark.finditer(text)] if MARK in text else []
         for cut in [*(cut for cut in cuts if text[cut] == MARK), len(text)]:
             checkpoint()
             # Some tokenizers put a space before a text, but not after a control token.
@@ -123,11 +142,14 @@ class Codec:
         return ids
 
     def with_one_bos(self, text: str) -> str:
-        """Without the repeats that `frame` would drop, so that they count against no limit."""
+        """Drops the repeated BOS tokens that `frame` would drop, so that no limit counts them."""
         return text[found.end() :] if (found := self._spare_bos.match(text)) else text
 
     def frame(self, ids: list[int], *, add_prefix: bool) -> list[int]:
-        """Makes a whole prompt of `ids`: it has one BOS, whoever wrote it."""
+        """Returns `ids` with at most one BOS.
+
+        `add_prefix` adds the tokenizer's prefix and suffix.
+        """
         prefix, start = list(self.tokenizer.prefix), 0
         while prefix and ids[start : start + 2 * len(prefix)] == 2 * prefix:
             start += len(prefix)
@@ -138,7 +160,7 @@ class Codec:
 
 
 def _pieces(text: str) -> Iterator[str]:
-    """Cut where a tokenizer would cut anyway, if there is such a place near."""
+    """Splits a long text into pieces, at places where a tokenizer would split it if any is near."""
     start = 0
     while len(text) - start > 2 * _PIECE_CHARACTERS:
         end = start + _PIECE_CHARACTERS
@@ -149,6 +171,6 @@ def _pieces(text: str) -> Iterator[str]:
     yield text[start:]
 
 
-def _cut(token: str) -> int:
-    """Before the first letter, where tokenizers would split the plain text anyway."""
+def _mark_offset(token: str) -> int:
+    """Returns the offset of the token's first letter, where plain text is split anyway."""
     return next((i for i, character in enumerate(token) if i and character.isalnum()), 1)

@@ -1,4 +1,8 @@
-"""Turns tokens into text as they come, holding back only what might yet change."""
+"""Turns tokens into text as they arrive, and finds markers in that text.
+
+Both classes hold back only what might yet change. `transcript.py` uses the detokenizer, and
+`output_parser.py` the scanner.
+"""
 
 import re
 from collections.abc import Collection, Sequence
@@ -8,22 +12,22 @@ from llmbus.text.codec import Tokenizer
 from llmbus.text.markup import any_of
 
 _REPLACEMENT = "\ufffd"
-_REPLACEMENT_TOKENS = 3  # it has three bytes
+_REPLACEMENT_TOKENS = 3  # U+FFFD has three bytes, and so at most three tokens.
 _USUAL_WINDOW = 8
 _LONGEST_WINDOW = 64
 
 
-class IncrementalDecoder:
-    """A token's text depends on its neighbours, so each is decoded behind the ones before it."""
+class IncrementalDetokenizer:
+    """Decodes each token behind a window of earlier ones, since its text depends on them."""
 
     def __init__(self, tokenizer: Tokenizer, context: Sequence[int]) -> None:
         self._tokenizer = tokenizer
         self._window = list(context[-_USUAL_WINDOW:])
-        self._given = 0  # characters of the window's text
+        self._given = 0  # This many characters of the window's text have been returned.
         self._restart(finished=True)
 
     def push(self, token: int) -> str:
-        """The new text. An unfinished character comes with the token that completes it."""
+        """Returns the text that `token` adds. An unfinished character waits for its last byte."""
         self._window.append(token)
         text = whole = self._tokenizer.decode(self._window)
         # An unfinished character also decodes to U+FFFD, so only the bytes tell the two apart.
@@ -38,6 +42,7 @@ class IncrementalDecoder:
         return new
 
     def _restart(self, *, finished: bool) -> None:
+        """Shrinks the window to its last few tokens."""
         # Begin at a character's first byte: a broken run of bytes spoils the ones that follow it.
         for keep in range(1, _USUAL_WINDOW):
             text = self._tokenizer.decode(self._window[-keep:])
@@ -50,7 +55,7 @@ class IncrementalDecoder:
         self._given = len(text if finished else text.rstrip(_REPLACEMENT))
 
     def _bytes(self, count: int) -> bytes:
-        """What the last `count` tokens spell."""
+        """Returns the bytes that the last `count` tokens spell."""
         pieces = ((token, self._tokenizer.decode([token])) for token in self._window[-count:])
         return b"".join(
             self._tokenizer.token_bytes(token) if _REPLACEMENT in piece else piece.encode()
@@ -58,7 +63,7 @@ class IncrementalDecoder:
         )
 
 
-class Scanner:
+class MarkerScanner:
     """Finds the first of some markers in text that arrives in pieces."""
 
     def __init__(self, markers: Collection[str]) -> None:
@@ -67,7 +72,7 @@ class Scanner:
         self._held = ""
 
     def push(self, text: str) -> tuple[str, str | None, str]:
-        """Text that is surely before any marker; and the marker, if found, with what follows."""
+        """Returns the text that surely precedes any marker, a marker or None, and the rest."""
         text = self._held + text
         if found := self._pattern.search(text):
             # The one that ends first wins, as it would if the text came a character at a time.
@@ -81,6 +86,7 @@ class Scanner:
         return text[:safe], None, ""
 
     def flush(self) -> str:
+        """Returns the text that was held back because a marker might have begun in it."""
         held, self._held = self._held, ""
         return held
 

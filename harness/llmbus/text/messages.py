@@ -1,4 +1,4 @@
-"""A request's messages as chat templates expect them: plain data, with every text escaped."""
+"""Converts a request's messages to the plain data that chat templates expect, for `prompter.py`."""
 
 import re
 from itertools import groupby
@@ -12,20 +12,24 @@ from llmbus.protocol.requests import MAX_DEPTH, ToolCall
 from llmbus.protocol.values import deeper_than
 from llmbus.text.codec import Codec, Escape
 from llmbus.text.formats import Messages
-from llmbus.text.reasoning import Thinking
+from llmbus.text.reasoning import ThinkingMarkers
 
 _ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {"developer": "system"}
 
 
 def for_template(
-    given: list[Message], codec: Codec, escape: Escape, thinking: Thinking | None
+    given: list[Message], codec: Codec, escape: Escape, thinking: ThinkingMarkers | None
 ) -> Messages:
-    """Content is a string, arguments are an object, and a result names its call."""
+    """Returns the messages as dicts, with every text escaped.
+
+    Content becomes one string, a call's arguments become an object, and each tool result gets the
+    id and name of its call.
+    """
     _check_arguments(given)
     # The model's own markup, such as <think>, is for the template to read. It opens no turn.
     own = set(codec.tokenizer.added_tokens.values())
     messages: Messages = []
-    unanswered: dict[str, str] = {}  # the last calls' ids, and their functions
+    unanswered: dict[str, str] = {}  # This maps the ids of the latest calls to their functions.
     for message in given:
         role = _ROLES.get(message.role.strip().lower())
         if role is None:
@@ -48,8 +52,11 @@ def for_template(
     return _results_in_order(messages)
 
 
-def _only_mentions(thinking: Thinking, content: str, message: Message) -> bool:
-    """A template takes all that stands before the closing marker for thoughts, and drops it."""
+def _only_mentions(thinking: ThinkingMarkers, content: str, message: Message) -> bool:
+    """Returns whether the closing marker in `content` is mere text, and closes no thinking.
+
+    It must then be escaped, or a template would take all that precedes it for thinking and drop it.
+    """
     if thinking.close not in content or content.lstrip().startswith(thinking.open):
         return False
     has_them_apart = (message.reasoning_content, message.reasoning, message.thinking) != (None,) * 3
@@ -57,7 +64,10 @@ def _only_mentions(thinking: Thinking, content: str, message: Message) -> bool:
 
 
 def _results_in_order(messages: Messages) -> Messages:
-    """Of their calls: most templates write no ids, so the model has only the order to go by."""
+    """Sorts tool results into the order of their calls.
+
+    Most templates write no ids, so the model has only the order to go by.
+    """
     ordered: Messages = []
     for are_results, run in groupby(messages, lambda message: message["role"] == "tool"):
         calls = ordered[-1].get("tool_calls", ()) if are_results and ordered else ()
@@ -69,7 +79,7 @@ def _results_in_order(messages: Messages) -> Messages:
 
 
 def _check_arguments(given: list[Message]) -> None:
-    """They are JSON in a string, so they were not measured with the message."""
+    """Limits the size of calls' arguments. As JSON inside strings, they have not been measured."""
     written = [call.function.arguments for m in given for call in m.tool_calls or ()]
     check_size(
         [msgspec.Raw(text) for text in written if isinstance(text, str)], "in calls' arguments"
@@ -90,7 +100,10 @@ def _call(call: ToolCall, number: int) -> dict[str, Any]:
 
 
 def _arguments(given: str | dict[str, Any] | None) -> dict[str, Any]:
-    """A client sends back whatever some model once wrote, and that need not be an object."""
+    """Returns a call's arguments as an object, and wraps them in one if they are anything else.
+
+    A client sends back whatever some model once wrote, and that need not be an object.
+    """
     if not isinstance(given, str):
         return given or {}
     try:

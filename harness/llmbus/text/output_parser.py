@@ -1,4 +1,4 @@
-"""Reads one stretch of the model's output as events: reasoning, text and calls.
+"""Parses the text of one job into events (reasoning, text and calls) for `generate/turns.py`.
 
     START --open--> REASONING --close--> START --text--> ANSWER --opener--> CALLS
 
@@ -10,10 +10,10 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from llmbus.protocol.schemas import Schema
-from llmbus.text.detokenizer import Scanner
+from llmbus.text.detokenizer import MarkerScanner
 from llmbus.text.dialects.dialect import Call, Dialect
 from llmbus.text.markup import TAG
-from llmbus.text.reasoning import Place, Thinking
+from llmbus.text.reasoning import ThinkingMarkers, ThinkingPlace
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,8 @@ class Reasoning:
 
 @dataclass(frozen=True)
 class BadCall:
+    """The model began a call that cannot be parsed. `problem` is sent back to it as the result."""
+
     problem: str
 
 
@@ -35,29 +37,36 @@ Event = Text | Reasoning | Call | BadCall
 
 
 class Phase(Enum):
-    START = auto()  # of a message: white space waits until it is known what follows
+    """The part of a turn that the parser is in."""
+
+    START = auto()  # At the start of a message, white space waits until it is known what follows.
     REASONING = auto()
     ANSWER = auto()
     CALLS = auto()
 
 
 @dataclass(frozen=True)
-class Rules:
+class ParserRules:
+    """The markers that the parser looks for in one request's output."""
+
     stop_words: Collection[str] = ()
-    thinking: Thinking | None = None
-    inline: bool = False  # thinking is text, markers and all
+    thinking: ThinkingMarkers | None = None
+    inline: bool = False  # If true, thinking is passed on as text, with its markers.
     dialect: Dialect | None = None
     schemas: Mapping[str, Schema] = field(default_factory=dict)
-    pause_at: Collection[Phase] = ()  # the answer or the calls, if a constraint is to write them
+    # The parser pauses where one of these phases begins, so that a constrained job can write it.
+    pause_at: Collection[Phase] = ()
 
 
 class OutputParser:
+    """A streaming parser for one job. It is `done` at a stop word, or when it has paused."""
+
     def __init__(
         self,
-        rules: Rules,
-        place: Place = Place.ANSWERING,
+        rules: ParserRules,
+        place: ThinkingPlace = ThinkingPlace.ANSWERING,
         *,
-        opened: str | None = None,  # calls have begun already, with this text
+        opened: str | None = None,  # If this is given, calls have already begun with this text.
     ) -> None:
         self._rules = rules
         self._openers: Collection[str] = ()
@@ -66,23 +75,25 @@ class OutputParser:
                 dialect.sure_openers(rules.schemas) if rules.pause_at else dialect.openers
             )
         self._events: list[Event] = []
-        self._held = ""  # at the start: what may become a marker
+        self._held = ""  # In START, this is text that may yet become a marker.
         self._space: list[str] = []
         self._calls = [opened or ""]
-        self._after_thinking = place is Place.AFTER
+        self._after_thinking = place is ThinkingPlace.AFTER
         self._has_thought = False
 
-        self.length = 0  # of the text that has been read for good
-        self.kept = 0  # how much of it stays, if the reader pauses
+        self.length = 0  # This many characters have been consumed for good.
+        self.kept = 0  # This many of them stay in the transcript if the parser pauses.
         self.paused: Phase | None = None
         self.stop_word: str | None = None
 
         needs_start = (rules.thinking and not rules.inline) or rules.pause_at
         if opened is not None:
             self._enter(Phase.CALLS)
-        elif place is Place.INSIDE:
+        elif place is ThinkingPlace.INSIDE:
             self._enter(Phase.REASONING)
-        elif place is not Place.ANSWERING and (needs_start or (dialect and dialect.anchored)):
+        elif place is not ThinkingPlace.ANSWERING and (
+            needs_start or (dialect and dialect.anchored)
+        ):
             self._enter(Phase.START)
         else:
             self._enter(Phase.ANSWER)
@@ -96,14 +107,17 @@ class OutputParser:
         return self._take_events()
 
     def finish(self, *, whole: bool = True) -> list[Event]:
-        """What was held back; and the calls, unless a limit has cut them."""
+        """Returns the events for the text that was held back, and for any calls.
+
+        `whole` is false if a token limit cut the output short, and then no call is returned.
+        """
         if not whole and TAG.match(self._held) and self._held not in self._markers:
-            self._held = ""  # the first tokens of a marker
+            self._held = ""  # The limit fell inside a marker.
         self._read("", more=False)
         if self.phase is Phase.START and not self.done:
             self._read(self._begin_answer(""), more=False)
         if not self.done:
-            self._pass_on(self._scanner.flush())
+            self._on_text(self._scanner.flush())
         awaited = self.phase is Phase.ANSWER and Phase.ANSWER in self._rules.pause_at
         if awaited and not self.done:
             self.paused = Phase.ANSWER
@@ -113,7 +127,7 @@ class OutputParser:
 
     def _read_calls(self, dialect: Dialect, *, whole: bool) -> Sequence[Event]:
         text, schemas = "".join(self._calls), self._rules.schemas
-        if not whole:  # an answer in JSON can begin like a call
+        if not whole:  # An answer in JSON can begin like a call.
             sure = dialect.sure_openers(schemas)
             may_be_call = any(text.startswith(each) or each.startswith(text) for each in sure)
             is_answer = text.startswith(dialect.openers) and not may_be_call
@@ -125,8 +139,8 @@ class OutputParser:
         return [self._held_answer(prose)] if prose else calls
 
     def _held_answer(self, text: str) -> Text:
-        """Text that began like a call has passed the stop words by, so they apply to it now."""
-        before, stop_word, after = Scanner(self._rules.stop_words).push(text)
+        """Returns text that only began like a call, cut at any stop word that it slipped past."""
+        before, stop_word, after = MarkerScanner(self._rules.stop_words).push(text)
         if stop_word is None:
             return Text(text)
         self.stop_word, self.length = stop_word, self.length - len(after)
@@ -142,21 +156,22 @@ class OutputParser:
                 text = self._read_start(text, more=more)
                 continue
             before, marker, text = self._scanner.push(text)
-            self._pass_on(before)
+            self._on_text(before)
             if marker is not None and not self.done:
-                self._meet(marker)
+                self._on_marker(marker)
 
     def _enter(self, phase: Phase) -> None:
         self.phase = phase
         self._markers = self._markers_in(phase)
-        self._scanner = Scanner(self._markers)
+        self._scanner = MarkerScanner(self._markers)
 
     def _markers_in(self, phase: Phase) -> list[str]:
         rules = self._rules
         thinking, dialect = rules.thinking, rules.dialect
-        if phase is Phase.CALLS:  # a user's stop word must not cut a call in two
+        if phase is Phase.CALLS:  # A user's stop word must not cut a call in two.
             return [*dialect.closers] if dialect else []
-        if phase is Phase.REASONING and thinking:  # it may open a block that the prompt has opened
+        # The model may open a block that the prompt has already opened.
+        if phase is Phase.REASONING and thinking:
             return [thinking.close, *(rules.stop_words if rules.inline else [thinking.open])]
         if phase is Phase.START:
             return [*self._openers, *(thinking.markers if thinking and not rules.inline else ())]
@@ -168,7 +183,10 @@ class OutputParser:
         return markers
 
     def _read_start(self, text: str, *, more: bool) -> str:
-        """Returns what is left to read. Of the markers that fit, the longest counts."""
+        """Decides how a message begins, by the longest marker that fits.
+
+        Returns the unread text.
+        """
         text, self._held = self._held + text, ""
         body = text.lstrip()
         self._space.append(text[: len(text) - len(body)])
@@ -181,12 +199,13 @@ class OutputParser:
         self.length += len(self._take_space())
         if marker in self._openers:
             self.kept = self.length
-        self._meet(marker)
+        self._on_marker(marker)
         return body[len(marker) :]
 
     def _begin_answer(self, body: str) -> str:
         space = self._take_space()
-        if self._after_thinking and not self._rules.inline:  # all but the first line's indent
+        # White space after thinking is dropped, except for the first line's indent.
+        if self._after_thinking and not self._rules.inline:
             indent = space.rpartition("\n")[2] if body and "\n" in space else ""
             self.length += len(space) - len(indent)
             space = indent
@@ -197,7 +216,8 @@ class OutputParser:
         space, self._space = "".join(self._space), []
         return space
 
-    def _pass_on(self, text: str) -> None:
+    def _on_text(self, text: str) -> None:
+        """Handles text that holds no marker, as the current phase demands."""
         if not text:
             return
         if self.phase is Phase.ANSWER and Phase.ANSWER in self._rules.pause_at:
@@ -207,13 +227,16 @@ class OutputParser:
         if self.phase is Phase.CALLS:
             self._calls.append(text)
         elif self.phase is Phase.REASONING and not self._rules.inline:
-            self._think(text)
+            self._on_reasoning(text)
         else:
             self._events.append(Text(text))
             self.kept = self.length
 
-    def _think(self, text: str) -> None:
-        """White space is passed on only between thoughts."""
+    def _on_reasoning(self, text: str) -> None:
+        """Emits reasoning.
+
+        White space is held until more follows, so that both ends are stripped.
+        """
         words = text.rstrip()
         if words:
             thought = self._take_space() + words
@@ -221,7 +244,7 @@ class OutputParser:
             self._has_thought = True
         self._space.append(text[len(words) :])
 
-    def _meet(self, marker: str) -> None:
+    def _on_marker(self, marker: str) -> None:
         rules, phase, thinking = self._rules, self.phase, self._rules.thinking
         opens_calls = phase in (Phase.START, Phase.ANSWER) and marker in self._openers
         if opens_calls and Phase.CALLS in rules.pause_at:
@@ -235,14 +258,17 @@ class OutputParser:
             self._calls.append(marker)
             self.stop_word = marker
         elif thinking and marker in thinking.markers:
-            self._meet_thinking(marker, thinking)
+            self._on_thinking_marker(marker, thinking)
 
     def _stops(self, marker: str) -> bool:
-        """A stop word that is also a marker of thinking stops only where thinking is text."""
+        """Returns whether a stop word counts.
+
+        One that is a marker of thinking counts only inline.
+        """
         thinking = self._rules.thinking
         return self._rules.inline or not thinking or marker not in thinking.markers
 
-    def _meet_thinking(self, marker: str, thinking: Thinking) -> None:
+    def _on_thinking_marker(self, marker: str, thinking: ThinkingMarkers) -> None:
         self._space = []
         if self._rules.inline:
             self._events.append(Text(marker))

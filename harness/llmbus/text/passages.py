@@ -1,4 +1,7 @@
-"""The tokens of a text, or a pair of texts, for a model that reads them and writes nothing."""
+"""Frames and truncates the input of a pooling model, which is one text or a pair of texts.
+
+`worker/retrieval.py` uses it, with the frames that the model's tokenizer gives.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,7 +12,10 @@ from llmbus.protocol.requests import Truncate
 
 @dataclass(frozen=True)
 class Frame:
-    """What a tokenizer puts around texts: a token id, or None for the next text; and its type."""
+    """The special tokens that a tokenizer puts around texts, as in `[CLS] a [SEP] b [SEP]`.
+
+    Each part is a token id, or None for the next text, together with its token type.
+    """
 
     parts: Sequence[tuple[int | None, int]]
 
@@ -18,7 +24,7 @@ class Frame:
         return sum(token is not None for token, _ in self.parts)
 
     def around(self, texts: Sequence[list[int]]) -> tuple[list[int], list[int]]:
-        """The ids, and the type of each."""
+        """Returns the ids of the framed texts, and the token type of each id."""
         ids: list[int] = []
         types: list[int] = []
         left = iter(texts)
@@ -35,7 +41,11 @@ class Frames(NamedTuple):
 
 
 def cut(texts: Sequence[list[int]], room: int, how: Truncate) -> list[list[int]]:
-    """Of a pair the longer gives way first, as in transformers. By default a text loses its end."""
+    """Truncates one text or a pair to `room` tokens.
+
+    Of a pair, the longer text is cut first, as in transformers. A text loses its end, unless `how`
+    is "oldest" or "middle".
+    """
     lengths = [room]
     if len(texts) == 2:
         shorter = min(*map(len, texts), room // 2)

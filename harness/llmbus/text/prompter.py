@@ -1,4 +1,7 @@
-"""Turns a request into the tokens that the model continues."""
+"""Turns a request into the tokens that the model continues. Read `Prompter.prompt` first.
+
+`prompters.py` chooses the prompter for a request, and `worker/generate/plan.py` calls it.
+"""
 
 import copy
 from collections.abc import Collection, Sequence
@@ -11,23 +14,22 @@ import msgspec
 from llmbus.protocol import Message, Request, RequestError
 from llmbus.protocol.requests import Function, Tool
 from llmbus.settings import TextSettings
-from llmbus.text.codec import LONG_CHARACTERS, MOST_EXACT_TOKENS, Codec, Tokenizer
+from llmbus.text.codec import LONG_CHARACTERS, MAX_EXACT_TOKENS, Codec, Tokenizer
 from llmbus.text.compat import history
 from llmbus.text.compat.formats import RawFormat
 from llmbus.text.dialects.dialect import Dialect
 from llmbus.text.dialects.finding import find_calling
-from llmbus.text.effort import Variables
-from llmbus.text.formats import ChatFormat, Messages, OwnFormat, Tools
+from llmbus.text.formats import ChatFormat, JinjaFormat, Messages, Tools, Variables
 from llmbus.text.messages import for_template
-from llmbus.text.reasoning import Place
+from llmbus.text.reasoning import ThinkingPlace
 from llmbus.text.tool_prompts import ToolPrompts
 from llmbus.text.truncation import Prompt, Rendering, drop_middle, drop_oldest
 
-UNLIMITED = 2**62  # a context for a prompt that no model is to read
+UNLIMITED = 2**62  # This is the context for a prompt that no model is going to read.
 
 
 class Prompter:
-    """One chat format with the worker's system text."""
+    """Makes prompts in one chat format, with the worker's system text and the model's dialect."""
 
     def __init__(
         self,
@@ -42,7 +44,7 @@ class Prompter:
         self._settings = settings
         thinking = chat_format.thinking
         inner = " ".join(thinking.markers if thinking else ())
-        # A token that stands within a turn ends none, whatever the model's files say.
+        # A token that is part of a thinking marker ends no turn, whatever the model's files say.
         eos = {tokenizer.decode([token]): token for token in tokenizer.eos_ids}
         self.eos_ids = frozenset(
             token for text, token in eos.items() if not text or text not in inner
@@ -53,7 +55,7 @@ class Prompter:
         dialect = self.calling.dialect
         calls = "" if self.calling.is_described else dialect.first + dialect.last
         self.codec = Codec(tokenizer, chat_format.markup + inner + calls)
-        self.is_chat = isinstance(chat_format, OwnFormat)
+        self.is_chat = isinstance(chat_format, JinjaFormat)
 
     @property
     def tool_prompts(self) -> ToolPrompts:
@@ -61,7 +63,7 @@ class Prompter:
 
     @cached_property
     def markup_tokens(self) -> dict[str, int]:
-        """The tokens that the dialect's markup is written with."""
+        """Returns the special and added tokens in the dialect's markup, with their ids."""
         tokenizer, dialect = self.codec.tokenizer, self.calling.dialect
         markup = f"{dialect.first} {dialect.then} {dialect.last} {vars(dialect.notation)}"
         whole = {**tokenizer.special_tokens, **tokenizer.added_tokens}
@@ -69,14 +71,14 @@ class Prompter:
             t: i for t, i in whole.items() if len(t.strip()) > 2 and not t.isalnum() and t in markup
         }
 
-    def steered(self, effort: str | None, variables: Variables) -> Self:
-        """With a request's variables for the template."""
-        if not (isinstance(self.format, OwnFormat) and (effort or variables)):
+    def with_variables(self, effort: str | None, variables: Variables) -> Self:
+        """Returns a prompter whose template gets a request's reasoning effort and variables."""
+        if not (isinstance(self.format, JinjaFormat) and (effort or variables)):
             return self
         implied = self.format.efforts.get(effort, {}) if effort else {}
-        steered = copy.copy(self)
-        steered.format = self.format.with_variables(implied | self.codec.escape_all(variables))
-        return steered
+        changed = copy.copy(self)
+        changed.format = self.format.with_variables(implied | self.codec.escape_all(variables))
+        return changed
 
     def prompt(
         self, request: Request, functions: Sequence[Function], context: int, reply_tokens: int
@@ -121,17 +123,21 @@ class Prompter:
         return replace(prompt, place=place)
 
     def tools(self, functions: Sequence[Function]) -> Tools:
+        """Returns the functions as the escaped `tools` that a chat template takes."""
         shown = [Tool(function=msgspec.structs.replace(each, strict=None)) for each in functions]
         tools: Tools = self.codec.escape_all(msgspec.to_builtins(shown))
         return tools
 
     def escape(self, text: str, keep: Collection[int] = ()) -> str:
-        """Without a template the caller writes the markers, so there they stay markers."""
+        """Escapes control tokens, except in the raw format, where the caller writes the markers."""
         return text if isinstance(self.format, RawFormat) else self.codec.escape(text, keep=keep)
 
     def as_past_turn(self, prompt: Prompt, turn: list[Message]) -> str | None:
-        """The `history` that gives the next prompt as `messages` would, if there is one."""
-        if not isinstance(self.format, OwnFormat):
+        """Returns `prompt` and `turn` as a `history`, or None if the template allows none.
+
+        The next prompt that is made from this history equals the one that `messages` would give.
+        """
+        if not isinstance(self.format, JinjaFormat):
             return None
         messages = for_template(turn, self.codec, self.escape, self.format.thinking)
         try:
@@ -150,10 +156,14 @@ class Prompter:
         return Prompt(tokenizer.decode(ids), ids)
 
     def _normalize_messages(self, given: list[Message], own_system: str | None) -> Messages:
-        """The first is the system's, even if it is empty."""
+        """Returns the messages for the template, with a user's message among them.
+
+        The first is always a system message, which may be empty. It joins all the leading system
+        text.
+        """
         messages = for_template(given, self.codec, self.escape, self.format.thinking)
         leading = next((i for i, m in enumerate(messages) if m["role"] != "system"), None)
-        if leading is None:  # something must be said to the model
+        if leading is None:  # The model needs a user's message to answer.
             leading = len(messages) - 1
             messages[-1]["role"] = "user"
         systems = [message["content"] for message in messages[:leading]]
@@ -165,6 +175,7 @@ class Prompter:
         return [system, *messages[leading:]]
 
     def _render_messages(self, messages: Messages, tools: Tools) -> Rendering:
+        """Renders normalized messages. Each user's message begins a turn that may be dropped."""
         system, listed = self.tool_prompts.advertise(messages[0]["content"], tools)
         starts = [1, *(i for i, m in enumerate(messages) if i > 1 and m["role"] == "user")]
 
@@ -199,26 +210,34 @@ class Prompter:
 
     def _begin_reply(
         self, text: str, prefill: dict[str, str] | None, *, skip_thinking: bool
-    ) -> tuple[str, Place]:
-        """What follows the template's own `text`, and where that leaves the model."""
+    ) -> tuple[str, ThinkingPlace]:
+        """Returns what follows the template's `text`, and where that leaves the model.
+
+        That is the prefill with the thinking markers that it needs, or the markers that skip
+        thinking.
+        """
         thinking, said = self.format.thinking, prefill["content"] if prefill else ""
         if not thinking:
-            return said, Place.ANSWERING if said else Place.BEFORE
-        opening = "" if thinking.place(text) is Place.INSIDE else thinking.open
+            return said, ThinkingPlace.ANSWERING if said else ThinkingPlace.BEFORE
+        opening = "" if thinking.place(text) is ThinkingPlace.INSIDE else thinking.open
         if thought := prefill and prefill.get("reasoning_content"):
-            then = thinking.ending + thinking.way_to_answer("") + said if said else ""
+            then = thinking.ending + thinking.text_before_answer("") + said if said else ""
             said = thought + then
         elif said.lstrip().startswith(thinking.open):
             said = said.lstrip().removeprefix(thinking.open)
         elif thinking.close not in said:
             if not (said or skip_thinking):
                 return "", thinking.place(text)
-            return thinking.way_to_answer(text) + said, Place.ANSWERING
+            return thinking.text_before_answer(text) + said, ThinkingPlace.ANSWERING
         else:
             opening = ""
         _, closed, answer = said.rpartition(thinking.close)
-        after = Place.ANSWERING if thinking.without_markers(answer).strip() else Place.AFTER
-        return opening + said, after if closed else Place.INSIDE
+        after = (
+            ThinkingPlace.ANSWERING
+            if thinking.without_markers(answer).strip()
+            else ThinkingPlace.AFTER
+        )
+        return opening + said, after if closed else ThinkingPlace.INSIDE
 
     def _tokenize_to_fit(
         self, rendering: Rendering, whole: str, ending: str, mode: str, context: int, room: int
@@ -228,29 +247,32 @@ class Prompter:
         `whole` is the text of `rendering` with all its turns.
         """
         # Only a prompt that may lose its middle is tokenized beyond the context.
-        most = None if mode in ("middle", "auto") else context
-        prompt = original = self._encode(whole + ending, most)
+        max_tokens = None if mode in ("middle", "auto") else context
+        prompt = original = self._encode(whole + ending, max_tokens)
         if len(prompt.ids) > room and mode in ("oldest", "auto") and rendering.turns:
             prompt = drop_oldest(
-                rendering.turns, lambda n: self._encode(rendering.without(n) + ending, most), room
+                rendering.turns,
+                lambda n: self._encode(rendering.without(n) + ending, max_tokens),
+                room,
             )
         if len(prompt.ids) > room and mode in ("middle", "auto"):
             prompt = drop_middle(prompt, self.codec, self.format.marker_patterns(), room)
         if prompt is not original and len(prompt.ids) < context:
-            counted = original if most is None else self._encode(whole + ending, None)
+            counted = original if max_tokens is None else self._encode(whole + ending, None)
             prompt = replace(prompt, truncated=len(counted.ids) - len(prompt.ids))
         return prompt
 
-    def _encode(self, text: str, most: int | None) -> Prompt:
-        most = None if most is None or most >= UNLIMITED else most
-        ids = self.codec.encode(self.codec.with_one_bos(text), most=most)
-        if most is not None and len(ids) > most and len(text) > LONG_CHARACTERS:
-            return Prompt(text, ids)  # only its first tokens, which framing might make to fit
+    def _encode(self, text: str, max_tokens: int | None) -> Prompt:
+        max_tokens = None if max_tokens is None or max_tokens >= UNLIMITED else max_tokens
+        ids = self.codec.encode(self.codec.with_one_bos(text), max_tokens=max_tokens)
+        if max_tokens is not None and len(ids) > max_tokens and len(text) > LONG_CHARACTERS:
+            # These are only the first tokens, which framing might shorten until they seemed to fit.
+            return Prompt(text, ids)
         return Prompt(text, self.codec.frame(ids, add_prefix=self.format.adds_bos))
 
     def _count(self, prompt: Prompt) -> str:
-        """Of a prompt that does not fit, and so may hold only its first tokens."""
-        if len(prompt.text) > MOST_EXACT_TOKENS:
+        """Words the token count of a prompt that is too long, and may hold only its first ids."""
+        if len(prompt.text) > MAX_EXACT_TOKENS:
             return f"at least {len(prompt.ids)}"
         return str(len(self._encode(prompt.text, None).ids))
 
@@ -266,7 +288,7 @@ def _opening(system: str | None) -> Messages:
 
 
 def _take_prefill(messages: Messages) -> dict[str, str] | None:
-    """The assistant's last words, for the model to go on from."""
+    """Removes the assistant's last messages, and returns them joined as the prefill."""
     taken = []
     while messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]:
         taken.append(messages.pop())

@@ -11,13 +11,18 @@ from llmbus.text.codec import Tokenizer
 from llmbus.text.compat.catalog import Catalog, built_in, fill
 from llmbus.text.compat.formats import NamedFormat, RawFormat
 from llmbus.text.dialects.declared import declared_dialect, declared_thinking
-from llmbus.text.formats import ChatFormat, OwnFormat
+from llmbus.text.formats import ChatFormat, JinjaFormat
 from llmbus.text.prompter import Prompter
 
 log = logging.getLogger(__name__)
 
 
 class Prompters:
+    """Holds a prompter for each form of request: `text`, `messages` and a raw `prompt`.
+
+    The first two differ only if text is sent raw to a model that has a chat template.
+    """
+
     def __init__(
         self,
         settings: TextSettings,
@@ -36,22 +41,22 @@ class Prompters:
         if isinstance(chosen, NamedFormat) and chosen.template.system is None and system:
             log.warning("%s has no place for system text; it is unused", settings.prompt_template)
             system = None
-        _say_if_reworded(settings, catalog, has_system=bool(system))
+        _warn_if_reworded(settings, catalog, has_system=bool(system))
 
         self.text = self.messages = self._prompter(chosen, system)
         self.raw = self._prompter(RawFormat(), None)
         if isinstance(chosen, RawFormat) and tokenizer.chat_template:
             log.info("text is sent raw; --prompt-template auto would use the model's chat template")
-            self.messages = self._prompter(self._own_format(), system)
+            self.messages = self._prompter(self._jinja_format(), system)
 
     def choose(self, request: Request) -> Prompter:
         if request.prompt is not None:
             return self.raw
         prompter = self.text if request.messages is None else self.messages
-        return prompter.steered(request.reasoning_effort, request.chat_template_kwargs or {})
+        return prompter.with_variables(request.reasoning_effort, request.chat_template_kwargs or {})
 
     def describe(self) -> dict[str, Any]:
-        """How the model thinks and calls, for `info`."""
+        """Returns how the model marks its thinking and writes its calls, for the `info` reply."""
         calling, thinking = self.messages.calling, self.messages.format.thinking
         return {
             "tool_dialect": "described" if calling.is_described else calling.dialect.name,
@@ -66,21 +71,24 @@ class Prompters:
     def _choose_format(self, catalog: Catalog) -> ChatFormat:
         name = self._settings.prompt_template
         if name == "auto" and self._tokenizer.chat_template:
-            return self._own_format()
+            return self._jinja_format()
         if name in ("auto", "raw"):
             return RawFormat()
         eos = self._tokenizer.decode(sorted(self._tokenizer.eos_ids)[:1])
         return NamedFormat(catalog.prompt_template(name), self._settings.bot_name, eos)
 
-    def _own_format(self) -> OwnFormat:
+    def _jinja_format(self) -> JinjaFormat:
         variables = msgspec.json.decode(self._settings.chat_template_kwargs or "{}")
         try:
-            return OwnFormat(self._tokenizer, variables, declared_thinking(self._response_template))
+            return JinjaFormat(
+                self._tokenizer, variables, declared_thinking(self._response_template)
+            )
         except RequestError as error:
             raise StartupError(f"{error}; name a format with --prompt-template") from None
 
 
-def _say_if_reworded(settings: TextSettings, catalog: Catalog, *, has_system: bool) -> None:
+def _warn_if_reworded(settings: TextSettings, catalog: Catalog, *, has_system: bool) -> None:
+    """Warns if the flags name a built-in text whose wording is ours and not XTuner's."""
     name, system_name = settings.prompt_template, settings.system_template
     reworded = []
     if has_system and name in catalog.prompt and catalog.prompt_template(name).reworded:

@@ -1,4 +1,7 @@
-"""How a model marks its thinking off from its answer."""
+"""The markers with which a model sets its thinking apart, and how they are found in a template.
+
+`formats.py` finds them at start-up. The prompter writes them, and the output parser reads them.
+"""
 
 import re
 from collections.abc import Iterator
@@ -8,23 +11,28 @@ from enum import Enum, auto
 from llmbus.text.markup import ANSWER, TAG, THOUGHT, any_of
 
 
-class Place(Enum):
-    """Where in its turn the model is when it begins to write."""
+class ThinkingPlace(Enum):
+    """Where the model stands, relative to its thinking, when it begins to write."""
 
-    BEFORE = auto()  # it may think
-    INSIDE = auto()
-    AFTER = auto()  # it may answer or call
-    ANSWERING = auto()
+    BEFORE = auto()  # The model may still open its thinking.
+    INSIDE = auto()  # Its thinking is open.
+    AFTER = auto()  # Its thinking is closed, and it may answer or call.
+    ANSWERING = auto()  # Its answer has begun.
 
 
 @dataclass(frozen=True)
-class Thinking:
+class ThinkingMarkers:
+    """The markers around a model's thinking, such as `<think>` and `</think>`.
+
+    `before_close` and `after_close` are what the template writes on either side of `close`.
+    """
+
     open: str
     close: str
     before_close: str = ""
     after_close: str = ""
-    labels: tuple[str, ...] = ()  # one of these begins an answer; we write the first
-    breaks: tuple[str, ...] = ()  # these end an answer, and the turn may go on
+    labels: tuple[str, ...] = ()  # One of these begins an answer. We write the first.
+    breaks: tuple[str, ...] = ()  # These end an answer, after which the turn may go on.
 
     @property
     def markers(self) -> tuple[str, ...]:
@@ -34,46 +42,56 @@ class Thinking:
     def ending(self) -> str:
         return self.before_close + self.close + self.after_close
 
-    def place(self, prompt: str) -> Place:
-        """Only the very end counts, since that is the template's and never a user's."""
+    def place(self, prompt: str) -> ThinkingPlace:
+        """Returns where `prompt` leaves the model.
+
+        Only the very end counts, since that is the template's text and never a user's.
+        """
         end = prompt.rstrip()
         if end.endswith(self.open):
-            return Place.INSIDE
-        closes = () if self.close in self.breaks else (self.close,)  # or it ends any message
-        return Place.AFTER if end.endswith((*closes, *self.labels)) else Place.BEFORE
+            return ThinkingPlace.INSIDE
+        # A closing marker that ends every kind of message says nothing about thinking.
+        closes = () if self.close in self.breaks else (self.close,)
+        return (
+            ThinkingPlace.AFTER if end.endswith((*closes, *self.labels)) else ThinkingPlace.BEFORE
+        )
 
-    def way_out(self, prompt: str) -> str:
-        """What must follow `prompt` before a call can."""
-        if self.place(prompt) is Place.INSIDE:
+    def text_before_call(self, prompt: str) -> str:
+        """Returns what must follow `prompt` to close any thinking, so that a call can begin."""
+        if self.place(prompt) is ThinkingPlace.INSIDE:
             return self.ending
         return self.after_close if prompt.endswith(self.close) else ""
 
-    def way_to_answer(self, prompt: str) -> str:
+    def text_before_answer(self, prompt: str) -> str:
+        """Returns what must follow `prompt` so that the answer can begin, with its label."""
         if not self.labels or prompt.rstrip().endswith(self.labels):
-            return self.way_out(prompt)
-        return self.way_out(prompt) + self.labels[0]
+            return self.text_before_call(prompt)
+        return self.text_before_call(prompt) + self.labels[0]
 
     def without_markers(self, text: str) -> str:
-        """What follows an empty block, and any other markers that `text` begins with."""
+        """Returns `text` without its leading markers, such as those of an empty thinking block."""
         return re.sub(rf"\A(?:\s*(?:{any_of(self.markers)}))+", "", text)
 
 
-def _in_messages(opening: str, end: str, start: str, *labels: str) -> Thinking:
-    """For a turn that is a series of messages, of which thinking is one kind."""
-    return Thinking(opening, end, after_close=start, labels=labels, breaks=(end, start.strip()))
+def _in_messages(opening: str, end: str, start: str, *labels: str) -> ThinkingMarkers:
+    """Returns the markers of a model whose turn is a series of messages, one of them thinking."""
+    return ThinkingMarkers(
+        opening, end, after_close=start, labels=labels, breaks=(end, start.strip())
+    )
 
 
-# Those that are more than a pair of tags, or that some templates never write for themselves.
+# These markers cannot be learned from a template: they are more than a pair of tags, or some
+# templates never write them.
 KNOWN = (
-    Thinking(  # Granite 3
+    ThinkingMarkers(  # Granite 3
         "<think>", "</think>", labels=("<response>",), breaks=("</response>",)
     ),
-    Thinking("<think>", "</think>", "\n", "\n\n"),
-    Thinking("[THINK]", "[/THINK]"),  # Mistral
-    Thinking("<|channel>thought", "<channel|>", "\n"),  # Gemma 4
-    Thinking("<|inner_prefix|>", "<|inner_suffix|>"),  # Apertus
+    ThinkingMarkers("<think>", "</think>", "\n", "\n\n"),
+    ThinkingMarkers("[THINK]", "[/THINK]"),  # Mistral
+    ThinkingMarkers("<|channel>thought", "<channel|>", "\n"),  # Gemma 4
+    ThinkingMarkers("<|inner_prefix|>", "<|inner_suffix|>"),  # Apertus
     *(
-        Thinking(  # Cohere
+        ThinkingMarkers(  # Cohere
             "<|START_THINKING|>",
             "<|END_THINKING|>",
             labels=(f"<|START_{answer}|>",),
@@ -81,12 +99,12 @@ KNOWN = (
         )
         for answer in ("TEXT", "RESPONSE")
     ),
-    Thinking(  # Apriel
+    ThinkingMarkers(  # Apriel
         "Here are my reasoning steps:",
         "[BEGIN FINAL RESPONSE]",
         breaks=("[END FINAL RESPONSE]",),
     ),
-    Thinking(  # Kimi K3
+    ThinkingMarkers(  # Kimi K3
         "<|open|>think<|sep|>",
         "<|close|>think<|sep|>",
         labels=("<|open|>response<|sep|>",),
@@ -110,8 +128,14 @@ KNOWN = (
 )
 
 
-def find_thinking(markup: str, sample: str, declared: Thinking | None = None) -> Thinking | None:
-    """`sample` is the template's rendering of a turn with a THOUGHT and an ANSWER."""
+def find_thinking(
+    markup: str, sample: str, declared: ThinkingMarkers | None = None
+) -> ThinkingMarkers | None:
+    """Returns the thinking markers of the template whose source is `markup`, if it has any.
+
+    `sample` is the template's rendering of a turn with a THOUGHT and an ANSWER. `declared` comes
+    from the checkpoint's `response_template`.
+    """
     if THOUGHT in sample:
         proven = (each for each in _candidates(sample, declared) if _explains(each, markup, sample))
         found = next(proven, None)
@@ -120,14 +144,15 @@ def find_thinking(markup: str, sample: str, declared: Thinking | None = None) ->
     return found and _padded(found, sample)
 
 
-def _candidates(sample: str, declared: Thinking | None) -> Iterator[Thinking]:
+def _candidates(sample: str, declared: ThinkingMarkers | None) -> Iterator[ThinkingMarkers]:
     yield from filter(None, [declared])
     yield from KNOWN
     if pair := re.search(rf"({TAG.pattern})\s*{THOUGHT}\s*({TAG.pattern})", sample):
-        yield Thinking(pair[1], pair[2])
+        yield ThinkingMarkers(pair[1], pair[2])
 
 
-def _explains(thinking: Thinking, markup: str, sample: str) -> bool:
+def _explains(thinking: ThinkingMarkers, markup: str, sample: str) -> bool:
+    """Returns whether these markers account for all that surrounds the THOUGHT in `sample`."""
     before, _, rest = sample.partition(THOUGHT)
     between = rest.partition(ANSWER)[0].strip()
     return (
@@ -138,14 +163,14 @@ def _explains(thinking: Thinking, markup: str, sample: str) -> bool:
     )
 
 
-def _is_mentioned(thinking: Thinking, markup: str) -> bool:
+def _is_mentioned(thinking: ThinkingMarkers, markup: str) -> bool:
     # A template that only cuts old thoughts off has no need of the opening tag.
     marked = thinking.open in markup or (thinking.close[:2] == "</" and thinking.close in markup)
     return marked and all(label in markup for label in thinking.labels[:1])
 
 
-def _padded(thinking: Thinking, sample: str) -> Thinking:
-    """With the white space that the template puts around the closing marker."""
+def _padded(thinking: ThinkingMarkers, sample: str) -> ThinkingMarkers:
+    """Returns the markers with the white space that the template puts around the closing one."""
     if found := re.search(rf"(\s*){re.escape(thinking.close)}(\s*){ANSWER}", sample):
         return replace(thinking, before_close=found[1], after_close=found[2])
     return thinking

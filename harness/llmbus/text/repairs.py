@@ -1,7 +1,8 @@
-"""Reshapes a conversation to what a chat template can take, so that no message is lost.
+"""Repairs a conversation so that a chat template accepts it and loses no message.
 
-A template may refuse a conversation, or leave a message out without a word. So it first gets one of
-the same shape, made of stand-ins, and repairs are added until every stand-in comes out.
+A template may refuse a conversation, or silently leave a message out. So it first gets a
+conversation of the same shape with placeholders for content, and repairs are added until every
+placeholder comes out. `tool_prompts.py` renders all conversations through this module.
 """
 
 import contextlib
@@ -12,25 +13,28 @@ from typing import Any
 
 from llmbus.protocol import RequestError
 from llmbus.text.formats import ChatFormat, Messages, Tools
-from llmbus.text.markup import stand_in
+from llmbus.text.markup import placeholder
 
 Repair = Callable[[Messages], Messages]
 
-_STAND_IN = re.compile(stand_in(r"\d+"))
+_PLACEHOLDER = re.compile(placeholder(r"\d+"))
 
 
-def render_whole(
+def render_with_repairs(
     chat_format: ChatFormat, messages: Messages, tools: Tools, spell_out: Repair
 ) -> str:
-    """`spell_out` is the last resort: it writes calls and results as plain turns."""
-    if _takes_turns(messages):
+    """Renders `messages` with the mildest repairs under which the template keeps them all.
+
+    `spell_out` is the last resort: it writes calls and results as plain turns.
+    """
+    if _alternates(messages):
         with contextlib.suppress(RequestError):
             return chat_format.render(messages, tools)
-    trial, owners = _with_stand_ins(messages)
+    trial, owners = _with_placeholders(messages)
     problem = None
-    for repairs in _plans(spell_out):
+    for repairs in _repair_sequences(spell_out):
         try:
-            found = _STAND_IN.findall(chat_format.render(_repaired(trial, repairs), tools))
+            found = _PLACEHOLDER.findall(chat_format.render(_repaired(trial, repairs), tools))
         except RequestError as error:
             problem = error
             continue
@@ -42,18 +46,18 @@ def render_whole(
     raise problem
 
 
-def _plans(spell_out: Repair) -> Iterator[list[Repair]]:
-    """From the mildest to the harshest."""
+def _repair_sequences(spell_out: Repair) -> Iterator[list[Repair]]:
+    """Yields the sequences of repairs to try, from the mildest to the harshest."""
     yield []
-    mild: list[Repair] = [_completed]
+    mild: list[Repair] = [_fill_in_fields]
     yield mild
-    turns = [_later_system_as_user, _in_turns]
+    turns = [_later_system_as_user, _make_alternating]
     yield [*mild, *turns]
     yield [*mild, *turns, _one_call_at_a_time]
-    yield [*mild, _system_as_user, _in_turns]
-    yield [*mild, _system_as_user, _in_turns, _one_call_at_a_time]
+    yield [*mild, _system_as_user, _make_alternating]
+    yield [*mild, _system_as_user, _make_alternating, _one_call_at_a_time]
     yield [spell_out, *mild, *turns]
-    yield [spell_out, *mild, _system_as_user, _in_turns]
+    yield [spell_out, *mild, _system_as_user, _make_alternating]
 
 
 def _repaired(messages: Messages, repairs: list[Repair]) -> Messages:
@@ -62,8 +66,8 @@ def _repaired(messages: Messages, repairs: list[Repair]) -> Messages:
     return messages
 
 
-def _takes_turns(messages: Messages) -> bool:
-    """Every template has a place for all of such a conversation."""
+def _alternates(messages: Messages) -> bool:
+    """Returns whether user and assistant alternate without calls, which every template accepts."""
     turns = messages[messages[0]["role"] == "system" :]
     return all(
         message["role"] == ("user", "assistant")[number % 2] and "tool_calls" not in message
@@ -71,12 +75,12 @@ def _takes_turns(messages: Messages) -> bool:
     )
 
 
-def _with_stand_ins(messages: Messages) -> tuple[Messages, dict[str, int]]:
-    """The copy, and which message each stand-in is in."""
+def _with_placeholders(messages: Messages) -> tuple[Messages, dict[str, int]]:
+    """Returns a copy with placeholders for content, and the index of each one's message."""
     owners: dict[str, int] = {}
 
     def new(owner: int) -> str:
-        owners[text := stand_in(len(owners))] = owner
+        owners[text := placeholder(len(owners))] = owner
         return text
 
     def hollow(call: dict[str, Any], owner: int) -> dict[str, Any]:
@@ -92,8 +96,8 @@ def _with_stand_ins(messages: Messages) -> tuple[Messages, dict[str, int]]:
     return copies, owners
 
 
-def _completed(messages: Messages) -> Messages:
-    """Ids of nine letters and digits, and an empty thought where there is none."""
+def _fill_in_fields(messages: Messages) -> Messages:
+    """Gives calls ids of nine letters and digits, and adds any missing `reasoning_content`."""
     fresh = (f"call{number:05}" for number in count())
     ids: dict[str, str] = {}
     completed = []
@@ -118,8 +122,8 @@ def _later_system_as_user(messages: Messages) -> Messages:
     return messages[:1] + _system_as_user(messages[1:])
 
 
-def _in_turns(messages: Messages) -> Messages:
-    """The user begins, nobody speaks twice in a row, and the assistant never says nothing."""
+def _make_alternating(messages: Messages) -> Messages:
+    """Makes the user speak first, joins messages of one speaker, and drops empty answers."""
     runs: list[Messages] = []
     for message in messages:
         role = message["role"]
@@ -139,7 +143,7 @@ def _in_turns(messages: Messages) -> Messages:
 
 
 def _one_call_at_a_time(messages: Messages) -> Messages:
-    """Words, then each call in a message of its own, with its result behind it."""
+    """Splits a message into its words and one message for each call, followed by its result."""
     results = {m["tool_call_id"]: m for m in messages if m["role"] == "tool"}
     split, moved = [], set()
     for message in messages:

@@ -1,4 +1,4 @@
-"""Tells a model which tools there are, and what they returned."""
+"""Writes the parts of a prompt that tell a model which tools there are and what they returned."""
 
 import json
 import re
@@ -13,11 +13,11 @@ from llmbus.text.codec import Codec
 from llmbus.text.compat import moss
 from llmbus.text.dialects import known
 from llmbus.text.dialects.dialect import EXAMPLE, Call
-from llmbus.text.dialects.finding import Calling
+from llmbus.text.dialects.finding import ToolCalling
 from llmbus.text.dialects.learning import call_message
-from llmbus.text.formats import ChatFormat, Messages, OwnFormat, Tools
-from llmbus.text.markup import ANSWER, any_of, shared_start, stand_in
-from llmbus.text.repairs import render_whole
+from llmbus.text.formats import ChatFormat, JinjaFormat, Messages, Tools
+from llmbus.text.markup import ANSWER, any_of, placeholder, shared_start
+from llmbus.text.repairs import render_with_repairs
 
 _INSTRUCTIONS = """\
 You can call these functions:
@@ -33,12 +33,17 @@ _EXAMPLE = """\
 # Without this, a model that was not trained on results repeats its call.
 GO_ON = "\nNow answer in plain words, using the result. Call a function only if more is needed."
 _ASKED = {"role": "user", "content": "Hi"}
-_ARGUMENT, _RESULT = stand_in("argument"), stand_in("result")
+_ARGUMENT, _RESULT = placeholder("argument"), placeholder("result")
 
 
 class ToolPrompts:
+    """Has the chat template write tools, calls and results where it can, and else writes them.
+
+    The prompter uses it for whole conversations, and `completion.py` for each round's results.
+    """
+
     def __init__(
-        self, chat_format: ChatFormat, calling: Calling, codec: Codec, ends: Sequence[str]
+        self, chat_format: ChatFormat, calling: ToolCalling, codec: Codec, ends: Sequence[str]
     ) -> None:
         """`ends` are the tokens that end a turn."""
         self._format = chat_format
@@ -51,46 +56,56 @@ class ToolPrompts:
 
     @property
     def example(self) -> str:
+        """Returns a sample call in the form that the model is asked to write."""
         return _EXAMPLE if self._in_own_words else self._calling.dialect.write([EXAMPLE])
 
     def advertise(self, system: str | None, tools: Tools) -> tuple[str | None, Tools]:
-        """The system text, and the tools for a template that presents them itself."""
+        """Returns the system text and the `tools` for the template.
+
+        If the template cannot list the tools, the system text describes them and `tools` is None.
+        """
         if self._is_moss:
             return moss.system_text(system, [t["function"]["name"] for t in tools or ()]), None
         if not tools:
             return system, None
-        if self._calling.lists_tools and isinstance(self._format, OwnFormat):
+        if self._calling.lists_tools and isinstance(self._format, JinjaFormat):
             for form in tools, _filled_in(tools):
                 if self._format.sample([_ASKED], form, prompt=True):
                     return system, form
         return "\n\n".join(filter(None, [system, self._describe(tools)])), None
 
     def introduce(self, history: str, tools: Tools) -> str:
-        """What to put before the user's text, if the conversation has yet to name these tools."""
+        """Returns a description of the tools for a new turn, or "" if `history` has them all."""
         names = [tool["function"]["name"] for tool in tools or ()]
         if not tools or self._is_moss or all(_is_declared(name, history) for name in names):
             return ""
         return self._describe(tools) + "\n\n"
 
     def render(self, messages: Messages, tools: Tools = None, *, offered: bool = False) -> str:
-        """A whole conversation. Calls and results that the template has no place for are text."""
-        if not isinstance(self._format, OwnFormat):
+        """Renders a whole conversation.
+
+        Calls and results that the template cannot take become text.
+
+        `offered` says that the request has tools, even if they are only described in the system
+        text.
+        """
+        if not isinstance(self._format, JinjaFormat):
             return self._format.render(self._spell_out(messages))
         if self._calling.is_described and (offered or not self._format.knows_tools):
             messages = self._spell_out(messages)
         elif self._calling.lists_tools and not self._calling.writes_calls:
             messages = list(map(self._spell_calls, messages))
-        return render_whole(self._format, messages, tools, self._spell_out)
+        return render_with_repairs(self._format, messages, tools, self._spell_out)
 
     def results(
         self, calls: Sequence[Call], outcomes: Sequence[ToolOutcome], tools: Tools, round_: int
     ) -> str:
-        """What goes between the model's calls and its next words."""
+        """Returns the text that goes between the model's calls and its next turn."""
         if self._is_moss:
             return moss.results(calls, outcomes, self._codec)
         _, tools = self.advertise(None, tools)
         results = [self._codec.escape(outcome.text) for outcome in outcomes]
-        if not self._calling.is_described and isinstance(self._format, OwnFormat):
+        if not self._calling.is_described and isinstance(self._format, JinjaFormat):
             return self._results_by_template(self._format, calls, results, tools)
         answered = {"role": "assistant", "content": ANSWER, "reasoning_content": ""}
         asked = {"role": "user", "content": ""}
@@ -99,9 +114,9 @@ class ToolPrompts:
         return closing + self._format.user_turn("\n".join(map(_response, results)) + GO_ON, round_)
 
     def _results_by_template(
-        self, template: OwnFormat, calls: Sequence[Call], results: Sequence[str], tools: Tools
+        self, template: JinjaFormat, calls: Sequence[Call], results: Sequence[str], tools: Tools
     ) -> str:
-        """What the template writes from where the model's turn ends."""
+        """Returns what the template writes for the results, from the end of the model's turn on."""
         hollow = [Call(self._codec.escape(call.name), {"argument": _ARGUMENT}) for call in calls]
         ids = [f"call{number:05}" for number in range(len(calls))]
         answers = [
@@ -133,6 +148,7 @@ class ToolPrompts:
         return _INSTRUCTIONS.format(tools=listed, example=self.example)
 
     def _spell_calls(self, message: dict[str, Any]) -> dict[str, Any]:
+        """Returns the message with its calls written out in its content."""
         if "tool_calls" not in message:
             return message
         functions = [call["function"] for call in message["tool_calls"]]
@@ -144,6 +160,7 @@ class ToolPrompts:
         return rest | {"content": message["content"] + written}
 
     def _spell_out(self, messages: Messages) -> Messages:
+        """Returns the messages with calls as the assistant's text, and results as the user's."""
         plain: Messages = []
         for is_result, run in groupby(messages, lambda message: message["role"] == "tool"):
             if is_result:
@@ -155,14 +172,17 @@ class ToolPrompts:
 
 
 def _is_declared(name: str, history: str) -> bool:
-    """As JSON, tags or TypeScript declare a tool; the bare word may be the user's."""
+    """Returns whether `history` declares the tool in JSON, tags or TypeScript.
+
+    The bare name would prove nothing, since the user may have written it.
+    """
     checkpoint()
     tags = (f"{before}{name}{after}" for before in ":<>" for after in "{<")
     return any(form in history for form in (f'"{name}"', *tags, f"type {name} ="))
 
 
 def _filled_in(tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """With all that OpenAI lets a tool leave out."""
+    """Returns the tools with all their optional fields, since some templates need those."""
 
     def whole(function: dict[str, Any]) -> dict[str, Any]:
         parameters = {"type": "object", "properties": {}} | function.get("parameters", {})

@@ -1,4 +1,4 @@
-"""Makes a prompt fit the context."""
+"""The `Prompt` type, and the two ways in which `prompter.py` truncates one to fit the context."""
 
 import re
 from bisect import bisect_left
@@ -7,30 +7,37 @@ from dataclasses import dataclass
 
 from llmbus.text.codec import Codec
 from llmbus.text.markup import any_of
-from llmbus.text.reasoning import Place
+from llmbus.text.reasoning import ThinkingPlace
 
 
 @dataclass(frozen=True)
 class Prompt:
-    text: str  # escaped; the beginning of the next `history`
+    """A prompt as text and as tokens. `truncated` counts the tokens that were dropped from it."""
+
+    text: str  # The text is escaped, and the next `history` begins with it.
     ids: list[int]
     truncated: int = 0
-    place: Place = Place.ANSWERING
+    place: ThinkingPlace = ThinkingPlace.ANSWERING
 
 
 @dataclass(frozen=True)
 class Rendering:
-    turns: int  # old ones, which may be dropped
-    without: Callable[[int], str]  # the conversation without that many of them
+    """A conversation that can be rendered without some of its oldest turns."""
+
+    turns: int  # This many old turns may be dropped.
+    without: Callable[[int], str]  # This renders the conversation without that many turns.
 
 
 def drop_oldest(turns: int, without: Callable[[int], Prompt], room: int) -> Prompt:
-    """Drops the fewest of `turns` that bring the prompt within `room`, or all of them."""
+    """Drops the fewest of `turns` that bring the prompt within `room` tokens, or all."""
     return without(bisect_left(range(turns), True, lo=1, key=lambda n: len(without(n).ids) <= room))
 
 
 def drop_middle(whole: Prompt, codec: Codec, markers: Sequence[str], room: int) -> Prompt:
-    """Drops tokens from the middle, sparing control tokens and the `markers` patterns."""
+    """Drops tokens from the middle until `room` are left, or returns `whole` if it cannot.
+
+    It spares control tokens, and text that matches the regular expressions in `markers`.
+    """
     spared = [pattern for pattern in markers if pattern.replace("\\", "").strip()]
     text = codec.with_one_bos(whole.text)
     texts = re.split(f"({'|'.join([*spared, any_of(codec.controls)])})", text)

@@ -1,1 +1,1 @@
-"""Finding plugins, and running them in child processes that can be killed."""
+"""Finds the plugins that a model may call, and runs them in child processes that can be killed."""

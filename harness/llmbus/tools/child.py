@@ -1,4 +1,4 @@
-"""The process that runs plugins: one line of JSON in for each call, and one out."""
+"""The child process that runs plugins for `pool.py`. Each call and each outcome is a JSON line."""
 
 import asyncio
 import inspect
@@ -36,7 +36,7 @@ def _call(target: str, arguments: dict[str, Any]) -> dict[str, Any]:
 
 def main(memory: int, seconds: float, targets: list[str]) -> None:
     def call(target: str, arguments: dict[str, Any]) -> dict[str, Any]:
-        signal.alarm(math.ceil(seconds) + 5)  # ends a stuck call even if the worker is gone
+        signal.alarm(math.ceil(seconds) + 5)  # This ends a stuck call even if the worker is gone.
         outcome = _call(target, arguments)
         signal.alarm(0)
         return outcome

@@ -1,4 +1,7 @@
-"""A plugin is a typed function with a docstring. This describes it to a model, and calls it."""
+"""Finds the plugins that `--with-plugins` names, and describes each as a tool for the model.
+
+A plugin is a function with type annotations and a docstring.
+"""
 
 import inspect
 import pkgutil
@@ -18,7 +21,9 @@ ENTRY_POINTS = "llmbus.plugins"
 
 @dataclass(frozen=True)
 class Plugin:
-    target: str  # module:function
+    """Where a plugin is imported from, and how it is described to the model."""
+
+    target: str  # It has the form module:function.
     function: Function
 
 
@@ -31,7 +36,7 @@ def find_plugins(names: Iterable[str]) -> dict[str, Plugin]:
             description, parameters = inspect.getdoc(function), _schema(function)
             if check := getattr(function, "check", None):
                 check()
-        except Exception as error:  # importing a module can raise anything
+        except Exception as error:  # Importing a module can raise anything.
             raise StartupError(f"cannot use the plugin {given}: {error}") from None
         if not description:
             raise StartupError(f"the plugin {given} needs a docstring, to tell the model its use")
@@ -42,6 +47,7 @@ def find_plugins(names: Iterable[str]) -> dict[str, Plugin]:
 
 
 def argument_type(function: Callable[..., Any]) -> type[msgspec.Struct]:
+    """Returns a struct type with the function's parameters, which gives a schema and validation."""
     hints = typing.get_type_hints(function, include_extras=True)
     fields: list[Any] = []
     for name, parameter in inspect.signature(function).parameters.items():
@@ -53,6 +59,7 @@ def argument_type(function: Callable[..., Any]) -> type[msgspec.Struct]:
 
 
 def _locate(given: str) -> tuple[str, str]:
+    """Returns the name and target of a plugin, given as an entry point or as module:function."""
     if ":" in given:
         return given.rpartition(":")[2], given
     installed = {point.name: point.value for point in entry_points(group=ENTRY_POINTS)}

@@ -1,4 +1,7 @@
-"""Keeps a few child processes for work that may have to be killed: a line in, and a line out."""
+"""A pool of child processes for work that may have to be killed: plugins and grammar trials.
+
+A request to a child is one line, and so is its answer. `serving.py` is the child's side.
+"""
 
 import asyncio
 import contextlib
@@ -12,30 +15,36 @@ _START_SECONDS = 60
 _LINE_BYTES = 16 << 20
 
 
-class Died(Exception):
+class ProcessDied(Exception):
     """The process ended instead of answering."""
 
 
-class NotStarted(Died):
-    """Which is no fault of the work."""
+class ProcessNotStarted(ProcessDied):
+    """The process never became ready, which is no fault of the work that it was to do."""
 
 
-class Processes:
+class ProcessPool:
+    """Starts up to `max_processes` children as they are needed, and reuses idle ones."""
+
     def __init__(
-        self, module: str, arguments: Sequence[str], most: int, secret: str | None
+        self, module: str, arguments: Sequence[str], max_processes: int, secret: str | None
     ) -> None:
-        """`module` serves with `tools.serving.serve`. It gets no variable that holds `secret`."""
+        """`module` must call `serving.serve`. It inherits no variable whose value is `secret`."""
         self._command = (sys.executable, "-P", "-m", module, *arguments)
         self._secret = secret
         self._idle: list[Process] = []
-        self._slots = asyncio.Semaphore(most)
+        self._slots = asyncio.Semaphore(max_processes)
 
     async def ask(self, line: bytes, seconds: float | None) -> bytes:
-        """Kills the process if it takes too long (TimeoutError), or if the caller gives up."""
+        """Sends `line` to a child and returns its answer.
+
+        The child is killed if the caller is cancelled, or after `seconds`, which raises
+        TimeoutError.
+        """
         async with self._slots:
             self._idle = [process for process in self._idle if process.returncode is None]
             process = self._idle.pop() if self._idle else await self._start()
-            answer = await _talk(process, line + b"\n", seconds)
+            answer = await _exchange(process, line + b"\n", seconds)
             self._idle.append(process)
             return answer
 
@@ -46,9 +55,9 @@ class Processes:
     async def _start(self) -> Process:
         try:
             process = await self._spawn()
-            await _talk(process, b"", _START_SECONDS)
-        except (Died, OSError) as error:  # a timeout is an OSError too
-            raise NotStarted from error
+            await _exchange(process, b"", _START_SECONDS)
+        except (ProcessDied, OSError) as error:  # A timeout is an OSError too.
+            raise ProcessNotStarted from error
         return process
 
     async def _spawn(self) -> Process:
@@ -66,7 +75,7 @@ class Processes:
         )
 
 
-async def _talk(process: Process, line: bytes, seconds: float | None) -> bytes:
+async def _exchange(process: Process, line: bytes, seconds: float | None) -> bytes:
     assert process.stdin and process.stdout
     try:
         async with asyncio.timeout(seconds):
@@ -76,7 +85,7 @@ async def _talk(process: Process, line: bytes, seconds: float | None) -> bytes:
     except BaseException as error:
         await _kill(process)
         if isinstance(error, asyncio.IncompleteReadError | ConnectionError):
-            raise Died from None
+            raise ProcessDied from None
         raise
 
 
@@ -84,5 +93,5 @@ async def _kill(process: Process) -> None:
     with contextlib.suppress(ProcessLookupError):
         os.killpg(process.pid, signal.SIGKILL)
     with contextlib.suppress(ProcessLookupError):
-        process.kill()  # if it has not made its group yet
+        process.kill()  # It may not have made its process group yet.
     await process.wait()

@@ -1,4 +1,4 @@
-"""The child's side of `processes.py`."""
+"""The loop that a child of a `ProcessPool` (`processes.py`) runs."""
 
 import contextlib
 import json
@@ -9,14 +9,17 @@ from typing import Any
 
 
 def serve(memory: int, answer: Callable[..., Any], prepare: Callable[[], object] = tuple) -> None:
-    """Each line holds the keyword arguments of `answer`. Ends when the parent does."""
-    # So that whatever it starts can be killed with it. A session would do that too, but Linux
-    # shares the cores among sessions, and would then ignore how nice this process is.
+    """Calls `answer` for each input line, which holds its keyword arguments as JSON.
+
+    The process may use `memory` bytes. The loop ends when the parent does.
+    """
+    # A process group lets the parent kill whatever this process starts. A session would do that
+    # too, but Linux shares the cores among sessions, and would then ignore this process's niceness.
     os.setpgrp()
     calls, answers = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    os.dup2(2, 1)  # what the work prints is log, not answer
-    with contextlib.suppress(ValueError, OSError):  # macOS has no such limit
+    os.dup2(2, 1)  # Whatever the work prints goes to the log, and not into an answer.
+    with contextlib.suppress(ValueError, OSError):  # macOS has no such limit.
         resource.setrlimit(resource.RLIMIT_DATA, (memory, memory))
     prepare()
     answers.write(b"ready\n")

@@ -1,1 +1,1 @@
-"""The wiring of a worker, and one request from start to end: read `handler.py` first."""
+"""A worker serves one model's requests. `service.py` wires it up; read `handler.py` first."""

@@ -1,4 +1,8 @@
-"""One request from start to end. Whatever happens, it gets exactly one final message."""
+"""Serves one request from start to end, and sees that it gets exactly one final message.
+
+The transports hand each `Delivery` to `Handler.serve`. The work itself is done by the worker's
+`Abilities`: `generate/tasks.py` for a language model, or `retrieval.py` for a pooling model.
+"""
 
 import asyncio
 import logging
@@ -19,6 +23,8 @@ log = logging.getLogger(__name__)
 
 
 class Handler:
+    """Does what all tasks share: timeouts, cancellation, error replies and metrics."""
+
     def __init__(self, settings: Settings, abilities: Abilities, monitor: Monitor) -> None:
         self._settings = settings
         self._abilities = abilities
@@ -31,7 +37,8 @@ class Handler:
             try:
                 reply = await self._answer_in_time(work)
             except RequestError as error:
-                error.__traceback__ = None  # the delivery may hold the error, and so itself
+                # The delivery may hold the error, and the traceback would close a reference cycle.
+                error.__traceback__ = None
                 reply = Reply(text="", error=Failure(error.code, error.message))
             except Exception as error:
                 log.exception("request %r failed", request.id)
@@ -46,6 +53,7 @@ class Handler:
         self._monitor.finished(delivery, sent, began, work.progress.first_token_at)
 
     async def _answer_in_time(self, work: Work) -> Reply:
+        """Returns the task's reply, or the partial reply of a request that was cancelled."""
         delivery = work.delivery
         if delivery.incoming.error:
             raise delivery.incoming.error
@@ -74,6 +82,7 @@ class Handler:
         return await tasks[task](work)
 
     def info(self) -> dict[str, Any]:
+        """Returns the worker's description of itself, which is the answer to the `info` op."""
         settings, own = self._settings, self._abilities.describe()
         limits = {
             "max_batch": settings.max_batch,

@@ -1,6 +1,7 @@
-"""Embedding, reranking and classifying: texts in, and a vector of each back from the model.
+"""The tasks of a pooling model: embed, rerank and classify.
 
-Nothing is journalled. A worker that takes such a request over does it again, to the same result.
+Each tokenizes the request's texts and gets one vector for each from the engine. Nothing is
+journalled: a worker that takes such a request over runs it again, with the same result.
 """
 
 import base64
@@ -23,18 +24,20 @@ from llmbus.text.passages import cut
 from llmbus.worker.identity import pooling_fingerprint, vector_space
 from llmbus.worker.work import Perform, Work
 
-MAX_TOKENS = 4 << 20  # of one request, counting a query once for each document
-_BUNDLE_TOKENS = 192  # short texts share a job, since each costs the event loop a round
-_BYTES_A_VALUE = {"base64": 5.4, "float": 22, "label": 48}  # of a reply
+MAX_TOKENS = 4 << 20  # This limits one request. A query counts once for each document.
+# Short texts are packed into one job, since each job costs a trip through the event loop.
+_PACKED_TOKENS = 192
+_BYTES_A_VALUE = {"base64": 5.4, "float": 22, "label": 48}  # These estimate a reply's size.
 
 
 @dataclass
-class _Read:
-    """A request's texts as jobs, and then as vectors."""
+class _Encoded:
+    """A request's texts as engine jobs, and the vectors that those jobs returned."""
 
     jobs: list[Job] = field(default_factory=list)
     tokens: int = 0
-    dropped: dict[int, int] = field(default_factory=dict)  # tokens, by the text's index
+    # This counts the tokens that truncation removed, by the text's index.
+    dropped: dict[int, int] = field(default_factory=dict)
     vectors: list[bytes] = field(default_factory=list)
 
     def reply(self, **results: Any) -> Reply:
@@ -49,6 +52,8 @@ class _Read:
 
 
 class Retrieval:
+    """The `Abilities` of a worker whose model is an embedder, a reranker or a classifier."""
+
     def __init__(self, settings: Settings, model: PoolingModel, engine: Engine) -> None:
         self.fingerprint = pooling_fingerprint(model)
         self._vector_space = vector_space(model, settings.bits)
@@ -56,14 +61,14 @@ class Retrieval:
         self._model = model
         self._engine = engine
         self._codec = Codec(model.tokenizer, markup="")
-        self._lanes = CpuPools()
+        self._cpu_pools = CpuPools()
         self.tasks: dict[str, Perform] = {"embed": self._embed}
         if model.labels:
             ranks = {"rerank": self._rerank} if len(model.labels) == 1 else {}
             self.tasks = {**ranks, "classify": self._classify}
 
     async def close(self) -> None:
-        """It holds nothing open."""
+        """Does nothing, since these tasks hold nothing open."""
 
     def describe(self) -> dict[str, Any]:
         model = self._model
@@ -85,22 +90,22 @@ class Retrieval:
         cure = "send fewer at once" + ', or set "encoding_format": "base64"' * (kind == "float")
         _check_size(work, len(texts) * width * _BYTES_A_VALUE[kind], cure)
         normalize = model.normalizes if request.normalize is None else request.normalize
-        read = await self._read(work, "input", texts, width, normalize=normalize)
+        encoded = await self._run_model(work, "input", texts, width, normalize=normalize)
 
         def spelled(vector: bytes) -> list[float] | str:
             return base64.b64encode(vector).decode() if kind == "base64" else _floats(vector)
 
         size = len(texts) * width // 4
-        embeddings = await self._lanes.run(size, lambda: list(map(spelled, read.vectors)))
-        return read.reply(embeddings=embeddings, vector_space=self._vector_space)
+        embeddings = await self._cpu_pools.run(size, lambda: list(map(spelled, encoded.vectors)))
+        return encoded.reply(embeddings=embeddings, vector_space=self._vector_space)
 
     async def _rerank(self, work: Work) -> Reply:
         request = work.request
         pairs = [(request.query or "", document) for document in request.documents or ()]
-        read = await self._read(work, "documents", pairs)
-        logits = [_floats(vector)[0] for vector in read.vectors]
+        encoded = await self._run_model(work, "documents", pairs)
+        logits = [_floats(vector)[0] for vector in encoded.vectors]
         scores = logits if request.normalize is False else list(map(_sigmoid, logits))
-        return read.reply(ranking=[Ranked(i, scores[i]) for i in _best(logits, request.top_n)])
+        return encoded.reply(ranking=[Ranked(i, scores[i]) for i in _best(logits, request.top_n)])
 
     async def _classify(self, work: Work) -> Reply:
         request, names = work.request, self._model.labels
@@ -108,17 +113,17 @@ class Retrieval:
         size = len(texts) * sum(len(name) + _BYTES_A_VALUE["label"] for name in names)
         share = min(1, (request.top_n or len(names)) / len(names))
         _check_size(work, size * share, "send fewer at once, or set top_n")
-        read = await self._read(work, "input", texts)
+        encoded = await self._run_model(work, "input", texts)
         activation = "none" if request.normalize is False else self._model.activation
 
         def labels(vector: bytes) -> list[Label]:
             scores = _scores(logits := _floats(vector), activation)
             return [Label(names[i], scores[i]) for i in _best(logits, request.top_n)]
 
-        found = await self._lanes.run(int(size), lambda: list(map(labels, read.vectors)))
-        return read.reply(labels=found)
+        found = await self._cpu_pools.run(int(size), lambda: list(map(labels, encoded.vectors)))
+        return encoded.reply(labels=found)
 
-    async def _read(
+    async def _run_model(
         self,
         work: Work,
         name: str,
@@ -126,17 +131,21 @@ class Retrieval:
         dimensions: int | None = None,
         *,
         normalize: bool = False,
-    ) -> _Read:
-        """`texts` are the field `name`, each alone or in a pair."""
+    ) -> _Encoded:
+        """Tokenizes `texts` and gets a vector for each.
+
+        Each item is one text or a pair. `name` is the request's field that they came from, for
+        error messages.
+        """
         request = work.request
         if request.adapter not in (None, "base"):
             raise RequestError("unsupported", "this worker has no adapters; leave adapter out")
         prompt = self._prompt(request)
 
-        def prepare() -> _Read:
-            read, skipped = _Read(), self._skipped(prompt)
-            passages = self._passages(read, name, prompt, texts, request)
-            for ids, types, lengths in self._bundles(passages):
+        def prepare() -> _Encoded:
+            encoded, skipped = _Encoded(), self._unpooled_tokens(prompt)
+            passages = self._passages(encoded, name, prompt, texts, request)
+            for ids, types, lengths in self._pack(passages):
                 pooling = Pooling(lengths, types, skipped, dimensions, normalize)
                 job = Job(
                     ids,
@@ -146,45 +155,59 @@ class Retrieval:
                     request=work.delivery.salt,
                     pooling=pooling,
                 )
-                read.jobs.append(job)
-            return read
+                encoded.jobs.append(job)
+            return encoded
 
-        read = await self._lanes.run(work.delivery.incoming.size, prepare)
-        results = await self._engine.run_all(read.jobs)
-        read.vectors = [vector for outputs in results for vector in outputs[-1].vectors]
-        return read
+        encoded = await self._cpu_pools.run(work.delivery.incoming.size, prepare)
+        results = await self._engine.run_all(encoded.jobs)
+        encoded.vectors = [vector for outputs in results for vector in outputs[-1].vectors]
+        return encoded
 
     def _prompt(self, request: Request) -> str:
+        """Returns the checkpoint's prefix for the texts, such as "query: "."""
         prompts, name = self._model.prompts, request.prompt_name
         if name is not None and name not in prompts:
             has = f"it has {', '.join(prompts)}" if prompts else "it has none, so leave that out"
             raise RequestError("bad_request", f'the model has no prompt "{shorten(name)}"; {has}')
         return self._model.default_prompt if name is None else prompts[name]
 
-    def _skipped(self, prompt: str) -> int:
-        """The prompt's tokens and those before it, if the checkpoint does not pool them."""
+    def _unpooled_tokens(self, prompt: str) -> int:
+        """Returns how many leading tokens the pooling skips.
+
+        Some checkpoints leave out their prompt, and the special tokens before it.
+        """
         if self._model.pools_prompt or not prompt:
             return 0
         before = [token for token, _ in self._model.frames.single.parts].index(None)
         return before + len(self._encode(prompt, "", None))
 
-    def _encode(self, prompt: str, text: str, most: int | None) -> list[int]:
-        """Control tokens count as such in the checkpoint's prompt, and not in a user's text."""
+    def _encode(self, prompt: str, text: str, max_tokens: int | None) -> list[int]:
+        """Tokenizes `prompt + text`. Only the checkpoint's `prompt` can spell control tokens."""
         if self._model.lowercases:
             prompt, text = prompt.lower(), text.lower()
-        return self._codec.encode(prompt + self._codec.escape(text), most=most)
+        return self._codec.encode(prompt + self._codec.escape(text), max_tokens=max_tokens)
 
     def _passages(
-        self, read: _Read, name: str, prompt: str, texts: Sequence[Sequence[str]], request: Request
+        self,
+        encoded: _Encoded,
+        name: str,
+        prompt: str,
+        texts: Sequence[Sequence[str]],
+        request: Request,
     ) -> Iterator[tuple[list[int], list[int]]]:
+        """Yields the token ids and token types of each text or pair, truncated if that is allowed.
+
+        It adds the counts of kept and dropped tokens to `encoded`.
+        """
         model, how = self._model, request.truncation or self._truncate or "error"
-        most = None if how in ("oldest", "middle") else model.context
-        first: tuple[str, list[int]] | None = None  # a query is tokenized once
+        max_tokens = None if how in ("oldest", "middle") else model.context
+        # All pairs share a query, which is tokenized once.
+        first: tuple[str, list[int]] | None = None
         for index, (text, *second) in enumerate(texts):
             checkpoint()
             if first is None or first[0] is not text:
-                first = text, self._encode(prompt, text, most)
-            parts = [first[1], *(self._encode("", each, most) for each in second)]
+                first = text, self._encode(prompt, text, max_tokens)
+            parts = [first[1], *(self._encode("", each, max_tokens) for each in second)]
             frame = model.frames.pair if second else model.frames.single
             count = frame.added + sum(map(len, parts))
             if count > model.context:
@@ -197,27 +220,30 @@ class Retrieval:
                     is_exact = max(map(len, [text, *second])) <= LONG_CHARACTERS
                     raise _overflow(what, count, model.context, is_exact=is_exact)
                 parts = cut(parts, room, how)
-                read.dropped[index] = count - model.context
+                encoded.dropped[index] = count - model.context
             if not count:
                 raise RequestError("bad_request", f"{name}[{index}] has no tokens")
-            read.tokens += min(count, model.context)
-            if read.tokens > MAX_TOKENS:
+            encoded.tokens += min(count, model.context)
+            if encoded.tokens > MAX_TOKENS:
                 problem = f"the texts have over {MAX_TOKENS:,} tokens; send fewer at once"
                 raise RequestError("too_large", problem)
             yield frame.around(parts)
 
-    def _bundles(
+    def _pack(
         self, passages: Iterator[tuple[list[int], list[int]]]
     ) -> list[tuple[list[int], list[int], list[int]]]:
-        """The ids, the types and the lengths of each job."""
-        most = _BUNDLE_TOKENS if self._model.takes_bundles else 0
-        bundles: list[tuple[list[int], list[int], list[int]]] = []
+        """Packs short passages together.
+
+        Returns each job's ids, token types and passage lengths.
+        """
+        max_tokens = _PACKED_TOKENS if self._model.takes_bundles else 0
+        packs: list[tuple[list[int], list[int], list[int]]] = []
         for ids, types in passages:
-            if not bundles or len(bundles[-1][0]) + len(ids) > most:
-                bundles.append(([], [], []))
-            for joined, more in zip(bundles[-1], (ids, types, [len(ids)]), strict=True):
+            if not packs or len(packs[-1][0]) + len(ids) > max_tokens:
+                packs.append(([], [], []))
+            for joined, more in zip(packs[-1], (ids, types, [len(ids)]), strict=True):
                 joined.extend(more)
-        return bundles
+        return packs
 
 
 def _inputs(request: Request) -> list[Sequence[str]]:
@@ -245,7 +271,10 @@ def _floats(vector: bytes) -> list[float]:
 
 
 def _best(logits: Sequence[float], count: int | None) -> list[int]:
-    """By logit, since scores near 1 are all alike. Of equal ones the earlier comes first."""
+    """Returns the indexes of the `count` highest logits, with the earlier first among equals.
+
+    It sorts by logit because scores near 1 round to the same value.
+    """
     return sorted(range(len(logits)), key=lambda index: -logits[index])[:count]
 
 

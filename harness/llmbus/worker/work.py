@@ -1,4 +1,4 @@
-"""What the handler and the code for one kind of request know of each other."""
+"""The interface between `handler.py` and the tasks of `generate/tasks.py` and `retrieval.py`."""
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,12 +11,13 @@ from llmbus.worker.generate.progress import Progress
 
 @dataclass
 class Work:
-    """One request, and what its task leaves behind for the reply."""
+    """One request in progress, with what its task leaves for the handler to put in the reply."""
 
     delivery: Delivery
     progress: Progress
     warnings: Sequence[str] = ()
-    so_far: Callable[[], Awaitable[Reply]] | None = None  # for when it is cancelled
+    # This builds the partial reply if the request is cancelled.
+    so_far: Callable[[], Awaitable[Reply]] | None = None
 
     @property
     def request(self) -> Request:
@@ -27,15 +28,15 @@ Perform = Callable[[Work], Awaitable[Reply]]
 
 
 class Abilities(Protocol):
-    """What a worker can do with its model."""
+    """The tasks that a worker can perform with its model."""
 
     fingerprint: str
 
     @property
     def tasks(self) -> Mapping[str, Perform]:
-        """How it performs each, by name."""
+        """Maps the name of each task to the function that performs it."""
 
     def describe(self) -> dict[str, Any]:
-        """Its part of `info`, with its `limits`."""
+        """Returns the model's part of the `info` reply, which must include `limits`."""
 
     async def close(self) -> None: ...

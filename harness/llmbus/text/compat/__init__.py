@@ -1,1 +1,4 @@
-"""What the original and XTuner defined. It is released, and its behaviour is frozen."""
+"""The formats that XTuner and the original (predict_redis.py) defined.
+
+Their behaviour is frozen.
+"""

@@ -1,4 +1,7 @@
-"""Named prompt formats and system texts: the built-in ones, and those of `--templates-from`."""
+"""The named prompt formats and system texts, both built in and from `--templates-from`.
+
+A worker loads the catalog at start-up, and `prompters.py` looks its flags up there.
+"""
 
 import ast
 import difflib
@@ -27,12 +30,16 @@ T = TypeVar("T")
 
 
 class PromptTemplate(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """One named format. Its `user` and `system` parts hold fields for `fill`."""
+
     user: str
     system: str | None = None
-    end: str = ""  # closes an assistant message that the caller supplies; unset is the EOS
+    # This closes an assistant's message that the caller supplies. If it is unset, the first stop
+    # word or the EOS does.
+    end: str = ""
     separator: str = ""
     stop_words: tuple[str, ...] = ()
-    reworded: bool = False  # holds prose of ours, where XTuner has its own
+    reworded: bool = False  # This is true if it holds our wording, where XTuner has its own.
 
     def __post_init__(self) -> None:
         if self.user.count("{input}") != 1:
@@ -40,7 +47,7 @@ class PromptTemplate(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class Catalog(msgspec.Struct, forbid_unknown_fields=True):
-    prompt: dict[str, PromptTemplate | str] = {}  # a string names another entry
+    prompt: dict[str, PromptTemplate | str] = {}  # A string is the name of another entry.
     system: dict[str, str] = {}
 
     def prompt_template(self, name: str) -> PromptTemplate:
@@ -56,7 +63,10 @@ class Catalog(msgspec.Struct, forbid_unknown_fields=True):
 
 
 def fill(template: str, **values: object) -> str:
-    """Like `str.format` for the four known fields, in one pass; any other brace is text."""
+    """Fills in the four known fields as `str.format` would, in one pass.
+
+    Any other brace is text.
+    """
     return _FIELD.sub(
         lambda found: str(values.get(found[1], found[0])) if found[1] else found[0][0], template
     )
@@ -69,7 +79,7 @@ def built_in() -> Catalog:
 
 
 def load_catalog(path: str | None) -> Catalog:
-    """The built-in entries, with those of `path` over them."""
+    """Returns the built-in entries, overridden by those in the file at `path`."""
     catalog = built_in()
     if path is not None:
         try:
@@ -93,13 +103,14 @@ def _read(path: Path) -> dict[str, Any]:
     if path.stat().st_size > MAX_FILE_BYTES:
         raise ValueError(f"it is larger than {MAX_FILE_BYTES:,} bytes")
     data = path.read_bytes()
-    text = data.decode(json.detect_encoding(data))  # UTF-8 or UTF-16, with or without a mark
+    # It may be UTF-8 or UTF-16, with or without a byte-order mark.
+    text = data.decode(json.detect_encoding(data))
     text = re.sub(r"\r\n?", "\n", text)
     return _read_xtuner(text) if path.suffix.lower() == ".py" else tomllib.loads(text)
 
 
 def _read_xtuner(source: str) -> dict[str, Any]:
-    """Reads the two tables from the syntax tree. The file is never run."""
+    """Reads the two tables of XTuner's templates.py from its syntax tree, without running it."""
     tables = {
         target.id: _literal(statement.value)
         for statement in ast.parse(source).body

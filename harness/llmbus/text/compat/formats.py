@@ -1,4 +1,4 @@
-"""XTuner's named formats, and the original's lack of any."""
+"""The chat formats that need no Jinja template: XTuner's named formats, and raw text."""
 
 from llmbus.protocol import RequestError
 from llmbus.text.compat.catalog import PromptTemplate, fill
@@ -6,7 +6,7 @@ from llmbus.text.formats import ChatFormat, Messages, Tools
 
 
 class RawFormat(ChatFormat):
-    """No markers: the caller writes any that the model needs."""
+    """Adds no markers, as in the original. The caller writes any that the model needs."""
 
     def render(self, messages: Messages, tools: Tools = None) -> str:
         return "\n".join(message["content"] for message in messages)
@@ -19,6 +19,8 @@ class RawFormat(ChatFormat):
 
 
 class NamedFormat(ChatFormat):
+    """A format from the catalog, which `--prompt-template` names."""
+
     def __init__(self, template: PromptTemplate, bot_name: str, eos: str) -> None:
         self.template = template
         self.stop_words = template.stop_words
@@ -37,7 +39,7 @@ class NamedFormat(ChatFormat):
             else:
                 round_ += 1
                 parts.append(self.user_turn(message["content"], round_))
-        if messages[-1]["role"] == "assistant":  # a beginning for the model to go on from
+        if messages[-1]["role"] == "assistant":  # The last message is a prefill, so it stays open.
             parts[-1] = messages[-1]["content"]
         return "".join(parts)
 

@@ -1,4 +1,8 @@
-"""`history`: a conversation as one string, to which turns are added and from which they are cut."""
+"""Adds turns to a `history`, and finds where its old turns can be cut, for `prompter.py`.
+
+A history is a whole conversation as one rendered string, which the client sends back with each
+request. Its turns can only be found again by the format's markers.
+"""
 
 import re
 from array import array
@@ -7,7 +11,7 @@ from itertools import takewhile
 
 from llmbus.cpu_pools import checkpoint
 from llmbus.text.compat.formats import NamedFormat, RawFormat
-from llmbus.text.formats import ChatFormat, Messages, OwnFormat, Tools
+from llmbus.text.formats import ChatFormat, JinjaFormat, Messages, Tools
 from llmbus.text.markup import ANSWER, TAG, USER
 from llmbus.text.truncation import Rendering
 
@@ -17,11 +21,13 @@ _SENTENCE_END = re.compile(r"\n|[.!?。] ?")
 def with_turn(
     chat_format: ChatFormat, history: str, turn: str, system: str | None, tools: Tools = None
 ) -> Rendering:
-    if isinstance(chat_format, OwnFormat):
+    """Returns `history + turn` as a rendering that can drop old turns and keep its system part."""
+    if isinstance(chat_format, JinjaFormat):
         history = _without_overlap(history, turn)
     whole = history + turn
     found = _turn_starts(chat_format, whole, system, tools)
-    starts = array("i", takewhile(lambda start: start <= len(history), found))  # maybe millions
+    # There may be millions.
+    starts = array("i", takewhile(lambda start: start <= len(history), found))
     own = next(_turn_starts(chat_format, turn, None, None), None) if turn else None
     if own is not None and len(history) + own not in starts[-1:]:
         starts.append(len(history) + own)
@@ -35,11 +41,12 @@ def with_turn(
 
 
 def as_past_turn(
-    chat_format: OwnFormat, prompt: str, turn: Messages, render: Callable[[Messages], str]
+    chat_format: JinjaFormat, prompt: str, turn: Messages, render: Callable[[Messages], str]
 ) -> str | None:
-    """`prompt` and the model's `turn`, as the template writes them once another turn follows.
+    """Returns `prompt` and the model's `turn` as the template writes a past turn.
 
-    That drops old thoughts, and whatever the prompt ended with to steer this turn alone.
+    That drops old thinking, and whatever the prompt ended with to steer this turn alone. It returns
+    None if the template's markup is not where it is expected.
     """
     before_text, after_text = chat_format.around_user[0], chat_format.around_user[-1]
     asked = {"role": "user", "content": USER}
@@ -50,7 +57,7 @@ def as_past_turn(
 
 
 def _without_overlap(history: str, turn: str) -> str:
-    """A stored history may end in all or part of the marker that begins the next turn."""
+    """Removes from the end of `history` all or part of the marker that `turn` begins with."""
     marker = found[0] if (found := TAG.match(turn)) else ""
     parts = (marker[:length] for length in range(len(marker), 1, -1))
     return history.removesuffix(next(filter(history.endswith, parts), ""))
@@ -59,9 +66,10 @@ def _without_overlap(history: str, turn: str) -> str:
 def _turn_starts(
     chat_format: ChatFormat, history: str, system: str | None, tools: Tools
 ) -> Iterator[int]:
-    """Where the user's text begins in each turn. Cutting from one to another drops turns."""
+    """Yields where the user's text begins in each turn. A cut from one to another drops turns."""
     head = _head(chat_format, history, system, tools)
-    if isinstance(chat_format, RawFormat):  # turns leave no trace; sentences stand in for them
+    # Raw turns leave no trace, so sentences are cut instead.
+    if isinstance(chat_format, RawFormat):
         head, marker = head or 0, _SENTENCE_END
     elif before := chat_format.marker_patterns()[0]:
         marker = re.compile(before)
@@ -75,7 +83,10 @@ def _turn_starts(
 
 
 def _head(chat_format: ChatFormat, history: str, system: str | None, tools: Tools) -> int | None:
-    """The end of the system part and first marker, which some formats run together."""
+    """Returns where the system part and the first user's marker end, or None if that is unknown.
+
+    The two are found together, since some formats do not separate them.
+    """
     if system or tools:
         head = chat_format.first_turn(system, USER, tools).partition(USER)[0]
         if history.startswith(head):
@@ -83,15 +94,15 @@ def _head(chat_format: ChatFormat, history: str, system: str | None, tools: Tool
     # Otherwise only turn 0 carried the system text.
     if isinstance(chat_format, NamedFormat):
         return _named_head(chat_format, history)
-    return _own_head(chat_format, history) if isinstance(chat_format, OwnFormat) else None
+    return _jinja_head(chat_format, history) if isinstance(chat_format, JinjaFormat) else None
 
 
 def _named_head(chat_format: NamedFormat, history: str) -> int | None:
-    """Some system parts begin just as a user's turn does."""
+    """Finds the head in a named format, whose system part may begin just as a user's turn does."""
     if not chat_format.template.system:
         return None
     before, _, after = chat_format.system_part(ANSWER).partition(ANSWER)
-    start = history.find(before, 0, len(before) + 32)  # a BOS may come first
+    start = history.find(before, 0, len(before) + 32)  # A BOS may come first.
     if not before or start < 0:
         return None
     ending = history.find(after, start + len(before))
@@ -99,15 +110,16 @@ def _named_head(chat_format: NamedFormat, history: str) -> int | None:
     return found.end() if found and ending >= 0 else None
 
 
-def _own_head(chat_format: OwnFormat, history: str) -> int | None:
-    """Finds system text by the template's markers, or else spares a turn that may hold it."""
+def _jinja_head(chat_format: JinjaFormat, history: str) -> int | None:
+    """Finds the head by the template's markers, or else spares a turn that may hold system text."""
     before, _, after = chat_format.first_turn(ANSWER, USER).partition(USER)[0].partition(ANSWER)
     if not history.startswith(before):
         return None
     ending = history.find(after, len(before))
     if not chat_format.first_turn(None, USER).startswith(before):
         return ending + len(after) if ending >= 0 else None
-    # As in Gemma's template, only a blank line parts it from the user's first words.
+    # In templates like Gemma's, only a blank line parts the system text from the user's first
+    # words.
     turn_ends = history.find(chat_format.around_user[-1], len(before))
     if not 0 <= ending < turn_ends:
         return None

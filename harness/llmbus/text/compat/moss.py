@@ -1,4 +1,4 @@
-"""MOSS's plugins: commands, their results, and the list of capabilities in its system text."""
+"""The tool dialect of the MOSS models: its commands, results and list of capabilities."""
 
 import re
 from collections.abc import Collection, Sequence
@@ -10,7 +10,7 @@ from llmbus.text.codec import Codec
 from llmbus.text.dialects.dialect import Call, Dialect, Schemas
 from llmbus.text.markup import any_of
 
-# Tool: its line in the system text, its signature there, and the name of its argument.
+# For each tool, this gives its label in the system text, its command, and the name of its argument.
 _TOOLS = {
     "search": ("Web search", "Search", "query"),
     "calculate": ("Calculator", "Calculate", "expression"),
@@ -61,12 +61,13 @@ def system_text(system: str | None, enabled: Collection[str]) -> str | None:
 
 
 def results(calls: Sequence[Call], outcomes: Sequence[ToolOutcome], codec: Codec) -> str:
+    """Returns the `<|Results|>` block that answers the model's commands."""
     lines = "".join(codec.escape(line) + "\n" for line in map(_result, calls, outcomes))
     return "\n<|Results|>:" + (f"\n{lines}" if calls else " None") + "<eor>\n"
 
 
 def _result(call: Call, outcome: ToolOutcome) -> str:
-    if not call.spelling:  # it could not be read
+    if not call.spelling:  # The command could not be parsed.
         return outcome.text
     if outcome.error is not None:
         result = " None" if outcome.error.startswith(NO_SUCH_TOOL) else " No result."

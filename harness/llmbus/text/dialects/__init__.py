@@ -1,1 +1,4 @@
-"""How models write tool calls: finding out, reading them, and enforcing them."""
+"""Tool call dialects: how each model writes its calls, and how those are parsed.
+
+Read `dialect.py` first, and then `finding.py`, which chooses a model's dialect.
+"""

@@ -1,4 +1,4 @@
-"""Gives arguments the types that their schema asks for, where that changes no meaning."""
+"""Converts a parsed call's arguments to the types in their schema, where no meaning changes."""
 
 import contextlib
 from typing import Any
@@ -14,9 +14,10 @@ class Unquoted(str):
 
 
 def typed(value: Any, schema: Any, root: Schema) -> Any:
+    """Returns `value` converted to fit `schema`, whose references are looked up in `root`."""
     options = _options(schema, root)
     kinds = list(map(types_of, options))
-    wanted = set().union(*kinds) if all(kinds) else set()  # none, if any type will do
+    wanted = set().union(*kinds) if all(kinds) else set()  # The set is empty if any type will do.
     if isinstance(value, Unquoted):
         value = _from_unquoted(str(value), options, wanted)
     elif isinstance(value, str) and wanted and "string" not in wanted:
@@ -28,12 +29,13 @@ def typed(value: Any, schema: Any, root: Schema) -> Any:
     if isinstance(value, list):
         return [typed(item, _of_item(options, place), root) for place, item in enumerate(value)]
     if type_of(value) == "integer" and "string" in wanted and not _fits(value, wanted):
-        return str(value)  # a postal code
+        return str(value)  # A postal code is an example.
     is_whole = isinstance(value, float) and value.is_integer()
     return int(value) if is_whole and "integer" in wanted and "number" not in wanted else value
 
 
 def _options(schema: Any, root: Schema) -> list[Schema]:
+    """Returns the branches of `schema`, with `allOf` merged and `oneOf` split too."""
     options = []
     for branch in branches(schema, root):
         whole = _with_parts(branch, root)
@@ -44,7 +46,7 @@ def _options(schema: Any, root: Schema) -> list[Schema]:
 
 
 def _with_parts(schema: Schema, root: Schema) -> Schema:
-    """What the parts of its `allOf` say, where they leave no choice."""
+    """Returns `schema` merged with those parts of its `allOf` that have only one branch."""
     if "allOf" not in schema:
         return schema
     parts = (branches(part, root) for part in _listed(schema, "allOf"))
@@ -55,12 +57,14 @@ def _with_parts(schema: Schema, root: Schema) -> Schema:
 
 
 def _of_key(options: list[Schema], key: str) -> Schema:
+    """Returns the schema of an object's value at `key`."""
     found = [_properties(option)[key] for option in options if key in _properties(option)]
     others = (o.get("additionalProperties") for o in options if "patternProperties" not in o)
     return {"anyOf": found or [other for other in others if isinstance(other, dict)]}
 
 
 def _of_item(options: list[Schema], place: int) -> Schema:
+    """Returns the schema of an array's item at index `place`."""
     found = []
     for option in options:
         if place < len(prefix := _listed(option, "prefixItems")):
@@ -79,16 +83,17 @@ def _listed(schema: Schema, keyword: str) -> list[Any]:
 
 
 def _from_unquoted(text: str, options: list[Schema], wanted: set[str]) -> Any:
+    """Returns the value that `text` spells if the schema allows its type, and else the text."""
     if any(text in values_of(option) for option in options):
         return text
     try:
         value = read_literal(text)
     except ValueError:
         return text
-    if isinstance(value, str):  # the quotes may belong to it
+    if isinstance(value, str):  # The quotes may be part of the string.
         return text if not wanted or any(map(is_free_text, options)) else value
     if value is None and text.strip() not in ("null", "None") and "string" in wanted:
-        return text  # the word "none"
+        return text  # The model meant the word "none".
     return value if not wanted or _fits(value, wanted) else text
 
 

@@ -1,4 +1,7 @@
-"""What a checkpoint's `response_template` says of its markers. Its patterns are never run."""
+"""Reads thinking markers and a dialect from a checkpoint's `response_template`, for the prompters.
+
+The template's regular expressions are untrusted, so they are read as text and never run.
+"""
 
 import re
 from collections.abc import Mapping
@@ -8,16 +11,16 @@ from llmbus.text.dialects.dialect import Dialect
 from llmbus.text.dialects.notations import Json, Keywords, Notation, Tags
 from llmbus.text.dialects.objects import ObjectDialect
 from llmbus.text.markup import TAG
-from llmbus.text.reasoning import Thinking
+from llmbus.text.reasoning import ThinkingMarkers
 
 _GROUP = re.compile(r"\(\?P<(name|key|value)>(?:\\.|\[(?:\\.|[^\]\\])*+\]|[^()\\\[])*+\)")
 _PLAIN = re.compile(r"(?:\\[^\w]|\{(?:name|key|value)\}|[^\\()\[\]{}|*+?^$.])*+")
 
 
-def declared_thinking(template: Any) -> Thinking | None:
+def declared_thinking(template: Any) -> ThinkingMarkers | None:
     field = _field(template, "reasoning_content", "thinking", "reasoning")
     opening, closing = _markup(field, "open").strip(), _markup(field, "close").strip()
-    return Thinking(opening, closing) if opening and closing else None
+    return ThinkingMarkers(opening, closing) if opening and closing else None
 
 
 def declared_dialect(template: Any) -> Dialect | None:
@@ -57,6 +60,7 @@ def _field(template: Any, *names: str) -> Mapping[str, Any]:
 
 
 def _markup(field: Mapping[str, Any], side: str) -> str:
+    """Returns the markup on the "open" or "close" side of a field, or "" if it has none."""
     match field.get(side), field.get(f"{side}_pattern"):
         case ((str(text) | [str(text), *_]), _):
             return text
@@ -66,6 +70,6 @@ def _markup(field: Mapping[str, Any], side: str) -> str:
 
 
 def _from_pattern(pattern: str) -> str:
-    """A regular expression that is only text, white space and named groups, as markup."""
+    """Converts a regex of only text, white space and named groups to markup. Any other gives ""."""
     markup = re.sub(r"\\s[*+]|\\n[*+?]?", "\n", _GROUP.sub(r"{\1}", pattern))
     return re.sub(r"\\(.)", r"\1", markup) if _PLAIN.fullmatch(markup) else ""

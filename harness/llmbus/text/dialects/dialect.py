@@ -1,4 +1,7 @@
-"""A dialect is the markup around calls, and a notation for their arguments."""
+"""Defines `Dialect`, which writes and parses tool calls in one model's form.
+
+A dialect is the markup around calls, together with a notation for their arguments.
+"""
 
 import json
 import re
@@ -11,43 +14,49 @@ from llmbus.protocol.schemas import Schema
 from llmbus.protocol.values import deeper_than
 from llmbus.text.dialects.arguments import typed
 from llmbus.text.dialects.notations import Json, Notation
-from llmbus.text.dialects.patterns import fill, loosely
+from llmbus.text.dialects.patterns import fill, loose_pattern
 from llmbus.text.markup import any_of
 
-MAX_CALLS = 16  # in one round
-Schemas = Mapping[str, Schema]  # of the parameters, by function
+MAX_CALLS = 16  # This limits one round.
+Schemas = Mapping[str, Schema]  # This maps each function's name to the schema of its parameters.
 
 
 @dataclass(frozen=True)
 class Call:
     name: str
     arguments: dict[str, Any]
-    spelling: str = ""  # as the model wrote it, where results must repeat it
+    spelling: str = ""  # This is the call as the model wrote it, which MOSS's results repeat.
 
 
 @dataclass(frozen=True)
 class Dialect:
-    """Calls are `first`, arguments, any number of `then` and arguments, and `last`."""
+    """The markup of a turn's calls, which has holes such as `{name}` (see `patterns.py`).
+
+    A turn writes `first` and the first call's arguments, `then` and the arguments for each further
+    call, and `last`.
+    """
 
     name: str
-    openers: tuple[str, ...]  # from one of these on, the output is calls and not text
+    openers: tuple[str, ...]  # From one of these on, the output is calls and not text.
     first: str
     last: str = ""
-    then: str | None = None  # None if a turn holds one call
+    then: str | None = None  # This is None if a turn can hold only one call.
     notation: Notation = field(default_factory=Json)
-    spellings: tuple[str, ...] = ()  # what the model may write in place of `first`
-    anchored: bool = False  # an opener is everyday text, and counts only where a message begins
-    labels: tuple[str, ...] = ()  # left out of the text
-    closers: tuple[str, ...] = ()  # end the calls, where the end of the turn does not
+    spellings: tuple[str, ...] = ()  # The model may write one of these in place of `first`.
+    # If true, an opener is everyday text, and counts only at the start of a message.
+    anchored: bool = False
+    labels: tuple[str, ...] = ()  # These markers are left out of the answer's text.
+    # These end the calls, in a dialect where the end of the turn does not.
+    closers: tuple[str, ...] = ()
 
     @property
     def lead(self) -> str:
-        """The beginning of `first` that we write for a model that is made to call."""
+        """Returns the beginning of `first` that we write ourselves to make a model call."""
         opener = re.search(any_of(self.openers), self.first)
         return self.first[: opener.end()] if opener and not self.anchored else ""
 
     def sure_openers(self, names: Collection[str]) -> tuple[str, ...]:
-        """Those after which nothing but a call of one of these functions can be meant."""
+        """Returns the openers that can only begin a call to one of the functions `names`."""
         return self.openers
 
     def write(self, calls: Sequence[Call]) -> str:
@@ -61,7 +70,11 @@ class Dialect:
         return fill("".join(written) + self.last, id="call00000")
 
     def read(self, text: str, schemas: Schemas) -> tuple[list[Call], str]:
-        """The calls from an opener on, or else what turns out to be text. Raises ValueError."""
+        """Parses `text`, which begins with an opener, and converts the arguments to their types.
+
+        Returns the calls, or else no calls and the text that turned out to be an answer. Raises
+        ValueError with a message for the model.
+        """
         calls, prose = self.parse(text, schemas)
         if len(calls) > MAX_CALLS:
             raise ValueError(f"make at most {MAX_CALLS} calls at once")
@@ -71,6 +84,7 @@ class Dialect:
         ], "" if calls else prose
 
     def parse(self, text: str, schemas: Schemas) -> tuple[list[Call], str]:
+        """Returns the calls and the prose in `text`, unchecked. Subclasses override this."""
         firsts = [self.first, *self.spellings]
         thens = [self.then, *self._respelled(self.then)] if self.then else []
         opener, calls = re.compile(any_of(self.openers)), list[Call]()
@@ -81,7 +95,7 @@ class Dialect:
                 calls.append(Call(head["name"], arguments))
                 heads = thens
                 continue
-            ending = loosely(self.last).match(text, position)
+            ending = loose_pattern(self.last).match(text, position)
             if heads is firsts or not (ending or self._may_end(text[position:])):
                 raise ValueError(f"a call must look like {self.write([EXAMPLE]).strip()}")
             if not (again := opener.search(text, ending.end() if ending else position)):
@@ -93,7 +107,7 @@ class Dialect:
         return [then.removesuffix(self.first) + spelling for spelling in self.spellings]
 
     def _may_end(self, rest: str) -> bool:
-        """Whether the turn ended within `last`, and surely after the arguments."""
+        """Returns whether the turn ended within `last`, and surely after the arguments."""
         written, last = "".join(rest.split()), "".join(self.last.split())
         return last.startswith(written) and (bool(written) or isinstance(self.notation, Json))
 
@@ -102,13 +116,15 @@ EXAMPLE = Call("function_name", {"argument_name": "value"})
 
 
 def _match(markups: Iterable[str], text: str, position: int) -> re.Match[str] | None:
-    return next(filter(None, (loosely(markup).match(text, position) for markup in markups)), None)
+    return next(
+        filter(None, (loose_pattern(markup).match(text, position) for markup in markups)), None
+    )
 
 
 def _checked(call: Call, schema: Schema) -> Call:
     if deeper_than(call.arguments, MAX_DEPTH):
         raise ValueError(f"a call's arguments may be nested at most {MAX_DEPTH} levels deep")
     arguments = typed(call.arguments, schema, schema)
-    # Refuses what no reply could carry: a NaN, or half an emoji.
+    # This refuses what no reply could carry: a NaN, or half a surrogate pair.
     json.dumps([call.name, arguments], ensure_ascii=False, allow_nan=False).encode()
     return replace(call, arguments=arguments)

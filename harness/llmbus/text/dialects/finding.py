@@ -1,4 +1,4 @@
-"""Chooses a model's dialect at start-up, and proves it against the model's own template."""
+"""Chooses a model's dialect at start-up for its `Prompter`, and proves it against the template."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from llmbus.text.compat.moss import MOSS
 from llmbus.text.dialects import known
 from llmbus.text.dialects.dialect import Call, Dialect
 from llmbus.text.dialects.learning import NAMES, TOOLS, TemplateProbe, learn_dialect
-from llmbus.text.formats import ChatFormat, OwnFormat
+from llmbus.text.formats import ChatFormat, JinjaFormat
 
 NAMED = {"json": known.JSON, "llama3": known.LLAMA3, "mistral": known.MISTRAL, "moss": MOSS}
 
@@ -29,8 +29,8 @@ _SCHEMA = {"properties": {key: {"type": kind} for key, kind in _TYPES.items()}}
 
 
 @dataclass(frozen=True)
-class Calling:
-    """A dialect, and how much of the work the template does. We do the rest."""
+class ToolCalling:
+    """A model's dialect, and whether its template lists tools and writes calls. We do the rest."""
 
     dialect: Dialect
     lists_tools: bool = False
@@ -38,41 +38,50 @@ class Calling:
 
     @property
     def is_described(self) -> bool:
-        """Whether the model knows the dialect only from our description."""
+        """Returns whether the model knows the dialect only from our description in the prompt."""
         return not (self.lists_tools or self.writes_calls) and self.dialect is not MOSS
 
 
 def find_calling(
     chat_format: ChatFormat, ends: Sequence[str], flag: str, declared: Dialect | None
-) -> Calling:
-    """`ends` are the tokens that end a turn."""
+) -> ToolCalling:
+    """Returns the dialect that `--tool-dialect` names in `flag`, or else the template's own.
+
+    If the template writes calls, the first candidate that parses them exactly wins. If no dialect
+    is found, we describe the JSON dialect to the model. `ends` are the tokens that end a turn, and
+    `declared` comes from the checkpoint's `response_template`.
+    """
     if flag != "auto":
-        return Calling(NAMED[flag], chat_format.knows_tools, chat_format.knows_tools)
+        return ToolCalling(NAMED[flag], chat_format.knows_tools, chat_format.knows_tools)
     if "<|Human|>" in chat_format.markup:  # Only MOSS's format begins a user's turn so.
-        return Calling(MOSS, chat_format.knows_tools, chat_format.knows_tools)
-    if not isinstance(chat_format, OwnFormat):
-        return Calling(known.JSON)
+        return ToolCalling(MOSS, chat_format.knows_tools, chat_format.knows_tools)
+    if not isinstance(chat_format, JinjaFormat):
+        return ToolCalling(known.JSON)
     asked = [{"role": "user", "content": "Hi"}]
     lists_tools = NAMES[0] in chat_format.sample(asked, TOOLS, prompt=True)
     probe = TemplateProbe(chat_format, ends)
     if probe.written([Call(NAMES[0], {})]):
         learned = learn_dialect(probe)
         if declared and learned and declared.openers == learned.openers:
-            declared, learned = learned, declared  # which has the template's white space too
+            # The learned one goes first, since it has the template's white space too.
+            declared, learned = learned, declared
         for dialect in (declared, known.HARMONY, learned, known.JSON, known.MISTRAL, known.LLAMA3):
             if dialect and _is_proven(dialect, probe):
-                return Calling(dialect, lists_tools, writes_calls=True)
+                return ToolCalling(dialect, lists_tools, writes_calls=True)
     elif declared:
-        return Calling(declared, lists_tools)
+        return ToolCalling(declared, lists_tools)
     elif lists_tools:
         for sign, dialect in known.BY_SIGN.items():
             if sign in chat_format.markup:
-                return Calling(dialect, lists_tools)
-    return Calling(known.JSON)
+                return ToolCalling(dialect, lists_tools)
+    return ToolCalling(known.JSON)
 
 
 def _is_proven(dialect: Dialect, probe: TemplateProbe) -> bool:
-    """Whether it reads back what the template writes: for one call, and for two if it takes two."""
+    """Returns whether `dialect` parses back what the template writes for one call, and for two.
+
+    Two calls are tried only if the template accepts two.
+    """
     both = [Call(NAMES[0], _ARGUMENTS), Call(NAMES[1], {})]
     for calls in both[:1], both[1:], both:
         written = probe.written(calls)

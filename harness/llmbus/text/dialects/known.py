@@ -1,4 +1,4 @@
-"""The dialects that cannot be read off a template, and those that `--tool-dialect` names."""
+"""The dialects that cannot be learned from a template, and those that `--tool-dialect` names."""
 
 from itertools import product
 
@@ -44,7 +44,8 @@ LFM2 = Dialect(
     notation=Keywords(),
 )
 
-# The template puts the recipient before the channel, and the model mostly puts it after.
+# In gpt-oss's format, the template puts the recipient before the channel, and the model mostly puts
+# it after.
 _RECIPIENT = "to=functions.{name}"
 _CHANNELS = ("<|channel|>commentary", "<|channel|>analysis")
 _HEADER = f"{_CHANNELS[0]} {_RECIPIENT} <|constrain|>json<|message|>"
@@ -60,5 +61,5 @@ HARMONY = Dialect(
     ),
 )
 
-# For a template that lists tools and writes no calls: what in its text gives the dialect away.
+# If a template lists tools but writes no calls, one of these texts in its source shows its dialect.
 BY_SIGN = {"List of tools: ": LFM2, "<|tool_call|>": GRANITE3, "<tool_call>": JSON}

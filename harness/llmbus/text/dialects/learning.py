@@ -1,4 +1,4 @@
-"""Reads a dialect off a chat template, by having it write calls that are made of stand-ins."""
+"""Learns a dialect for `finding.py`, by having a chat template write calls made of placeholders."""
 
 import os
 import re
@@ -8,15 +8,15 @@ from typing import Any
 from llmbus.text.dialects.dialect import Call, Dialect
 from llmbus.text.dialects.notations import Json, Keywords, Notation, Tags
 from llmbus.text.dialects.objects import NAME_KEY, ObjectDialect
-from llmbus.text.formats import Messages, OwnFormat
-from llmbus.text.markup import ANSWER, TAG, USER, any_of, shared_start, stand_in
+from llmbus.text.formats import JinjaFormat, Messages
+from llmbus.text.markup import ANSWER, TAG, USER, any_of, placeholder, shared_start
 
-NAMES = stand_in("first"), stand_in("second")
-_IDS = "zqcallaqz", "zqcallbqz"  # nine characters, as Mistral's templates demand
-_KEY, _LAST_KEY, _VALUE, _LAST_VALUE = map(stand_in, ("a", "b", "c", "d"))
+NAMES = placeholder("first"), placeholder("second")
+_IDS = "zqcallaqz", "zqcallbqz"  # Mistral's templates demand ids of nine characters.
+_KEY, _LAST_KEY, _VALUE, _LAST_VALUE = map(placeholder, ("a", "b", "c", "d"))
 _STRINGS = {_KEY: _VALUE, _LAST_KEY: _LAST_VALUE}
 _OTHER_TYPES = {"integer": 1, "number": 1.5, "boolean": True, "array": [1], "object": {"a": 1}}
-_LONGEST_MARKUP = 200  # more than that is the next turn's
+_LONGEST_MARKUP = 200  # Anything longer must include markup of the next turn.
 _ASKED = {"role": "user", "content": USER}
 
 
@@ -29,6 +29,7 @@ TOOLS = tools_named(NAMES, {"type": "object", "properties": {}})
 
 
 def call_message(calls: Sequence[Call], ids: Sequence[str]) -> dict[str, Any]:
+    """Returns an assistant's message that makes `calls`, in the form that templates take."""
     made = [
         {"id": id_, "type": "function", "function": {"name": c.name, "arguments": c.arguments}}
         for c, id_ in zip(calls, ids, strict=False)
@@ -39,7 +40,7 @@ def call_message(calls: Sequence[Call], ids: Sequence[str]) -> dict[str, Any]:
 class TemplateProbe:
     """Has a template write calls, and keeps the part that a model would write."""
 
-    def __init__(self, template: OwnFormat, ends: Sequence[str]) -> None:
+    def __init__(self, template: JinjaFormat, ends: Sequence[str]) -> None:
         self.template = template
         self._end = re.compile(any_of(ends))
         answer = {"role": "assistant", "content": ANSWER, "reasoning_content": ""}
@@ -47,7 +48,9 @@ class TemplateProbe:
         self.plain = self._turn([answer])
 
     def written(self, calls: Sequence[Call]) -> str:
-        """Empty if the template refuses them, or leaves any out."""
+        """Returns the model's part of a turn with `calls`, or "" if the template refuses or drops
+        any.
+        """
         turn = self._turn([call_message(calls, _IDS)])
         like_an_answer = re.sub(r"[^>\]\n]*\Z", "", shared_start(turn, self.plain))
         turn = turn[max(len(shared_start(turn, self._prompt)), len(like_an_answer)) :]
@@ -63,7 +66,7 @@ class TemplateProbe:
 
 
 def learn_dialect(probe: TemplateProbe) -> Dialect | None:
-    """A guess, which the caller has to prove."""
+    """Returns the dialect that the template seems to write. The caller has to prove it."""
     one = _with_holes(probe.written([Call(NAMES[0], _STRINGS)]))
     parts = re.fullmatch(f"(?s)(.*){_KEY}(.*){_VALUE}(.*){_LAST_KEY}.*{_LAST_VALUE}(.*)", one)
     if not parts or not (found := _notation(probe, *parts.groups())):
@@ -92,7 +95,12 @@ def _with_holes(text: str) -> str:
 def _notation(
     probe: TemplateProbe, before: str, assign: str, between: str, after: str
 ) -> tuple[Notation, str, str] | None:
-    """From the text around two arguments. With patterns for what it writes first and last."""
+    """Infers the notation from the text around two string arguments.
+
+    The text is `before` the first key, between that key and its value (`assign`), `between` the two
+    arguments, and `after` the last value. Returns the notation, and regular expressions for the
+    first and last text that it writes itself.
+    """
     if re.fullmatch(r'":\s*"', assign):
         return Json(), r'\{\s*"', r'"\s*\}'
     if found := re.fullmatch(r"""([=:] ?)(["']|<\S+>)""", assign):
@@ -122,7 +130,10 @@ def _notation(
 
 
 def _opener(first: str, plain: str) -> str:
-    """The shortest beginning that ends with a tag and is in no plain answer; else all of it."""
+    """Returns the shortest prefix of `first` that ends with a tag and is not in a `plain` answer.
+
+    If there is none, it returns all the fixed text before the first hole.
+    """
     fixed = first.partition("{")[0].rstrip("[ \n")
     beginnings = (fixed[: tag.end()] for tag in TAG.finditer(fixed))
     return next((each for each in beginnings if each not in plain), fixed)

@@ -1,4 +1,7 @@
-"""Values as models write them outside JSON: in Python's way, or with bare keys and odd quotes."""
+"""Parses values that are almost JSON: Python's literals, bare keys and special quote tokens.
+
+The keywords notation uses it, and so does `arguments.py` for values that stood between tags.
+"""
 
 import json
 import re
@@ -16,7 +19,10 @@ _CONSTANTS = {"true": True, "false": False, "null": None, "none": None}
 
 
 class Literals:
-    """Reads from `position` on, and raises ValueError. Strings may also stand between `quote`s."""
+    """A parser that reads from `position` on, and raises ValueError.
+
+    A string may stand between ordinary quotes, or between two of the marker `quote`.
+    """
 
     def __init__(self, text: str, position: int = 0, quote: str = "") -> None:
         self._text = text
@@ -42,12 +48,12 @@ class Literals:
         if word.lower() in _CONSTANTS:
             return _CONSTANTS[word.lower()]
         try:
-            return json.loads(word, parse_constant=int)  # which refuses NaN
+            return json.loads(word, parse_constant=int)  # With `int` as the hook, NaN is refused.
         except ValueError:
             raise ValueError(f"{word[:40]} is no value; a string needs quotes") from None
 
     def pairs(self, closer: str, depth: int = 0) -> dict[str, Any]:
-        """Up to the `closer`, which is left unread."""
+        """Reads keys and values up to `closer`, which it leaves unread."""
         pairs = {}
         while not self._at(closer):
             if (key := self._string()) is None:
@@ -69,7 +75,7 @@ class Literals:
             return None
         body = self._match(_STRING, "a whole string")[0][1:-1]
         halves = _ESCAPE.sub(_unescape, body).encode("utf-16", "surrogatepass")
-        return halves.decode("utf-16")  # JSON spells an emoji as two escapes
+        return halves.decode("utf-16")  # JSON spells an emoji as two escapes.
 
     def _comma(self, closer: str) -> None:
         if not (self._take(",") or self._at(closer)):

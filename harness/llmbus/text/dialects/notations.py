@@ -1,4 +1,7 @@
-"""The three ways to write a call's arguments."""
+"""The three notations in which a dialect may write a call's arguments.
+
+Each has `write`, and a `read` that returns the arguments and the position behind them.
+"""
 
 import json
 import re
@@ -9,7 +12,7 @@ from typing import Any, ClassVar
 from llmbus.protocol.schemas import type_of
 from llmbus.text.dialects.arguments import Unquoted
 from llmbus.text.dialects.literals import Literals
-from llmbus.text.dialects.patterns import fill, loosely
+from llmbus.text.dialects.patterns import fill, loose_pattern
 
 Arguments = dict[str, Any]
 
@@ -26,7 +29,7 @@ def read_json(text: str, position: int) -> tuple[Any, int]:
 
 @dataclass(frozen=True)
 class Json:
-    """`{"city": "Oslo", "days": 2}`"""
+    """Arguments are a JSON object: `{"city": "Oslo", "days": 2}`."""
 
     name: ClassVar[str] = "json"
 
@@ -43,7 +46,7 @@ class Json:
 
 @dataclass(frozen=True)
 class Keywords:
-    """`city="Oslo", days=2`, or Gemma's `city:<|"|>Oslo<|"|>,days:2`."""
+    """Arguments are pairs: `city="Oslo", days=2`, or Gemma's `city:<|"|>Oslo<|"|>,days:2`."""
 
     name: ClassVar[str] = "keywords"
     assign: str = "="
@@ -74,12 +77,16 @@ class Keywords:
 
 @dataclass(frozen=True)
 class Tags:
-    """`<parameter=city>Oslo</parameter>`. A string stands as it is, and all else is JSON."""
+    """Each argument has tags: `<parameter=city>Oslo</parameter>`.
+
+    A string is bare, and the rest JSON.
+    """
 
     name: ClassVar[str] = "tags"
     open: str
     close: str
-    others: tuple[tuple[str, str], ...] = ()  # by JSON type, where the tag says which it holds
+    # These are the opening tags of other JSON types, if a tag says which type it holds.
+    others: tuple[tuple[str, str], ...] = ()
     cdata: bool = False
 
     @property
@@ -112,12 +119,15 @@ class Tags:
 
     def _next_open(self, text: str, position: int) -> tuple[re.Match[str], str] | None:
         for markup in self.opens.values():
-            if found := loosely(markup).match(text, position):
+            if found := loose_pattern(markup).match(text, position):
                 return found, markup
         return None
 
     def _value(self, text: str, markup: str) -> str:
-        """Only the template's own line breaks go: an indent or a last newline is the value's."""
+        """Strips only the template's own line breaks.
+
+        An indent or a last newline is the value's.
+        """
         text = text.removeprefix(markup[len(markup.rstrip()) :])
         text = text.removesuffix(self.close[: -len(self.close.lstrip())])
         if self.cdata and text.startswith("<![CDATA[") and text.endswith("]]>"):

@@ -1,4 +1,4 @@
-"""Dialects in which a call is one JSON object, whose keys may come in any order."""
+"""The dialects in which a call is one JSON object, as in Hermes, Llama 3 and Mistral."""
 
 import re
 from collections.abc import Collection, Iterator
@@ -10,24 +10,27 @@ from llmbus.text.dialects.notations import read_json
 from llmbus.text.markup import TAG, any_of
 
 NAME_KEY = '{"name":'
-_NAME_THEN_ARGUMENTS = re.compile(r"([\w.-]{1,128})(?:\[CALL_ID\]\w+)?\[ARGS\]\s*")  # Mistral 3
+# Mistral 3 writes its calls in this form.
+_NAME_THEN_ARGUMENTS = re.compile(r"([\w.-]{1,128})(?:\[CALL_ID\]\w+)?\[ARGS\]\s*")
 
 
 @dataclass(frozen=True)
 class ObjectDialect(Dialect):
+    """Parses each call as a whole JSON object, so that its keys may come in any order."""
+
     @property
     def lead(self) -> str:
         return self.first[: self.first.index("{")]
 
     def sure_openers(self, names: Collection[str]) -> tuple[str, ...]:
-        """Without a marker, only a function's name tells a call from an answer in JSON."""
+        """Adds each function's name to an opener that is bare JSON, which an answer may be too."""
         if NAME_KEY not in self.openers:
             return self.openers
         named = [f'{NAME_KEY}{space}"{name}"' for name in names for space in ("", " ")]
         return *named, *(opener for opener in self.openers if opener != NAME_KEY)
 
     def parse(self, text: str, schemas: Schemas) -> tuple[list[Call], str]:
-        """Objects or arrays of them, with any of the markers around and between."""
+        """Accepts objects or arrays of objects, with any of the markers around and between them."""
         if text.startswith("{") and not re.search(r'"(parameters|arguments)"\s*:', text):
             return [], text
         calls: list[Call] = []
@@ -40,6 +43,7 @@ class ObjectDialect(Dialect):
         return calls, "".join(prose).strip()
 
     def _parts(self, text: str) -> Iterator[str | list[Any] | dict[str, Any]]:
+        """Yields each JSON value in `text`, and the prose between them as strings."""
         openers = tuple(opener for opener in self.openers if not opener.startswith("{"))
         markers = any_of([*openers, "</tool_call>", *TAG.findall(f"{self.lead} {self.last}")])
         gaps, opener = re.compile(rf"(?:[\s;,]|{markers})*+"), re.compile(any_of(openers))
@@ -63,7 +67,8 @@ class ObjectDialect(Dialect):
 
 
 def _call(value: Any) -> Call:
-    if isinstance(value, dict) and isinstance(value.get("function"), dict):  # as OpenAI nests it
+    # OpenAI nests a call in this way.
+    if isinstance(value, dict) and isinstance(value.get("function"), dict):
         value = value["function"]
     if not isinstance(value, dict) or not isinstance(value.get("name"), str):
         raise ValueError('a call must be an object with a "name"')

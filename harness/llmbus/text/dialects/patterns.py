@@ -1,4 +1,4 @@
-"""Markup with holes in it, such as `<function={name}>`, and how to recognise it."""
+"""Matches and fills a dialect's markup, which has holes in it, such as `<function={name}>`."""
 
 import re
 from functools import lru_cache
@@ -13,8 +13,11 @@ _FILLINGS = {
 
 
 @lru_cache(maxsize=256)
-def loosely(markup: str) -> re.Pattern[str]:
-    """Models take liberties with white space, and a number in markup counts the calls."""
+def loose_pattern(markup: str) -> re.Pattern[str]:
+    """Returns a regular expression for `markup` that allows any white space between its pieces.
+
+    Models take liberties with white space. A number matches any number, since it counts the calls.
+    """
     fillings, parts = dict(_FILLINGS), []
     for piece in _PIECES.findall(markup):
         parts.append(r"\d+" if piece.isdecimal() else fillings.get(piece) or re.escape(piece))

@@ -1,7 +1,8 @@
-"""Beam search, as transformers defines it without `early_stopping`.
+"""Beam search, as transformers defines it without `early_stopping`. `tasks.py` calls it.
 
-Each step is one single-token job a beam, so any back end that reports its best tokens can take
-part. Ours fork such a job from the one that it continues, and compute a single row for it.
+Each beam is extended by a job of one token, so any back end that reports its best tokens can take
+part. Our own back ends fork such a job from the one that it continues, and compute a single row for
+it.
 """
 
 from dataclasses import dataclass, replace
@@ -13,25 +14,27 @@ from llmbus.worker.generate.plan import Plan
 @dataclass(frozen=True)
 class Beam:
     tokens: list[int]
-    score: float  # the sum of log-probabilities; once finished, over length ** length_penalty
+    # The score is the sum of the logprobs. A finished beam's is divided by length **
+    # length_penalty.
+    score: float
     stopped: bool = False
 
 
 async def search(plan: Plan, engine: Engine) -> list[Beam]:
-    """The finished beams, best first."""
+    """Returns the finished beams, best first."""
     width, job = plan.request.num_beams, plan.job
     longest = min(job.max_new_tokens, plan.context - len(job.prompt))
     branches = 2 * width + len(job.stop_ids)
-    step = replace(job, max_new_tokens=1, branches=branches)
+    one_token = replace(job, max_new_tokens=1, branches=branches)
     running, finished = [Beam([], 0.0)], list[Beam]()
 
     for length in range(1, longest + 1):
-        results = await engine.run_all([replace(step, generated=b.tokens) for b in running])
+        results = await engine.run_all([replace(one_token, generated=b.tokens) for b in running])
         candidates = [
             (beam.score + logprob, beam, token)
             for beam, outputs in zip(running, results, strict=True)
             for token, logprob in outputs[0].scores[0].alternatives
-            if token not in job.sampling.suppressed_ids  # vLLM reports them all the same
+            if token not in job.sampling.suppressed_ids  # vLLM reports suppressed tokens too.
         ]
         candidates.sort(key=lambda candidate: -candidate[0])
         divisor = length**plan.request.length_penalty

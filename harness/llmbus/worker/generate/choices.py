@@ -1,4 +1,4 @@
-"""Decides a request's `choices` by scoring each one whole.
+"""Answers a request that has `choices` by scoring each choice whole. `turns.py` calls it.
 
 Generating under a constraint would commit to a first token, and a likely first token can begin an
 unlikely choice. So every choice is scored as the beginning of the answer.
@@ -22,12 +22,12 @@ from llmbus.worker.generate.scoring import SEAM_CHARACTERS, check_scoring_size, 
 
 @dataclass
 class Spelling:
-    """One way to write a choice in tokens, and what the model makes of it."""
+    """One way to tokenize a choice behind the prompt, with the model's scores for it."""
 
-    choice: int  # its place among the choices
-    tokens: list[int]  # the prompt's, and then its own
-    start: int  # where its own begin
-    scores: Sequence[TokenScore] = ()  # of its own tokens
+    choice: int  # This is an index into the request's choices.
+    tokens: list[int]  # The prompt's tokens come first, and then the choice's.
+    start: int  # The choice's tokens begin at this index.
+    scores: Sequence[TokenScore] = ()  # There is one for each token of the choice.
     logprob: float = 0.0
 
     @property
@@ -36,33 +36,37 @@ class Spelling:
 
 
 @dataclass(frozen=True)
-class Scored:
-    """All the choices behind one prompt."""
+class ScoredChoices:
+    """The scores of all the choices behind one prompt. Each list has one item for each choice."""
 
-    likeliest_spellings: list[Spelling]  # one for each choice
-    logprobs: list[float]  # of each choice's share
+    likeliest_spellings: list[Spelling]
+    logprobs: list[float]  # These are normalized over the choices.
     cached_tokens: int
 
 
-class Chooser:
-    """Serves all outputs of one request, and scores a prompt that they share only once."""
+class ChoiceScorer:
+    """Scores and picks choices for all outputs of one request. A shared prompt is scored once."""
 
-    def __init__(self, plan: Plan, engine: Engine, lanes: CpuPools) -> None:
+    def __init__(self, plan: Plan, engine: Engine, cpu_pools: CpuPools) -> None:
         self.choices = list(dict.fromkeys(plan.request.choices or ()))
         self._plan = plan
         self._engine = engine
-        self._lanes = lanes
+        self._cpu_pools = cpu_pools
         self._scoring = asyncio.Lock()
-        self._latest: tuple[list[int], Scored] | None = None
+        self._latest: tuple[list[int], ScoredChoices] | None = None
 
-    async def score(self, prompt: Prompt) -> Scored:
+    async def score(self, prompt: Prompt) -> ScoredChoices:
         async with self._scoring:
             if self._latest is None or self._latest[0] != prompt.ids:
                 self._latest = prompt.ids, await self._score(prompt)
             return self._latest[1]
 
-    def pick(self, scored: Scored, output: int, seed: int) -> int:
-        """The likeliest choice, or a draw if the request itself sets a temperature."""
+    def pick(self, scored: ScoredChoices, output: int, seed: int) -> int:
+        """Returns the index of the choice for the output numbered `output`.
+
+        That is the likeliest choice, or with beams the next likeliest for each further output. It
+        is a random draw only if the request itself sets a temperature.
+        """
         request, bias = self._plan.request, self._plan.job.sampling.logit_bias
         logits = [
             logprob + sum(bias.get(token, 0) for token in spelling.own_tokens)
@@ -79,9 +83,9 @@ class Chooser:
         weights = [weight * (weight >= (request.min_p or 0)) for weight in weights[:count]]
         return random.Random(seed).choices(ranked[:count], weights)[0]
 
-    async def _score(self, prompt: Prompt) -> Scored:
+    async def _score(self, prompt: Prompt) -> ScoredChoices:
         size = sum(SEAM_CHARACTERS + len(choice) for choice in self.choices)
-        groups, jobs = await self._lanes.run(size, lambda: self._prepare(prompt))
+        groups, jobs = await self._cpu_pools.run(size, lambda: self._prepare(prompt))
         results = await self._engine.run_all(jobs)
         scores = iter([[s for output in outputs for s in output.scores] for outputs in results])
         first_scored = jobs[0].score_from or 0
@@ -94,18 +98,21 @@ class Chooser:
                 by_choice[spelling.choice].append(spelling)
         logprobs = [_log_sum(each.logprob for each in spellings) for spellings in by_choice]
         total = _log_sum(logprobs)
-        return Scored(
+        return ScoredChoices(
             [max(spellings, key=lambda each: each.logprob) for spellings in by_choice],
             [logprob - total for logprob in logprobs],
             cached_tokens=min(outputs[0].cached_tokens for outputs in results),
         )
 
     def _prepare(self, prompt: Prompt) -> tuple[list[list[Spelling]], list[Job]]:
-        """Groups the spellings that begin with the same shorter one, and makes a job of each."""
+        """Returns the spellings in groups, and a scoring job for each spelling in the same order.
+
+        A group is one spelling and all the longer ones that begin with it.
+        """
         spellings = sorted(self._spellings(prompt), key=lambda each: each.tokens)
         # A choice may merge with the prompt's last token. All are scored from the same place.
         score_from = min(each.start for each in spellings)
-        if not score_from:  # the first token needs one before it
+        if not score_from:  # A first token has no logprob, so another must precede it.
             for each in spellings:
                 each.tokens, each.start = [*self._end_token(), *each.tokens], each.start + 1
         groups: list[list[Spelling]] = []
@@ -134,14 +141,16 @@ class Chooser:
             yield Spelling(number, tokens, start)
             if prompter.is_chat:
                 # SentencePiece marks a word's beginning with a space that no reply shows.
-                marked = prompter.codec.encode(f" {text}", continues=True, most=self._plan.context)
+                marked = prompter.codec.encode(
+                    f" {text}", continues=True, max_tokens=self._plan.context
+                )
                 ids = [*prompt.ids, *marked]
                 is_another = ids != tokens and len(ids) < self._plan.context
                 if is_another and tokenizer.decode(marked) == choice:
                     yield Spelling(number, ids, len(prompt.ids))
 
     def _end_token(self) -> list[int]:
-        """The token with which the model ends an answer, or the first one of such a marker."""
+        """Returns the token that ends an answer, or the first token of the marker that does."""
         prompter = self._plan.prompter
         if markers := prompter.format.stop_words:
             return prompter.codec.encode(markers[0], continues=True)[:1]
@@ -149,10 +158,11 @@ class Chooser:
 
 
 def _weigh(group: list[Spelling], scores: list[list[TokenScore]], first_scored: int) -> None:
-    """Gives each spelling of a group its log-probability.
+    """Sets the logprob of each spelling in a group.
 
-    The first is the beginning of all the others, as "spam" is of "spam and phishing", so it would
-    always win. The group therefore shares its probability out by where the model ends the answer.
+    The first is a prefix of all the others, as "spam" is of "spam and phishing", so it would always
+    win. The group therefore divides the probability of that prefix by where the model would end its
+    answer.
     """
     ended = [sum(score.logprob for score in each) for each in scores]
     begun = sum(score.logprob for score in scores[0][: len(group[0].tokens) - first_scored])

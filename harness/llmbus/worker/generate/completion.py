@@ -1,4 +1,7 @@
-"""One output of a request: the model's turns, and the tool calls between them."""
+"""One output of a request: the model's turns, and the tool calls between them.
+
+`tasks.py` makes a `Completion` for each of a request's `n` samples or beams.
+"""
 
 import json
 import math
@@ -13,40 +16,42 @@ from llmbus.protocol.requests import NO_SUCH_TOOL, FunctionCall, ToolCall, ToolO
 from llmbus.settings import TextSettings
 from llmbus.text.compat.moss import END_OF_COMMANDS
 from llmbus.text.dialects.dialect import Call
-from llmbus.text.reasoning import Place
+from llmbus.text.reasoning import ThinkingPlace
 from llmbus.tools.pool import ToolPool
-from llmbus.worker.generate.choices import Chooser
+from llmbus.worker.generate.choices import ChoiceScorer
 from llmbus.worker.generate.plan import Plan, derive_seed
-from llmbus.worker.generate.progress import Progress, ToolRound
+from llmbus.worker.generate.progress import Progress, ToolRoundRecord
 from llmbus.worker.generate.turns import Turns
 
 _ID_CHARACTERS = string.ascii_letters + string.digits
 
 
 class Completion:
+    """Runs the tool loop of one output, and gathers its result and its `history`."""
+
     def __init__(
         self,
         plan: Plan,
         index: int,
         progress: Progress,
         engine: Engine,
-        chooser: Chooser,
+        scorer: ChoiceScorer,
         tools: ToolPool,
         settings: TextSettings,
     ) -> None:
         self._plan = plan
         self._index = index
         self._progress = progress
-        self._choices = chooser.choices
+        self._choices = scorer.choices
         self._tools = tools
         self._settings = settings
-        self._rounds: list[Message] = []  # the turns before the latest, and their results
+        self._rounds: list[Message] = []  # These are the earlier turns and their tool results.
         self._result = Generated(text="", finish_reason="cancelled")
-        self.turns = Turns(plan, index, progress, engine, chooser)
+        self.turns = Turns(plan, index, progress, engine, scorer)
 
     @property
     def result(self) -> Generated:
-        """Before `run` has ended, it is what there is so far."""
+        """Returns the output. Until `run` has ended, it holds what has been generated so far."""
         self._result.text = self._progress.text(self._index)
         self._result.reasoning = self._progress.text(self._index, "reasoning") or None
         self._result.logprobs = self.turns.logprobs or None
@@ -54,7 +59,11 @@ class Completion:
 
     @property
     def history(self) -> str:
-        """As the template writes a past turn; or else just as the model wrote it."""
+        """Returns the conversation with this output added, for the reply's `history`.
+
+        The turn is written as the chat template writes a past turn if that is possible, and
+        otherwise just as the model wrote it.
+        """
         prompter, latest = self._plan.prompter, self.turns.latest
         has_a_form = not (self._rounds and prompter.calling.is_described) and not latest.calls
         if has_a_form and self._settings.reasoning == "separate":
@@ -67,6 +76,7 @@ class Completion:
         return self.turns.text + prompter.format.closing(latest.end_token)
 
     async def run(self) -> None:
+        """Takes turns until the model answers, calls a tool of the caller's, or reaches a limit."""
         plan, place = self._plan, self._plan.prompt.place
         for round_ in range(self._settings.max_tool_rounds + 1):
             turn = await self.turns.take(place, None if round_ else plan.forced_call)
@@ -110,15 +120,17 @@ class Completion:
         self._result.finish_reason = finish
 
     async def _call(self, calls: Sequence[Call]) -> list[ToolOutcome]:
+        """Runs the plugins, unless the journal already holds this round's outcomes."""
+
         async def outcome(call: Call) -> ToolOutcome:
             if call.name not in self._plan.plugins:
                 offered = ", ".join(sorted(self._plan.plugins | self._plan.callers_tools))
                 return ToolOutcome(error=f"{NO_SUCH_TOOL}; there are {offered}")
             return await self._tools.call(call.name, call.arguments)
 
-        done = self._progress.replay(self._index, ToolRound)
+        done = self._progress.replay(self._index, ToolRoundRecord)
         if done is None:
-            done = ToolRound(self._index, await together([outcome(call) for call in calls]))
+            done = ToolRoundRecord(self._index, await together([outcome(call) for call in calls]))
             self._progress.record(done)
         if calls:
             self._result.tool_results = (self._result.tool_results or []) + [
@@ -127,7 +139,10 @@ class Completion:
             ]
         return done.outcomes
 
-    def _append_results(self, calls: Sequence[Call], outcomes: Sequence[ToolOutcome]) -> Place:
+    def _append_results(
+        self, calls: Sequence[Call], outcomes: Sequence[ToolOutcome]
+    ) -> ThinkingPlace:
+        """Writes the tool results into the transcript. Returns where that leaves the model."""
         plan, prompter = self._plan, self._plan.prompter
         tools = prompter.tools(plan.functions)
         results = prompter.tool_prompts.results(calls, outcomes, tools, plan.request.turns + 1)
@@ -137,10 +152,11 @@ class Completion:
         self._rounds.append(Message("assistant", "".join(self.turns.latest.texts), made))
         self._rounds += [Message("tool", outcome.text) for outcome in outcomes]
         self.turns.forget_latest()
-        return plan.rules.thinking.place(results) if plan.rules.thinking else Place.BEFORE
+        return plan.rules.thinking.place(results) if plan.rules.thinking else ThinkingPlace.BEFORE
 
     def _tool_call(self, number: int, call: Call) -> ToolCall:
-        # Nine letters and digits, which is all that Mistral's templates accept.
+        # An id is nine letters and digits, which is all that Mistral's templates accept. It is
+        # derived and not drawn, so that a worker that takes over gives the same one.
         drawn = derive_seed(self._index, f"{self._plan.salt}/{len(self._rounds)}/{number}")
         call_id = "".join(_ID_CHARACTERS[drawn // 62**place % 62] for place in range(9))
         arguments = json.dumps(call.arguments, ensure_ascii=False)

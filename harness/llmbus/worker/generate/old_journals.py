@@ -21,7 +21,7 @@ from llmbus.protocol import Incoming, Request
 from llmbus.text.codec import Tokenizer
 from llmbus.text.compat.moss import MOSS
 from llmbus.text.dialects import known
-from llmbus.text.dialects.finding import Calling
+from llmbus.text.dialects.finding import ToolCalling
 from llmbus.text.formats import ChatFormat
 from llmbus.text.prompter import Prompter
 from llmbus.text.prompters import Prompters
@@ -82,24 +82,25 @@ class _Format1Planner(_Format2Planner):
         return None
 
 
-def _guess_calling(chat_format: ChatFormat) -> Calling:
+def _guess_calling(chat_format: ChatFormat) -> ToolCalling:
     """Guesses the dialect from words in the template's source, as format 1 did."""
     native, dialect = chat_format.knows_tools, known.JSON
     if native and "[TOOL_CALLS]" in chat_format.markup:
         dialect = known.MISTRAL
     elif native and "ipython" in chat_format.markup:
         dialect = known.LLAMA3
-    return Calling(dialect, native, native)
+    return ToolCalling(dialect, native, native)
 
 
 def _migrate(request: Request, defaults: SamplingDefaults) -> Request:
     """Returns the request that asks today for what `request` meant in formats 1 and 2."""
     then = msgspec.structs.replace(request)
-    if request.truncation in (None, "auto"):  # a conversation lost its oldest turns unasked
+    # A conversation lost its oldest turns without asking for it.
+    if request.truncation in (None, "auto"):
         then.truncate = "oldest" if request.prompt is None else "error"
-    if request.history:  # system text was written on the first turn only
+    if request.history:  # System text was written on the first turn only.
         then.system = request.system if (request.system or "") in request.history else None
-    if request.choices:  # a choice was written token by token
+    if request.choices:  # A choice was generated token by token, under a grammar.
         options = " | ".join(json.dumps(choice, ensure_ascii=False) for choice in request.choices)
         then.choices, then.grammar = None, f"start: CHOICE\nCHOICE: {options}"
     # The default filters applied at any temperature.

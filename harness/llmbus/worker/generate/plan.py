@@ -1,4 +1,7 @@
-"""Settles everything about a request before any token is generated."""
+"""Settles everything about a request before any token is generated.
+
+`tasks.py` asks the `Planner` for a `Plan`, which the rest of this package only reads.
+"""
 
 import hashlib
 from collections.abc import Mapping
@@ -9,65 +12,82 @@ from llmbus.cpu_pools import CpuPools
 from llmbus.engine.jobs import Adapter, Constraint, Job, Sampling
 from llmbus.grammars.compiling import ConstraintCompiler, Warn
 from llmbus.protocol import Incoming, Request, RequestError
-from llmbus.protocol.requests import Function
+from llmbus.protocol.requests import Function, Tool
 from llmbus.protocol.values import shorten
 from llmbus.settings import TextSettings
-from llmbus.text.output_parser import Rules
+from llmbus.text.compat.moss import MOSS
+from llmbus.text.dialects.dialect import Dialect
+from llmbus.text.output_parser import ParserRules
 from llmbus.text.prompter import UNLIMITED, Prompter
 from llmbus.text.prompters import Prompters
 from llmbus.text.truncation import Prompt
 from llmbus.tools.plugins import Plugin
-from llmbus.worker.generate.offered_tools import OfferedTools, offered_tools
 from llmbus.worker.generate.sampling_defaults import SamplingDefaults
 
-_MOST_WARNINGS = 10
+_MAX_WARNINGS = 10
+
+
+@dataclass(frozen=True)
+class OfferedTools:
+    """The tools that a request offers the model, by name."""
+
+    functions: dict[str, Function]
+    callers: frozenset[str]  # The caller runs these. The others are the worker's plugins.
+    forced: list[Function]  # The first turn must call one of these, if there are any.
 
 
 @dataclass(frozen=True)
 class Plan:
+    """The prompt, sampling, constraints and tools of one request. All its outputs share it."""
+
     request: Request
     prompter: Prompter
     prompt: Prompt
-    job: Job  # with the answer's constraint; every job of the request is a variation of it
-    context: int  # for the prompt and all that follows it
-    continues_prompt: bool  # false for an encoder-decoder
-    end_ids: frozenset[int]  # never text, even when they are not to stop the reply
-    rules: Rules
+    # Every job of the request is a variation of this one, which has the answer's constraint.
+    job: Job
+    context: int  # The prompt and all that follows it may have this many tokens.
+    continues_prompt: bool  # This is false for an encoder-decoder.
+    end_ids: frozenset[int]  # These tokens never become text, even with `ignore_eos`.
+    rules: ParserRules
     reasoning_budget: int | None
     functions: list[Function]
     plugins: frozenset[str]
     callers_tools: frozenset[str]
-    forced_call: Constraint | None  # for the first turn
-    strict_calls: Constraint | None  # for any that the model chooses to make
+    forced_call: Constraint | None  # This grammar makes the first turn a call.
+    strict_calls: Constraint | None  # This grammar holds any call that the model chooses to make.
     salt: str
     warnings: list[str]
 
 
 class Planner:
+    """Makes the `Plan` of each request for one model."""
+
     def __init__(
         self,
         settings: TextSettings,
         model: Model,
         prompters: Prompters,
         plugins: Mapping[str, Plugin],
-        lanes: CpuPools,
-        constrainer: ConstraintCompiler,
+        cpu_pools: CpuPools,
+        compiler: ConstraintCompiler,
     ) -> None:
         self._settings = settings
         self._model = model
         self._prompters = prompters
         self._plugins = plugins
-        self._lanes = lanes
-        self._constrainer = constrainer
+        self._cpu_pools = cpu_pools
+        self._compiler = compiler
         thinks = prompters.messages.format.thinking is not None
         self._defaults = SamplingDefaults(settings, model.generation_config, thinks=thinks)
 
     async def whole_prompt(self, request: Request, size: int) -> Prompt:
-        """However long it is."""
+        """Returns the request's prompt without regard to the context, for the `tokenize` op."""
         prompter = await self._prompter(request, size)
-        offer = offered_tools(request, self._plugins, prompter.calling.dialect)
+        offer = _offered_tools(request, self._plugins, prompter.calling.dialect)
         offered = list(offer.functions.values())
-        return await self._lanes.run(size, lambda: prompter.prompt(request, offered, UNLIMITED, 0))
+        return await self._cpu_pools.run(
+            size, lambda: prompter.prompt(request, offered, UNLIMITED, 0)
+        )
 
     async def plan(
         self, incoming: Incoming, adapter: Adapter | None, *, serial: str, salt: str
@@ -76,13 +96,13 @@ class Planner:
         request, size, model = incoming.request, incoming.size, self._model
         prompter = await self._prompter(request, size)
         sampling = self._sampling(request, serial)
-        offer = offered_tools(request, self._plugins, prompter.calling.dialect)
+        offer = _offered_tools(request, self._plugins, prompter.calling.dialect)
 
         warnings: list[str] = []
         warn, forced = warnings.append, None
-        constraint = await self._constrainer.answer(incoming, warn)
+        constraint = await self._compiler.answer(incoming, warn)
         if offer.forced:
-            forced = await self._constrainer.calls(
+            forced = await self._compiler.calls(
                 size, prompter, offer.forced, several=False, warn=warn
             )
         strict = await self._strict_calls(incoming, prompter, offer, warn)
@@ -90,19 +110,20 @@ class Planner:
         wanted = request.max_new_tokens or self._settings.max_new_tokens
         kept_free = 0 if model.encoder_decoder else min(wanted, model.context // 4)
         offered = list(offer.functions.values())
-        prompt = await self._lanes.run(
+        prompt = await self._cpu_pools.run(
             size, lambda: prompter.prompt(request, offered, model.context, kept_free)
         )
         if not prompt.ids:
             if not model.tokenizer.eos_ids:
                 raise RequestError("bad_request", "the prompt is empty")
-            prompt = Prompt("", [min(model.tokenizer.eos_ids)])  # what stands between documents
+            # In training, an EOS token stood before the start of a document.
+            prompt = Prompt("", [min(model.tokenizer.eos_ids)])
 
         end_ids, stop_words = self._stops(request, prompter)
         # Inline thinking would spoil the text that a constraint promises, so there is none.
         inline, bound = self._settings.reasoning == "inline", bool(request.has_fixed_form or forced)
         thinks = request.reasoning_effort != "none" and not (inline and bound)
-        rules = Rules(
+        rules = ParserRules(
             stop_words,
             prompter.format.thinking,
             inline=inline and not bound,
@@ -137,36 +158,41 @@ class Planner:
             forced_call=forced,
             strict_calls=strict,
             salt=salt,
-            warnings=list(dict.fromkeys(warnings))[:_MOST_WARNINGS],
+            warnings=list(dict.fromkeys(warnings))[:_MAX_WARNINGS],
         )
 
     async def _prompter(self, request: Request, size: int) -> Prompter:
+        """Chooses the prompter. Escaping a request's template variables may be slow work."""
         if not request.chat_template_kwargs:
             return self._prompters.choose(request)
-        return await self._lanes.run(size, lambda: self._prompters.choose(request))
+        return await self._cpu_pools.run(size, lambda: self._prompters.choose(request))
 
     async def _strict_calls(
         self, incoming: Incoming, prompter: Prompter, offer: OfferedTools, warn: Warn
     ) -> Constraint | None:
-        """Beside a constrained answer every call is held to its schema, if that can be done."""
+        """Compiles the grammar for the calls that the model chooses to make, if any needs one.
+
+        Strict tools are held to their schemas. If the answer is constrained then all tools are, as
+        far as their schemas can be enforced.
+        """
         request, size = incoming.request, incoming.size
         functions = list(offer.functions.values())
         if offer.forced and offer.forced[0].name in offer.callers:
-            return None  # that call ends the request
+            return None  # The forced call ends the request, so no other can follow.
         strict = [function for function in functions if function.strict]
         free = [function for function in functions if not function.strict]
         if request.has_fixed_form and free:
             try:
-                return await self._constrainer.calls(
+                return await self._compiler.calls(
                     size, prompter, functions, several=True, warn=warn
                 )
             except RequestError as error:
-                if error.code == "overloaded":  # which says nothing about the schemas
+                if error.code == "overloaded":  # This error says nothing about the schemas.
                     raise
                 warn(f"only strict tools are held to their schemas: {error}")
         elif not strict:
             return None
-        return await self._constrainer.calls(size, prompter, strict, free, several=True, warn=warn)
+        return await self._compiler.calls(size, prompter, strict, free, several=True, warn=warn)
 
     def _sampling(self, request: Request, serial: str) -> Sampling:
         if request.num_beams > 1 and (request.temperature or request.logprobs is not None):
@@ -191,15 +217,56 @@ class Planner:
     def _stops(
         self, request: Request, prompter: Prompter
     ) -> tuple[frozenset[int], tuple[str, ...]]:
-        """A template's marker that is one token stops as that token, not wherever it is spelled."""
+        """Returns the stop tokens and the stop words of a request.
+
+        A template's end marker that is one token stops the reply only as that token, and not where
+        the model spells it out as text.
+        """
         controls, markers = prompter.codec.controls, prompter.format.stop_words
         ids = prompter.eos_ids | {controls[m] for m in markers if m in controls}
         words = [request.stop] if isinstance(request.stop, str) else list(request.stop or ())
-        if not request.has_fixed_form:  # or they could cut short what it promises
+        # The worker's stop words could cut a constrained answer short.
+        if not request.has_fixed_form:
             words += self._settings.stop_words
             words += [m for m in markers if m not in controls and not request.ignore_eos]
         return ids, tuple(words)
 
 
 def derive_seed(seed: int, name: object) -> int:
+    """Returns a seed of 56 bits that depends only on `seed` and `name`."""
     return int.from_bytes(hashlib.blake2b(f"{seed}/{name}".encode(), digest_size=7).digest())
+
+
+def _offered_tools(
+    request: Request, plugins: Mapping[str, Plugin], dialect: Dialect
+) -> OfferedTools:
+    """Returns the caller's tools, and the worker's plugins if the request can make use of them."""
+    if request.tool_choice == "none" or request.prompt is not None:
+        callers, functions = {}, {}
+    else:
+        functions = callers = {tool.function.name: tool.function for tool in request.tools or ()}
+        if callers and dialect is MOSS:
+            raise RequestError("unsupported", "the MOSS format knows only its three built-in tools")
+        if not (request.has_fixed_form or request.is_scoring or request.num_beams > 1):
+            functions = {name: plugin.function for name, plugin in plugins.items()} | callers
+    return OfferedTools(
+        functions, frozenset(callers), _forced_functions(request, functions, callers, dialect)
+    )
+
+
+def _forced_functions(
+    request: Request, functions: dict[str, Function], callers: dict[str, Function], dialect: Dialect
+) -> list[Function]:
+    """Returns the functions of which `tool_choice` demands one, or none if it demands no call."""
+    choice = request.tool_choice
+    if choice in (None, "auto", "none"):
+        return []
+    if dialect is MOSS:
+        raise RequestError("unsupported", "tool_choice cannot force a call in the MOSS format")
+    if choice == "required" and functions:
+        return list((callers or functions).values())
+    name = choice.function.name if isinstance(choice, Tool) else choice
+    if name not in functions:
+        known = ", ".join(functions) or "none are given"
+        raise RequestError("bad_request", f'tool_choice "{name}" needs one of the tools: {known}')
+    return [functions[name]]

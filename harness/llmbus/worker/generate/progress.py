@@ -1,9 +1,9 @@
-"""What a request has produced so far, on this worker or on one that died.
+"""The journal and the stream of one request, which let another worker take it over.
 
-The journal holds each step's tokens and each round's tool results. To take a request over is to
-read them again through the same code, sending only the text that has not been sent. That takes
-the same model and the same prompt. Otherwise the reply begins again, or fails if its reader has
-seen part of it.
+The journal holds a record of each engine step's tokens and of each round's tool results. A worker
+takes a request over by replaying those records through the same code, and sends only the text that
+has not been sent. That needs the same model and the same prompt. Otherwise the reply begins again,
+or fails if the client has seen part of it.
 """
 
 import hashlib
@@ -24,37 +24,42 @@ log = logging.getLogger(__name__)
 
 
 class StepRecord(msgspec.Struct, array_like=True, omit_defaults=True, tag="s"):
+    """The tokens that one step of the engine gave to the output numbered `output`."""
+
     output: int
     tokens: list[int]
     cached_tokens: int = 0
     finish: Literal["stop", "length"] | None = None
     scores: list[tuple[float, list[tuple[int, float]]]] = []
-    # These three are of the whole journal, and only its first step has them.
+    # These three describe the whole journal, and only its first step has them.
     format: int = 1
     fingerprint: str | None = None
     prompt_digest: str | None = None
 
     def fits(self, vocabulary: int) -> bool:
+        """Returns whether the record is consistent and names only tokens of this vocabulary."""
         named = [*self.tokens, *(token for _, others in self.scores for token, _ in others)]
         has_scores = len(self.scores) in (0, len(self.tokens))
         return has_scores and all(0 <= token < vocabulary for token in named)
 
 
-class ToolRound(msgspec.Struct, array_like=True, tag="t"):
+class ToolRoundRecord(msgspec.Struct, array_like=True, tag="t"):
+    """The outcomes of one round of plugin calls, so that a takeover does not run them again."""
+
     output: int
     outcomes: list[ToolOutcome]
 
 
-class Decision(msgspec.Struct, array_like=True, tag="d"):
-    """Which of the request's choices the step before this entry spells."""
+class ChoiceRecord(msgspec.Struct, array_like=True, tag="d"):
+    """Says which of the request's choices the `StepRecord` before it spells."""
 
     output: int
     choice: int
-    logprobs: list[float]  # of each choice's share
+    logprobs: list[float]  # There is one for each choice, normalized over all of them.
 
 
 class _FirstStep(msgspec.Struct, array_like=True):
-    """Reads the format of any journal, since it has the same place in all of them."""
+    """Decodes only a journal's format number, which has the same position in every format."""
 
     tag: Any
     output: Any
@@ -65,20 +70,22 @@ class _FirstStep(msgspec.Struct, array_like=True):
     format: int = 1
 
 
-# From format 2, thinking and strict calls part a turn into several jobs. Format 3 adds decisions
-# and the prompt's digest.
+# From format 2 on, thinking and strict calls split a turn into several jobs. Format 3 adds choice
+# records and the prompt's digest. `old_journals.py` holds the rules of formats 1 and 2.
 JOURNAL_FORMAT = 3
-Entry = StepRecord | ToolRound | Decision
-_ENTRIES = msgspec.json.Decoder(Entry)
+JournalRecord = StepRecord | ToolRoundRecord | ChoiceRecord
+_RECORDS = msgspec.json.Decoder(JournalRecord)
 Kind = Literal["text", "reasoning"]
-E = TypeVar("E", StepRecord, ToolRound, Decision)
+R = TypeVar("R", StepRecord, ToolRoundRecord, ChoiceRecord)
 
 
 class Progress:
+    """Writes and replays one request's journal, and streams its text without repeating any."""
+
     def __init__(self, delivery: Delivery) -> None:
         self._delivery = delivery
         self._request = delivery.incoming.request
-        self._earlier: dict[int, deque[Entry]] = defaultdict(deque)
+        self._to_replay: dict[int, deque[JournalRecord]] = defaultdict(deque)
         self._first_step: StepRecord | None = None
         self._fingerprint: str | None = None
         self._prompt_digest: str | None = None
@@ -87,7 +94,7 @@ class Progress:
         for chunk in delivery.sent:
             kind: Kind = "reasoning" if chunk.reasoning else "text"
             self._texts[chunk.index or 0, kind].append(chunk.reasoning or chunk.delta)
-        # What the reader has already, and this worker has yet to arrive at.
+        # The client already has this text, which the replay has yet to reach.
         self._seen = {key: "".join(texts) for key, texts in self._texts.items()}
         self._seq = len(delivery.sent)
         self.first_token_at: float | None = None
@@ -97,61 +104,70 @@ class Progress:
         return self._first_step.format if self._first_step else JOURNAL_FORMAT
 
     def resume(self, worker: str, adapter: str | None, vocabulary: int) -> None:
-        """Takes up the journal, if there is one that a worker of this fingerprint can."""
+        """Loads the journal for replay, if there is one and this model can continue it.
+
+        `worker` is the worker's fingerprint, and `adapter` is the digest of the request's adapter.
+        """
         journal = self._delivery.journal
         self._fingerprint = f"{worker}/{adapter}" if adapter else worker
         try:
             if journal and (found := _format_of(journal)) > JOURNAL_FORMAT:
                 return self._begin_again(f"a newer llmbus began this reply, in format {found}")
-            entries = _ENTRIES.decode_lines(journal)
+            records = _RECORDS.decode_lines(journal)
         except msgspec.DecodeError:
             return self._begin_again("the tokens stored for this reply are damaged")
-        steps = [entry for entry in entries if isinstance(entry, StepRecord)]
+        steps = [record for record in records if isinstance(record, StepRecord)]
         first = steps[0] if steps else None
         is_our_model = self._delivery.begun_by in (None, worker)
         if not is_our_model or (first and first.fingerprint not in (None, self._fingerprint)):
             return self._begin_again("another model or adapter began this reply")
         if not all(step.fits(vocabulary) for step in steps):
             return self._begin_again("the tokens stored for this reply are not this model's")
-        for entry in entries:
-            self._earlier[entry.output].append(entry)
+        for record in records:
+            self._to_replay[record.output].append(record)
         self._first_step, self._logprobs = first, sum(map(_logprobs_in, steps))
         return None
 
     def check_prompt(self, ids: Sequence[int]) -> None:
-        """Drops the journal if it went on from other tokens, as after midnight in a template."""
+        """Drops the journal if it was begun from a prompt other than `ids`.
+
+        That happens after midnight, for example, if the chat template writes the date.
+        """
         self._prompt_digest = hashlib.blake2b(array("I", ids), digest_size=8).hexdigest()
         if self._first_step and self._first_step.prompt_digest not in (None, self._prompt_digest):
             self._begin_again("this reply was begun from another prompt than this worker makes")
 
-    def replay(self, output: int, kind: type[E]) -> E | None:
-        """The next entry that an earlier worker recorded, if it is of this kind."""
-        earlier = self._earlier[output]
-        if earlier and isinstance(entry := earlier[0], kind):
-            earlier.popleft()
-            return entry
+    def replay(self, output: int, kind: type[R]) -> R | None:
+        """Takes the output's next record from an earlier worker, if that record is of this kind."""
+        pending = self._to_replay[output]
+        if pending and isinstance(record := pending[0], kind):
+            pending.popleft()
+            return record
         return None
 
-    def record(self, entry: Entry) -> None:
-        if isinstance(entry, StepRecord):
+    def record(self, record: JournalRecord) -> None:
+        """Appends a record to the journal."""
+        if isinstance(record, StepRecord):
             if self._first_step is None:
-                entry.format, entry.fingerprint = JOURNAL_FORMAT, self._fingerprint
-                entry.prompt_digest, self._first_step = self._prompt_digest, entry
-            if entry.scores:
-                self._logprobs += _logprobs_in(entry)
+                record.format, record.fingerprint = JOURNAL_FORMAT, self._fingerprint
+                record.prompt_digest, self._first_step = self._prompt_digest, record
+            if record.scores:
+                self._logprobs += _logprobs_in(record)
                 check_logprobs(self._logprobs)
-        self._delivery.record(msgspec.json.encode(entry) + b"\n")
+        self._delivery.record(msgspec.json.encode(record) + b"\n")
 
     def emit(
         self, output: int, text: str, kind: Kind = "text", logprobs: Sequence[TokenLogprob] = ()
     ) -> None:
+        """Adds text to an output, and streams the part of it that the client has not yet seen."""
         if seen := self._seen.get((output, kind)):
             if not (seen.startswith(text) or text.startswith(seen)):
                 raise _cannot_finish("this worker would not have written the chunks so far")
             self._seen[output, kind], text = seen[len(text) :], text[len(seen) :]
         if text:
             self._texts[output, kind].append(text)
-            if self._request.stream and output < self._request.n:  # spare beams are not streamed
+            # Beams beyond `n` are not streamed.
+            if self._request.stream and output < self._request.n:
                 index = output if self._request.n > 1 else None
                 chunk = Chunk(id=self._request.id, delta=text, seq=self._seq, index=index)
                 chunk.logprobs = list(logprobs) or None
@@ -168,7 +184,7 @@ class Progress:
             raise _cannot_finish(problem)
         log.info("beginning request %r again: %s", self._request.id, problem)
         self._delivery.forget_journal()
-        self._earlier.clear()
+        self._to_replay.clear()
         self._first_step, self._logprobs = None, 0
 
 

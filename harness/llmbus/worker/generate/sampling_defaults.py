@@ -1,4 +1,7 @@
-"""The sampling of a request that says nothing: by the flags, or as the checkpoint suggests."""
+"""The sampling parameters that `plan.py` uses where a request gives none.
+
+They come from the worker's flags, or from the checkpoint's generation config.
+"""
 
 import contextlib
 import logging
@@ -12,7 +15,7 @@ from llmbus.settings import TextSettings
 
 log = logging.getLogger(__name__)
 
-# Each with its type, and the value that turns it off.
+# Each field has its type here, and the value that turns it off.
 _FIELDS: dict[str, tuple[Any, float]] = {
     "temperature": (Temperature, 1.0),
     "top_k": (TopK, 0),
@@ -26,7 +29,7 @@ _FOR_THINKING = {"temperature": 0.6, "top_k": 20, "top_p": 0.95}
 
 
 class SamplingDefaults:
-    """A field of the request wins over a flag, and a flag over the checkpoint."""
+    """A request's field wins over a flag that was given, and such a flag over the checkpoint."""
 
     def __init__(
         self,
@@ -44,7 +47,8 @@ class SamplingDefaults:
         if wanted and not suggested:
             ours |= _FOR_THINKING if thinks else {}
             source = f"{'llmbus' if thinks else source} (the checkpoint suggests none)"
-        # Our filters suit our temperature. Beside another they would undo what it asks for.
+        # Our default top_k and top_p suit our default temperature. With any other temperature they
+        # would undo what it asks for, so there they are off.
         unfiltered = {} if settings.as_original else {name: _FIELDS[name][1] for name in _FILTERS}
         self._beside_a_temperature = ours | unfiltered | chosen
         self.usual = self._beside_a_temperature if "temperature" in chosen else ours | chosen
@@ -52,16 +56,17 @@ class SamplingDefaults:
         log.info("sampling defaults from %s: %s", source, values)
 
     def fill_in(self, request: Request) -> dict[str, Any]:
-        """The request's own sampling fields, with a default for each that it leaves out."""
+        """Returns the request's sampling fields, with a default for each that it leaves out."""
         defaults = self.usual if request.temperature is None else self._beside_a_temperature
         own = {name: getattr(request, name) for name in _FIELDS}
         return defaults | {name: value for name, value in own.items() if value is not None}
 
 
 def _suggested(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the sampling that a generation config suggests, or nothing if it suggests none."""
     found = {}
     for name, (annotation, _) in _FIELDS.items():
-        with contextlib.suppress(ValueError):  # absent, or out of range
+        with contextlib.suppress(ValueError):  # The value is absent, or out of range.
             found[name] = check(name, config.get(name), annotation)
     if config.get("do_sample") is False:
         found["temperature"] = 0.0

@@ -1,4 +1,7 @@
-"""The log-probability of each continuation of one prompt, or of the prompt itself."""
+"""The `score` task: the logprob of each continuation of one prompt, or of the prompt itself.
+
+`choices.py` and `turns.py` also use its functions that join texts and describe logprobs.
+"""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -12,9 +15,9 @@ from llmbus.text.codec import LONG_CHARACTERS, Tokenizer
 from llmbus.text.truncation import Prompt
 from llmbus.worker.generate.plan import Plan
 
-MAX_SCORED_TOKENS = 4 << 20  # prompt and continuation, over all continuations
-MAX_LOGPROBS = 1 << 18  # in one reply, alternatives included
-SEAM_CHARACTERS = 1024  # at the end of a prompt, which are tokenized again with what follows
+MAX_SCORED_TOKENS = 4 << 20  # This limits the sum over all continuations, each with the prompt.
+MAX_LOGPROBS = 1 << 18  # This limits one reply, alternatives included.
+SEAM_CHARACTERS = 1024  # This much of a prompt's end is tokenized again with the continuation.
 
 
 def scoring_jobs(plan: Plan) -> list[Job]:
@@ -41,7 +44,7 @@ def _jobs(plan: Plan) -> list[Job]:
     for number, text in enumerate(plan.request.score or ()):
         escaped = plan.prompter.escape(text)
         start, ids = continue_prompt(plan, plan.prompt, escaped, f"score[{number}]", total)
-        if not start:  # the first token needs one before it
+        if not start:  # A first token has no logprob, so another must precede it.
             start, ids = 1, sorted(plan.prompter.codec.tokenizer.eos_ids)[:1] + ids
         total += len(ids)
         jobs.append(replace(plan.job, prompt=ids, max_new_tokens=0, score_from=start))
@@ -49,7 +52,8 @@ def _jobs(plan: Plan) -> list[Job]:
 
 
 def scores_reply(plan: Plan, results: list[list[Output]]) -> Reply:
-    results = results or [[]]  # a lone token has nothing to follow
+    # A prompt of one token has no job, since nothing in it can be scored.
+    results = results or [[]]
     scores = []
     for text, outputs in zip(plan.request.score or [plan.prompt.text], results, strict=True):
         tokens = [token for output in outputs for token in output.tokens]
@@ -68,9 +72,11 @@ def describe_scores(
     tokens: Iterable[int],
     scores: Iterable[tuple[float, Sequence[tuple[int, float]]]],
 ) -> list[TokenLogprob]:
+    """Turns each token's logprob and alternatives into the form that replies carry."""
+
     def about(token: int, logprob: float) -> dict[str, Any]:
         checkpoint()
-        # Behind another token, or some tokenizers would drop its leading space.
+        # It is decoded behind another token, or some tokenizers would drop its leading space.
         text = tokenizer.decode([anchor, token]).removeprefix(before)
         raw = list(tokenizer.token_bytes(token)) if "\ufffd" in text else None
         return {"token": text, "id": token, "logprob": logprob, "bytes": raw}
@@ -88,9 +94,10 @@ def describe_scores(
 def continue_prompt(
     plan: Plan, prompt: Prompt, text: str, name: str, tokens_so_far: int, *, spare: int = 0
 ) -> tuple[int, list[int]]:
-    """Where the tokens of `text` begin, and those of the prompt and the text together.
+    """Returns the index at which `text` begins, and the tokens of the prompt and `text` together.
 
-    `name` is the field that the text came from, and `spare` tokens of the context must stay free.
+    `name` is the request's field that the text came from, and `tokens_so_far` counts the earlier
+    continuations. `spare` tokens of the context must stay free.
     """
     start, ids = _join(plan, prompt, text)
     if len(ids) + spare > plan.context:
@@ -106,23 +113,24 @@ def continue_prompt(
 
 
 def _join(plan: Plan, prompt: Prompt, text: str) -> tuple[int, list[int]]:
-    """Tokenizes the two as one text, as the model saw text in training.
+    """Tokenizes the prompt and `text` as one text, which is how the model saw text in training.
 
     A token that spans the boundary belongs to the continuation.
     """
     codec = plan.prompter.codec
     if not plan.continues_prompt or not prompt.text:
-        return len(prompt.ids), [*prompt.ids, *codec.encode(text, most=plan.context)]
+        return len(prompt.ids), [*prompt.ids, *codec.encode(text, max_tokens=plan.context)]
     # Only the end of the prompt can merge with what follows.
     seam = prompt.text[-SEAM_CHARACTERS:]
     alone = codec.encode(seam)
-    joined = codec.encode(seam + text, most=plan.context + len(alone))
+    joined = codec.encode(seam + text, max_tokens=plan.context + len(alone))
     pairs = zip(alone, joined, strict=False)
     same = next((i for i, (a, b) in enumerate(pairs) if a != b), min(len(alone), len(joined)))
     start = len(prompt.ids) - len(alone[same:])
-    if prompt.ids[start:] != alone[same:]:  # the model wrote that end in tokens of its own choosing
+    # The model wrote that end itself, in other tokens than the tokenizer would choose.
+    if prompt.ids[start:] != alone[same:]:
         return len(prompt.ids), [
             *prompt.ids,
-            *codec.encode(text, continues=True, most=plan.context),
+            *codec.encode(text, continues=True, max_tokens=plan.context),
         ]
     return start, [*prompt.ids[:start], *joined[same:]]

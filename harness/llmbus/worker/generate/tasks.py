@@ -1,4 +1,4 @@
-"""What a language model does with a request: generate, score or tokenize."""
+"""The tasks of a language model: generate, score and tokenize. `handler.py` calls them."""
 
 from functools import partial
 from typing import Any
@@ -18,7 +18,7 @@ from llmbus.text.compat.catalog import Catalog
 from llmbus.text.prompters import Prompters
 from llmbus.tools.pool import ToolPool
 from llmbus.worker.generate import beams, scoring
-from llmbus.worker.generate.choices import Chooser
+from llmbus.worker.generate.choices import ChoiceScorer
 from llmbus.worker.generate.completion import Completion
 from llmbus.worker.generate.old_journals import OldPlanners
 from llmbus.worker.generate.plan import Plan, Planner
@@ -28,6 +28,8 @@ from llmbus.worker.work import Work
 
 
 class Generation:
+    """The `Abilities` of a worker whose model generates text."""
+
     def __init__(
         self, settings: Settings, model: Model, catalog: Catalog, engine: Engine, tools: ToolPool
     ) -> None:
@@ -37,8 +39,8 @@ class Generation:
         self._tools = tools
         self._catalog = catalog
         self._prompters = self._prompters_with(model.tokenizer)
-        self._lanes = CpuPools()
-        self._constrainer = ConstraintCompiler(settings.redis_password, model.compile, self._lanes)
+        self._cpu_pools = CpuPools()
+        self._compiler = ConstraintCompiler(settings.redis_password, model.compile, self._cpu_pools)
         self._planner = self._planner_with(Planner, self._prompters)
         self._old_planners = OldPlanners(model, self._prompters_with, self._planner_with)
         self.fingerprint = fingerprint(settings, model, catalog, self._prompters)
@@ -49,7 +51,7 @@ class Generation:
         }
 
     async def close(self) -> None:
-        await self._constrainer.close()
+        await self._compiler.close()
 
     def describe(self) -> dict[str, Any]:
         return {
@@ -67,27 +69,28 @@ class Generation:
         }
 
     async def _generate(self, work: Work) -> Reply:
+        """Runs the request's samples or beams, each as a `Completion`, and builds the reply."""
         request = work.request
         if reply := self._without_model(request):
             work.progress.emit(0, reply.text)
             return reply
         plan = await self._plan(work)
-        if request.ignore_eos and request.logprobs is not None:  # its length is known already
+        # The reply's length is known, so one that is too large fails at once.
+        if request.ignore_eos and request.logprobs is not None:
             tokens = min(plan.job.max_new_tokens, plan.context - len(plan.prompt.ids))
             check_logprobs(request.n * tokens * (1 + request.logprobs))
         completions: list[Completion] = []
-        chooser = Chooser(plan, self._engine, self._lanes)
+        scorer = ChoiceScorer(plan, self._engine, self._cpu_pools)
 
         def begin(index: int) -> Completion:
-            parts = work.progress, self._engine, chooser, self._tools, self._settings
+            parts = work.progress, self._engine, scorer, self._tools, self._settings
             completions.append(Completion(plan, index, *parts))
             work.so_far = partial(self._reply, plan, completions)
             return completions[-1]
 
-        if (
-            request.num_beams > 1 and chooser.choices
-        ):  # their scores are all that a search could find
-            best = min(len(chooser.choices), request.n if request.n > 1 else request.num_beams)
+        if request.num_beams > 1 and scorer.choices:
+            # The choices are scored whole, so a beam search could find nothing more.
+            best = min(len(scorer.choices), request.n if request.n > 1 else request.num_beams)
             await together([begin(index).run() for index in range(best)])
         elif request.num_beams > 1:
             found = await beams.search(plan, self._engine)
@@ -100,10 +103,10 @@ class Generation:
     async def _score(self, work: Work) -> Reply:
         plan = await self._plan(work)
         size = work.delivery.incoming.size + 1024 * len(plan.request.score or ())
-        jobs = await self._lanes.run(size, lambda: scoring.scoring_jobs(plan))
+        jobs = await self._cpu_pools.run(size, lambda: scoring.scoring_jobs(plan))
         results = await self._engine.run_all(jobs)
         size *= 1 + (plan.request.logprobs or 0)
-        reply = await self._lanes.run(size, lambda: scoring.scores_reply(plan, results))
+        reply = await self._cpu_pools.run(size, lambda: scoring.scores_reply(plan, results))
         reply.truncated = plan.prompt.truncated or None
         return reply
 
@@ -114,6 +117,7 @@ class Generation:
         return Reply(text=prompt.text, finish_reason="stop", tokens=ids, count=len(ids))
 
     async def _plan(self, work: Work) -> Plan:
+        """Reads the request's journal, if it has one, and plans by the rules of its format."""
         adapter = await self._model.adapters.get(work.request.adapter)
         digest = adapter.digest if adapter else None
         work.progress.resume(self.fingerprint, digest, self._model.tokenizer.size)
@@ -131,15 +135,17 @@ class Generation:
 
     def _planner_with(self, kind: type[Planner], prompters: Prompters) -> Planner:
         plugins = self._tools.plugins
-        return kind(self._settings, self._model, prompters, plugins, self._lanes, self._constrainer)
+        return kind(
+            self._settings, self._model, prompters, plugins, self._cpu_pools, self._compiler
+        )
 
     async def _reply(self, plan: Plan, completions: list[Completion]) -> Reply:
-        """Writing its history renders the template again."""
+        """Builds the reply as CPU work, since writing its history renders the template again."""
         size = len(plan.prompt.text) if plan.request.keeps_history else 0
-        return await self._lanes.run(size, lambda: _reply(plan, completions))
+        return await self._cpu_pools.run(size, lambda: _reply(plan, completions))
 
     def _without_model(self, request: Request) -> Reply | None:
-        """The original's two replies that involve no model."""
+        """Answers empty text and "RESET" as the original did, without running the model."""
         if not request.is_text:
             return None
         if not request.text:

@@ -1,8 +1,9 @@
-"""One turn of the model: its thinking, and then an answer or calls.
+"""One turn of the model: its thinking, and then an answer or tool calls.
 
-A constraint applies to one part of a turn. So the model writes freely until it begins that part.
-What it wrote of it is taken back, and a second job writes it again under the constraint. All of
-that follows from the tokens alone, so a takeover replays it from the journal.
+A constraint applies to only one part of a turn. So the model writes freely until it begins that
+part. What it wrote of the part is taken back, and a second job writes it again under the
+constraint. All of that follows from the tokens alone, so a takeover replays it from the journal.
+`completion.py` takes one turn for each round of tool calls.
 """
 
 import time
@@ -15,19 +16,27 @@ from llmbus.engine.jobs import Constraint, Job
 from llmbus.engine.model_thread import Engine
 from llmbus.protocol.replies import FinishReason, TokenLogprob
 from llmbus.text.dialects.dialect import Call
-from llmbus.text.output_parser import BadCall, Event, OutputParser, Phase, Reasoning, Rules, Text
-from llmbus.text.reasoning import Place
+from llmbus.text.output_parser import (
+    BadCall,
+    Event,
+    OutputParser,
+    ParserRules,
+    Phase,
+    Reasoning,
+    Text,
+)
+from llmbus.text.reasoning import ThinkingPlace
 from llmbus.text.transcript import Transcript
 from llmbus.text.truncation import Prompt
-from llmbus.worker.generate.choices import Chooser
+from llmbus.worker.generate.choices import ChoiceScorer
 from llmbus.worker.generate.plan import Plan, derive_seed
-from llmbus.worker.generate.progress import Decision, Kind, Progress, StepRecord
+from llmbus.worker.generate.progress import ChoiceRecord, Kind, Progress, StepRecord
 from llmbus.worker.generate.scoring import describe_scores
 
 Steps = AsyncGenerator[StepRecord]
 
 
-class _State(Enum):
+class _TurnState(Enum):
     """What `Turns.take` does next. A turn can begin in any state but DONE.
 
     FREE <--> CLOSE_THINKING, and from either of them to CALLS or ANSWER.
@@ -43,31 +52,33 @@ class _State(Enum):
 
 @dataclass
 class Turn:
+    """What the model wrote in one turn, and how the turn ended."""
+
     finish: FinishReason = "length"
     texts: list[str] = field(default_factory=list)
     calls: list[Call] = field(default_factory=list)
     bad_call: str | None = None
     stop_word: str | None = None
     end_token: str = ""
-    decision: Decision | None = None
+    decision: ChoiceRecord | None = None
 
 
 class Turns:
-    """Takes the turns of one output, and sends their text and reasoning as it comes."""
+    """Runs the turns of one output, and streams their text and reasoning as it comes."""
 
     def __init__(
-        self, plan: Plan, index: int, progress: Progress, engine: Engine, chooser: Chooser
+        self, plan: Plan, index: int, progress: Progress, engine: Engine, scorer: ChoiceScorer
     ) -> None:
         self._plan = plan
         self._index = index
         self._progress = progress
         self._engine = engine
-        self._chooser = chooser
+        self._scorer = scorer
         self._tokenizer = plan.prompter.codec.tokenizer
-        self._reader: OutputParser | None = None
+        self._parser: OutputParser | None = None
         self._has_thought = False
         self._scores_sent = 0
-        self._gap = ""  # between the thoughts of two turns
+        self._gap = ""  # This goes between the reasoning of two turns.
         self.transcript = Transcript(
             plan.prompter.codec, plan.prompt, continues_prompt=plan.continues_prompt
         )
@@ -78,26 +89,26 @@ class Turns:
 
     @property
     def text(self) -> str:
-        """The prompt and all that has followed it."""
-        return self.transcript.text(self._reader.length if self._reader else 0)
+        """Returns the text of the prompt and of all that has followed it."""
+        return self.transcript.text(self._parser.length if self._parser else 0)
 
-    async def take(self, place: Place, forced: Constraint | None = None) -> Turn:
+    async def take(self, place: ThinkingPlace, forced: Constraint | None = None) -> Turn:
         """Runs one turn from `place`. With `forced`, the turn must be a call in that grammar."""
         self.latest = Turn()
         state, reseed = self._state_at(place, forced), False
-        while state is not _State.DONE:
+        while state is not _TurnState.DONE:
             match state:
-                case _State.FREE:
+                case _TurnState.FREE:
                     state, reseed = await self._write_freely(place, forced), True
-                case _State.CLOSE_THINKING:
+                case _TurnState.CLOSE_THINKING:
                     place = self._close_thinking()
                     state = self._state_at(place, forced)
-                case _State.CALLS:
+                case _TurnState.CALLS:
                     await self._write_calls(forced or self._plan.strict_calls, reseed=reseed)
-                    state = _State.DONE
-                case _State.ANSWER:
+                    state = _TurnState.DONE
+                case _TurnState.ANSWER:
                     await self._write_answer(place, reseed=reseed)
-                    state = _State.DONE
+                    state = _TurnState.DONE
         return self.latest
 
     async def adopt(self, tokens: list[int], *, stopped: bool) -> Turn:
@@ -106,7 +117,7 @@ class Turns:
         async def steps() -> Steps:
             yield StepRecord(self._index, tokens, 0, "stop" if stopped else "length")
 
-        await self._read(OutputParser(Rules(self._plan.rules.stop_words)), steps())
+        await self._parse(OutputParser(ParserRules(self._plan.rules.stop_words)), steps())
         return self.latest
 
     def forget_latest(self) -> None:
@@ -116,68 +127,72 @@ class Turns:
         budget = self._plan.reasoning_budget
         return budget is not None and self.reasoning_tokens >= budget
 
-    def _required_state(self, forced: Constraint | None) -> _State | None:
+    def _required_state(self, forced: Constraint | None) -> _TurnState | None:
         """Returns the state that replaces a free answer, or None if the model may answer freely."""
         if forced:
-            return _State.CALLS
-        return _State.ANSWER if self._plan.request.has_fixed_form else None
+            return _TurnState.CALLS
+        return _TurnState.ANSWER if self._plan.request.has_fixed_form else None
 
-    def _state_at(self, place: Place, forced: Constraint | None) -> _State:
+    def _state_at(self, place: ThinkingPlace, forced: Constraint | None) -> _TurnState:
         """Returns the state for a model at `place`. FREE is skipped if it could add nothing."""
         rules = self._plan.rules
-        if place is Place.INSIDE and self._has_thought_enough():
-            return _State.CLOSE_THINKING
-        may_think = rules.thinking and place in (Place.BEFORE, Place.INSIDE)
+        if place is ThinkingPlace.INSIDE and self._has_thought_enough():
+            return _TurnState.CLOSE_THINKING
+        may_think = rules.thinking and place in (ThinkingPlace.BEFORE, ThinkingPlace.INSIDE)
         may_call = rules.dialect and not forced
         if may_think or may_call:
-            return _State.FREE
-        return self._required_state(forced) or _State.FREE
+            return _TurnState.FREE
+        return self._required_state(forced) or _TurnState.FREE
 
-    async def _write_freely(self, place: Place, forced: Constraint | None) -> _State:
+    async def _write_freely(self, place: ThinkingPlace, forced: Constraint | None) -> _TurnState:
         """Generates until the model stops or begins a constrained part. Returns the next state."""
         required, turn = self._required_state(forced), self.latest
         pause_at = [Phase.ANSWER] if required else []
         if forced or self._plan.strict_calls:
             pause_at.append(Phase.CALLS)
-        reader = OutputParser(replace(self._plan.rules, pause_at=pause_at), place)
-        await self._read(reader, self._steps(self._job(None)), place)
+        parser = OutputParser(replace(self._plan.rules, pause_at=pause_at), place)
+        await self._parse(parser, self._steps(self._job(None)), place)
 
-        if reader.phase is Phase.REASONING:
+        if parser.phase is Phase.REASONING:
             ended_too_early = required and turn.end_token
             ran_out_of_budget = turn.finish == "stop" and not (turn.end_token or turn.stop_word)
             if ended_too_early or ran_out_of_budget:
-                return _State.CLOSE_THINKING
-        if reader.paused is Phase.CALLS:
-            return _State.CALLS
-        return required if required and reader.paused else _State.DONE
+                return _TurnState.CLOSE_THINKING
+        if parser.paused is Phase.CALLS:
+            return _TurnState.CALLS
+        return required if required and parser.paused else _TurnState.DONE
 
-    def _close_thinking(self) -> Place:
+    def _close_thinking(self) -> ThinkingPlace:
         """Writes the closing marker, and also the answer's label unless a call may follow."""
         rules = self._plan.rules
         thinking = rules.thinking
         assert thinking is not None
-        ending = thinking.ending + ("" if rules.dialect else thinking.way_to_answer(""))
+        ending = thinking.ending + ("" if rules.dialect else thinking.text_before_answer(""))
         self.transcript.append(ending)
         if rules.inline and self.generated:
             self._pass_on([Text(ending)])
-        return Place.AFTER
+        return ThinkingPlace.AFTER
 
     async def _write_calls(self, constraint: Constraint | None, *, reseed: bool) -> None:
+        """Writes the opening marker of a call, and has the model go on under `constraint`."""
         rules = self._plan.rules
         assert rules.dialect is not None
-        way_out = rules.thinking.way_out(self.text) if rules.thinking else ""
-        self.transcript.append(way_out + rules.dialect.lead)
-        reader = OutputParser(rules, opened=rules.dialect.lead)
-        await self._read(reader, self._steps(self._job(constraint, reseed=reseed)))
+        closing = rules.thinking.text_before_call(self.text) if rules.thinking else ""
+        self.transcript.append(closing + rules.dialect.lead)
+        parser = OutputParser(rules, opened=rules.dialect.lead)
+        await self._parse(parser, self._steps(self._job(constraint, reseed=reseed)))
 
-    async def _write_answer(self, place: Place, *, reseed: bool) -> None:
+    async def _write_answer(self, place: ThinkingPlace, *, reseed: bool) -> None:
+        """Has the model answer under the request's constraint, or picks one of its choices."""
         rules, constraint = self._plan.rules, self._plan.job.constraint
-        if rules.thinking and place is not Place.ANSWERING:
-            self.transcript.append(rules.thinking.way_to_answer(self.text))
+        if rules.thinking and place is not ThinkingPlace.ANSWERING:
+            self.transcript.append(rules.thinking.text_before_answer(self.text))
         job = self._job(constraint, reseed=reseed)
         if constraint:
-            reader = OutputParser(Rules(rules.stop_words))  # whatever the constraint allows is text
-            await self._read(reader, self._steps(job))
+            parser = OutputParser(
+                ParserRules(rules.stop_words)
+            )  # All that the constraint allows is text, even if it looks like markup.
+            await self._parse(parser, self._steps(job))
         elif job.max_new_tokens > 0:
             await self._choose(job.sampling.seed)
         else:
@@ -186,10 +201,10 @@ class Turns:
     async def _choose(self, seed: int) -> None:
         """Answers with one of the choices. Half of one would be a wrong answer, so none is cut."""
         step = self._progress.replay(self._index, StepRecord)
-        decision = self._progress.replay(self._index, Decision)
+        decision = self._progress.replay(self._index, ChoiceRecord)
         if not (step and decision):
             step, decision = await self._decide(seed)
-        text, turn = self._chooser.choices[decision.choice], self.latest
+        text, turn = self._scorer.choices[decision.choice], self.latest
         self.cached = step.cached_tokens if self.cached is None else self.cached
         self.generated += len(step.tokens)
         if step.scores:
@@ -198,23 +213,30 @@ class Turns:
         self._pass_on([Text(text)])
         turn.finish, turn.end_token, turn.decision = "stop", "", decision
 
-    async def _decide(self, seed: int) -> tuple[StepRecord, Decision]:
-        scored = await self._chooser.score(Prompt(self.text, list(self.transcript.tokens)))
+    async def _decide(self, seed: int) -> tuple[StepRecord, ChoiceRecord]:
+        """Scores the choices, picks one, and records it in the journal."""
+        scored = await self._scorer.score(Prompt(self.text, list(self.transcript.tokens)))
         self._progress.first_token_at = self._progress.first_token_at or time.monotonic()
-        choice = self._chooser.pick(scored, self._index, seed)
+        choice = self._scorer.pick(scored, self._index, seed)
         spelling = scored.likeliest_spellings[choice]
         step = StepRecord(self._index, spelling.own_tokens, scored.cached_tokens, "stop")
         if self._plan.request.logprobs is not None:
             step.scores = [(each.logprob, list(each.alternatives)) for each in spelling.scores]
-        decision = Decision(self._index, choice, scored.logprobs)
+        decision = ChoiceRecord(self._index, choice, scored.logprobs)
         self._progress.record(step)
         self._progress.record(decision)
         return step, decision
 
     def _job(self, constraint: Constraint | None, *, reseed: bool = False) -> Job:
+        """Returns a job that continues the transcript.
+
+        `reseed` is for one that follows free text.
+        """
         job, tokens = self._plan.job, self.transcript.tokens
         seed = derive_seed(job.sampling.seed, self._index) if self._index else job.sampling.seed
-        if reseed:  # a draw depends on its position, and one there has been seen and rejected
+        # A draw depends only on the seed and the position, and the draw at this position has
+        # already been seen and rejected.
+        if reseed:
             seed = derive_seed(seed, "again")
         return replace(
             job,
@@ -227,7 +249,7 @@ class Turns:
         )
 
     async def _steps(self, job: Job) -> Steps:
-        """First the steps that an earlier worker recorded, then new ones."""
+        """Yields the steps that an earlier worker recorded, and then new ones from the engine."""
         earlier: list[int] = []
         while step := self._progress.replay(self._index, StepRecord):
             earlier += step.tokens
@@ -245,59 +267,66 @@ class Turns:
                 self._progress.record(step)
                 yield step
 
-    async def _read(
-        self, reader: OutputParser, steps: Steps, place: Place = Place.ANSWERING
+    async def _parse(
+        self, parser: OutputParser, steps: Steps, place: ThinkingPlace = ThinkingPlace.ANSWERING
     ) -> None:
-        """Reads one job's tokens, until it ends or the reader has heard enough."""
-        turn, self._reader = self.latest, reader
+        """Feeds one job's tokens to `parser`, until the job ends or the parser is done.
+
+        If the parser paused at a constrained part, the tokens of that part are taken back.
+        """
+        turn, self._parser = self.latest, parser
         turn.finish, turn.end_token = "length", ""
         self._gap = "\n\n" if self._has_thought else ""
-        first = self._plan.prompter.is_chat and place is Place.BEFORE
+        first = self._plan.prompter.is_chat and place is ThinkingPlace.BEFORE
         async with aclosing(steps):
             async for step in steps:
                 self.cached = step.cached_tokens if self.cached is None else self.cached
-                if self._read_step(reader, step, first=first):
+                if self._parse_step(parser, step, first=first):
                     turn.finish = "stop"
                     break
                 if step.finish:
                     turn.finish = step.finish
                     break
                 first = False
-        self._pass_on(reader.finish(whole=turn.finish == "stop"))
-        turn.stop_word, self._reader = reader.stop_word, None
+        self._pass_on(parser.finish(whole=turn.finish == "stop"))
+        turn.stop_word, self._parser = parser.stop_word, None
         if turn.stop_word:
             turn.finish = "stop"
-        if reader.paused:
-            gone = self.transcript.cut(reader.kept)
+        if parser.paused:
+            gone = self.transcript.cut(parser.kept)
             self.generated -= gone + bool(turn.end_token)
             del self.logprobs[max(0, len(self.logprobs) - gone) :]
             self._scores_sent = min(self._scores_sent, len(self.logprobs))
         else:
-            self.transcript.end_stretch(reader.length)
+            self.transcript.end_segment(parser.length)
 
-    def _read_step(self, reader: OutputParser, step: StepRecord, *, first: bool) -> bool:
-        """Whether there is no need to read on."""
+    def _parse_step(self, parser: OutputParser, step: StepRecord, *, first: bool) -> bool:
+        """Feeds one step's tokens to `parser`. Returns whether the job should stop here."""
         for position, token in enumerate(step.tokens):
             self.generated += 1
             if token in self._plan.job.stop_ids:
                 self.latest.end_token = self._tokenizer.decode([token])
                 return True
-            self.reasoning_tokens += reader.phase is Phase.REASONING
+            self.reasoning_tokens += parser.phase is Phase.REASONING
             if step.scores:
                 self.logprobs += describe_scores(self._tokenizer, [token], [step.scores[position]])
             piece = self.transcript.push(token, silent=token in self._plan.end_ids)
             if first and not position and self._begins_a_word(token, piece):
-                piece, reader.length = piece[1:], 1
-            self._pass_on(reader.feed(piece))
-            if reader.done or (reader.phase is Phase.REASONING and self._has_thought_enough()):
+                piece, parser.length = piece[1:], 1
+            self._pass_on(parser.feed(piece))
+            if parser.done or (parser.phase is Phase.REASONING and self._has_thought_enough()):
                 return True
         return False
 
     def _begins_a_word(self, token: int, piece: str) -> bool:
-        """SentencePiece marks that with a space, which is no part of a reply that it begins."""
+        """Returns whether `piece` begins with the space that SentencePiece puts before a word.
+
+        At the start of a reply, that space is no part of the text.
+        """
         return piece.startswith(" ") and self._tokenizer.decode([token]) == piece[1:]
 
     def _pass_on(self, events: list[Event]) -> None:
+        """Adds the parser's events to the latest turn, and streams their text."""
         for event in events:
             match event:
                 case Text(text):
