@@ -27,7 +27,14 @@ def encode():
     return transformers.AutoTokenizer.from_pretrained(SMOL).encode
 
 
-@pytest.mark.parametrize("review", ["Loved it", "It broke in a day", "It is a kettle"])
+@pytest.mark.parametrize(
+    "review",
+    [
+        "Loved it",
+        pytest.param("It broke in a day", marks=pytest.mark.extended),
+        pytest.param("It is a kettle", marks=pytest.mark.extended),
+    ],
+)
 def test_the_label_is_the_likeliest_whole_choice(smol, encode, review):
     request = {"text": f"Classify this review: {review}"}
     prompt = smol.ask(op="tokenize", **request)["tokens"]

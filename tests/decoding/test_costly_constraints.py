@@ -38,13 +38,13 @@ def actor():
 @pytest.fixture
 def spawned(monkeypatch):
     """The processes that workers start."""
-    found, spawn = [], processes.Processes._spawn
+    found, spawn = [], processes.ProcessPool._spawn
 
     async def recorded(self):
         found.append(await spawn(self))
         return found[-1]
 
-    monkeypatch.setattr(processes.Processes, "_spawn", recorded)
+    monkeypatch.setattr(processes.ProcessPool, "_spawn", recorded)
     return found
 
 
@@ -137,12 +137,12 @@ def test_a_slow_mask_is_made_beside_the_model_and_changes_no_token(model, monkey
     backend.add(usual := ambiguous_job(model, generated=generated))
     expected = [token for output in run_until_last(backend, usual) for token in output.tokens]
 
-    with ThreadPoolExecutor(1) as lane:
+    with ThreadPoolExecutor(1) as pool:
         monkeypatch.setattr(masks, "_SLOW", -1e-9)
-        monkeypatch.setattr(masks, "_LANES", (lane, lane))
+        monkeypatch.setattr(masks, "_MASK_POOLS", (pool, pool))
         slow, neighbour = ambiguous_job(model, generated=generated), Job([7, 8], 20)
         slow.constraint.cost, may_go_on = 1, threading.Event()
-        lane.submit(may_go_on.wait, PATIENCE)
+        pool.submit(may_go_on.wait, PATIENCE)
         backend.add(slow)
         backend.add(neighbour)
         meanwhile = run_until_last(backend, neighbour)
@@ -185,11 +185,12 @@ def test_the_longest_stretch_that_is_forced(model):
         grammar = model.compile("regex", to_grammar("regex", f"a{{{length}}}[xy]"))
         cursor = grammar.follow([], [2])
         cursor.forbidden(model.tokenizer.size)
-        return len(cursor._looked().result().forced)
+        return len(cursor._next_tokens().result().forced)
 
-    assert (forced(matcher.MOST_FORCED_TOKENS), forced(matcher.MOST_FORCED_TOKENS + 1)) == (512, 0)
+    assert (forced(matcher.MAX_FORCED_TOKENS), forced(matcher.MAX_FORCED_TOKENS + 1)) == (512, 0)
 
 
+@pytest.mark.extended
 def test_masks_and_forced_tokens_are_llguidances_own(monkeypatch):
     monkeypatch.setattr(masks, "_SLOW", 3600)
     tokenizer = HfTokenizer(transformers.AutoTokenizer.from_pretrained(SMOL))

@@ -20,6 +20,7 @@ def run(smol, monkeypatch, capsys):
     return run
 
 
+@pytest.mark.extended
 def test_the_ticket_classifier(run):
     example, lines = run("classify_tickets.py")
     tokenizer, model = AutoTokenizer.from_pretrained(SMOL), reference(SMOL)

@@ -70,7 +70,10 @@ def test_logprobs_are_the_models_own_whatever_the_sampling(smol):
         ids.append(token["id"])
 
 
-@pytest.mark.parametrize(("limit", "penalty"), [(6, 1.0), (14, 0.0), (14, 2.0)])
+@pytest.mark.parametrize(
+    ("limit", "penalty"),
+    [(6, 1.0), *(pytest.param(14, penalty, marks=pytest.mark.extended) for penalty in (0.0, 2.0))],
+)
 def test_beams_equal_transformers(smol, limit, penalty):
     request = {"text": "What is the capital of France?", "max_tokens": limit}
     ids = smol.ask(op="tokenize", **request)["tokens"]

@@ -8,8 +8,8 @@ from tokenizers import Tokenizer, decoders, models
 
 from llmbus.model_files.tokenizer.spec import piece_bytes
 from llmbus.text.codec import MARK, Codec
-from llmbus.text.detokenizer import IncrementalDecoder
-from llmbus.text.output_parser import OutputParser, Rules
+from llmbus.text.detokenizer import IncrementalDetokenizer
+from llmbus.text.output_parser import OutputParser, ParserRules
 from tests.support.scripted import END, START, ByteTokenizer
 
 texts = st.text("ab \né🦒鱻\ufffd", max_size=40)
@@ -30,19 +30,19 @@ class Pieces(ByteTokenizer):
 @given(texts, st.sets(st.integers(0, 120)), st.lists(st.text("ab é🦒", min_size=1, max_size=4)))
 def test_the_text_before_the_first_stop_word_comes_out_however_it_is_cut(text, cuts, stop_words):
     tokenizer = Pieces(text, cuts)
-    decoder, reader = IncrementalDecoder(tokenizer, []), OutputParser(Rules(stop_words))
-    events = [e for token in range(len(tokenizer.pieces)) for e in reader.feed(decoder.push(token))]
-    passed = "".join(event.text for event in events + reader.finish())
+    decoder, parser = IncrementalDetokenizer(tokenizer, []), OutputParser(ParserRules(stop_words))
+    events = [e for token in range(len(tokenizer.pieces)) for e in parser.feed(decoder.push(token))]
+    passed = "".join(event.text for event in events + parser.finish())
 
     # The stop word that a reader going a character at a time would be the first to complete.
     found = [(text.find(word) + len(word), text.find(word)) for word in stop_words if word in text]
     end, start = min(found, default=(len(text), len(text)))
-    assert (passed, reader.length) == (text[:start], end)
+    assert (passed, parser.length) == (text[:start], end)
 
 
 @given(texts, st.integers(0, 120))
 def test_a_limit_inside_a_character_leaves_no_replacement_character(text, limit):
-    decoder = IncrementalDecoder(ByteTokenizer(), [])
+    decoder = IncrementalDetokenizer(ByteTokenizer(), [])
     data = text.encode()[:limit]
     assert "".join(map(decoder.push, data)) == data.decode(errors="ignore")
 
@@ -57,7 +57,7 @@ def test_sentencepiece_keeps_its_spaces_and_its_runs_of_bytes(text):
     ours = SimpleNamespace(
         decode=tokenizer.decode, token_bytes=lambda token: piece_bytes(tokenizer.id_to_token(token))
     )
-    decoder = IncrementalDecoder(ours, context)
+    decoder = IncrementalDetokenizer(ours, context)
     assert "".join(map(decoder.push, tokenizer.encode(text.replace(" ", "▁")).ids)) == text
 
 

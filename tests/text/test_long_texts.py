@@ -34,8 +34,8 @@ def test_a_text_that_just_fits_gets_the_tokenizers_own_tokens(tokenizer, short_p
     ours = Codec(tokenizer, "")
     for text in [*texts, *(unit * 700 for unit in ("1", " ", "\n", "the", "鱻", "a\n\n", "<["))]:
         expected = tokenizer.encode(text)
-        assert ours.encode(text) == ours.encode(text, most=len(expected)) == expected
-        assert len(ours.encode(text, most=len(expected) // 2)) > len(expected) // 2
+        assert ours.encode(text) == ours.encode(text, max_tokens=len(expected)) == expected
+        assert len(ours.encode(text, max_tokens=len(expected) // 2)) > len(expected) // 2
 
 
 def test_pieces_that_end_with_words_add_up_to_the_whole(tokenizer, short_pieces, monkeypatch):
@@ -54,7 +54,7 @@ def test_pieces_that_end_with_words_add_up_to_the_whole(tokenizer, short_pieces,
     ]
     texts = [" ".join(chance.choices(words, k=400)) for _ in range(20)]
     whole = [ours.encode(text) for text in texts]
-    monkeypatch.setattr(codec, "MOST_EXACT_TOKENS", 0)
+    monkeypatch.setattr(codec, "MAX_EXACT_TOKENS", 0)
     assert [ours.encode(text) for text in texts] == whole
 
 

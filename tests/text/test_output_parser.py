@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 from llmbus.text.dialects import known
 from llmbus.text.dialects.dialect import Call, Dialect
 from llmbus.text.dialects.notations import Keywords, Tags
-from llmbus.text.output_parser import BadCall, OutputParser, Phase, Reasoning, Rules, Text
-from llmbus.text.reasoning import KNOWN, Place, Thinking
+from llmbus.text.output_parser import BadCall, OutputParser, ParserRules, Phase, Reasoning, Text
+from llmbus.text.reasoning import KNOWN, ThinkingMarkers, ThinkingPlace
 
-THINK = Thinking("<think>", "</think>")
+THINK = ThinkingMarkers("<think>", "</think>")
 TAGS = Dialect(
     "tags",
     ("<call>",),
@@ -34,15 +34,15 @@ GEMMA = Dialect(
 DIALECTS = [known.JSON, known.LLAMA3, known.MISTRAL, known.LFM2, known.HARMONY, TAGS, GEMMA]
 
 
-def read(pieces, rules, place=Place.BEFORE):
-    """The events with their neighbours joined, and how the reader ended."""
-    reader = OutputParser(rules, place)
-    events = [event for piece in pieces for event in reader.feed(piece)] + reader.finish()
+def read(pieces, rules, place=ThinkingPlace.BEFORE):
+    """The events with their neighbours joined, and how the parser ended."""
+    parser = OutputParser(rules, place)
+    events = [event for piece in pieces for event in parser.feed(piece)] + parser.finish()
     joined = []
     for kind, run in itertools.groupby(events, type):
         same = list(run)
         joined += [kind("".join(e.text for e in same))] if kind in (Text, Reasoning) else same
-    return joined, reader.stop_word, reader.paused, reader.kept if reader.paused else reader.length
+    return joined, parser.stop_word, parser.paused, parser.kept if parser.paused else parser.length
 
 
 @st.composite
@@ -54,7 +54,7 @@ def outputs(draw):
     words = ["a", "é", " ", "\n", "<", "STOP", "ST", *(thinking.markers if thinking else ())]
     if dialect:
         words += [*dialect.openers, dialect.write([Call("f", {"x": "1", "y": [2]})])]
-    rules = Rules(
+    rules = ParserRules(
         draw(st.sampled_from([(), ("STOP",), ("\n", "a a")])),
         thinking,
         inline=draw(st.booleans()),
@@ -62,7 +62,7 @@ def outputs(draw):
         schemas={"f": {}},
         pause_at=draw(st.sets(st.sampled_from([Phase.ANSWER, Phase.CALLS]))),
     )
-    places = list(Place) if thinking else [Place.BEFORE, Place.ANSWERING]
+    places = list(ThinkingPlace) if thinking else [ThinkingPlace.BEFORE, ThinkingPlace.ANSWERING]
     return (
         "".join(draw(st.lists(st.sampled_from(words), max_size=12))),
         rules,
@@ -70,17 +70,21 @@ def outputs(draw):
     )
 
 
-@settings(max_examples=3000)
-@given(outputs(), st.sets(st.integers(0, 300)))
-def test_events_do_not_depend_on_how_the_text_is_cut(output, cuts):
-    text, rules, place = output
-    pieces = [text[a:b] for a, b in itertools.pairwise([0, *sorted(cuts), None])]
-    assert read(pieces, rules, place) == read([text], rules, place) == read(text, rules, place)
+@pytest.mark.parametrize("examples", [300, pytest.param(3000, marks=pytest.mark.extended)])
+def test_events_do_not_depend_on_how_the_text_is_cut(examples):
+    @settings(max_examples=examples)
+    @given(outputs(), st.sets(st.integers(0, 300)))
+    def check(output, cuts):
+        text, rules, place = output
+        pieces = [text[a:b] for a, b in itertools.pairwise([0, *sorted(cuts), None])]
+        assert read(pieces, rules, place) == read([text], rules, place) == read(text, rules, place)
+
+    check()
 
 
 @given(st.lists(st.sampled_from(["a", " ", "\n", "<think>", "</think>"])).map("".join))
 def test_inline_text_is_all_that_the_model_wrote(text):
-    assert read(text, Rules(thinking=THINK, inline=True))[0] == [Text(text)] * bool(text)
+    assert read(text, ParserRules(thinking=THINK, inline=True))[0] == [Text(text)] * bool(text)
 
 
 @pytest.mark.parametrize(
@@ -97,7 +101,7 @@ def test_inline_text_is_all_that_the_model_wrote(text):
     ],
 )
 def test_thinking(text, events):
-    assert read(text, Rules(("STOP",), THINK))[0] == events
+    assert read(text, ParserRules(("STOP",), THINK))[0] == events
 
 
 scalars = st.one_of(
@@ -110,20 +114,26 @@ values = st.recursive(
 )
 
 
-@settings(max_examples=400)
-@given(st.sampled_from(DIALECTS), st.lists(st.dictionaries(keys, values), min_size=1, max_size=3))
-def test_calls_are_read_as_they_were_written(dialect, arguments):
-    calls = [Call(f"f.{number}", each) for number, each in enumerate(arguments)]
-    kinds = {str: "string", list: "array", dict: "object", bool: "boolean", type(None): "null"}
-    schemas = {
-        call.name: {
-            "properties": {
-                k: {"type": kinds.get(type(v), "number")} for k, v in call.arguments.items()
+@pytest.mark.parametrize("examples", [60, pytest.param(400, marks=pytest.mark.extended)])
+def test_calls_are_read_as_they_were_written(examples):
+    @settings(max_examples=examples)
+    @given(
+        st.sampled_from(DIALECTS), st.lists(st.dictionaries(keys, values), min_size=1, max_size=3)
+    )
+    def check(dialect, arguments):
+        calls = [Call(f"f.{number}", each) for number, each in enumerate(arguments)]
+        kinds = {str: "string", list: "array", dict: "object", bool: "boolean", type(None): "null"}
+        schemas = {
+            call.name: {
+                "properties": {
+                    k: {"type": kinds.get(type(v), "number")} for k, v in call.arguments.items()
+                }
             }
+            for call in calls
         }
-        for call in calls
-    }
-    assert dialect.read(dialect.write(calls), schemas) == (calls, "")
+        assert dialect.read(dialect.write(calls), schemas) == (calls, "")
+
+    check()
 
 
 @pytest.mark.parametrize(
@@ -185,9 +195,9 @@ def test_a_type_counts_wherever_the_schema_gives_it(schema):
     ],
 )
 def test_a_limit_keeps_the_answer_and_no_piece_of_markup(dialect, text, kept):
-    rules = Rules(thinking=THINK, dialect=dialect, schemas={"weather": {}})
-    reader = OutputParser(rules, Place.BEFORE)
-    assert "".join(event.text for event in reader.feed(text) + reader.finish(whole=False)) == kept
+    rules = ParserRules(thinking=THINK, dialect=dialect, schemas={"weather": {}})
+    parser = OutputParser(rules, ThinkingPlace.BEFORE)
+    assert "".join(event.text for event in parser.feed(text) + parser.finish(whole=False)) == kept
 
 
 @pytest.mark.parametrize(
@@ -211,7 +221,7 @@ def test_a_limit_keeps_the_answer_and_no_piece_of_markup(dialect, text, kept):
     ids=lambda value: value[:25] if isinstance(value, str) else value.name,
 )
 def test_a_call_that_cannot_be_read_is_never_guessed_at(dialect, text, problem):
-    [event], *_ = read([text], Rules(dialect=dialect))
+    [event], *_ = read([text], ParserRules(dialect=dialect))
     assert isinstance(event, BadCall) and problem in event.problem
 
 
@@ -239,7 +249,7 @@ def test_a_piece_costs_the_same_however_much_came_before(opening, piece, closing
         pieces = [opening, *[piece] * count, closing]
         sys.setprofile(measure)
         try:
-            read(pieces, Rules(("STOP",), THINK, dialect=TAGS))
+            read(pieces, ParserRules(("STOP",), THINK, dialect=TAGS))
         finally:
             sys.setprofile(None)
         return total
@@ -249,10 +259,12 @@ def test_a_piece_costs_the_same_however_much_came_before(opening, piece, closing
 
 @pytest.mark.parametrize("whole", [True, False])
 def test_stop_words_apply_to_an_answer_that_began_like_a_call(whole):
-    reader = OutputParser(Rules(["STOP"], dialect=known.LLAMA3, schemas={"f": {}}), Place.BEFORE)
-    events = reader.feed('{"name": "Ann STOP", "age": 31}') + reader.finish(whole=whole)
-    assert (events, reader.stop_word) == ([Text('{"name": "Ann ')], "STOP")
-    assert reader.length == len('{"name": "Ann STOP')
+    parser = OutputParser(
+        ParserRules(["STOP"], dialect=known.LLAMA3, schemas={"f": {}}), ThinkingPlace.BEFORE
+    )
+    events = parser.feed('{"name": "Ann STOP", "age": 31}') + parser.finish(whole=whole)
+    assert (events, parser.stop_word) == ([Text('{"name": "Ann ')], "STOP")
+    assert parser.length == len('{"name": "Ann STOP')
     call = '{"name": "f", "parameters": {"x": "STOP"}}'
-    rules = Rules(["STOP"], dialect=known.LLAMA3, schemas={"f": {}})
+    rules = ParserRules(["STOP"], dialect=known.LLAMA3, schemas={"f": {}})
     assert read([call], rules)[:2] == ([Call("f", {"x": "STOP"})], None)

@@ -76,7 +76,17 @@ def test_every_named_format(name):
     assert (text == after) == ("…" not in EXPECTED[name])
 
 
-@pytest.mark.parametrize("name", [*built_in().prompt, "auto"])
+# The first tier has the model's own format, one without system text, and two of XTuner's.
+QUICK_FORMATS = ("auto", "minicpm", "llama2_chat", "chatglm2")
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=() if name in QUICK_FORMATS else pytest.mark.extended)
+        for name in [*built_in().prompt, "auto"]
+    ],
+)
 def test_a_long_history_loses_its_oldest_whole_turns_and_keeps_the_system_text(start, name):
     bus = start("--prompt-template", name, "--max-context", 700, "--max-new-tokens", 3)
     reply = {} if name == "minicpm" else {"system": "Be brief."}

@@ -104,6 +104,18 @@ def test_rounds_are_limited(start):
     assert (results(reply), reply["finish_reason"]) == (["1", "1"], "length")
 
 
+@pytest.mark.parametrize(
+    ("how", "timeout", "cause"), [("hang", 0.1, "within 0.1 s"), ("crash", 600, "died")]
+)
+def test_a_tool_that_never_answers_gives_the_model_an_error(start, how, timeout, cause):
+    model = Turns(tagged("misbehave", how=how), "Done.")
+    flags = ["--with-plugins", f"{SAMPLES}:misbehave", "--tool-timeout", timeout]
+    reply = start(*flags, load=scripted(model)).ask(text="Go")
+    [result] = results(reply)
+    assert result.startswith("Error: ") and cause in result and reply["text"] == "Done."
+
+
+@pytest.mark.extended
 def test_failing_tools_harm_neither_the_reply_nor_another_stream(start):
     expressions = ["9^9^9", "1/0", "__import__('os')"]
     turns = ["".join(tagged("calculate", expression=text) for text in expressions)]

@@ -35,7 +35,7 @@ class Endless:
 
 
 def test_work_is_ended_at_its_limit_and_names_the_cure(monkeypatch):
-    monkeypatch.setattr(cpu_pools, "MOST_SECONDS", 0.01)
+    monkeypatch.setattr(cpu_pools, "MAX_CPU_SECONDS", 0.01)
     work = Endless()
     with pytest.raises(RequestError, match="send fewer messages") as raised:
         asyncio.run(CpuPools().run(HUGE, work))
@@ -43,7 +43,7 @@ def test_work_is_ended_at_its_limit_and_names_the_cure(monkeypatch):
 
 
 def test_slow_work_holds_up_no_quick_work_and_ends_with_its_request(monkeypatch):
-    monkeypatch.setattr(cpu_pools, "MOST_SECONDS", 3600)
+    monkeypatch.setattr(cpu_pools, "MAX_CPU_SECONDS", 3600)
 
     async def main():
         shared, work = CpuPools(), Endless()
@@ -67,7 +67,7 @@ def test_short_work_that_turns_out_slow_leaves_the_event_loop():
 
 
 def test_a_template_that_never_ends_fails_its_own_request(start, monkeypatch):
-    monkeypatch.setattr(cpu_pools, "MOST_SECONDS", 0.05)
+    monkeypatch.setattr(cpu_pools, "MAX_CPU_SECONDS", 0.05)
     bus = start(load=acting(Says("hello"), tokenizer_for(SPINNER)))
     spun, other = bus.ask_all([{"text": "spin", "metadata": "x" * HUGE}, {"text": "hi"}])
     assert (spun["error"]["code"], other["text"]) == ("too_large", "hello")

@@ -260,6 +260,16 @@ def test_a_journal_of_format_1_is_finished_as_it_was_begun(server, start):
     assert checked(events)[1]["text"] == EASY
 
 
+def test_a_journal_of_format_1_keeps_the_dialect_that_was_guessed_then(server, start):
+    source = tokenizer_for(CHATML + "{% if tools %}{# [TOOL_CALLS] #}{% endif %}")
+    said = '[TOOL_CALLS][{"name": "weather", "arguments": {"city": "Oslo"}}]'
+    bus, request = Bus(server.url), {"messages": ASKED, "tools": [WEATHER]}
+    left_by_a_dead_worker(bus, request, [["s", 0, source.encode(said[:4])]], [])
+    start("--queue", bus.queue, load=acting(Says(said), source))
+    assert bus.result("r")["finish_reason"] == "tool_calls"
+    assert bus.result(bus.submit(request))["text"] == said  # Today nothing proves that dialect.
+
+
 @pytest.mark.parametrize(
     ("flags", "template", "expected"),
     [
@@ -277,8 +287,8 @@ def test_whose_sampling_defaults_apply(start, caplog, flags, template, expected)
     load = acting(Says(""), tokenizer_for(template), generation_config=lambda: suggested)
     bus = start(*flags, load=load)
     bus.ask(text="Go"), bus.ask(text="Go", top_k=3)
-    plain, steered = (job.sampling for job in load.backend.jobs)
-    assert (plain.temperature, plain.top_k, plain.top_p) == expected and steered.top_k == 3
+    plain, with_variables = (job.sampling for job in load.backend.jobs)
+    assert (plain.temperature, plain.top_k, plain.top_p) == expected and with_variables.top_k == 3
     assert f"from {'the checkpoint' if expected[1] == 20 else 'the flags'}" in caplog.text
 
 
