@@ -1,8 +1,8 @@
-"""A language model behind Redis. This top level is the client."""
+"""llmbus puts a language model behind Redis. This top level exports the Python client."""
 
 import importlib
 
-TYPE_CHECKING = False  # as typing's, without the time that importing typing takes
+TYPE_CHECKING = False  # stands in for typing's, to save the time that importing typing takes
 if TYPE_CHECKING:
     from llmbus.client import (
         AsyncClient,

@@ -1,4 +1,4 @@
-"""Running work beside other work, and ending it."""
+"""The asyncio patterns that workers, clients and gateways share to run work and to stop it."""
 
 import asyncio
 import threading
@@ -10,11 +10,13 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 R = TypeVar("R")
 
-LOOK_AHEAD = 4  # times `concurrency`: how far the work runs ahead of a slow item
+# Results must come in order, so a slow item holds up those behind it. Work goes on meanwhile, until
+# this many times `concurrency` items have been started.
+LOOK_AHEAD = 4
 
 
 async def together(work: Sequence[Coroutine[Any, Any, T]]) -> list[T]:
-    """Like `asyncio.gather`, but the first failure also stops the rest."""
+    """Runs coroutines like `asyncio.gather`, but the first failure also cancels the rest."""
     if len(work) == 1:
         return [await work[0]]
     try:
@@ -28,11 +30,14 @@ async def together(work: Sequence[Coroutine[Any, Any, T]]) -> list[T]:
 async def in_order(
     items: Iterable[T], work: Callable[[T], Awaitable[R]], concurrency: int
 ) -> AsyncGenerator[R]:
-    """Closing it cancels what is under way."""
-    room, window = asyncio.Semaphore(concurrency), deque[asyncio.Task[R]]()
+    """Yields `work(item)` for each item in order, and runs up to `concurrency` of them at once.
+
+    Closing the generator cancels the work that is under way.
+    """
+    slots, window = asyncio.Semaphore(concurrency), deque[asyncio.Task[R]]()
 
     async def in_turn(item: T) -> R:
-        async with room:
+        async with slots:
             return await work(item)
 
     try:
@@ -49,10 +54,11 @@ async def in_order(
 
 
 async def in_own_thread(work: Callable[[], T]) -> T:
-    """Unlike a pool's thread, this one ends with its work and never delays the process's exit.
+    """Runs `work` in a new thread, which ends with it and never delays the process's exit.
 
-    Ending matters for work in torch: each thread that has used OpenMP keeps a team, and once the
-    teams outnumber the cores, the model's team sleeps at every barrier instead of spinning.
+    A pool's thread would live on, and that matters for work in torch. Each thread that has used
+    OpenMP keeps a team of threads. Once the teams' threads outnumber the cores, the model's team
+    sleeps at every barrier instead of spinning.
     """
     future: Future[T] = Future()
 
@@ -68,7 +74,10 @@ async def in_own_thread(work: Callable[[], T]) -> T:
 
 
 async def cancel_all(tasks: list[asyncio.Task[Any]]) -> None:
-    """Again and again, since redis-py swallows a cancel that meets one of its own timeouts."""
+    """Cancels the tasks, and waits up to a second for them to end.
+
+    It cancels again and again, since redis-py swallows a cancel that meets one of its own timeouts.
+    """
     for _ in range(20):
         if left := [task for task in tasks if task.cancel()]:
             await asyncio.wait(left, timeout=0.05)

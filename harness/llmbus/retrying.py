@@ -1,4 +1,7 @@
-"""The one retry loop. Its delays have jitter, so that clients do not all come back at once."""
+"""The retry loop and the delays that workers, clients, gateways and commands all use.
+
+The delays have jitter, so that clients do not all come back at the same moment after an outage.
+"""
 
 import asyncio
 import random
@@ -11,7 +14,10 @@ _FIRST_SECONDS = 0.02
 
 
 def retry_delay(failures: int, longest: float = 0.5) -> float:
-    """Returns the seconds to wait after so many earlier failures, which double up to `longest`."""
+    """Returns the seconds to wait after a failure that had `failures` others before it.
+
+    The delay doubles with each failure, up to `longest` seconds.
+    """
     ceiling = min(longest, _FIRST_SECONDS * 2.0 ** min(failures, 16))
     return random.uniform(ceiling / 2, ceiling)
 

@@ -143,7 +143,7 @@ def test_a_second_queue_on_a_channel_is_refused(bus):
 
 
 def test_a_queue_of_the_same_name_in_another_database_is_refused(bus, monkeypatch):
-    monkeypatch.setattr(channels, "_LOOK_SECONDS", 0)
+    monkeypatch.setattr(channels, "_POLL_SECONDS", 0)
     elsewhere = "--redis-url", bus.url.removesuffix("0") + "1"
     with serving(bus):
         assert "in another database" in refusal(bus, *elsewhere)

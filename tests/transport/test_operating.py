@@ -82,6 +82,7 @@ def test_a_model_that_is_loading_is_live_but_not_ready_and_can_be_stopped(bus, s
     assert worker.process.wait() == 0
 
 
+@pytest.mark.extended
 def test_a_worker_without_redis_is_not_ready_and_can_be_stopped(own_server, spawn):
     server, port = own_server(), free_port()
     bus = Bus(server.url)
@@ -96,14 +97,17 @@ def test_a_worker_without_redis_is_not_ready_and_can_be_stopped(own_server, spaw
     assert "Traceback" not in worker.log
 
 
-@pytest.mark.parametrize(("fault", "cause"), [("raise", "model broke"), ("hang", "--step-timeout")])
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [("raise", "model broke"), pytest.param("hang", "--step-timeout", marks=pytest.mark.extended)],
+)
 def test_a_dead_or_hung_model_ends_the_worker_and_loses_nothing(bus, spawn, fault, cause):
     worker = spawn(bus, "--step-timeout", 2, "--lease", 3600)
     next(bus.follow(bus.submit(id="queued", text="slow 200", stream=True)))
     assert bus.ask(text=fault)["error"]["code"] == "internal"
     assert worker.process.wait() == 1
     assert cause in worker.log.splitlines()[-1]
-    spawn(bus)
+    spawn(bus).hurry()
     assert bus.result("queued")["text"] == counted(200)
 
 
@@ -178,7 +182,7 @@ def test_a_worker_says_farewell_once_however_often_it_is_woken(server, monkeypat
         pause = await call(self)
         if is_farewell:
             farewells.append(self.name)
-            self._beat_now()  # as another worker's signal does
+            self._heartbeat_now()  # as another worker's signal does
         return pause
 
     monkeypatch.setattr(QueueTransport, "_call", woken_meanwhile)

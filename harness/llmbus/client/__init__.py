@@ -1,4 +1,4 @@
-"""The Python client. `AsyncClient` does the work; `Client` runs one in a thread."""
+"""The Python client. `AsyncClient` does the work, and `Client` runs one in a thread."""
 
 from llmbus.client.asynchronous import AsyncClient
 from llmbus.client.blocking import Client

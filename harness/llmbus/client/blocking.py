@@ -1,4 +1,4 @@
-"""`AsyncClient` on an event loop of its own, for code that blocks."""
+"""`Client`, for code that blocks. It runs an `AsyncClient` on an event loop in its own thread."""
 
 import asyncio
 import contextlib
@@ -25,10 +25,11 @@ _CLOSED = "the client is closed"
 _WAKE_SECONDS = 0.2  # on Windows, Ctrl-C takes effect only between waits
 
 
-class _Pending(Generic[T]):
-    """Work on the loop, for another thread to wait for.
+class _PendingCall(Generic[T]):
+    """A call that runs on the client's event loop, for another thread to wait for.
 
-    No `concurrent.futures.Future`: Ctrl-C can land in the Python code of its lock, and break it.
+    It is no `concurrent.futures.Future`, since Ctrl-C can land in the Python code of that class's
+    lock, and break it.
     """
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
@@ -61,8 +62,8 @@ class _Pending(Generic[T]):
             self._loop.call_soon_threadsafe(lambda: self._task and self._task.cancel())
 
 
-class _Background:
-    """A client and the thread that runs it."""
+class _ClientThread:
+    """An `AsyncClient`, and the thread that runs its event loop."""
 
     def __init__(self, client: AsyncClient) -> None:
         self.client = client
@@ -74,8 +75,8 @@ class _Background:
         self._thread = threading.Thread(target=self._serve, name="llmbus client", daemon=True)
         self._thread.start()
 
-    def start(self, work: Coroutine[Any, Any, T]) -> _Pending[T]:
-        pending = _Pending[T](self._loop)
+    def start(self, work: Coroutine[Any, Any, T]) -> _PendingCall[T]:
+        pending = _PendingCall[T](self._loop)
         with self._closing:
             if self._closed:
                 work.close()
@@ -93,10 +94,11 @@ class _Background:
             if not self._closed:
                 self._closed = True
                 self._loop.call_soon_threadsafe(self._loop.stop)
-        if self._thread is not threading.current_thread():  # as it is in a garbage collection
+        # A garbage collection may call this on the client's own thread, which cannot join itself.
+        if self._thread is not threading.current_thread():
             self._thread.join()
 
-    def _begin(self, work: Coroutine[Any, Any, T], pending: _Pending[T]) -> None:
+    def _begin(self, work: Coroutine[Any, Any, T], pending: _PendingCall[T]) -> None:
         task = self._loop.create_task(work)
         self._calls.add(task)
         task.add_done_callback(self._forget)
@@ -105,15 +107,15 @@ class _Background:
     def _forget(self, task: asyncio.Task[Any]) -> None:
         self._calls.discard(task)
         if not task.cancelled():
-            task.exception()  # or asyncio would log it, if its caller has left
+            task.exception()  # reading it keeps asyncio from logging it, if its caller has left
 
     def _serve(self) -> None:
         self._loop.run_forever()
-        self._loop.run_until_complete(self._wind_up())
+        self._loop.run_until_complete(self._shut_down())
         self._loop.close()
 
-    async def _wind_up(self) -> None:
-        """Cancels the requests that are still open, as leaving each of them would."""
+    async def _shut_down(self) -> None:
+        """Cancels the open calls, as if each caller had left, and closes the client."""
         for task in self._calls:
             task.cancel()
         await asyncio.gather(*self._calls, return_exceptions=True)
@@ -121,7 +123,10 @@ class _Background:
 
 
 class Client:
-    """Has the arguments and methods of `AsyncClient`. Threads may share it; it survives a fork."""
+    """The blocking client, with the arguments and methods of `AsyncClient`.
+
+    Threads may share it, and it survives a fork.
+    """
 
     def __init__(
         self,
@@ -149,10 +154,11 @@ class Client:
         return self._run(self._core.ask(given, **options))
 
     def stream(self, given: Input | None = None, /, **options: Unpack[Options]) -> Stream:
+        """Returns the reply as a stream of text. The request is sent when it is first read."""
         return Stream(self._core.stream(given, **options), self._run)
 
     def conversation(self, **options: Unpack[Options]) -> Conversation:
-        """The options hold for every turn."""
+        """Returns a conversation that keeps its own history. The options hold for every turn."""
         return Conversation(self, options)
 
     @overload
@@ -160,37 +166,40 @@ class Client:
     @overload
     def parse(self, given: Input, shape: object, /, **options: Unpack[Options]) -> Any: ...
     def parse(self, given: Input, shape: object, /, **options: Unpack[Options]) -> Any:
-        """The reply as a `shape`: a pydantic model, a dataclass, another type or a JSON Schema."""
+        """Returns the reply as a `shape`, to whose schema the model is constrained.
+
+        `shape` is a pydantic model, a dataclass, another type or a JSON Schema.
+        """
         return self._run(self._core.parse(given, shape, **options))
 
     def score(
         self, given: Input | None, continuations: Sequence[str], /, **options: Unpack[Options]
     ) -> list[Score]:
-        """How likely each continuation is as the reply."""
+        """Returns how likely each continuation is as the reply."""
         return self._run(self._core.score(given, continuations, **options))
 
     def tokenize(self, given: Input | None = None, /, **options: Unpack[Options]) -> Reply:
-        """The prompt as the model would get it, in `text`, `tokens` and `count`."""
+        """Returns the prompt as the model would get it, in `text`, `tokens` and `count`."""
         return self._run(self._core.tokenize(given, **options))
 
     def embed(self, texts: str | Sequence[str], /, **options: Unpack[EmbedOptions]) -> Reply:
-        """A vector for each text, in `embeddings`."""
+        """Returns a reply with a vector for each text, in `embeddings`."""
         return self._run(self._core.embed(texts, **options))
 
     def rerank(
         self, query: str, documents: Sequence[str], /, **options: Unpack[RankOptions]
     ) -> Reply:
-        """Each document's index and score, in `ranking`, the best first."""
+        """Returns a reply whose `ranking` has each document's index and score, the best first."""
         return self._run(self._core.rerank(query, documents, **options))
 
     def classify(
         self, texts: str | Sequence[str | tuple[str, str]], /, **options: Unpack[RankOptions]
     ) -> Reply:
-        """The labels of each text or pair, in `labels`, the likeliest first."""
+        """Returns a reply with the `labels` of each text or pair, the likeliest first."""
         return self._run(self._core.classify(texts, **options))
 
     def submit(self, given: Input | None = None, /, **options: Unpack[Options]) -> str:
-        """Returns an id for `result`. A queue takes the request even while it has no worker."""
+        """Sends a request, and returns its id for `result`. A queue needs no worker for this."""
         return self._run(self._core.submit(given, **options))
 
     def result(self, request_id: str, /, *, timeout: float | None = None) -> Reply:
@@ -198,25 +207,25 @@ class Client:
         return self._run(self._core.result(request_id, timeout=timeout))
 
     def cancel(self, request_id: str, /) -> None:
-        """The request ends with the finish reason "cancelled", unless it has ended already."""
+        """Ends a request with the finish reason "cancelled", unless it has ended already."""
         self._run(self._core.cancel(request_id))
 
     def map(
         self, items: Iterable[Item], /, *, concurrency: int = 64, **options: Unpack[Options]
     ) -> Generator[Reply]:
-        """Yields a reply for each item, in order. One that failed has `error`, and ends nothing."""
+        """Yields a reply for each item, in order. A failed item has `error`, and the rest go on."""
         # `items` is read in the caller's thread: it may block, or be a cursor tied to that thread.
         core = self._core
         self._run(core._check_map(concurrency))
-        room, window = asyncio.Semaphore(concurrency), deque[_Pending[Reply]]()
+        slots, window = asyncio.Semaphore(concurrency), deque[_PendingCall[Reply]]()
 
         async def in_turn(item: Item) -> Reply:
-            async with room:
+            async with slots:
                 return await core._answer_item(item, options)
 
         try:
             for item in items:
-                window.append(self._background.start(in_turn(item)))
+                window.append(self._client_thread.start(in_turn(item)))
                 while window and (len(window) >= LOOK_AHEAD * concurrency or window[0].done()):
                     yield window.popleft().result()
             while window:
@@ -226,19 +235,19 @@ class Client:
                 pending.cancel()
 
     def info(self) -> dict[str, Any]:
-        """The model, back end, adapters and limits, from whichever worker answers."""
+        """Returns the model, back end, adapters and limits of whichever worker answers."""
         return self._run(self._core.info())
 
     def status(self) -> Status:
-        """The queue's live workers and backlog. It needs no worker."""
+        """Returns the queue's live workers and backlog. It needs no worker."""
         return self._run(self._core.status())
 
     def oldest_waiting(self) -> float:
-        """Seconds since the queue's oldest waiting request was submitted, or 0 if none waits."""
+        """Returns the age in seconds of the queue's oldest waiting request, or 0 if none waits."""
         return self._run(self._core.oldest_waiting())
 
     def close(self) -> None:
-        self._background.close()
+        self._client_thread.close()
 
     def __enter__(self) -> Self:
         return self
@@ -247,14 +256,14 @@ class Client:
         self.close()
 
     def _open(self) -> None:
-        self._background = _Background(self._make())
-        weakref.finalize(self, self._background.close)
+        self._client_thread = _ClientThread(self._make())
+        weakref.finalize(self, self._client_thread.close)
 
     @property
     def _core(self) -> AsyncClient:
-        if self._background.pid != os.getpid():  # a fork copies no thread
+        if self._client_thread.pid != os.getpid():  # a fork copies no thread
             self._open()
-        return self._background.client
+        return self._client_thread.client
 
     def _run(self, work: Coroutine[Any, Any, T]) -> T:
-        return self._background.run(work)
+        return self._client_thread.run(work)

@@ -1,4 +1,7 @@
-"""A conversation that keeps its history. A turn that fails or is cancelled leaves no trace."""
+"""Conversations that keep their own history, which `conversation()` of either client returns.
+
+A turn that fails or is cancelled leaves no trace in the history.
+"""
 
 from typing import Any, Protocol, Unpack
 
@@ -9,30 +12,34 @@ from llmbus.client.streams import AsyncStream, Stream
 from llmbus.protocol import Reply
 
 
-class _AsyncAsker(Protocol):
+class _AsyncClientLike(Protocol):
     async def ask(self, given: Input, /, **options: Unpack[Options]) -> Reply: ...
 
     def stream(self, given: Input, /, **options: Unpack[Options]) -> AsyncStream: ...
 
 
-class _Asker(Protocol):
+class _ClientLike(Protocol):
     def ask(self, given: Input, /, **options: Unpack[Options]) -> Reply: ...
 
     def stream(self, given: Input, /, **options: Unpack[Options]) -> Stream: ...
 
 
 class _History:
+    """The messages of a conversation, for both its blocking and its async form."""
+
     def __init__(self, options: Options) -> None:
-        self.messages: list[dict[str, Any]] = []  # plain JSON: save it, edit it, or put it back
+        self.messages: list[dict[str, Any]] = []  # plain JSON, which a caller may save or edit
         self._options = options
 
     def reset(self) -> None:
         self.messages = []
 
     def _with(self, given: Input, options: Options) -> tuple[list[Any], Options]:
+        """Returns the messages and the options of the next turn's request."""
         return [*self.messages, *as_messages(given)], self._options | options
 
     def _record(self, given: Input, reply: Reply) -> Reply:
+        """Adds a finished turn to the history, and returns its reply."""
         if reply.finish_reason != "cancelled":
             answer: dict[str, Any] = {"role": "assistant", "content": reply.text}
             if reply.tool_calls:  # the turn is not over, and the model needs its thoughts to go on
@@ -46,7 +53,9 @@ class _History:
 
 
 class AsyncConversation(_History):
-    def __init__(self, client: _AsyncAsker, options: Options) -> None:
+    """A conversation through an `AsyncClient`."""
+
+    def __init__(self, client: _AsyncClientLike, options: Options) -> None:
         super().__init__(options)
         self._client = client
 
@@ -62,7 +71,9 @@ class AsyncConversation(_History):
 
 
 class Conversation(_History):
-    def __init__(self, client: _Asker, options: Options) -> None:
+    """A conversation through a `Client`."""
+
+    def __init__(self, client: _ClientLike, options: Options) -> None:
         super().__init__(options)
         self._client = client
 

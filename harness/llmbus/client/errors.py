@@ -1,4 +1,4 @@
-"""The client's branches of the exception tree."""
+"""The exceptions that only the client raises, and the translation of redis-py's into them."""
 
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
@@ -6,7 +6,7 @@ from typing import TypeVar
 from redis.exceptions import OutOfMemoryError
 
 from llmbus.protocol import LlmbusError, Reply
-from llmbus.redis.connections import REDIS_ERRORS, refusal, twice, without_secrets
+from llmbus.redis.connections import REDIS_ERRORS, permanent_problem, try_twice, without_secrets
 
 T = TypeVar("T")
 
@@ -36,15 +36,17 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def bus_error(url: str, error: BaseException) -> BusError:
+    """Returns a BusError that names the cause of a redis-py error, and its cure."""
     if is_out_of_memory(error):
         cure = "raise maxmemory, or free some with `llmbus purge --replies` or `llmbus purge`"
         return BusError(f"Redis at {without_secrets(url)} is out of memory; {cure}")
     unreachable = f"Redis does not answer at {without_secrets(url)}; start it, or check the URL"
-    return BusError(refusal(error) or unreachable)
+    return BusError(permanent_problem(error) or unreachable)
 
 
-async def promptly(url: str, command: Callable[[], Awaitable[T]]) -> T:
+async def or_bus_error(url: str, command: Callable[[], Awaitable[T]]) -> T:
+    """Tries a command twice, and then raises BusError. It does not wait out an outage."""
     try:
-        return await twice(command)
+        return await try_twice(command)
     except REDIS_ERRORS as error:
         raise bus_error(url, error) from None

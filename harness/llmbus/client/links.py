@@ -1,4 +1,7 @@
-"""The two ways to reach a worker: the durable queue, and a pair of channels."""
+"""The two ways in which `AsyncClient` reaches a worker: the durable queue, and pub/sub channels.
+
+They are the client's side of the two transports in the package `transport`.
+"""
 
 import asyncio
 import contextlib
@@ -8,10 +11,10 @@ from collections import OrderedDict
 from collections.abc import AsyncGenerator, Sequence
 from typing import Any, Protocol
 
-from llmbus.client.errors import BusError, NoWorkerError, bus_error, is_out_of_memory, promptly
+from llmbus.client.errors import BusError, NoWorkerError, bus_error, is_out_of_memory, or_bus_error
 from llmbus.client.forgetting import Forgetter
 from llmbus.client.multiplexing import Entries, ReplyReader, RequestWriter
-from llmbus.client.options import Outgoing
+from llmbus.client.options import PreparedRequest
 from llmbus.client.records import Records
 from llmbus.client.status import Status, read_counts, read_oldest_waiting, read_status
 from llmbus.client.wire import Event as Event
@@ -22,40 +25,47 @@ from llmbus.redis.connections import (
     SOCKET_TIMEOUT,
     connect,
     next_message,
-    refusal,
+    permanent_problem,
     without_secrets,
 )
 from llmbus.redis.keys import Keys
+from llmbus.retrying import retry
 
 log = logging.getLogger(__name__)
 
-_TRUSTED_SECONDS = 1.0  # for which a sighting of a worker spares further looks
-_RETRY_SECONDS = 0.2
-_FULL_SECONDS = 2.0  # for workers to relieve a Redis that is out of memory
-_SILENT_SECONDS = 3.0  # in the middle of a reply, before a look at whether Redis still has it
-_MOST_LOOKS = 10  # that find it gone, while a busy worker might yet write it again
-_LOOKS_AT_ONCE = 8  # at single replies; each takes a connection
-_REMEMBERED = 10_000  # named requests that were submitted, and not collected yet
+_TRUSTED_SECONDS = 1.0  # after a worker was seen, no request checks for one for this long
+_FULL_SECONDS = 2.0  # workers get this long to relieve a Redis that is out of memory
+_SILENT_SECONDS = 3.0  # after this long a silence within a reply, check that Redis still has it
+# A reply is lost once this many checks have found it gone. Until then, a busy worker may yet write
+# it again.
+_MOST_MISSES = 10
+_CHECKS_AT_ONCE = 8  # this many replies are checked at once, since each takes a connection
+_REMEMBERED = 10_000  # the digests of this many submitted, uncollected requests are kept
 _START = b"0"
 _ONLY_IN_A_QUEUE = "workers announce themselves in a queue only; connect without channels"
 
 
 class Link(Protocol):
+    """The connections of one client on one event loop, and what it can do through them."""
+
     async def check(self, *, needs_worker: bool) -> None:
         """Raises at once if a request would be sent in vain."""
 
-    async def send(self, request: Outgoing) -> None: ...
+    async def send(self, request: PreparedRequest) -> None: ...
 
-    async def submit(self, request: Outgoing) -> None:
+    async def submit(self, request: PreparedRequest) -> None:
         """Sends a request that is followed later, if at all."""
 
-    def follow(self, request_id: str, request: Outgoing | None) -> AsyncGenerator[Event]:
-        """A request's events, up to and including its reply."""
+    def follow(self, request_id: str, request: PreparedRequest | None) -> AsyncGenerator[Event]:
+        """Yields a request's events, up to and including its reply.
+
+        `request` is given if this caller has just sent it, and is None if it only has the id.
+        """
 
     async def cancel(self, request_id: str) -> None: ...
 
     async def forget(self, request_ids: Sequence[str]) -> None:
-        """Cancels those that have not ended, and leaves nothing of any."""
+        """Cancels those of the requests that have not ended, and leaves nothing of any in Redis."""
 
     async def status(self) -> Status: ...
 
@@ -65,7 +75,7 @@ class Link(Protocol):
 
 
 def _check_owner(request_id: str, digest: str | None, entries: Entries) -> None:
-    """The first entry of a reply says which request it answers."""
+    """Raises RequestError if the digest in a reply's first entry is that of another request."""
     found = entries[0][1].get(b"digest")
     if digest and found and found.decode() != digest:
         problem = f"the id {request_id} belongs to another request, whose reply is kept"
@@ -73,7 +83,11 @@ def _check_owner(request_id: str, digest: str | None, entries: Entries) -> None:
 
 
 class QueueLink:
-    """Outlasts an outage: an id runs only once, so sending twice is safe, and replies are kept."""
+    """A link through the durable queue.
+
+    It outlasts an outage of Redis: replies are kept, and an id runs only once, so it is safe to
+    send a request twice.
+    """
 
     def __init__(self, url: str, password: str | None, queue: str) -> None:
         self._url = url
@@ -83,18 +97,20 @@ class QueueLink:
         self._writer = RequestWriter(self._redis, self._keys.requests)
         self._reader = ReplyReader(self._redis)
         self._forgetter = Forgetter(self._redis, self._keys, self._writer)
-        self._look: asyncio.Task[Status] | None = None
+        self._worker_check: asyncio.Task[Status] | None = None
         self._trusted_until = 0.0
-        self._looking = asyncio.Semaphore(_LOOKS_AT_ONCE)
-        self._submitted: OrderedDict[str, str] = OrderedDict()  # digests by id
+        self._checking = asyncio.Semaphore(_CHECKS_AT_ONCE)
+        self._submitted: OrderedDict[str, str] = OrderedDict()  # the digest of each submitted id
 
     async def check(self, *, needs_worker: bool) -> None:
         if time.monotonic() < self._trusted_until:
             return
-        if self._look is None or self._look.done():  # a burst of requests shares one look
-            look = promptly(self._url, lambda: read_counts(self._redis, self._keys))
-            self._look = asyncio.create_task(look)
-        if (await asyncio.shield(self._look)).workers:
+        if (
+            self._worker_check is None or self._worker_check.done()
+        ):  # A burst of requests shares one check.
+            check = or_bus_error(self._url, lambda: read_counts(self._redis, self._keys))
+            self._worker_check = asyncio.create_task(check)
+        if (await asyncio.shield(self._worker_check)).workers:
             self._trusted_until = time.monotonic() + _TRUSTED_SECONDS
         elif needs_worker:
             queue = self._keys.queue
@@ -104,25 +120,25 @@ class QueueLink:
             )
 
     async def status(self) -> Status:
-        return await promptly(self._url, lambda: read_status(self._redis, self._keys))
+        return await or_bus_error(self._url, lambda: read_status(self._redis, self._keys))
 
     async def oldest_waiting(self) -> float:
-        return await promptly(self._url, lambda: read_oldest_waiting(self._redis, self._keys))
+        return await or_bus_error(self._url, lambda: read_oldest_waiting(self._redis, self._keys))
 
-    async def send(self, request: Outgoing) -> None:
+    async def send(self, request: PreparedRequest) -> None:
         began = time.monotonic()
-        while True:
-            try:
-                return await self._add(request)
-            except REDIS_ERRORS as error:
-                if is_out_of_memory(error) and time.monotonic() > began + _FULL_SECONDS:
-                    raise bus_error(self._url, error) from None
-                await self._wait_out(error)
 
-    async def submit(self, request: Outgoing) -> None:
+        def is_transient(error: Exception) -> bool:
+            if is_out_of_memory(error) and time.monotonic() > began + _FULL_SECONDS:
+                raise bus_error(self._url, error) from None
+            return self._is_outage(error)
+
+        await retry(lambda _: self._add(request), is_transient)
+
+    async def submit(self, request: PreparedRequest) -> None:
         if request.digest:
             with contextlib.suppress(*REDIS_ERRORS):  # sending needs no right to read
-                async with self._looking:
+                async with self._checking:
                     found = await self._redis.xread({self._keys.reply(request.id): _START}, 1)
                 for _, entries in found:
                     _check_owner(request.id, request.digest, entries)
@@ -132,20 +148,23 @@ class QueueLink:
                 self._submitted.popitem(last=False)
         await self.send(request)
 
-    async def follow(self, request_id: str, request: Outgoing | None) -> AsyncGenerator[Event]:
-        key, place = self._keys.reply(request_id), _START
+    async def follow(
+        self, request_id: str, request: PreparedRequest | None
+    ) -> AsyncGenerator[Event]:
+        key, position = self._keys.reply(request_id), _START
+
+        async def read(failures: int) -> Entries:
+            if position != _START:
+                return await self._read_more(key, position)
+            if failures and request:  # Redis may have come back empty
+                await self.send(request)
+            return await self._reader.read(key, position)
+
         while True:
-            try:
-                read = self._reader.read if place == _START else self._read_on
-                entries = await read(key, place)
-            except REDIS_ERRORS as error:
-                await self._wait_out(error)
-                if request and place == _START:  # the server may have come back empty
-                    await self.send(request)
-                continue
-            if place == _START:
+            entries = await retry(read, self._is_outage)
+            if position == _START:
                 self._forgetter.began(request_id, entries)
-            place = entries[-1][0]
+            position = entries[-1][0]
             submitted = self._submitted.pop(request_id, None)
             _check_owner(request_id, request.digest if request else submitted, entries)
             for _, fields in entries:
@@ -157,52 +176,63 @@ class QueueLink:
                 yield event
 
     async def so_far(self, request_id: str) -> list[Event]:
-        places = {self._keys.reply(request_id): _START}
-        found = await promptly(self._url, lambda: self._redis.xread(places))
+        """Returns the events that a request has now, without waiting for more."""
+        positions = {self._keys.reply(request_id): _START}
+        found = await or_bus_error(self._url, lambda: self._redis.xread(positions))
         return [decode(fields.get(b"json", b"")) for _, entries in found for _, fields in entries]
 
     async def cancel(self, request_id: str) -> None:
-        await promptly(self._url, lambda: self._writer.add({"json": cancellation(request_id)}))
+        await or_bus_error(self._url, lambda: self._writer.add({"json": cancellation(request_id)}))
 
     async def forget(self, request_ids: Sequence[str]) -> None:
-        await promptly(self._url, lambda: self._forgetter.forget(request_ids))
+        await or_bus_error(self._url, lambda: self._forgetter.forget(request_ids))
 
     async def close(self) -> None:
         await self._reader.close()
         await self._writer.close()
         await self._redis.aclose()
 
-    async def _add(self, request: Outgoing) -> None:
+    async def _add(self, request: PreparedRequest) -> None:
         entry = None
         try:
             entry = await self._writer.add({"json": request.data})
         finally:
             self._forgetter.sent(request.id, entry)
 
-    async def _read_on(self, key: str, place: bytes) -> Entries:
-        """When Redis loses a reply, the worker that had it writes it again, if that one is up."""
-        looks = 0
+    async def _read_more(self, key: str, position: bytes) -> Entries:
+        """Waits for the next entries of a reply that has begun. Raises BusError if it is lost.
+
+        When Redis loses a reply, the worker that held the request writes it again, if that worker
+        is up.
+        """
+        misses = 0
         while True:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_SILENT_SECONDS):
-                    return await self._reader.read(key, place)
-            async with self._looking:
-                # In this order, since a request leaves the queue only once its reply is stored.
+                    return await self._reader.read(key, position)
+            async with self._checking:
+                # The order matters, since a request leaves the queue only once its reply is stored.
                 has_work = await self._redis.xlen(self._keys.requests)
-                looks = 0 if await self._redis.xlen(key) else looks + 1
-            if looks == _MOST_LOOKS or (looks > 1 and not has_work):
+                misses = 0 if await self._redis.xlen(key) else misses + 1
+            if misses == _MOST_MISSES or (misses > 1 and not has_work):
                 raise BusError("Redis has lost the reply, and no worker has it either; ask again")
 
-    async def _wait_out(self, error: BaseException) -> None:
-        if refusal(error):
+    def _is_outage(self, error: Exception) -> bool:
+        """Returns whether `error` is worth a retry. Raises BusError if Redis refuses for good."""
+        if not isinstance(error, REDIS_ERRORS):
+            return False
+        if permanent_problem(error):
             raise bus_error(self._url, error) from None
         self._trusted_until = 0.0
         log.debug("waiting for Redis: %s", error)
-        await asyncio.sleep(_RETRY_SECONDS)
+        return True
 
 
 class ChannelLink:
-    """Replies come on a channel of this client's own. Nothing is stored, so nothing is retried."""
+    """A link through pub/sub, with a reply channel of this client's own.
+
+    Nothing is stored, so nothing is retried.
+    """
 
     def __init__(self, url: str, password: str | None, channel: str, reply_to: str) -> None:
         self._url = url
@@ -212,10 +242,10 @@ class ChannelLink:
         self._mailboxes: dict[str, asyncio.Queue[Event | BusError]] = {}
         self._unfinished: set[str] = set()  # requests whose reader has not had their reply
         self._listener: asyncio.Task[None] | None = None
-        self._turn = asyncio.Lock()  # so that a burst shares one connection
+        self._publishing = asyncio.Lock()  # so that a burst shares one connection
 
     async def check(self, *, needs_worker: bool) -> None:
-        """Only publishing tells whether anybody listens."""
+        """Does nothing, since only publishing tells whether a worker listens."""
 
     async def status(self) -> Status:
         raise LlmbusError(_ONLY_IN_A_QUEUE)
@@ -223,7 +253,7 @@ class ChannelLink:
     async def oldest_waiting(self) -> float:
         raise LlmbusError(_ONLY_IN_A_QUEUE)
 
-    async def send(self, request: Outgoing) -> None:
+    async def send(self, request: PreparedRequest) -> None:
         if request.id in self._mailboxes:
             raise LlmbusError(f"the id {request.id} is in use; collect its reply first")
         self._mailboxes[request.id] = asyncio.Queue()
@@ -242,10 +272,12 @@ class ChannelLink:
                 self._unfinished.discard(request.id)
             raise
 
-    async def submit(self, request: Outgoing) -> None:
+    async def submit(self, request: PreparedRequest) -> None:
         await self.send(request)
 
-    async def follow(self, request_id: str, request: Outgoing | None) -> AsyncGenerator[Event]:
+    async def follow(
+        self, request_id: str, request: PreparedRequest | None
+    ) -> AsyncGenerator[Event]:
         mailbox = self._mailboxes.get(request_id)
         if mailbox is None:
             raise LlmbusError("over channels, only the client that submitted can collect, and once")
@@ -276,9 +308,10 @@ class ChannelLink:
         await self._redis.aclose()
 
     async def _publish(self, data: bytes) -> int:
-        async with self._turn:
+        """Publishes once the reply channel is subscribed, and returns how many have heard it."""
+        async with self._publishing:
             if self._listener is None or self._listener.done():
-                subscription = await promptly(self._url, self._subscribe)
+                subscription = await or_bus_error(self._url, self._subscribe)
                 self._listener = asyncio.create_task(self._listen(subscription))
             try:
                 return int(await self._redis.publish(self._channel, data))
@@ -297,6 +330,7 @@ class ChannelLink:
         return subscription
 
     async def _listen(self, subscription: Any) -> None:
+        """Sorts events into the requests' mailboxes. If the link breaks, each gets a BusError."""
         problem = BusError("the link to Redis broke, and channels keep no replies; ask again")
         try:
             while True:

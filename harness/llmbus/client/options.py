@@ -1,4 +1,4 @@
-"""From a call's arguments to the bytes of a request."""
+"""The options that a client's calls take, and the encoding of a call as a request."""
 
 import json
 import secrets
@@ -17,6 +17,8 @@ Input = str | Messages  # what the user says, or a whole conversation
 
 
 class _AnyOptions(TypedDict, total=False):
+    """The options that every kind of request takes."""
+
     id: str | None
     metadata: Any
     priority: int | None
@@ -26,6 +28,8 @@ class _AnyOptions(TypedDict, total=False):
 
 
 class EmbedOptions(_AnyOptions, total=False):
+    """The options of `embed`."""
+
     dimensions: int | None
     normalize: bool | None
     prompt_name: str | None
@@ -33,7 +37,7 @@ class EmbedOptions(_AnyOptions, total=False):
 
 
 class RankOptions(_AnyOptions, total=False):
-    """Of reranking, and of classifying."""
+    """The options of `rerank` and `classify`."""
 
     top_n: int | None
     normalize: bool | None
@@ -83,21 +87,23 @@ class Options(_AnyOptions, total=False):
 
 
 @dataclass(frozen=True)
-class Outgoing:
+class PreparedRequest:
+    """A request that has been checked and encoded, and is ready to send."""
+
     id: str
     data: bytes
     timeout: float | None
-    named: bool  # by the caller, who can therefore come back for the reply
-    digest: str | None  # of a named one, whose id may have been used before
+    named: bool  # the caller chose the id, and can therefore come back for the reply
+    digest: str | None  # a named request has one, since its id may have been used for another
 
 
 def as_messages(given: Input) -> list[Any]:
-    # Not as `text`, where "RESET" would be a command.
+    # A string is not sent as the field `text`, where "RESET" would be a command.
     return [{"role": "user", "content": given}] if isinstance(given, str) else list(given)
 
 
-def prepare(given: Input | None, fields: Mapping[str, Any]) -> Outgoing:
-    """Checks the request as a worker would, so that a mistake costs no round trip."""
+def prepare(given: Input | None, fields: Mapping[str, Any]) -> PreparedRequest:
+    """Encodes a request, and checks it as a worker would, so that a mistake costs no round trip."""
     message = {name: value for name, value in fields.items() if value is not None}
     if isinstance(given, str | list | tuple):
         message["messages"] = as_messages(given)
@@ -114,12 +120,13 @@ def prepare(given: Input | None, fields: Mapping[str, Any]) -> Outgoing:
     except (TypeError, ValueError, RecursionError) as error:
         raise RequestError("bad_request", f"the request is not JSON: {error}") from None
 
-    data = text.encode(errors="backslashreplace")  # half a surrogate pair, as JSON spells it
+    data = text.encode(errors="backslashreplace")  # a lone surrogate becomes its JSON escape
     incoming = read_request(data)
-    if incoming.error:  # without its example of the wire format, which the caller is not writing
+    # The message's example of the wire format is cut off, since the caller does not write that.
+    if incoming.error:
         problem, *_ = incoming.error.message.rsplit(BEFORE_EXAMPLE, 1)
         raise RequestError(incoming.error.code, problem)
     if incoming.warnings:
         raise RequestError("bad_request", incoming.warnings[0].replace(" was ignored", ""))
     digest = incoming.digest if named else None
-    return Outgoing(str(incoming.request.id), data, incoming.request.timeout, named, digest)
+    return PreparedRequest(str(incoming.request.id), data, incoming.request.timeout, named, digest)

@@ -1,4 +1,4 @@
-"""The client as a gateway or a batch needs it: with a request's own fields, and whole events."""
+"""The client for programs that pass on the requests of others: the gateway and `llmbus batch`."""
 
 from collections.abc import AsyncGenerator, Mapping
 from dataclasses import replace
@@ -12,22 +12,29 @@ from llmbus.protocol import Reply
 
 
 class Relay(AsyncClient):
-    """A reply with an error is an event like any other."""
+    """A client that takes a request's raw fields, and gives back whole events.
+
+    A reply with an error is an event like any other, and is not raised.
+    """
 
     def exchange(self, fields: Mapping[str, Any], *, kept: bool = False) -> AsyncGenerator[Event]:
-        """Unless it is `kept`, the request is forgotten at its end or when its reader leaves."""
+        """Sends a request, and yields its events.
+
+        Unless it is `kept`, the request is forgotten at its end or when its reader leaves.
+        """
         return self._exchange(replace(self._prepare(None, fields), named=kept, digest=None))
 
     async def answer(self, fields: Mapping[str, Any]) -> Reply:
-        """It waits for a worker, so that a long run outlasts a restart of its workers.
+        """Sends a request, and returns its reply.
 
-        The reply stays in Redis until the caller has stored it and calls `forget`.
+        It waits for a worker, so that a long run outlasts a restart of its workers. The reply stays
+        in Redis until the caller has stored it and calls `forget`.
         """
         request = replace(self._prepare(None, fields), digest=None)
         return await last(self._exchange(request, checked=True, keep_reply=True))
 
     async def send(self, fields: Mapping[str, Any]) -> None:
-        """For `follow`, here or in another process."""
+        """Submits a request, for `follow` to read later in this process or another."""
         await self._send(self._prepare(None, fields))
 
     async def forget(self, *request_ids: str) -> None:
@@ -39,10 +46,11 @@ class Relay(AsyncClient):
         await self._link.forget(request_ids)
 
     def follow(self, request_id: str) -> AsyncGenerator[Event]:
-        """From its first event on, for as long as it takes."""
+        """Yields a submitted request's events from the first one on, with no time limit."""
         return self._link.follow(request_id, None)
 
     async def so_far(self, request_id: str) -> list[Event]:
+        """Returns the events that a request has now, without waiting for more."""
         return await self._queue.so_far(request_id)
 
     @property

@@ -1,4 +1,7 @@
-"""A Python type as a JSON Schema, and a reply's text or vector as a Python value."""
+"""Converts between Python values and the wire, for the client's `parse` and `embed`.
+
+A shape is what `parse` is asked for: a pydantic model, a dataclass, another type or a JSON Schema.
+"""
 
 import base64
 import struct
@@ -13,9 +16,10 @@ from llmbus.protocol.schemas import closed
 
 
 def schema_of(shape: Any) -> Mapping[str, Any]:
+    """Returns the JSON Schema that constrains a reply to a shape."""
     if isinstance(shape, Mapping):
         return shape
-    if hasattr(shape, "model_json_schema"):  # pydantic's, which is no dependency of ours
+    if hasattr(shape, "model_json_schema"):  # a pydantic model; llmbus does not import pydantic
         return closed(shape.model_json_schema())
     try:
         return closed(msgspec.json.schema(shape))
@@ -25,6 +29,7 @@ def schema_of(shape: Any) -> Mapping[str, Any]:
 
 
 def parse_reply(reply: Reply, shape: Any) -> Any:
+    """Returns a reply's text as a value of a shape. Raises ParseError if it is not one."""
     if reply.finish_reason == "length":  # even if it parses: 12 may be the start of 125
         raise ParseError("the reply was cut short; raise max_new_tokens", reply)
     try:
@@ -37,6 +42,7 @@ def parse_reply(reply: Reply, shape: Any) -> Any:
 
 
 def as_floats(embedding: list[float] | str) -> list[float]:
+    """Decodes an embedding that was sent as base64 of little-endian float32s."""
     if not isinstance(embedding, str):
         return embedding
     data = base64.b64decode(embedding)

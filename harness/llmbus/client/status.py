@@ -1,4 +1,7 @@
-"""Who serves a queue, and how much work it holds."""
+"""Reads who serves a queue and how much work it holds, straight from Redis.
+
+The client's `status` and its check for a worker use it, and so does `llmbus purge`.
+"""
 
 import contextlib
 from typing import Any
@@ -12,16 +15,18 @@ from llmbus.redis.connections import server_time
 from llmbus.redis.keys import GROUP, Keys
 
 _MOST_RUNNING = 100_000
-_PAGE = 16  # entries, which come with their bodies
-_SIFTED_BYTES = 4 << 20  # of a backlog with no worker; what lies behind that counts as waiting
+_PAGE = 16  # entries are read this many at a time, since they come with their bodies
+# With no worker, this much of the backlog is read to discount requests that are cancelled or have
+# timed out. Whatever lies behind that counts as waiting.
+_SCANNED_BYTES = 4 << 20
 
 
 class WorkerStatus(Struct, kw_only=True):
-    """As of the worker's last heartbeat."""
+    """A worker's description of itself, as of its last heartbeat."""
 
     name: str
     model: str = ""
-    source: str = ""  # what it loaded, which `model` may be another name for
+    source: str = ""  # what the worker loaded; `model` may be another name for it
     fingerprint: str = ""
     backend: str = ""
     tasks: list[str] = field(default_factory=lambda: ["generate", "score", "tokenize"])
@@ -37,19 +42,22 @@ class WorkerStatus(Struct, kw_only=True):
 
 
 class Status(Struct, kw_only=True):
+    """A queue's live workers, and the numbers of its requests."""
+
     queue: str
     workers: list[WorkerStatus]
     waiting: int
     running: int
     dead: int  # requests in the dead-letter stream
-    last_worker: WorkerStatus | None = None  # while there is no live one
+    last_worker: WorkerStatus | None = None  # the latest worker, given only while none is live
 
 
 async def read_status(redis: Any, keys: Keys) -> Status:
+    """Returns a queue's status. With no worker, it reads the backlog to count it exactly."""
     status = await read_counts(redis, keys)
     if not status.workers:
         if status.waiting:
-            spent = (await read_backlog(redis, keys, _SIFTED_BYTES)).spent
+            spent = (await read_backlog(redis, keys, _SCANNED_BYTES)).spent
             status.waiting = max(0, status.waiting - spent)
         with contextlib.suppress(NoPermissionError):  # an ACL need not allow this key
             if last := (await redis.hgetall(keys.model)).get(b"description"):
@@ -58,7 +66,10 @@ async def read_status(redis: Any, keys: Keys) -> Status:
 
 
 async def read_counts(redis: Any, keys: Keys) -> Status:
-    """It is cheap, since it reads no entry: one that was cancelled still counts as waiting."""
+    """Returns a queue's status cheaply, without reading any entry.
+
+    So a request that was cancelled still counts as waiting.
+    """
     now = await server_time(redis)
     pipeline = redis.pipeline(transaction=False)
     pipeline.zrange(keys.leases, 0, -1, withscores=True)
@@ -83,15 +94,15 @@ async def read_counts(redis: Any, keys: Keys) -> Status:
 
 
 async def read_oldest_waiting(redis: Any, keys: Keys) -> float:
-    """The age of the stream's first entry that is in no live worker's hands."""
-    status, place = await read_status(redis, keys), b"0"
+    """Returns the age in seconds of the oldest entry that no live worker holds, or 0."""
+    status, position = await read_status(redis, keys), b"0"
     if not status.waiting:
         return 0.0
     running = await _running_entries(redis, keys) if status.running else set()
-    while found := await redis.xread({keys.requests: place}, _PAGE if running else 1):
-        for place, _ in found[0][1]:
-            if place not in running:
-                return max(0, await server_time(redis) - int(place.split(b"-")[0])) / 1000
+    while found := await redis.xread({keys.requests: position}, _PAGE if running else 1):
+        for position, _ in found[0][1]:
+            if position not in running:
+                return max(0, await server_time(redis) - int(position.split(b"-")[0])) / 1000
     return 0.0
 
 

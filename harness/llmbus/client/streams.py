@@ -1,4 +1,4 @@
-"""A reply as it is being written."""
+"""The streams that `stream()` of either client returns, and functions on a request's events."""
 
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, Iterator
@@ -11,17 +11,21 @@ from llmbus.protocol import Chunk, LlmbusError, Reply, RequestError
 T = TypeVar("T")
 
 
-class RunToEnd(Protocol):
+class BlockingRun(Protocol):
+    """Runs a coroutine on the client's event loop, and blocks until it has its result."""
+
     def __call__(self, work: Coroutine[Any, Any, T], /) -> T: ...
 
 
 def succeeded(reply: Reply) -> Reply:
+    """Returns the reply, or raises its error as a RequestError."""
     if reply.error:
         raise RequestError(reply.error.code, reply.error.message)
     return reply
 
 
 async def last(events: AsyncGenerator[Chunk | Reply]) -> Reply:
+    """Reads a request's events to their end, and returns the reply."""
     async with aclosing(events):
         async for event in events:
             if isinstance(event, Reply):
@@ -29,8 +33,11 @@ async def last(events: AsyncGenerator[Chunk | Reply]) -> Reply:
     raise AssertionError("every request ends in a reply")
 
 
-async def _always_in_pieces(events: AsyncGenerator[Chunk | Reply]) -> AsyncGenerator[Chunk | Reply]:
-    """If its id was first asked without streaming, the kept reply has no chunks of its own."""
+async def _with_chunks(events: AsyncGenerator[Chunk | Reply]) -> AsyncGenerator[Chunk | Reply]:
+    """Yields the events, and makes up chunks for a reply that comes without any.
+
+    That happens when the id was first sent without streaming, and its stored reply is read again.
+    """
     is_first = True
     async with aclosing(events):
         async for event in events:
@@ -42,6 +49,7 @@ async def _always_in_pieces(events: AsyncGenerator[Chunk | Reply]) -> AsyncGener
 
 
 def pieces_of(reply: Reply) -> list[Chunk]:
+    """Returns the chunks that a stream of this reply could have had."""
     pieces: list[Chunk] = []
     thought = reply.usage.reasoning_tokens if reply.usage and not reply.outputs else 0
     for number, output in enumerate(reply.outputs or [reply]):
@@ -55,11 +63,14 @@ def pieces_of(reply: Reply) -> list[Chunk]:
 
 
 class AsyncStream:
-    """Yields pieces of text. The request is sent on first use, and cancelled if left early."""
+    """A reply as it is being written. Iterating over it yields pieces of text.
+
+    The request is sent on first use, and is cancelled if the reader leaves early.
+    """
 
     def __init__(self, request_id: str, events: AsyncGenerator[Chunk | Reply]) -> None:
         self.id = request_id
-        self._events = _always_in_pieces(events)
+        self._events = _with_chunks(events)
         self._reading = asyncio.Lock()  # after Ctrl-C, a close can overtake the read it stopped
         self._reply: Reply | None = None
         self._on_reply: Callable[[Reply], object] | None = None
@@ -78,7 +89,7 @@ class AsyncStream:
                     yield chunk.delta
 
     async def chunks(self) -> AsyncGenerator[Chunk]:
-        """The pieces of all `n` outputs, each with its `index`, and those of their `reasoning`."""
+        """Yields the chunks of all `n` outputs, each with its `index`, and of their reasoning."""
         async with self:
             while chunk := await self._next():
                 yield chunk
@@ -106,9 +117,9 @@ class AsyncStream:
 
 
 class Stream:
-    """`AsyncStream`, for code that blocks."""
+    """The blocking form of `AsyncStream`."""
 
-    def __init__(self, inner: AsyncStream, run: RunToEnd) -> None:
+    def __init__(self, inner: AsyncStream, run: BlockingRun) -> None:
         self.id = inner.id
         self._inner = inner
         self._run = run

@@ -1,4 +1,7 @@
-"""The messages that a client reads and writes besides its requests."""
+"""Decodes the events that a client reads, and encodes its cancels.
+
+links.py and forgetting.py use it.
+"""
 
 import msgspec
 
@@ -9,11 +12,13 @@ Event = Chunk | Reply
 
 
 class _Kind(msgspec.Struct):
+    """The one field that tells a chunk, which has it, from a final reply."""
+
     seq: int | None = None
 
 
 def is_final(data: bytes) -> bool:
-    """What cannot be read counts as final, since no worker wrote it."""
+    """Returns whether an event is no chunk. Unreadable data counts as final: no worker wrote it."""
     try:
         return msgspec.json.decode(data, type=_Kind).seq is None
     except msgspec.DecodeError:

@@ -1,1 +1,1 @@
-"""What workers and clients share of Redis: its keys, and connections to it."""
+"""What workers, clients and gateways share of Redis: its keys, connections, and checks of it."""

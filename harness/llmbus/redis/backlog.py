@@ -1,6 +1,7 @@
-"""Tells the requests that still want an answer from those that only wait to be cleared away.
+"""Counts the entries of a requests stream that still want an answer.
 
-A live worker clears those at once. With none, they stay in the stream, and would pass for work.
+A live worker clears away cancelled and timed-out requests at once. With no worker they stay in the
+stream, and would pass for work. A client's status and a worker's admission both discount them.
 """
 
 import contextlib
@@ -12,20 +13,22 @@ from llmbus.protocol import read_request
 from llmbus.redis.connections import server_time
 from llmbus.redis.keys import Keys
 
-_PAGE = 16  # entries, which come with their bodies
-_LEAST_BYTES = 4096  # that an entry counts for, since even a short one takes time to parse
+_PAGE = 16  # entries are read this many at a time, since they come with their bodies
+_LEAST_BYTES = 4096  # an entry counts for this much, since even a short one takes time to parse
 
 
 class Backlog(NamedTuple):
-    spent: int  # entries that are cancels, or requests that were cancelled or have timed out
-    wanted: int
+    """What a read of the requests stream has found."""
+
+    spent: int  # how many entries are cancels, or requests that are cancelled or have timed out
+    wanted: int  # how many requests still want an answer
     last: bytes  # the last entry that was read
 
 
 async def read_backlog(redis: Any, keys: Keys, most_bytes: float = float("inf")) -> Backlog:
-    """Reads the stream from its start, up to about `most_bytes`."""
+    """Reads the requests stream from its start, and stops after about `most_bytes`."""
     now, last, read, size = await server_time(redis), b"0-0", 0, 0
-    wanted: dict[str, list[bytes]] = {}  # entries by id
+    wanted: dict[str, list[bytes]] = {}  # the entries of each request id
     while size < most_bytes and (found := await redis.xread({keys.requests: last}, _PAGE)):
         for last, fields in found[0][1]:
             data = fields.get(b"json", b"")
@@ -43,7 +46,10 @@ async def read_backlog(redis: Any, keys: Keys, most_bytes: float = float("inf"))
 
 
 async def _count_cancelled(redis: Any, keys: Keys, entries: list[bytes]) -> int:
-    """A worker may have noted a cancel, and stopped before it answered the request."""
+    """Returns how many of `entries` are marked as cancelled.
+
+    A worker may have marked a request, and stopped before it answered it.
+    """
     pipeline = redis.pipeline(transaction=False)
     for entry in entries:
         pipeline.hgetall(keys.job(entry.decode()))

@@ -1,4 +1,7 @@
-"""Connects to Redis by URL, and tells passing trouble from trouble that retrying cannot mend."""
+"""Connects to Redis by URL, and tells passing outages from errors that no retry will mend.
+
+Workers, clients and commands all connect through here, to one server, Sentinel or a Cluster.
+"""
 
 import asyncio
 import contextlib
@@ -24,21 +27,24 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 SOCKET_TIMEOUT = 5.0  # a link that is silent for this long is dead
-BLOCK_MS = 2000  # of a blocking read: well under the timeout, which it does not extend
-RESUBSCRIBE_SECONDS = 2  # that clients get after an outage; redis-py retries once a second
+BLOCK_MS = 2000  # a read blocks for this long; it must end well within the socket timeout
+# After an outage, clients get this long to subscribe again. redis-py retries once a second.
+RESUBSCRIBE_SECONDS = 2
 REDIS_ERRORS = (exceptions.RedisError, exceptions.RedisClusterException, OSError)
 _SCHEMES = "redis://, rediss://, unix://, redis+sentinel:// or redis+cluster://"
-_PASSING_REPLIES = re.compile(
+_TRANSIENT_REPLIES = re.compile(
     r"\b(NOGROUP|UNBLOCKED|BUSY|MISCONF|OOM|LOADING|READONLY|NOREPLICAS|REDIRECT)\b"
     r"|invalid bulk length"  # one command was too large: see `refuses_size`
 )
-_ALWAYS_TAKEN = 1_000_000  # bytes; no limit on a command's size can be set lower
+_ALWAYS_ACCEPTED_BYTES = 1_000_000  # Redis's limit on a command's size cannot be set below this
 
 
 def connect(url: str, password: str | None = None, *, one_node: bool = False) -> Any:
-    """A client that connects on first use. `one_node` is for pub/sub, which any node carries.
+    """Returns a redis-py client that connects on first use.
 
-    It never repeats a command by itself: only the caller knows whether that is safe.
+    With `one_node`, it talks to a single node of a Cluster. That is for pub/sub, which any node
+    carries. The client never repeats a command by itself, since only the caller knows whether that
+    is safe.
     """
     try:
         return _connect(url, password, one_node=one_node)
@@ -57,9 +63,10 @@ def _connect(url: str, password: str | None, *, one_node: bool) -> Any:
     scheme, _, mode = parts.scheme.partition("+")
     credentials, at, hosts = parts.netloc.rpartition("@")
     query = dict(parse_qsl(parts.query))
-    for shape_changer in ("protocol", "legacy_responses", "decode_responses"):
-        query.pop(shape_changer, None)
-    of_sentinels: dict[str, Any] = {
+    # These options would change the shape of the replies, which all callers rely on.
+    for ignored in ("protocol", "legacy_responses", "decode_responses"):
+        query.pop(ignored, None)
+    sentinel_options: dict[str, Any] = {
         name: query.pop(f"sentinel_{name}", None) for name in ("username", "password")
     }
     service, _, db = parts.path[1:].partition("/")
@@ -96,11 +103,15 @@ def _connect(url: str, password: str | None, *, one_node: bool) -> Any:
     tls: dict[str, Any] = {"ssl": scheme == "rediss"} | {
         k: v for k, v in options.items() if k.startswith("ssl_")
     }
-    of_sentinels |= tls | {"socket_timeout": 1, "retry": options["retry"]}
-    return Sentinel(addresses, sentinel_kwargs=of_sentinels).master_for(service, **options | tls)
+    sentinel_options |= tls | {"socket_timeout": 1, "retry": options["retry"]}
+    return Sentinel(addresses, sentinel_kwargs=sentinel_options).master_for(
+        service, **options | tls
+    )
 
 
 def _to_first_that_answers(kind: Any, addresses: list[tuple[str, int]]) -> Any:
+    """Returns a subclass of the connection class `kind` that tries each address in turn."""
+
     class ToAnyNode(kind):  # type: ignore[misc]
         async def _connect(self) -> None:
             for self.host, self.port in addresses[:-1]:
@@ -113,14 +124,15 @@ def _to_first_that_answers(kind: Any, addresses: list[tuple[str, int]]) -> Any:
 
 
 def without_secrets(url: str) -> str:
+    """Returns the URL without its credentials and options, so that it can be shown."""
     parts = urlsplit(url)
     return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
 
 
-def refusal(error: BaseException) -> str | None:
-    """The cause and the cure, if `error` is one that no retry will mend."""
+def permanent_problem(error: BaseException) -> str | None:
+    """Returns a message with the cause and the cure if no retry will mend `error`, or else None."""
     if isinstance(error, exceptions.RedisClusterException) and error.__cause__:
-        return refusal(error.__cause__)
+        return permanent_problem(error.__cause__)
     if isinstance(error, exceptions.MovedError):
         return "this Redis is part of a Cluster; begin --redis-url with redis+cluster://"
     if "Cluster mode is not enabled" in str(error) or "cluster support disabled" in str(error):
@@ -138,24 +150,25 @@ def refusal(error: BaseException) -> str | None:
     plain = type(error) is exceptions.ResponseError
     if plain and "psubscribe" in str(error).lower():
         return "this Redis has no PSUBSCRIBE; give --redis_in a plain name, without * ? [ or \\"
-    if plain and not _PASSING_REPLIES.search(str(error)):
+    if plain and not _TRANSIENT_REPLIES.search(str(error)):
         return f"Redis refused: {error}"
     return None
 
 
 async def server_time(redis: Any) -> int:
-    """In milliseconds, as entry ids and leases are."""
+    """Returns Redis's clock in milliseconds, which entry ids and leases are measured by."""
     seconds, microseconds = await redis.time()
     return int(seconds * 1000 + microseconds // 1000)
 
 
 async def refuses_size(redis: Any, size: int) -> bool:
-    """Whether a command has just failed for its size.
+    """Returns whether Redis refuses commands of `size` bytes, after one of that size has failed.
 
-    Redis hangs up on one that is over `proto-max-bulk-len`, which looks like any broken link, and
-    CONFIG is rarely allowed. So this tries: a command of that size fails between two that work.
+    Redis hangs up on a command that is over `proto-max-bulk-len`, which looks like any broken link,
+    and CONFIG is rarely allowed. So this finds out by trying: a PING of that size must fail twice,
+    each time between two small ones that work.
     """
-    if size <= _ALWAYS_TAKEN:
+    if size <= _ALWAYS_ACCEPTED_BYTES:
         return False
     for _ in range(2):
         if not await _is_up(redis):
@@ -172,12 +185,12 @@ async def refuses_size(redis: Any, size: int) -> bool:
 
 async def _is_up(redis: Any) -> bool:
     with contextlib.suppress(*REDIS_ERRORS):
-        return bool(await twice(redis.ping))
+        return bool(await try_twice(redis.ping))
     return False
 
 
-async def twice(command: Callable[[], Awaitable[T]]) -> T:
-    """The first try may go to a pooled connection that has died while it lay idle."""
+async def try_twice(command: Callable[[], Awaitable[T]]) -> T:
+    """Runs a command, and once more if it fails: a pooled connection may have died while idle."""
     try:
         return await command()
     except REDIS_ERRORS:
@@ -185,7 +198,10 @@ async def twice(command: Callable[[], Awaitable[T]]) -> T:
 
 
 async def next_message(subscription: Any, quiet_seconds: float, spells: int) -> Any:
-    """Asks for a sign of life after each quiet spell. A link that stays silent is dead."""
+    """Returns a subscription's next message, and sends a PING after each quiet spell.
+
+    Raises redis-py's TimeoutError after `spells` of them in a row, since that link is dead.
+    """
     for _ in range(spells):
         if message := await subscription.get_message(timeout=quiet_seconds):
             return message
@@ -194,7 +210,10 @@ async def next_message(subscription: Any, quiet_seconds: float, spells: int) -> 
 
 
 class Backoff:
-    """Waits out an outage, with one log line at each end of it."""
+    """Paces a worker's loop during an outage of Redis, with one log line at each end of the outage.
+
+    The loop calls `wait` after each failure, and `recovered` after each success.
+    """
 
     def __init__(self, redis: Any, activity: str) -> None:
         self._redis = redis
@@ -206,7 +225,7 @@ class Backoff:
         return self._failures > 0
 
     async def wait(self, error: BaseException) -> None:
-        if not (self._failures or refusal(error)):
+        if not (self._failures or permanent_problem(error)):
             # After the colon, Sentinel's error lists its connections with their settings.
             cause = str(error).partition(" : ")[0] or "no answer"
             log.warning("waiting for Redis, %s: %s", self._activity, cause)
@@ -215,13 +234,14 @@ class Backoff:
             with contextlib.suppress(*REDIS_ERRORS):
                 await self._redis.connection_pool.disconnect(inuse_connections=False)
         self._failures += 1
-        await self.pause(error, retry_delay(self._failures - 1))
+        await self.pause(error, self._failures - 1)
 
     @staticmethod
-    async def pause(error: BaseException, seconds: float) -> None:
-        if problem := refusal(error):
+    async def pause(error: BaseException, failures: int) -> None:
+        """Sleeps before a retry, or raises StartupError if no retry will mend `error`."""
+        if problem := permanent_problem(error):
             raise StartupError(problem) from None
-        await asyncio.sleep(seconds)
+        await asyncio.sleep(retry_delay(failures))
 
     def recovered(self) -> None:
         if self._failures:

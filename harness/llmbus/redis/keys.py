@@ -1,27 +1,34 @@
-"""Every Redis key of a queue. The braces are a Cluster hash tag: all of them share a slot."""
+"""The name of every Redis key and internal channel of a queue, and of its gateways.
+
+The braces around the queue's name are a Cluster hash tag, so that all its keys share a slot and one
+script can use them together.
+"""
 
 import re
 from dataclasses import dataclass
 
 from llmbus.protocol import LlmbusError
 
-FORMAT = 1  # of everything that is stored
-GROUP = "workers"
-PREFIX = "llmbus:{"  # of every key, and of the channels that workers keep to themselves
+# This numbers the format of the queue alone: its entries, its replies and its bookkeeping.
+# Journals, a gateway's records and a batch's files each have a format number of their own.
+FORMAT = 1
+GROUP = "workers"  # the consumer group of the requests stream
+PREFIX = "llmbus:{"  # begins every key, and every channel that workers keep to themselves
 
-# Workers' own bookkeeping. A name that ends in a colon is followed by an id or a name.
+# These keys are the workers' own bookkeeping. Each is listed under the name that exchange.lua knows
+# it by. A key that ends in a colon is followed by an id or a name.
 _INTERNAL = {
     "meta": "meta",  # hash: format, model, bytes waiting, when data was last lost
     "waiting": "waiting",  # sorted set: entries by priority, then age
     "deadlines": "deadlines",  # sorted set: waiting entries by when they time out
     "active": "active",  # hash: reply key -> entry, so that an id runs once
     "job": "job:",  # hash: what is known about an entry, and who holds it
-    "journal": "journal:",  # string: its tokens and tool results so far
-    "named": "id:",  # set: the entries that a cancel of this id means
+    "journal": "journal:",  # string: a request's tokens and tool results so far
+    "named": "id:",  # set: the entries that have this request id, for a cancel to find
     "cancel": "cancel:",  # string: a cancel that may have overtaken its request
-    "worker": "worker:",  # hash: its last call, its fingerprint, whether it may hold the channel
-    "orphans": "orphans",  # sorted set: entries deleted in a worker's hands, by when to look again
-    "draft": "draft",  # stream: a reply on its way to its own key, within one call
+    "worker": "worker:",  # hash: a worker's last call, its fingerprint and its election state
+    "orphans": "orphans",  # sorted set: held entries that were deleted, by when to look again
+    "draft": "draft",  # stream: scratch space for a short reply, within one call
     "relayed": "channel-reply:",  # stream: events of a request that came by pub/sub
     "channel": "channel:",  # string: the worker elected to serve this channel pattern
 }
@@ -29,13 +36,15 @@ ANY_MARKER = f"{PREFIX}*}}:{_INTERNAL['channel']}*"  # a pattern for the markers
 
 
 def read_marker(channel: str) -> tuple[str, str]:
-    """The queue and the pattern that a marker channel names."""
+    """Returns the queue and the pattern that a marker channel names."""
     queue, _, pattern = channel.removeprefix(PREFIX).partition("}:" + _INTERNAL["channel"])
     return queue, pattern
 
 
 @dataclass(frozen=True)
 class Keys:
+    """The key names of one queue."""
+
     queue: str
 
     def __post_init__(self) -> None:
@@ -44,10 +53,12 @@ class Keys:
 
     @property
     def requests(self) -> str:
+        """A stream: every request that has not been answered yet."""
         return self._key("requests")
 
     @property
     def dead(self) -> str:
+        """A stream: the dead letters, which are requests that workers kept dying on."""
         return self._key("dead")
 
     @property
@@ -71,9 +82,11 @@ class Keys:
         return self._key("model")
 
     def reply(self, request_id: str | int) -> str:
+        """A stream: a request's chunks, and then its final reply."""
         return self._key(f"reply:{request_id}")
 
     def job(self, entry: str) -> str:
+        """A hash: what the queue knows about an entry. exchange.lua lists its fields."""
         return self._key(_INTERNAL["job"] + entry)
 
     def response(self, response_id: str) -> str:
@@ -82,15 +95,17 @@ class Keys:
 
     @property
     def files(self) -> str:
-        """A sorted set: the ids of a gateway's files, by when they expire. So are the next two."""
+        """A sorted set: the ids of a gateway's files, by when they expire."""
         return self._key("gateway:files")
 
     @property
     def batches(self) -> str:
+        """A sorted set: the ids of a gateway's batches, by when they expire."""
         return self._key("gateway:batches")
 
     @property
     def open_batches(self) -> str:
+        """A sorted set like `batches`, of the batches that have not ended yet."""
         return self._key("gateway:open-batches")
 
     @property
@@ -111,10 +126,11 @@ class Keys:
         return self._key(f"gateway:lease:{batch_id}")
 
     def channels(self, worker: str, pattern: str) -> tuple[str, str]:
-        """A worker's own channel, and the one on which `pattern` changes hands."""
+        """Returns a worker's own channel, and the marker channel where `pattern` changes hands."""
         return self._key(_INTERNAL["worker"] + worker), self._key(_INTERNAL["channel"] + pattern)
 
     def for_script(self) -> dict[str, str]:
+        """Returns the table `K` of exchange.lua: each key or key prefix, by its role."""
         public = ("requests", "dead", "signals", "workers", "leases", "model")
         names = _INTERNAL | {name: name for name in public} | {"reply": "reply:"}
         return {role: self._key(name) for role, name in names.items()}

@@ -1,13 +1,16 @@
-"""Asks a Redis whether it keeps what it is given."""
+"""Asks a Redis whether it may lose data, by eviction or in a crash.
+
+Workers and gateways check at start-up, and `llmbus status` shows the answer.
+"""
 
 from typing import Any
 
 from llmbus.protocol import StartupError
-from llmbus.redis.connections import REDIS_ERRORS, twice
+from llmbus.redis.connections import REDIS_ERRORS, try_twice
 
 
 async def check_eviction(redis: Any) -> None:
-    """Raises StartupError if Redis may delete keys to make room. One that does not say passes."""
+    """Raises StartupError if Redis may delete keys to make room. One that hides INFO passes."""
     memory = await _info(redis, "memory")
     policy = memory.get("maxmemory_policy", "noeviction")
     if memory.get("maxmemory") and policy != "noeviction":
@@ -19,7 +22,7 @@ async def check_eviction(redis: Any) -> None:
 
 
 async def durability(redis: Any) -> str:
-    """A short phrase that says what is lost if this Redis is killed."""
+    """Returns a short phrase that says what is lost if this Redis is killed."""
     persistence = await _info(redis, "persistence")
     if "aof_enabled" not in persistence:
         return "unknown, since INFO is not answered"
@@ -38,15 +41,18 @@ async def durability(redis: Any) -> str:
 
 
 async def _info(redis: Any, section: str) -> dict[str, Any]:
-    """In a Cluster, one node answers for all."""
+    """Returns a section of INFO, or nothing on failure. In a Cluster, one node answers for all."""
     try:
-        return dict(await twice(lambda: redis.info(section)))
+        return dict(await try_twice(lambda: redis.info(section)))
     except REDIS_ERRORS:
         return {}
 
 
 async def _config(redis: Any) -> dict[str, str]:
-    """INFO leaves these out. Few users may run CONFIG, since it can show passwords."""
+    """Returns the persistence settings that INFO leaves out, or nothing if CONFIG is refused.
+
+    Few users may run CONFIG, since it can show passwords.
+    """
     try:
         return {**await redis.config_get("appendfsync"), **await redis.config_get("save")}
     except REDIS_ERRORS:

@@ -1,7 +1,8 @@
 """Decides whether a worker may join a queue, so that no caller gets answers from two models.
 
-The script admits a worker only if every live one has been vetted here. So two workers that start
-together cannot both get in.
+exchange.lua admits a worker only once that worker has checked itself against every live one, so two
+workers that start together cannot both get in. `QueueTransport` hands the script's objections to
+`Admission`, and sends its report with the next heartbeat.
 """
 
 import asyncio
@@ -14,17 +15,21 @@ import msgspec
 from llmbus.protocol import StartupError
 from llmbus.redis.backlog import read_backlog
 from llmbus.redis.keys import Keys
-from llmbus.transport.exchange import NotAdmittedError, Peer, Vetting
+from llmbus.transport.exchange import AdmissionReport, NotAdmittedError, Peer
 
 log = logging.getLogger(__name__)
 
-_DEAD_SECONDS = 3.0  # without a subscription or a heartbeat, of which there is one each second
-_LOOK_SECONDS = 0.1
+# A worker with no subscription is dead if it sends no heartbeat for this long. One is due each
+# second.
+_DEAD_SECONDS = 3.0
+_POLL_SECONDS = 0.1
 
 
 class _Description(msgspec.Struct):
+    """The fields of a worker's description of itself that decide who may serve beside it."""
+
     identity: str = ""
-    named: bool = False  # by --served-model-name
+    named: bool = False  # its identity was given with --served-model-name
     source: str = ""
     fingerprint: str = ""  # release cbfc0f1 has none
     tasks: list[str] = []
@@ -32,48 +37,64 @@ class _Description(msgspec.Struct):
 
 
 class Admission:
+    """One worker's checks of the queue that it asks to join. `report` holds their results."""
+
     def __init__(self, redis: Any, keys: Keys, description: dict[str, Any]) -> None:
-        self.vetting = Vetting()
+        self.report = AdmissionReport()
         self._redis = redis
         self._keys = keys
         self._own = msgspec.convert(description, _Description)
         self._has_served = False
-        self._unread = 0  # of the entries that another model's workers left
-        self._silent: dict[str, tuple[bytes, float]] = {}  # a rival's lease, and since when
+        self._unread = 0  # how many of the entries that another model left are still to be read
+        # For each conflicting worker that may be dead, this has its lease and when that was first
+        # seen.
+        self._silent: dict[str, tuple[bytes, float]] = {}
 
     @property
     def is_clearing(self) -> bool:
-        """Until their cancels are read, another model's requests would be taken for work."""
+        """Whether the worker is still reading another model's entries, and must take no request.
+
+        Those requests are cancelled or timed out. But until their cancels have been read too, they
+        would be taken for work.
+        """
         return self._unread > 0
 
     def has_read(self, entries: int) -> None:
+        """Counts the entries that a call has read. A call that read none has reached the end."""
         self._unread = max(0, self._unread - entries) if entries else 0
 
     def granted(self) -> None:
-        """It is asked for again whenever this worker's lease has lapsed."""
-        self.vetting, self._silent, self._has_served = Vetting(), {}, True
+        """Clears the report, since a worker whose lease lapses has to be admitted afresh."""
+        self.report, self._silent, self._has_served = AdmissionReport(), {}, True
 
     async def consider(self, obstacle: NotAdmittedError, *, taking: bool) -> None:
-        """Returns when it is worth asking again. Raises StartupError if it never will be."""
+        """Checks what the script objected to, and returns when it is worth asking again.
+
+        Raises StartupError if this worker will never be admitted.
+        """
         if obstacle.backlog_of is not None:
             backlog = await read_backlog(self._redis, self._keys)
             if backlog.wanted:
-                raise self._refusal(_another_name(obstacle.backlog_of))
-            self.vetting.spent_until, self._unread = backlog.last.decode(), backlog.spent
+                raise self._refusal(_name_conflict(obstacle.backlog_of))
+            self.report.spent_until, self._unread = backlog.last.decode(), backlog.spent
         for peer in obstacle.peers:
             other = msgspec.json.decode(peer.description, type=_Description)
             if problem := self._conflict(other, is_shared=taking and bool(peer.is_taking)):
-                self._outwait(peer, problem)
+                self._wait_until_dead(peer, problem)
             else:
-                self.vetting.fitting[peer.name.decode()] = True
+                self.report.compatible[peer.name.decode()] = True
         if self._silent:
-            await asyncio.sleep(_LOOK_SECONDS)
+            await asyncio.sleep(_POLL_SECONDS)
 
     def _conflict(self, other: _Description, *, is_shared: bool) -> str | None:
-        """A worker that is stopping takes no more requests, so only its name matters."""
+        """Returns why this worker may not serve beside `other`, or None if it may.
+
+        `is_shared` says that both take requests. A worker that is stopping takes no more, so then
+        only the model's name matters.
+        """
         own = self._own
         if other.identity != own.identity:
-            return _another_name(other.identity)
+            return _name_conflict(other.identity)
         if not is_shared:
             return None
         is_same = other.fingerprint == own.fingerprint
@@ -93,8 +114,11 @@ class Admission:
             f"replace a model in service, add --served-model-name '{own.identity}')"
         )
 
-    def _outwait(self, rival: Peer, problem: str) -> None:
-        """A killed worker keeps its lease for a while, and must not keep its successor out."""
+    def _wait_until_dead(self, rival: Peer, problem: str) -> None:
+        """Reports a conflicting worker as dead once it stays silent, and raises if it is alive.
+
+        A killed worker keeps its lease for a while, and that must not keep its successor out.
+        """
         name = rival.name.decode()
         lease, since = self._silent.get(name, (rival.lease, None))
         if rival.is_subscribed or rival.lease != lease:
@@ -103,13 +127,13 @@ class Admission:
             log.info("waiting to see whether the worker %s is still alive", name)
             self._silent[name] = lease, time.monotonic()
         elif time.monotonic() > since + _DEAD_SECONDS:
-            self.vetting.dead[name] = lease.decode()
+            self.report.dead[name] = lease.decode()
 
     def _refusal(self, problem: str) -> StartupError:
         return StartupError(f"queue {self._keys.queue} serves {problem}")
 
 
-def _another_name(name: str) -> str:
+def _name_conflict(name: str) -> str:
     return (
         f"{name}; choose another --queue, or let its requests finish and stop its workers first "
         "(to replace a model in service, give the new one that name with --served-model-name)"

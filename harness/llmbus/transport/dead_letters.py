@@ -1,4 +1,8 @@
-"""The requests on which workers died again and again."""
+"""Lists, retries and drops dead letters, for `llmbus dead`.
+
+A dead letter is the copy of a request that the queue gave up on, because workers died again and
+again while they held it. exchange.lua writes them.
+"""
 
 from collections.abc import AsyncIterator
 from typing import Any, NamedTuple
@@ -7,8 +11,9 @@ from llmbus.protocol import LlmbusError, read_request
 from llmbus.redis.connections import server_time
 from llmbus.redis.keys import Keys
 
-_PAGE = 16  # each can have 4 MiB
-# Atomic, so that two operators cannot both send it, and a crash cannot lose it.
+_PAGE = 16  # letters are read this many at a time, since each can have 4 MiB
+# A retry is one script, so that two operators cannot both send a letter, and a crash cannot lose
+# it.
 _RETRY = """
 local dead, requests, reply, active = unpack(KEYS)
 local letter, json, format, channel, job, digest = unpack(ARGV)
@@ -40,7 +45,9 @@ _PROBLEMS = {
 
 
 class Letter(NamedTuple):
-    entry: str  # of the dead-letter stream
+    """One dead letter: a request's id and body, as they were submitted."""
+
+    entry: str  # its id in the dead-letter stream
     id: str
     json: bytes
     format: bytes
@@ -48,17 +55,22 @@ class Letter(NamedTuple):
 
     @property
     def seconds(self) -> float:
-        """When it was given up on, since the epoch."""
+        """When the queue gave up on the request, in seconds since the epoch."""
         return int(self.entry.split("-")[0]) / 1000
 
 
 class DeadLetters:
+    """The dead-letter stream of one queue."""
+
     def __init__(self, redis: Any, keys: Keys) -> None:
         self._redis = redis
         self._keys = keys
 
     async def __aiter__(self) -> AsyncIterator[Letter]:
-        """Oldest first, and none that comes meanwhile: a retried one may well come back."""
+        """Yields the letters that exist now, oldest first.
+
+        Later ones are left out, since a letter that the caller retries may well come back.
+        """
         start, end = "-", await server_time(self._redis)
         while page := await self._redis.xrange(self._keys.dead, start, end, _PAGE):
             for entry, fields in page:
@@ -72,7 +84,10 @@ class DeadLetters:
             start = f"({page[-1][0].decode()}"
 
     async def retry(self, letter: Letter) -> str:
-        """Sends it again in place of its error, and returns the id that it is answered under."""
+        """Submits the request again, and returns the id that it will be answered under.
+
+        If the request has an id of its own, the new reply takes the place of its error.
+        """
         keys, names = self._keys, self._keys.for_script()
         declared = keys.dead, keys.requests, keys.reply(letter.id), names["active"]
         digest = read_request(letter.json).digest or ""  # a request without an id has none

@@ -1,4 +1,7 @@
-"""An entry of the requests stream: reading it, and serving it as a delivery."""
+"""Turns an entry of the requests stream into a request, and into the delivery that serves it.
+
+queue.py and purging.py use both.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -12,13 +15,14 @@ from llmbus.protocol.replies import MAX_REPLY_BYTES
 from llmbus.protocol.requests import MAX_MESSAGE_BYTES
 from llmbus.protocol.splitting import END_BYTES
 from llmbus.redis.keys import FORMAT
-from llmbus.transport.delivery import Delivery, Otherwise, failed, is_quick, overloaded
-from llmbus.transport.exchange import Arrival, Entry, Outcome, Taken, Write
+from llmbus.transport.delivery import Delivery, ErrorFallback, failed, is_quick, overloaded
+from llmbus.transport.exchange import Entry, Outcome, Registration, TakenRequest, Write
 
 _FORMAT = str(FORMAT).encode()
 
 
 def read_entry(entry: Entry) -> Incoming:
+    """Parses an entry. What is wrong with it is returned in `Incoming.error`, and not raised."""
     if entry.size < 0:
         problem = "someone deleted the request from the queue's stream before it was answered"
         cure = "send it again under a new id. `llmbus purge` is the way to empty a queue"
@@ -26,7 +30,7 @@ def read_entry(entry: Entry) -> Incoming:
     if entry.json is None:
         problem = 'the entry has no field json; write XADD <key> * json \'{"text": "Hello"}\''
         return Incoming(Request(), error=RequestError("bad_request", problem))
-    if entry.size > MAX_MESSAGE_BYTES:  # its ends may hold the id
+    if entry.size > MAX_MESSAGE_BYTES:  # only its two ends were fetched, which may hold the id
         return too_large(entry.json[:END_BYTES], entry.json[-END_BYTES:], entry.size)
     incoming = read_request(entry.json)
     if entry.format != _FORMAT:
@@ -37,10 +41,10 @@ def read_entry(entry: Entry) -> Incoming:
     return incoming
 
 
-def describe(entry: Entry, incoming: Incoming) -> Arrival:
-    """What the queue must know of a new entry to put it in its place."""
+def registration_of(entry: Entry, incoming: Incoming) -> Registration:
+    """Returns what exchange.lua must know of a new entry to put it in the waiting order."""
     request = incoming.request
-    return Arrival(
+    return Registration(
         entry.id.decode(),
         request.priority,
         incoming.size,
@@ -52,9 +56,11 @@ def describe(entry: Entry, incoming: Incoming) -> Arrival:
     )
 
 
-class Unstored(NamedTuple):
+class PendingWrite(NamedTuple):
+    """A request's progress that Redis has not confirmed yet, in the form that a call carries."""
+
     write: Write
-    parts: list[bytes]  # its events, and then any journal
+    parts: list[bytes]  # the encoded events, and then the new journal bytes if there are any
 
     @property
     def size(self) -> int:
@@ -62,49 +68,56 @@ class Unstored(NamedTuple):
 
 
 class QueueDelivery(Delivery):
-    """Holds what has not been stored yet, until the queue confirms that it is."""
+    """A request from the durable queue.
+
+    It buffers events and journal bytes until Redis confirms them, and calls `on_event` whenever it
+    has a new event for the transport to write.
+    """
 
     def __init__(
-        self, taken: Taken, incoming: Incoming, on_event: Callable[["QueueDelivery"], None]
+        self, taken: TakenRequest, incoming: Incoming, on_event: Callable[["QueueDelivery"], None]
     ) -> None:
-        self.stored = taken.record
+        self.entry_record = taken.record
         self.entry = taken.entry
         if incoming.request.id is None:
-            incoming.request.id = self.stored.id if taken.entry.size < 0 else self.stored.origin
-        super().__init__(incoming, self.stored.origin, max(0, self.stored.age) / 1000)
+            incoming.request.id = (
+                self.entry_record.id if taken.entry.size < 0 else self.entry_record.origin
+            )
+        super().__init__(incoming, self.entry_record.origin, max(0, self.entry_record.age) / 1000)
         self.journal = taken.journal
-        self.is_seen = bool(taken.chunks or int(self.stored.published or 0))
-        self.begun_by = self.stored.fingerprint
-        if self.stored.channel is None:
+        self.is_seen = bool(taken.chunks or int(self.entry_record.published or 0))
+        self.begun_by = self.entry_record.fingerprint
+        if self.entry_record.channel is None:
             self.most_bytes = MAX_REPLY_BYTES
         self.outcome: Outcome | None = None
-        self.in_doubt = False  # the server has lost data since it last confirmed this request
+        self.in_doubt = False  # Redis has lost data since it last confirmed a write of this request
         self.events_stored = len(taken.chunks)
         self._on_event = on_event
         self._journal_stored = len(taken.journal)
         self._events: list[bytes] = []
         self._journal = bytearray()
-        self._otherwise: Otherwise | None = None
+        self._fallback: ErrorFallback | None = None
         self._refusals = 0
 
         try:
             self.sent = [msgspec.json.decode(chunk, type=Chunk) for chunk in taken.chunks]
         except (msgspec.DecodeError, UnicodeDecodeError):
             self.interrupt(RequestError("internal", "someone else has written to its reply"))
-        if self.stored.refusal == "dead":
+        if self.entry_record.refusal == "dead":
             problem = (
                 "workers died again and again on this request; it is in the dead-letter stream"
             )
             self.interrupt(RequestError("internal", problem))
-        elif self.stored.refusal:
+        elif self.entry_record.refusal:
             self.interrupt(overloaded())
-        elif incoming.request.reply_to is not None and self.stored.channel is None:
+        elif incoming.request.reply_to is not None and self.entry_record.channel is None:
             self.interrupt(RequestError("bad_request", "reply_to is for pub/sub; leave it out"))
-        elif self.stored.cancelled:
+        elif self.entry_record.cancelled:
             self.interrupt()
 
     @property
     def has_chunks(self) -> bool:
+        """Whether a reader may have seen part of the reply."""
         return bool(self.is_seen or self.events_stored or self._events)
 
     def record(self, entry: bytes) -> None:
@@ -119,39 +132,42 @@ class QueueDelivery(Delivery):
         self._on_event(self)
 
     def fail(self, error: RequestError) -> None:
-        """Redis has refused what was unstored, so an error takes its place."""
+        """Replaces the events that Redis has refused with a final error."""
         self._events.clear()
         self._refusals += 1
-        if self._refusals > 1:  # even the error is too large, for what it echoes
-            self._otherwise, self.incoming = None, Incoming(Request(id=self.incoming.request.id))
-        if self._otherwise:
-            self._send_final(self._otherwise(error), self._otherwise)
+        # Redis has refused the error too, so the next one leaves out all that echoes the request.
+        if self._refusals > 1:
+            self._fallback, self.incoming = None, Incoming(Request(id=self.incoming.request.id))
+        if self._fallback:
+            self._send_final(self._fallback(error), self._fallback)
         else:
             self.finish(failed(self.incoming, None, error))
 
-    def unstored(self) -> Unstored:
+    def pending_write(self) -> PendingWrite:
+        """Returns all that is buffered. It stays in the buffers until `confirm` is called."""
         write = Write(
             self.entry.id.decode(),
-            self.stored.holder,
-            self.stored.reply,
+            self.entry_record.holder,
+            self.entry_record.reply,
             self.events_stored,
             len(self._events),
             self._journal_stored,
             bool(self._journal),
             self.outcome,
-            insists=self._refusals > 0,
+            force=self._refusals > 0,
         )
-        return Unstored(write, self._events + [bytes(self._journal)] * write.journal)
+        return PendingWrite(write, self._events + [bytes(self._journal)] * write.journal)
 
-    def confirm(self, stored: Unstored) -> None:
-        journal_bytes = len(stored.parts[-1]) if stored.write.journal else 0
-        del self._events[: stored.write.events], self._journal[:journal_bytes]
-        self.events_stored += stored.write.events
+    def confirm(self, sent_write: PendingWrite) -> None:
+        """Drops from the buffers what Redis has now stored."""
+        journal_bytes = len(sent_write.parts[-1]) if sent_write.write.journal else 0
+        del self._events[: sent_write.write.events], self._journal[:journal_bytes]
+        self.events_stored += sent_write.write.events
         self._journal_stored += journal_bytes
         self.in_doubt = False
 
-    def _send_final(self, data: bytes, otherwise: Otherwise) -> None:
+    def _send_final(self, data: bytes, fallback: ErrorFallback) -> None:
         self._events.append(data)
-        self._journal.clear()  # nobody will need it
-        self.outcome, self._otherwise = "finished", otherwise
+        self._journal.clear()  # nobody replays a request that has finished
+        self.outcome, self._fallback = "finished", fallback
         self._on_event(self)

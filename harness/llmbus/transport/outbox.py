@@ -1,4 +1,8 @@
-"""Publishes replies in batches, in order where order is promised, and keeps them in an outage."""
+"""Publishes the replies of the pub/sub transport (pubsub.py).
+
+It sends them in batches, keeps them in order where order is promised, and holds them during an
+outage.
+"""
 
 import asyncio
 import logging
@@ -10,28 +14,33 @@ from typing import Any
 from redis.exceptions import NoPermissionError
 
 from llmbus.redis.connections import REDIS_ERRORS, RESUBSCRIBE_SECONDS, Backoff, refuses_size
-from llmbus.transport.delivery import Otherwise, first_batch, refused_for_size
+from llmbus.transport.delivery import ErrorFallback, first_batch, refused_for_size
 
 log = logging.getLogger(__name__)
 
-_OVERHEAD = 200  # bytes of memory for a message, besides its own
-_LARGE_BYTES = 512 << 10  # such a message is sent alone, so that a failure tells whose it is
+_OVERHEAD = 200  # the bytes of memory that a message takes besides its data
+# A message of this size is sent alone, so that it is clear which one Redis has refused.
+_LARGE_BYTES = 512 << 10
 
 
 @dataclass(slots=True)
 class Publication:
+    """A message to publish."""
+
     channel: str
-    data: bytes | None = None  # until then, it holds a place in its channel's order of arrival
-    otherwise: Otherwise | None = None
+    data: bytes | None = None  # None while it only reserves a place in its channel's order
+    fallback: ErrorFallback | None = None
 
 
 class Outbox:
+    """The messages that are not published yet. `run` is the task that publishes them."""
+
     def __init__(self, redis: Any, most_bytes: int) -> None:
         self._redis = redis
         self._most_bytes = most_bytes
         self._bytes = 0
         self._ready: deque[Publication] = deque()
-        self._lines: dict[str, deque[Publication]] = {}
+        self._reserved: dict[str, deque[Publication]] = {}
         self._wake = asyncio.Event()
         self._sent = asyncio.Event()
 
@@ -41,22 +50,24 @@ class Outbox:
         self._wake.set()
 
     def reserve(self, channel: str) -> Publication:
+        """Reserves the next place in a channel's order, for a reply that `fill` supplies later."""
         place = Publication(channel)
-        self._lines.setdefault(channel, deque()).append(place)
+        self._reserved.setdefault(channel, deque()).append(place)
         return place
 
-    def fill(self, place: Publication, data: bytes, otherwise: Otherwise) -> None:
+    def fill(self, place: Publication, data: bytes, fallback: ErrorFallback) -> None:
         """Publishes `data` once every earlier place is filled."""
-        place.data, place.otherwise = data, otherwise
+        place.data, place.fallback = data, fallback
         self._bytes += _size(place)
-        line = self._lines[place.channel]
+        line = self._reserved[place.channel]
         while line and line[0].data is not None:
             self._ready.append(line.popleft())
             self._wake.set()
         if not line:
-            del self._lines[place.channel]
+            del self._reserved[place.channel]
 
-    async def has_room(self) -> None:
+    async def wait_for_room(self) -> None:
+        """Waits until the unsent messages fit in the outbox's limit of bytes."""
         while self._bytes > self._most_bytes:
             await self._next_batch()
 
@@ -72,6 +83,7 @@ class Outbox:
             while self._ready:
                 batch = self._first_batch()
                 try:
+                    # Once Redis is back, clients need time to subscribe again, or they miss these.
                     if backoff.in_outage:
                         await self._redis.ping()
                         await asyncio.sleep(RESUBSCRIBE_SECONDS)
@@ -92,12 +104,13 @@ class Outbox:
         return first_batch(small, _size) or [self._ready[0]]
 
     def _replace_first(self) -> None:
+        """Replaces the first message, which Redis refuses for its size, with its error."""
         refused = self._ready.popleft()
         self._bytes -= _size(refused)
         error = refused_for_size(len(refused.data or b""))
         log.error("a reply was not published: %s", error)
-        if refused.otherwise:
-            self._ready.appendleft(Publication(refused.channel, refused.otherwise(error)))
+        if refused.fallback:
+            self._ready.appendleft(Publication(refused.channel, refused.fallback(error)))
             self._bytes += _size(self._ready[0])
         self._sent.set()
 

@@ -1,4 +1,9 @@
-"""The original's transport: requests on one channel pattern, replies on another channel."""
+"""The pub/sub transport: requests come on a channel pattern, and replies go to another channel.
+
+This is the protocol of the original program, predict_redis.py. Nothing is stored, so a request is
+lost with its worker. But if the worker also has a queue, it forwards each request with an id to
+that queue, where any worker can take it and it survives a crash.
+"""
 
 import asyncio
 import heapq
@@ -12,13 +17,22 @@ import msgspec
 from llmbus.protocol import Chunk, Incoming, RequestError, read_request
 from llmbus.redis.keys import PREFIX
 from llmbus.settings import RedisSettings
-from llmbus.transport.delivery import Delivery, Otherwise, Room, Serve, is_quick, overloaded
+from llmbus.transport.delivery import (
+    Delivery,
+    ErrorFallback,
+    RequestSlots,
+    Serve,
+    is_quick,
+    overloaded,
+)
 from llmbus.transport.outbox import Outbox, Publication
 from llmbus.transport.queue import QueueTransport
 from llmbus.transport.subscriber import Subscriber
 
 
 class _ChannelDelivery(Delivery):
+    """A request that came by pub/sub and is served by this worker, outside the queue."""
+
     def __init__(self, incoming: Incoming, arrival: int, channel: str, outbox: Outbox) -> None:
         super().__init__(incoming, serial=str(arrival))
         self.salt = secrets.token_hex(8)
@@ -31,28 +45,32 @@ class _ChannelDelivery(Delivery):
     def send(self, chunk: Chunk) -> None:
         self._outbox.publish(Publication(self._channel, msgspec.json.encode(chunk)))
 
-    def _send_final(self, data: bytes, otherwise: Otherwise) -> None:
+    def _send_final(self, data: bytes, fallback: ErrorFallback) -> None:
         if self._place:
-            self._outbox.fill(self._place, data, otherwise)
+            self._outbox.fill(self._place, data, fallback)
         else:
-            self._outbox.publish(Publication(self._channel, data, otherwise))
+            self._outbox.publish(Publication(self._channel, data, fallback))
 
 
 class PubSubTransport:
+    """Serves the channel. Requests for which no slot is free wait in this worker's memory."""
+
     def __init__(
         self, redis: Any, settings: RedisSettings, serve: Serve, queue: QueueTransport | None
     ) -> None:
         self._settings = settings
         self._queue = queue
         self.outbox = Outbox(redis, max(settings.max_waiting_bytes, 16 << 20))
-        seat = queue.seat if queue else None
-        self.subscriber = Subscriber(redis, settings.redis_in, self._receive, seat)
-        self._room = Room(serve, settings, self._start_waiting)
+        election = queue.election if queue else None
+        self.subscriber = Subscriber(redis, settings.redis_in, self._receive, election)
+        self._slots = RequestSlots(serve, settings, self._start_waiting)
         self._arrivals = count()
-        self._waiting: dict[int, _ChannelDelivery] = {}  # by arrival
-        self._named: dict[str | None, set[int]] = {}  # the arrivals that wait, by id
+        self._waiting: dict[int, _ChannelDelivery] = {}  # the keys are numbers of arrival
+        self._named: dict[str | None, set[int]] = {}  # the waiting arrivals of each request id
         self._waiting_bytes = 0
-        self._order: list[tuple[int, int]] = []  # a heap; it may hold some that left early
+        # This is a heap of (minus the priority, arrival). It may still list requests that have
+        # left.
+        self._order: list[tuple[int, int]] = []
 
     @property
     def waiting(self) -> int:
@@ -60,10 +78,11 @@ class PubSubTransport:
 
     async def finished(self) -> None:
         """Waits until every request has been answered."""
-        await self._room.emptied()
+        await self._slots.emptied()
 
     def give_up(self, failure: RequestError) -> None:
-        for delivery in self._room.tasks:
+        """Ends every running and waiting request with `failure`."""
+        for delivery in self._slots.tasks:
             delivery.interrupt(failure)
         for arrival, delivery in list(self._waiting.items()):
             delivery.interrupt(failure)
@@ -73,7 +92,7 @@ class PubSubTransport:
         out = self._settings.redis_out
         if source == out.encode() or source.startswith((f"{out}:".encode(), PREFIX.encode())):
             return  # the pattern also matches replies, which are valid requests
-        await self.outbox.has_room()
+        await self.outbox.wait_for_room()
         incoming, channel = self._address(read_request(data))
         request = incoming.request
         if request.id is not None and not incoming.error:
@@ -87,6 +106,7 @@ class PubSubTransport:
         self._admit(incoming, channel)
 
     def _address(self, incoming: Incoming) -> tuple[Incoming, str]:
+        """Returns the request and its reply channel. A misaddressed request gets an error."""
         request, out = incoming.request, self._settings.redis_out
         channel, problem = request.reply_to or out, None
         if request.id is None and (request.stream or request.op == "cancel"):
@@ -98,9 +118,10 @@ class PubSubTransport:
         return incoming, channel
 
     def _admit(self, incoming: Incoming, channel: str) -> None:
+        """Starts a request, or makes it wait, or refuses it if too many are waiting."""
         arrival = next(self._arrivals)
         delivery = _ChannelDelivery(incoming, arrival, channel, self.outbox)
-        if not (is_quick(incoming) or self._room.admits(incoming.request.priority)):
+        if not (is_quick(incoming) or self._slots.admits(incoming.request.priority)):
             size = self._waiting_bytes + incoming.size
             if (
                 self.waiting < self._settings.max_waiting
@@ -109,7 +130,7 @@ class PubSubTransport:
                 self._hold(arrival, delivery)
                 return
             delivery.interrupt(overloaded())
-        self._room.start(delivery)
+        self._slots.start(delivery)
 
     def _hold(self, arrival: int, delivery: _ChannelDelivery) -> None:
         request = delivery.incoming.request
@@ -119,12 +140,12 @@ class PubSubTransport:
         self._waiting[arrival] = delivery
         self._waiting_bytes += delivery.incoming.size
         self._named.setdefault(delivery.name, set()).add(arrival)
-        if request.timeout:  # then it starts, only to end at once
+        if request.timeout:  # when it times out it is started, only to be answered with that error
             loop = asyncio.get_running_loop()
             delivery.timer = loop.call_later(request.timeout + 0.002, self._start, arrival)
 
     def _start_waiting(self) -> None:
-        while self._order and self._room.admits(-self._order[0][0]):
+        while self._order and self._slots.admits(-self._order[0][0]):
             self._start(heapq.heappop(self._order)[1])
 
     def _start(self, arrival: int) -> None:
@@ -136,11 +157,11 @@ class PubSubTransport:
                 del self._named[delivery.name]
             if delivery.timer:
                 delivery.timer.cancel()
-            self._room.start(delivery)
+            self._slots.start(delivery)
 
     def _cancel(self, request_id: str) -> None:
         for arrival in list(self._named.get(request_id, ())):
             self._start(arrival)
-        for delivery in self._room.tasks:
+        for delivery in self._slots.tasks:
             if delivery.name == request_id:
                 delivery.interrupt()

@@ -1,4 +1,8 @@
-"""Empties a queue, as a worker would that cancels all it takes. It needs no real worker."""
+"""Empties a queue, for `llmbus purge`.
+
+It calls exchange.lua as a worker would, and answers every request that it takes as cancelled. So it
+needs no real worker, and every client still gets its final reply.
+"""
 
 import secrets
 from itertools import count
@@ -10,13 +14,21 @@ from llmbus.redis.connections import server_time
 from llmbus.redis.keys import Keys
 from llmbus.settings import RedisSettings
 from llmbus.transport.delivery import address
-from llmbus.transport.entries import QueueDelivery, Unstored, describe, read_entry
-from llmbus.transport.exchange import Arrival, Exchange, ExchangeCall, Limits, Purge, Taken
+from llmbus.transport.entries import PendingWrite, QueueDelivery, read_entry, registration_of
+from llmbus.transport.exchange import (
+    Exchange,
+    ExchangeCall,
+    Purge,
+    QueueLimits,
+    Registration,
+    TakenRequest,
+)
 
 _NO_LIMIT = 1 << 40
 _KEYS_PER_TRIP = 1000
-# Atomic, since an id may begin to run again between a look and a delete. The reply of a gateway's
-# stored response, whose id may end in the number of an attempt, can be its only result.
+# This is one script, since an id could begin to run again between a check and a delete. It spares
+# the reply of a response that a gateway has stored, since that reply may be the response's only
+# result. The id of such a reply may end in the number of an attempt.
 _DELETE_FINISHED = """
 local replies, responses, deleted = ARGV[1], ARGV[2], 0
 for i = 2, #KEYS do
@@ -31,7 +43,10 @@ return deleted
 
 
 async def purge(redis: Any, keys: Keys, reply_ttl: int, *, running: bool) -> int:
-    """Ends what was submitted until now, and returns how many requests that were."""
+    """Cancels the requests that were submitted until now, and returns how many there were.
+
+    Those that workers hold are cancelled only with `running`.
+    """
     # The running ones go last, or workers would fill their places from the backlog.
     ended = await _sweep(redis, keys, reply_ttl, running=False)
     return ended + (await _sweep(redis, keys, reply_ttl, running=True) if running else 0)
@@ -55,11 +70,14 @@ async def purge_replies(redis: Any, keys: Keys) -> int:
 
 
 async def _sweep(redis: Any, keys: Keys, reply_ttl: int, *, running: bool) -> int:
+    """Takes and cancels requests until none from before its start is left. Returns their number."""
     before = await server_time(redis)
     exchange, name = Exchange(redis, keys), f"purge-{secrets.token_hex(4)}"
-    limits = Limits(int(RedisSettings.lease * 1000), reply_ttl, _NO_LIMIT, _NO_LIMIT, _NO_LIMIT)
-    writes: list[Unstored] = []
-    arrivals: list[Arrival] = []
+    limits = QueueLimits(
+        int(RedisSettings.lease * 1000), reply_ttl, _NO_LIMIT, _NO_LIMIT, _NO_LIMIT
+    )
+    writes: list[PendingWrite] = []
+    registrations: list[Registration] = []
     ended, taking = 0, True
     for number in count(1):
         call = ExchangeCall(
@@ -69,25 +87,28 @@ async def _sweep(redis: Any, keys: Keys, reply_ttl: int, *, running: bool) -> in
             limits=limits,
             purge=Purge(before, running and number == 1),
             writes=[write for write, _ in writes],
-            arrivals=arrivals,
+            registrations=registrations,
             taking=taking,
         )
-        answer = await exchange(call, [part for _, parts in writes for part in parts])
+        result = await exchange(call, [part for _, parts in writes for part in parts])
         if not taking:
             break
-        writes = [_cancelled(taken) for taken in answer.taken]
-        arrivals = [describe(entry, read_entry(entry)) for entry in answer.unfiled]
+        writes = [_cancelled(taken) for taken in result.taken]
+        registrations = [registration_of(entry, read_entry(entry)) for entry in result.unregistered]
         ended += len(writes)
-        taking = bool(writes) or any(int(each.entry.split("-")[0]) <= before for each in arrivals)
+        taking = bool(writes) or any(
+            int(each.entry.split("-")[0]) <= before for each in registrations
+        )
     return ended
 
 
-def _cancelled(taken: Taken) -> Unstored:
+def _cancelled(taken: TakenRequest) -> PendingWrite:
+    """Returns the write that ends a request as cancelled, with the text that it has so far."""
     delivery = QueueDelivery(taken, read_entry(taken.entry), lambda _: None)
     text = "".join(chunk.delta for chunk in delivery.sent if not chunk.index)
     reply = Reply(text=text, finish_reason="cancelled", usage=Usage(0, 0, 0))
     address(delivery.incoming, reply)
     delivery.finish(reply)
-    unstored = delivery.unstored()
-    unstored.write.insists = True
-    return unstored
+    pending_write = delivery.pending_write()
+    pending_write.write.force = True
+    return pending_write

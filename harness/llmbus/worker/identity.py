@@ -1,4 +1,8 @@
-"""What a worker calls its model, and what tells it from another model of that name."""
+"""The names and hashes by which workers tell whether they serve the same model.
+
+A worker announces them in its heartbeat. transport/admission.py uses them to decide who may share a
+queue, and the fingerprint also decides who may continue another worker's reply.
+"""
 
 import hashlib
 from pathlib import PurePath
@@ -9,8 +13,8 @@ from llmbus.settings import Settings
 from llmbus.text.compat.catalog import Catalog
 from llmbus.text.prompters import Prompters
 
-# With the same files, these still change the prompt, or how stored tokens are read.
-_DECIDING = (
+# Even with the same model files, these settings change the prompt or how stored tokens are read.
+_FINGERPRINTED_SETTINGS = (
     *("bits", "engine_args", "logits_processors"),
     *("system", "bot_name", "chat_template_kwargs", "stop_words", "keep_stop_words"),
     *("with_plugins", "tool_dialect"),
@@ -18,34 +22,41 @@ _DECIDING = (
 
 
 def identity(settings: Settings) -> str:
-    """All workers of a queue have the same."""
-    # By last name alone, since the same model may lie at different paths on two machines.
+    """Returns the model's name, which must be the same for all workers of a queue."""
+    # Only a path's last part counts, since a model may lie at different paths on two machines.
     parts = [settings.model, named_sources(settings).get(None)]
     return settings.served_model_name or " + ".join(PurePath(part).name for part in parts if part)
 
 
 def fingerprint(settings: Settings, model: Model, catalog: Catalog, prompters: Prompters) -> str:
-    """Workers with the same one can go on with each other's replies."""
+    """Returns a hash of the model's files, and of the settings that shape its replies.
+
+    Workers with the same fingerprint can continue each other's replies.
+    """
     template, system = settings.prompt_template, settings.system_template
-    deciding = (
+    values = (
         model.digest,
-        settings.bits and model.facts.get("dtype"),  # which tells the quantizers apart
+        settings.bits and model.facts.get("dtype"),  # the dtype tells the quantizers apart
         template if template in ("auto", "raw") else catalog.prompt_template(template),
         system and catalog.system_text(system),
         prompters.describe()["reasoning_markers"] and settings.reasoning,
-        *(getattr(settings, name) for name in _DECIDING),
+        *(getattr(settings, name) for name in _FINGERPRINTED_SETTINGS),
     )
-    return _digest(deciding)
+    return _digest(values)
 
 
 def pooling_fingerprint(model: PoolingModel) -> str:
+    """Returns the fingerprint of a model that embeds, reranks or classifies."""
     return _digest((model.digest, model.facts["dtype"], model.context))
 
 
 def vector_space(model: PoolingModel, bits: int | None) -> str:
-    """Names the embeddings that can be compared. The float type and the context do not matter."""
+    """Returns a hash that two workers share if their embeddings can be compared.
+
+    Unlike the fingerprint, it does not depend on the dtype or the context length.
+    """
     return _digest((model.digest, bits))
 
 
-def _digest(deciding: object) -> str:
-    return hashlib.sha256(repr(deciding).encode()).hexdigest()[:12]
+def _digest(values: object) -> str:
+    return hashlib.sha256(repr(values).encode()).hexdigest()[:12]

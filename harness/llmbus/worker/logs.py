@@ -1,4 +1,7 @@
-"""One line an event, as text or as JSON."""
+"""Formats a worker's log, with one line for each event, as text or as JSON.
+
+`llmbus serve` sets it up. A caller adds named values to a line with `extra={"facts": {...}}`.
+"""
 
 import json
 import logging
@@ -8,7 +11,7 @@ from llmbus.settings import Settings
 
 
 def _quoted(value: object) -> object:
-    """As JSON, so that an id cannot forge a line."""
+    """Quotes a value as JSON, so that a request's id cannot forge a line of the log."""
     return value if isinstance(value, int | float) else json.dumps(value)
 
 
@@ -37,4 +40,5 @@ def configure_logging(settings: Settings) -> None:
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
     logging.getLogger("llmbus").setLevel(logging.DEBUG if settings.verbose else logging.INFO)
     logging.captureWarnings(True)
-    logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False  # never shown
+    # No line shows the thread or the process, so the records need not look them up.
+    logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False

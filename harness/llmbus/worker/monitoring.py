@@ -1,4 +1,7 @@
-"""What an operator sees: a log line a request, Prometheus metrics, liveness and readiness."""
+"""What an operator sees of a worker: a log line for each request, metrics, and health probes.
+
+worker/handler.py reports each request here, and worker/service.py opens the port.
+"""
 
 import asyncio
 import contextlib
@@ -28,6 +31,8 @@ _PROBE_SECONDS = 5
 
 
 class Monitor:
+    """Keeps a worker's Prometheus metrics, and serves /metrics, /live and /ready."""
+
     def __init__(self) -> None:
         self.is_ready: Callable[[], bool] = lambda: False
         self.running_now = 0
@@ -44,7 +49,7 @@ class Monitor:
 
         replies = counter("requests", "Requests answered", "finish_reason")
         errors = counter("errors", "Requests failed", "code")
-        # Each starts at zero, or Prometheus would not see its first rise.
+        # Each label's counter starts at zero, or Prometheus would not see its first rise.
         self._outcomes = {reason: replies.labels(reason) for reason in get_args(FinishReason)}
         self._outcomes |= {code: errors.labels(code) for code in get_args(ErrorCode)}
         self._prompt = counter("prompt_tokens", "Tokens in prompts")
@@ -56,10 +61,12 @@ class Monitor:
         self.gauge("running", "Requests being served", lambda: self.running_now)
 
     def gauge(self, name: str, text: str, read: Callable[[], float]) -> None:
+        """Adds a gauge whose value is `read()` at the time of each scrape."""
         Gauge(f"llmbus_{name}", text, registry=self._registry).set_function(read)
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
+        """Counts a request as running for the length of the block."""
         self.running_now += 1
         try:
             yield
@@ -69,6 +76,7 @@ class Monitor:
     def finished(
         self, delivery: Delivery, reply: Reply, began: float, first_token_at: float | None
     ) -> None:
+        """Counts and logs a request that has ended. The times are those of `time.monotonic`."""
         self.served += 1
         seconds = time.monotonic() - delivery.submitted
         self._duration.observe(seconds)
@@ -99,7 +107,7 @@ class Monitor:
         log.info("request", extra={"facts": facts})
 
     async def listen(self, host: str, port: int) -> asyncio.Server:
-        """Answers from the event loop itself, so that `/live` shows that the loop turns."""
+        """Starts the HTTP server on the worker's own event loop, so /live shows that loop runs."""
         try:
             return await asyncio.start_server(self._probe, host, port)
         except OSError as error:
@@ -107,6 +115,7 @@ class Monitor:
             raise StartupError(f"{problem}; choose another --metrics-port") from None
 
     async def _probe(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        """Answers one HTTP request, and closes the connection."""
         with (
             contextlib.closing(writer),
             contextlib.suppress(OSError, EOFError, asyncio.LimitOverrunError),

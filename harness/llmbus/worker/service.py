@@ -1,4 +1,7 @@
-"""A worker's life: start, serve, and stop without losing a request."""
+"""A worker's life: it loads the model, serves its transports, and stops without losing a request.
+
+`llmbus serve` runs one `Worker`. This is where the model, the handler and the transports meet.
+"""
 
 import asyncio
 import contextlib
@@ -13,7 +16,13 @@ from llmbus.backends.interface import AnyModel, Model
 from llmbus.concurrency import cancel_all, in_own_thread
 from llmbus.engine.model_thread import Engine
 from llmbus.protocol import LlmbusError, RequestError, StartupError
-from llmbus.redis.connections import REDIS_ERRORS, Backoff, connect, refusal, without_secrets
+from llmbus.redis.connections import (
+    REDIS_ERRORS,
+    Backoff,
+    connect,
+    permanent_problem,
+    without_secrets,
+)
 from llmbus.redis.keys import Keys
 from llmbus.redis.safety import check_eviction, durability
 from llmbus.settings import Settings
@@ -32,21 +41,27 @@ from llmbus.worker.work import Abilities
 
 log = logging.getLogger(__name__)
 
-_FAREWELL_SECONDS = 3  # for each last word to Redis, which may be down
+_SHUTDOWN_SECONDS = 3  # each stage of a shutdown waits this long for Redis, which may be down
 
 
 @dataclass(frozen=True)
 class _Transports:
+    """A worker's running transports and their tasks, with the stages of shutting them down.
+
+    The queue and its two tasks are None for a worker that serves only pub/sub.
+    """
+
     pubsub: PubSubTransport
     queue: QueueTransport | None
     subscribing: asyncio.Task[None]
     awaiting_entries: asyncio.Task[None] | None
     exchanging: asyncio.Task[None] | None
 
-    def stop_taking(self, outcome: Handback, *, for_good: bool) -> None:
+    def stop_taking(self, outcome: Handback, *, everything: bool) -> None:
+        """Takes no more from the queue, and hands requests back (`QueueTransport.hand_back`)."""
         if self.queue and self.awaiting_entries:
             self.awaiting_entries.cancel()
-            self.queue.hand_back(outcome, everything=for_good)
+            self.queue.hand_back(outcome, everything=everything)
 
     async def leave(self) -> None:
         """Returns once the queue has everything back, and every other request has its reply."""
@@ -55,7 +70,7 @@ class _Transports:
             await self.queue.finished()
             self.queue.leave()
             # What the queue has already stored outlives this worker, even if Redis is down.
-            await asyncio.wait([self.exchanging], timeout=_FAREWELL_SECONDS)
+            await asyncio.wait([self.exchanging], timeout=_SHUTDOWN_SECONDS)
             if self.queue.is_forwarding:
                 await asyncio.wait([self.exchanging])
             self.exchanging.cancel()
@@ -63,24 +78,28 @@ class _Transports:
         await self.pubsub.outbox.emptied()
 
     async def abandon(self, failure: RequestError) -> None:
-        self.stop_taking("crashed" if failure.code == "internal" else "returned", for_good=True)
+        """Returns the queue's requests at once, and answers all others with `failure`."""
+        self.stop_taking("crashed" if failure.code == "internal" else "returned", everything=True)
         self.pubsub.give_up(failure)
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_FAREWELL_SECONDS):
+            async with asyncio.timeout(_SHUTDOWN_SECONDS):
                 await self.leave()
 
 
 @dataclass(frozen=True)
-class _Link:
-    """A queue's Redis, and what must hold there before the queue is served."""
+class _QueueRedis:
+    """The connections to a queue's Redis, and the checks that it must pass to be served."""
 
-    channels: Any
-    commands: Any
+    channels: Any  # for pub/sub
+    commands: Any  # for everything else
     keys: Keys
     settings: Settings
 
     async def check(self) -> None:
-        """A Redis that is not up yet passes."""
+        """Raises StartupError if Redis evicts keys, or another queue listens on the channel.
+
+        A Redis that is not up yet passes.
+        """
         if not self.settings.allow_eviction:
             await check_eviction(self.commands)
         await self.check_channel()
@@ -89,7 +108,10 @@ class _Link:
         await check_channel(self.channels, self.commands, self.keys, self.settings.redis_in)
 
     async def serve(self, queue: QueueTransport) -> None:
-        """Redis may have come up only after the worker, so it is checked again once it answers."""
+        """Waits for Redis, checks it, and runs the queue.
+
+        The checks are repeated here, since Redis may have come up only after the worker.
+        """
         backoff = Backoff(self.commands, "to reach the queue")
         while True:
             try:
@@ -104,7 +126,10 @@ class _Link:
 
 
 class Worker:
-    """`run` serves until `stop` is called, and raises if the worker cannot go on."""
+    """One model behind Redis.
+
+    `run` serves until `stop` is called, and raises if the worker cannot go on.
+    """
 
     def __init__(
         self, settings: Settings, load: Callable[[Settings], AnyModel] = load_model
@@ -112,15 +137,15 @@ class Worker:
         self._settings = settings
         self._load = load
         self._stopping = asyncio.Event()
-        self._hurry = asyncio.Event()
+        self._giving_up = asyncio.Event()
         self._tasks: list[asyncio.Task[Any]] = []
         self.failure: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._transports: _Transports | None = None
         self.monitor = Monitor()
 
     def stop(self) -> None:
-        """A second call gives up on the requests that are still running."""
-        (self._hurry if self._stopping.is_set() else self._stopping).set()
+        """Begins a graceful stop. A second call gives up on the requests that are still running."""
+        (self._giving_up if self._stopping.is_set() else self._stopping).set()
 
     async def run(self) -> None:
         async with contextlib.AsyncExitStack() as cleanup:
@@ -137,8 +162,9 @@ class Worker:
                 await cancel_all(self._tasks)
 
     async def _start(self, cleanup: contextlib.AsyncExitStack) -> None:
+        """Connects, loads the model and starts the transports. `cleanup` collects what to close."""
         settings, began = self._settings, time.monotonic()
-        # Whatever can be found wrong quickly is, before the model loads.
+        # Everything that can be checked quickly is checked before the model loads.
         keys = Keys(settings.queue) if settings.queue else None
         catalog = load_catalog(settings.templates_from)
         if settings.prompt_template not in ("auto", "raw"):
@@ -152,9 +178,9 @@ class Worker:
         for client in (channels, commands):
             cleanup.push_async_callback(client.aclose)
         await _check_login(channels)
-        link = _Link(channels, commands, keys, settings) if keys else None
-        if link:
-            await link.check()
+        queue_redis = _QueueRedis(channels, commands, keys, settings) if keys else None
+        if queue_redis:
+            await queue_redis.check()
         if settings.metrics_port:
             server = await self.monitor.listen(settings.metrics_host, settings.metrics_port)
             cleanup.callback(server.close)
@@ -173,21 +199,23 @@ class Worker:
         handler = Handler(settings, abilities, self.monitor)
 
         queue = awaiting_entries = exchanging = None
-        if link:
+        if queue_redis:
             queue = QueueTransport(
-                commands, link.keys, settings, handler.serve, lambda: self._describe(handler)
+                commands, queue_redis.keys, settings, handler.serve, lambda: self._describe(handler)
             )
-            exchanging = self._spawn(link.serve(queue))
+            exchanging = self._spawn(queue_redis.serve(queue))
             awaiting_entries = self._spawn(queue.await_entries())
             self._spawn(queue.await_signals())
         pubsub = PubSubTransport(channels, settings, handler.serve, queue)
         self._spawn(pubsub.outbox.run())
         subscribing = self._spawn(_subscribe(pubsub, queue))
         self._observe(pubsub, queue)
-        self._spawn(self._announce(began, link))
+        self._spawn(self._announce(began, queue_redis))
         self._transports = _Transports(pubsub, queue, subscribing, awaiting_entries, exchanging)
 
     def _observe(self, pubsub: PubSubTransport, queue: QueueTransport | None) -> None:
+        """Tells the monitor how to read the transports' readiness and depth."""
+
         def is_ready() -> bool:
             connected = queue is None or queue.connected
             return connected and pubsub.subscriber.is_ready and not self._stopping.is_set()
@@ -202,11 +230,14 @@ class Worker:
             "channel_depth", "Pub/sub requests waiting in this worker", lambda: pubsub.waiting
         )
 
-    async def _announce(self, began: float, link: _Link | None) -> None:
+    async def _announce(self, began: float, queue_redis: _QueueRedis | None) -> None:
+        """Logs that the worker is ready, once it is."""
         while not self.monitor.is_ready():
             await asyncio.sleep(0.02)
-        if link:
-            await link.check_channel()  # another queue's worker may have started at the same time
+        if queue_redis:
+            await (
+                queue_redis.check_channel()
+            )  # another queue's worker may have started at the same time
         settings = self._settings
         log.info(
             "ready after %.1f s at %s: %s -> %s%s",
@@ -218,6 +249,7 @@ class Worker:
         )
 
     def _describe(self, handler: Handler) -> dict[str, Any]:
+        """Returns the description of this worker that its heartbeats carry."""
         return handler.info() | {
             "identity": identity(self._settings),
             "named": bool(self._settings.served_model_name),
@@ -226,6 +258,7 @@ class Worker:
         }
 
     async def _watch(self, engine: Engine) -> None:
+        """Fails the worker if the model's thread dies, or a step takes over --step-timeout."""
         try:
             await engine.watch(self._settings.step_timeout)
         except Exception as error:
@@ -233,12 +266,13 @@ class Worker:
             raise LlmbusError(f"the model failed: {error}") from None
 
     async def _drain(self, transports: _Transports) -> None:
+        """Hands requests back or finishes them, until --drain-timeout or a second `stop`."""
         log.info("stopping; a second signal gives up on running requests")
         deadline = time.monotonic() + self._settings.drain_timeout
-        transports.stop_taking("returned", for_good=False)
-        await self._wait(transports.pubsub.subscriber.stop(), seconds=_FAREWELL_SECONDS)
+        transports.stop_taking("returned", everything=False)
+        await self._wait(transports.pubsub.subscriber.stop(), seconds=_SHUTDOWN_SECONDS)
         seconds = max(0, deadline - time.monotonic())
-        await self._wait(transports.leave(), self._hurry.wait(), seconds=seconds)
+        await self._wait(transports.leave(), self._giving_up.wait(), seconds=seconds)
 
     def _spawn(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
         """Runs `work` in the background. If it fails, so does the worker."""
@@ -261,16 +295,19 @@ class Worker:
 
 
 async def _subscribe(pubsub: PubSubTransport, queue: QueueTransport | None) -> None:
-    """A worker that the queue has not admitted takes no part in the channel's election."""
+    """Runs the subscriber once the queue has admitted the worker, and it may be elected."""
     if queue:
         await queue.joined.wait()
     await pubsub.subscriber.run()
 
 
 async def _check_login(redis: Any) -> None:
-    """A server that is not up yet is no fault: the transports wait for it."""
+    """Raises StartupError if Redis refuses this worker.
+
+    A server that is not up yet passes, since the transports wait for it.
+    """
     try:
         await redis.ping()
     except REDIS_ERRORS as error:
-        if problem := refusal(error):
+        if problem := permanent_problem(error):
             raise StartupError(problem) from None
