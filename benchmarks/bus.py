@@ -93,7 +93,7 @@ def idle(fsync, seconds):
 
 
 def flood(fsync, count):
-    """Five waves at a worker that is full. Its memory should not grow from one to the next."""
+    """Sends five waves of requests to a full worker, whose memory should not grow with them."""
     request = {"text": "slow 3000", "max_new_tokens": 15_000, "metadata": "x" * 1000}
     with serving("--max-batch", 1, "--max-waiting", 100, fsync=fsync) as (bus, worker, _):
         bus.listen()

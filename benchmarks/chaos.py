@@ -89,7 +89,7 @@ class Chaos:
         return worker
 
     def inflict(self, fault, requests, generator):
-        """Returns how many requests the victim held."""
+        """Submits requests, and hits the busiest worker. Returns how many requests that held."""
         for worker in self.workers:
             worker.ready()
         pipeline = self.bus.redis.pipeline()
@@ -115,6 +115,7 @@ def make_request(number, generator, real):
 
 
 def verdict(events, expected):
+    """Returns "right", or else what is wrong with a request's stored events."""
     if sum(map(is_final, events)) != 1 or not is_final(events[-1]):
         return "not exactly one final message"
     *chunks, reply = events

@@ -24,7 +24,7 @@ WORKERS = 2
 
 
 def commands(models):
-    """Of the old worker and the new one."""
+    """Returns the commands that start the old worker and the new one."""
     if not models:
         return (sys.executable, "-m", "tests.support.scripted"), successor.COMMAND
     return [(*SERVE, model, "--torch-dtype", "fp32", "--threads", 1) for model in models]
@@ -55,6 +55,8 @@ def main(arguments=None):
         def texts_of(command):
             calm = Bus(url)
             worker = start(calm, command)
+            if not options.models:
+                worker.hurry()
             replies = calm.ask_all(requests)
             worker.kill()
             return [reply["text"] for reply in replies]
@@ -81,7 +83,7 @@ def main(arguments=None):
 
 
 def author(request, events, texts):
-    """The model that wrote the whole reply, or else what is wrong with it."""
+    """Returns the model that wrote the whole reply, or else what is wrong with it."""
     if not request["stream"] and len(events) == 1:
         events = [{"delta": events[0]["text"], "seq": 0}, *events]
     verdicts = {model: verdict(events, text) for model, text in texts.items()}

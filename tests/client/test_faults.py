@@ -91,9 +91,10 @@ def test_a_stream_ends_when_redis_and_its_worker_have_both_lost_it(tmp_path, mon
 
 
 def test_a_stream_goes_on_when_only_redis_has_lost_it(tmp_path):
+    load = scripted()
     with (
         RedisServer(tmp_path) as server,
-        thread_worker(server.url, "--max-new-tokens", 15_000, load=scripted()) as bus,
+        thread_worker(server.url, "--max-new-tokens", 15_000, load=load) as bus,
         Client(bus.url, queue=bus.queue) as client,
         ThreadPoolExecutor() as pool,
     ):
@@ -102,6 +103,8 @@ def test_a_stream_goes_on_when_only_redis_has_lost_it(tmp_path):
         server.stop()
         rest = pool.submit("".join, pieces)
         server.start()
+        wait_until(bus.workers)
+        load.backend.hurried = True
         assert text + rest.result() == counted(150)
 
 

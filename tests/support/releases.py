@@ -14,6 +14,8 @@ import sys
 from tests.support.workers import ROOT
 
 NAMES = sorted(path.name.split(".")[0] for path in (ROOT / "tests/releases").glob("*.tar.xz"))
+LATEST = "1d43226"
+assert LATEST in NAMES
 
 
 class Release:

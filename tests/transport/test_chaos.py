@@ -3,10 +3,12 @@ import pytest
 from benchmarks import chaos, rollout
 
 
+@pytest.mark.extended
 def test_a_short_chaos_run():
     assert chaos.main(["--requests", "200", "--faults", "8"]) == 0
 
 
+@pytest.mark.extended
 def test_a_short_rollout():
     assert rollout.main(["--requests", "40"]) == 0
 

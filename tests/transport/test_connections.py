@@ -216,6 +216,7 @@ def test_sentinel_with_a_failover(own_server, tmp_path, spawn):
     next(old.follow(old.submit(id="running", text="slow 200", stream=True)))
     primary.stop()
     wait_until(lambda: "Redis is back, to subscribe" in worker.log)
+    worker.hurry()
     assert checked(list(bus.follow("running")))[1]["text"] == counted(200)
     wait_until(bus.redis.pubsub_numpat)
     bus.result(bus.submit(text="hi"))

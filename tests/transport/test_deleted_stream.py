@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.scripted import counted
+from tests.support.scripted import counted, scripted
 from tests.support.servers import wait_until
 from tests.support.workers import checked
 
@@ -15,7 +15,7 @@ def test_an_id_that_a_killed_worker_held_can_be_sent_again(bus, spawn, stream):
     wait_until(lambda: bus.redis.keys(bus.key("journal:*")))
     first.kill()
     bus.redis.delete(bus.key("requests"))
-    spawn(bus, "--lease", 0.5)
+    spawn(bus, "--lease", 0.5).hurry()
     bus.submit(**request)
     assert bus.result("x")["text"] == counted(150)
     assert not stream or checked(bus.stored("x"))
@@ -40,11 +40,13 @@ def test_a_deleted_request_whose_worker_died_ends_in_time(bus, spawn):
 
 
 def test_waiting_requests_are_told_what_happened_and_running_ones_finish(start):
-    bus = start("--max-batch", 1)
+    bus = start("--max-batch", 1, load=(load := scripted()))
     next(bus.follow(bus.submit(id="runs", text="slow 200", stream=True)))
     names = [bus.submit(id="named", text="hi"), bus.submit(text="hi")]
     wait_until(lambda: bus.redis.zcard(bus.key("waiting")) == 2)
     bus.redis.delete(bus.key("requests"))
+    wait_until(lambda: bus.redis.exists(bus.key("orphans")))  # the worker has met the deletion
+    load.backend.hurried = True
     assert checked(list(bus.follow("runs")))[1]["text"] == counted(200)
     for name in names:
         reply = bus.result(name)
@@ -55,10 +57,12 @@ def test_waiting_requests_are_told_what_happened_and_running_ones_finish(start):
 
 
 def test_deleting_the_consumer_group_loses_nothing(start):
-    bus = start("--max-batch", 1, "--lease", 1)
+    bus = start("--max-batch", 1, "--lease", 1, load=(load := scripted()))
     names = [bus.submit(text="slow 100", stream=True) for _ in range(3)]
     wait_until(lambda: bus.redis.zcard(bus.key("waiting")) == 2)
     bus.redis.xgroup_destroy(bus.key("requests"), "workers")
+    bus.result(names[0])
+    load.backend.hurried = True
     for name in names:
         assert bus.result(name)["text"] == counted(100) and checked(bus.stored(name))
     assert bus.leftovers() == []

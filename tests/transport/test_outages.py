@@ -1,6 +1,7 @@
 """Redis goes away, forgets, fills up or stops answering."""
 
 import signal
+import sys
 import time
 
 import pytest
@@ -11,12 +12,21 @@ from tests.support.servers import RedisServer, wait_until
 from tests.support.workers import Bus, checked
 
 APPEND_ONLY = ("--appendonly", "yes", "--appendfsync", "always")
+IMPATIENT = """
+from llmbus.redis import connections
+from llmbus.transport import queue, subscriber
+from tests.support.scripted import scripted, serve
+
+connections.SOCKET_TIMEOUT, queue.BLOCK_MS, subscriber._QUIET_SECONDS = 1, 200, 0.4
+serve(scripted())
+"""
 
 
 def has_loaded(server):
     return not server.client().info("persistence")["loading"]
 
 
+@pytest.mark.extended
 def test_a_worker_waits_for_redis_and_outlasts_every_timeout_without_it(
     tmp_path, stack, spawn, start
 ):
@@ -54,6 +64,7 @@ def test_replies_finished_in_an_outage_are_sent_afterwards(own_server, spawn):
     wait_until(lambda: bus.pending() == 2)
     server.stop()
     assert " request id=" not in worker.log
+    worker.hurry()
     wait_until(lambda: worker.log.count(" request id=") == 3)
 
     worker.process.send_signal(signal.SIGSTOP)  # so that the client is surely back first
@@ -66,11 +77,13 @@ def test_replies_finished_in_an_outage_are_sent_afterwards(own_server, spawn):
     assert worker.log.count(" request id=") == 3  # none was computed again
 
 
-@pytest.mark.parametrize("loss", ["everything", "the last writes"])
+@pytest.mark.parametrize(
+    "loss", ["everything", pytest.param("the last writes", marks=pytest.mark.extended)]
+)
 def test_running_requests_survive_a_restart_that_loses(own_server, spawn, loss):
     server = own_server()
     bus = Bus(server.url)
-    spawn(bus)
+    worker = spawn(bus, "--lease", 2)
     ended = bus.submit(text="slow 20", stream=True)
     names = [bus.submit(text="slow 200", stream=True)]
     next(bus.follow(names[0]))
@@ -81,7 +94,8 @@ def test_running_requests_survive_a_restart_that_loses(own_server, spawn, loss):
     next(bus.follow("later"))
     server.stop()
     server.start()
-    wait_until(lambda: has_loaded(server))
+    wait_until(lambda: has_loaded(server) and "Redis has lost data" in worker.log)
+    worker.hurry()
 
     assert [checked(list(bus.follow(name)))[1]["text"] for name in names] == [counted(200)] * 2
     assert bus.result(bus.submit(text="hi"))["text"] == "hi"
@@ -90,10 +104,12 @@ def test_running_requests_survive_a_restart_that_loses(own_server, spawn, loss):
 
 def test_a_flush_repeats_no_chunk_on_the_channel(own_server, spawn):
     bus = Bus(own_server().url)
-    spawn(bus)
+    worker = spawn(bus)
     bus.publish({"id": "a", "text": "slow 150", "stream": True})
     events = [bus.receive() for _ in range(5)]
     bus.redis.flushall()
+    wait_until(lambda: "Redis has lost data" in worker.log)
+    worker.hurry()
     assert checked(events + bus.receive_all())[1]["text"] == counted(150)
 
 
@@ -106,10 +122,18 @@ def test_a_full_redis_is_relieved(own_server, spawn):
     assert bus.result(bus.submit(text="hi"))["text"] == "hi"
 
 
-def test_a_link_that_goes_silent_is_replaced(bus, relay, spawn):
-    worker = spawn(bus, "--redis-url", relay.url)
+@pytest.mark.parametrize(
+    "how",
+    [
+        pytest.param({"command": (sys.executable, "-c", IMPATIENT)}, id="short timeouts"),
+        pytest.param({}, id="real timeouts", marks=pytest.mark.extended),
+    ],
+)
+def test_a_link_that_goes_silent_is_replaced(bus, relay, spawn, how):
+    worker = spawn(bus, "--redis-url", relay.url, **how)
     next(bus.follow(bus.submit(id="running", text="slow 100", stream=True)))
     relay.freeze()
+    worker.hurry()
     bus.submit(id="swallowed", text="hi")
     assert checked(list(bus.follow("running")))[1]["text"] == counted(100)
     assert bus.result("swallowed")["text"] == "hi"

@@ -5,7 +5,7 @@ import signal
 import threading
 import time
 
-from tests.support.scripted import counted
+from tests.support.scripted import counted, scripted
 from tests.support.servers import wait_until
 from tests.support.workers import Bus, checked
 
@@ -30,10 +30,12 @@ def test_without_a_queue_only_pubsub_commands_are_used(own_server, start):
 
 
 def test_replies_without_an_id_keep_their_order_and_others_overtake(start):
-    bus = start()
+    bus = start(load=(load := scripted()))
     for message in ({"text": "slow 100"}, b"junk", {"text": "b"}, {"text": "c", "id": "c"}):
         bus.publish(message)
-    assert texts(bus, 4) == ["c", counted(100), "", "b"]
+    assert texts(bus, 1) == ["c"]
+    load.backend.hurried = True
+    assert texts(bus, 3) == [counted(100), "", "b"]
 
 
 def test_a_worker_never_answers_its_own_replies(bus, start):
@@ -86,7 +88,7 @@ def test_a_stream_on_the_channel_goes_on_after_its_worker_is_killed(bus, spawn):
     bus.publish({"id": "a", "text": "slow 150", "stream": True})
     events = [bus.receive()]
     first.kill()
-    spawn(bus, "--lease", 0.5)
+    spawn(bus, "--lease", 0.5).hurry()
     assert checked(events + bus.receive_all())[1]["text"] == counted(150)
 
 

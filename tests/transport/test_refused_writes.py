@@ -34,11 +34,13 @@ def test_a_reply_over_what_redis_takes_is_an_error(own_server, start, way):
     bus = Bus(own_server("--proto-max-bulk-len", "1mb").url)
     tokenizer = ByteTokenizer()
     tokenizer.spellings[ord("#")] = b"x" * 100_000
-    start(*bus.flags, load=scripted(lambda prompt: obey(prompt).replace("!", "#"), tokenizer))
+    load = scripted(lambda prompt: obey(prompt).replace("!", "#"), tokenizer)
+    start(*bus.flags, load=load)
     neighbour = bus.submit(text="slow 100", stream=True)
     reply = ask(bus, way, {"text": "say " + "!" * 12, "metadata": 7})
     assert (reply["error"]["code"], reply["metadata"]) == ("too_large", 7)
     assert "proto-max-bulk-len" in reply["error"]["message"]
+    load.backend.hurried = True
     assert checked(list(bus.follow(neighbour)))[1]["text"] == counted(100)
     assert ask(bus, way, {"text": "hi"})["text"] == "hi"
     assert bus.leftovers() == []
@@ -46,13 +48,15 @@ def test_a_reply_over_what_redis_takes_is_an_error(own_server, start, way):
 
 @pytest.mark.parametrize("harm", ["another type", "a later entry"])
 def test_a_reply_key_that_someone_else_wrote_to_fails_that_request(start, harm):
-    bus = start()
+    bus = start(load=(load := scripted()))
     neighbour = bus.submit(text="slow 100", stream=True)
     next(bus.follow(bus.submit(id="a", text="slow 3000", max_new_tokens=15_000, stream=True)))
     if harm == "another type":
         bus.redis.set(bus.key("reply:a"), "x")
     else:
         bus.redis.xadd(bus.key("reply:a"), {"json": "{}"})
+    wait_until(lambda: bus.pending() < 2)
+    load.backend.hurried = True
     assert checked(list(bus.follow(neighbour)))[1]["text"] == counted(100)
     wait_until(lambda: not bus.leftovers())
     assert "Redis refuses its reply" in bus.result("a")["error"]["message"]

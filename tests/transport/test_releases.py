@@ -27,9 +27,13 @@ with Client(sys.argv[1], queue=sys.argv[2]) as client:
         seen["error"] = error.code
 print(json.dumps(seen))
 """
+RELEASES = [
+    pytest.param(name, marks=() if name == releases.LATEST else pytest.mark.extended)
+    for name in releases.NAMES
+]
 
 
-@pytest.fixture(scope="module", params=releases.NAMES)
+@pytest.fixture(scope="module", params=RELEASES)
 def release(request, tmp_path_factory):
     return releases.Release(request.param, tmp_path_factory.mktemp("release"))
 
@@ -55,7 +59,8 @@ def test_a_dump_of_an_earlier_release_is_finished_whole(release, own_server, spa
     bus.listen()
 
     # This model would begin otherwise, so each first token must have come from a journal.
-    start(*bus.flags, *SHORT_LEASE, load=scripted(lambda prompt: obey(prompt).replace("0", "?", 1)))
+    load = scripted(lambda prompt: obey(prompt).replace("0", "?", 1), hurried=True)
+    start(*bus.flags, *SHORT_LEASE, load=load)
     assert checked(list(bus.follow("seen")))[1]["text"] == counted(500)
     for reply in (bus.result("seen"), bus.result("unseen"), bus.receive()):
         assert (reply["text"], reply["metadata"]) == (counted(500), long["metadata"])
@@ -85,7 +90,7 @@ def test_this_client_reads_an_earlier_workers_replies(release, bus, spawn):
         assert len(client.status().workers) == 1
 
 
-@pytest.mark.parametrize("dying", ["old", "new"])
+@pytest.mark.parametrize("dying", ["old", pytest.param("new", marks=pytest.mark.extended)])
 def test_old_and_new_workers_share_a_queue_and_take_over(release, bus, spawn, dying):
     flags = (*SHORT_LEASE, "--max-batch", 4)
     workers = {"old": spawn(bus, *flags, **release.worker), "new": spawn(bus, *flags)}
@@ -98,17 +103,21 @@ def test_old_and_new_workers_share_a_queue_and_take_over(release, bus, spawn, dy
         next(bus.follow(name))
     workers[dying].kill()
     assert not any(is_final(bus.stored(name)[-1]) for name in names)
+    if dying == "old":  # an earlier release cannot be hurried
+        workers["new"].hurry()
     assert [checked(list(bus.follow(name)))[1]["text"] for name in names] == [counted(150)] * 8
     assert (bus.leftovers(), bus.receive(0.3)) == ([], None)
 
 
 def test_a_batch_that_an_earlier_release_left_unfinished_goes_on(release, start, tmp_path):
-    bus, source, out = start("--max-new-tokens", 15_000), tmp_path / "in.csv", tmp_path / "out.csv"
+    bus = start("--max-new-tokens", 15_000, load=(load := scripted()))
+    source, out = tmp_path / "in.csv", tmp_path / "out.csv"
     source.write_bytes("text,error\nsay café crème,a\nslow 150,b\nsay 3,c\n".encode("cp1252"))
     command = "batch", source, "-o", out, "--prompt", "{text}", "--seed", 1, "--system", "S"
     command += "--redis-url", bus.url, "--queue", bus.queue
     with ProcessWorker(*command, **release.worker | {"command": LLMBUS}):
         wait_until(lambda: out.exists() and out.read_bytes().count(b"\n") == 2)
+    load.backend.hurried = True
     assert "--encoding" in llmbus(*command).stderr  # the release guessed one
     assert "going on after row" in llmbus(*command, "--encoding", "cp1252").stderr
     assert list(csv.reader(out.read_text("utf-8-sig").splitlines())) == [
@@ -119,6 +128,7 @@ def test_a_batch_that_an_earlier_release_left_unfinished_goes_on(release, start,
     ]
 
 
+@pytest.mark.extended
 def test_a_reply_begun_with_other_token_ids_is_finished_as_it_was_begun(release, bus, spawn, start):
     from llmbus.backends.choose import load_model
     from tests.support.models import SMOL

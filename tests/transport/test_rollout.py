@@ -7,7 +7,7 @@ import pytest
 from llmbus.settings import Settings
 from llmbus.worker.identity import identity
 from tests.support import successor
-from tests.support.scripted import counted
+from tests.support.scripted import counted, scripted
 from tests.support.servers import wait_until
 from tests.support.successor import lettered
 from tests.support.workers import checked, is_final
@@ -34,7 +34,7 @@ def test_a_reply_that_nobody_has_seen_is_begun_again(bus, spawn):
     old = spawn(bus)
     name = begin(bus)
     stop(old)
-    spawn(bus, **NEW)
+    spawn(bus, **NEW).hurry()
     assert bus.result(name)["text"] == lettered(counted(150))
 
 
@@ -47,7 +47,7 @@ def test_a_reply_that_was_begun_again_goes_on_from_its_new_tokens(bus, spawn):
     new = spawn(bus, **NEW)
     wait_until(lambda: not bus.redis.get(journal).startswith(first_step))
     stop(new)
-    last = spawn(bus, **NEW)
+    last = spawn(bus, **NEW).hurry()
     assert bus.result(name)["text"] == lettered(counted(150))
     assert "beginning request" in new.log
     assert "beginning request" not in last.log
@@ -70,13 +70,15 @@ def test_a_stream_waits_for_a_worker_of_its_model_and_holds_up_nothing(bus, spaw
     name = begin(bus, stream=True)
     stop(first)
     bus.submit(id="endless", text="slow 3000", max_new_tokens=15_000, stream=True, priority=1)
-    spawn(bus, *LONG_LEASE, "--max-batch", 1)  # of the same model, and full
+    second = spawn(bus, *LONG_LEASE, "--max-batch", 1)  # of the same model, and full
     next(bus.follow("endless"))
     spawn(bus, **NEW)
     assert bus.result(bus.submit(text="count 3"))["text"] == "a b c"
     assert not is_final(bus.stored(name)[-1])
 
     bus.submit(op="cancel", id="endless")
+    bus.result("endless")
+    second.hurry()
     assert checked(list(bus.follow(name)))[1]["text"] == counted(150)
 
 
@@ -85,10 +87,11 @@ def test_the_last_worker_of_a_model_finishes_its_streams_before_it_leaves(bus, s
     bus.submit(id="unseen", text="slow 500")
     bus.submit(id="seen", text="slow 500", stream=True)
     next(bus.follow("seen"))
-    spawn(bus, **NEW)
-    stop(old)
-    assert checked(bus.stored("seen"))[1]["text"] == counted(500)
+    spawn(bus, **NEW).hurry()
+    old.process.terminate()
     assert bus.result("unseen")["text"] == lettered(counted(500))
+    assert old.hurry().process.wait() == 0
+    assert checked(bus.stored("seen"))[1]["text"] == counted(500)
 
 
 def test_a_stream_on_the_channel_is_not_continued_by_another_model(bus, spawn):
@@ -119,7 +122,7 @@ def test_a_journal_is_checked_like_any_input(bus, start, spawn, journal, stream)
     stop(old)
     [key] = bus.redis.keys(bus.key("journal:*"))
     bus.redis.set(key, journal)
-    start(*bus.flags)
+    start(*bus.flags, load=scripted(hurried=True))
     reply = bus.result(name)
     if stream:
         assert "retry it under a new id" in reply["error"]["message"]

@@ -31,7 +31,7 @@ def test_twenty_requests_survive_a_sigkill_mid_batch(bus, spawn):
     wait_until(has_chunks(bus, names[0], 5))
     first.kill()
     assert not all(is_final((bus.stored(name) or [{}])[-1]) for name in names)
-    spawn(bus, *SHORT_LEASE)
+    spawn(bus, *SHORT_LEASE).hurry()
     for n, name in enumerate(names):
         assert bus.result(name)["text"] == counted(60 + n)
         assert len(bus.stored(name)) == 1 if n % 4 == 3 else text_of(bus, name)
@@ -48,6 +48,8 @@ def test_a_worker_that_stalled_past_its_lease_writes_nothing_more(bus, spawn):
     bus.result("ends"), bus.result("deleted")
     bus.redis.delete(bus.key("reply:deleted"))
     stalled.process.send_signal(signal.SIGCONT)
+    wait_until(lambda: len(bus.workers()) == 2)  # it has made a call, while "runs" still runs
+    other.hurry()
 
     assert (text_of(bus, "ends"), text_of(bus, "runs")) == (counted(150), counted(400))
     other.kill()
@@ -63,7 +65,7 @@ def test_sigterm_hands_work_back_without_waiting_for_the_lease(bus, spawn):
     assert first.process.wait() == 0
     assert (bus.pending(), is_final(bus.stored(name)[-1])) == (0, False)
 
-    spawn(bus, *LONG_LEASE)
+    spawn(bus, *LONG_LEASE).hurry()
     assert text_of(bus, name) == counted(150)
     *chunks, reply = bus.stored(name)
     assert "".join(chunk["delta"] for chunk in chunks if chunk["index"] == 1) == counted(150)
@@ -96,7 +98,7 @@ def test_a_reply_that_its_reader_trimmed_is_written_again(bus, spawn):
     bus.redis.xtrim(bus.key(f"reply:{name}"), 1, approximate=False)
     first.process.terminate()
     first.process.wait()
-    spawn(bus)
+    spawn(bus).hurry()
     wait_until(lambda: not bus.leftovers())
     assert text_of(bus, name) == counted(150)
 
@@ -126,7 +128,7 @@ def test_a_request_that_gets_further_outlives_more_workers_than_the_limit(bus, s
         worker = spawn(bus, *SHORT_LEASE, "--max-deliveries", 3, wait=False)
         wait_until(has_chunks(bus, name, stored + 3))
         worker.kill()
-    spawn(bus, *SHORT_LEASE, "--max-deliveries", 3)
+    spawn(bus, *SHORT_LEASE, "--max-deliveries", 3).hurry()
     assert text_of(bus, name) == counted(250)
 
 
