@@ -31,7 +31,7 @@ from llmbus.kernels.triton.batch_metadata import BatchMetadata
 from llmbus.kernels.triton_kernels import TritonKernels
 
 META = torch.device("meta")
-START_UP = [[18, 19], [1, 2]]  # the lengths of the pieces that the start-up check runs
+START_UP = [[18, 19], [1, 2]]  # the lengths of the chunks that the start-up check runs
 LATER = [[1], [1] * 16, [1] * 64, [17], [2048], [500, 1, 1]]
 
 

@@ -11,6 +11,7 @@ from tests.support.workers import ROOT
 SHARED_MEMORY = 99 << 10  # of a block, on the smallest GPUs that have bf16
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("architecture", ["80", "90"])
 def test_every_kernel_compiles_at_start_up_and_fits(tmp_path, architecture):
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}

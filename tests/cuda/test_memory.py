@@ -118,6 +118,7 @@ def test_more_cache_than_the_gpu_has_is_cut(stand_in, tiny, caplog):
     assert gpus.peak < 20 * MIB
 
 
+@pytest.mark.extended
 def test_a_graph_keeps_no_adapter_on_the_gpu(stand_in, tiny, tmp_path):
     save_adapter(tmp_path, tiny)
     stand_in()

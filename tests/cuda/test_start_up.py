@@ -87,6 +87,7 @@ def test_bits_mean_bitsandbytes_unless_the_quantizer_is_native(stand_in, tiny):
     assert load(tiny, **FLAGS, bits=4, quantizer="native").facts["dtype"] == "Q4_K"
 
 
+@pytest.mark.extended
 def test_a_gguf_file_runs_on_the_gpu_if_it_fits(stand_in, tmp_path, monkeypatch):
     sizes = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4}
     file, text = save_gguf(tmp_path / "m.gguf", save_tiny(tmp_path, **sizes), "Q8_0"), tokens_of(9)

@@ -84,6 +84,7 @@ def test_each_path_is_right_and_waits_once_a_step(stand_in, tmp_path, path):
     assert decoding_step(gpus, model.backend, jobs)[1] == 1
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("name", ["qwen3", "lfm2-moe"])
 def test_a_graph_makes_a_step_a_few_launches_whatever_its_size(stand_in, tmp_path, name):
     folder, gpus = save_family(tmp_path, name), stand_in()
@@ -106,6 +107,7 @@ def test_a_draft_costs_no_further_wait(stand_in, tiny):
     assert gpus.syncs == syncs + 1
 
 
+@pytest.mark.extended
 def test_a_gpu_other_than_the_first(stand_in, tiny):
     expected, gpus = reference_greedy(reference(tiny), [5, 6], 3), stand_in(gpus=2)
     model = load(tiny, **FLAGS | {"device": "cuda:1"}, bits=8, quantizer="native")

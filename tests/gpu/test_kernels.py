@@ -32,6 +32,7 @@ from tests.kernels.compare import (
     recurrent_operations,
     rotation,
 )
+from tests.support.families import extended_except
 from tests.support.models import DEVICE
 
 # Triton's interpreter is silently wrong in bf16.
@@ -81,13 +82,15 @@ class Checked:
         assert_close(*self.results(*inputs, **options), rounded=self.rounded)
 
 
-@pytest.fixture(params=TYPES, ids=lambda each: each.name)
+@pytest.fixture(params=extended_except(TYPES, F16), ids=lambda each: each.name)
 def floats(request):
     torch.manual_seed(0)
     return request.param
 
 
-@pytest.mark.parametrize("format", [None, *INTEGERS], ids=lambda each: each and each.name)
+@pytest.mark.parametrize(
+    "format", extended_except([None, *INTEGERS], None, Q4_K), ids=lambda each: each and each.name
+)
 def test_linear(gpu, floats, format):
     for rows, outputs, inputs, options in [
         (1, 1, 1, {}),
@@ -118,7 +121,14 @@ def test_a_key_or_value_beyond_fp16_spoils_the_rows_that_see_it(gpu):
             assert not result[1:].isfinite().all(dim=1).any()
 
 
-@pytest.mark.parametrize("shape", ATTENTIONS, ids=lambda each: str(each[:4]))
+@pytest.mark.parametrize(
+    "shape",
+    [
+        pytest.param(each, marks=() if each[2] == 36 else pytest.mark.extended)
+        for each in ATTENTIONS
+    ],
+    ids=lambda each: str(each[:4]),
+)
 def test_attention(gpu, floats, shape):
     heads, kv_heads, dim, turned, options = shape
     op = Attention(heads, kv_heads, dim, dim**-0.5, floats, epsilon=1e-6, **options)
@@ -146,6 +156,7 @@ def test_attention_far_into_a_text_and_on_another_layers_cache(gpu, floats, wind
         check(torch.randn(end - start, 8 * 128), batch=batch)
 
 
+@pytest.mark.extended
 def test_recurrence(gpu, floats):
     for op, _, *widths in recurrent_operations():
         check = Checked(gpu, floats, op, 5)
@@ -182,7 +193,7 @@ def routing(rows, experts, top_k):
     return torch.cat([choices, torch.ones(rows, top_k)], 1)
 
 
-@pytest.mark.parametrize("format", [None, Q4_K], ids=["floats", "Q4_K"])
+@pytest.mark.parametrize("format", extended_except([None, Q4_K], None), ids=["floats", "Q4_K"])
 def test_experts(gpu, floats, format):
     for rows, count, top_k, each in (1, 9, 3, 1), (20, 4, 4, 4), (270, 3, 2, 1):
         options = {"gate": GATES[0]} if each > 1 else {"norm": torch.randn(64)}

@@ -9,7 +9,13 @@ from llmbus.engine.jobs import Job, Sampling
 from llmbus.kernels.triton import attention, graphs, matmul, rowwise
 from llmbus.protocol import StartupError
 from tests.support.adapters import adapter_named, assert_matches, save_adapter, tokens_of
-from tests.support.families import TEXT_MODELS, family_reference, fresh_reference, save_family
+from tests.support.families import (
+    TEXT_MODELS,
+    extended_except,
+    family_reference,
+    fresh_reference,
+    save_family,
+)
 from tests.support.models import (
     DEVICE,
     generate,
@@ -36,7 +42,7 @@ def on_gpu(gpu):
     return lambda folder, **flags: load(folder, **{"device": gpu, "cache_memory": 4 << 20} | flags)
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", extended_except(FAMILIES, "lfm2-moe"))
 def test_equals_generate_in_a_batch_and_from_the_cache(on_gpu, saved, name):
     model, expected = on_gpu(saved(name)), family_reference(saved(name))
     assert model.facts["path"] == "fused/triton"
@@ -49,6 +55,7 @@ def test_equals_generate_in_a_batch_and_from_the_cache(on_gpu, saved, name):
     assert [t for out in outputs for t in out.tokens] == reference_greedy(expected, next_turn, 2)
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(("name", "bits"), [("qwen3-moe", None), ("qwen3", 8), ("qwen3.5-moe", 4)])
 def test_fewer_bits_give_what_their_values_give_in_fp32(on_gpu, saved, name, bits):
     flags = {"bits": bits, "quantizer": "native"} if bits else {}
@@ -59,6 +66,7 @@ def test_fewer_bits_give_what_their_values_give_in_fp32(on_gpu, saved, name, bit
     assert (logprobs(model.backend, TEXT) - expected).abs().median() < 0.02
 
 
+@pytest.mark.extended
 def test_loras_equal_peft_alone_and_side_by_side(on_gpu, saved, tmp_path):
     base = saved("qwen3-moe")
     expected = {"a": save_adapter(tmp_path, fresh_reference(base)), "base": family_reference(base)}
@@ -127,7 +135,9 @@ def stale(run):
         (matmul, "look_up", scaled, "a look-up differs"),
         (rowwise, "route", evenly_weighted, "Router differs"),
         (rowwise, "norm_and_gate", broken, "Failed to find C compiler. Please"),
-        (graphs.CudaGraphs, "run", stale, "a CUDA graph differs"),
+        pytest.param(
+            graphs.CudaGraphs, "run", stale, "a CUDA graph differs", marks=pytest.mark.extended
+        ),
     ],
     ids=lambda each: each if isinstance(each, str) else "",
 )

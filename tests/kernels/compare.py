@@ -105,7 +105,7 @@ def rotation(batch, turned):
 
 
 def perform(kernels, prepared, width, x, other=None, *, batch=None, onto=None):
-    """One step, whose result is `width` wide."""
+    """Runs a program of one instruction, whose result is `width` wide."""
     given = [torch.zeros(len(x), width) if onto is None else onto, x, other][
         : 2 + (other is not None)
     ]

@@ -1,7 +1,7 @@
 /* The kernels as a program, for a CPU that has no Python here. `remote.py` is the other end.
  *
  * Each field comes on standard input as its length and its bytes, and gets an allocation of just
- * that size, so that AddressSanitizer sees any step outside it. Nothing is ever freed.
+ * that size, so that AddressSanitizer sees any access outside it. Nothing is ever freed.
  */
 #include <stdio.h>
 #include <stdlib.h>

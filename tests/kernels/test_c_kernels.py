@@ -22,6 +22,8 @@ from tests.support.workers import ROOT
 
 HERE = Path(__file__).parent
 C_FOLDER = ROOT / "harness/llmbus/kernels/c"
+BEST, *OTHERS = instruction_sets()
+EXTENDED = pytest.mark.extended
 # Each x86 path, and the one that a CPU must have for it to be run or emulated.
 X86 = {"avx2": "avx2", "avxvnni": "avx2"}
 X86 |= dict.fromkeys(["avx512", "avx512vnni", "avx512bf16"], "avx512")
@@ -30,14 +32,14 @@ X86 |= dict.fromkeys(["avx512", "avx512vnni", "avx512bf16"], "avx512")
 @pytest.mark.parametrize(
     ("check", "format"), CHECKS, ids=[f"{check.__name__}-{f.name}" for check, f in CHECKS]
 )
-@pytest.mark.parametrize("name", instruction_sets())
+@pytest.mark.parametrize("name", [BEST, *(pytest.param(n, marks=EXTENDED) for n in OTHERS)])
 def test_agrees_with_torch(name, check, format):
     check(name, format)
 
 
 @pytest.mark.parametrize("threads", [1, 3, 16])
 def test_the_number_of_threads_changes_no_bit(threads):
-    kernels, x = CKernels(instruction_sets()[0]), torch.randn(70, 300)
+    kernels, x = CKernels(BEST), torch.randn(70, 300)
     linears = [kernels.prepare(random_linear(500, 300, format)) for format in (F32, Q4_K)]
     expected, before = [kernels.linear(linear, x) for linear in linears], torch.get_num_threads()
     torch.set_num_threads(threads)
@@ -61,6 +63,7 @@ def build_sanitized(compiler, sources, target, *flags):
     subprocess.run([compiler, *flags, *objects, "-lm", "-o", target], check=True)
 
 
+@pytest.mark.extended
 def test_every_path_is_clean_under_address_sanitizer(tmp_path):
     extension, real = tmp_path / "_cpu.so", set(instruction_sets())
     flags = ["-shared", "-fPIC", "-I", sysconfig.get_paths()["include"]]
@@ -87,13 +90,14 @@ def test_every_path_is_clean_under_address_sanitizer(tmp_path):
 def arm_program(tmp_path_factory):
     compiler = "aarch64-linux-gnu-gcc"
     for tool in compiler, "qemu-aarch64":
-        assert shutil.which(tool), f"{tool} is missing; `make test` installs it on Debian"
+        assert shutil.which(tool), f"{tool} is missing; `make test-extended` installs it on Debian"
     program = tmp_path_factory.mktemp("arm") / "remote"
     sources = [HERE / "remote.c", *(c for c in C_FOLDER.glob("*.c") if c.name != "module.c")]
     build_sanitized(compiler, sources, program, "-I", C_FOLDER)
     return program
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
     ("cpu", "paths"), [("neoverse-n1", ("dotprod", "portable")), ("cortex-a53", ("portable",))]
 )

@@ -24,6 +24,7 @@ from tests.support.adapters import (
 from tests.support.families import (
     TEXT_MODELS,
     WRAPPED,
+    extended_except,
     family_reference,
     fresh_reference,
     save_family,
@@ -42,6 +43,8 @@ KERNELS = ["torch", *(instruction_sets() if DEVICE == "cpu" else ())]
 EVERY = [*TEXT_MODELS, *WRAPPED]
 # Between them, these have every operation.
 VARIED = ["qwen3.5-moe", "gemma4-e", "gemma4-moe", "lfm2-moe", "phi4-mini", "granite"]
+# The first tier has one of each kind: dense, recurrent, windowed, with experts, and wrapped.
+QUICK = ["llama3-rope", "qwen3.5", "gemma4-e", "lfm2-moe", "mistral3"]
 
 
 @pytest.fixture(scope="module")
@@ -56,7 +59,7 @@ def test_every_family_is_tested():
     assert tested == FAMILIES.keys()
 
 
-@pytest.mark.parametrize("name", EVERY)
+@pytest.mark.parametrize("name", extended_except(EVERY, *QUICK))
 def test_equals_generate_alone_in_a_batch_and_from_the_cache(saved, name):
     """The windows are 20 tokens and the original contexts 32, so replies cross them."""
     expected = family_reference(saved(name))
@@ -76,13 +79,14 @@ def test_equals_generate_alone_in_a_batch_and_from_the_cache(saved, name):
         assert_matches(model, None, expected, tokens_of(420))  # more than one step's worth
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("kernels", KERNELS[2:])
 def test_the_other_instruction_sets(saved, kernels):
     for name in VARIED:
         assert_matches(load(saved(name), kernels=kernels), None, family_reference(saved(name)))
 
 
-@pytest.mark.parametrize("name", VARIED)
+@pytest.mark.parametrize("name", extended_except(VARIED, "lfm2-moe"))
 def test_fewer_bits_stay_near_and_do_not_depend_on_the_batch(saved, name):
     exact = reference_logprobs(family_reference(saved(name)), TEXT)
     jobs = [Job(tokens_of(length), 12, logprobs=0) for length in (3, 21, 50)]
@@ -106,7 +110,9 @@ ADAPTERS += [
 ]
 
 
-@pytest.mark.parametrize(("name", "options"), ADAPTERS)
+@pytest.mark.parametrize(
+    ("name", "options"), extended_except(ADAPTERS, ("lfm2-moe", {}), ("mistral3", {}))
+)
 def test_loras_equal_peft_merged_and_side_by_side(saved, tmp_path, name, options):
     expected = {
         key: save_adapter(tmp_path / str(key), fresh_reference(saved(name)), lora(**options), seed)
@@ -262,6 +268,7 @@ def test_a_chat_template_that_only_the_processor_has(tmp_path):
     assert load(tmp_path).tokenizer.render_chat(chat, None, prompt=True) == "<Hi>"
 
 
+@pytest.mark.extended
 def test_smolvlm_serves_text_without_its_tower():
     name = "HuggingFaceTB/SmolVLM-256M-Instruct"
     model = load(name)

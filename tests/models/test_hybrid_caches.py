@@ -8,11 +8,12 @@ import torch
 from llmbus.engine.jobs import Job, Sampling
 from llmbus.protocol import StartupError
 from tests.support.adapters import tokens_of
-from tests.support.families import family_reference, save_family
+from tests.support.families import extended_except, family_reference, save_family
 from tests.support.models import generate, load, reference_greedy, reference_logprobs, run_jobs
 
 SAMPLED = Sampling(temperature=1, seed=3)
 END_OF_MESSAGE = 2
+KERNELS = extended_except(["auto", "torch"], "auto")
 
 
 @pytest.fixture(scope="module", params=["qwen3.5", "lfm2", "gemma4-e", "mistral", "phi4-mini"])
@@ -24,7 +25,7 @@ def tokens_in(outputs):
     return [token for output in outputs for token in output.tokens]
 
 
-@pytest.mark.parametrize("kernels", ["auto", "torch"])
+@pytest.mark.parametrize("kernels", KERNELS)
 def test_preemption_and_takeover_change_no_token(folder, kernels):
     jobs = [Job(tokens_of(length), 60, sampling=SAMPLED) for length in (5, 20, 33, 40)]
     alone = [generate(load(folder, kernels=kernels).backend, [job])[0] for job in jobs]
@@ -79,7 +80,7 @@ def test_scores_that_share_a_prompt(folder):
         torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("kernels", ["auto", "torch"])
+@pytest.mark.parametrize("kernels", KERNELS)
 def test_speculation_saves_steps_and_changes_no_token(folder, kernels):
     sampling = Sampling(temperature=0.2, seed=1, logit_bias={40: 8, 41: 8, 42: 8})
     job = Job([40, 41] * 9, 150, sampling=sampling)

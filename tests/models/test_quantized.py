@@ -13,6 +13,7 @@ from llmbus.engine.jobs import Job, Sampling
 from llmbus.kernels.c_kernels import instruction_sets
 from llmbus.protocol import StartupError
 from tests.support.adapters import TEXT, adapter_named, save_adapter, tokens_of
+from tests.support.families import extended_except
 from tests.support.models import (
     SMOL,
     generate,
@@ -30,7 +31,7 @@ def quantized(name, bits, **settings):
     return load(name, **{"bits": bits, "torch_dtype": None, "device": "cpu"} | settings)
 
 
-@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3"])
+@pytest.mark.parametrize("family", extended_except(["llama", "mistral", "qwen2", "qwen3"], "qwen3"))
 def test_every_kernel_agrees_with_torch_and_stays_near_fp32(tmp_path, family):
     folder = save_tiny(tmp_path, family, initializer_range=0.08)
     exact = reference_logprobs(reference(folder), TEXT)
@@ -101,7 +102,7 @@ def test_weights_that_diverged_are_named(tmp_path):
         quantized(tmp_path, 8)
 
 
-@pytest.mark.parametrize(("bits", "limit"), [(8, 0.1), (4, 0.6)])
+@pytest.mark.parametrize(("bits", "limit"), extended_except([(8, 0.1), (4, 0.6)], (8, 0.1)))
 def test_the_real_model_through_redis(server, bits, limit):
     with thread_worker(server.url, SMOL, "--bits", bits, "--device", "cpu") as bus:
         info = bus.ask(op="info")["info"]

@@ -56,7 +56,7 @@ def test_a_second_start_maps_the_file_and_imports_no_transformers(tiny, folder, 
     start(tiny)
     program = f"""
 import sys
-from llmbus.backends import load_model
+from llmbus.backends.choose import load_model
 from llmbus.settings import Settings
 model = load_model(Settings(model={tiny!r}, weight_cache={str(folder)!r}, device="cpu"))
 print("transformers" in sys.modules, open("/proc/self/maps").read())
@@ -171,7 +171,7 @@ def test_a_slow_file_holds_up_no_other_and_counts_against_the_limit(folder):
     assert meanwhile == [1000 * b"b", None]
 
 
-def test_each_thread_packs_whole_pieces_by_itself(tiny, start, monkeypatch):
+def test_each_thread_packs_whole_slices_by_itself(tiny, start, monkeypatch):
     scores, _ = start(tiny, bits=4, threads=1, no_weight_cache=True)
     teams, pack = set(), packing.pack
     monkeypatch.setattr(packing, "pack", lambda x: teams.add(torch.get_num_threads()) or pack(x))
@@ -198,13 +198,13 @@ def test_of_workers_that_start_at_once_one_packs(folder):
     made, together = [], threading.Barrier(4)
     content = torch.arange(1 << 20).numpy().tobytes()
 
-    def pieces():
+    def parts():
         made.append(1)
         yield from (memoryview(content[i : i + 70_000]) for i in range(0, len(content), 70_000))
 
     def worker(_):
         together.wait()
-        return DiskCache(folder, 1 << 30).put("a", "1", len(content), pieces())
+        return DiskCache(folder, 1 << 30).put("a", "1", len(content), parts())
 
     with ThreadPoolExecutor(4) as pool:
         assert all(found == content for found in pool.map(worker, range(4)))

@@ -3,6 +3,7 @@
 from copy import deepcopy
 from functools import cache
 
+import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
@@ -96,6 +97,18 @@ WRAPPED = {
     "mistral3": ("mistral3", TEXT_MODELS["ministral3"], _VIT_LAYERS),
     "smolvlm": ("smolvlm", ("llama", {}), _VIT_LAYERS),
 }
+
+
+def extended_except(cases, *quick):
+    """Returns the cases as parameters, all in the extended tier except those in `quick`."""
+    assert all(each in cases for each in quick)
+    return [
+        pytest.param(
+            *(case if isinstance(case, tuple) else [case]),
+            marks=() if case in quick else pytest.mark.extended,
+        )
+        for case in cases
+    ]
 
 
 def save_family(folder, name, **overrides):

@@ -8,6 +8,7 @@ threads that race, or of what only the compiler does.
 import weakref
 from collections import Counter
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
 
@@ -16,7 +17,6 @@ import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves
 from triton.runtime import interpreter
 
 from llmbus.model_files.offline_import import import_bitsandbytes
@@ -34,7 +34,16 @@ def gpu_of(tensor):
 
 
 def _tensors(*values):
-    return [each for each in tree_leaves(values) if isinstance(each, T)]
+    """Finds the tensors in nested arguments. It runs for every call, where pytree is too slow."""
+    found = []
+    for each in values:
+        if isinstance(each, T):
+            found.append(each)
+        elif isinstance(each, list | tuple):
+            found += _tensors(*each)
+        elif isinstance(each, dict):
+            found += _tensors(*each.values())
+    return found
 
 
 @contextmanager
@@ -145,6 +154,14 @@ class StandIn(ExitStack):
             interpreter.InterpreterBuilder,
             [],
         )
+        patch_language, patched = interpreter._patch_lang, set()
+
+        def patch_once(function):
+            """The interpreter would scan all of `tl` again at each call of a helper in a launch."""
+            if (module := id(function.__globals__)) in patched:
+                return None
+            patched.add(module)
+            return patch_language(function)
 
         def launch(kernel, *arguments, **options):
             tensors = _tensors(arguments, options)
@@ -154,6 +171,7 @@ class StandIn(ExitStack):
                 with _plain_torch(), np.errstate(all="ignore"):
                     storages = [each.untyped_storage() for each in tensors]
                     bounds[:] = [(s.data_ptr(), s.data_ptr() + s.nbytes()) for s in storages]
+                    patched.clear()
                     run(kernel, *arguments, **options)
 
             self.launch(work)
@@ -169,6 +187,11 @@ class StandIn(ExitStack):
 
             return within
 
+        # Outside its debug mode, the interpreter computes a check for overflow and then drops it.
+        options = interpreter.interpreter_builder.options
+        options = replace(options, sanitize_overflow=options.debug)
+        patch.setattr(interpreter.interpreter_builder, "options", options)
+        patch.setattr(interpreter, "_patch_lang", patch_once)
         patch.setattr(interpreter.InterpretedFunction, "run", launch)
         patch.setattr(builder, "create_masked_load", checked(builder.create_masked_load, 0))
         patch.setattr(builder, "create_masked_store", checked(builder.create_masked_store, 1))
