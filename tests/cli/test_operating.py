@@ -152,6 +152,7 @@ def test_purge_relieves_a_full_redis(tmp_path):
         assert llmbus("dead", "retry", "a", bus=bus).stdout == "retried a\n"
 
 
+@pytest.mark.extended
 def test_purging_replies_spares_the_running_and_works_on_a_full_redis(tmp_path):
     with RedisServer(tmp_path) as server, serving(bus := Bus(server.url), *LONG):
         bus.ask_all([{"text": "hi"}] * 1100)

@@ -200,6 +200,7 @@ def test_a_batch_that_ends_early_keeps_its_results_and_stops_its_work(server, st
     wait_until(lambda: not bus.leftovers() and not replies(bus), 30)
 
 
+@pytest.mark.extended
 def test_a_batch_that_is_cancelled_after_its_gateway_was_killed_computes_no_more(server, start):
     bus, model = Bus(server.url), scripted()
     with (
@@ -269,7 +270,7 @@ def test_killing_a_gateway_and_a_worker_loses_and_doubles_nothing(server, start)
         gateway(bus=bus, command=EAGER),
         connect(address) as client,
     ):
-        start(*bus.flags, load=scripted(counting, hurried=True))
+        start(*bus.flags, "--lease", 1, load=scripted(counting, hurried=True))
         batch = finished(client, batch)
         assert [each["custom_id"] for each in results(client, batch.output_file_id)] == list(asked)
         assert set(texts(client, batch).values()) == {counted(20)}
