@@ -6,12 +6,29 @@ import pytest
 
 from llmbus import AsyncClient, Client, RequestError
 from llmbus.client.relay import Relay
+from llmbus.transport.queue import QueueTransport
 from tests.support import relay as network
 from tests.support.scripted import scripted
 from tests.support.servers import RedisServer, wait_until
 from tests.support.workers import Bus, thread_worker
 
 FOREVER = {"text": "slow 3000", "max_new_tokens": 15_000}
+
+
+@pytest.fixture
+def in_order(monkeypatch):
+    """Has workers read every entry through the script, and so in the order of the stream.
+
+    The entry that a blocking read returns may be registered after those just behind it. A cancel
+    among those then rightly leaves a notice for ten minutes, which would count as a trace.
+    """
+
+    async def poll(self):
+        while True:
+            self._wake.set()
+            await asyncio.sleep(0.005)
+
+    monkeypatch.setattr(QueueTransport, "await_entries", poll)
 
 
 def traces(bus):
@@ -32,6 +49,7 @@ def entries_added(bus):
     return bus.redis.xinfo_stream(bus.key("requests"))["entries-added"]
 
 
+@pytest.mark.usefixtures("in_order")
 def test_a_relay_keeps_replies_until_it_forgets_them(start):
     bus = start("--max-new-tokens", 15_000)
     bus.submit(id="busy", **FOREVER)
@@ -50,6 +68,7 @@ def test_a_relay_keeps_replies_until_it_forgets_them(start):
     wait_until(lambda: not traces(bus))
 
 
+@pytest.mark.usefixtures("in_order")
 def test_forgetting_ends_what_runs_and_waits_after_the_caller_has_gone(start):
     load = scripted()
     bus = start("--max-batch", 1, "--max-new-tokens", 15_000, load=load)
@@ -116,6 +135,7 @@ def test_a_repeat_that_no_worker_has_read_yet_does_not_run_again(server):
     assert len(load.backend.jobs) == 1
 
 
+@pytest.mark.usefixtures("in_order")
 def test_a_request_that_was_sent_again_after_a_broken_link_runs_once(server, start):
     load = scripted()
     bus = start(load=load)
@@ -150,6 +170,7 @@ def test_forgetting_overtakes_a_request_that_a_dead_worker_had_read(server, star
     assert (bus.stored("a"), load.backend.jobs) == ([], [])
 
 
+@pytest.mark.usefixtures("in_order")
 def test_a_worker_deletes_for_a_user_that_may_not(tmp_path):
     with RedisServer(tmp_path) as server, thread_worker(server.url, load=scripted()) as bus:
         bus.redis.execute_command("ACL SETUSER old on >pw ~* +@all -del")

@@ -115,6 +115,7 @@ def default_bus(url):
     return bus
 
 
+@pytest.mark.extended
 def test_the_documented_acl_is_enough_for_workers_and_clients(own_server, spawn):
     server = own_server()
     users, bus = documented_users(server), default_bus(server.url)
@@ -146,6 +147,7 @@ def test_the_documented_acl_is_enough_for_workers_and_clients(own_server, spawn)
     assert_refused(weak, "docs/deployment.md has the ACL")
 
 
+@pytest.mark.extended
 def test_the_documented_acl_is_enough_for_a_gateway(own_server, spawn):
     server = own_server()
     users, bus = documented_users(server), default_bus(server.url)
@@ -224,6 +226,7 @@ def test_sentinel_with_a_failover(own_server, tmp_path, spawn):
     assert SECRET not in worker.log
 
 
+@pytest.mark.extended
 def test_a_cluster_with_a_failover(own_server, spawn):
     def cluster(node, *command):
         return node.client().execute_command("CLUSTER", *command)

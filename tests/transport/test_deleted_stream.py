@@ -56,6 +56,7 @@ def test_waiting_requests_are_told_what_happened_and_running_ones_finish(start):
     assert bus.leftovers() == []
 
 
+@pytest.mark.extended
 def test_deleting_the_consumer_group_loses_nothing(start):
     bus = start("--max-batch", 1, "--lease", 1, load=(load := scripted()))
     names = [bus.submit(text="slow 100", stream=True) for _ in range(3)]

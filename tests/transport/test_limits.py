@@ -69,6 +69,7 @@ def test_rising_priorities_cannot_crowd_a_worker_without_end(start):
 
 
 @pytest.mark.parametrize("named", [False, True])
+@pytest.mark.extended
 def test_sixty_messages_of_a_megabyte_each_get_an_answer(own_server, spawn, named):
     bus = Bus(own_server().url)
     worker = spawn(bus)

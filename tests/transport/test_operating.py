@@ -25,7 +25,8 @@ from llmbus.cli import serve
 from llmbus.engine.model_thread import Engine
 from tests.support.scripted import scripted
 
-serve._LAST_SECONDS = 1
+assert serve._EXIT_DEADLINE_SECONDS
+serve._EXIT_DEADLINE_SECONDS = 1
 Engine.stop = lambda self: time.sleep(3600)
 sys.exit(serve.main(sys.argv[1:], load=scripted()))
 """
@@ -111,6 +112,7 @@ def test_a_dead_or_hung_model_ends_the_worker_and_loses_nothing(bus, spawn, faul
     assert bus.result("queued")["text"] == counted(200)
 
 
+@pytest.mark.extended
 def test_a_model_that_fails_on_its_first_step_always_ends_the_worker(server, spawn):
     buses = [Bus(server.url) for _ in range(6)]
     for bus in buses:

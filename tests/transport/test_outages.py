@@ -162,6 +162,7 @@ def test_a_lost_answer_loses_and_doubles_nothing(bus, relay, start, way, sign):
     assert bus.leftovers() == []
 
 
+@pytest.mark.extended
 def test_a_message_is_moved_into_the_queue_once_though_the_answer_is_lost(bus, relay, start):
     start(*bus.flags, "--redis-url", relay.url)
     relay.cut_answer_to = b"say once"

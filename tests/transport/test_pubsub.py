@@ -5,6 +5,8 @@ import signal
 import threading
 import time
 
+import pytest
+
 from tests.support.scripted import counted, scripted
 from tests.support.servers import wait_until
 from tests.support.workers import Bus, checked
@@ -62,6 +64,7 @@ def test_cancel_timeout_and_priority_without_a_queue(start):
     assert ends[2:] == [("high", "stop"), ("low", "stop")]
 
 
+@pytest.mark.extended
 def test_several_workers_answer_each_message_once_and_share_those_with_an_id(bus, spawn):
     workers = [spawn(bus, "--max-batch", 2, wait=False) for _ in range(3)]
     for worker in workers:
@@ -105,6 +108,7 @@ def test_no_message_is_lost_or_doubled_when_the_holder_leaves(bus, spawn):
     assert bus.receive(0.3) is None
 
 
+@pytest.mark.extended
 def test_a_killed_holder_is_replaced_long_before_its_lease_ends(bus, spawn):
     spawn(bus, "--lease", 3600).kill()
     restarted = spawn(bus, "--lease", 3600)

@@ -128,6 +128,7 @@ def test_a_cancel_spares_a_later_request_of_that_id(start):
     assert bus.result(bus.submit(id="a", text="hi"))["finish_reason"] == "stop"
 
 
+@pytest.mark.extended
 def test_a_queue_serves_one_model_at_a_time(bus, spawn):
     first = spawn(bus, "/models/one")
     spawn(bus, "/elsewhere/one").kill()

@@ -90,7 +90,8 @@ def test_this_client_reads_an_earlier_workers_replies(release, bus, spawn):
         assert len(client.status().workers) == 1
 
 
-@pytest.mark.parametrize("dying", ["old", pytest.param("new", marks=pytest.mark.extended)])
+@pytest.mark.parametrize("dying", ["old", "new"])
+@pytest.mark.extended
 def test_old_and_new_workers_share_a_queue_and_take_over(release, bus, spawn, dying):
     flags = (*SHORT_LEASE, "--max-batch", 4)
     workers = {"old": spawn(bus, *flags, **release.worker), "new": spawn(bus, *flags)}

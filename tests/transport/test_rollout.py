@@ -38,6 +38,7 @@ def test_a_reply_that_nobody_has_seen_is_begun_again(bus, spawn):
     assert bus.result(name)["text"] == lettered(counted(150))
 
 
+@pytest.mark.extended
 def test_a_reply_that_was_begun_again_goes_on_from_its_new_tokens(bus, spawn):
     old = spawn(bus)
     name = begin(bus)
@@ -65,6 +66,7 @@ def test_a_stream_that_no_worker_can_go_on_with_is_told_to_retry(bus, spawn):
     assert bus.leftovers() == []
 
 
+@pytest.mark.extended
 def test_a_stream_waits_for_a_worker_of_its_model_and_holds_up_nothing(bus, spawn):
     first = spawn(bus, *LONG_LEASE)
     name = begin(bus, stream=True)
@@ -111,9 +113,9 @@ def test_a_stream_on_the_channel_is_not_continued_by_another_model(bus, spawn):
     [
         b"\xff\x00junk",
         b'["s",0,[70000],0,null,[]]\n',
-        b'["s",0,[-1],0,null,[]]\n',
-        b'["s",0,[48],0,null,[[0.0,[[70000,0.0]]]]]\n',
-        b'["s",0,[48,',
+        pytest.param(b'["s",0,[-1],0,null,[]]\n', marks=pytest.mark.extended),
+        pytest.param(b'["s",0,[48],0,null,[[0.0,[[70000,0.0]]]]]\n', marks=pytest.mark.extended),
+        pytest.param(b'["s",0,[48,', marks=pytest.mark.extended),
     ],
 )
 def test_a_journal_is_checked_like_any_input(bus, start, spawn, journal, stream):

@@ -38,6 +38,7 @@ def test_twenty_requests_survive_a_sigkill_mid_batch(bus, spawn):
     assert bus.leftovers() == []
 
 
+@pytest.mark.extended
 def test_a_worker_that_stalled_past_its_lease_writes_nothing_more(bus, spawn):
     stalled = spawn(bus, *SHORT_LEASE)
     for name, count in (("ends", 150), ("deleted", 150), ("runs", 400)):
@@ -91,6 +92,7 @@ def test_a_tool_that_has_answered_is_not_called_again(bus):
     assert text_of(bus, name) == f"I roll. {call['result']}{counted(500)}"
 
 
+@pytest.mark.extended
 def test_a_reply_that_its_reader_trimmed_is_written_again(bus, spawn):
     first = spawn(bus, *LONG_LEASE)
     name = bus.submit(text="slow 150", stream=True)
@@ -121,6 +123,7 @@ def test_a_request_that_kills_workers_is_failed_and_its_neighbours_are_not(bus, 
     assert bus.leftovers() == []
 
 
+@pytest.mark.extended
 def test_a_request_that_gets_further_outlives_more_workers_than_the_limit(bus, spawn):
     name = bus.submit(text="slow 250", stream=True)
     for _ in range(4):
