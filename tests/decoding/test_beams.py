@@ -1,5 +1,7 @@
 """Beams fork from each other on every path: few rows are computed, and the results stay right."""
 
+from functools import partial
+
 import pytest
 import torch
 import transformers
@@ -16,6 +18,8 @@ from tests.support.models import (
     save_tiny,
     tiny_tokenizer,
 )
+
+extended = partial(pytest.param, marks=pytest.mark.extended)
 
 
 def save_t5(folder):
@@ -48,14 +52,14 @@ def count_rows(backend):
     ("family", "kernels", "path"),
     [
         ("llama", "auto", "fused"),
-        ("llama", "torch", "fused"),
+        extended("llama", "torch", "fused"),
         ("qwen3.5", "auto", "fused"),
-        ("lfm2", "torch", "fused"),
+        extended("lfm2", "torch", "fused"),
         ("gemma3", "auto", "fused"),
-        ("mistral", "torch", "fused"),
+        extended("mistral", "torch", "fused"),
         ("gpt2", "auto", "paged"),
         ("mamba", "auto", "own cache"),
-        ("bloom", "auto", "own cache"),
+        extended("bloom", "auto", "own cache"),
         ("t5", "auto", "own cache"),
     ],
 )

@@ -91,18 +91,15 @@ def test_penalties_and_processors_see_the_tokens_accepted_in_the_same_step(tiny)
 
 
 @pytest.fixture(scope="module")
-def real_pair():
-    return [load(SMOL, no_speculation=off) for off in (True, False)]
+def real():
+    return load(SMOL)
 
 
 @pytest.mark.parametrize("schema", [PERSON, *SCHEMAS])
-def test_asking_for_forced_tokens_changes_no_mask(real_pair, schema):
+def test_asking_for_forced_tokens_changes_no_mask(real, schema):
     """On a real vocabulary, where forced text can end in the middle of a token."""
-    grammar, chance = (
-        real_pair[0].compile("json_schema", to_grammar("json_schema", schema)),
-        random.Random(0),
-    )
-    width = real_pair[0].tokenizer.size
+    grammar = real.compile("json_schema", to_grammar("json_schema", schema))
+    chance, width = random.Random(0), real.tokenizer.size
     for _ in range(3):
         plain, asked = grammar.follow([], EOS), grammar.follow([], EOS)
         while not plain.complete:
@@ -118,8 +115,9 @@ def test_asking_for_forced_tokens_changes_no_mask(real_pair, schema):
             assert asked.complete == plain.complete
 
 
-def test_json_takes_fewer_steps_on_the_real_model(real_pair):
-    pair = real_pair
+@pytest.mark.extended
+def test_json_takes_fewer_steps_on_the_real_model(real):
+    pair = [load(SMOL, no_speculation=True), real]
     prompt = pair[0].tokenizer.encode("Ann, born in 1993, drives a bus. As JSON:\n")
     job = replace(constrained(pair, "json_schema", PERSON, stop_ids=EOS, logprobs=0), prompt=prompt)
     for sampling in Sampling(), Sampling(temperature=1, seed=4):

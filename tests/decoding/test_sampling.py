@@ -8,7 +8,7 @@ import transformers
 from llmbus.backends.choose import load_model
 from llmbus.engine.jobs import Sampling
 from llmbus.execution.gpu_sampling import NO_TOKEN
-from llmbus.execution.sampling import _uniform, penalise, pick
+from llmbus.execution.sampling import _uniform, apply_penalties, sample_tokens
 from tests.support.models import reference, tiny_tokenizer
 from tests.support.workers import checked
 
@@ -31,7 +31,7 @@ def test_draws_follow_the_distribution_that_transformers_defines(options):
     sampling, counts = Sampling(temperature=0.7, **options), Counter()
     for first in range(0, DRAWS, 200):
         positions = range(first, first + 200)
-        counts.update(pick(logits.repeat(200, 1), [sampling] * 200, positions).tolist())
+        counts.update(sample_tokens(logits.repeat(200, 1), [sampling] * 200, positions).tolist())
     assert all(expected[token] > 0 for token in counts)
     for token in expected.topk(10).indices.tolist():
         assert counts[token] / DRAWS == pytest.approx(float(expected[token]), abs=0.03)
@@ -45,7 +45,7 @@ def test_a_draw_over_a_large_vocabulary_is_that_of_a_plain_sort(spread, top_p):
     weights = transformers.TopPLogitsWarper(top_p)(None, logits.double()).softmax(1)[0]
     running = weights.cumsum(0)
     for position in range(20):
-        [token] = pick(logits, [Sampling(temperature=1, top_p=top_p, seed=5)], [position])
+        [token] = sample_tokens(logits, [Sampling(temperature=1, top_p=top_p, seed=5)], [position])
         share = _uniform(5, position)
         assert weights[token] > 0
         assert running[token] - weights[token] - 1e-4 < share < running[token] + 1e-4
@@ -54,19 +54,19 @@ def test_a_draw_over_a_large_vocabulary_is_that_of_a_plain_sort(spread, top_p):
 def test_presence_and_frequency_count_the_output_and_not_the_prompt():
     row = torch.zeros(4)
     sampling = Sampling(presence_penalty=0.5, frequency_penalty=0.25, logit_bias={3: 2.0})
-    penalise(row, sampling, tokens=[0, 1, 2, 2], prompt_length=1)
+    apply_penalties(row, sampling, tokens=[0, 1, 2, 2], prompt_length=1)
     assert row.tolist() == [0, -0.75, -1, 2]
 
 
 def test_an_encoders_input_is_not_penalised_as_repetition():
     row = torch.ones(3)
-    penalise(row, Sampling(repetition_penalty=2, repetition_in_prompt=False), [0, 1], 1)
+    apply_penalties(row, Sampling(repetition_penalty=2, repetition_in_prompt=False), [0, 1], 1)
     assert row.tolist() == [1, 0.5, 1]
 
 
 def test_a_row_of_nans_fails_alone():
     logits = torch.tensor([[0.0, torch.nan], [0.0, 1.0], [-torch.inf, -torch.inf]])
-    assert pick(logits, [Sampling()] * 3, [0] * 3).tolist() == [NO_TOKEN, 1, NO_TOKEN]
+    assert sample_tokens(logits, [Sampling()] * 3, [0] * 3).tolist() == [NO_TOKEN, 1, NO_TOKEN]
 
 
 def test_repetition_penalty_equals_transformers(babbler, tiny):
@@ -106,7 +106,15 @@ def test_n_samples_differ_share_the_prompt_and_stream_by_index(babbler):
     assert reply["text"] == texts[0] == babbler.ask(**request | {"n": 1})["text"]
 
 
-@pytest.mark.parametrize("constraint", [{}, {"json_schema": {"type": "string", "minLength": 999}}])
+@pytest.mark.parametrize(
+    "constraint",
+    [
+        {},
+        pytest.param(
+            {"json_schema": {"type": "string", "minLength": 999}}, marks=pytest.mark.extended
+        ),
+    ],
+)
 def test_an_urgent_request_interrupts_a_stream_and_changes_nothing(start, tiny_flags, constraint):
     bus = start(*tiny_flags, "--max-batch", 1, load=load_model)
     request = {"text": "a", "seed": 3, "temperature": 1, "ignore_eos": True, "max_tokens": 900}
@@ -119,6 +127,7 @@ def test_an_urgent_request_interrupts_a_stream_and_changes_nothing(start, tiny_f
     assert checked([event for event in events if event["id"] == "long"])[1]["text"] == expected
 
 
+@pytest.mark.extended
 def test_with_a_time_slice_a_short_request_overtakes_a_full_batch(start, tiny_flags):
     bus = start(*tiny_flags, "--max-batch", 2, "--time-slice", 0.02, load=load_model)
     request = {"text": "a", "seed": 3, "temperature": 1, "ignore_eos": True, "max_tokens": 2000}

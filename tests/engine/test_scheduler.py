@@ -46,7 +46,7 @@ budgets = st.builds(
     Budget,
     sequences=st.integers(1, 5),
     tokens=st.integers(1, 20),
-    tokens_beside_streams=st.integers(1, 8),
+    min_prefill_tokens=st.integers(1, 8),
     time_slice=st.sampled_from([None, 2]),
     free_rows=st.sampled_from([0, 8]),
     step_seconds=st.sampled_from([0, 1.5]),
@@ -107,14 +107,14 @@ def test_the_cache_returns_only_pages_that_hold_the_same_prefix(prompts):
     table, contents = PageTable(8, PAGE), {}
     for tokens in prompts:
         blocks = BlockTable(None)
-        table.reuse(blocks, tokens, len(tokens))
+        table.reuse_prefix(blocks, tokens, len(tokens))
         for index, page in enumerate(blocks.pages):
             assert contents[page] == tokens[: (index + 1) * PAGE]
         assert table.grow(blocks, len(tokens))
         contents |= {page: tokens[: (i + 1) * PAGE] for i, page in enumerate(blocks.pages)}
-        table.publish(blocks, tokens, len(tokens))
+        table.cache_full_pages(blocks, tokens, len(tokens))
         table.release(blocks)
-        table.reuse(blocks, tokens, len(tokens))
+        table.reuse_prefix(blocks, tokens, len(tokens))
         assert blocks.shared == len(tokens) // PAGE
         table.release(blocks)
 
@@ -319,11 +319,11 @@ def test_forced_tokens_take_what_prompts_leave_of_a_busy_step():
 def test_drafts_back_off_when_they_miss():
     drafter, tokens = Drafter(), [1, 2, 3, 4] * 3
     assert drafter.propose(tokens, 7) == (1, 2)
-    drafter.learn(proposed=2, accepted=2)
+    drafter.record_acceptance(proposed=2, accepted=2)
     assert drafter.propose(tokens, 7) == (1, 2, 3, 4)
     proposals = 0
     for _ in range(100):
         if draft := drafter.propose(tokens, 7):
             proposals += 1
-            drafter.learn(len(draft), accepted=0)
+            drafter.record_acceptance(len(draft), accepted=0)
     assert proposals <= 11

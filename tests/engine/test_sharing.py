@@ -52,9 +52,9 @@ def test_a_time_slice_is_not_lost_to_a_job_that_cannot_take_the_place():
 
 def test_a_resting_sequence_keeps_its_pages_and_holds_up_no_other():
     simulation = Simulation(100, Budget(4, 64, 64))
-    resting, other = (simulation.add(Job([token] * 6, 5)) for token in (1, 2))
+    paused, other = (simulation.add(Job([token] * 6, 5)) for token in (1, 2))
     simulation.step()
-    assert [span.sequence for span in simulation.scheduler.schedule({resting.id}).spans] == [
+    assert [span.sequence for span in simulation.scheduler.schedule({paused.id}).spans] == [
         other.id
     ]
     assert [len(span.tokens) for span in simulation.step()] == [1, 1]

@@ -101,6 +101,7 @@ def test_a_model_that_paged_attention_would_get_wrong_keeps_its_own_cache(
     assert_matches(model, None, reference(folder))
 
 
+@pytest.mark.extended
 def test_distilgpt2():
     name = "distilbert/distilgpt2"
     model = load(name)

@@ -58,7 +58,9 @@ def test_a_copy_elsewhere_with_other_limits_has_the_same(fingerprint, usual, cop
 
 @pytest.mark.parametrize("change", [nudge_one_weight, swap_two_tokens, change_the_template])
 def test_a_changed_file_changes_it(fingerprint, usual, copy, change, monkeypatch):
-    monkeypatch.setattr(digests, "_KEPT_FROM", 0)  # as for large files, whose digests are kept
+    monkeypatch.setattr(
+        digests, "_CACHED_FROM_BYTES", 0
+    )  # as for large files, whose digests are kept
     assert fingerprint(copy) == usual
     change(copy)
     assert fingerprint(copy) != usual

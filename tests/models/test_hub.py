@@ -3,6 +3,7 @@
 import logging
 import shutil
 from functools import partial
+from types import SimpleNamespace
 
 import httpx2
 import huggingface_hub
@@ -13,7 +14,9 @@ from huggingface_hub.utils import _http
 
 from llmbus.model_files import hub_snapshot
 from llmbus.model_files.gguf.paths import choose, find_gguf
+from llmbus.model_files.hub_snapshot import _WITH_CACHE, _WITHOUT_CACHE
 from llmbus.protocol import StartupError
+from llmbus.retrying import retry_delay
 from tests.support.adapters import assert_matches, fresh, save_adapter
 from tests.support.gguf_models import save_gguf
 from tests.support.mock_hub import TOKEN, MockHub, commit_of
@@ -38,8 +41,9 @@ def hub(tiny, tmp_path, monkeypatch):
         )
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
         monkeypatch.setattr(hub_snapshot, "_resolved", {})
-        monkeypatch.setattr(hub_snapshot, "_WITHOUT_CACHE", (60, (0, 0)))
-        monkeypatch.setattr(hub_snapshot, "_WITH_CACHE", (60, (0,)))
+        monkeypatch.setattr(hub_snapshot, "_WITHOUT_CACHE", (60, 2))
+        monkeypatch.setattr(hub_snapshot, "_WITH_CACHE", (60, 1))
+        monkeypatch.setattr(hub_snapshot, "retry_delay", lambda *_, **__: 0)
         monkeypatch.delenv("HF_TOKEN", raising=False)
         mock.repositories["open/llama"] = tiny
         yield mock
@@ -73,7 +77,7 @@ def test_a_name_is_resolved_once_and_a_silent_hub_is_asked_once(hub, way, monkey
     assert resolutions(hub) == ["/api/models/open/llama/revision/main"]
 
     hub.hangs = True
-    monkeypatch.setattr(hub_snapshot, "_WITH_CACHE", (0.05, (0,)))
+    monkeypatch.setattr(hub_snapshot, "_WITH_CACHE", (0.05, 1))
     again = start(hub, "open/llama", no_weight_cache=True, **WAYS[way])
     assert len(hub.asked) <= 1
     assert (again.digest, again.facts) == (first.digest, first.facts)
@@ -88,6 +92,20 @@ def test_a_busy_hub_is_asked_again_and_then_the_cache_serves(hub, tiny):
     hub.failures = 9 * [503]
     assert_matches(start(hub, "open/llama"), None, reference(tiny))
     assert len(hub.asked) == 2
+
+
+@pytest.mark.parametrize(
+    ("limits", "least", "most"), [(_WITH_CACHE, 0.9, 2), (_WITHOUT_CACHE, 9, 20)]
+)
+def test_only_a_start_without_a_cache_is_patient_with_a_busy_hub(
+    hub, monkeypatch, limits, least, most
+):
+    pauses, hub.failures = [], 9 * [503]
+    monkeypatch.setattr(hub_snapshot, "retry_delay", retry_delay)
+    monkeypatch.setattr(hub_snapshot, "time", SimpleNamespace(sleep=pauses.append))
+    with pytest.raises(huggingface_hub.errors.HfHubHTTPError):
+        hub_snapshot._ask("open/llama", "main", 60, retries=limits[1])
+    assert least < sum(pauses) < most
 
 
 @pytest.mark.parametrize("backend", ["native", "transformers"])

@@ -83,6 +83,7 @@ def test_the_originals_transcripts_replay(server, model, transcript, keep):
             assert {k: v for k, v in reply.items() if k in ("text", "history", "turns")} == expected
 
 
+@pytest.mark.extended
 @torch.inference_mode()
 def test_bf16_is_no_further_from_fp32_than_transformers_own_bf16():
     ids = chat_ids("Explain how a rainbow forms, and why its colours come in that order.")

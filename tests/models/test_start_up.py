@@ -43,6 +43,7 @@ def test_a_refusal_by_the_hub_ends_the_worker_with_one_line(serve):
         assert "cannot load gated/llama: it is gated" in line
 
 
+@pytest.mark.extended
 def test_the_cause_is_the_last_line_of_a_load_that_fails_late(serve, tiny, tmp_path):
     transformers.AutoModel.from_pretrained(tiny).save_pretrained(tmp_path / "headless")
     tiny_tokenizer().save_pretrained(tmp_path / "headless")
@@ -52,6 +53,7 @@ def test_the_cause_is_the_last_line_of_a_load_that_fails_late(serve, tiny, tmp_p
         assert "lacks lm_head.weight" in worker.log.splitlines()[-1]
 
 
+@pytest.mark.extended
 def test_a_gated_model_with_a_token_and_an_adapter_from_the_hub(serve):
     bus, worker = serve("gated/llama", "--adapter", "open/lora", HF_TOKEN=TOKEN)
     with worker:

@@ -2,10 +2,13 @@
 
 import runpy
 
+import pytest
+
 from tests.support.models import DEVICE, SMOL
 from tests.support.workers import ROOT, thread_worker
 
 
+@pytest.mark.extended
 def test_the_trained_adapter_changes_the_answers(server, tmp_path):
     example = runpy.run_path(str(ROOT / "examples/train_lora.py"))
     example["main"]([str(tmp_path), "--steps", "8"])

@@ -51,6 +51,7 @@ def scores(model, tokens):
     return logits.log_softmax(1).gather(1, ids.T[1:])[:, 0].cpu()
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("bits", [4, 8])
 def test_the_real_model_quantized_with_an_adapter_on_top(tmp_path, bits):
     config = lora(target_modules=["q_proj", "down_proj"])
@@ -125,7 +126,7 @@ def test_types(tmp_path, caplog, family, saved, flag, on_cpu):
 
 
 @pytest.mark.parametrize("family", ["llama", "mamba"])
-@pytest.mark.parametrize("size", ["1KB", "300KB"])
+@pytest.mark.parametrize("size", [pytest.param("1KB", marks=pytest.mark.extended), "300KB"])
 def test_weights_beyond_max_memory_stay_on_disk(tmp_path, family, size):
     base = save_tiny(tmp_path / "base", family, num_hidden_layers=6)
     targets = "all-linear" if family == "llama" else ["in_proj"]

@@ -4,6 +4,7 @@ Those cut a long text, so the requests here ask for that.
 """
 
 import json
+from functools import partial
 
 import pytest
 import torch
@@ -27,6 +28,7 @@ from tests.support.encoders import (
 )
 from tests.support.models import load, run_jobs
 
+extended = partial(pytest.param, marks=pytest.mark.extended)
 FAMILIES = "bert", "roberta", "xlm-roberta", "distilbert", "mpnet", "modernbert"
 PAIRS = [(TEXTS[0], text) for text in TEXTS] + [(TEXTS[4], TEXTS[1]), (TEXTS[4], TEXTS[4])]
 
@@ -43,7 +45,8 @@ def with_modules(folder, base, *later, **options):
 
 
 @pytest.mark.parametrize(
-    "model", [MINILM, "sentence-transformers/all-mpnet-base-v2", "intfloat/e5-small-v2"]
+    "model",
+    [MINILM, extended("sentence-transformers/all-mpnet-base-v2"), extended("intfloat/e5-small-v2")],
 )
 def test_real_embedders_in_fp32_and_in_8_bits(serving, model):
     expected = reference_vectors(model, TEXTS)
@@ -68,6 +71,7 @@ def test_a_real_cross_encoder(reranker):
     assert [each.index for each in best] == [1]
 
 
+@pytest.mark.extended
 def test_a_real_classifier(serving):
     texts = ["I love it", "A dull, lifeless film.", *TEXTS]
     with serving(CLASSIFIER) as client:
@@ -82,17 +86,18 @@ def test_a_real_classifier(serving):
 @pytest.mark.parametrize(
     ("family", "path", "fields"),
     [
-        *[(family, "fused", {}) for family in FAMILIES],
-        ("bert", "fused", {"hidden_act": "gelu_new"}),
+        ("bert", "fused", {}),
+        *[extended(family, "fused", {}) for family in FAMILIES[1:]],
+        extended("bert", "fused", {"hidden_act": "gelu_new"}),
         (
             "modernbert",
             "fused",
             {"norm_bias": True, "mlp_bias": True, "classifier_pooling": "mean"},
         ),
         ("bert", "own forward", {"a_field_from_the_future": 1}),
-        ("roberta", "own forward", {"hidden_act": "relu"}),
-        ("electra", "own forward", {}),
-        ("qwen3", "own forward", {}),
+        extended("roberta", "own forward", {"hidden_act": "relu"}),
+        extended("electra", "own forward", {}),
+        extended("qwen3", "own forward", {}),
         ("gpt2", "own forward", {"bos_token_id": 0, "eos_token_id": 2}),
     ],
 )
@@ -104,8 +109,14 @@ def test_tiny_classifiers(serving, tmp_path, family, path, fields):
     assert_within(by_label(found), reference_logits(folder, texts))
 
 
-@pytest.mark.parametrize("kernels", ["auto", "torch"])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    ("family", "kernels"),
+    [
+        *[(family, "auto") for family in FAMILIES],
+        *[extended(family, "torch") for family in FAMILIES[:-1]],
+        (FAMILIES[-1], "torch"),
+    ],
+)
 def test_a_bare_encoder_is_pooled_by_its_mean(serving, tmp_path, family, kernels):
     folder = save_encoder(tmp_path, family)
     with serving(folder, "--kernels", kernels) as client:
@@ -154,7 +165,7 @@ def test_the_checkpoints_own_modules_and_prompts(serving, tmp_path, include_prom
 
 @pytest.mark.parametrize(
     ("family", "mode", "path"),
-    [("qwen3", "lasttoken", "fused"), ("qwen3", "mean", "own"), ("t5", "mean", "own")],
+    [("qwen3", "lasttoken", "fused"), ("qwen3", "mean", "own"), extended("t5", "mean", "own")],
 )
 def test_other_architectures_embed(serving, tmp_path, family, mode, path):
     base = save_encoder(tmp_path / "base", family, max_position_embeddings=1000)

@@ -6,6 +6,7 @@ import json
 import runpy
 import signal
 import struct
+import sys
 
 import jsonschema
 import openai
@@ -13,7 +14,7 @@ import pytest
 import torch
 
 from llmbus import Client, RequestError
-from tests.support.commands import LLMBUS, examples, gateway, llmbus
+from tests.support.commands import examples, gateway, llmbus
 from tests.support.encoders import MINILM, TEXTS, assert_within, save_encoder
 from tests.support.servers import wait_until
 from tests.support.web import connect, fetch, finished, results, submit_batch
@@ -119,12 +120,33 @@ def test_cancel_timeout_and_a_small_request_beside_a_large_one(embedder):
     assert (reply["finish_reason"], "embeddings" in reply) == ("cancelled", False)
 
 
+# A worker that stalls in the middle of its first request, so that it cannot finish before it dies.
+STALLING = """
+import itertools, threading
+from llmbus.backends.pooling.backend import PoolingBackend
+from llmbus.cli import main
+
+step, steps = PoolingBackend.step, itertools.count()
+
+def stalling_step(self):
+    if next(steps) == 5:
+        print("stalled", flush=True)
+        threading.Event().wait()
+    return step(self)
+
+PoolingBackend.step = stalling_step
+exit(main())
+"""
+
+
+@pytest.mark.extended
 def test_another_worker_takes_over(server, serving, tmp_path):
-    folder, texts, bus = save_encoder(tmp_path, "bert"), [LONG[:140]] * 2000, Bus(server.url)
-    with ProcessWorker(folder, *bus.flags, "--lease", 1, command=(*LLMBUS, "serve")) as first:
+    folder, texts, bus = save_encoder(tmp_path, "bert"), [LONG[:140]] * 200, Bus(server.url)
+    command = sys.executable, "-c", STALLING, "serve"
+    with ProcessWorker(folder, *bus.flags, "--lease", 1, command=command) as first:
         first.ready()
         name = bus.submit(op="embed", input=texts)
-        wait_until(lambda: bus.redis.keys(bus.key("job:*")))
+        wait_until(lambda: "stalled" in first.log and bus.redis.keys(bus.key("job:*")))
         first.process.send_signal(signal.SIGKILL)
     assert not bus.stored(name)
     with serving(folder, "--queue", bus.queue) as client:

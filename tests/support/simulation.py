@@ -57,7 +57,7 @@ class Simulation:
         texts = [self.compute(span) for span in batch.spans]
         if out_of_memory:  # with everything written and nothing recorded, which is the worst case
             self.states = self.states if self.cache.takes_chunks else before
-            return self.scheduler.retreat(batch)
+            return self.scheduler.back_off(batch)
         for span, text in zip(batch.spans, texts, strict=True):
             sequence, new = self.scheduler.sequences[span.sequence], []
             for guess in [*sequence.draft, None] if span.logits else []:
@@ -83,7 +83,7 @@ class Simulation:
             assert self.states.get(span.sequence, []) == tokens[: span.start]
         self.states[span.sequence] = tokens
         if limit := self.cache.short_limit:
-            assert span.long == (max(sequence.inputs, span.end) > limit)
+            assert span.long == (max(sequence.input_length, span.end) > limit)
 
         def content(end):
             return sequence.job.adapter, span.long, tokens[:end]
@@ -101,7 +101,7 @@ class Simulation:
         if self.cache.window:
             attend(self.window_slots, span.window_pages, max(0, span.start + 1 - self.cache.window))
             assert (
-                len(sequence.blocks.window) <= 4
+                len(sequence.blocks.window_pages) <= 4
                 and max(span.window_pages) < self.cache.window_pages
             )
         if self.cache.states:

@@ -28,7 +28,7 @@ from llmbus.settings import ModelSettings
 log = logging.getLogger(__name__)
 
 # The settings that only some back ends honour. The others refuse them rather than ignore them.
-_HONOURED_BY = {
+_SUPPORTED_BY = {
     "adapter_dir": ("native", "transformers", "vllm"),
     "bits": ("native", "transformers"),
     "device": ("native", "transformers", "llamacpp"),
@@ -42,7 +42,7 @@ _HONOURED_BY = {
     "time_slice": ("native", "transformers", "llamacpp"),
     "torch_dtype": ("native", "transformers", "vllm"),
 }
-_MOST_LOADS = 3  # attempts, when the model's files keep changing
+_MAX_LOAD_ATTEMPTS = 3  # attempts, when the model's files keep changing
 _LOAD_ONCE = ("llamacpp", "vllm")  # these never free a model, so they cannot try again
 
 # The libraries report every object as leaked that is still frozen when the process ends.
@@ -69,7 +69,7 @@ def load_model(settings: ModelSettings) -> AnyModel:
     return _load_one_version(settings)
 
 
-def _load_one_version(settings: ModelSettings, loads_left: int = _MOST_LOADS) -> AnyModel:
+def _load_one_version(settings: ModelSettings, loads_left: int = _MAX_LOAD_ATTEMPTS) -> AnyModel:
     """Loads the model, and starts over if its files change meanwhile.
 
     The weights, the tokenizer and the digest so all come from one version of the files.
@@ -167,7 +167,7 @@ def _import(name: str) -> ModuleType:
 
 
 def _check_flags(name: str, settings: ModelSettings) -> None:
-    for setting, backends in _HONOURED_BY.items():
+    for setting, backends in _SUPPORTED_BY.items():
         if name not in backends and getattr(settings, setting) != getattr(ModelSettings, setting):
             flag, others = "--" + setting.replace("_", "-"), " or ".join(backends)
             raise LoadError(f"the {name} back end has no {flag}; leave it out, or use {others}")

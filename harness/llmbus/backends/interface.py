@@ -17,8 +17,7 @@ class PoolingModel:
 
     backend: Backend
     tokenizer: Tokenizer
-    # The special tokens around one text, and around a pair.
-    frames: Frames
+    frames: Frames  # the special tokens around one text, and around a pair
     context: int
     facts: dict[str, Any]
     width: int  # of a whole vector

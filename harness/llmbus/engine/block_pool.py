@@ -7,7 +7,7 @@ from collections import OrderedDict
 from collections.abc import Hashable
 
 
-class Pool:
+class BlockPool:
     """Hands out indexes into a runner's memory.
 
     Every index is in exactly one state: free, in use, or idle. An idle index has no user, but is
@@ -16,55 +16,55 @@ class Pool:
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
-        self._touched = 0  # indexes from here on were never used, and so take no memory
+        self._never_used_from = 0  # indexes from here on were never used, and so take no memory
         self._free: list[int] = []
-        self._users: dict[int, int] = {}
+        self._ref_counts: dict[int, int] = {}
         self._idle: OrderedDict[int, None] = OrderedDict()
         self._by_key: dict[Hashable, int] = {}
         self._key_of: dict[int, Hashable] = {}
 
     @property
     def available(self) -> int:
-        return self.capacity - len(self._users)
+        return self.capacity - len(self._ref_counts)
 
-    def take(self) -> int:
+    def allocate(self) -> int:
         """Returns an index with one user. If none is free, it evicts the one idle longest."""
-        if not self._free and self._touched < self.capacity:
-            self._free.append(self._touched)
-            self._touched += 1
+        if not self._free and self._never_used_from < self.capacity:
+            self._free.append(self._never_used_from)
+            self._never_used_from += 1
         if not self._free:
-            self.forget(self._key_of[next(iter(self._idle))])
-        return self.use(self._free.pop())
+            self.evict(self._key_of[next(iter(self._idle))])
+        return self.acquire(self._free.pop())
 
-    def use(self, place: int) -> int:
-        self._users[place] = self._users.get(place, 0) + 1
-        self._idle.pop(place, None)
-        return place
+    def acquire(self, index: int) -> int:
+        self._ref_counts[index] = self._ref_counts.get(index, 0) + 1
+        self._idle.pop(index, None)
+        return index
 
-    def leave(self, place: int) -> None:
-        self._users[place] -= 1
-        if self._users[place]:
+    def release(self, index: int) -> None:
+        self._ref_counts[index] -= 1
+        if self._ref_counts[index]:
             return
-        del self._users[place]
-        if place in self._key_of:
-            self._idle[place] = None
+        del self._ref_counts[index]
+        if index in self._key_of:
+            self._idle[index] = None
         else:
-            self._free.append(place)
+            self._free.append(index)
 
-    def find(self, key: Hashable) -> int | None:
+    def lookup(self, key: Hashable) -> int | None:
         return self._by_key.get(key)
 
-    def keep(self, key: Hashable, place: int) -> int:
-        """Caches `place` under `key` unless another index is there, and returns the cached one."""
-        kept = self._by_key.setdefault(key, place)
-        self._key_of[kept] = key
-        return kept
+    def cache(self, key: Hashable, index: int) -> int:
+        """Caches `index` under `key` unless another index is there, and returns the cached one."""
+        cached = self._by_key.setdefault(key, index)
+        self._key_of[cached] = key
+        return cached
 
-    def forget(self, key: Hashable) -> None:
-        place = self._by_key.pop(key, None)
-        if place is None:
+    def evict(self, key: Hashable) -> None:
+        index = self._by_key.pop(key, None)
+        if index is None:
             return
-        del self._key_of[place]
-        if place in self._idle:
-            del self._idle[place]
-            self._free.append(place)
+        del self._key_of[index]
+        if index in self._idle:
+            del self._idle[index]
+            self._free.append(index)

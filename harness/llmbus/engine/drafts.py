@@ -20,14 +20,13 @@ class Drafter:
 
     def __init__(self, forced: Callable[[], Sequence[int]] = tuple) -> None:
         self._forced = forced
-        # An n-gram -> the position after its last use.
-        self._after: dict[tuple[int, ...], int] = {}
+        # This maps each n-gram of the text to the position after its last occurrence.
+        self._ngram_ends: dict[tuple[int, ...], int] = {}
         self._indexed = _NGRAM
-        # Of the next n-gram draft.
-        self._length = 2
+        self._length = 2  # of the next n-gram draft
         self._pause = 0  # steps left without a draft
         self._backoff = 0  # the pause after the next miss
-        self._guessing = False  # whether the last draft came from an n-gram
+        self._from_ngram = False  # whether the last draft came from an n-gram
 
     def propose(self, tokens: Sequence[int], most: int, most_forced: int = 0) -> tuple[int, ...]:
         """Returns a draft of up to `most` tokens, or up to `most_forced` if a grammar forces them.
@@ -35,14 +34,14 @@ class Drafter:
         Forced tokens are all but sure to be accepted, which is why they have a limit of their own.
         """
         forced = self._forced() if most_forced > 0 else ()
-        self._guessing = not forced
+        self._from_ngram = not forced
         if forced:
             return tuple(forced[:most_forced])
-        return self._repetition(tokens, most) if most > 0 else ()
+        return self._ngram_draft(tokens, most) if most > 0 else ()
 
-    def learn(self, proposed: int, accepted: int) -> None:
+    def record_acceptance(self, proposed: int, accepted: int) -> None:
         """Adapts the length of n-gram drafts, and the pause between them, to the last result."""
-        if not self._guessing:
+        if not self._from_ngram:
             return
         grown = 2 * self._length if accepted == proposed else self._length // 2
         self._length = min(_LONGEST_DRAFT, max(2, grown))
@@ -52,13 +51,13 @@ class Drafter:
             self._pause = self._backoff
             self._backoff = min(_LONGEST_PAUSE, 2 * self._backoff + 1)
 
-    def _repetition(self, tokens: Sequence[int], most: int) -> tuple[int, ...]:
+    def _ngram_draft(self, tokens: Sequence[int], most: int) -> tuple[int, ...]:
         """Returns the tokens that followed the previous occurrence of the last n-gram."""
         if self._pause:
             self._pause -= 1
             return ()
         for end in range(self._indexed, len(tokens)):
-            self._after[tuple(tokens[end - _NGRAM : end])] = end
+            self._ngram_ends[tuple(tokens[end - _NGRAM : end])] = end
         self._indexed = max(self._indexed, len(tokens))
-        start = self._after.get(tuple(tokens[-_NGRAM:]))
+        start = self._ngram_ends.get(tuple(tokens[-_NGRAM:]))
         return () if start is None else tuple(tokens[start : start + min(most, self._length)])

@@ -14,7 +14,7 @@ from llmbus.protocol import RequestError
 
 # The most jobs of one request that a back end has at once. Without this limit, a back end that
 # serves jobs in order would keep other requests waiting for all of them.
-_AT_ONCE = 64
+_MAX_JOBS_PER_REQUEST = 64
 
 
 class Engine:
@@ -61,7 +61,7 @@ class Engine:
                 async with contextlib.aclosing(self.run(job)) as outputs:
                     result += [output async for output in outputs]
 
-        await together([collect() for _ in jobs[:_AT_ONCE]])
+        await together([collect() for _ in jobs[:_MAX_JOBS_PER_REQUEST]])
         return results
 
     async def watch(self, step_timeout: float) -> None:
@@ -87,17 +87,17 @@ class Engine:
 
     def _run(self) -> None:
         try:
-            while self._obey():
+            while self._run_commands():
                 self._step_began = time.monotonic()
                 outputs = self._backend.step()
                 self._step_began = None
                 self._active.difference_update(out.job for out in outputs if out.last)
                 if outputs:
-                    self._tell(self._deliver, outputs)
+                    self._call_on_loop(self._deliver, outputs)
         except BaseException as error:
-            self._tell(self._failure.set_exception, error)
+            self._call_on_loop(self._failure.set_exception, error)
 
-    def _obey(self) -> bool:
+    def _run_commands(self) -> bool:
         """Runs the queued commands, and blocks for more while idle. Returns False on `stop`."""
         while not (self._active and self._commands.empty()):
             command = self._commands.get()
@@ -111,13 +111,13 @@ class Engine:
             self._backend.add(job)
             self._active.add(job)
         except RequestError as error:
-            self._tell(self._deliver, [Output(job, error=error)])
+            self._call_on_loop(self._deliver, [Output(job, error=error)])
 
     def _abort(self, job: Job) -> None:
         if job in self._active:
             self._active.remove(job)
             self._backend.abort(job)
 
-    def _tell(self, callback: Callable[..., None], argument: object) -> None:
+    def _call_on_loop(self, callback: Callable[..., None], argument: object) -> None:
         with contextlib.suppress(RuntimeError):  # the loop has closed: nobody is left to tell
             self._loop.call_soon_threadsafe(callback, argument)

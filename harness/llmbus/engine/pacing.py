@@ -13,7 +13,7 @@ from llmbus.engine.step_batch import Span
 
 # This is added to each row's keys, to stand for its matmuls, which cost more than that in any
 # model. Without it, a step at the very start of a text would allow the next one almost nothing.
-_KEYS_A_ROW = 512
+_BASE_KEYS_PER_ROW = 512
 
 
 @dataclass
@@ -22,18 +22,18 @@ class StepRoom:
 
     rows: float
     keys: float
-    granted: int = 0  # rows allowed however long they take, so that prefill always advances
+    guaranteed: int = 0  # rows allowed however long they take, so that prefill always advances
 
     def fitting(self, start: int, wanted: int) -> int:
         """Returns how many of `wanted` rows, from position `start` on, fit in the step."""
         rows = max(0, min(wanted, self.rows))
-        rows = min(rows, self.keys / _keys_each(start, rows))
-        return int(max(0, rows, min(wanted, self.granted)))
+        rows = min(rows, self.keys / _keys_per_row(start, rows))
+        return int(max(0, rows, min(wanted, self.guaranteed)))
 
     def take(self, start: int, rows: int) -> None:
         self.rows -= rows
-        self.keys -= rows * _keys_each(start, rows)
-        self.granted -= rows
+        self.keys -= rows * _keys_per_row(start, rows)
+        self.guaranteed -= rows
 
 
 class Pacer:
@@ -51,7 +51,7 @@ class Pacer:
         self._rows, self._keys = _size(spans)
         self._began = self._ended = self._clock()
 
-    def advance(self) -> None:
+    def mark_progress(self) -> None:
         """Notes that the step has lasted at least until now."""
         self._ended = self._clock()
 
@@ -70,10 +70,10 @@ def _size(spans: Iterable[Span]) -> tuple[float, float]:
     rows = keys = 0.0
     for span in spans:
         rows += len(span.tokens)
-        keys += len(span.tokens) * _keys_each(span.start, len(span.tokens))
+        keys += len(span.tokens) * _keys_per_row(span.start, len(span.tokens))
     return rows, keys
 
 
-def _keys_each(start: int, rows: float) -> float:
+def _keys_per_row(start: int, rows: float) -> float:
     """Returns the mean number of keys charged to each of `rows` rows from position `start` on."""
-    return _KEYS_A_ROW + start + rows / 2
+    return _BASE_KEYS_PER_ROW + start + rows / 2

@@ -12,7 +12,7 @@ past.
 from collections.abc import Sequence as Many
 from itertools import count
 
-from llmbus.engine.block_pool import Pool
+from llmbus.engine.block_pool import BlockPool
 from llmbus.engine.sequences import BlockTable, Sequence
 from llmbus.engine.step_batch import Span
 
@@ -26,11 +26,11 @@ class PageTable:
     def __init__(self, pages: int, page_tokens: int) -> None:
         self.capacity = pages
         self.page_tokens = page_tokens
-        self._pages = Pool(pages)
+        self._pages = BlockPool(pages)
         # A page's number is reused for other text, so each cached page also gets an id that names
         # its prefix for good. Subclasses cache window pages and recurrent states under those ids.
-        self._serials: dict[int, int] = {}
-        self._next_serial = count()
+        self._prefix_ids: dict[int, int] = {}
+        self._next_prefix_id = count()
 
     @property
     def available(self) -> int:
@@ -39,14 +39,14 @@ class PageTable:
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_tokens)
 
-    def reuse(self, blocks: BlockTable, tokens: Many[int], limit: int) -> None:
+    def reuse_prefix(self, blocks: BlockTable, tokens: Many[int], limit: int) -> None:
         """Extends `blocks` by the cached pages that match the first `limit` of `tokens`."""
-        self._share_all(blocks, self._cached(blocks, tokens, limit))
+        self._share_all(blocks, self._find_cached(blocks, tokens, limit))
 
-    def begin(self, sequence: Sequence) -> None:
+    def on_admit(self, sequence: Sequence) -> None:
         """Is called when the scheduler admits a sequence."""
 
-    def lead(self, sequence: Sequence, followers: Many[Sequence], end: int) -> None:
+    def on_shared_prefill(self, sequence: Sequence, followers: Many[Sequence], end: int) -> None:
         """Is called when a sequence prefills up to `end`, and `followers` wait for its pages."""
 
     def fits(self, blocks: BlockTable, tokens: int, spare: int = 0) -> bool:
@@ -58,44 +58,48 @@ class PageTable:
         if not self.fits(blocks, tokens):
             return False
         while len(blocks.pages) < self.pages_for(tokens):
-            blocks.pages.append(self._pages.take())
+            blocks.pages.append(self._pages.allocate())
         return True
 
-    def reach(self, blocks: BlockTable) -> int:
+    def allocated_end(self, blocks: BlockTable) -> int:
         """Returns the position up to which `blocks` has pages. No span may go past it."""
         return len(blocks.pages) * self.page_tokens
 
     def grow_for_draft(self, blocks: BlockTable, start: int, length: int) -> int:
         """Allocates pages for a draft of `length` tokens, and returns how many of them fit."""
-        return min(length, self.reach(blocks) - start) if self.grow(blocks, start + length) else 0
+        return (
+            min(length, self.allocated_end(blocks) - start)
+            if self.grow(blocks, start + length)
+            else 0
+        )
 
-    def locate(self, blocks: BlockTable, span: Span) -> Span:
+    def fill_span(self, blocks: BlockTable, span: Span) -> Span:
         """Returns the span with the window pages or state slots that the runner needs for it."""
         return span
 
-    def publish(self, blocks: BlockTable, tokens: Many[int], computed: int) -> None:
+    def cache_full_pages(self, blocks: BlockTable, tokens: Many[int], computed: int) -> None:
         """Adds the full pages among the first `computed` tokens to the prefix cache.
 
         Where an equal page is cached already, `blocks` takes that page and frees its own.
         """
         while blocks.shared < computed // self.page_tokens:
             own = blocks.pages[blocks.shared]
-            page = self._pages.keep(self.next_key(blocks, tokens), own)
+            page = self._pages.cache(self.next_key(blocks, tokens), own)
             if page == own:
-                self._serials[page] = next(self._next_serial)
+                self._prefix_ids[page] = next(self._next_prefix_id)
             self._share_all(blocks, [page])
 
     def release(self, blocks: BlockTable) -> None:
         """Gives up all the pages of `blocks`. The cached ones stay until they are evicted."""
         while blocks.pages:
-            self._pages.leave(blocks.pages.pop())
+            self._pages.release(blocks.pages.pop())
         blocks.shared = 0
 
     def release_shared(self, blocks: BlockTable) -> None:
         """Gives up the cached pages of `blocks`, and keeps the rest for a snapshot."""
         while blocks.shared:
             blocks.shared -= 1
-            self._pages.leave(blocks.pages.pop(blocks.shared))
+            self._pages.release(blocks.pages.pop(blocks.shared))
 
     def fork_start(self, blocks: BlockTable, tokens: Many[int], limit: int) -> int:
         """Returns the end of the cached prefix, which is where a usable snapshot must start."""
@@ -112,12 +116,12 @@ class PageTable:
     def _tokens_of(self, tokens: Many[int], index: int) -> tuple[int, ...]:
         return tuple(tokens[index * self.page_tokens : (index + 1) * self.page_tokens])
 
-    def _cached(self, blocks: BlockTable, tokens: Many[int], limit: int) -> list[int]:
+    def _find_cached(self, blocks: BlockTable, tokens: Many[int], limit: int) -> list[int]:
         """Returns the cached pages that continue `blocks` within the first `limit` tokens."""
         found: list[int] = []
         key = self.next_key(blocks, tokens)
         for index in range(blocks.shared, limit // self.page_tokens):
-            if (page := self._pages.find(key)) is None:
+            if (page := self._pages.lookup(key)) is None:
                 break
             found.append(page)
             key = page, self._tokens_of(tokens, index + 1)
@@ -126,9 +130,9 @@ class PageTable:
     def _share_all(self, blocks: BlockTable, pages: Many[int]) -> None:
         """Extends the shared prefix of `blocks` by `pages`, and frees any pages they replace."""
         for page in pages:
-            self._pages.use(page)
+            self._pages.acquire(page)
             place = slice(blocks.shared, blocks.shared + 1)
             for own in blocks.pages[place]:
-                self._pages.leave(own)
+                self._pages.release(own)
             blocks.pages[place] = [page]
             blocks.shared += 1

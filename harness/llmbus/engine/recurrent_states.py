@@ -17,55 +17,53 @@ ability serves three purposes:
 from collections.abc import Sequence as Many
 from dataclasses import replace
 
-from llmbus.engine.block_pool import Pool
+from llmbus.engine.block_pool import BlockPool
 from llmbus.engine.page_table import PageTable
 from llmbus.engine.sequences import BlockTable, Sequence
 from llmbus.engine.step_batch import CacheSpec, Span
 
 FEWEST_SLOTS = 2  # one to read the state from, and one to write it to
 SLOTS_A_SEQUENCE = 7  # those two, three checkpoints, and the recent states
-_RECENT = 2  # latest states that a sequence keeps, since its last tokens may be taken back
+_RECENT_STATES = 2  # latest states that a sequence keeps, since its last tokens may be taken back
 DRAFT_SLOTS = 8  # for all drafts of a step; each costs writing a state, and may evict one
 
 
-class StateTable(PageTable):
+class RecurrentPageTable(PageTable):
     def __init__(self, cache: CacheSpec) -> None:
         super().__init__(cache.pages, cache.page_tokens)
-        self.slots = Pool(cache.states)
+        self.slots = BlockPool(cache.states)
         self._message_ends = cache.message_ends
-        # Slots that drafts have taken in the step being scheduled.
-        self._drafted = 0
+        self._draft_slots = 0  # slots that drafts have taken in the step being scheduled
 
-    def begin(self, sequence: Sequence) -> None:
+    def on_admit(self, sequence: Sequence) -> None:
         """Sets checkpoints at the ends of the first message, the last message and the prompt.
 
         Those are the prefixes that later prompts share: a system prompt, or a whole conversation.
         """
-        for positions in range(sequence.wanted), reversed(range(sequence.wanted)):
+        for positions in range(sequence.logits_from), reversed(range(sequence.logits_from)):
             ends = (p for p in positions if sequence.tokens[p] in self._message_ends)
-            self._stop_at(sequence.blocks, next(ends, 0))
-        self._stop_at(sequence.blocks, sequence.wanted)
+            self._add_checkpoint(sequence.blocks, next(ends, 0))
+        self._add_checkpoint(sequence.blocks, sequence.logits_from)
 
-    def lead(self, sequence: Sequence, followers: Many[Sequence], end: int) -> None:
+    def on_shared_prefill(self, sequence: Sequence, followers: Many[Sequence], end: int) -> None:
         """Sets a checkpoint where each follower's prompt diverges from this one, or ends."""
         for other in followers:
             for index in range(sequence.blocks.shared, end // self.page_tokens):
-                alike = self._tokens_of(other.tokens, index) == self._tokens_of(
-                    sequence.tokens, index
-                )
-                if not alike or index == other.wanted // self.page_tokens:
-                    self._stop_at(sequence.blocks, index * self.page_tokens)
+                page = self._tokens_of(sequence.tokens, index)
+                diverges = self._tokens_of(other.tokens, index) != page
+                if diverges or index == other.logits_from // self.page_tokens:
+                    self._add_checkpoint(sequence.blocks, index * self.page_tokens)
                     break
 
-    def reuse(self, blocks: BlockTable, tokens: Many[int], limit: int) -> None:
-        cached = self._cached(blocks, tokens, limit)
+    def reuse_prefix(self, blocks: BlockTable, tokens: Many[int], limit: int) -> None:
+        cached = self._find_cached(blocks, tokens, limit)
         # Where this prompt diverges from a cached one, the next prompt is likely to diverge too.
-        self._stop_at(blocks, (blocks.shared + len(cached)) * self.page_tokens)
-        while cached and self.slots.find(self._serials[cached[-1]]) is None:
+        self._add_checkpoint(blocks, (blocks.shared + len(cached)) * self.page_tokens)
+        while cached and self.slots.lookup(self._prefix_ids[cached[-1]]) is None:
             cached.pop()
         if cached:
             self._share_all(blocks, cached)
-            self._go_on_from(blocks, self.slots.find(self._serials[cached[-1]]))
+            self._set_state(blocks, self.slots.lookup(self._prefix_ids[cached[-1]]))
 
     def fits(self, blocks: BlockTable, tokens: int, spare: int = 0) -> bool:
         has_slot = blocks.own_slot is not None or self.slots.available > 0
@@ -75,51 +73,51 @@ class StateTable(PageTable):
         if not super().grow(blocks, tokens):
             return False
         if blocks.own_slot is None:
-            blocks.own_slot = self.slots.take()
+            blocks.own_slot = self.slots.allocate()
         return True
 
     def grow_for_draft(self, blocks: BlockTable, start: int, length: int) -> int:
-        length = min(length, DRAFT_SLOTS - self._drafted, self.slots.available)
+        length = min(length, DRAFT_SLOTS - self._draft_slots, self.slots.available)
         length = super().grow_for_draft(blocks, start, length)
-        blocks.saves |= {start + 1 + i: self.slots.take() for i in range(length)}
-        self._drafted += length
+        blocks.saves |= {start + 1 + i: self.slots.allocate() for i in range(length)}
+        self._draft_slots += length
         return length
 
-    def locate(self, blocks: BlockTable, span: Span) -> Span:
+    def fill_span(self, blocks: BlockTable, span: Span) -> Span:
         """Chooses the positions after which the runner saves the state, and a slot for each.
 
         They are the span's checkpoints and its last page boundary, while slots last, and its end.
         """
         assert blocks.own_slot is not None
-        self._drafted = 0  # the step has all its drafts, so the count starts again
+        self._draft_slots = 0  # the step has all its drafts, so the count starts again
         end = span.end - len(blocks.saves)  # without its draft
-        for position in sorted({*blocks.stops, end - end % self.page_tokens}):
+        for position in sorted({*blocks.checkpoints, end - end % self.page_tokens}):
             if span.start < position <= end and self.slots.available:
-                blocks.saves[position] = self.slots.take()
+                blocks.saves[position] = self.slots.allocate()
         if end not in blocks.saves:
-            blocks.saves[end] = self.slots.use(blocks.own_slot)
-        return replace(span, state=blocks.state, saves=tuple(sorted(blocks.saves.items())))
+            blocks.saves[end] = self.slots.acquire(blocks.own_slot)
+        return replace(span, state=blocks.state_slot, saves=tuple(sorted(blocks.saves.items())))
 
-    def publish(self, blocks: BlockTable, tokens: Many[int], computed: int) -> None:
+    def cache_full_pages(self, blocks: BlockTable, tokens: Many[int], computed: int) -> None:
         """Continues from the state at `computed`, and caches the states at page boundaries."""
-        super().publish(blocks, tokens, computed)
-        self._go_on_from(blocks, blocks.saves[computed])
+        super().cache_full_pages(blocks, tokens, computed)
+        self._set_state(blocks, blocks.saves[computed])
         for position, slot in sorted(blocks.saves.items()):
             pages, rest = divmod(position, self.page_tokens)
             if position <= computed and not rest and slot != blocks.own_slot:
-                key = self._serials[blocks.pages[pages - 1]]
-                if self.slots.keep(key, slot) == slot and position not in blocks.stops:
+                key = self._prefix_ids[blocks.pages[pages - 1]]
+                if self.slots.cache(key, slot) == slot and position not in blocks.checkpoints:
                     blocks.recent.append(key)
         self._drop_saves(blocks)
-        while len(blocks.recent) > _RECENT:
-            self.slots.forget(blocks.recent.popleft())
+        while len(blocks.recent) > _RECENT_STATES:
+            self.slots.evict(blocks.recent.popleft())
 
     def release(self, blocks: BlockTable) -> None:
         super().release(blocks)
         self._drop_saves(blocks)
-        self._go_on_from(blocks, None)
+        self._set_state(blocks, None)
         self._drop_own_slot(blocks)
-        blocks.stops.clear()
+        blocks.checkpoints.clear()
 
     def release_shared(self, blocks: BlockTable) -> None:
         super().release_shared(blocks)
@@ -127,29 +125,32 @@ class StateTable(PageTable):
 
     def fork_start(self, blocks: BlockTable, tokens: Many[int], limit: int) -> int:
         """Counts cached pages that have no state too, since a snapshot brings its own state."""
-        return (blocks.shared + len(self._cached(blocks, tokens, limit))) * self.page_tokens
+        return (blocks.shared + len(self._find_cached(blocks, tokens, limit))) * self.page_tokens
 
     def fork(self, blocks: BlockTable, tokens: Many[int], source: BlockTable, at: int) -> None:
-        self._share_all(blocks, self._cached(blocks, tokens, at))
-        self._go_on_from(blocks, source.state)
+        self._share_all(blocks, self._find_cached(blocks, tokens, at))
+        self._set_state(blocks, source.state_slot)
 
-    def _stop_at(self, blocks: BlockTable, position: int) -> None:
+    def _add_checkpoint(self, blocks: BlockTable, position: int) -> None:
         """Adds a checkpoint at the last page boundary up to `position`, unless that is cached."""
         if position // self.page_tokens > blocks.shared:
-            blocks.stops.add(position - position % self.page_tokens)
+            blocks.checkpoints.add(position - position % self.page_tokens)
 
-    def _go_on_from(self, blocks: BlockTable, slot: int | None) -> None:
+    def _set_state(self, blocks: BlockTable, slot: int | None) -> None:
         """Makes `slot` the state that the next span reads, and releases the one before."""
-        before, blocks.state = blocks.state, None if slot is None else self.slots.use(slot)
+        before, blocks.state_slot = (
+            blocks.state_slot,
+            None if slot is None else self.slots.acquire(slot),
+        )
         if before is not None:
-            self.slots.leave(before)
+            self.slots.release(before)
 
     def _drop_saves(self, blocks: BlockTable) -> None:
         for slot in blocks.saves.values():
-            self.slots.leave(slot)
+            self.slots.release(slot)
         blocks.saves.clear()
 
     def _drop_own_slot(self, blocks: BlockTable) -> None:
         if blocks.own_slot is not None:
-            self.slots.leave(blocks.own_slot)
+            self.slots.release(blocks.own_slot)
         blocks.own_slot = None

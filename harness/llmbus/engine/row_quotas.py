@@ -29,7 +29,9 @@ class RowQuotas:
         The request's quota never limits its first job, which is treated as a request of its own.
         """
         request = sequence.request
-        if sequence.place and (others := [n for other, n in self._smallest if other != request]):
+        if sequence.job_index and (
+            others := [n for other, n in self._smallest if other != request]
+        ):
             rows = max(0, min(rows, others[0] + self._spare - self._granted[request]))
         if sequence.job.priority <= BACKGROUND:
             rows = min(rows, self._background)

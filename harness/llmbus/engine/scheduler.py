@@ -19,35 +19,36 @@ from bisect import insort
 from collections.abc import Callable, Container
 from dataclasses import dataclass, replace
 from itertools import count
+from operator import attrgetter
 
 from llmbus.engine.jobs import Job
 from llmbus.engine.pacing import Pacer, StepRoom
 from llmbus.engine.page_table import PageTable
-from llmbus.engine.recurrent_states import StateTable
+from llmbus.engine.recurrent_states import RecurrentPageTable
 from llmbus.engine.row_quotas import RowQuotas
 from llmbus.engine.sequences import Sequence
-from llmbus.engine.sliding_windows import WindowTable
+from llmbus.engine.sliding_windows import SlidingWindowPageTable
 from llmbus.engine.snapshots import Snapshots
 from llmbus.engine.step_batch import CacheSpec, History, Span, StepBatch
 from llmbus.protocol.requests import BACKGROUND
 
 _STEPS_TO_RECOVER = 32  # after which a budget that was halved for lack of memory is doubled
+_rank = attrgetter("rank")
 
 
 @dataclass(frozen=True)
 class Budget:
     """The limits of a step. `execution/budgets.py` has the values for a CPU and for a GPU."""
 
-    # That run at once, like vLLM's max_num_seqs.
-    sequences: int
+    sequences: int  # that run at once, like vLLM's max_num_seqs
     tokens: int  # of prefill in a step, like vLLM's max_num_batched_tokens
-    tokens_beside_streams: int  # the prefill that a step with streams allows, however slow
-    # Seconds until a sequence may be preempted for its equal.
+    min_prefill_tokens: int  # the prefill that a step with streams allows, however slow
+    # After running this many seconds, a sequence may be preempted for a waiting one of equal rank.
     time_slice: float | None = None
     free_rows: int = 0  # a step of this many rows costs little more than one; 0 turns drafts off
     step_seconds: float = 0.0  # the longest that prefill may make a step that has streams
     scored_rows: int | None = None  # the most rows of scored text, each of which needs logits
-    # The most in a step of background work, which a new request must wait out.
+    # A step of background work alone has at most this many, since a new request must wait it out.
     background_tokens: int = 1 << 30
 
 
@@ -66,29 +67,28 @@ class Scheduler:
         self.table = _table_for(cache)
         self.snapshots = Snapshots(cache, self.table, release)
         self.budget = self._full_budget = budget
-        # Since the budget last changed.
-        self._calm_steps = 0
+        self._steps_at_budget = 0
         self.running: list[Sequence] = []  # best rank first
         self.waiting: list[Sequence] = []  # best rank first; these hold no pages
         self.sequences: dict[int, Sequence] = {}  # running and waiting, by id
         self._requests: dict[object, list[Sequence]] = {}
         self._release = release
         self._clock = clock
-        self._turns = count()
+        self._arrivals = count()
         self._pacer = Pacer(clock)
 
     def add(self, job: Job) -> Sequence:
-        sequence = Sequence(job, next(self._turns))
+        sequence = Sequence(job, next(self._arrivals))
         self.sequences[sequence.id] = sequence
         siblings = self._requests.setdefault(sequence.request, [])
-        sequence.place = len(siblings)
+        sequence.job_index = len(siblings)
         siblings.append(sequence)
         insort(self.waiting, sequence, key=_rank)
         return sequence
 
     def remove(self, sequence: Sequence) -> None:
         if sequence in self.running:
-            self._vacate(sequence)
+            self._stop_running(sequence)
         else:
             self.waiting.remove(sequence)
         self._forget(sequence)
@@ -106,59 +106,61 @@ class Scheduler:
         else:
             self.remove(sequence)
 
-    def schedule(self, resting: Container[int] = ()) -> StepBatch:
+    def schedule(self, paused: Container[int] = ()) -> StepBatch:
         """Returns the next step: a token for each stream, then prefill chunks, then drafts.
 
-        The sequences whose ids are in `resting` keep their pages, and sit this step out.
+        The sequences whose ids are in `paused` keep their pages, and sit this step out.
         """
-        self._recover()
+        self._restore_budget()
         for sequence in list(self.running):
             if sequence.blocks.cache_key != self._cache_key(sequence):
-                self._suspend(sequence)
-            elif sequence.inputs - sequence.computed > 1:
-                self._catch_up(sequence)
+                self._preempt(sequence)
+            elif sequence.input_length - sequence.computed > 1:
+                self._skip_cached(sequence)
         before = set(self.running)
         self._admit()
-        self._make_room()
-        active = [s for s in self.running if s.id not in resting]
+        self._grow_running()
+        active = [s for s in self.running if s.id not in paused]
         # Forks come only now, since making room may drop a snapshot or preempt a new sequence.
         forks = self.snapshots.fork([s for s in active if s not in before])
-        shares = self._shares(active)
-        streams = [s for s in active if s.inputs - s.computed == 1 and shares.grant(s, 1)]
+        quotas = self._row_quotas(active)
+        streams = [s for s in active if s.input_length - s.computed == 1 and quotas.grant(s, 1)]
         spans = [self._span(sequence, 1) for sequence in streams]
         room = self._room(beside=spans)
-        spans += self._chunks(active, room, shares)
+        spans += self._prefill_spans(active, room, quotas)
         if self.cache.rolls_back and self.budget.free_rows:
             # An n-gram draft is worth only the rows that cost nothing, in a step without prefill. A
             # token that a grammar forces is worth any row that is left.
-            quiet = len(spans) == len(streams) and not self.waiting
-            guesses = self.budget.free_rows // len(streams) - 1 if streams and quiet else 0
-            spans = [self._with_draft(span, guesses, room) for span in spans]
+            decode_only = len(spans) == len(streams) and not self.waiting
+            ngram_rows = self.budget.free_rows // len(streams) - 1 if streams and decode_only else 0
+            spans = [self._with_draft(span, ngram_rows, room) for span in spans]
         self._pacer.begin(spans)
-        located = (self.table.locate(self.sequences[span.sequence].blocks, span) for span in spans)
-        return StepBatch(tuple(located), *forks)
+        filled = (
+            self.table.fill_span(self.sequences[span.sequence].blocks, span) for span in spans
+        )
+        return StepBatch(tuple(filled), *forks)
 
     def record(self, span: Span, tokens: list[int]) -> None:
         """Advances a sequence after `span` has been computed and has yielded `tokens`."""
         sequence = self.sequences[span.sequence]
-        self._pacer.advance()
+        self._pacer.mark_progress()
         sequence.tokens += tokens
         sequence.computed = len(sequence.tokens) - 1 if tokens else span.end
-        sequence.wanted = max(sequence.wanted, sequence.computed)
+        sequence.logits_from = max(sequence.logits_from, sequence.computed)
         if sequence.draft and sequence.drafter:
-            sequence.drafter.learn(len(sequence.draft), len(tokens) - 1)
+            sequence.drafter.record_acceptance(len(sequence.draft), len(tokens) - 1)
         sequence.draft = ()
         if span.logits and sequence.slice_began is None:
             sequence.slice_began = self._clock()
         if self.cache.shares_prefix:
-            self.table.publish(sequence.blocks, sequence.tokens, sequence.computed)
+            self.table.cache_full_pages(sequence.blocks, sequence.tokens, sequence.computed)
 
-    def send_back(self, sequence: Sequence) -> None:
+    def move_to_back(self, sequence: Sequence) -> None:
         """Moves a running sequence behind the others of its rank. It keeps its pages."""
-        sequence.turn = next(self._turns)
+        sequence.arrival = next(self._arrivals)
         self.running.sort(key=_rank)
 
-    def retreat(self, batch: StepBatch) -> Sequence | None:
+    def back_off(self, batch: StepBatch) -> Sequence | None:
         """Recovers from a step that ran out of memory, and may have left anything half written.
 
         It preempts the running sequences, which start again from the prefix cache, and halves the
@@ -166,19 +168,19 @@ class Scheduler:
         which the caller must fail.
         """
         running, rows = list(self.running), sum(len(span.tokens) for span in batch.spans)
-        had_snapshots, self._calm_steps = bool(self.snapshots.kept), 0
+        had_snapshots, self._steps_at_budget = bool(self.snapshots.kept), 0
         self.snapshots.drop_until(lambda: False)
         prompts = [self.sequences[span.sequence] for span in batch.spans if len(span.tokens) > 1]
         if not self.cache.takes_chunks and 0 < len(prompts) < len(running):
             # Without chunked prefill, the streams would have to recompute their whole texts in one
             # piece. So the first remedy is to preempt only the prompts.
             for sequence in prompts:
-                self._suspend(sequence)
+                self._preempt(sequence)
             self.budget = replace(self.budget, sequences=len(self.running))
             return None
         for sequence in running:
             sequence.draft = ()
-            self._suspend(sequence)
+            self._preempt(sequence)
         if len(running) == 1 and not had_snapshots and (rows == 1 or not self.cache.takes_chunks):
             self.budget = self._full_budget
             return running[0]
@@ -186,12 +188,12 @@ class Scheduler:
         self.budget = replace(self.budget, sequences=sequences, tokens=tokens, free_rows=0)
         return None
 
-    def _recover(self) -> None:
+    def _restore_budget(self) -> None:
         """Doubles a budget that was halved for lack of memory, once enough steps have passed."""
-        self._calm_steps += 1
-        if self.budget is self._full_budget or self._calm_steps < _STEPS_TO_RECOVER:
+        self._steps_at_budget += 1
+        if self.budget is self._full_budget or self._steps_at_budget < _STEPS_TO_RECOVER:
             return
-        full, self._calm_steps = self._full_budget, 0
+        full, self._steps_at_budget = self._full_budget, 0
         sequences = min(2 * self.budget.sequences, full.sequences)
         tokens = min(2 * self.budget.tokens, full.tokens)
         recovered = (sequences, tokens) == (full.sequences, full.tokens)
@@ -207,21 +209,23 @@ class Scheduler:
         if not siblings:
             del self._requests[sequence.request]
             return
-        for place, sibling in enumerate(siblings):
-            sibling.place = place
-        if sequence.place == 0:  # the request has had its turn, so it queues again
-            siblings[0].turn = next(self._turns)
+        for index, sibling in enumerate(siblings):
+            sibling.job_index = index
+        if sequence.job_index == 0:  # the request has had its turn, so it queues again
+            siblings[0].arrival = next(self._arrivals)
         self.running.sort(key=_rank)
         self.waiting.sort(key=_rank)
 
-    def _shares(self, active: list[Sequence]) -> RowQuotas:
+    def _row_quotas(self, active: list[Sequence]) -> RowQuotas:
         budget, foreground = self.budget, [s for s in active if s.job.priority > BACKGROUND]
-        streams = [s for s in foreground if s.inputs - s.computed == 1 and s.job.score_from is None]
+        streams = [
+            s for s in foreground if s.input_length - s.computed == 1 and s.job.score_from is None
+        ]
         streaming = {s.request: len(self._requests[s.request]) for s in streams}
-        background = budget.tokens_beside_streams if foreground else budget.background_tokens
+        background = budget.min_prefill_tokens if foreground else budget.background_tokens
         if any(s.slice_began is None for s in foreground):  # a request awaits its first token
             background = 0
-        return RowQuotas(streaming, budget.tokens_beside_streams, background)
+        return RowQuotas(streaming, budget.min_prefill_tokens, background)
 
     def _room(self, beside: list[Span]) -> StepRoom:
         """Returns the room for prefill and drafts in a step whose decode spans are `beside`."""
@@ -229,30 +233,33 @@ class Scheduler:
         if not beside:
             return StepRoom(budget.tokens, keys=math.inf)
         # Many streams may fill the step's time by themselves. Prefill then gets half of the rows.
-        least = min(max(budget.tokens_beside_streams, len(beside)), budget.tokens)
+        least = min(max(budget.min_prefill_tokens, len(beside)), budget.tokens)
         return self._pacer.room(budget.step_seconds, beside, least=least, most=budget.tokens)
 
-    def _chunks(self, active: list[Sequence], room: StepRoom, shares: RowQuotas) -> list[Span]:
+    def _prefill_spans(
+        self, active: list[Sequence], room: StepRoom, quotas: RowQuotas
+    ) -> list[Span]:
         """Returns the prefill chunks of the `active` sequences, by rank, until the step is full."""
         # Where several prompts have the same next page, only the first computes it. The others
         # wait, and find it in the prefix cache.
-        alike: dict[object, list[Sequence]] = {}
+        by_next_page: dict[object, list[Sequence]] = {}
         for sequence in active:
-            if sequence.inputs - sequence.computed != 1:
-                alike.setdefault(self._next_page(sequence) or sequence, []).append(sequence)
+            if sequence.input_length - sequence.computed != 1:
+                key = self._next_page_key(sequence) or sequence
+                by_next_page.setdefault(key, []).append(sequence)
         spans: list[Span] = []
-        for sequence, *followers in alike.values():
-            end = min(sequence.inputs, self.table.reach(sequence.blocks))
+        for sequence, *followers in by_next_page.values():
+            end = min(sequence.input_length, self.table.allocated_end(sequence.blocks))
             if self.budget.scored_rows and sequence.job.score_from is not None:
                 logits_left = max(0, self.budget.scored_rows - sum(span.logits for span in spans))
-                end = min(end, max(sequence.computed, sequence.wanted) + logits_left)
-            left = shares.grant(sequence, end - sequence.computed)
+                end = min(end, max(sequence.computed, sequence.logits_from) + logits_left)
+            left = quotas.grant(sequence, end - sequence.computed)
             if length := room.fitting(sequence.computed, left):
                 if not self.cache.takes_chunks:
-                    length = max(length, sequence.wanted + 1 - sequence.computed)
+                    length = max(length, sequence.logits_from + 1 - sequence.computed)
                 room.take(sequence.computed, length)
                 spans.append(self._span(sequence, length))
-                self.table.lead(sequence, followers, spans[-1].end)
+                self.table.on_shared_prefill(sequence, followers, spans[-1].end)
             if length < left:
                 break
         return spans
@@ -265,7 +272,7 @@ class Scheduler:
             sequence.id,
             start,
             tokens,
-            logits=max(0, start + len(tokens) - max(start, sequence.wanted)),
+            logits=max(0, start + len(tokens) - max(start, sequence.logits_from)),
             pages=tuple(sequence.blocks.pages),
             history=History(sequence.tokens, start),
             prompt_length=job.score_from or len(job.prompt),
@@ -274,8 +281,8 @@ class Scheduler:
             long=self._is_long(sequence),
         )
 
-    def _with_draft(self, span: Span, guesses: int, room: StepRoom) -> Span:
-        """Returns the span with a draft appended, if there is one. An n-gram gives `guesses`."""
+    def _with_draft(self, span: Span, ngram_rows: int, room: StepRoom) -> Span:
+        """Returns the span with a draft appended, if there is one. `ngram_rows` limits n-grams."""
         sequence = self.sequences[span.sequence]
         if sequence.drafter is None or span.end < len(sequence.tokens):
             return span
@@ -283,11 +290,10 @@ class Scheduler:
         if self.cache.short_limit and not span.long:
             most = min(most, self.cache.short_limit - span.end)
         draft = sequence.drafter.propose(
-            sequence.tokens, min(most, guesses), most_forced=room.fitting(span.end, most)
+            sequence.tokens, min(most, ngram_rows), most_forced=room.fitting(span.end, most)
         )
-        if not (
-            length := draft and self.table.grow_for_draft(sequence.blocks, span.end, len(draft))
-        ):
+        length = draft and self.table.grow_for_draft(sequence.blocks, span.end, len(draft))
+        if not length:
             return span
         room.take(span.end, length)
         sequence.draft = draft[:length]
@@ -297,85 +303,88 @@ class Scheduler:
         """Starts waiting sequences in order of rank, and preempts running ones that rank lower."""
         while self.waiting:
             first = self.waiting[0]
-            if len(self.running) < self.budget.sequences and self._place(first):
+            if len(self.running) < self.budget.sequences and self._reserve_pages(first):
                 insort(self.running, self.waiting.pop(0), key=_rank)
-            elif not self._give_way_to(first):
+            elif not self._preempt_for(first):
                 return
 
-    def _place(self, sequence: Sequence) -> bool:
+    def _reserve_pages(self, sequence: Sequence) -> bool:
         """Allocates pages for all the sequence's known tokens, and returns whether they fit.
 
         It leaves one page free for each running sequence, which may be about to need it.
         """
         blocks, spare = sequence.blocks, len(self.running)
         blocks.cache_key = self._cache_key(sequence)
-        self.table.reuse(blocks, sequence.tokens, sequence.wanted)
-        if not self.snapshots.drop_until(lambda: self.table.fits(blocks, sequence.inputs, spare)):
+        self.table.reuse_prefix(blocks, sequence.tokens, sequence.logits_from)
+        if not self.snapshots.drop_until(
+            lambda: self.table.fits(blocks, sequence.input_length, spare)
+        ):
             self.table.release(blocks)
             return False
         sequence.computed = blocks.shared * self.table.page_tokens
-        self.table.begin(sequence)
-        return self.table.grow(blocks, sequence.inputs)
+        self.table.on_admit(sequence)
+        return self.table.grow(blocks, sequence.input_length)
 
-    def _give_way_to(self, first: Sequence) -> bool:
+    def _preempt_for(self, first: Sequence) -> bool:
         """Preempts one sequence in favour of `first`, and returns False if none has to yield.
 
         The victim has a lower priority, or is a later job within its request, or else is the equal
         of `first` and has used up its time slice.
         """
         if self.running[-1].rank[:2] > first.rank[:2]:
-            self._suspend(self.running[-1])
+            self._preempt(self.running[-1])
             return True
         if self.budget.time_slice is None:
             return False
         over = self._clock() - self.budget.time_slice
-        if first.yielded > over:  # else one new sequence would rotate the whole batch each slice
+        # Without this test, one new sequence would rotate the whole batch in every slice.
+        if first.slice_ended > over:
             return False
         for sequence in self.running:
             began = sequence.slice_began
             if sequence.rank[:2] == first.rank[:2] and began is not None and began <= over:
-                sequence.turn, sequence.yielded = next(self._turns), self._clock()
-                self._suspend(sequence)
+                sequence.arrival, sequence.slice_ended = next(self._arrivals), self._clock()
+                self._preempt(sequence)
                 return True
         return False
 
-    def _make_room(self) -> None:
+    def _grow_running(self) -> None:
         """Gives each running sequence its next pages, and preempts the worst-ranked for them."""
         for sequence in list(self.running):
             while sequence.blocks.pages and not self._grow(sequence):
-                self._suspend(self.running[-1])
+                self._preempt(self.running[-1])
 
     def _grow(self, sequence: Sequence) -> bool:
-        self.snapshots.drop_until(lambda: self.table.fits(sequence.blocks, sequence.inputs))
-        return self.table.grow(sequence.blocks, sequence.inputs)
+        self.snapshots.drop_until(lambda: self.table.fits(sequence.blocks, sequence.input_length))
+        return self.table.grow(sequence.blocks, sequence.input_length)
 
-    def _vacate(self, sequence: Sequence) -> None:
+    def _stop_running(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
         self.table.release(sequence.blocks)
         self._release(sequence.id)
 
-    def _suspend(self, sequence: Sequence) -> None:
+    def _preempt(self, sequence: Sequence) -> None:
         """Frees a sequence's pages and queues it again, as vLLM's preemption by recompute does."""
-        self._vacate(sequence)
+        self._stop_running(sequence)
         sequence.computed = 0
         sequence.slice_began = None
         insort(self.waiting, sequence, key=_rank)
 
-    def _catch_up(self, sequence: Sequence) -> None:
+    def _skip_cached(self, sequence: Sequence) -> None:
         """Skips the part of a prefill that other sequences have cached since it was admitted."""
-        self.table.reuse(sequence.blocks, sequence.tokens, sequence.wanted)
+        self.table.reuse_prefix(sequence.blocks, sequence.tokens, sequence.logits_from)
         sequence.computed = max(sequence.computed, sequence.blocks.shared * self.table.page_tokens)
 
-    def _next_page(self, sequence: Sequence) -> tuple[object, ...] | None:
+    def _next_page_key(self, sequence: Sequence) -> tuple[object, ...] | None:
         """Returns the key of the page that a prefill fills next, if the cache could supply it."""
         end = (sequence.blocks.shared + 1) * self.table.page_tokens
-        if not self.cache.shares_prefix or end > sequence.wanted:
+        if not self.cache.shares_prefix or end > sequence.logits_from:
             return None
         return self.table.next_key(sequence.blocks, sequence.tokens)
 
     def _is_long(self, sequence: Sequence) -> bool:
         """Returns whether the sequence is past LongRoPE's switch, which changes all its keys."""
-        return 0 < self.cache.short_limit < sequence.inputs
+        return 0 < self.cache.short_limit < sequence.input_length
 
     def _cache_key(self, sequence: Sequence) -> str | None:
         key = sequence.job.cache_key
@@ -384,9 +393,7 @@ class Scheduler:
 
 def _table_for(cache: CacheSpec) -> PageTable:
     if cache.states:
-        return StateTable(cache)
-    return WindowTable(cache) if cache.window else PageTable(cache.pages, cache.page_tokens)
-
-
-def _rank(sequence: Sequence) -> tuple[int, int, int]:
-    return sequence.rank
+        return RecurrentPageTable(cache)
+    if cache.window:
+        return SlidingWindowPageTable(cache)
+    return PageTable(cache.pages, cache.page_tokens)

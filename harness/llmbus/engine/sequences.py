@@ -10,23 +10,22 @@ from llmbus.engine.jobs import Job
 
 @dataclass
 class BlockTable:
-    """What one sequence holds of the KV cache. Only the page tables change it."""
+    """What one sequence holds of the KV cache."""
 
     cache_key: str | None
-    # In the order of the text.
-    pages: list[int] = field(default_factory=list)
-    # How many of the first pages are in the prefix cache, and so read-only.
-    shared: int = 0
+    pages: list[int] = field(default_factory=list)  # in the order of the text
+    shared: int = 0  # how many of the first pages are in the prefix cache, and so read-only
 
-    window: deque[int] = field(default_factory=deque)  # the pages of the sliding-window layers
-    # The index in `pages` that the first window page belongs to.
-    first: int = 0
+    # For sliding-window layers; see `sliding_windows.py`.
+    window_pages: deque[int] = field(default_factory=deque)
+    window_start: int = 0  # the index in `pages` that the first window page belongs to
 
-    state: int | None = None  # the slot of the recurrent state that the next span reads
+    # For recurrent layers; see `recurrent_states.py`.
+    state_slot: int | None = None  # the slot of the recurrent state that the next span reads
     own_slot: int | None = None  # a slot reserved for it, so that it can always write a state
     saves: dict[int, int] = field(default_factory=dict)  # position -> slot, in the current step
     # Positions whose states stay cached, for other prompts to start from.
-    stops: set[int] = field(default_factory=set)
+    checkpoints: set[int] = field(default_factory=set)
     # The prefix ids of its latest cached states, which newer ones replace.
     recent: deque[int] = field(default_factory=deque)
 
@@ -34,32 +33,30 @@ class BlockTable:
 class Sequence:
     """A job inside the scheduler, like vLLM's `Request`."""
 
-    def __init__(self, job: Job, turn: int) -> None:
-        self.id = turn
+    def __init__(self, job: Job, arrival: int) -> None:
+        self.id = arrival
         self.job = job
         self.tokens = [*job.prompt, *job.generated]  # only ever grows, which `History` needs
-        # The length at which it ends.
-        self.limit = len(self.tokens) + job.max_new_tokens
+        self.limit = len(self.tokens) + job.max_new_tokens  # the length at which it ends
         self.blocks = BlockTable(job.cache_key)
         self.computed = 0  # tokens whose keys and values are in `blocks`
         # The first position whose logits are still needed. The prefix cache holds no logits, so a
         # hit cannot go past this position.
-        self.wanted = len(self.tokens) - 1 if job.score_from is None else job.score_from - 1
-        # Its order in the queue; a new number sends it to the back.
-        self.turn = turn
-        self.request = job.request or turn
-        self.place = 0  # how many unfinished jobs of its request are ahead of it
+        self.logits_from = len(self.tokens) - 1 if job.score_from is None else job.score_from - 1
+        self.arrival = arrival  # its order in the queue; a new number sends it to the back
+        self.request = job.request or arrival
+        self.job_index = 0  # how many unfinished jobs of its request are ahead of it
         self.slice_began: float | None = None  # the time of its first output since admission
-        self.yielded = -math.inf  # when its last time slice ended
+        self.slice_ended = -math.inf  # when its last time slice ended
         self.drafter: Drafter | None = None
         self.draft: tuple[int, ...] = ()  # what the current step computes after `tokens`
 
     @property
     def rank(self) -> tuple[int, int, int]:
         """Sorts by priority, then every request's first job before any second, then by arrival."""
-        return -self.job.priority, self.place, self.turn
+        return -self.job.priority, self.job_index, self.arrival
 
     @property
-    def inputs(self) -> int:
+    def input_length(self) -> int:
         """How many of the known tokens go through the model. A job's very last token never does."""
         return min(len(self.tokens), self.limit - 1)

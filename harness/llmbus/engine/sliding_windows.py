@@ -9,7 +9,7 @@ window that ends there are still cached.
 from collections.abc import Sequence
 from dataclasses import replace
 
-from llmbus.engine.block_pool import Pool
+from llmbus.engine.block_pool import BlockPool
 from llmbus.engine.page_table import PageTable
 from llmbus.engine.sequences import BlockTable
 from llmbus.engine.step_batch import CacheSpec, Span
@@ -22,59 +22,61 @@ def most_held(window: int, page_tokens: int) -> int:
     return -(-(window + min(window, _LONGEST_CHUNK)) // page_tokens) + 1
 
 
-class WindowTable(PageTable):
+class SlidingWindowPageTable(PageTable):
     def __init__(self, cache: CacheSpec) -> None:
         super().__init__(cache.pages, cache.page_tokens)
-        self.windows = Pool(cache.window_pages)
+        self.windows = BlockPool(cache.window_pages)
         self._window = cache.window
         self._most_held = most_held(cache.window, cache.page_tokens)
 
-    def reuse(self, blocks: BlockTable, tokens: Sequence[int], limit: int) -> None:
+    def reuse_prefix(self, blocks: BlockTable, tokens: Sequence[int], limit: int) -> None:
         """Takes the longest cached prefix whose last window is cached too, searching backwards."""
-        if not (cached := self._cached(blocks, tokens, limit)):
+        if not (cached := self._find_cached(blocks, tokens, limit)):
             return
         pages = blocks.pages[: blocks.shared] + cached
-        end, index, whole = len(pages), len(pages), list[int]()
+        end, index, window_pages = len(pages), len(pages), list[int]()
         while end > blocks.shared and index > self._first_page(end * self.page_tokens):
             index -= 1
-            if (page := self.windows.find(self._serials[pages[index]])) is None:
-                end, whole = index, []
+            if (page := self.windows.lookup(self._prefix_ids[pages[index]])) is None:
+                end, window_pages = index, []
             else:
-                whole.append(page)
+                window_pages.append(page)
         if end > blocks.shared:
             self._share_all(blocks, pages[blocks.shared : end])
-            blocks.first = index
+            blocks.window_start = index
             self._release_window(blocks)
-            blocks.window += map(self.windows.use, reversed(whole))
+            blocks.window_pages += map(self.windows.acquire, reversed(window_pages))
 
     def fits(self, blocks: BlockTable, tokens: int, spare: int = 0) -> bool:
-        enough = self._missing(blocks, tokens) + spare <= self.windows.available
+        enough = self._missing_pages(blocks, tokens) + spare <= self.windows.available
         return enough and super().fits(blocks, tokens, spare)
 
     def grow(self, blocks: BlockTable, tokens: int) -> bool:
         if not super().grow(blocks, tokens):
             return False
-        blocks.window += [self.windows.take() for _ in range(self._missing(blocks, tokens))]
+        blocks.window_pages += [
+            self.windows.allocate() for _ in range(self._missing_pages(blocks, tokens))
+        ]
         return True
 
-    def reach(self, blocks: BlockTable) -> int:
-        return (blocks.first + len(blocks.window)) * self.page_tokens
+    def allocated_end(self, blocks: BlockTable) -> int:
+        return (blocks.window_start + len(blocks.window_pages)) * self.page_tokens
 
-    def locate(self, blocks: BlockTable, span: Span) -> Span:
-        return replace(span, window_pages=(0,) * blocks.first + tuple(blocks.window))
+    def fill_span(self, blocks: BlockTable, span: Span) -> Span:
+        return replace(span, window_pages=(0,) * blocks.window_start + tuple(blocks.window_pages))
 
-    def publish(self, blocks: BlockTable, tokens: Sequence[int], computed: int) -> None:
+    def cache_full_pages(self, blocks: BlockTable, tokens: Sequence[int], computed: int) -> None:
         before = blocks.shared
-        super().publish(blocks, tokens, computed)
+        super().cache_full_pages(blocks, tokens, computed)
         for index in range(before, blocks.shared):
-            serial = self._serials[blocks.pages[index]]
-            self.windows.keep(serial, blocks.window[index - blocks.first])
+            prefix_id = self._prefix_ids[blocks.pages[index]]
+            self.windows.cache(prefix_id, blocks.window_pages[index - blocks.window_start])
         self._slide(blocks, self._first_page(computed))
 
     def release(self, blocks: BlockTable) -> None:
         super().release(blocks)
         self._release_window(blocks)
-        blocks.first = 0
+        blocks.window_start = 0
 
     def release_shared(self, blocks: BlockTable) -> None:
         self._slide(blocks, blocks.shared)
@@ -84,16 +86,18 @@ class WindowTable(PageTable):
         """Returns the index of the first page that the token at `position` attends to."""
         return max(0, position + 1 - self._window) // self.page_tokens
 
-    def _missing(self, blocks: BlockTable, tokens: int) -> int:
+    def _missing_pages(self, blocks: BlockTable, tokens: int) -> int:
         """Returns how many more window pages `blocks` needs in order to grow to `tokens` tokens."""
-        return min(self.pages_for(tokens) - blocks.first, self._most_held) - len(blocks.window)
+        return min(self.pages_for(tokens) - blocks.window_start, self._most_held) - len(
+            blocks.window_pages
+        )
 
     def _slide(self, blocks: BlockTable, first: int) -> None:
         """Releases the window pages before page `first`."""
-        for _ in range(min(first - blocks.first, len(blocks.window))):
-            self.windows.leave(blocks.window.popleft())
-        blocks.first = first
+        for _ in range(min(first - blocks.window_start, len(blocks.window_pages))):
+            self.windows.release(blocks.window_pages.popleft())
+        blocks.window_start = first
 
     def _release_window(self, blocks: BlockTable) -> None:
-        while blocks.window:
-            self.windows.leave(blocks.window.popleft())
+        while blocks.window_pages:
+            self.windows.release(blocks.window_pages.popleft())

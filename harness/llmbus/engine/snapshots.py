@@ -14,8 +14,10 @@ from llmbus.engine.page_table import PageTable
 from llmbus.engine.sequences import BlockTable, Sequence
 from llmbus.engine.step_batch import CacheSpec, Copy
 
-_MOST = 64  # two rounds of the widest beam search
-_LARGEST_SHARE = 4  # pages for each snapshot, so that they never crowd out a small prefix cache
+_MAX_SNAPSHOTS = 64  # two rounds of the widest beam search
+_PAGES_PER_SNAPSHOT = (
+    4  # pages for each snapshot, so that they never crowd out a small prefix cache
+)
 
 
 @dataclass(frozen=True)
@@ -31,9 +33,9 @@ class Snapshots:
         self._cache = cache
         self._table = table
         self._release = release
-        self._most = min(_MOST, table.capacity // _LARGEST_SHARE)
+        self._limit = min(_MAX_SNAPSHOTS, table.capacity // _PAGES_PER_SNAPSHOT)
         if cache.states:
-            self._most = min(self._most, cache.states // 2)
+            self._limit = min(self._limit, cache.states // 2)
         self.kept: deque[Snapshot] = deque()  # oldest first
 
     def keep(self, sequence: int, tokens: list[int], blocks: BlockTable) -> None:
@@ -41,21 +43,21 @@ class Snapshots:
         start = blocks.shared * self._table.page_tokens
         self._table.release_shared(blocks)
         self.kept.append(Snapshot(sequence, tokens, start, blocks))
-        if len(self.kept) > self._most:
+        if len(self.kept) > self._limit:
             self._drop_oldest()
 
     def fork(
-        self, newcomers: list[Sequence]
+        self, admitted: list[Sequence]
     ) -> tuple[tuple[Copy, ...], tuple[Copy, ...], tuple[Copy, ...]]:
         """Starts each new sequence from the longest snapshot that matches it, if any does.
 
         Returns the `forks`, `copies` and `window_copies` of the step's batch.
         """
         forks, copies, window_copies = [], [], []
-        for sequence in newcomers:
+        for sequence in admitted:
             blocks, tokens = sequence.blocks, sequence.tokens
-            start = self._table.fork_start(blocks, tokens, sequence.wanted)
-            snapshot = self._find(blocks.cache_key, tokens, start, sequence.wanted)
+            start = self._table.fork_start(blocks, tokens, sequence.logits_from)
+            snapshot = self._find(blocks.cache_key, tokens, start, sequence.logits_from)
             if snapshot is None:
                 continue
             self._table.fork(blocks, tokens, snapshot.blocks, start)
@@ -64,8 +66,8 @@ class Snapshots:
             if self._cache.shares_prefix:
                 copies.append(Copy(snapshot.blocks.pages[0], blocks.pages[blocks.shared]))
             if self._cache.window:
-                own = blocks.window[blocks.shared - blocks.first]
-                window_copies.append(Copy(snapshot.blocks.window[0], own))
+                own = blocks.window_pages[blocks.shared - blocks.window_start]
+                window_copies.append(Copy(snapshot.blocks.window_pages[0], own))
         return tuple(forks), tuple(copies), tuple(window_copies)
 
     def drop_until(self, fits: Callable[[], bool]) -> bool:

@@ -53,12 +53,12 @@ def fitting_context(context: int, cached_tokens: int) -> int:
 
 
 def step_budget(settings: ModelSettings, *, on_cpu: bool) -> Budget:
-    tokens, beside_streams, free_rows = (384, 8, 8) if on_cpu else (2048, 256, 64)
+    tokens, min_prefill, free_rows = (384, 8, 8) if on_cpu else (2048, 256, 64)
     free_rows = 0 if settings.no_speculation else free_rows
     return Budget(
         settings.max_batch,
         tokens,
-        beside_streams,
+        min_prefill,
         settings.time_slice,
         free_rows,
         _STEP_SECONDS,

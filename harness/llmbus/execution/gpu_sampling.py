@@ -25,9 +25,11 @@ def choose(logits: Tensor, k: int, draws: Sequence[Draw]) -> Tensor:
         best, best_ids = logits.max(1)
         return best_ids.where(best.isfinite(), NO_TOKEN)
     values, ids = logits.topk(k) if k < logits.shape[1] else (logits, None)
-    step = max(1, _LOGITS_AT_ONCE // k)
-    firsts = range(0, len(draws), step)
-    choices = torch.cat([_draw(values[i : i + step], draws[i : i + step]) for i in firsts])
+    rows_at_once = max(1, _LOGITS_AT_ONCE // k)
+    firsts = range(0, len(draws), rows_at_once)
+    choices = torch.cat(
+        [_draw(values[i : i + rows_at_once], draws[i : i + rows_at_once]) for i in firsts]
+    )
     tokens = choices if ids is None else ids.gather(1, choices)
     return tokens[:, 0].where(values.amax(1).isfinite(), NO_TOKEN)
 
@@ -40,12 +42,12 @@ def _draw(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
     weights = ((logits - logits.amax(1, keepdim=True)) / temperature).exp()
     if any(each.sampling.top_p < 1 for each in draws):
         descending = weights.sort(descending=True).values
-        smallest = descending.gather(1, _reaching(descending, top_p, side="left"))
+        smallest = descending.gather(1, _index_at_share(descending, top_p, side="left"))
         floor = floor.maximum(smallest.where(top_p < 1, 0))
-    return _reaching(weights.where(weights >= floor, 0), uniform, side="right")
+    return _index_at_share(weights.where(weights >= floor, 0), uniform, side="right")
 
 
-def _reaching(weights: Tensor, share: Tensor, side: str) -> Tensor:
+def _index_at_share(weights: Tensor, share: Tensor, side: str) -> Tensor:
     """Returns the index at which each row's running sum reaches `share` of its total."""
     running = weights.cumsum(1)
     found = torch.searchsorted(running, share * running[:, -1:], side=side)

@@ -18,7 +18,13 @@ from llmbus.engine.jobs import Job
 from llmbus.engine.sequences import Sequence
 from llmbus.engine.step_batch import Span
 from llmbus.execution.gpu_sampling import NO_TOKEN
-from llmbus.execution.sampling import LogitsProcessor, Scores, on_device_of, penalise, pick
+from llmbus.execution.sampling import (
+    LogitsProcessor,
+    Scores,
+    apply_penalties,
+    on_device_of,
+    sample_tokens,
+)
 from llmbus.grammars.masks import Cursor, Grammar
 from llmbus.host_resources import is_out_of_memory
 from llmbus.protocol import RequestError
@@ -27,7 +33,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass
-class Task:
+class JobState:
     """The step loop's state for an unfinished job: its sequence, and its place in its grammar."""
 
     sequence: Sequence
@@ -44,13 +50,12 @@ class Task:
 
 
 @dataclass
-class Sampled:
+class SpanProgress:
     """The tokens and scores that one span's rows of logits have yielded so far in this step."""
 
-    task: Task
+    state: JobState
     span: Span
-    # In the step's logits.
-    first_row: int
+    first_row: int  # in the step's logits
     logprobs: Tensor | None  # [span.logits, vocabulary], before any penalty or mask
     tokens: list[int] = field(default_factory=list)
     scores: list[Scores] = field(default_factory=list)  # of `tokens`, and perhaps of later rows
@@ -59,7 +64,7 @@ class Sampled:
 
     @property
     def job(self) -> Job:
-        return self.task.sequence.job
+        return self.state.sequence.job
 
     @property
     def row(self) -> int:
@@ -78,9 +83,9 @@ class Sampled:
         draft's.
         """
         if token == NO_TOKEN:
-            self.error = no_token()
+            self.error = no_token_error()
             return False
-        sequence, cursor = self.task.sequence, self.task.cursor
+        sequence, cursor = self.state.sequence, self.state.cursor
         self.tokens.append(token)
         stops = token in self.job.stop_ids
         if cursor and not stops:
@@ -99,22 +104,22 @@ class Sampler:
         self._vocabulary = vocabulary
         self._processors = processors
 
-    def sample(self, going: list[Sampled], logits: Tensor) -> None:
-        """Fills in each of `going` from the step's logits [rows, vocabulary], which it edits.
+    def sample(self, pending: list[SpanProgress], logits: Tensor) -> None:
+        """Fills in each of `pending` from the step's logits [rows, vocabulary], which it edits.
 
-        It returns only once the device has finished all its work, even if `going` is empty.
+        It returns only once the device has finished all its work, even if `pending` is empty.
         """
         if logits.shape[1] > self._vocabulary:
             logits[:, self._vocabulary :] = -torch.inf  # ids that no text stands for
-        while going := self._round(going, logits):
+        while pending := self._sample_round(pending, logits):
             pass
 
-    def _round(self, going: list[Sampled], logits: Tensor) -> list[Sampled]:
+    def _sample_round(self, pending: list[SpanProgress], logits: Tensor) -> list[SpanProgress]:
         """Samples with one wait for the device, and returns the spans that have rows to go."""
-        counts = [(each, self._ready_rows(each, logits)) for each in going]
+        counts = [(each, self._edit_next_rows(each, logits)) for each in pending]
         rows = [(each, ahead) for each, count in counts for ahead in range(count)]
-        picked = pick(
-            _rows(logits, [each.row + ahead for each, ahead in rows]),
+        picked = sample_tokens(
+            _select_rows(logits, [each.row + ahead for each, ahead in rows]),
             [each.job.sampling for each, _ in rows],
             [each.position + ahead for each, ahead in rows],
         )
@@ -132,39 +137,41 @@ class Sampler:
         if not logits.is_cpu:
             torch.cuda.current_stream(logits.device).synchronize()
 
-        tokens, further = iter(picked.tolist()), []
+        tokens, unfinished = iter(picked.tolist()), []
         for each, count in counts:
             if count and all(map(each.accept, [next(tokens) for _ in range(count)])):
-                further.append(each)
-        return further
+                unfinished.append(each)
+        return unfinished
 
-    def _ready_rows(self, progress: Sampled, logits: Tensor) -> int:
+    def _edit_next_rows(self, progress: SpanProgress, logits: Tensor) -> int:
         """Edits the logits of the span's rows for this round, and returns how many rows that is.
 
         A row after a draft token normally waits for the round after that token is accepted. But on
         a GPU a round costs more than a wasted row, so all the rows go at once if their edits depend
         only on the tokens.
         """
-        draft = progress.task.sequence.draft
-        at_once = not (logits.is_cpu or progress.task.cursor or self._processors)
+        draft = progress.state.sequence.draft
+        at_once = not (logits.is_cpu or progress.state.cursor or self._processors)
         count = progress.span.logits if at_once else 1
         for ahead in range(count):
             before = draft[: len(progress.tokens) + ahead]
-            if error := self._edit(progress, logits[progress.row + ahead], before):
+            if error := self._edit_row(progress, logits[progress.row + ahead], before):
                 progress.error = error
                 return 0
         return count
 
-    def _edit(self, progress: Sampled, row: Tensor, drafted: Many[int]) -> RequestError | None:
+    def _edit_row(
+        self, progress: SpanProgress, row: Tensor, drafted: Many[int]
+    ) -> RequestError | None:
         """Applies penalties, processors and the grammar's mask to one row of logits, in place."""
-        job, cursor = progress.job, progress.task.cursor
+        job, cursor = progress.job, progress.state.cursor
         if job.branches and progress.logprobs is not None:
             # Beam search adds up log-probabilities, so those are edited in place of the logits.
             row[: self._vocabulary] = progress.logprobs[0, : self._vocabulary]
-        tokens = progress.task.sequence.tokens
+        tokens = progress.state.sequence.tokens
         if drafted:
             tokens = [*tokens, *drafted]
-        penalise(row, job.sampling, tokens, len(job.prompt))
+        apply_penalties(row, job.sampling, tokens, len(job.prompt))
         try:
             for processor in self._processors:
                 if (edited := processor(tuple(tokens), row)) is not None:
@@ -181,7 +188,7 @@ class Sampler:
         return None
 
 
-def _rows(logits: Tensor, rows: list[int]) -> Tensor:
+def _select_rows(logits: Tensor, rows: list[int]) -> Tensor:
     """Selects rows of the logits, without a copy if they are adjacent, as they mostly are."""
     if not rows:
         return logits[:0]
@@ -190,6 +197,6 @@ def _rows(logits: Tensor, rows: list[int]) -> Tensor:
     return logits[on_device_of(logits, rows)]
 
 
-def no_token() -> RequestError:
+def no_token_error() -> RequestError:
     cause = "the logits hold a NaN (try --torch-dtype bf16), or every token is ruled out"
     return RequestError("internal", f"no token can be chosen: {cause}")

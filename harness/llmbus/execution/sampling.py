@@ -21,14 +21,16 @@ from llmbus.execution.gpu_sampling import NO_TOKEN, Draw
 # An operator's function: (all tokens so far, one row of logits) -> logits, or None if in place.
 LogitsProcessor = Callable[[Sequence[int], Tensor], Tensor | None]
 
-_BITS = (1 << 64) - 1
+_MASK_64 = (1 << 64) - 1
 _GREEDY_BELOW = 1e-5
 _BLOCK = 512
 _ONE = np.float32(1).view(np.int32)  # the largest weight
 _ALMOST_ALL = 1 - 1e-15
 
 
-def penalise(row: Tensor, sampling: Sampling, tokens: Sequence[int], prompt_length: int) -> None:
+def apply_penalties(
+    row: Tensor, sampling: Sampling, tokens: Sequence[int], prompt_length: int
+) -> None:
     """Applies penalties, biases and suppressed tokens to one row of logits, in place."""
     first = 0 if sampling.repetition_in_prompt else prompt_length
     if sampling.repetition_penalty != 1 and len(tokens) > first:
@@ -46,7 +48,9 @@ def penalise(row: Tensor, sampling: Sampling, tokens: Sequence[int], prompt_leng
         row.index_fill_(0, on_device_of(row, list(sampling.suppressed_ids)), -torch.inf)
 
 
-def pick(logits: Tensor, samplings: Sequence[Sampling], positions: Sequence[int]) -> Tensor:
+def sample_tokens(
+    logits: Tensor, samplings: Sequence[Sampling], positions: Sequence[int]
+) -> Tensor:
     """Samples a token for each row, on the logits' device: [rows, vocabulary] -> [rows].
 
     A row that has a NaN, or in which every token is ruled out, gets NO_TOKEN.
@@ -57,7 +61,7 @@ def pick(logits: Tensor, samplings: Sequence[Sampling], positions: Sequence[int]
         k = 1 if sampling.temperature < _GREEDY_BELOW else sampling.top_k
         rows_by_k[k if 0 < k < width else width].append(row)
 
-    choose = _on_host if logits.is_cpu else gpu_sampling.choose
+    choose = _choose_on_cpu if logits.is_cpu else gpu_sampling.choose
     tokens = logits.new_empty(len(logits), dtype=torch.long)
     for k, rows in rows_by_k.items():
         own = slice(None) if len(rows) == len(logits) else on_device_of(logits, rows)
@@ -91,10 +95,10 @@ def on_device_of(like: Tensor, values: Any) -> Tensor:
     return torch.as_tensor(values).to(like.device, non_blocking=True)
 
 
-def _on_host(logits: Tensor, k: int, draws: Sequence[Draw]) -> Tensor:
+def _choose_on_cpu(logits: Tensor, k: int, draws: Sequence[Draw]) -> Tensor:
     """The CPU form of `gpu_sampling.choose`."""
     tokens = []
-    for values, ids, (sampling, uniform) in zip(*_best(logits, k), draws, strict=True):
+    for values, ids, (sampling, uniform) in zip(*_top_k(logits, k), draws, strict=True):
         if math.isfinite(values.max()):
             tokens.append(int(ids[0 if k == 1 else _draw(values, sampling, uniform)]))
         else:
@@ -102,7 +106,7 @@ def _on_host(logits: Tensor, k: int, draws: Sequence[Draw]) -> Tensor:
     return torch.tensor(tokens)
 
 
-def _best(logits: Tensor, k: int) -> tuple[NDArray[np.float32], NDArray[np.int64]]:
+def _top_k(logits: Tensor, k: int) -> tuple[NDArray[np.float32], NDArray[np.int64]]:
     """Returns the `k` largest logits of each row, and their token ids: both [rows, k]."""
     rows, width = logits.shape
     if k == width:
@@ -132,11 +136,13 @@ def _draw(logits: NDArray[np.float32], sampling: Sampling, uniform: float) -> in
     if floor := max(sampling.min_p, _nucleus_floor(weights, sampling.top_p)):
         weights *= weights >= floor
     if len(weights) <= _BLOCK:
-        return _find(weights, uniform)[0]
+        return _index_at_share(weights, uniform)[0]
     # A running sum is scalar code and a plain sum is vectorised, so this draws a block first, and
     # then a token within it.
-    block, within = _find(np.add.reduceat(weights, np.arange(0, len(weights), _BLOCK)), uniform)
-    return block * _BLOCK + _find(weights[block * _BLOCK :][:_BLOCK], within)[0]
+    block, within = _index_at_share(
+        np.add.reduceat(weights, np.arange(0, len(weights), _BLOCK)), uniform
+    )
+    return block * _BLOCK + _index_at_share(weights[block * _BLOCK :][:_BLOCK], within)[0]
 
 
 def _nucleus_floor(weights: NDArray[np.float32], top_p: float) -> float:
@@ -159,7 +165,7 @@ def _nucleus_floor(weights: NDArray[np.float32], top_p: float) -> float:
     return float(descending[min(count, len(descending) - 1)])
 
 
-def _find(weights: NDArray[np.float32], share: float) -> tuple[int, float]:
+def _index_at_share(weights: NDArray[np.float32], share: float) -> tuple[int, float]:
     """Returns the index at `share` of the weights' sum, and how far into its weight that lies."""
     running = weights.cumsum(dtype=np.float64)
     point = min(share, _ALMOST_ALL) * running[-1]
@@ -175,7 +181,7 @@ def _uniform(seed: int, position: int) -> float:
 
 def _mix(value: int) -> int:
     """The output function of SplitMix64."""
-    value = (value + 0x9E3779B97F4A7C15) & _BITS
-    value = ((value ^ value >> 30) * 0xBF58476D1CE4E5B9) & _BITS
-    value = ((value ^ value >> 27) * 0x94D049BB133111EB) & _BITS
+    value = (value + 0x9E3779B97F4A7C15) & _MASK_64
+    value = ((value ^ value >> 30) * 0xBF58476D1CE4E5B9) & _MASK_64
+    value = ((value ^ value >> 27) * 0x94D049BB133111EB) & _MASK_64
     return value ^ value >> 31

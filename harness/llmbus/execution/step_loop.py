@@ -16,7 +16,7 @@ from llmbus.engine.jobs import Job, Output
 from llmbus.engine.scheduler import Budget, Scheduler
 from llmbus.engine.step_batch import StepBatch
 from llmbus.execution.runner import Runner
-from llmbus.execution.sampler import Sampled, Sampler, Task, no_token
+from llmbus.execution.sampler import JobState, Sampler, SpanProgress, no_token_error
 from llmbus.execution.sampling import LogitsProcessor, Scores, on_device_of
 from llmbus.host_resources import is_out_of_memory
 from llmbus.protocol import LoadError, RequestError
@@ -41,7 +41,7 @@ class SteppedBackend:
         self.runner = runner
         self._vocabulary = vocabulary
         self._sampler = Sampler(vocabulary, processors)
-        self._tasks: dict[Job, Task] = {}
+        self._states: dict[Job, JobState] = {}
 
     def add(self, job: Job) -> None:
         tokens = len(job.prompt) + len(job.generated) + job.max_new_tokens
@@ -53,23 +53,23 @@ class SteppedBackend:
             self.runner.admit(job)
         except LoadError as error:
             raise RequestError("unsupported", str(error)) from None
-        task = self._tasks[job] = Task(self.scheduler.add(job))
-        task.start()
+        state = self._states[job] = JobState(self.scheduler.add(job))
+        state.start()
 
     def abort(self, job: Job) -> None:
-        task = self._tasks.pop(job)
-        self.scheduler.remove(task.sequence)
-        if task.cursor:
-            task.cursor.close()
+        state = self._states.pop(job)
+        self.scheduler.remove(state.sequence)
+        if state.cursor:
+            state.cursor.close()
 
     @torch.inference_mode()
     def step(self) -> list[Output]:
         masks = {
-            task.sequence.id: mask
-            for task in self._tasks.values()
-            if task.cursor and (mask := task.cursor.look_ahead())
+            state.sequence.id: mask
+            for state in self._states.values()
+            if state.cursor and (mask := state.cursor.look_ahead())
         }
-        batch = self.scheduler.schedule(resting=masks)
+        batch = self.scheduler.schedule(paused=masks)
         if not batch.spans:
             wait(masks.values(), _IDLE_SECONDS, FIRST_COMPLETED)
             return []
@@ -78,7 +78,7 @@ class SteppedBackend:
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
-            return self._retreat(batch)
+            return self._back_off(batch)
         for span in batch.spans:
             if not span.logits:
                 self.scheduler.record(span, [])
@@ -87,50 +87,50 @@ class SteppedBackend:
             if output.error:
                 self.abort(output.job)
             elif output.finish:
-                self.scheduler.finish(self._tasks.pop(output.job).sequence)
+                self.scheduler.finish(self._states.pop(output.job).sequence)
         return outputs
 
-    def _compute(self, batch: StepBatch) -> list[Sampled]:
+    def _compute(self, batch: StepBatch) -> list[SpanProgress]:
         """Runs the forward pass and samples, which is all the work that needs the device.
 
         It leaves the scheduler untouched, so it may run out of memory at any point.
         """
         result = self.runner.forward(batch)
         logits = result.logits
-        yielding, row = [], 0
+        with_logits, row = [], 0
         for span in batch.spans:
             job = self.scheduler.sequences[span.sequence].job
-            task = self._tasks[job]
-            if task.cached is None:
-                task.cached = min(result.cached.get(span.sequence, span.start), len(job.prompt))
+            state = self._states[job]
+            if state.cached is None:
+                state.cached = min(result.cached.get(span.sequence, span.start), len(job.prompt))
             if span.logits:
                 wanted = job.logprobs is not None or job.score_from is not None or job.branches
                 logprobs = logits[row : row + span.logits].log_softmax(1) if wanted else None
-                yielding.append(each := Sampled(task, span, row, logprobs))
+                with_logits.append(each := SpanProgress(state, span, row, logprobs))
                 row += span.logits
                 if job.score_from is not None and logprobs is not None:
-                    each.tokens = task.sequence.tokens[each.position + 1 : span.end + 1]
+                    each.tokens = state.sequence.tokens[each.position + 1 : span.end + 1]
                     following = on_device_of(logits, each.tokens)
                     each.scores.append(Scores(logprobs, following, job.logprobs or 0))
-        self._sampler.sample([each for each in yielding if each.job.score_from is None], logits)
-        return yielding
+        self._sampler.sample([each for each in with_logits if each.job.score_from is None], logits)
+        return with_logits
 
-    def _record(self, progress: Sampled) -> Output:
+    def _record(self, progress: SpanProgress) -> Output:
         """Reports one span's result to the scheduler, and returns it as the job's output."""
         job, span, tokens = progress.job, progress.span, progress.tokens
         scores = [each for part in progress.scores for each in part.read()][: len(tokens)]
         if job.score_from is not None:
-            progress.finish = "stop" if span.end == progress.task.sequence.inputs else None
+            progress.finish = "stop" if span.end == progress.state.sequence.input_length else None
             if any(math.isnan(each.logprob) for each in scores):  # a softmax spreads one NaN
-                progress.error = no_token()
+                progress.error = no_token_error()
         if progress.error:
             return Output(job, error=progress.error)
         self.scheduler.record(span, tokens if job.score_from is None else [])
-        return Output(job, tokens, scores or (), progress.finish, progress.task.cached or 0)
+        return Output(job, tokens, scores or (), progress.finish, progress.state.cached or 0)
 
-    def _retreat(self, batch: StepBatch) -> list[Output]:
+    def _back_off(self, batch: StepBatch) -> list[Output]:
         for span in batch.spans:
-            self._tasks[self.scheduler.sequences[span.sequence].job].start()
+            self._states[self.scheduler.sequences[span.sequence].job].start()
         return after_out_of_memory(self.scheduler, batch, self.abort)
 
 
@@ -138,7 +138,7 @@ def after_out_of_memory(
     scheduler: Scheduler, batch: StepBatch, abort: Callable[[Job], None]
 ) -> list[Output]:
     """Makes the next steps smaller, or fails the job if it ran out of memory on its own."""
-    if failed := scheduler.retreat(batch):
+    if failed := scheduler.back_off(batch):
         abort(failed.job)
         cure = "shorten it, or give the worker more room with a lower --cache-memory"
         error = RequestError("internal", f"memory ran out with this request alone; {cure}")

@@ -17,7 +17,7 @@ from llmbus.settings import ModelSettings
 _CONFIGS = ("config.json", "adapter_config.json", "params.json")
 # The files that decide a model's output. In each group only the first pattern that has files
 # counts, since loaders prefer it.
-_DECIDING = (
+_HASHED_FILES = (
     ("*.safetensors", "*model*.bin"),
     ("tokenizer.json", "tekken.json", "*.model", "vocab.*"),
     ("tokenizer.json", "merges.txt"),
@@ -27,8 +27,8 @@ _DECIDING = (
     *[(name,) for name in ("added_tokens.json", "special_tokens_map.json")],
     *[(name,) for name in ("modules.json", "*sentence*.json", "[0-9]_*/*.*")],
 )
-_KEPT_FROM = 64 << 20  # bytes from which a file's digest is cached; less takes milliseconds
-_PIECE = 1 << 20
+_CACHED_FROM_BYTES = 64 << 20  # bytes from which a file's digest is cached; less takes milliseconds
+_READ_BYTES = 1 << 20
 
 
 def files_digest(settings: ModelSettings) -> str:
@@ -36,7 +36,7 @@ def files_digest(settings: ModelSettings) -> str:
     for role, source in sorted(_sources(settings).items()):
         with explained(source):
             files = _files(source, settings.revision if role == "model" else None)
-            contents = [_of_file(file, disk) for file in files]
+            contents = [_file_digest(file, disk) for file in files]
         digest.update(repr((role, contents or source)).encode())
     return digest.hexdigest()
 
@@ -63,21 +63,21 @@ def _files(source: str, revision: str | None) -> list[Path]:
     folder = local_folder(source, [], revision)
     if not any((folder / name).is_file() for name in _CONFIGS):
         return []
-    groups = ([sorted(folder.glob(pattern)) for pattern in group] for group in _DECIDING)
+    groups = ([sorted(folder.glob(pattern)) for pattern in group] for group in _HASHED_FILES)
     files = (file for group in groups for file in next(filter(None, group), []))
     return list(dict.fromkeys(files))  # tokenizer.json leads two groups
 
 
-def _of_file(file: Path, disk: DiskCache | None) -> str:
+def _file_digest(file: Path, disk: DiskCache | None) -> str:
     """Returns a file's digest. That of a large file is cached on disk until the file changes."""
     watch, stat = FileWatch([file]), file.stat()
-    disk = disk if stat.st_size >= _KEPT_FROM else None
+    disk = disk if stat.st_size >= _CACHED_FROM_BYTES else None
     name, version = f"digest {file.resolve()}", f"{stat.st_size} {stat.st_mtime} {stat.st_ctime}"
     if disk and (kept := disk.get(name, version)):
         return kept.hex()
     digest = xxhash.xxh3_128()
     with file.open("rb", buffering=0) as content:
-        while piece := content.read(_PIECE):
+        while piece := content.read(_READ_BYTES):
             digest.update(piece)
     watch.check()
     if disk:

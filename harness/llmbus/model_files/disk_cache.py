@@ -53,7 +53,7 @@ class DiskCache:
         path = self._path(name)
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
-            with _in_turn(path):
+            with _locked(path):
                 if found := _map(path, version):  # another worker made it while this one waited
                     return found
                 with FileLock(self._folder / "lock"):
@@ -108,7 +108,7 @@ def _lock_of(path: Path) -> BaseFileLock:
 
 
 @contextlib.contextmanager
-def _in_turn(path: Path) -> Iterator[None]:
+def _locked(path: Path) -> Iterator[None]:
     """Holds an entry's lock, and logs if it has to wait for another worker."""
     lock = _lock_of(path)
     try:

@@ -39,16 +39,25 @@ def response_template(model: str, revision: str | None = None) -> Any:
     return _read_json(model, "tokenizer_config.json", revision).get("response_template")
 
 
+def end_ids(generation: Mapping[str, Any], config: Mapping[str, Any], tokenizer: Any) -> set[int]:
+    """Returns the EOS ids in generation_config.json and config.json. The tokenizer adds its own."""
+    stated = _eos_ids(generation)
+    others = _eos_ids(config) | _eos_ids(config.get("text_config") or {})
+    if stated:  # config.json's may then be a stale default, which stands for plain text
+        others &= tokenizer.added_tokens_decoder.keys()
+    return stated | others
+
+
 def suppressed_in_checkpoint(model: str, revision: str | None, size: int) -> frozenset[int]:
     """Returns the ids never to sample. Older checkpoints list them in config.json."""
     config = _read_json(model, "config.json", revision)
     places = _read_json(model, "generation_config.json", revision), config
     stated = (each.get("suppress_tokens") for each in (*places, config.get("text_config") or {}))
-    return _token_ids(next((ids for ids in stated if ids is not None), []), size)
+    return _checked_ids(next((ids for ids in stated if ids is not None), []), size)
 
 
 def suppressed_in_metadata(metadata: Mapping[str, Any], size: int) -> frozenset[int]:
-    return _token_ids(metadata.get(_GGUF_SUPPRESSED, []), size)
+    return _checked_ids(metadata.get(_GGUF_SUPPRESSED, []), size)
 
 
 def suppressed_in_gguf(path: Path, size: int) -> frozenset[int]:
@@ -57,7 +66,12 @@ def suppressed_in_gguf(path: Path, size: int) -> frozenset[int]:
     return suppressed_in_metadata(read_gguf(path).metadata if has_any else {}, size)
 
 
-def _token_ids(stated: Any, size: int) -> frozenset[int]:
+def _eos_ids(fields: Mapping[str, Any]) -> set[int]:
+    ids = fields.get("eos_token_id")
+    return {each for each in (ids if isinstance(ids, list) else [ids]) if isinstance(each, int)}
+
+
+def _checked_ids(stated: Any, size: int) -> frozenset[int]:
     """Checks a list of token ids, and drops those outside the vocabulary, which cannot occur."""
     if not (isinstance(stated, list) and all(type(each) is int for each in stated)):
         raise ValueError("its suppress_tokens is not a list of token ids; correct or remove it")
@@ -67,17 +81,3 @@ def _token_ids(stated: Any, size: int) -> frozenset[int]:
 def _read_json(model: str, name: str, revision: str | None) -> dict[str, Any]:
     with explained(model):
         return read_json(model, name, revision)
-
-
-def end_ids(generation: Mapping[str, Any], config: Mapping[str, Any], tokenizer: Any) -> set[int]:
-    """Returns the EOS ids in generation_config.json and config.json. The tokenizer adds its own."""
-    stated = _listed(generation)
-    others = _listed(config) | _listed(config.get("text_config") or {})
-    if stated:  # config.json's may then be a stale default, which stands for plain text
-        others &= tokenizer.added_tokens_decoder.keys()
-    return stated | others
-
-
-def _listed(fields: Mapping[str, Any]) -> set[int]:
-    ids = fields.get("eos_token_id")
-    return {each for each in (ids if isinstance(ids, list) else [ids]) if isinstance(each, int)}

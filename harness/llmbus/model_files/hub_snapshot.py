@@ -16,13 +16,15 @@ from huggingface_hub.file_download import repo_folder_name
 from huggingface_hub.utils._validators import validate_repo_id
 
 from llmbus.protocol.values import shorten
+from llmbus.retrying import retry_delay
 
 log = logging.getLogger(__name__)
 
 # The seconds to wait for an answer, and how many times to ask a busy hub again. The pauses add up
-# to about 1 s and about 15 s: a start that has cached files to fall back on gives up sooner.
-_WITH_CACHE = 5.0, (0.5, 1.0)
-_WITHOUT_CACHE = 60.0, (0.5, 1.0, 2.0, 4.0, 8.0)
+# to about 1.5 s and about 15 s: a start that has cached files to fall back on gives up sooner.
+_WITH_CACHE = 5.0, 2
+_WITHOUT_CACHE = 60.0, 5
+_SKIPPED_DELAYS = 5  # of `retry_delay`, whose first ones are too short for a rate limit
 _BUSY = (429, 500, 502, 503, 504)
 
 
@@ -84,17 +86,15 @@ def _resolve(repository: str, storage: Path, revision: str) -> HubSnapshot:
     return HubSnapshot(repository, snapshots / commit, names, offline=False)
 
 
-def _ask(
-    repository: str, revision: str, seconds: float, pauses: tuple[float, ...]
-) -> hub.ModelInfo:
+def _ask(repository: str, revision: str, seconds: float, retries: int) -> hub.ModelInfo:
     """Asks the hub about a revision, and tries again while it answers that it is busy."""
-    for pause in pauses:
+    for failures in range(retries):
         try:
             return hub.model_info(repository, revision=revision, timeout=seconds)
         except errors.HfHubHTTPError as error:
             if error.response.status_code not in _BUSY:
                 raise
-        time.sleep(pause)
+        time.sleep(retry_delay(_SKIPPED_DELAYS + failures, longest=10))
     return hub.model_info(repository, revision=revision, timeout=seconds)
 
 

@@ -7,6 +7,11 @@ tensor might change what the model computes.
 import re
 from collections.abc import Iterable
 
+# The prefix that a multimodal checkpoint gives the tensors of its text model.
+_TEXT_MODEL = re.compile(r"^(model\.)?(language_model|text_model)\.(model\.)?")
+_TOWER = re.compile(
+    r"(model\.)?(visual|vision_\w+|audio_tower|embed_(vision|audio)|multi_modal_projector|connector)\."
+)
 # Older versions of transformers saved these, and now derive them from the config.
 _DERIVED = re.compile(
     r"""(^|\.)(
@@ -16,38 +21,13 @@ _DERIVED = re.compile(
     re.VERBOSE,
 )
 # Whole modules with another job: the heads of other tasks, and multi-token prediction layers.
-_OTHER_PART = re.compile(
+_OTHER_MODULE = re.compile(
     r"""(model\.)?(\w+\.(?=pooler))?(?P<part>
         lm_head | score | (pre_)?classifier | pooler | cls | head | decoder | qa_outputs
         | vocab_(transform|layer_norm|projector) | (\w+_)?predictions | sop_classifier
         | (v|value|multiple_choice)_head | mtp\w*
     )\.""",
     re.VERBOSE,
-)
-
-
-def first_unknown(unread: Iterable[str], read: Iterable[str]) -> str | None:
-    """Returns the first of the `unread` tensors that might matter, or None.
-
-    A module with another job may go unread as a whole, but not in part.
-    """
-    running = {_part(name) for name in read}
-
-    def is_known(name: str) -> bool:
-        is_idle = (part := _part(name)) is not None and part not in running
-        return is_idle or is_of_a_tower(text_name(name)) or bool(_DERIVED.search(name))
-
-    return min((name for name in unread if not is_known(name)), default=None)
-
-
-def _part(name: str) -> str | None:
-    found = _OTHER_PART.match(name)
-    return found["part"] if found else None
-
-
-_TEXT_MODEL = re.compile(r"^(model\.)?(language_model|text_model)\.(model\.)?")
-_TOWER = re.compile(
-    r"(model\.)?(visual|vision_\w+|audio_tower|embed_(vision|audio)|multi_modal_projector|connector)\."
 )
 
 
@@ -60,3 +40,22 @@ def text_name(key: str) -> str:
 def is_of_a_tower(key: str) -> bool:
     """Returns whether a tensor belongs to a vision or audio tower, or to its projector."""
     return bool(_TOWER.match(key))
+
+
+def first_unknown(unread: Iterable[str], read: Iterable[str]) -> str | None:
+    """Returns the first of the `unread` tensors that might matter, or None.
+
+    A module with another job may go unread as a whole, but not in part.
+    """
+    running = {_other_module(name) for name in read}
+
+    def is_known(name: str) -> bool:
+        is_idle = (module := _other_module(name)) is not None and module not in running
+        return is_idle or is_of_a_tower(text_name(name)) or bool(_DERIVED.search(name))
+
+    return min((name for name in unread if not is_known(name)), default=None)
+
+
+def _other_module(name: str) -> str | None:
+    found = _OTHER_MODULE.match(name)
+    return found["part"] if found else None

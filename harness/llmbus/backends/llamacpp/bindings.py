@@ -22,14 +22,14 @@ _ERROR_LEVEL, _NO_ROOM = 4, 1
 _errors: deque[str] = deque(maxlen=4)
 
 
-def _hear(level: int, text: bytes, _: object) -> None:
+def _on_log(level: int, text: bytes, _: object) -> None:
     if line := text.decode(errors="replace").strip(". \n"):
         log.debug("llama.cpp: %s", line)
         if level == _ERROR_LEVEL:
             _errors.append(line)
 
 
-_log_callback = llama.llama_log_callback(_hear)  # named, so that it is never collected
+_log_callback = llama.llama_log_callback(_on_log)  # named, so that it is never collected
 llama.llama_log_set(_log_callback, None)
 llama.llama_backend_init()
 
@@ -63,7 +63,7 @@ class LlamaModel:
         if (
             llama.llama_model_has_encoder(model)
             or llama.llama_model_is_diffusion(model)
-            or self._about("attention.causal") == "false"
+            or self._architecture_key("attention.causal") == "false"
         ):
             raise LoadError(f"{path} is not a decoder-only language model, as llamacpp needs")
         self.vocab = llama.llama_model_get_vocab(model)
@@ -71,7 +71,7 @@ class LlamaModel:
         self.trained_context: int = llama.llama_model_n_ctx_train(model)
         self.window: int = llama.llama_model_n_swa(model)
         # A recurrent layer keeps one state for all its tokens, so it cannot forget the last few.
-        self.rewinds = not (
+        self.rolls_back = not (
             llama.llama_model_is_recurrent(model) or llama.llama_model_is_hybrid(model)
         )
 
@@ -87,8 +87,11 @@ class LlamaModel:
         """The bytes of 16-bit KV cache for one token, if every layer is like the first."""
         model = self.handle
         heads = llama.llama_model_n_head(model) or 1
-        key = int(self._about("attention.key_length") or llama.llama_model_n_embd(model) // heads)
-        value = int(self._about("attention.value_length") or key)
+        key = int(
+            self._architecture_key("attention.key_length")
+            or llama.llama_model_n_embd(model) // heads
+        )
+        value = int(self._architecture_key("attention.value_length") or key)
         shared_heads = llama.llama_model_n_head_kv(model) or 1
         return int(2 * (key + value) * shared_heads * llama.llama_model_n_layer(model))
 
@@ -99,7 +102,7 @@ class LlamaModel:
             raise LoadError(f"cannot load adapter {path}: {_cause()}")
         return GgufLora(digest_of([path]), handle)
 
-    def _about(self, key: str) -> str:
+    def _architecture_key(self, key: str) -> str:
         return self._metadata(f"{self._metadata('general.architecture')}.{key}")
 
     def _metadata(self, key: str) -> str:
@@ -149,7 +152,7 @@ class Context:
         self._batch = llama.llama_batch_ext_init(self._handle)
         self._lora: GgufLora | None = None
 
-    def use(self, lora: GgufLora | None) -> None:
+    def set_lora(self, lora: GgufLora | None) -> None:
         """Sets the adapter for the batches that follow, since one batch cannot mix adapters."""
         if lora is not self._lora:
             handles = [lora.handle] if lora else []
@@ -196,7 +199,7 @@ class Context:
         window = self._weights.window
         needed_from = max(0, length - window) if window else 0
         first = llama.llama_memory_seq_pos_min(self._memory, sequence)
-        return bool(self._weights.rewinds and first <= needed_from)
+        return bool(self._weights.rolls_back and first <= needed_from)
 
     def cut(self, sequence: int, length: int) -> None:
         if not llama.llama_memory_seq_rm(self._memory, sequence, length or -1, -1):

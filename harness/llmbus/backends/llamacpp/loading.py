@@ -56,18 +56,20 @@ def load(settings: ModelSettings) -> Model:
     if running < settings.max_batch:
         log.warning("--max-batch is cut to llama.cpp's limit of %d", most)
     # Spare slots keep finished conversations. A recurrent model's would each cost a whole state.
-    slots = min(most, max(_FEWEST_SLOTS, 2 * running)) if weights.rewinds else running
+    slots = min(most, max(_FEWEST_SLOTS, 2 * running)) if weights.rolls_back else running
     context, pages = _sizes(settings, weights, slots)
     budget = step_budget(settings, on_cpu=not gpu_layers)
-    native = Context(
+    llama_context = Context(
         weights,
         cells=pages * PAGE_TOKENS,
         sequences=slots,
         batch_tokens=budget.tokens + running,
         threads=thread_count(settings),
     )
-    cache = CacheSpec(pages, PAGE_TOKENS, shares_prefix=weights.rewinds, rolls_back=weights.rewinds)
-    runner = LlamaRunner(native, cache)
+    cache = CacheSpec(
+        pages, PAGE_TOKENS, shares_prefix=weights.rolls_back, rolls_back=weights.rolls_back
+    )
+    runner = LlamaRunner(llama_context, cache)
     budget = replace(budget, sequences=running)
     return Model(
         backend=SteppedBackend(runner, budget, tokenizer.size, processors),

@@ -40,7 +40,7 @@ class LlamaRunner:
         rows: dict[Span, Tensor] = {}
         cached: dict[int, int] = {}
         for lora, group in groups.items():
-            self._context.use(lora)
+            self._context.set_lora(lora)
             logits = torch.from_numpy(self._compute(group, cached))
             if len(groups) == 1:
                 return StepResult(logits, cached)

@@ -35,10 +35,10 @@ class Slots:
     def claim(self, span: Span) -> Slot:
         """Returns a slot for the span, which holds the longest cached prefix that it can use."""
         slot = self._by_owner.get(span.sequence)
-        if slot and len(slot.tokens) >= span.start and self._reaches(slot, span.start):
+        if slot and len(slot.tokens) >= span.start and self._can_continue_from(slot, span.start):
             self._cut(slot, span.start)  # which drops a rejected draft
         else:
-            slot = self._replace(span)
+            slot = self._assign_slot(span)
         self._by_age.move_to_end(slot)
         return slot
 
@@ -56,10 +56,10 @@ class Slots:
             self._cut(next((slot for slot in filled if slot.idle), filled[0]), 0)
         return bool(filled)
 
-    def _reaches(self, slot: Slot, length: int) -> bool:
+    def _can_continue_from(self, slot: Slot, length: int) -> bool:
         return length == len(slot.tokens) or self._context.can_cut(slot.number, length)
 
-    def _replace(self, span: Span) -> Slot:
+    def _assign_slot(self, span: Span) -> Slot:
         """Gives the span's sequence a new slot, filled from the slot that matches it best."""
         self.release(span.sequence)
         wanted = span.tokens_from(0)[: span.end - max(1, span.logits)]
@@ -83,7 +83,7 @@ class Slots:
             if slot.cache_key == cache_key and len(slot.tokens) > most:
                 differences = compress(count(), map(ne, slot.tokens, wanted))
                 length = next(differences, min(len(slot.tokens), len(wanted)))
-                if length > most and self._reaches(slot, length):
+                if length > most and self._can_continue_from(slot, length):
                     best, most = slot, length
         return best, most
 

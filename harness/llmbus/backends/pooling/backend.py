@@ -77,7 +77,7 @@ class PoolingBackend:
         for span in batch.spans:
             self.scheduler.record(span, [])
             if not span.logits:  # a long text takes turns with the others
-                self.scheduler.send_back(self.scheduler.sequences[span.sequence])
+                self.scheduler.move_to_back(self.scheduler.sequences[span.sequence])
         for output in outputs:
             self.abort(output.job)
         return outputs

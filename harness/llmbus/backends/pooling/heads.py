@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 from torch.nn import functional
 
-from llmbus.backends.pooling.recipe import Mode, Module, Recipe, read
+from llmbus.backends.pooling.recipe import Mode, Recipe, RecipeModule, read_struct
 from llmbus.protocol.values import shorten
 
 Layer = Callable[[Tensor], Tensor]
@@ -24,8 +24,8 @@ ACTIVATIONS: Mapping[str, Layer] = {
     "silu": functional.silu,
     "sigmoid": torch.sigmoid,
 }
-_OF_A_NORM = "norm.weight", "norm.bias"
-_OF_A_DENSE = "linear.weight", "linear.bias", "residual.weight"
+_NORM_WEIGHTS = "norm.weight", "norm.bias"
+_DENSE_WEIGHTS = "linear.weight", "linear.bias", "residual.weight"
 
 
 @dataclass(frozen=True)
@@ -79,16 +79,19 @@ class _Dense(Struct):
     module_output_name: Literal["sentence_embedding"] = "sentence_embedding"
 
 
-def _layer(module: Module) -> Layer:
+def _layer(module: RecipeModule) -> Layer:
     """Builds a sentence-transformers module that follows the pooling, as a function of a vector."""
     if module.kind == "Normalize":
         return normalised
     if module.kind == "LayerNorm":
-        weight, bias = map(_weights(module, _OF_A_NORM).__getitem__, _OF_A_NORM)
+        weight, bias = map(_weights(module, _NORM_WEIGHTS).__getitem__, _NORM_WEIGHTS)
         return partial(torch.layer_norm, normalized_shape=weight.shape, weight=weight, bias=bias)
     if module.kind != "Dense":
         raise ValueError(f"llmbus cannot run its module {shorten(module.kind)}")
-    config, weights = read(module.folder / "config.json", _Dense), _weights(module, _OF_A_DENSE)
+    config, weights = (
+        read_struct(module.folder / "config.json", _Dense),
+        _weights(module, _DENSE_WEIGHTS),
+    )
     activate = ACTIVATIONS.get(config.activation_function.rpartition(".")[2].lower())
     if activate is None:
         raise ValueError(f"llmbus lacks its activation {shorten(config.activation_function)}")
@@ -101,7 +104,7 @@ def _layer(module: Module) -> Layer:
     return dense
 
 
-def _weights(module: Module, known: Sequence[str]) -> dict[str, Tensor]:
+def _weights(module: RecipeModule, known: Sequence[str]) -> dict[str, Tensor]:
     if (file := module.folder / "model.safetensors").is_file():
         found = load_file(file)
     else:

@@ -26,7 +26,7 @@ _ENCODER = re.compile(r"((distil|modern|camem|al)?bert|(xlm-)?roberta|mpnet|elec
 _FILES = ["modules.json", "*sentence*.json", "config.json"]
 
 
-class Module(NamedTuple):
+class RecipeModule(NamedTuple):
     """A sentence-transformers module, such as Dense or Normalize, and the folder of its files."""
 
     kind: str
@@ -41,7 +41,7 @@ class Recipe:
     classifies: bool = False
     modes: tuple[Mode, ...] = ("mean",)
     pools_prompt: bool = True
-    modules: tuple[Module, ...] = ()
+    modules: tuple[RecipeModule, ...] = ()
     normalizes: bool = False
     dimensions: int | None = None  # unless a request says
     max_tokens: int | None = None
@@ -94,7 +94,7 @@ def find_recipe(settings: ModelSettings) -> Recipe | None:
     with explained(settings.model):
         folder = local_folder(settings.model, _FILES, settings.revision)
         try:
-            config = read(folder / "config.json", _Config)
+            config = read_struct(folder / "config.json", _Config)
         except ValueError:
             return None  # the back end that loads the model reports the error
         classifies = "ForSequenceClassification" in str(config.architectures)
@@ -109,7 +109,7 @@ def find_recipe(settings: ModelSettings) -> Recipe | None:
     return Recipe(model=settings.model, modes=("lasttoken",)) if settings.task == "embed" else None
 
 
-def read(file: Path, shape: type[T]) -> T:
+def read_struct(file: Path, shape: type[T]) -> T:
     """Parses a JSON file as `shape`. A missing file counts as an empty object."""
     try:
         text = file.read_text("utf-8-sig") if file.is_file() else "{}"
@@ -120,11 +120,11 @@ def read(file: Path, shape: type[T]) -> T:
 
 def _from_modules(settings: ModelSettings, folder: Path) -> Recipe:
     model = settings.model
-    listed = read(folder / "modules.json", list[_Listed])
+    listed = read_struct(folder / "modules.json", list[_Listed])
     for each in listed:
         if not (each.type.startswith("sentence_transformers.") and re.fullmatch(r"\w*", each.path)):
             raise ValueError(f"llmbus cannot run its module {shorten(each.type)}")
-    modules = [Module(each.type.rpartition(".")[2], folder / each.path) for each in listed]
+    modules = [RecipeModule(each.type.rpartition(".")[2], folder / each.path) for each in listed]
     if [module.kind for module in modules[:2]] != ["Transformer", "Pooling"]:
         kinds = shorten(", ".join(module.kind for module in modules), 200)
         raise ValueError(f"its modules are {kinds}, and llmbus needs a Transformer, then a Pooling")
@@ -148,7 +148,7 @@ def _pooling(file: Path) -> tuple[tuple[Mode, ...], bool]:
     """Returns a Pooling module's modes, and whether the prompt's tokens are pooled too."""
     if not file.is_file():
         raise ValueError(f"it lacks {file.parent.name}/{file.name}; copy its folders too")
-    config, fields = read(file, _Pooling), read(file, dict[str, Any])
+    config, fields = read_struct(file, _Pooling), read_struct(file, dict[str, Any])
     modes = (config.pooling_mode,) if isinstance(config.pooling_mode, str) else config.pooling_mode
     # Older files have a boolean field for each mode.
     on = [name.removeprefix("pooling_mode_") for name, value in fields.items() if value is True]
@@ -159,14 +159,16 @@ def _pooling(file: Path) -> tuple[tuple[Mode, ...], bool]:
 def _with_text_options(recipe: Recipe, folder: Path, transformer: Path) -> Recipe:
     """Adds the length limit, lowercasing and named prompts that the checkpoint's files state."""
     older = transformer.glob("sentence_*_config.json")  # named after the architecture
-    options = read(min(older, default=transformer / "sentence_bert_config.json"), _Transformer)
+    options = read_struct(
+        min(older, default=transformer / "sentence_bert_config.json"), _Transformer
+    )
     if options.config_args or options.config_kwargs or options.processing_kwargs:
         raise ValueError(
             "its sentence_bert_config.json changes the config or the tokenizer's calls"
         )
     if "message" in options.modality_config:
         raise ValueError("it puts each text into a chat template, and llmbus reads them bare")
-    named = read(folder / "config_sentence_transformers.json", _Prompts)
+    named = read_struct(folder / "config_sentence_transformers.json", _Prompts)
     prompts = {name: text or "" for name, text in named.prompts.items()}
     return replace(
         recipe,

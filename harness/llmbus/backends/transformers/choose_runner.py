@@ -21,11 +21,11 @@ from llmbus.settings import ModelSettings
 log = logging.getLogger(__name__)
 
 _AT_START_UP = "a worker that names it in --adapter can run it"
-_Saved = Mapping[str | None, PeftAdapter]
+_AdaptersByName = Mapping[str | None, PeftAdapter]
 
 
 @dataclass(frozen=True)
-class RunPath:
+class RunnerChoice:
     """A runner with its adapters. `name` is what `op: "info"` reports as the path."""
 
     name: str
@@ -35,15 +35,17 @@ class RunPath:
     reserved_tokens: int = 0  # of the context, for an adapter's virtual tokens
 
 
-def choose_path(settings: ModelSettings, model: Any, context: int, saved: _Saved) -> RunPath:
+def choose_runner(
+    settings: ModelSettings, model: Any, context: int, peft_adapters: _AdaptersByName
+) -> RunnerChoice:
     switch = PeftSwitch(model)
-    adapters = _install(switch, settings, saved)
-    reserved = max((adapter.virtual_tokens for adapter in saved.values()), default=0)
+    adapters = _install(switch, settings, peft_adapters)
+    reserved = max((adapter.virtual_tokens for adapter in peft_adapters.values()), default=0)
     if reserved >= context:
         raise LoadError(f"--max-context must exceed an adapter's {reserved} virtual tokens")
     runner: Runner
     try:
-        if any(adapter.reads_whole_input for adapter in saved.values()):
+        if any(adapter.reads_whole_input for adapter in peft_adapters.values()):
             raise paged.NotPageable("an adapter reads the input as a whole")
         pages = _pages(settings, model, context, paged.plug_in(model, context))
         name, runner = "paged", paged.PagedRunner(model, switch, pages)
@@ -61,22 +63,22 @@ def choose_path(settings: ModelSettings, model: Any, context: int, saved: _Saved
         switch.install(adapter)  # only PEFT can tell whether it fits, and may replace an older one
         return adapter
 
-    return RunPath(name, runner, adapters, prepare, reserved)
+    return RunnerChoice(name, runner, adapters, prepare, reserved)
 
 
 def _install(
-    switch: PeftSwitch, settings: ModelSettings, saved: _Saved
+    switch: PeftSwitch, settings: ModelSettings, peft_adapters: _AdaptersByName
 ) -> dict[str | None, Adapter | None]:
     """Installs the adapters of --adapter, and returns them by name."""
-    exclusive = [adapter for adapter in saved.values() if switch.changes_base(adapter)]
-    if exclusive and (list(saved) != [None] or settings.adapter_dir):
+    exclusive = [adapter for adapter in peft_adapters.values() if switch.changes_base(adapter)]
+    if exclusive and (list(peft_adapters) != [None] or settings.adapter_dir):
         raise LoadError(
             f"adapter {exclusive[0].source} changes the model's own weights, so it needs a worker "
             "of its own: give it as the only --adapter, without a name or --adapter-dir"
         )
-    for adapter in saved.values():
+    for adapter in peft_adapters.values():
         switch.install(adapter)
-    return {**saved} if exclusive else {None: None, BASE: None, **saved}
+    return {**peft_adapters} if exclusive else {None: None, BASE: None, **peft_adapters}
 
 
 def _pages(settings: ModelSettings, model: Any, context: int, layers: list[LayerCache]) -> int:

@@ -21,7 +21,7 @@ from llmbus.protocol.values import shorten
 from llmbus.settings import ModelSettings
 
 
-class OwnForward:
+class TransformersEncoder:
     """Runs a model's own forward on one text at a time, so that no text is padded."""
 
     def __init__(self, model: Any, max_batch: int, *, classifies: bool, has_types: bool) -> None:
@@ -72,7 +72,9 @@ def load(settings: ModelSettings, recipe: Recipe, config: Any, tokenizer: Any) -
     facts = {"backend": "transformers", "path": "own forward", **placement.facts(model)}
     has_types = "token_type_ids" in tokenizer.model_input_names
     return Loaded(
-        OwnForward(model, settings.max_batch, classifies=recipe.classifies, has_types=has_types),
+        TransformersEncoder(
+            model, settings.max_batch, classifies=recipe.classifies, has_types=has_types
+        ),
         _positions(model, text, recipe),
         len(model.get_input_embeddings().weight),
         facts,

@@ -9,8 +9,8 @@ import torch
 import transformers
 
 from llmbus.backends.interface import Model
-from llmbus.backends.transformers import placement, vocabulary, weights
-from llmbus.backends.transformers.choose_runner import choose_path
+from llmbus.backends.transformers import placement, weights
+from llmbus.backends.transformers.choose_runner import choose_runner
 from llmbus.engine.jobs import Adapter
 from llmbus.execution.budgets import fitting_context, step_budget, wanted_context
 from llmbus.execution.devices import choose_device, choose_dtype
@@ -40,19 +40,21 @@ def load(settings: ModelSettings) -> Model:
         config = _load_config(settings)
         if settings.bits or hasattr(config, "quantization_config"):
             import_bitsandbytes()
-        saved = {name: read_adapter(source) for name, source in named_sources(settings).items()}
-        tokenizer = load_tokenizer(settings, saved.get(None))
-        for name in saved.keys() - {None}:
-            check_tokens(settings, saved[name], tokenizer)
+        peft_adapters = {
+            name: read_adapter(source) for name, source in named_sources(settings).items()
+        }
+        tokenizer = load_tokenizer(settings, peft_adapters.get(None))
+        for name in peft_adapters.keys() - {None}:
+            check_tokens(settings, peft_adapters[name], tokenizer)
         context = _context(settings, config, tokenizer)
         dtype = choose_dtype(settings, device, config.dtype, config.get_text_config().model_type)
-        keys = (key for adapter in saved.values() for key in adapter.weights)
-        # Trained with the vision tower in place.
+        keys = (key for adapter in peft_adapters.values() for key in adapter.weights)
+        # An adapter that was trained on the whole multimodal model needs its towers loaded too.
         whole = any(".model.language_model." in key for key in keys)
         loader = weights.generating_loader(config, whole=whole)
         model = weights.load_weights(settings, loader, config, device, dtype)
-        if None in saved:
-            vocabulary.resize_embeddings(model, saved[None], tokenizer)
+        if None in peft_adapters:
+            weights.resize_embeddings(model, peft_adapters[None], tokenizer)
         facts = placement.facts(model)
         rows = len(model.get_input_embeddings().weight)
         generation = model.generation_config
@@ -61,27 +63,27 @@ def load(settings: ModelSettings) -> Model:
         suppressed = generation_config.suppressed_in_checkpoint(
             settings.model, settings.revision, text.size
         )
-        path = choose_path(settings, model, context, saved)
+        choice = choose_runner(settings, model, context, peft_adapters)
 
     def load_adapter(folder: Path) -> Adapter:
         adapter = read_adapter(folder)
         check_tokens(settings, adapter, tokenizer)
         with explained(f"adapter {folder}"):
-            return path.prepare(adapter)
+            return choice.prepare(adapter)
 
-    context = fitting_context(context - path.reserved_tokens, path.runner.cache.tokens)
+    context = fitting_context(context - choice.reserved_tokens, choice.runner.cache.tokens)
     budget = step_budget(settings, on_cpu=device.type == "cpu")
     return Model(
-        backend=SteppedBackend(path.runner, budget, text.size, processors),
+        backend=SteppedBackend(choice.runner, budget, text.size, processors),
         tokenizer=text,
         context=context,
-        adapters=Adapters(path.adapters, settings.adapter_dir, load_adapter),
+        adapters=Adapters(choice.adapters, settings.adapter_dir, load_adapter),
         compile=Compiler(text.for_constraints),
-        facts={"backend": "transformers", "path": path.name, **facts},
+        facts={"backend": "transformers", "path": choice.name, **facts},
         encoder_decoder=config.is_encoder_decoder,
         suppressed_ids=suppressed,
         auto_tokenizer=partial(
-            auto_tokenizer, settings, saved.get(None), generation.eos_token_id, rows
+            auto_tokenizer, settings, peft_adapters.get(None), generation.eos_token_id, rows
         ),
     )
 

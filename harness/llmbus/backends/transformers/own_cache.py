@@ -28,22 +28,20 @@ from llmbus.model_files.adapters.peft_files import PeftAdapter
 log = logging.getLogger(__name__)
 
 ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
-_LONGEST_PART = 2048
+_LONGEST_CHUNK = 2048
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 
 
 @dataclass
-class _State:
+class _SequenceState:
     """What the runner keeps for one sequence between steps."""
 
     prompt_length: int
     cache: Any = None
-    # Tokens that are in `cache`.
-    seen: int = 0
-    # The encoder's output, in an encoder-decoder.
-    encoded: Any = None
+    seen: int = 0  # tokens that are in `cache`
+    encoded: Any = None  # the encoder's output, in an encoder-decoder
 
-    def fork(self) -> "_State":
+    def fork(self) -> "_SequenceState":
         """Copies the cache, which models write to in place, and shares the encoder's output."""
         return replace(self, cache=copy.deepcopy(self.cache))
 
@@ -69,18 +67,18 @@ class OwnCacheRunner:
         self._device = input_device(model)
         self._accepts = inspect.signature(type(model).forward).parameters
         self._cache_name = next((name for name in _CACHE_NAMES if name in self._accepts), None)
-        self._stale_at = short_rope_limit(model)
-        self._states: dict[int, _State] = {}
+        self._short_rope_limit = short_rope_limit(model)
+        self._states: dict[int, _SequenceState] = {}
         self._decoder_start = _decoder_start(model) if model.config.is_encoder_decoder else []
-        self._takes_parts = False  # whether it can take several tokens after those in its cache
+        self._takes_chunks = False  # whether it can take several tokens after those in its cache
         # The most attention scores a head may hold, or None for no limit.
-        self._part_scores: int | None = None
+        self._chunk_scores: int | None = None
         forks = self._cache_works(forking=True)
         if not forks and not self._cache_works(forking=False):
             log.warning("the model has no usable cache, so each token recomputes the whole text")
             self._cache_name = None
         if self._cache_name:
-            self._try_parts()
+            self._probe_chunked_prefill()
         # No pages are allocated. The scheduler counts them only to bound the memory.
         self.cache = CacheSpec(pages, PAGE_TOKENS, forks=forks, takes_chunks=False)
 
@@ -95,44 +93,48 @@ class OwnCacheRunner:
             self._states[target] = self._states[source].fork()
         rows: dict[Span, Tensor] = {}
         # Prompts first, so that one that runs out of memory leaves the streams as they were.
-        for group in self._switch.each(sorted(batch.spans, key=lambda span: -len(span.tokens))):
+        for group in self._switch.by_adapter(
+            sorted(batch.spans, key=lambda span: -len(span.tokens))
+        ):
             for span in group:
                 state = self._take_state(span)
                 rows[span] = self._run(state, span.tokens_from(0), span.logits, span.adapter)
                 self._states[span.sequence] = state
         return StepResult(torch.cat([rows[span] for span in batch.spans]))
 
-    def _take_state(self, span: Span) -> _State:
+    def _take_state(self, span: Span) -> _SequenceState:
         """Removes and returns a sequence's state, so that a forward that fails loses it whole."""
         state = self._states.pop(span.sequence, None)
         # A fork has its source's tokens, but an encoder may have read more or fewer of them.
         fits = state and state.prompt_length == span.prompt_length
-        return state if state and fits else _State(span.prompt_length)
+        return state if state and fits else _SequenceState(span.prompt_length)
 
     def _run(
-        self, state: _State, tokens: list[int], rows: int, adapter: Adapter | None = None
+        self, state: _SequenceState, tokens: list[int], rows: int, adapter: Adapter | None = None
     ) -> Tensor:
         """Returns the logits [rows, vocabulary] of the last `rows` tokens, and updates `state`."""
         whole = isinstance(adapter, PeftAdapter) and adapter.reads_whole_input
-        follows_on = state.seen == len(self._decoded(state, tokens)) - rows
-        follows_on &= rows == 1 or self._takes_parts
-        if state.cache is None or not follows_on or state.seen == self._stale_at:
+        follows_on = state.seen == len(self._decoder_tokens(state, tokens)) - rows
+        follows_on &= rows == 1 or self._takes_chunks
+        if state.cache is None or not follows_on or state.seen == self._short_rope_limit:
             state.cache, state.seen = None, 0
-        while self._part_scores and not whole:
-            part = self._part_scores // min(len(tokens), state.seen + _LONGEST_PART)
-            end = state.seen + max(2, min(_LONGEST_PART, part))
+        while self._chunk_scores and not whole:
+            chunk = self._chunk_scores // min(len(tokens), state.seen + _LONGEST_CHUNK)
+            end = state.seen + max(2, min(_LONGEST_CHUNK, chunk))
             if end >= len(tokens) - rows:
                 break
             self._forward(state, tokens[:end], 1, whole=False)
         return self._forward(state, tokens, rows, whole=whole)
 
-    def _decoded(self, state: _State, tokens: list[int]) -> list[int]:
+    def _decoder_tokens(self, state: _SequenceState, tokens: list[int]) -> list[int]:
         """Returns the decoder's input, which in an encoder-decoder leaves the prompt out."""
         if not self._decoder_start:
             return tokens
         return [*self._decoder_start, *tokens[state.prompt_length :]]
 
-    def _forward(self, state: _State, tokens: list[int], rows: int, *, whole: bool) -> Tensor:
+    def _forward(
+        self, state: _SequenceState, tokens: list[int], rows: int, *, whole: bool
+    ) -> Tensor:
         """Calls the model on the tokens that `state` has not seen, or on all of them if `whole`."""
         cache_name = None if whole else self._cache_name
         inputs: dict[str, Any] = {"use_cache": bool(cache_name), "return_dict": True}
@@ -144,7 +146,7 @@ class OwnCacheRunner:
             else:
                 state.encoded = state.encoded or self._model.get_encoder()(self._tensor(source))
                 inputs["encoder_outputs"] = state.encoded
-            tokens, ids_name = self._decoded(state, tokens), "decoder_input_ids"
+            tokens, ids_name = self._decoder_tokens(state, tokens), "decoder_input_ids"
         inputs[ids_name] = self._tensor(tokens[state.seen :])
         if cache_name:
             inputs[cache_name] = state.cache
@@ -165,10 +167,10 @@ class OwnCacheRunner:
 
         A model that cannot run at all raises here, at start-up.
         """
-        state = _State(prompt_length=2)
+        state = _SequenceState(prompt_length=2)
         ends = range(state.prompt_length, len(probe.TOKENS) + 1)
         name, self._cache_name = self._cache_name, None
-        expected = self._run(_State(state.prompt_length), probe.TOKENS, len(ends))
+        expected = self._run(_SequenceState(state.prompt_length), probe.TOKENS, len(ends))
         self._cache_name = name
         try:
             rows: list[Tensor] = []
@@ -183,9 +185,9 @@ class OwnCacheRunner:
         return state.cache is not None and probe.agree(self._model, torch.cat(rows), expected)
 
     @torch.inference_mode()
-    def _try_parts(self) -> None:
+    def _probe_chunked_prefill(self) -> None:
         """Tests whether the model can prefill in chunks, and limits their size if it needs that."""
-        state, whole = _State(prompt_length=2), _State(prompt_length=2)
+        state, whole = _SequenceState(prompt_length=2), _SequenceState(prompt_length=2)
         config = self._model.config.get_text_config()
         try:
             if not _is_plain_decoder(self._model):
@@ -197,11 +199,11 @@ class OwnCacheRunner:
         except Exception:
             log.debug("the model cannot read a prompt in parts", exc_info=True)
             return
-        self._takes_parts = probe.agree(self._model, found, expected)
+        self._takes_chunks = probe.agree(self._model, found, expected)
         # torch's own attention keeps no scores, unless it is given a mask.
         masks = getattr(config, "sliding_window", None) or getattr(config, "alibi", None)
-        if self._takes_parts and (masks or config._attn_implementation == "eager"):
-            self._part_scores = scores
+        if self._takes_chunks and (masks or config._attn_implementation == "eager"):
+            self._chunk_scores = scores
 
     def _tensor(self, values: Sequence[int]) -> Tensor:
         return torch.tensor([list(values)]).to(self._device, non_blocking=True)

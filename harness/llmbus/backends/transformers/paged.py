@@ -20,8 +20,10 @@ from llmbus.execution.runner import StepResult
 from llmbus.kernels.interface import PAGE_TOKENS, ForwardBatch, Piece
 from llmbus.kernels.paged_attention import AttentionPlan, PagedCache
 
-_NAME = "llmbus"
-_STEP = "llmbus_step"  # the keyword that carries a `_Step` through the model to its attention
+_ATTENTION_NAME = "llmbus"
+_CONTEXT_KEYWORD = (
+    "llmbus_step"  # the keyword that carries a `_ForwardContext` through the model to its attention
+)
 # Keywords that reach an attention function and do not change its result.
 _HARMLESS = {"dropout", "position_ids", "use_cache", "cache_position", "return_dict", "is_causal"}
 
@@ -30,7 +32,7 @@ class NotPageable(Exception):
     """The model does something that paged attention would only approximate."""
 
 
-class _Step:
+class _ForwardContext:
     """One forward's attention plan, and the layers' KV caches in the order that they are used."""
 
     def __init__(self, pieces: list[Piece], caches: list[PagedCache], pages: int) -> None:
@@ -57,30 +59,30 @@ def _attention(
     softcap: float | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
-    step = others.pop(_STEP, None) or _alone(query.shape[2])
+    ctx = others.pop(_CONTEXT_KEYWORD, None) or _temporary_context(query.shape[2])
     unknown = [name for name, given in others.items() if name not in _HARMLESS and _is_set(given)]
     if unknown or attention_mask is not None:
         raise NotPageable(f"its attention takes {', '.join(unknown) or 'a mask of its own'}")
     query, key, value = (part[0].transpose(0, 1) for part in (query, key, value))
     key = key.to(value.dtype)
-    cache = step.next_cache(sliding_window, key, value)
+    cache = ctx.next_cache(sliding_window, key, value)
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    cache.write(step.plan, key, value)
-    out = cache.attend(step.plan, query.to(value.dtype), scale, sliding_window, softcap)
+    cache.write(ctx.plan, key, value)
+    out = cache.attend(ctx.plan, query.to(value.dtype), scale, sliding_window, softcap)
     return out[None], None
 
 
-def _alone(rows: int) -> _Step:
+def _temporary_context(rows: int) -> _ForwardContext:
     """Makes a temporary cache, for a call of the model that does not come from the runner."""
     pages = -(-rows // PAGE_TOKENS)
-    return _Step([Piece(0, rows, range(pages))], [], pages)
+    return _ForwardContext([Piece(0, rows, range(pages))], [], pages)
 
 
 def _is_set(value: object) -> bool:
     return value is not None and value is not False
 
 
-AttentionInterface.register(_NAME, _attention)
+AttentionInterface.register(_ATTENTION_NAME, _attention)
 
 
 def plug_in(model: Any, context: int) -> list[LayerCache]:
@@ -104,40 +106,40 @@ def plug_in(model: Any, context: int) -> list[LayerCache]:
     expected = probe.plain_logits(model, probe.TOKENS)
     before = model.config._attn_implementation
     try:
-        model.set_attn_implementation(_NAME)
-        found, step = _probe(model)
-        if len(step.windows) < config.num_hidden_layers:
+        model.set_attn_implementation(_ATTENTION_NAME)
+        found, ctx = _probe(model)
+        if len(ctx.windows) < config.num_hidden_layers:
             raise NotPageable("not every layer goes through its attention function")
         slides = "sliding_attention" in kinds or not kinds
         window = (getattr(config, "sliding_window", None) or context) if slides else context
-        if window < context and not any(step.windows):
+        if window < context and not any(ctx.windows):
             raise NotPageable("its sliding window is only in its mask")
         if not probe.agree(model, found, expected):
             raise NotPageable("paged attention changes its results")
     except Exception as error:
         model.set_attn_implementation(before)
         raise NotPageable(" ".join(str(error).split())) from None
-    return [LayerCache(each.keys.device, each.token_bytes) for each in step.caches]
+    return [LayerCache(each.keys.device, each.token_bytes) for each in ctx.caches]
 
 
 @torch.inference_mode()
-def _probe(model: Any) -> tuple[Tensor, _Step]:
+def _probe(model: Any) -> tuple[Tensor, _ForwardContext]:
     """Computes the probe's logits in two steps, each time packed behind another sequence."""
     caches: list[PagedCache] = []
     logits = []
     for start, end in (0, 2), (2, len(probe.TOKENS)):
-        step = _Step([Piece(0, 3, [0]), Piece(start, end, [1])], caches, 2)
+        ctx = _ForwardContext([Piece(0, 3, [0]), Piece(start, end, [1])], caches, 2)
         tokens = [3, 4, 6, *probe.TOKENS[start:end]]
-        logits.append(_forward(model, step, tokens, list(range(3, len(tokens)))))
-    return torch.cat(logits), step
+        logits.append(_forward(model, ctx, tokens, list(range(3, len(tokens)))))
+    return torch.cat(logits), ctx
 
 
-def _forward(model: Any, step: _Step, tokens: list[int], wanted: list[int]) -> Tensor:
+def _forward(model: Any, ctx: _ForwardContext, tokens: list[int], wanted: list[int]) -> Tensor:
     """Runs the packed tokens, and returns the logits of the rows `wanted`: [rows, vocabulary]."""
     device = input_device(model)
     ids, positions = (
         torch.as_tensor(values, dtype=torch.long).to(device, non_blocking=True)
-        for values in (tokens, step.plan.positions)
+        for values in (tokens, ctx.plan.positions)
     )
     inputs = {"input_ids": ids[None], "position_ids": positions[None], "use_cache": False}
 
@@ -147,7 +149,7 @@ def _forward(model: Any, step: _Step, tokens: list[int], wanted: list[int]) -> T
         return hidden[:, torch.tensor(wanted).to(hidden.device, non_blocking=True)]
 
     with model.get_output_embeddings().register_forward_pre_hook(keep_wanted):
-        logits: Tensor = model(**inputs, **{_STEP: step}).logits[0]
+        logits: Tensor = model(**inputs, **{_CONTEXT_KEYWORD: ctx}).logits[0]
     return logits.float()
 
 
@@ -159,7 +161,7 @@ class PagedRunner:
         self._caches: list[PagedCache] = []
         if any(each.is_cuda for each in model.parameters()):
             with torch.inference_mode():  # allocates the cache now, so too large a one fails here
-                _forward(model, _Step([Piece(0, 1, [0])], self._caches, pages), [0], [0])
+                _forward(model, _ForwardContext([Piece(0, 1, [0])], self._caches, pages), [0], [0])
 
     def admit(self, job: Job) -> None:
         self._switch.install(job.adapter)
@@ -172,15 +174,15 @@ class PagedRunner:
             for cache in self._caches:
                 cache.copy_page(source, target)
         logits: dict[Span, Tensor] = {}
-        for group in self._switch.each(batch.spans):
+        for group in self._switch.by_adapter(batch.spans):
             tokens: list[int] = []
             wanted: list[int] = []
             for span in group:
                 tokens += span.tokens
                 wanted += range(len(tokens) - span.logits, len(tokens))
             pieces = [Piece(span.start, span.end, span.pages) for span in group]
-            step = _Step(pieces, self._caches, self.cache.pages)
+            ctx = _ForwardContext(pieces, self._caches, self.cache.pages)
             # A quantized head cannot take an empty input, so there is always one row.
-            rows = _forward(self._model, step, tokens, wanted or [0])[: len(wanted)]
+            rows = _forward(self._model, ctx, tokens, wanted or [0])[: len(wanted)]
             logits.update(zip(group, rows.split([span.logits for span in group]), strict=True))
         return StepResult(torch.cat([logits[span] for span in batch.spans]))

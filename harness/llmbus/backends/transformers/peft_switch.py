@@ -73,7 +73,7 @@ class PeftSwitch:
             raise LoadError(self._refused[adapter])
         self._holders.setdefault(adapter.digest, weakref.WeakSet()).add(adapter)
 
-    def each(self, spans: Sequence[Span]) -> Iterator[list[Span]]:
+    def by_adapter(self, spans: Sequence[Span]) -> Iterator[list[Span]]:
         """Yields the spans grouped by adapter, each group while its adapter is active."""
         groups: dict[str | None, list[Span]] = {}
         for span in spans:
@@ -81,10 +81,10 @@ class PeftSwitch:
         with self._in_use:
             for digest in sorted(groups, key=lambda digest: digest != self._active):
                 if digest != self._active:
-                    self._turn_on(digest)
+                    self._activate(digest)
                 yield groups[digest]
 
-    def _turn_on(self, digest: str | None) -> None:
+    def _activate(self, digest: str | None) -> None:
         # Prompt learning lives in the wrapper alone, and has no layers to switch.
         has_layers = self.wrapped is not None and self.wrapped.base_model is not self._model
         if digest is not None:
@@ -120,8 +120,8 @@ class PeftSwitch:
         )
         self.wrapped.eval()
         self._active = None
-        self._turn_on(name)
-        self._try_out()
+        self._activate(name)
+        self._test_forward()
 
     def _keep_in_memory(self, name: str) -> None:
         """Allocates adapter weights for offloaded layers, which PEFT leaves on the meta device."""
@@ -131,7 +131,7 @@ class PeftSwitch:
                 module.to_empty(device=layer._hf_hook.execution_device)
 
     @torch.inference_mode()
-    def _try_out(self) -> None:
+    def _test_forward(self) -> None:
         """Runs two tokens, so that a broken adapter fails its own requests and not a whole step."""
         ids = torch.tensor([[1, 2]], device=input_device(self._model))
         seq2seq = {"decoder_input_ids": ids} if self._model.config.is_encoder_decoder else {}
@@ -143,7 +143,7 @@ class PeftSwitch:
         self._holders.pop(digest, None)
         self._active = None
         if self._holders:
-            self._turn_on(next(iter(self._holders)))
+            self._activate(next(iter(self._holders)))
             if digest in self.wrapped.peft_config:
                 self.wrapped.delete_adapter(digest)
             return

@@ -9,8 +9,10 @@ from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
 
 from llmbus.backends.transformers.placement import placement, places
 from llmbus.host_resources import free_memory
+from llmbus.model_files.adapters.peft_files import PeftAdapter, name_in_model
 from llmbus.model_files.hub import LESS_MEMORY, pinned, read_json
 from llmbus.model_files.tensor_names import first_unknown
+from llmbus.model_files.tokenizer.loading import has_tokenizer
 from llmbus.protocol import LoadError
 from llmbus.protocol.values import shorten
 from llmbus.settings import ModelSettings
@@ -69,6 +71,26 @@ def generating_loader(config: Any, *, whole: bool) -> Any:
     if wraps_text and (whole or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING):
         return transformers.AutoModelForImageTextToText
     return transformers.AutoModelForCausalLM
+
+
+def resize_embeddings(model: Any, adapter: PeftAdapter, tokenizer: Any) -> None:
+    """Resizes the embeddings to what a default adapter was trained with, padding included."""
+    tables = model.get_input_embeddings(), model.get_output_embeddings()
+    rows = len(tables[0].weight)
+    names = {f"{name}.weight" for name, module in model.named_modules() if module in tables}
+    saved = [len(weight) for key, weight in adapter.weights.items() if name_in_model(key) in names]
+    wanted = max(saved, default=max(rows, len(tokenizer)) if has_tokenizer(adapter) else rows)
+    if wanted == rows:
+        return
+    if any(table.weight.is_meta for table in tables):
+        cure = "merge it into the model first, or raise --max-memory"
+        raise LoadError(f"adapter {adapter.source} resizes embeddings that are on disk; {cure}")
+    model.resize_token_embeddings(wanted, mean_resizing=False)
+    # The new rows are the mean, and not random, since every worker must agree and the base model
+    # must not favour the new tokens.
+    with torch.no_grad():
+        for table in model.get_input_embeddings(), model.get_output_embeddings():
+            table.weight[rows:] = table.weight[:rows].mean(0)
 
 
 def _is_quantized(settings: ModelSettings, config: Any) -> bool:

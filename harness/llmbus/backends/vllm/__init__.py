@@ -6,8 +6,7 @@ import os
 # outlive the other.
 os.environ["VLLM_NO_USAGE_STATS"] = "1"
 os.environ.setdefault("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
-os.environ.setdefault(
-    "VLLM_WORKER_MULTIPROC_METHOD", "spawn"
-)  # a fork would copy our threads' locks
+# A fork would copy the locks that our threads hold.
+os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
 os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
 os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")

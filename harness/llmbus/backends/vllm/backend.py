@@ -9,7 +9,7 @@ from typing import Any, Literal
 from vllm.exceptions import VLLMClientError
 
 from llmbus.backends.vllm.lora import LoraFolder
-from llmbus.backends.vllm.sampling import counts_own_output, to_params
+from llmbus.backends.vllm.sampling import depends_on_prompt_end, to_params
 from llmbus.engine.jobs import Job, Output, TokenScore
 from llmbus.grammars.masks import Cursor, Grammar
 from llmbus.model_files.hub import explained
@@ -45,10 +45,10 @@ class VllmBackend:
             lora.installed = True
 
     def add(self, job: Job) -> None:
-        if job.score_from is not None and _dies_of_scoring(self._engine.vllm_config):
+        if job.score_from is not None and _scoring_would_crash(self._engine.vllm_config):
             cure = "give vLLM --lora-target-modules, without lm_head"
             raise RequestError("unsupported", f"vLLM cannot score on a CPU with adapters; {cure}")
-        to_repeat = list(job.generated) if counts_own_output(job) else []
+        to_repeat = list(job.generated) if depends_on_prompt_end(job) else []
         prompt = [*job.prompt] if to_repeat else [*job.prompt, *job.generated]
         if len(prompt) >= (context := self._engine.model_config.max_model_len):
             raise RequestError("context_overflow", f"vLLM reads at most {context - 1} tokens")
@@ -129,7 +129,7 @@ class VllmBackend:
         return None
 
 
-def _dies_of_scoring(config: Any) -> bool:
+def _scoring_would_crash(config: Any) -> bool:
     """Returns whether prompt log-probabilities would crash vLLM.
 
     Its CPU kernel for a LoRA on the output layer expects one row of logits for each request.

@@ -15,7 +15,7 @@ _GREEDY_BELOW, _COLDEST = 1e-5, 0.01
 _RULED_OUT = -1e4
 
 
-def counts_own_output(job: Job) -> bool:
+def depends_on_prompt_end(job: Job) -> bool:
     """Returns whether sampling depends on where the prompt ends, as well as on the tokens."""
     sampling = job.sampling
     return bool(job.constraint or sampling.presence_penalty or sampling.frequency_penalty)
@@ -27,7 +27,7 @@ def to_params(job: Job, repeated: int, eos_ids: Collection[int]) -> Any:
     if job.score_from is not None:
         return _params(temperature=0, max_tokens=1, prompt_logprobs=job.logprobs or 0)
     if job.branches:
-        if counts_own_output(job) or sampling.logit_bias or sampling.repetition_penalty != 1:
+        if depends_on_prompt_end(job) or sampling.logit_bias or sampling.repetition_penalty != 1:
             problem = "on vLLM, beam search takes no constraint, logit_bias or penalty"
             raise RequestError("unsupported", f"{problem}; leave them out, or sample")
         return _params(temperature=0, max_tokens=1, logprobs=job.branches)

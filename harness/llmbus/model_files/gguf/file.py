@@ -131,7 +131,7 @@ def _read_file(path: Path) -> Gguf:
         with path.open("rb") as file:
             _check_magic(path, file.read(64))
             with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-                return _Header(path, data).read()
+                return _HeaderParser(path, data).read()
     except OSError as error:
         cure = "check its path and permissions"
         raise LoadError(f"cannot read {path}: {error.strerror}; {cure}") from None
@@ -148,7 +148,7 @@ def _check_magic(path: Path, start: bytes) -> None:
     raise LoadError(f"{path} is {'not a GGUF file' if start else 'empty'}; {_AGAIN}")
 
 
-class _Header:
+class _HeaderParser:
     """Parses one file's header from start to end, within the limits above."""
 
     def __init__(self, path: Path, data: mmap.mmap) -> None:

@@ -41,10 +41,10 @@ def spec_from_gguf(metadata: Mapping[str, Any]) -> TokenizerSpec:
     if "modern-bert" in name:
         raise NotFused("llama.cpp strips the spaces beside this model's special tokens")
     vocabulary = read_vocabulary(metadata, model)
-    steps, usually_bos = _KINDS[model](metadata, vocabulary)
+    pipeline, usually_bos = _KINDS[model](metadata, vocabulary)
     _refuse_overlaps(sorted(vocabulary.added))
     is_phi3 = "phi-3" in name or "phi3" in name  # whose tokens swallow the spaces after them
-    steps["added_tokens"] = [
+    pipeline["added_tokens"] = [
         added_token(token, i, special=token in vocabulary.special)
         | {"rstrip": is_phi3 and token not in _KEEP_SPACES_IN_PHI3}
         for token, i in vocabulary.added.items()
@@ -57,7 +57,7 @@ def spec_from_gguf(metadata: Mapping[str, Any]) -> TokenizerSpec:
         "tool_use": read_key(metadata, "chat_template.tool_use", str),
     }
     return TokenizerSpec(
-        tokenizer_json=msgspec.json.encode(steps).decode(),
+        tokenizer_json=msgspec.json.encode(pipeline).decode(),
         id_count=len(vocabulary.tokens),
         size=len(vocabulary.tokens),
         special_tokens=vocabulary.special,
@@ -95,12 +95,12 @@ def _byte_level(metadata: Mapping[str, Any], vocabulary: Vocabulary) -> tuple[Js
         made = _BYTE_ALPHABET - _NEVER_IN_UTF8 | {left + right for left, right in merges}
         if both := words & made:
             raise NotFused(f"its added token {shorten(min(both))!r} stands for other bytes too")
-    steps = {
+    pipeline = {
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": splits},
         "model": _bpe(vocabulary, merges, ignore_merges=rule.ignore_merges),
         "decoder": _BYTE_LEVEL,
     }
-    return steps, rule.add_bos
+    return pipeline, rule.add_bos
 
 
 def _literal_words(vocabulary: Vocabulary) -> dict[int, str]:
@@ -120,8 +120,8 @@ def _sentencepiece(metadata: Mapping[str, Any], vocabulary: Vocabulary) -> tuple
 
 def _gemma4(metadata: Mapping[str, Any], vocabulary: Vocabulary) -> tuple[Json, bool]:
     """Returns Gemma 4's pipeline: SentencePiece's spelling, with merges that stop at newlines."""
-    steps = _with_byte_fallback(vocabulary, _stored_merges(metadata, vocabulary), prefix=False)
-    return steps | {"pre_tokenizer": _split(r"\n+", "Isolated")}, True
+    pipeline = _with_byte_fallback(vocabulary, _stored_merges(metadata, vocabulary), prefix=False)
+    return pipeline | {"pre_tokenizer": _split(r"\n+", "Isolated")}, True
 
 
 _KINDS = {"gpt2": _byte_level, "llama": _sentencepiece, "gemma4": _gemma4}

@@ -125,8 +125,10 @@ def _for_llguidance(spec: TokenizerSpec, vocab: dict[str, int]) -> str:
     gaps = {f"<|gap {i}|>": i for i in range(max(ids | words.keys()) + 1) if i not in ids}
     if not gaps:
         return spec.tokenizer_json
-    steps = msgspec.json.decode(spec.tokenizer_json)
-    steps["model"]["vocab"] = vocab | gaps
-    steps["added_tokens"] = [token for token in steps["added_tokens"] if token["id"] not in words]
-    steps["added_tokens"] += [added_token(token, i, special=True) for token, i in gaps.items()]
-    return msgspec.json.encode(steps).decode()
+    pipeline = msgspec.json.decode(spec.tokenizer_json)
+    pipeline["model"]["vocab"] = vocab | gaps
+    pipeline["added_tokens"] = [
+        token for token in pipeline["added_tokens"] if token["id"] not in words
+    ]
+    pipeline["added_tokens"] += [added_token(token, i, special=True) for token, i in gaps.items()]
+    return msgspec.json.encode(pipeline).decode()

@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 import tokenizers
 
-_Steps = dict[str, msgspec.Raw]
+_Pipeline = dict[str, msgspec.Raw]
 
 
 def follow_file(tokenizer: Any, file: Path) -> None:
@@ -22,13 +22,15 @@ def follow_file(tokenizer: Any, file: Path) -> None:
     built = to_json(tokenizer) if is_stock and file.is_file() else ""
     if not built:
         return
-    ours, stored = (msgspec.json.decode(text, type=_Steps) for text in (built, file.read_bytes()))
-    for step in "post_processor", "decoder":  # some files leave these to the class
-        if bytes(stored.get(step, b"null")) == b"null":
-            stored[step] = ours[step]
+    ours, stored = (
+        msgspec.json.decode(text, type=_Pipeline) for text in (built, file.read_bytes())
+    )
+    for stage in "post_processor", "decoder":  # some files leave these to the class
+        if bytes(stored.get(stage, b"null")) == b"null":
+            stored[stage] = ours[stage]
     added = _added_tokens(ours), _added_tokens(stored)
-    steps = stored | {"added_tokens": _merged(*added)}
-    backend = tokenizers.Tokenizer.from_buffer(msgspec.json.encode(steps))
+    pipeline = stored | {"added_tokens": _merged(*added)}
+    backend = tokenizers.Tokenizer.from_buffer(msgspec.json.encode(pipeline))
     backend.encode_special_tokens = tokenizer.split_special_tokens
     tokenizer._tokenizer = backend  # `backend_tokenizer` has no setter
 
@@ -46,8 +48,8 @@ def to_json(tokenizer: Any) -> str:
         return ""
 
 
-def _added_tokens(steps: _Steps) -> dict[str, dict[str, Any]]:
-    listed = msgspec.json.decode(steps.get("added_tokens", b"[]"))
+def _added_tokens(pipeline: _Pipeline) -> dict[str, dict[str, Any]]:
+    listed = msgspec.json.decode(pipeline.get("added_tokens", b"[]"))
     return {token["content"]: token for token in listed}
 
 
