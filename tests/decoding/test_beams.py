@@ -58,7 +58,7 @@ def count_rows(backend):
         ("gemma3", "auto", "fused"),
         extended("mistral", "torch", "fused"),
         ("gpt2", "auto", "paged"),
-        ("mamba", "auto", "own cache"),
+        extended("mamba", "auto", "own cache"),
         extended("bloom", "auto", "own cache"),
         ("t5", "auto", "own cache"),
     ],
@@ -85,6 +85,7 @@ def test_each_token_of_a_beam_is_computed_once(start, tmp_path, family, kernels,
     assert scores == pytest.approx(wanted.sequences_scores.tolist(), abs=1e-4)
 
 
+@pytest.mark.extended
 def test_an_encoder_that_read_other_tokens_is_not_forked_from(tmp_path):
     save_t5(tmp_path)
     tokens = tokens_of(12)

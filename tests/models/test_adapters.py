@@ -113,7 +113,7 @@ def test_an_adapter_that_changes_the_base_gets_the_worker_to_itself(tmp_path, ki
     [
         ("llama", {}, "fused"),
         ("llama", {"use_dora": True, "modules_to_save": ["lm_head"]}, "paged"),
-        ("gpt2", {"target_modules": ["c_attn"]}, "paged"),
+        pytest.param("gpt2", {"target_modules": ["c_attn"]}, "paged", marks=pytest.mark.extended),
         ("mamba", {"target_modules": ["in_proj"]}, "own cache"),
     ],
 )

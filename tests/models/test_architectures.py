@@ -40,6 +40,7 @@ OWN_CACHE = {
     "lfm2": {"layer_types": ["conv", "full_attention"], "novel": 1},  # which rules out fusing it
     "gpt_oss": MIXED | {"num_local_experts": 4},  # attention sinks
 }
+FIRST_TIER = {"gpt2", "gemma2", "mamba", "bloom"}
 
 
 def eager(folder):
@@ -48,7 +49,13 @@ def eager(folder):
     return loader.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
 
 
-@pytest.mark.parametrize("family", PAGED | OWN_CACHE)
+@pytest.mark.parametrize(
+    "family",
+    [
+        name if name in FIRST_TIER else pytest.param(name, marks=pytest.mark.extended)
+        for name in PAGED | OWN_CACHE
+    ],
+)
 def test_agrees_with_generate(family, tmp_path):
     folder = save_tiny(tmp_path, family, **(PAGED | OWN_CACHE)[family])
     model, expected = load(folder), eager(folder)
@@ -125,6 +132,7 @@ def test_bart_starts_its_reply_as_generate_does(tmp_path):
     assert generate(load(tmp_path).backend, [Job(prompt, 10)]) == [wanted.tolist()]
 
 
+@pytest.mark.extended
 class TestFlanT5ThroughRedis:
     QUESTION = "translate English to German: The house is wonderful and the garden is large."
 

@@ -224,6 +224,7 @@ def test_the_example_pipeline(embedder, reranker, smol, monkeypatch, capsys):
     assert "shed" in answer
 
 
+@pytest.mark.extended
 def test_the_batch_api_embeds(embedder):
     bodies = ({"input": text, "truncate": True} for text in TEXTS)
     lines = [{"custom_id": str(n), "body": body} for n, body in enumerate(bodies)]

@@ -66,6 +66,7 @@ def test_an_added_word_outside_ascii(tiny):
     assert constrained.decode_bytes(constrained.tokenize_str("für")) == "für".encode()
 
 
+@pytest.mark.extended
 def test_smollm(tmp_path):
     # Not AutoTokenizer, which drops the rule for digits that tokenizer.json and llama.cpp have.
     source = transformers.PreTrainedTokenizerFast.from_pretrained(SMOL)
