@@ -270,7 +270,7 @@ def test_killing_a_gateway_and_a_worker_loses_and_doubles_nothing(server, start)
         gateway(bus=bus, command=EAGER),
         connect(address) as client,
     ):
-        start(*bus.flags, "--lease", 1, load=scripted(counting, hurried=True))
+        start(*bus.flags, "--lease", 3, load=scripted(counting, hurried=True))
         batch = finished(client, batch)
         assert [each["custom_id"] for each in results(client, batch.output_file_id)] == list(asked)
         assert set(texts(client, batch).values()) == {counted(20)}
