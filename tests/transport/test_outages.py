@@ -139,7 +139,7 @@ def test_a_link_that_goes_silent_is_replaced(bus, relay, spawn, how):
     assert bus.result("swallowed")["text"] == "hi"
     wait_until(lambda: "Redis is back, to subscribe" in worker.log)
     assert "no answer to a PING" in worker.log
-    wait_until(lambda: bus.publish({"text": "again"}) and bus.receive(5))
+    wait_until(lambda: bus.publish({"text": "again"}) and bus.receive(0.2))
 
 
 @pytest.mark.parametrize(

@@ -320,8 +320,8 @@ local function write(w)
   if problem then return table.insert(refused, { w.holder, problem }) end
 
   local final, events = w.outcome == 'finished', w.events_before + w.events
-  -- A forced write carries only an error. If an earlier call stored chunks and its result was lost,
-  -- those chunks stay, and the error goes behind them.
+  -- A forced write carries only a final event. If an earlier call stored chunks and its result was
+  -- lost, those chunks stay, and that event goes behind them.
   local ahead = w.force and math.max(0, stored - w.events_before) or 0
   first, events = first - ahead, events + ahead
   for number = stored, events - 1 do
