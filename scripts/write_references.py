@@ -5,7 +5,7 @@ from pathlib import Path
 
 import msgspec
 
-from llmbus.cli.flags import build_parser
+from llmbus.cli.worker_flags import build_parser
 from llmbus.protocol import Chunk, Reply, Request
 
 _INTRODUCTION = """\

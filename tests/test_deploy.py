@@ -18,8 +18,8 @@ import yaml
 from cloudcoil.models.keda import v1alpha1 as keda
 from prometheus_client.parser import text_string_to_metric_families
 
-from llmbus.cli.flags import build_parser, parse_settings
 from llmbus.cli.gateway import _DRAIN_SECONDS as GATEWAY_DRAIN_SECONDS
+from llmbus.cli.worker_flags import build_parser, parse_settings
 from tests.support import commands
 from tests.support.servers import RedisServer, free_port, wait_until
 from tests.support.workers import PATIENCE, ROOT, Bus, ProcessWorker

@@ -12,7 +12,7 @@ import pytest
 import redis
 import yaml
 
-from llmbus.cli.flags import build_parser, parse_settings
+from llmbus.cli.worker_flags import build_parser, parse_settings
 from tests.support.servers import RedisServer, free_port, is_listening, wait_until
 from tests.support.workers import ROOT, ProcessWorker
 

@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 
 from llmbus.client.batch.rows import TextRows
-from llmbus.client.relay import Relay
+from llmbus.client.raw import Relay
 from llmbus.protocol import LlmbusError
 from tests.support.commands import at_terminal, running
 from tests.support.commands import llmbus_here as llmbus

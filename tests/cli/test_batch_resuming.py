@@ -9,7 +9,7 @@ import openpyxl
 import pytest
 
 from llmbus.cli.batch.output_file import OutputFile
-from llmbus.client.relay import Relay
+from llmbus.client.raw import Relay
 from llmbus.protocol import LlmbusError
 from tests.support.commands import llmbus_here as llmbus
 from tests.support.encoders import save_encoder

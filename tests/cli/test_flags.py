@@ -1,6 +1,6 @@
 import pytest
 
-from llmbus.cli.flags import parse_settings
+from llmbus.cli.worker_flags import parse_settings
 
 CHANNELS = ["--redis_in", "a", "--redis_out", "b"]
 

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from llmbus import AsyncClient, Client, RequestError
-from llmbus.client.relay import Relay
+from llmbus.client.raw import Relay
 from llmbus.transport.queue import QueueTransport
 from tests.support import relay as network
 from tests.support.scripted import scripted

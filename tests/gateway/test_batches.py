@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import openai
 import pytest
 
-from llmbus.client.relay import Relay
+from llmbus.client.raw import Relay
 from llmbus.gateway.batches.runner import BatchRunner, TakenOverError
 from llmbus.gateway.batches.store import FORMAT, BatchRecord, BatchStore
 from llmbus.protocol.requests import BACKGROUND

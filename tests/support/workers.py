@@ -16,7 +16,7 @@ from pathlib import Path
 import redis
 
 from llmbus.backends.choose import load_model
-from llmbus.cli.flags import parse_settings
+from llmbus.cli.worker_flags import parse_settings
 from llmbus.worker.service import Worker
 from tests.support.servers import wait_until
 

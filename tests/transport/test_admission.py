@@ -10,7 +10,7 @@ from llmbus import Client
 from llmbus.protocol import StartupError
 from llmbus.redis.connections import connect
 from llmbus.redis.safety import durability
-from llmbus.transport import admission, channels
+from llmbus.transport import admission, channel_conflicts
 from llmbus.worker.generate.tasks import Generation
 from tests.support.scripted import scripted
 from tests.support.servers import RedisServer, wait_until
@@ -143,7 +143,7 @@ def test_a_second_queue_on_a_channel_is_refused(bus):
 
 
 def test_a_queue_of_the_same_name_in_another_database_is_refused(bus, monkeypatch):
-    monkeypatch.setattr(channels, "_POLL_SECONDS", 0)
+    monkeypatch.setattr(channel_conflicts, "_POLL_SECONDS", 0)
     elsewhere = "--redis-url", bus.url.removesuffix("0") + "1"
     with serving(bus):
         assert "in another database" in refusal(bus, *elsewhere)

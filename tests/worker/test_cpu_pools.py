@@ -8,7 +8,7 @@ import pytest
 from llmbus import cpu_pools
 from llmbus.cpu_pools import CpuPools, checkpoint
 from llmbus.model_files.tokenizer import chat_template
-from llmbus.protocol import RequestError, reading
+from llmbus.protocol import RequestError, parsing
 from tests.support.actors import Says, acting, tokenizer_for
 from tests.support.models import CHATML
 from tests.support.workers import PATIENCE
@@ -89,7 +89,7 @@ def test_what_a_template_writes_is_limited(monkeypatch, source, length):
 
 
 def test_json_inside_the_arguments_of_calls_is_measured_too(start, monkeypatch):
-    monkeypatch.setattr(reading, "MAX_CONTAINERS", 1000)
+    monkeypatch.setattr(parsing, "MAX_CONTAINERS", 1000)
     bus = start()
 
     def ask(lists):

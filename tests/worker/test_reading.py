@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from llmbus.protocol import Request, read_request, reading, splitting
+from llmbus.protocol import Request, parsing, read_request, splitting
 from llmbus.protocol.requests import MAX_MESSAGE_BYTES
 
 USER = {"role": "user", "content": "a"}
@@ -148,7 +148,7 @@ def test_no_odd_value_is_a_fault_of_the_reader(name):
 
 def test_a_fault_of_the_reader_fails_only_its_request(start, monkeypatch):
     bus = start()
-    monkeypatch.setattr(reading, "check_variables", lambda *_: 1 / 0)
+    monkeypatch.setattr(parsing, "check_variables", lambda *_: 1 / 0)
     name = bus.submit(id="a", text="hi", chat_template_kwargs={"x": 1})
     assert bus.result(name)["error"]["code"] == "internal"
     assert bus.result(bus.submit(text="say next"))["text"] == "next"

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import msgspec
 
-from llmbus.cli import arguments as shared
+from llmbus.cli import client_flags as shared
 from llmbus.cli.terminal import error_text, print_notices, show_stream, write
 from llmbus.client import LlmbusError, Reply, RequestError
 from llmbus.client.batch.encodings import certain_encoding

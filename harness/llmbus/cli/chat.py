@@ -7,7 +7,7 @@ import sys
 import time
 from collections.abc import Sequence
 
-from llmbus.cli import arguments as shared
+from llmbus.cli import client_flags as shared
 from llmbus.cli.terminal import remark, show_stream
 from llmbus.client import Client, Conversation, LlmbusError, Options
 

@@ -16,10 +16,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
 
-from llmbus.cli import arguments as shared
+from llmbus.cli import client_flags as shared
 from llmbus.cli.chat import converse
-from llmbus.cli.flags import parse_settings
 from llmbus.cli.terminal import remark, show_stream, write
+from llmbus.cli.worker_flags import parse_settings
 from llmbus.client import BusError, Client, LlmbusError
 from llmbus.settings import DEFAULT_MODEL, DEFAULT_QUEUE
 

@@ -12,12 +12,12 @@ from collections.abc import Sequence
 
 import uvicorn
 
-from llmbus.cli import arguments as shared
+from llmbus.cli import client_flags as shared
 from llmbus.cli.terminal import remark
 from llmbus.client import BusError, LlmbusError
 from llmbus.client.asynchronous import DEFAULT_TIMEOUT
+from llmbus.client.raw import Relay
 from llmbus.client.records import Records
-from llmbus.client.relay import Relay
 from llmbus.concurrency import cancel_all
 from llmbus.gateway.app import create_app
 from llmbus.gateway.guard import AccessRules

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from llmbus.cli import arguments as shared
+from llmbus.cli import client_flags as shared
 from llmbus.cli.queue_connection import run_on_queue
 from llmbus.cli.terminal import write
 from llmbus.client.status import read_counts

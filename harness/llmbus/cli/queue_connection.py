@@ -5,7 +5,7 @@ import asyncio
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
-from llmbus.cli.arguments import from_environment
+from llmbus.cli.client_flags import from_environment
 from llmbus.client.asynchronous import DEFAULT_URL
 from llmbus.client.errors import bus_error
 from llmbus.concurrency import cancel_all

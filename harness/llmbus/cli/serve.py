@@ -13,7 +13,7 @@ import uvloop
 
 from llmbus.backends.choose import load_model
 from llmbus.backends.interface import AnyModel
-from llmbus.cli.flags import parse_settings
+from llmbus.cli.worker_flags import parse_settings
 from llmbus.protocol import LlmbusError
 from llmbus.settings import Settings
 from llmbus.worker.logs import configure_logging

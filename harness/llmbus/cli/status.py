@@ -10,7 +10,7 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from llmbus.cli import arguments as shared
+from llmbus.cli import client_flags as shared
 from llmbus.cli.queue_connection import run_on_queue
 from llmbus.cli.terminal import remark, without_controls, write
 from llmbus.client import BusError, Client, Status

@@ -5,7 +5,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from llmbus.cli import arguments as shared
+from llmbus.cli import client_flags as shared
 from llmbus.cli.terminal import remark, write
 from llmbus.client.options import prepare
 from llmbus.protocol import LlmbusError, read_request

@@ -9,7 +9,7 @@ from typing import Any, Literal, TypedDict
 import msgspec
 
 from llmbus.protocol import Message, RequestError, read_request
-from llmbus.protocol.reading import BEFORE_EXAMPLE
+from llmbus.protocol.parsing import BEFORE_EXAMPLE
 from llmbus.protocol.requests import Effort, Truncate
 
 Messages = Sequence[Mapping[str, Any] | Message]

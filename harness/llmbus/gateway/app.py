@@ -19,7 +19,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from llmbus.client import LlmbusError
-from llmbus.client.relay import Relay
+from llmbus.client.raw import Relay
 from llmbus.concurrency import cancel_all
 from llmbus.gateway import responses
 from llmbus.gateway.batches.files import FileStore

@@ -6,7 +6,7 @@ from typing import Any
 from msgspec import Raw
 
 from llmbus.gateway.errors import bad_request, unsupported
-from llmbus.protocol.reading import check_size
+from llmbus.protocol.parsing import check_size
 from llmbus.protocol.requests import MAX_CONTAINERS
 from llmbus.protocol.values import check, shorten
 

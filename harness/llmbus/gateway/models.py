@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from llmbus.client import NoWorkerError, Status
-from llmbus.client.relay import Relay
+from llmbus.client.raw import Relay
 from llmbus.client.status import WorkerStatus
 from llmbus.gateway.errors import ApiError
 from llmbus.protocol.values import shorten

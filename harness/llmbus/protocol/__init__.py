@@ -1,7 +1,7 @@
 """The wire format that clients, the gateway and workers share: requests, replies and errors."""
 
 from llmbus.protocol.errors import ErrorCode, LlmbusError, LoadError, RequestError, StartupError
-from llmbus.protocol.reading import Incoming, read_request
+from llmbus.protocol.parsing import Incoming, read_request
 from llmbus.protocol.replies import Chunk, Reply
 from llmbus.protocol.requests import Message, Request
 

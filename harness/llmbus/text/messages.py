@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from llmbus.protocol import Message, RequestError
-from llmbus.protocol.reading import check_size
+from llmbus.protocol.parsing import check_size
 from llmbus.protocol.requests import MAX_DEPTH, ToolCall
 from llmbus.protocol.values import deeper_than
 from llmbus.text.codec import Codec, Escape

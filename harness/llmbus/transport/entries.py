@@ -10,7 +10,7 @@ from typing import NamedTuple
 import msgspec
 
 from llmbus.protocol import Chunk, Incoming, Request, RequestError, read_request
-from llmbus.protocol.reading import too_large
+from llmbus.protocol.parsing import too_large
 from llmbus.protocol.replies import MAX_REPLY_BYTES
 from llmbus.protocol.requests import MAX_MESSAGE_BYTES
 from llmbus.protocol.splitting import END_BYTES

@@ -29,7 +29,7 @@ from llmbus.settings import Settings
 from llmbus.text.compat.catalog import load_catalog
 from llmbus.tools.plugins import find_plugins
 from llmbus.tools.pool import ToolPool
-from llmbus.transport.channels import check_channel
+from llmbus.transport.channel_conflicts import check_channel
 from llmbus.transport.pubsub import PubSubTransport
 from llmbus.transport.queue import Handback, QueueTransport
 from llmbus.worker.generate.tasks import Generation

@@ -15,14 +15,14 @@ from typing import Any
 
 import msgspec
 
-from llmbus.cli import arguments as shared
+from llmbus.cli import client_flags as shared
 from llmbus.cli.batch.dry_run import dry_run
 from llmbus.cli.batch.input_file import InputFile
 from llmbus.cli.batch.job import BatchJob
 from llmbus.cli.batch.options import SOME_FAILED, build_parser, row_requests_from
 from llmbus.cli.batch.row_requests import RowRequests
 from llmbus.client import LlmbusError
-from llmbus.client.relay import Relay
+from llmbus.client.raw import Relay
 
 _UNKNOWN_MODEL_INFO: dict[str, Any] = {
     "reasoning_markers": True,

@@ -26,7 +26,7 @@ from llmbus.cli.batch.vector_space import MixedSpacesError, VectorSpace
 from llmbus.cli.terminal import error_text, remark
 from llmbus.client import BusError, LlmbusError, RequestError
 from llmbus.client.batch.rows import Row
-from llmbus.client.relay import Relay
+from llmbus.client.raw import Relay
 from llmbus.client.streams import last
 from llmbus.concurrency import LOOK_AHEAD, cancel_all, in_order
 

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from llmbus.cli import arguments as shared
+from llmbus.cli import client_flags as shared
 from llmbus.cli.batch.row_requests import RowRequests
 from llmbus.protocol.requests import RETRIEVAL_FIELDS
 

@@ -10,7 +10,7 @@ from itertools import count
 from typing import Any, NamedTuple
 
 from llmbus.cli.batch.row_results import RowResult
-from llmbus.client.relay import Relay
+from llmbus.client.raw import Relay
 from llmbus.client.streams import succeeded
 from llmbus.protocol import Reply, RequestError
 from llmbus.retrying import retry

@@ -11,7 +11,7 @@ import time
 
 from llmbus.client import BusError, Reply
 from llmbus.client.links import Event
-from llmbus.client.relay import Relay
+from llmbus.client.raw import Relay
 from llmbus.gateway.bodies import Json
 from llmbus.gateway.errors import ApiError
 from llmbus.gateway.record_index import RecordIndex

@@ -5,7 +5,7 @@ import contextlib
 import logging
 
 from llmbus.client import BusError, LlmbusError, Reply
-from llmbus.client.relay import Relay
+from llmbus.client.raw import Relay
 from llmbus.client.streams import last
 from llmbus.concurrency import cancel_all
 from llmbus.gateway.errors import ApiError

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from llmbus.client import Reply
 from llmbus.client.links import Event
-from llmbus.client.relay import Relay
+from llmbus.client.raw import Relay
 from llmbus.gateway.bodies import Json
 from llmbus.gateway.errors import ApiError, encode
 from llmbus.gateway.models import ModelRegistry
