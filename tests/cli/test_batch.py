@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 
 from llmbus.client.batch.rows import TextRows
-from llmbus.client.raw import Relay
+from llmbus.client.raw import RawClient
 from llmbus.protocol import LlmbusError
 from tests.support.commands import at_terminal, running
 from tests.support.commands import llmbus_here as llmbus
@@ -335,8 +335,8 @@ def test_a_dry_run_shows_prompts_and_counts_and_writes_nothing(bus, tmp_path):
 
 def test_a_label_takes_one_request_and_the_summary_counts_each(smol, tmp_path, monkeypatch):
     questions = [f"What is the capital of {land}?" for land in ("France", "Italy", "France")]
-    labels, asked, answer = ["Rome", "Paris", "=Oslo"], [], Relay.answer
-    monkeypatch.setattr(Relay, "answer", lambda *given: asked.append(given) or answer(*given))
+    labels, asked, answer = ["Rome", "Paris", "=Oslo"], [], RawClient.answer
+    monkeypatch.setattr(RawClient, "answer", lambda *given: asked.append(given) or answer(*given))
     flags = "-o", tmp_path / "out.csv", "--choices", *labels
     done = llmbus("batch", "-", *flags, bus=smol, stdin="\n".join(questions))
     assert done.stderr == "3 rows answered, 0 failed\n  2  Paris\n  1  Rome\n  0  =Oslo\n"

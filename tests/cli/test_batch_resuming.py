@@ -9,7 +9,7 @@ import openpyxl
 import pytest
 
 from llmbus.cli.batch.output_file import OutputFile
-from llmbus.client.raw import Relay
+from llmbus.client.raw import RawClient
 from llmbus.protocol import LlmbusError
 from tests.support.commands import llmbus_here as llmbus
 from tests.support.encoders import save_encoder
@@ -59,7 +59,7 @@ def stopping(after, *, forgets=True):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(OutputFile, "write", write_until)
         if not forgets:
-            patch.setattr(Relay, "forget", die)
+            patch.setattr(RawClient, "forget", die)
             patch.setattr("llmbus.cli.batch.job._SAVE_SECONDS", 600)
         yield
 
@@ -125,7 +125,7 @@ def test_the_refusals_of_a_killed_batch_are_deleted(counting, source):
 
 
 def test_replies_go_while_it_runs_but_only_once_their_rows_are_saved(counting, source, monkeypatch):
-    bus, note, forget, seen = counting(), source.with_name("out.resume"), Relay.forget, []
+    bus, note, forget, seen = counting(), source.with_name("out.resume"), RawClient.forget, []
 
     async def checked(self, *ids):
         assert all(int(each.split("-")[1]) < json.loads(note.read_text())["rows"] for each in ids)
@@ -134,7 +134,7 @@ def test_replies_go_while_it_runs_but_only_once_their_rows_are_saved(counting, s
         if len(seen) == 8:
             bus.submit(op="cancel", id=seen[0].replace("-0", "-8"))
 
-    monkeypatch.setattr(Relay, "forget", checked)
+    monkeypatch.setattr(RawClient, "forget", checked)
     source.write_text(source.read_text() + "slow 3000\n")
     done = llmbus("batch", source, "-o", note.with_suffix(""), "--max-new-tokens", 15_000, bus=bus)
     assert "8 rows answered, 0 failed, 1 cancelled" in done.stderr

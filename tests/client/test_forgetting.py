@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from llmbus import AsyncClient, Client, RequestError
-from llmbus.client.raw import Relay
+from llmbus.client.raw import RawClient
 from llmbus.transport.queue import QueueTransport
 from tests.support import relay as network
 from tests.support.scripted import scripted
@@ -39,7 +39,7 @@ def traces(bus):
 
 def relayed(bus, work):
     async def main():
-        async with Relay(bus.url, queue=bus.queue) as relay:
+        async with RawClient(bus.url, queue=bus.queue) as relay:
             return await work(relay)
 
     return asyncio.run(main())

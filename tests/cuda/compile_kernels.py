@@ -12,8 +12,8 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from llmbus.kernels.formats import BF16, F16, F32, INTEGERS, Q4_K, Floats, Matrix, packed_bytes
-from llmbus.kernels.interface import ForwardBatch, Piece
+from llmbus.kernels.formats import BF16, F16, F32, INTEGERS, Q4_K, FloatFormat, Matrix, packed_bytes
+from llmbus.kernels.interface import ForwardBatch, SequenceChunk
 from llmbus.kernels.operations import (
     Activation,
     Attention,
@@ -50,7 +50,7 @@ def operations():
         yield F16, Linear([matrix(format, 6144, 4096)], norm=vector(4096)), 4096
     yield BF16, Linear([matrix(Q4_K, 1152, 6912)], gate=Activation.GELU), 2 * 6912
     for format in F32, BF16, Q4_K:
-        floats = format if isinstance(format, Floats) else F16
+        floats = format if isinstance(format, FloatFormat) else F16
         linear = Linear([matrix(format, 2048, 768)], gate=Activation.SILU)
         yield floats, Experts([linear] * 16, 8), 8 * 2 * 768, 16
     yield F16, Attention(32, 8, 128, 0.1, F16), 48 * 128, 129  # Llama 3
@@ -90,7 +90,7 @@ def main(architecture):
             prepared = kernels.prepare(op, 8)
             for lengths in batches:
                 metadata = BatchMetadata.of(
-                    ForwardBatch([Piece(0, n, [0], [0]) for n in lengths]), META
+                    ForwardBatch([SequenceChunk(0, n, [0], [0]) for n in lengths]), META
                 )
                 x, other, *_ = *(vector(sum(lengths), width) for width in widths), None
                 if isinstance(op, Attention | Convolution | ScaledNorm):  # as cuBLAS leaves them

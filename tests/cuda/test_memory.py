@@ -11,7 +11,7 @@ from llmbus.backends.transformers import own_cache
 from llmbus.engine.jobs import Job
 from llmbus.execution import kv_cache_memory
 from llmbus.kernels import paged_attention
-from llmbus.kernels.interface import ForwardBatch, Piece
+from llmbus.kernels.interface import ForwardBatch, SequenceChunk
 from llmbus.kernels.paged_attention import GATHERED_COPIES, WORKING_BYTES, AttentionPlan, PagedCache
 from tests.support.adapters import adapter_named, assert_matches, save_adapter, tokens_of
 from tests.support.models import (
@@ -43,7 +43,9 @@ def test_attention_of_an_8b_model_stays_within_its_bound(
     )
     cache = PagedCache(sequences * pages, key, key)
     tables = (range(i * pages, (i + 1) * pages) for i in range(sequences))
-    plan = AttentionPlan(ForwardBatch([Piece(keys - queries, keys, table) for table in tables]))
+    plan = AttentionPlan(
+        ForwardBatch([SequenceChunk(keys - queries, keys, table) for table in tables])
+    )
     before = gpus.used[0]
     with sdpa_kernel(SDPBackend.MATH):  # the worst that torch may choose
         cache.attend(plan, query, 0.1, softcap=softcap)

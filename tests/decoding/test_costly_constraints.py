@@ -13,7 +13,7 @@ from llguidance import LLMatcher
 
 from llmbus.engine.jobs import Job
 from llmbus.grammars import compiling, masks, matcher
-from llmbus.grammars.masks import Compiler
+from llmbus.grammars.masks import GrammarCompiler
 from llmbus.grammars.trial_process import to_grammar
 from llmbus.model_files.tokenizer.from_transformers import HfTokenizer
 from llmbus.tools import processes
@@ -97,7 +97,7 @@ def test_preparing_the_vocabulary_counts_against_no_limit(start, monkeypatch):
         sum(range(20_000_000))  # more processor time than any of the limits
         return tokenizer.for_constraints()
 
-    bus = start(load=lambda settings: replace(actor()(settings), compile=Compiler(prepare)))
+    bus = start(load=lambda settings: replace(actor()(settings), compile=GrammarCompiler(prepare)))
     first = bus.submit(text="x", regex="yes|no")
     assert began.wait(PATIENCE) and bus.ask(text="x")["text"] == "yes"
     may_end.set()
@@ -194,7 +194,11 @@ def test_the_longest_stretch_that_is_forced(model):
 def test_masks_and_forced_tokens_are_llguidances_own(monkeypatch):
     monkeypatch.setattr(masks, "_SLOW", 3600)
     tokenizer = HfTokenizer(transformers.AutoTokenizer.from_pretrained(SMOL))
-    compiler, chance, width = Compiler(tokenizer.for_constraints), random.Random(0), tokenizer.size
+    compiler, chance, width = (
+        GrammarCompiler(tokenizer.for_constraints),
+        random.Random(0),
+        tokenizer.size,
+    )
     cases = [("json_schema", schema) for schema in [*SCHEMAS, {}, {"type": "number"}]]
     cases += [("regex", r"\d\d is the end"), ("regex", "positive|possible|鱻 🦒")]
     cases += [("grammar", 'start: "I say " /[a-z]{2,5}/ <|im_start|> "and then" // no more')]

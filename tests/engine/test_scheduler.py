@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from llmbus.engine.drafts import Drafter
 from llmbus.engine.jobs import Job
 from llmbus.engine.page_table import PageTable
-from llmbus.engine.scheduler import Budget
+from llmbus.engine.scheduler import StepBudget
 from llmbus.engine.sequences import BlockTable
 from llmbus.execution.budgets import step_budget
 from llmbus.settings import Settings
@@ -43,7 +43,7 @@ sequels = st.lists(
     st.tuples(st.lists(st.integers(0, 2), max_size=2), adapters), min_size=1, max_size=3
 )
 budgets = st.builds(
-    Budget,
+    StepBudget,
     sequences=st.integers(1, 5),
     tokens=st.integers(1, 20),
     min_prefill_tokens=st.integers(1, 8),
@@ -60,7 +60,7 @@ windowed = st.builds(
 )
 recurrent = st.builds(lambda slots: RECURRENT | {"states": slots}, st.integers(2, 20))
 others = st.sampled_from(
-    [PAGED, PAGED | {"short_limit": 13}, {"forks": True, "takes_chunks": False}, {}]
+    [PAGED, PAGED | {"short_rope_limit": 13}, {"forks": True, "chunked_prefill": False}, {}]
 )
 
 
@@ -122,7 +122,7 @@ def test_the_cache_returns_only_pages_that_hold_the_same_prefix(prompts):
 @pytest.mark.parametrize("abilities", [PAGED, WINDOWED | {"window_pages": 50}, RECURRENT])
 @pytest.mark.parametrize("own", [2, 12])
 def test_prompts_that_arrive_together_compute_their_common_prefix_once(abilities, own):
-    simulation = Simulation(200, Budget(8, 16, 16), abilities)
+    simulation = Simulation(200, StepBudget(8, 16, 16), abilities)
     for i in range(8):
         simulation.add(Job([1] * 40 + [3 + i] * own, 1))
     simulation.finish()
@@ -137,7 +137,7 @@ def first_start(simulation, prompt, new_tokens=1):
 
 
 def test_states_are_kept_at_the_ends_of_the_first_message_the_last_and_the_reply():
-    simulation = Simulation(200, Budget(8, 8, 8), RECURRENT)
+    simulation = Simulation(200, StepBudget(8, 8, 8), RECURRENT)
     system, question, opening = [5] * 13 + [0], [6] * 30 + [0], [7] * 9
     first = simulation.add(Job(system + question + opening, 40))
     simulation.finish()
@@ -148,12 +148,12 @@ def test_states_are_kept_at_the_ends_of_the_first_message_the_last_and_the_reply
 
 
 def test_a_state_is_kept_where_two_texts_have_parted():
-    simulation = Simulation(200, Budget(8, 64, 64), RECURRENT)
+    simulation = Simulation(200, StepBudget(8, 64, 64), RECURRENT)
     assert [first_start(simulation, [5] * 22 + [own] * 20) for own in (6, 7, 8)] == [0, 0, 20]
 
 
 def test_a_prefix_is_reused_as_far_as_its_window_is_cached():
-    simulation = Simulation(200, Budget(8, 64, 64), WINDOWED)
+    simulation = Simulation(200, StepBudget(8, 64, 64), WINDOWED)
     text = list(range(3, 103))  # twice what the window pages can hold
     assert first_start(simulation, text) == 0
     assert first_start(simulation, [*text[:80], 1, 1]) == 80
@@ -161,7 +161,7 @@ def test_a_prefix_is_reused_as_far_as_its_window_is_cached():
 
 
 def test_a_next_turn_computes_only_what_is_new():
-    simulation = Simulation(100, Budget(8, 64, 64))
+    simulation = Simulation(100, StepBudget(8, 64, 64))
     first = simulation.add(Job([1] * 6, 5))
     simulation.finish()
     simulation.add(Job([*first.tokens, 2, 2], 1))
@@ -170,7 +170,7 @@ def test_a_next_turn_computes_only_what_is_new():
 
 
 def test_a_snapshot_serves_no_other_adapter():
-    simulation = Simulation(100, Budget(8, 64, 64))
+    simulation = Simulation(100, StepBudget(8, 64, 64))
     simulation.add(Job([1, 1], 1))
     simulation.finish()
     simulation.add(Job([1, 1, 1], 1, adapter=SimpleNamespace(digest="a")))
@@ -178,7 +178,7 @@ def test_a_snapshot_serves_no_other_adapter():
 
 
 def test_a_snapshot_is_not_used_once_the_pages_before_it_are_gone():
-    simulation = Simulation(8, Budget(8, 64, 64))
+    simulation = Simulation(8, StepBudget(8, 64, 64))
     for prompt in [1] * 6, [2] * 28:
         simulation.add(Job(prompt, 1))
         simulation.finish()
@@ -188,7 +188,7 @@ def test_a_snapshot_is_not_used_once_the_pages_before_it_are_gone():
 
 
 def test_snapshots_do_not_crowd_out_the_prefix_cache():
-    simulation = Simulation(20, Budget(8, 64, 64))
+    simulation = Simulation(20, StepBudget(8, 64, 64))
     for prompt in [[1] * 41, *([2, token] for token in range(50))]:
         simulation.add(Job(prompt, 1))
         simulation.finish()
@@ -197,7 +197,7 @@ def test_snapshots_do_not_crowd_out_the_prefix_cache():
 
 
 def test_a_long_prompt_never_makes_a_stream_miss_a_step():
-    simulation = Simulation(100, Budget(8, 64, 5))
+    simulation = Simulation(100, StepBudget(8, 64, 5))
     stream = simulation.add(Job([1], 100))
     simulation.step()
     simulation.add(Job([2] * 100, 1))
@@ -274,7 +274,7 @@ def test_prompts_get_half_of_a_step_that_many_streams_fill():
 
 
 def test_higher_priority_suspends_lower_work_at_once():
-    simulation = Simulation(100, Budget(1, 64, 64))
+    simulation = Simulation(100, StepBudget(1, 64, 64))
     simulation.add(Job([1], 100))
     simulation.step()
     urgent = simulation.add(Job([2], 3, priority=1))
@@ -283,7 +283,7 @@ def test_higher_priority_suspends_lower_work_at_once():
 
 def test_a_short_job_behind_a_full_batch_of_long_ones_starts_within_one_slice():
     def steps_waited(time_slice):
-        simulation = Simulation(3000, Budget(4, 64, 64, time_slice))
+        simulation = Simulation(3000, StepBudget(4, 64, 64, time_slice))
         for _ in range(4):
             simulation.add(Job([1], 2000))
         simulation.step()
@@ -296,7 +296,7 @@ def test_a_short_job_behind_a_full_batch_of_long_ones_starts_within_one_slice():
 
 
 def test_one_waiting_job_suspends_one_running_job_a_slice():
-    simulation = Simulation(3000, Budget(8, 64, 64, time_slice=10))
+    simulation = Simulation(3000, StepBudget(8, 64, 64, time_slice=10))
     for _ in range(9):
         simulation.add(Job([1], 2000))
     waiting = []
@@ -307,7 +307,7 @@ def test_one_waiting_job_suspends_one_running_job_a_slice():
 
 
 def test_forced_tokens_take_what_prompts_leave_of_a_busy_step():
-    simulation = Simulation(100, Budget(16, 64, 10, free_rows=8))
+    simulation = Simulation(100, StepBudget(16, 64, 10, free_rows=8))
     streams = [simulation.add(Job([1], 100)) for _ in range(12)]
     simulation.step()
     for stream in streams:

@@ -5,13 +5,13 @@ from collections import Counter
 
 from llmbus.engine.jobs import Job, Output
 from llmbus.engine.model_thread import Engine
-from llmbus.engine.scheduler import Budget
+from llmbus.engine.scheduler import StepBudget
 from llmbus.protocol.requests import BACKGROUND
 from tests.support.simulation import Simulation, uninterrupted
 
 
 def test_a_newcomer_goes_before_the_further_jobs_of_another_request():
-    simulation = Simulation(400, Budget(4, 16, 4))
+    simulation = Simulation(400, StepBudget(4, 16, 4))
     many = [simulation.add(Job([number] * 10, 3, request="many")) for number in range(64)]
     simulation.step()
     one = simulation.add(Job([99, 99], 1, request="one"))
@@ -22,7 +22,7 @@ def test_a_newcomer_goes_before_the_further_jobs_of_another_request():
 
 
 def test_two_requests_of_many_jobs_get_half_of_the_batch_each():
-    simulation = Simulation(400, Budget(8, 64, 4))
+    simulation = Simulation(400, StepBudget(8, 64, 4))
     for request in "ab":
         for number in range(32):
             simulation.add(Job([number], 9, request=request))
@@ -31,7 +31,7 @@ def test_two_requests_of_many_jobs_get_half_of_the_batch_each():
 
 
 def test_many_jobs_lengthen_a_neighbours_step_by_a_few_rows_only():
-    simulation = Simulation(400, Budget(64, 64, 4))
+    simulation = Simulation(400, StepBudget(64, 64, 4))
     many = {simulation.add(Job([number], 9, request="many")).id for number in range(32)}
     assert len(simulation.step()) == 32
     one = simulation.add(Job([99], 2, request="one"))
@@ -42,7 +42,7 @@ def test_many_jobs_lengthen_a_neighbours_step_by_a_few_rows_only():
 
 
 def test_a_time_slice_is_not_lost_to_a_job_that_cannot_take_the_place():
-    simulation = Simulation(400, Budget(2, 64, 64, time_slice=2), abilities={})
+    simulation = Simulation(400, StepBudget(2, 64, 64, time_slice=2), abilities={})
     for request in "aab":
         simulation.add(Job([1] * 10, 20, request=request))
     for _ in range(15):
@@ -51,7 +51,7 @@ def test_a_time_slice_is_not_lost_to_a_job_that_cannot_take_the_place():
 
 
 def test_a_resting_sequence_keeps_its_pages_and_holds_up_no_other():
-    simulation = Simulation(100, Budget(4, 64, 64))
+    simulation = Simulation(100, StepBudget(4, 64, 64))
     paused, other = (simulation.add(Job([token] * 6, 5)) for token in (1, 2))
     simulation.step()
     assert [span.sequence for span in simulation.scheduler.schedule({paused.id}).spans] == [
@@ -90,7 +90,7 @@ def test_a_thousand_jobs_reach_the_back_end_a_few_at_a_time_and_keep_their_order
 
 
 def test_background_work_takes_short_steps_and_none_before_a_first_token():
-    simulation = Simulation(400, Budget(64, 64, 4, background_tokens=16))
+    simulation = Simulation(400, StepBudget(64, 64, 4, background_tokens=16))
     idle = [simulation.add(Job([n] * 10, 6, priority=BACKGROUND)) for n in range(20)]
     for _ in range(3):
         assert 0 < sum(len(span.tokens) for span in simulation.step()) <= 16

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import openai
 import pytest
 
-from llmbus.client.raw import Relay
+from llmbus.client.raw import RawClient
 from llmbus.gateway.batches.runner import BatchRunner, TakenOverError
 from llmbus.gateway.batches.store import FORMAT, BatchRecord, BatchStore
 from llmbus.protocol.requests import BACKGROUND
@@ -304,7 +304,7 @@ def test_after_a_refused_commit_none_is_made(server):
     """The second would have the right number again, and counts of lines that were never stored."""
 
     async def commit_twice():
-        async with Relay(server.url, queue=Bus(server.url).queue) as client:
+        async with RawClient(server.url, queue=Bus(server.url).queue) as client:
             batches = BatchStore(client.records)
             times = {"created_at": 0, "expires_at": 2**32, "kept_seconds": 1}
             await batches.add(

@@ -97,3 +97,19 @@ def test_a_batch_whose_lines_met_a_full_queue_and_whose_files_are_deleted(site, 
     site.client.files.delete(batch.input_file_id)
     site.client.files.delete(batch.output_file_id)
     assert_gone(site, secret)
+
+
+def test_a_gateway_that_may_not_delete_loses_no_line_to_a_full_queue(site, secret):
+    site.bus.redis.execute_command("ACL SETUSER sender on >pw ~* &* +@all -del")
+    url = site.bus.url.replace("//", "//sender:pw@")
+    flags = "--max-batch", 2, "--max-waiting", 2
+    with (
+        thread_worker(site.bus.url, *flags, load=scripted()) as bus,
+        gateway("--redis-url", url, bus=bus, command=EAGER) as address,
+        connect(address) as client,
+    ):
+        batch = finished(
+            client, submit_batch(client, [chat_line(str(n), secret) for n in range(16)])
+        )
+        assert (batch.request_counts.completed, batch.request_counts.failed) == (16, 0)
+        wait_until(lambda: not bus.redis.keys(bus.key("reply:*")))

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from llmbus.kernels.formats import BF16, F16, F32, FORMATS, INTEGERS, Q4_K, Q6_K, Matrix
-from llmbus.kernels.interface import ForwardBatch, Instruction, LoraUpdate, Piece
+from llmbus.kernels.interface import ForwardBatch, Instruction, LoraUpdate, SequenceChunk
 from llmbus.kernels.operations import (
     Activation,
     Attention,
@@ -64,7 +64,7 @@ class Checked:
     def results(self, *inputs, batch=None, updated=None):
         rows = len(inputs[0])
         given = [torch.zeros(rows, 1), *inputs]
-        batch = batch or ForwardBatch([Piece(0, rows, range(rows))])
+        batch = batch or ForwardBatch([SequenceChunk(0, rows, range(rows))])
         widths, other = [each.shape[1] for each in given], GIVEN + 2 if inputs[1:] else None
         sides = (self.kernels, self.gpu), (SPEC, "cpu")
         self.programs = self.programs or [
@@ -113,7 +113,7 @@ def test_linear_of_mixed_parts(gpu, floats):
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # from numpy, in Triton's interpreter
 def test_a_key_or_value_beyond_fp16_spoils_the_rows_that_see_it(gpu):
-    batch, op = ForwardBatch([Piece(0, 3, [0])]), Attention(1, 1, 20, 1.0, F16)
+    batch, op = ForwardBatch([SequenceChunk(0, 3, [0])]), Attention(1, 1, 20, 1.0, F16)
     for qkv in overflows():
         found, _ = Checked(gpu, F16, op, 1).results(qkv, batch=batch)
         in_torch = perform(SPEC, SPEC.prepare(op, 1), 20, qkv, batch=batch)
@@ -152,7 +152,7 @@ def test_attention_far_into_a_text_and_on_another_layers_cache(gpu, floats, wind
             getattr(prepared.cache, name).copy_(content)
     pages = range(39, -1, -1)
     for start, end in (600, 601), (636, 639), (590, 610):
-        batch = ForwardBatch([Piece(start, end, pages, [10**6] * 30 + [*pages[30:]])])
+        batch = ForwardBatch([SequenceChunk(start, end, pages, [10**6] * 30 + [*pages[30:]])])
         check(torch.randn(end - start, 8 * 128), batch=batch)
 
 
@@ -163,9 +163,9 @@ def test_recurrence(gpu, floats):
         for batch in [*batches(11)][:2]:
             check(*(torch.randn(len(batch.positions), w) for w in widths if w), batch=batch)
         text = [torch.randn(7, width) for width in widths if width]
-        check(*text, batch=ForwardBatch([Piece(0, 7, saves=[(1, 3), (5, 4), (7, 0)])]))
+        check(*text, batch=ForwardBatch([SequenceChunk(0, 7, saves=[(1, 3), (5, 4), (7, 0)])]))
         for start, slot in (1, 3), (5, 4), (5, 4):
-            chunk = Piece(start, 7, state=slot, saves=[(7, 1)])
+            chunk = SequenceChunk(start, 7, state=slot, saves=[(7, 1)])
             check(*(each[start:] for each in text), batch=ForwardBatch([chunk]))
 
 

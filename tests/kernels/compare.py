@@ -21,12 +21,12 @@ from llmbus.kernels.formats import (
     Q4_K,
     Q6_K,
     Q8_N,
-    Floats,
+    FloatFormat,
     Matrix,
     Quantized,
     pack,
 )
-from llmbus.kernels.interface import ForwardBatch, Instruction, LoraUpdate, Piece, Register
+from llmbus.kernels.interface import ForwardBatch, Instruction, LoraUpdate, Register, SequenceChunk
 from llmbus.kernels.operations import (
     Activation,
     Attention,
@@ -74,7 +74,7 @@ def random_integers(format, outputs, inputs):
 
 
 def random_matrix(format, outputs, inputs):
-    if isinstance(format, Floats):
+    if isinstance(format, FloatFormat):
         return Matrix.of((torch.randn(outputs, inputs) / inputs**0.5).to(format.dtype))
     return Matrix(format, outputs, inputs, pack(random_integers(format, outputs, inputs)))
 
@@ -89,7 +89,9 @@ def widened(op):
     if isinstance(op, Experts):
         return replace(op, linears=[widened(linear) for linear in op.linears])
     if isinstance(op, Linear):
-        floats = [isinstance(m.format, Floats) and Matrix.of(m.values().float()) for m in op.weight]
+        floats = [
+            isinstance(m.format, FloatFormat) and Matrix.of(m.values().float()) for m in op.weight
+        ]
         return replace(op, weight=[wide or m for wide, m in zip(floats, op.weight, strict=True)])
     return replace(op, format=F32) if isinstance(op, Attention) else op
 
@@ -140,7 +142,7 @@ def activations(rows, inputs):
 def check_linear(name, format):
     ours = c_kernels(name)
     shapes = [(1, 1, 1), (2, 17, 15), (13, 33, 47), (5, 64, 256), (61, 7, 2501), (131, 65, 290)]
-    counts = range(3, 13) if isinstance(format, Floats) else (3, 4)
+    counts = range(3, 13) if isinstance(format, FloatFormat) else (3, 4)
     for rows, outputs, inputs in shapes + [(rows, 50, 21) for rows in counts]:
         for options in ({}, {"bias": True, "norm": True}, {"gate": GATES[rows % 2]}):
             linear = random_linear(outputs, inputs, format, **options)
@@ -197,7 +199,9 @@ def batches(pages):
     ends = [0, 0, 0]
     for lengths in [(37, 1, 16), (1, 15, 0), (45, 1, 1), (1, 1, 1), (0, 19, 3)]:
         chunks = [
-            Piece(end, end + n, table, table[::-1], slot if end else None, [(end + n, slot)])
+            SequenceChunk(
+                end, end + n, table, table[::-1], slot if end else None, [(end + n, slot)]
+            )
             for slot, (end, n, table) in enumerate(zip(ends, lengths, tables, strict=True))
             if n
         ]
@@ -225,7 +229,7 @@ def check_attention(name, format):
             heads * (1 + op.gated) + op.kv_inputs * kv_heads,
         )
         # An earlier owner of the pages left NaN in every slot.
-        everything = ForwardBatch([Piece(0, 11 * 16, range(11), range(11))])
+        everything = ForwardBatch([SequenceChunk(0, 11 * 16, range(11), range(11))])
         both(torch.full((11 * 16, width * dim), torch.nan), batch=everything)
         for batch in batches(11):
             qkv = torch.randn(len(batch.positions), width * dim)
@@ -235,7 +239,7 @@ def check_attention(name, format):
 
 def check_cached_values(name, format):
     """A first token attends to itself alone, which shows how its value was rounded."""
-    ours, batch = c_kernels(name), ForwardBatch([Piece(0, 1, [0])])
+    ours, batch = c_kernels(name), ForwardBatch([SequenceChunk(0, 1, [0])])
     value = torch.cat([torch.randn(26), torch.tensor([0, 3e-6, -1e-5, 65504, 65519, -65519])])
     attention = ours.prepare(Attention(1, 1, 32, 1.0, format), 1)
     qkv = torch.cat([torch.zeros(64), value])[None]
@@ -253,7 +257,7 @@ def overflows():
 
 def check_overflow(name, format):
     """No row gets a result from a clipped number, and the rows before it stay sound."""
-    ours, batch = c_kernels(name), ForwardBatch([Piece(0, 3, [0])])
+    ours, batch = c_kernels(name), ForwardBatch([SequenceChunk(0, 3, [0])])
     attention = ours.prepare(Attention(1, 1, 20, 1.0, format), 1)
     for qkv in overflows():
         result = perform(ours, attention, 20, qkv, batch=batch)
@@ -292,10 +296,10 @@ def check_recurrence(name, _):
             assert_close(*both(*rows, batch=batch), rounded=False)
         # Going on from a state that was saved on the way changes no bit, and not that state.
         text = [torch.randn(70, size) for size in inputs if size]
-        whole = run(Piece(0, 70, saves=[(1, 3), (66, 4), (70, 0)]), text)
+        whole = run(SequenceChunk(0, 70, saves=[(1, 3), (66, 4), (70, 0)]), text)
         for start, slot in (1, 3), (66, 4), (66, 4):
             assert torch.equal(
-                run(Piece(start, 70, state=slot, saves=[(70, 1)]), text), whole[start:]
+                run(SequenceChunk(start, 70, state=slot, saves=[(70, 1)]), text), whole[start:]
             )
 
 
@@ -333,7 +337,7 @@ def check_encoder_rows(name, _):
 
 def check_encoder_attention(name, _):
     ours, lengths = c_kernels(name), [1, 70, 16, 5]
-    batch = ForwardBatch([Piece(0, length) for length in lengths])
+    batch = ForwardBatch([SequenceChunk(0, length) for length in lengths])
     for heads, dim, turned, options in [
         (3, 32, 0, {}),
         (2, 22, 22, {"reach": 17}),
@@ -386,7 +390,7 @@ def check_experts(name, format):
 
 def check_program(name, format):
     """Two layers, of which the second reads the cache of the first; and updates to some rows."""
-    ours, floats = c_kernels(name), format if isinstance(format, Floats) else F16
+    ours, floats = c_kernels(name), format if isinstance(format, FloatFormat) else F16
     attention = Attention(3, 1, 10, 0.3, floats)
 
     def experts(outputs, inputs, format, **options):

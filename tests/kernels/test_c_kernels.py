@@ -14,7 +14,7 @@ import torch
 from llmbus.kernels import c_kernels
 from llmbus.kernels.c_kernels import CKernels, instruction_sets
 from llmbus.kernels.formats import F32, Q4_0, Q4_K, Matrix
-from llmbus.kernels.interface import ForwardBatch, Instruction, LoraUpdate, Piece
+from llmbus.kernels.interface import ForwardBatch, Instruction, LoraUpdate, SequenceChunk
 from llmbus.kernels.operations import Attention, Convolution, EncoderAttention, Experts, Linear
 from tests.kernels.compare import CHECKS, GIVEN, OPERATIONS, WIDE, perform, random_linear
 from tests.kernels.remote import Remote
@@ -137,19 +137,19 @@ def test_the_boundary_refuses_wrong_shapes():
     convolution = kernels.prepare(Convolution(torch.ones(4, 3)), capacity=2)
     full = kernels.prepare(EncoderAttention(1, 4, 1.0))
     for op, chunk, problem in [
-        (full, Piece(1, 2), "not whole"),
-        (attention, Piece(0, 1, [2]), "page out of range"),
-        (attention, Piece(16, 17, [0]), "beyond its page"),
-        (windowed, Piece(0, 1, [0], [1]), "page out of range"),
-        (convolution, Piece(1, 2, state=2), "slot out of range"),
-        (convolution, Piece(0, 1, saves=[(1, 2)]), "slot out of range"),
-        (linear, Piece(0, 1), "do not fit together"),
+        (full, SequenceChunk(1, 2), "not whole"),
+        (attention, SequenceChunk(0, 1, [2]), "page out of range"),
+        (attention, SequenceChunk(16, 17, [0]), "beyond its page"),
+        (windowed, SequenceChunk(0, 1, [0], [1]), "page out of range"),
+        (convolution, SequenceChunk(1, 2, state=2), "slot out of range"),
+        (convolution, SequenceChunk(0, 1, saves=[(1, 2)]), "slot out of range"),
+        (linear, SequenceChunk(0, 1), "do not fit together"),
     ]:
         with pytest.raises(ValueError, match=problem):
             perform(kernels, op, 4, torch.ones(1, 12), batch=ForwardBatch([chunk]))
     biased = kernels.prepare(EncoderAttention(1, 4, 1.0, bias=torch.ones(1, 3)))
     with pytest.raises(ValueError, match="too long"):
-        perform(kernels, biased, 4, torch.ones(3, 12), batch=ForwardBatch([Piece(0, 3)]))
+        perform(kernels, biased, 4, torch.ones(3, 12), batch=ForwardBatch([SequenceChunk(0, 3)]))
     with pytest.raises(ValueError, match="do not fit together"):  # nothing has written its input
         kernels.link([Instruction(linear, WIDE, GIVEN)], [4])
     program = kernels.link([Instruction(linear, GIVEN + 1, GIVEN)], [4, 8])

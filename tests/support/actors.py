@@ -7,7 +7,7 @@ import numpy as np
 from tokenizers import AddedToken
 
 from llmbus.engine.jobs import Output, TokenScore
-from llmbus.grammars.masks import Compiler
+from llmbus.grammars.masks import GrammarCompiler
 from llmbus.model_files.tokenizer.from_transformers import HfTokenizer
 from tests.support.models import tiny_tokenizer
 from tests.support.scripted import scripted
@@ -125,7 +125,9 @@ def acting(script, source=None, *, stride=1, **model):
 
     def load(settings):
         plain = scripted(script, tokenizer)(settings)
-        return replace(plain, backend=backend, compile=Compiler(tokenizer.for_constraints), **model)
+        return replace(
+            plain, backend=backend, compile=GrammarCompiler(tokenizer.for_constraints), **model
+        )
 
     load.backend = backend
     return load

@@ -56,7 +56,7 @@ class Simulation:
         before = dict(self.states)
         texts = [self.compute(span) for span in batch.spans]
         if out_of_memory:  # with everything written and nothing recorded, which is the worst case
-            self.states = self.states if self.cache.takes_chunks else before
+            self.states = self.states if self.cache.chunked_prefill else before
             return self.scheduler.back_off(batch)
         for span, text in zip(batch.spans, texts, strict=True):
             sequence, new = self.scheduler.sequences[span.sequence], []
@@ -77,12 +77,12 @@ class Simulation:
         sequence, tokens = self.scheduler.sequences[span.sequence], span.tokens_from(0)
         assert tokens == [*sequence.tokens, *sequence.draft][: span.end]
         assert len(tokens) == span.end > span.start
-        assert span.logits or self.cache.takes_chunks
+        assert span.logits or self.cache.chunked_prefill
         self.rows += len(span.tokens)
         if not self.cache.shares_prefix:
             assert self.states.get(span.sequence, []) == tokens[: span.start]
         self.states[span.sequence] = tokens
-        if limit := self.cache.short_limit:
+        if limit := self.cache.short_rope_limit:
             assert span.long == (max(sequence.input_length, span.end) > limit)
 
         def content(end):

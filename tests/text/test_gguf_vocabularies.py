@@ -8,7 +8,7 @@ import pytest
 import sentencepiece
 import transformers
 
-from llmbus.grammars.masks import Compiler
+from llmbus.grammars.masks import GrammarCompiler
 from llmbus.grammars.trial_process import to_grammar
 from llmbus.model_files.tokenizer.from_gguf import spec_from_gguf
 from llmbus.model_files.tokenizer.spec import SpecTokenizer
@@ -127,7 +127,7 @@ def test_the_ends_of_a_reply_and_the_bos(tiny):
 def test_any_tokens_that_a_constraint_allows_spell_a_match(request, kind):
     ours = tokenizer(extended(request.getfixturevalue(kind), {"xyz": UNUSED, "東京": USER_DEFINED}))
     pattern, dice = r"[a-z]{3} (ü|東京|🙂)[ \n]\d", random.Random(0)
-    grammar = Compiler(ours.for_constraints)("regex", to_grammar("regex", pattern))
+    grammar = GrammarCompiler(ours.for_constraints)("regex", to_grammar("regex", pattern))
     for _ in range(100):
         cursor, ids = grammar.follow([], ours.eos_ids), []
         while not cursor.complete:

@@ -11,7 +11,7 @@ from llmbus.protocol import StartupError
 from llmbus.redis.connections import connect
 from llmbus.redis.safety import durability
 from llmbus.transport import admission, channel_conflicts
-from llmbus.worker.generate.tasks import Generation
+from llmbus.worker.generate.tasks import GenerationTasks
 from tests.support.scripted import scripted
 from tests.support.servers import RedisServer, wait_until
 from tests.support.workers import Bus, thread_worker
@@ -40,13 +40,13 @@ def pretend_worker(bus, **description):
 @pytest.fixture
 def embeds(monkeypatch):
     """Has the scripted model describe itself as an embedder, in the space that its list ends in."""
-    spaces, describe = [], Generation.describe
+    spaces, describe = [], GenerationTasks.describe
 
     def as_embedder(self):
         self.space = getattr(self, "space", spaces[-1])
         return describe(self) | {"vector_space": self.space, "tasks": ["embed"]}
 
-    monkeypatch.setattr(Generation, "describe", as_embedder)
+    monkeypatch.setattr(GenerationTasks, "describe", as_embedder)
     return spaces
 
 

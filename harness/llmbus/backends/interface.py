@@ -22,7 +22,7 @@ class PoolingModel:
     facts: dict[str, Any]
     width: int  # of a whole vector
     dimensions: int  # how much of a vector is returned, unless a request says
-    takes_bundles: bool  # whether a job may hold several texts
+    packs_sequences: bool  # whether a job may hold several texts
     labels: Sequence[str] = ()
     activation: Literal["softmax", "sigmoid", "none"] = "none"  # from logits to scores
     normalizes: bool = False

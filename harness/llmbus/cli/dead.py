@@ -13,7 +13,7 @@ from llmbus.cli.terminal import remark, write
 from llmbus.protocol import LlmbusError
 from llmbus.protocol.values import shorten
 from llmbus.redis.keys import Keys
-from llmbus.transport.dead_letters import DeadLetters, Letter
+from llmbus.transport.dead_letters import DeadLetter, DeadLetters
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -56,7 +56,7 @@ async def _run(flags: argparse.Namespace, redis: Any, keys: Keys) -> int:
     return int(bool(problems))
 
 
-async def _act(flags: argparse.Namespace, letters: DeadLetters, letter: Letter) -> str:
+async def _act(flags: argparse.Namespace, letters: DeadLetters, letter: DeadLetter) -> str:
     """Applies the chosen action to one dead letter, and returns the line to print."""
     name = _in_one_line(letter.id)
     if flags.action == "drop":

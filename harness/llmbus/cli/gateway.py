@@ -16,8 +16,8 @@ from llmbus.cli import client_flags as shared
 from llmbus.cli.terminal import remark
 from llmbus.client import BusError, LlmbusError
 from llmbus.client.asynchronous import DEFAULT_TIMEOUT
-from llmbus.client.raw import Relay
-from llmbus.client.records import Records
+from llmbus.client.raw import RawClient
+from llmbus.client.records import GatewayRedis
 from llmbus.concurrency import cancel_all
 from llmbus.gateway.app import create_app
 from llmbus.gateway.guard import AccessRules
@@ -76,7 +76,7 @@ def main(arguments: Sequence[str]) -> int:
     queues = flags.queue or (shared.from_environment("QUEUE") or "").split() or [DEFAULT_QUEUE]
     waits = flags.wait_for_worker
     clients = {
-        queue: Relay(flags.redis_url, queue=queue, timeout=flags.timeout, wait_for_worker=waits)
+        queue: RawClient(flags.redis_url, queue=queue, timeout=flags.timeout, wait_for_worker=waits)
         for queue in queues
     }
     key = (flags.api_key or shared.from_environment("API_KEY") or "").strip() or None
@@ -122,7 +122,7 @@ class _Server(uvicorn.Server):
     """
 
     def __init__(
-        self, config: uvicorn.Config, records: Records, greeting: str, *, may_evict: bool
+        self, config: uvicorn.Config, records: GatewayRedis, greeting: str, *, may_evict: bool
     ) -> None:
         super().__init__(config)
         self._records = records

@@ -12,7 +12,7 @@ from llmbus.protocol import LlmbusError, read_request
 from llmbus.protocol.values import shorten
 from llmbus.settings import Settings
 from llmbus.text.codec import MARK
-from llmbus.text.compat.catalog import Catalog, load_catalog
+from llmbus.text.compat.catalog import TemplateCatalog, load_catalog
 from llmbus.text.prompter import UNLIMITED
 from llmbus.text.prompters import Prompters
 
@@ -127,7 +127,7 @@ def _describe(info: Mapping[str, Any]) -> None:
     remark(f"tool dialect: {info['tool_dialect']}, as in {info['tool_call']!r}")
 
 
-def _listing(catalog: Catalog) -> str:
+def _listing(catalog: TemplateCatalog) -> str:
     def quoted(text: str) -> str:
         return shorten(json.dumps(text, ensure_ascii=False), 72)
 

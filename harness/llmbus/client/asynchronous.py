@@ -1,6 +1,6 @@
 """`AsyncClient`, which implements every call of the client.
 
-`Client` (blocking.py) wraps it, and `Relay` (relay.py) extends it for gateways and batches. It
+`Client` (blocking.py) wraps it, and `RawClient` (relay.py) extends it for gateways and batches. It
 reaches Redis through a link (links.py).
 """
 
@@ -25,7 +25,7 @@ from llmbus.client.options import (
 )
 from llmbus.client.shapes import as_floats, parse_reply, schema_of
 from llmbus.client.status import Status
-from llmbus.client.streams import AsyncStream, last, succeeded
+from llmbus.client.streams import AsyncStream, final_reply, succeeded
 from llmbus.concurrency import in_order
 from llmbus.protocol import LlmbusError, Reply, RequestError
 from llmbus.protocol.replies import Failure, Score
@@ -145,7 +145,7 @@ class AsyncClient:
         """Waits for a submitted request. Giving up on it here does not cancel it."""
         await self._link.check(needs_worker=False)
         async with _within(self._timeout if timeout is None else timeout, "no reply"):
-            return succeeded(await last(self._link.follow(request_id, None)))
+            return succeeded(await final_reply(self._link.follow(request_id, None)))
 
     async def cancel(self, request_id: str, /) -> None:
         """Ends a request with the finish reason "cancelled", unless it has ended already."""
@@ -209,7 +209,7 @@ class AsyncClient:
             await self._link.submit(request)
 
     async def _ask(self, given: Input | None, fields: Mapping[str, Any]) -> Reply:
-        return succeeded(await last(self._exchange(self._prepare(given, fields))))
+        return succeeded(await final_reply(self._exchange(self._prepare(given, fields))))
 
     async def _check_map(self, concurrency: int) -> None:
         if concurrency < 1:
@@ -223,7 +223,7 @@ class AsyncClient:
         )
         try:
             # `map` checks for a worker only once, so that a long run outlasts a restart of workers.
-            return await last(self._exchange(self._prepare(given, fields), checked=True))
+            return await final_reply(self._exchange(self._prepare(given, fields), checked=True))
         except RequestError as error:
             failure = Failure(error.code, error.message)
             return Reply(text="", error=failure, metadata=fields.get("metadata"))

@@ -15,7 +15,7 @@ from llmbus.client.errors import BusError, NoWorkerError, bus_error, is_out_of_m
 from llmbus.client.forgetting import Forgetter
 from llmbus.client.multiplexing import Entries, ReplyReader, RequestWriter
 from llmbus.client.options import PreparedRequest
-from llmbus.client.records import Records
+from llmbus.client.records import GatewayRedis
 from llmbus.client.status import Status, read_counts, read_oldest_waiting, read_status
 from llmbus.client.wire import Event as Event
 from llmbus.client.wire import cancellation, decode
@@ -93,7 +93,7 @@ class QueueLink:
         self._url = url
         self._keys = Keys(queue)
         self._redis = connect(url, password)
-        self.records = Records(url, self._keys, self._redis)
+        self.records = GatewayRedis(url, self._keys, self._redis)
         self._writer = RequestWriter(self._redis, self._keys.requests)
         self._reader = ReplyReader(self._redis)
         self._forgetter = Forgetter(self._redis, self._keys, self._writer)

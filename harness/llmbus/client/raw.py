@@ -6,12 +6,12 @@ from typing import Any
 
 from llmbus.client.asynchronous import AsyncClient
 from llmbus.client.links import Event, QueueLink
-from llmbus.client.records import Records
-from llmbus.client.streams import last
+from llmbus.client.records import GatewayRedis
+from llmbus.client.streams import final_reply
 from llmbus.protocol import Reply
 
 
-class Relay(AsyncClient):
+class RawClient(AsyncClient):
     """A client that takes a request's raw fields, and gives back whole events.
 
     A reply with an error is an event like any other, and is not raised.
@@ -31,7 +31,7 @@ class Relay(AsyncClient):
         in Redis until the caller has stored it and calls `forget`.
         """
         request = replace(self._prepare(None, fields), digest=None)
-        return await last(self._exchange(request, checked=True, keep_reply=True))
+        return await final_reply(self._exchange(request, checked=True, keep_reply=True))
 
     async def send(self, fields: Mapping[str, Any]) -> None:
         """Submits a request, for `follow` to read later in this process or another."""
@@ -54,7 +54,7 @@ class Relay(AsyncClient):
         return await self._queue.so_far(request_id)
 
     @property
-    def records(self) -> Records:
+    def records(self) -> GatewayRedis:
         return self._queue.records
 
     @property

@@ -11,7 +11,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Records:
+class GatewayRedis:
     """A queue's key names, and the connection of a client of that queue."""
 
     url: str

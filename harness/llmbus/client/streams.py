@@ -24,7 +24,7 @@ def succeeded(reply: Reply) -> Reply:
     return reply
 
 
-async def last(events: AsyncGenerator[Chunk | Reply]) -> Reply:
+async def final_reply(events: AsyncGenerator[Chunk | Reply]) -> Reply:
     """Reads a request's events to their end, and returns the reply."""
     async with aclosing(events):
         async for event in events:
@@ -42,13 +42,13 @@ async def _with_chunks(events: AsyncGenerator[Chunk | Reply]) -> AsyncGenerator[
     async with aclosing(events):
         async for event in events:
             if is_first and isinstance(event, Reply):
-                for chunk in pieces_of(event):
+                for chunk in chunks_of(event):
                     yield chunk
             is_first = False
             yield event
 
 
-def pieces_of(reply: Reply) -> list[Chunk]:
+def chunks_of(reply: Reply) -> list[Chunk]:
     """Returns the chunks that a stream of this reply could have had."""
     pieces: list[Chunk] = []
     thought = reply.usage.reasoning_tokens if reply.usage and not reply.outputs else 0

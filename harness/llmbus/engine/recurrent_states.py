@@ -23,7 +23,7 @@ from llmbus.engine.sequences import BlockTable, Sequence
 from llmbus.engine.step_batch import CacheSpec, Span
 
 FEWEST_SLOTS = 2  # one to read the state from, and one to write it to
-SLOTS_A_SEQUENCE = 7  # those two, three checkpoints, and the recent states
+SLOTS_PER_SEQUENCE = 7  # those two, three checkpoints, and the recent states
 _RECENT_STATES = 2  # latest states that a sequence keeps, since its last tokens may be taken back
 DRAFT_SLOTS = 8  # for all drafts of a step; each costs writing a state, and may evict one
 

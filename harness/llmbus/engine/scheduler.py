@@ -37,7 +37,7 @@ _rank = attrgetter("rank")
 
 
 @dataclass(frozen=True)
-class Budget:
+class StepBudget:
     """The limits of a step. `execution/budgets.py` has the values for a CPU and for a GPU."""
 
     sequences: int  # that run at once, like vLLM's max_num_seqs
@@ -58,7 +58,7 @@ class Scheduler:
     def __init__(
         self,
         cache: CacheSpec,
-        budget: Budget,
+        budget: StepBudget,
         release: Callable[[int], None],
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
@@ -171,7 +171,7 @@ class Scheduler:
         had_snapshots, self._steps_at_budget = bool(self.snapshots.kept), 0
         self.snapshots.drop_until(lambda: False)
         prompts = [self.sequences[span.sequence] for span in batch.spans if len(span.tokens) > 1]
-        if not self.cache.takes_chunks and 0 < len(prompts) < len(running):
+        if not self.cache.chunked_prefill and 0 < len(prompts) < len(running):
             # Without chunked prefill, the streams would have to recompute their whole texts in one
             # piece. So the first remedy is to preempt only the prompts.
             for sequence in prompts:
@@ -181,7 +181,11 @@ class Scheduler:
         for sequence in running:
             sequence.draft = ()
             self._preempt(sequence)
-        if len(running) == 1 and not had_snapshots and (rows == 1 or not self.cache.takes_chunks):
+        if (
+            len(running) == 1
+            and not had_snapshots
+            and (rows == 1 or not self.cache.chunked_prefill)
+        ):
             self.budget = self._full_budget
             return running[0]
         sequences, tokens = len(running) // 2 or 1, min(rows, self.budget.tokens) // 2 or 1
@@ -255,7 +259,7 @@ class Scheduler:
                 end = min(end, max(sequence.computed, sequence.logits_from) + logits_left)
             left = quotas.grant(sequence, end - sequence.computed)
             if length := room.fitting(sequence.computed, left):
-                if not self.cache.takes_chunks:
+                if not self.cache.chunked_prefill:
                     length = max(length, sequence.logits_from + 1 - sequence.computed)
                 room.take(sequence.computed, length)
                 spans.append(self._span(sequence, length))
@@ -287,8 +291,8 @@ class Scheduler:
         if sequence.drafter is None or span.end < len(sequence.tokens):
             return span
         most = sequence.limit - len(sequence.tokens) - 1
-        if self.cache.short_limit and not span.long:
-            most = min(most, self.cache.short_limit - span.end)
+        if self.cache.short_rope_limit and not span.long:
+            most = min(most, self.cache.short_rope_limit - span.end)
         draft = sequence.drafter.propose(
             sequence.tokens, min(most, ngram_rows), most_forced=room.fitting(span.end, most)
         )
@@ -384,7 +388,7 @@ class Scheduler:
 
     def _is_long(self, sequence: Sequence) -> bool:
         """Returns whether the sequence is past LongRoPE's switch, which changes all its keys."""
-        return 0 < self.cache.short_limit < sequence.input_length
+        return 0 < self.cache.short_rope_limit < sequence.input_length
 
     def _cache_key(self, sequence: Sequence) -> str | None:
         key = sequence.job.cache_key

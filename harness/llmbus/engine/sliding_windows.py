@@ -17,7 +17,7 @@ from llmbus.engine.step_batch import CacheSpec, Span
 _LONGEST_CHUNK = 512  # tokens of prefill, each of which needs room beside the window
 
 
-def most_held(window: int, page_tokens: int) -> int:
+def max_window_pages(window: int, page_tokens: int) -> int:
     """Returns the most window pages that one sequence holds: its window and a prefill chunk."""
     return -(-(window + min(window, _LONGEST_CHUNK)) // page_tokens) + 1
 
@@ -27,7 +27,7 @@ class SlidingWindowPageTable(PageTable):
         super().__init__(cache.pages, cache.page_tokens)
         self.windows = BlockPool(cache.window_pages)
         self._window = cache.window
-        self._most_held = most_held(cache.window, cache.page_tokens)
+        self._most_held = max_window_pages(cache.window, cache.page_tokens)
 
     def reuse_prefix(self, blocks: BlockTable, tokens: Sequence[int], limit: int) -> None:
         """Takes the longest cached prefix whose last window is cached too, searching backwards."""

@@ -18,13 +18,15 @@ class CacheSpec:
     forks: bool = False  # the runner carries out a batch's `forks` and `copies`
     # Whether prefill may come in chunks. If not, a prompt comes whole, and the runner itself
     # recomputes what a failed step spoilt.
-    takes_chunks: bool = True
+    chunked_prefill: bool = True
     # A cache that shares prefixes may have sliding windows or recurrent states, though not both.
     window: int = 0  # tokens of the sliding window, or 0
     window_pages: int = 0
     states: int = 0  # slots for recurrent states, or 0
     message_ends: frozenset[int] = frozenset()  # tokens at which a state is worth caching
-    short_limit: int = 0  # under LongRoPE, a longer text has other keys, from its first token on
+    short_rope_limit: int = (
+        0  # under LongRoPE, a longer text has other keys, from its first token on
+    )
 
     @property
     def tokens(self) -> int:
@@ -58,7 +60,7 @@ class Span:
     prompt_length: int  # the tokens that the encoder of an encoder-decoder reads
     adapter: Adapter | None = None
     cache_key: str | None = None
-    long: bool = False  # whether the sequence is past the cache's `short_limit`
+    long: bool = False  # whether the sequence is past the cache's `short_rope_limit`
     window_pages: tuple[int, ...] = ()  # like `pages`; those before the window are 0
     state: int | None = None  # the slot of its recurrent state at `start`; None at position 0
     saves: tuple[tuple[int, int], ...] = ()  # (position, slot) for each state to save

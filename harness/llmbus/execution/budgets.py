@@ -4,7 +4,7 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
-from llmbus.engine.scheduler import Budget
+from llmbus.engine.scheduler import StepBudget
 from llmbus.host_resources import free_memory
 from llmbus.protocol import LoadError
 from llmbus.settings import ModelSettings
@@ -52,10 +52,10 @@ def fitting_context(context: int, cached_tokens: int) -> int:
     return min(context, cached_tokens)
 
 
-def step_budget(settings: ModelSettings, *, on_cpu: bool) -> Budget:
+def step_budget(settings: ModelSettings, *, on_cpu: bool) -> StepBudget:
     tokens, min_prefill, free_rows = (384, 8, 8) if on_cpu else (2048, 256, 64)
     free_rows = 0 if settings.no_speculation else free_rows
-    return Budget(
+    return StepBudget(
         settings.max_batch,
         tokens,
         min_prefill,

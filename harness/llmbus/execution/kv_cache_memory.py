@@ -19,7 +19,7 @@ _SPARE = 0.05  # of a GPU's free memory: for CUDA's libraries, graphs and fragme
 
 
 @dataclass(frozen=True)
-class Demand:
+class MemoryDemand:
     """The sizes from which a model's need for memory, besides its weights, is estimated."""
 
     cache: Mapping[torch.device, int]  # how its cache divides among devices, in any unit
@@ -29,7 +29,7 @@ class Demand:
     weights: int = 0  # bytes that a step widens, or fetches from where they were offloaded
 
 
-def step_bytes(settings: ModelSettings, demand: Demand) -> int:
+def step_bytes(settings: ModelSettings, demand: MemoryDemand) -> int:
     """Returns an estimate of the peak GPU memory that one step needs for its activations."""
     budget = step_budget(settings, on_cpu=False)
     rows = budget.tokens + budget.sequences
@@ -39,7 +39,7 @@ def step_bytes(settings: ModelSettings, demand: Demand) -> int:
     return activations + attention + 4 * _LOGIT_COPIES * logit_rows * demand.vocabulary
 
 
-def cache_memory(settings: ModelSettings, demand: Demand, one_context: int) -> int:
+def cache_memory(settings: ModelSettings, demand: MemoryDemand, one_context: int) -> int:
     """Returns the bytes of the KV cache. `one_context` is what one full-length sequence needs."""
     gpus = [device for device, share in demand.cache.items() if share and device.type == "cuda"]
     if not gpus:

@@ -25,7 +25,7 @@ from llmbus.execution.sampling import (
     on_device_of,
     sample_tokens,
 )
-from llmbus.grammars.masks import Cursor, Grammar
+from llmbus.grammars.masks import Grammar, GrammarCursor
 from llmbus.host_resources import is_out_of_memory
 from llmbus.protocol import RequestError
 
@@ -37,7 +37,7 @@ class JobState:
     """The step loop's state for an unfinished job: its sequence, and its place in its grammar."""
 
     sequence: Sequence
-    cursor: Cursor | None = None
+    cursor: GrammarCursor | None = None
     cached: int | None = None  # prompt tokens that the prefix cache supplied; None until it runs
 
     def start(self) -> None:

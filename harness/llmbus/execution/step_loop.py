@@ -13,7 +13,7 @@ from concurrent.futures import FIRST_COMPLETED, wait
 import torch
 
 from llmbus.engine.jobs import Job, Output
-from llmbus.engine.scheduler import Budget, Scheduler
+from llmbus.engine.scheduler import Scheduler, StepBudget
 from llmbus.engine.step_batch import StepBatch
 from llmbus.execution.runner import Runner
 from llmbus.execution.sampler import JobState, Sampler, SpanProgress, no_token_error
@@ -33,7 +33,7 @@ class SteppedBackend:
     def __init__(
         self,
         runner: Runner,
-        budget: Budget,
+        budget: StepBudget,
         vocabulary: int,
         processors: Many[LogitsProcessor] = (),
     ) -> None:

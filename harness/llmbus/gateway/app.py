@@ -19,7 +19,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from llmbus.client import LlmbusError
-from llmbus.client.raw import Relay
+from llmbus.client.raw import RawClient
 from llmbus.concurrency import cancel_all
 from llmbus.gateway import responses
 from llmbus.gateway.batches.files import FileStore
@@ -48,7 +48,7 @@ Handler = Callable[[Request], Awaitable[Json | Events | Response]]
 
 
 def create_app(
-    clients: Mapping[str, Relay], rules: AccessRules, *, wait_for_worker: bool = False
+    clients: Mapping[str, RawClient], rules: AccessRules, *, wait_for_worker: bool = False
 ) -> Starlette:
     """Returns the app. `clients` has one client for each queue, by the queue's name.
 

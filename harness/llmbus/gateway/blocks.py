@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 
 from llmbus.client import Reply
 from llmbus.client.links import Event
-from llmbus.client.streams import pieces_of
+from llmbus.client.streams import chunks_of
 from llmbus.protocol.replies import TokenLogprob
 from llmbus.protocol.requests import ToolCall
 
@@ -59,7 +59,7 @@ class BlockBuilder:
                 yield from self._grow(kind, event.reasoning or event.delta, event.logprobs or ())
             return
         # An unstreamed reply is replayed as chunks.
-        for chunk in () if self.all else pieces_of(event):
+        for chunk in () if self.all else chunks_of(event):
             yield from self.read(chunk)
         self.reply = event
         for call in (event.tool_calls or ())[: self._most_calls]:

@@ -8,7 +8,7 @@ from typing import ClassVar, NamedTuple
 
 from llmbus.client import Reply
 from llmbus.client.links import Event
-from llmbus.client.streams import last, succeeded
+from llmbus.client.streams import final_reply, succeeded
 from llmbus.gateway.bodies import Body, Json
 from llmbus.gateway.errors import ApiError
 from llmbus.gateway.models import ModelRegistry, ServedModel
@@ -49,7 +49,7 @@ class Caller:
 
     async def ask(self, model: ServedModel, own: Json, part: str = "") -> Reply:
         """Sends a request and returns its reply. Raises if it failed or was cancelled."""
-        return check_reply(await last(self.events(model, own, part)))
+        return check_reply(await final_reply(self.events(model, own, part)))
 
     async def stream(self, model: ServedModel, own: Json, part: str = "") -> AsyncGenerator[Event]:
         """Yields a request's chunks and then its reply. Raises if it failed or was cancelled."""

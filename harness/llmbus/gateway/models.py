@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from llmbus.client import NoWorkerError, Status
-from llmbus.client.raw import Relay
+from llmbus.client.raw import RawClient
 from llmbus.client.status import WorkerStatus
 from llmbus.gateway.errors import ApiError
 from llmbus.protocol.values import shorten
@@ -24,7 +24,7 @@ class ServedModel:
     """A model or an adapter that callers can name, with the client of its queue."""
 
     name: str
-    client: Relay
+    client: RawClient
     tasks: Sequence[str]
     reply_ttl: int  # Workers keep a reply for this many seconds.
     is_served: bool  # It has a worker, or its requests may wait for one.
@@ -38,7 +38,7 @@ class ServedModel:
 class ModelRegistry:
     """The models of all the gateway's queues. A lookup rereads them if they are a second old."""
 
-    def __init__(self, clients: Mapping[str, Relay], *, wait_for_worker: bool = False) -> None:
+    def __init__(self, clients: Mapping[str, RawClient], *, wait_for_worker: bool = False) -> None:
         self.clients = clients
         self._wait_for_worker = wait_for_worker
         self._by_name: dict[str, ServedModel] = {}

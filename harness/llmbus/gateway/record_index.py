@@ -4,13 +4,13 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from llmbus.client.records import Records
+from llmbus.client.records import GatewayRedis
 
 
 class RecordIndex:
     """A Redis sorted set of the ids of records, scored by the time when each expires."""
 
-    def __init__(self, records: Records, key: str) -> None:
+    def __init__(self, records: GatewayRedis, key: str) -> None:
         self._records = records
         self._key = key
 

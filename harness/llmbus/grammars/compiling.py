@@ -15,7 +15,7 @@ from llmbus.cpu_pools import NICENESS, CpuPools, low_priority_pool
 from llmbus.engine.jobs import Constraint
 from llmbus.grammars.json_schemas import enforceable
 from llmbus.grammars.tool_calls import calls_grammar
-from llmbus.protocol import Incoming, RequestError
+from llmbus.protocol import ParsedRequest, RequestError
 from llmbus.protocol.requests import ConstraintKind, Function
 from llmbus.protocol.schemas import Schema
 from llmbus.text.prompter import Prompter
@@ -62,7 +62,7 @@ class ConstraintCompiler:
         self._tiers = [_Tier(seconds, secret) for seconds in (_QUICK_SECONDS, COMPILE_SECONDS)]
         self._cache: OrderedDict[tuple[ConstraintKind, bytes], _Compilation] = OrderedDict()
 
-    async def answer(self, incoming: Incoming, warn: Warn) -> Constraint | None:
+    async def answer(self, incoming: ParsedRequest, warn: Warn) -> Constraint | None:
         """Compiles the request's `json_schema`, `regex` or `grammar`, if it has one."""
         if not (kind := incoming.request.constraint):
             return None

@@ -1,7 +1,7 @@
 """Token masks from llguidance, for the sampler.
 
-A back end's `Compiler` turns a grammar's source into a `Grammar`. Each sequence follows that
-grammar with a `Cursor`, which says which tokens may come next.
+A back end's `GrammarCompiler` turns a grammar's source into a `Grammar`. Each sequence follows that
+grammar with a `GrammarCursor`, which says which tokens may come next.
 """
 
 import threading
@@ -59,7 +59,7 @@ def _exact(tokenizer: LLTokenizer) -> LLTokenizer:
     return LLTokenizer(TokenizerWrapper(_ExactSpelling(tokenizer)), eos_token=tokenizer.eos_tokens)
 
 
-class Compiler:
+class GrammarCompiler:
     """Compiles grammars for one vocabulary, which it prepares on first use."""
 
     def __init__(self, make_tokenizer: Callable[[], LLTokenizer]) -> None:
@@ -102,12 +102,12 @@ class Grammar:
         self.cost = cost  # A new cursor starts with the cost of the latest one.
         self._state = state
 
-    def follow(self, generated: Sequence[int], stop_ids: Collection[int]) -> "Cursor":
+    def follow(self, generated: Sequence[int], stop_ids: Collection[int]) -> "GrammarCursor":
         """Returns a cursor for a sequence that has already generated these tokens."""
-        return Cursor(self, self._state.copy(), generated, list(stop_ids))
+        return GrammarCursor(self, self._state.copy(), generated, list(stop_ids))
 
 
-class Cursor:
+class GrammarCursor:
     """One sequence's position in a grammar."""
 
     def __init__(

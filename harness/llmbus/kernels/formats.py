@@ -20,7 +20,7 @@ NEST = 8  # In nested formats, the scales of this many groups share a multiplier
 
 
 @dataclass(frozen=True)
-class Floats:
+class FloatFormat:
     """A format whose weights are plain floats."""
 
     name: str
@@ -33,7 +33,7 @@ class Floats:
 
 
 @dataclass(frozen=True)
-class Integers:
+class IntegerFormat:
     """A quantized format, in which a weight is `scale * (code - centre) + offset`."""
 
     name: str
@@ -59,22 +59,22 @@ class Integers:
         return self.header_bytes(inputs) + round_up(inputs, GROUP) * (4 * self.bits + factors)
 
 
-Format = Floats | Integers
+Format = FloatFormat | IntegerFormat
 
-F32 = Floats("F32", torch.float32)
-BF16 = Floats("BF16", torch.bfloat16)
-F16 = Floats("F16", torch.float16)
-Q8_0 = Integers("Q8_0", 8)
-Q4_0 = Integers("Q4_0", 4)
-Q4_1 = Integers("Q4_1", 4, offset=True)
-Q5_0 = Integers("Q5_0", 5)
-Q5_1 = Integers("Q5_1", 5, offset=True)
-Q4_K = Integers("Q4_K", 4, offset=True, nested=True)
-Q5_K = Integers("Q5_K", 5, offset=True, nested=True)
-Q6_K = Integers("Q6_K", 6, nested=True, halved=True)
+F32 = FloatFormat("F32", torch.float32)
+BF16 = FloatFormat("BF16", torch.bfloat16)
+F16 = FloatFormat("F16", torch.float16)
+Q8_0 = IntegerFormat("Q8_0", 8)
+Q4_0 = IntegerFormat("Q4_0", 4)
+Q4_1 = IntegerFormat("Q4_1", 4, offset=True)
+Q5_0 = IntegerFormat("Q5_0", 5)
+Q5_1 = IntegerFormat("Q5_1", 5, offset=True)
+Q4_K = IntegerFormat("Q4_K", 4, offset=True, nested=True)
+Q5_K = IntegerFormat("Q5_K", 5, offset=True, nested=True)
+Q6_K = IntegerFormat("Q6_K", 6, nested=True, halved=True)
 # Q8_N is not a GGUF type. It has the weights of Q8_0, and runs twice as fast on an x86 CPU that has
 # no dot product of bytes (VNNI).
-Q8_N = Integers("Q8_N", 8, narrow=True)
+Q8_N = IntegerFormat("Q8_N", 8, narrow=True)
 
 FLOATS = {each.dtype: each for each in (F32, BF16, F16)}
 INTEGERS = Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q4_K, Q5_K, Q6_K
@@ -85,7 +85,7 @@ FORMATS: dict[str, Format] = {each.name: each for each in (F32, BF16, F16, *INTE
 class Quantized:
     """Rows of quantized weights that are not yet packed into panels. A row is one output."""
 
-    format: Integers
+    format: IntegerFormat
     codes: Tensor  # uint8 [rows, groups, 32]
     # [rows, groups, 1 or 2]: the scale; then the offset, or the scale of the second half
     factors: Tensor
@@ -128,7 +128,7 @@ class Matrix:
         columns = self.format.columns
         panels = self.panels.view(-1, self.format.panel_bytes(self.inputs))
         panels = panels[first // columns : -(-end // columns)]
-        if isinstance(self.format, Floats):
+        if isinstance(self.format, FloatFormat):
             rows = _from_panels(panels.view(_word(self.format)), BLOCK).view(self.format.dtype)
         else:
             rows = _unpack_integers(self.format, self.inputs, panels).values()
@@ -154,7 +154,7 @@ def pack(rows: Tensor | Quantized) -> Tensor:
     return _to_panels(padded.view(_word(FLOATS[rows.dtype])), BLOCK).flatten()
 
 
-def _word(format: Floats) -> torch.dtype:
+def _word(format: FloatFormat) -> torch.dtype:
     """Returns the unit in which a panel interleaves columns. A pair of bf16 moves like one fp32."""
     return torch.int16 if format == F16 else torch.int32
 
@@ -179,7 +179,7 @@ def _pack_integers(rows: Quantized) -> Tensor:
     return torch.cat([_to_panels(rows.multipliers).flatten(1), groups], dim=1)
 
 
-def _unpack_integers(format: Integers, inputs: int, panels: Tensor) -> Quantized:
+def _unpack_integers(format: IntegerFormat, inputs: int, panels: Tensor) -> Quantized:
     header_bytes, plane_bytes = format.header_bytes(inputs), format.bits * GROUP * 4
     groups = panels[:, header_bytes:].unflatten(1, (-(-inputs // GROUP), -1))
     planes = _from_panels(groups[..., :plane_bytes].view(torch.int32))

@@ -60,7 +60,7 @@ class LoraUpdate(Generic[P]):
     expand: P
 
 
-class Piece(NamedTuple):
+class SequenceChunk(NamedTuple):
     """The tokens of one sequence in a forward pass: a prefill chunk, or a token and any draft.
 
     They are at the positions `start` to `end`. The other fields say where the sequence's cache is.
@@ -79,7 +79,7 @@ class Piece(NamedTuple):
 class ForwardBatch:
     """The attention metadata of one forward pass, whose chunks are laid end to end as rows."""
 
-    def __init__(self, chunks: Sequence[Piece]) -> None:
+    def __init__(self, chunks: Sequence[SequenceChunk]) -> None:
         self.chunks = chunks
         starts = [0]
         positions: list[int] = []
@@ -102,7 +102,7 @@ class ForwardBatch:
     def windowed(self) -> "ForwardBatch":
         """The same batch, with the block tables of the sliding-window layers."""
         return ForwardBatch(
-            [Piece(each.start, each.end, each.window_pages) for each in self.chunks]
+            [SequenceChunk(each.start, each.end, each.window_pages) for each in self.chunks]
         )
 
     @property

@@ -12,7 +12,7 @@ from enum import IntEnum
 
 from torch import Tensor
 
-from llmbus.kernels.formats import Floats, Matrix
+from llmbus.kernels.formats import FloatFormat, Matrix
 
 MAX_EXPERTS = 1024
 MAX_TAPS = 8
@@ -89,7 +89,7 @@ class Attention:
     kv_heads: int
     head_dim: int
     scale: float
-    format: Floats  # of the KV cache
+    format: FloatFormat  # of the KV cache
     query_norm: Tensor | None = None
     key_norm: Tensor | None = None
     epsilon: float = 0.0

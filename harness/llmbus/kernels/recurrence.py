@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from llmbus.kernels.interface import ForwardBatch, Piece
+from llmbus.kernels.interface import ForwardBatch, SequenceChunk
 from llmbus.kernels.operations import Convolution, DeltaRule
 
 _SCAN_ROWS = 64  # The delta rule takes this many rows at once.
@@ -90,6 +90,6 @@ def _unit_heads(op: DeltaRule, x: Tensor) -> Tensor:
     return unit
 
 
-def _chunk_rows(batch: ForwardBatch) -> Iterator[tuple[Piece, slice]]:
+def _chunk_rows(batch: ForwardBatch) -> Iterator[tuple[SequenceChunk, slice]]:
     starts = batch.starts.tolist()
     return zip(batch.chunks, map(slice, starts, starts[1:]), strict=True)

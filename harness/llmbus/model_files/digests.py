@@ -11,7 +11,7 @@ from llmbus.model_files.adapters.registry import named_sources
 from llmbus.model_files.disk_cache import DiskCache, disk_cache
 from llmbus.model_files.file_watch import FileWatch
 from llmbus.model_files.gguf.paths import find_gguf, is_gguf, is_on_disk, part_names
-from llmbus.model_files.hub import explained, local_folder
+from llmbus.model_files.hub import as_load_error, local_folder
 from llmbus.settings import ModelSettings
 
 _CONFIGS = ("config.json", "adapter_config.json", "params.json")
@@ -34,7 +34,7 @@ _READ_BYTES = 1 << 20
 def files_digest(settings: ModelSettings) -> str:
     disk, digest = disk_cache(settings), xxhash.xxh3_128()
     for role, source in sorted(_sources(settings).items()):
-        with explained(source):
+        with as_load_error(source):
             files = _files(source, settings.revision if role == "model" else None)
             contents = [_file_digest(file, disk) for file in files]
         digest.update(repr((role, contents or source)).encode())
@@ -45,7 +45,7 @@ def changeable_files(settings: ModelSettings) -> list[Path]:
     """Returns the digest's local files, which unlike a commit on the hub may change at any time."""
     files = []
     for source in filter(is_on_disk, _sources(settings).values()):
-        with explained(source):
+        with as_load_error(source):
             files += _files(source, None)
     return files
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from llmbus.model_files.gguf.file import may_have_key, read_gguf
 from llmbus.model_files.gguf.paths import find_gguf, is_gguf
-from llmbus.model_files.hub import explained, read_json
+from llmbus.model_files.hub import as_load_error, read_json
 
 _GGUF_SUPPRESSED = "tokenizer.ggml.suppress_tokens"
 _GGUF_SAMPLING = {
@@ -26,7 +26,7 @@ def generation_config(model: str, revision: str | None = None) -> dict[str, Any]
     """Returns generation_config.json, or a GGUF file's sampling defaults under the same names."""
     if not is_gguf(model):
         return _read_json(model, "generation_config.json", revision)
-    with explained(model):
+    with as_load_error(model):
         metadata = read_gguf(find_gguf(model, revision)).metadata
     found = {name: metadata.get(f"general.sampling.{key}") for key, name in _GGUF_SAMPLING.items()}
     return {k: round(v, 6) if isinstance(v, float) else v for k, v in found.items()}  # from fp32
@@ -79,5 +79,5 @@ def _checked_ids(stated: Any, size: int) -> frozenset[int]:
 
 
 def _read_json(model: str, name: str, revision: str | None) -> dict[str, Any]:
-    with explained(model):
+    with as_load_error(model):
         return read_json(model, name, revision)

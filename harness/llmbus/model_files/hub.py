@@ -50,7 +50,7 @@ def read_json(source: str, name: str, revision: str | None = None) -> dict[str, 
 
 
 @contextmanager
-def explained(what: str) -> Iterator[None]:
+def as_load_error(what: str) -> Iterator[None]:
     """Turns any exception from loading `what` into a one-line LoadError with its cure.
 
     Libraries raise all sorts of exceptions. --verbose still shows the traceback.

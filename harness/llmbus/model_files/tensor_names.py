@@ -37,7 +37,7 @@ def text_name(key: str) -> str:
     return key if key.startswith(("model.", "lm_head.")) else f"model.{key}"
 
 
-def is_of_a_tower(key: str) -> bool:
+def is_tower_tensor(key: str) -> bool:
     """Returns whether a tensor belongs to a vision or audio tower, or to its projector."""
     return bool(_TOWER.match(key))
 
@@ -51,7 +51,7 @@ def first_unknown(unread: Iterable[str], read: Iterable[str]) -> str | None:
 
     def is_known(name: str) -> bool:
         is_idle = (module := _other_module(name)) is not None and module not in running
-        return is_idle or is_of_a_tower(text_name(name)) or bool(_DERIVED.search(name))
+        return is_idle or is_tower_tensor(text_name(name)) or bool(_DERIVED.search(name))
 
     return min((name for name in unread if not is_known(name)), default=None)
 

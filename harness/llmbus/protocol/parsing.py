@@ -77,7 +77,7 @@ _HARMLESS = ("index", "annotations", "cache_control", "parsed", "parsed_argument
 
 
 @dataclass(frozen=True)
-class Incoming:
+class ParsedRequest:
     """A parsed message.
 
     If it has an `error`, then `request` holds only the fields that could be read, so that the error
@@ -93,7 +93,7 @@ class Incoming:
     digest: str | None = None  # This tells apart two different requests that have the same id.
 
 
-def read_request(data: bytes) -> Incoming:
+def read_request(data: bytes) -> ParsedRequest:
     """Parses a message, and never raises.
 
     A message that raised would end every worker that read it, one after another.
@@ -104,21 +104,23 @@ def read_request(data: bytes) -> Incoming:
         log.exception("reading a message failed")
         problem = f"reading this message failed ({type(error).__name__}); see the log"
         failure = RequestError("internal", problem)
-        return Incoming(Request(id=splitting.find_id(data)), len(data), error=failure)
+        return ParsedRequest(Request(id=splitting.find_id(data)), len(data), error=failure)
 
 
-def _read(data: bytes) -> Incoming:
+def _read(data: bytes) -> ParsedRequest:
     if len(data) > MAX_MESSAGE_BYTES:
         return too_large(data[: splitting.END_BYTES], data[-splitting.END_BYTES :], len(data))
     try:
         raws = splitting.split(data)
     except ValueError as error:
-        return Incoming(Request(id=splitting.find_id(data)), len(data), error=_bad(str(error)))
+        return ParsedRequest(Request(id=splitting.find_id(data)), len(data), error=_bad(str(error)))
     try:
         fields, metadata = _read_fields(raws, len(data))
     # The error is copied, since its traceback holds the whole message.
     except RequestError as error:
-        return Incoming(_address(raws), len(data), error=RequestError(error.code, error.message))
+        return ParsedRequest(
+            _address(raws), len(data), error=RequestError(error.code, error.message)
+        )
 
     values: dict[str, Any] = {}
     problems: list[str] = []
@@ -149,14 +151,14 @@ def _read(data: bytes) -> Incoming:
     problem = problems[0] if problems else conflict
     failure = _bad(problem, retrieval) if problem else None
     digest = None if request.id is None else _digest(fields)
-    return Incoming(request, len(data), warnings, failure, tuple(inner), digest)
+    return ParsedRequest(request, len(data), warnings, failure, tuple(inner), digest)
 
 
-def too_large(head: bytes, tail: bytes, size: int) -> Incoming:
+def too_large(head: bytes, tail: bytes, size: int) -> ParsedRequest:
     """Returns the refusal of an oversized message, whose id is looked for in its two ends."""
     limit = f"the limit is {MAX_MESSAGE_BYTES:,}. Send less text"
     error = RequestError("too_large", f"the message has {size:,} bytes; {limit}")
-    return Incoming(Request(id=splitting.find_id(head, tail)), error=error)
+    return ParsedRequest(Request(id=splitting.find_id(head, tail)), error=error)
 
 
 def _bad(problem: str, op: str | None = None) -> RequestError:

@@ -1,4 +1,4 @@
-"""The fields of a request, with the range of each. `reading.py` checks messages against them."""
+"""The fields of a request, with the range of each. `parsing.py` checks messages against them."""
 
 import json
 from typing import Annotated, Any, Literal, get_args

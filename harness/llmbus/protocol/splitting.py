@@ -1,4 +1,4 @@
-"""Splits a message into fields that are still JSON, so that `reading.py` can measure them first.
+"""Splits a message into fields that are still JSON, so that `parsing.py` can measure them first.
 
 Four bytes of JSON can take two hundred as Python objects. So nothing here makes an object, or runs
 Python code, for each value: the work is done by the methods of `bytes`.

@@ -8,7 +8,7 @@ import msgspec
 from llmbus.protocol import Request, RequestError, StartupError
 from llmbus.settings import TextSettings
 from llmbus.text.codec import Tokenizer
-from llmbus.text.compat.catalog import Catalog, built_in, fill
+from llmbus.text.compat.catalog import TemplateCatalog, built_in, fill
 from llmbus.text.compat.formats import NamedFormat, RawFormat
 from llmbus.text.dialects.declared import declared_dialect, declared_thinking
 from llmbus.text.formats import ChatFormat, JinjaFormat
@@ -26,7 +26,7 @@ class Prompters:
     def __init__(
         self,
         settings: TextSettings,
-        catalog: Catalog,
+        catalog: TemplateCatalog,
         tokenizer: Tokenizer,
         response_template: Any = None,
     ) -> None:
@@ -68,7 +68,7 @@ class Prompters:
         declared = declared_dialect(self._response_template)
         return Prompter(chat_format, self._tokenizer, system, self._settings, declared)
 
-    def _choose_format(self, catalog: Catalog) -> ChatFormat:
+    def _choose_format(self, catalog: TemplateCatalog) -> ChatFormat:
         name = self._settings.prompt_template
         if name == "auto" and self._tokenizer.chat_template:
             return self._jinja_format()
@@ -87,7 +87,9 @@ class Prompters:
             raise StartupError(f"{error}; name a format with --prompt-template") from None
 
 
-def _warn_if_reworded(settings: TextSettings, catalog: Catalog, *, has_system: bool) -> None:
+def _warn_if_reworded(
+    settings: TextSettings, catalog: TemplateCatalog, *, has_system: bool
+) -> None:
     """Warns if the flags name a built-in text whose wording is ours and not XTuner's."""
     name, system_name = settings.prompt_template, settings.system_template
     reworded = []

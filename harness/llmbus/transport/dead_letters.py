@@ -44,7 +44,7 @@ _PROBLEMS = {
 }
 
 
-class Letter(NamedTuple):
+class DeadLetter(NamedTuple):
     """One dead letter: a request's id and body, as they were submitted."""
 
     entry: str  # its id in the dead-letter stream
@@ -66,7 +66,7 @@ class DeadLetters:
         self._redis = redis
         self._keys = keys
 
-    async def __aiter__(self) -> AsyncIterator[Letter]:
+    async def __aiter__(self) -> AsyncIterator[DeadLetter]:
         """Yields the letters that exist now, oldest first.
 
         Later ones are left out, since a letter that the caller retries may well come back.
@@ -74,7 +74,7 @@ class DeadLetters:
         start, end = "-", await server_time(self._redis)
         while page := await self._redis.xrange(self._keys.dead, start, end, _PAGE):
             for entry, fields in page:
-                yield Letter(
+                yield DeadLetter(
                     entry.decode(),
                     fields.get(b"id", b"").decode(errors="replace"),
                     fields.get(b"json", b""),
@@ -83,7 +83,7 @@ class DeadLetters:
                 )
             start = f"({page[-1][0].decode()}"
 
-    async def retry(self, letter: Letter) -> str:
+    async def retry(self, letter: DeadLetter) -> str:
         """Submits the request again, and returns the id that it will be answered under.
 
         If the request has an id of its own, the new reply takes the place of its error.
@@ -97,5 +97,5 @@ class DeadLetters:
             raise LlmbusError(_PROBLEMS[outcome].format(letter.id))
         return letter.id if digest else str(outcome)
 
-    async def drop(self, letter: Letter) -> None:
+    async def drop(self, letter: DeadLetter) -> None:
         await self._redis.xdel(self._keys.dead, letter.entry)

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from llmbus.protocol import Chunk, Incoming, Reply, RequestError
+from llmbus.protocol import Chunk, ParsedRequest, Reply, RequestError
 from llmbus.protocol.replies import MAX_PUBLISHED_BYTES, Failure
 from llmbus.settings import RedisSettings
 from llmbus.transport.exchange import BATCH, BATCH_BYTES
@@ -37,11 +37,11 @@ class Delivery(ABC):
 
     sent: Sequence[Chunk] = ()  # the chunks that the earlier worker sent
     journal: bytes = b""  # the journal that it stored, from which generation is replayed
-    is_seen = False  # whether it sent any chunks, even if Redis no longer has them
-    begun_by: str | None = None  # the fingerprint of the worker that sent them
+    has_earlier_chunks = False  # whether it sent any chunks, even if Redis no longer has them
+    earlier_fingerprint: str | None = None  # the fingerprint of the worker that sent them
     most_bytes = MAX_PUBLISHED_BYTES  # the size limit of the encoded reply
 
-    def __init__(self, incoming: Incoming, serial: str, age: float = 0.0) -> None:
+    def __init__(self, incoming: ParsedRequest, serial: str, age: float = 0.0) -> None:
         self.incoming = incoming
         self.serial = serial  # identifies the request, and is the same on any worker
         # Ids within the reply are derived from the salt. No other request may repeat them, even on
@@ -95,7 +95,7 @@ class Delivery(ABC):
     def _send_final(self, data: bytes, fallback: ErrorFallback) -> None: ...
 
 
-def address(incoming: Incoming, reply: Reply, warnings: Sequence[str] = ()) -> None:
+def fill_from_request(incoming: ParsedRequest, reply: Reply, warnings: Sequence[str] = ()) -> None:
     """Fills in the fields that a reply takes from its request: id, metadata, warnings, history."""
     request = incoming.request
     reply.id, reply.metadata = request.id, request.metadata
@@ -106,10 +106,10 @@ def address(incoming: Incoming, reply: Reply, warnings: Sequence[str] = ()) -> N
         reply.history, reply.turns = request.history or "", request.turns
 
 
-def failed(incoming: Incoming, reply: Reply | None, error: RequestError) -> Reply:
+def failed(incoming: ParsedRequest, reply: Reply | None, error: RequestError) -> Reply:
     """Returns the error reply that is sent in place of `reply`."""
     instead = Reply(text="", error=Failure(error.code, error.message))
-    address(incoming, instead)
+    fill_from_request(incoming, instead)
     if reply:
         instead.model = reply.model
     if reply is None or reply.history is None:
@@ -175,7 +175,7 @@ class RequestSlots:
             self._on_vacancy()
 
 
-def is_quick(incoming: Incoming) -> bool:
+def is_quick(incoming: ParsedRequest) -> bool:
     """Returns whether a request is answered so fast that it needs no slot."""
     op = incoming.request.op
     is_short = op == "tokenize" and incoming.size <= _SHORT_BYTES

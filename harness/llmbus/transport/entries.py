@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from llmbus.protocol import Chunk, Incoming, Request, RequestError, read_request
+from llmbus.protocol import Chunk, ParsedRequest, Request, RequestError, read_request
 from llmbus.protocol.parsing import too_large
 from llmbus.protocol.replies import MAX_REPLY_BYTES
 from llmbus.protocol.requests import MAX_MESSAGE_BYTES
@@ -21,15 +21,15 @@ from llmbus.transport.exchange import Entry, Outcome, Registration, TakenRequest
 _FORMAT = str(FORMAT).encode()
 
 
-def read_entry(entry: Entry) -> Incoming:
-    """Parses an entry. What is wrong with it is returned in `Incoming.error`, and not raised."""
+def read_entry(entry: Entry) -> ParsedRequest:
+    """Parses an entry. What is wrong with it is returned in the result's `error`."""
     if entry.size < 0:
         problem = "someone deleted the request from the queue's stream before it was answered"
         cure = "send it again under a new id. `llmbus purge` is the way to empty a queue"
-        return Incoming(Request(), error=RequestError("internal", f"{problem}; {cure}"))
+        return ParsedRequest(Request(), error=RequestError("internal", f"{problem}; {cure}"))
     if entry.json is None:
         problem = 'the entry has no field json; write XADD <key> * json \'{"text": "Hello"}\''
-        return Incoming(Request(), error=RequestError("bad_request", problem))
+        return ParsedRequest(Request(), error=RequestError("bad_request", problem))
     if entry.size > MAX_MESSAGE_BYTES:  # only its two ends were fetched, which may hold the id
         return too_large(entry.json[:END_BYTES], entry.json[-END_BYTES:], entry.size)
     incoming = read_request(entry.json)
@@ -41,7 +41,7 @@ def read_entry(entry: Entry) -> Incoming:
     return incoming
 
 
-def registration_of(entry: Entry, incoming: Incoming) -> Registration:
+def registration_of(entry: Entry, incoming: ParsedRequest) -> Registration:
     """Returns what exchange.lua must know of a new entry to put it in the waiting order."""
     request = incoming.request
     return Registration(
@@ -75,7 +75,10 @@ class QueueDelivery(Delivery):
     """
 
     def __init__(
-        self, taken: TakenRequest, incoming: Incoming, on_event: Callable[["QueueDelivery"], None]
+        self,
+        taken: TakenRequest,
+        incoming: ParsedRequest,
+        on_event: Callable[["QueueDelivery"], None],
     ) -> None:
         self.entry_record = taken.record
         self.entry = taken.entry
@@ -85,8 +88,8 @@ class QueueDelivery(Delivery):
             )
         super().__init__(incoming, self.entry_record.origin, max(0, self.entry_record.age) / 1000)
         self.journal = taken.journal
-        self.is_seen = bool(taken.chunks or int(self.entry_record.published or 0))
-        self.begun_by = self.entry_record.fingerprint
+        self.has_earlier_chunks = bool(taken.chunks or int(self.entry_record.published or 0))
+        self.earlier_fingerprint = self.entry_record.fingerprint
         if self.entry_record.channel is None:
             self.most_bytes = MAX_REPLY_BYTES
         self.outcome: Outcome | None = None
@@ -118,7 +121,7 @@ class QueueDelivery(Delivery):
     @property
     def has_chunks(self) -> bool:
         """Whether a reader may have seen part of the reply."""
-        return bool(self.is_seen or self.events_stored or self._events)
+        return bool(self.has_earlier_chunks or self.events_stored or self._events)
 
     def record(self, entry: bytes) -> None:
         self._journal += entry
@@ -137,7 +140,10 @@ class QueueDelivery(Delivery):
         self._refusals += 1
         # Redis has refused the error too, so the next one leaves out all that echoes the request.
         if self._refusals > 1:
-            self._fallback, self.incoming = None, Incoming(Request(id=self.incoming.request.id))
+            self._fallback, self.incoming = (
+                None,
+                ParsedRequest(Request(id=self.incoming.request.id)),
+            )
         if self._fallback:
             self._send_final(self._fallback(error), self._fallback)
         else:

@@ -14,7 +14,7 @@ from typing import Any
 
 import msgspec
 
-from llmbus.protocol import Chunk, Incoming, RequestError, read_request
+from llmbus.protocol import Chunk, ParsedRequest, RequestError, read_request
 from llmbus.redis.keys import PREFIX
 from llmbus.settings import RedisSettings
 from llmbus.transport.delivery import (
@@ -33,7 +33,7 @@ from llmbus.transport.subscriber import Subscriber
 class _ChannelDelivery(Delivery):
     """A request that came by pub/sub and is served by this worker, outside the queue."""
 
-    def __init__(self, incoming: Incoming, arrival: int, channel: str, outbox: Outbox) -> None:
+    def __init__(self, incoming: ParsedRequest, arrival: int, channel: str, outbox: Outbox) -> None:
         super().__init__(incoming, serial=str(arrival))
         self.salt = secrets.token_hex(8)
         self._channel = channel
@@ -105,7 +105,7 @@ class PubSubTransport:
                 incoming = replace(incoming, error=overloaded())
         self._admit(incoming, channel)
 
-    def _address(self, incoming: Incoming) -> tuple[Incoming, str]:
+    def _address(self, incoming: ParsedRequest) -> tuple[ParsedRequest, str]:
         """Returns the request and its reply channel. A misaddressed request gets an error."""
         request, out = incoming.request, self._settings.redis_out
         channel, problem = request.reply_to or out, None
@@ -117,7 +117,7 @@ class PubSubTransport:
             incoming = replace(incoming, error=RequestError("bad_request", problem))
         return incoming, channel
 
-    def _admit(self, incoming: Incoming, channel: str) -> None:
+    def _admit(self, incoming: ParsedRequest, channel: str) -> None:
         """Starts a request, or makes it wait, or refuses it if too many are waiting."""
         arrival = next(self._arrivals)
         delivery = _ChannelDelivery(incoming, arrival, channel, self.outbox)

@@ -13,7 +13,7 @@ from llmbus.protocol.replies import Usage
 from llmbus.redis.connections import server_time
 from llmbus.redis.keys import Keys
 from llmbus.settings import RedisSettings
-from llmbus.transport.delivery import address
+from llmbus.transport.delivery import fill_from_request
 from llmbus.transport.entries import PendingWrite, QueueDelivery, read_entry, registration_of
 from llmbus.transport.exchange import (
     Exchange,
@@ -107,7 +107,7 @@ def _cancelled(taken: TakenRequest) -> PendingWrite:
     delivery = QueueDelivery(taken, read_entry(taken.entry), lambda _: None)
     text = "".join(chunk.delta for chunk in delivery.sent if not chunk.index)
     reply = Reply(text=text, finish_reason="cancelled", usage=Usage(0, 0, 0))
-    address(delivery.incoming, reply)
+    fill_from_request(delivery.incoming, reply)
     delivery.finish(reply)
     pending_write = delivery.pending_write()
     pending_write.write.force = True

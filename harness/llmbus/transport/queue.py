@@ -18,7 +18,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from llmbus.protocol import Incoming, RequestError
+from llmbus.protocol import ParsedRequest, RequestError
 from llmbus.redis.connections import (
     BLOCK_MS,
     REDIS_ERRORS,
@@ -87,7 +87,7 @@ class QueueTransport:
         self._last_answered = 0
         self._held: dict[str, QueueDelivery] = {}  # the keys are holder tokens
         self._to_write: dict[QueueDelivery, None] = {}  # an ordered set, with the oldest first
-        self._unregistered: list[tuple[Entry, Incoming]] = []
+        self._unregistered: list[tuple[Entry, ParsedRequest]] = []
         self._additions: deque[tuple[Addition, bytes]] = deque()
         self._addition_bytes = 0
         self._wake = asyncio.Event()
@@ -343,8 +343,10 @@ class QueueTransport:
             else:
                 channel, origin = delivery.entry_record.channel, delivery.entry_record.origin
                 sent = max(delivery.events_stored, int(delivery.entry_record.published or 0))
-                begun_by = (delivery.begun_by or self._fingerprint) if sent else None
-                again = Addition(next(self._numbers), channel, origin, sent, begun_by)
+                earlier_fingerprint = (
+                    (delivery.earlier_fingerprint or self._fingerprint) if sent else None
+                )
+                again = Addition(next(self._numbers), channel, origin, sent, earlier_fingerprint)
                 self._add(again, delivery.entry.json or b"")
         ended = {*result.lost, *result.missing}
         for sent_write in writes:
@@ -359,7 +361,7 @@ class QueueTransport:
                 if write.holder not in forgotten:  # a forgotten one ends as cancelled, for the log
                     self._slots.evict(delivery)
 
-    def _start(self, result: ExchangeResult, registered: dict[bytes, Incoming]) -> None:
+    def _start(self, result: ExchangeResult, registered: dict[bytes, ParsedRequest]) -> None:
         """Starts the requests that a call has taken.
 
         Those in `registered` are not parsed again, since parsing a large message holds up every

@@ -1,7 +1,7 @@
 """Serves one request from start to end, and sees that it gets exactly one final message.
 
 The transports hand each `Delivery` to `Handler.serve`. The work itself is done by the worker's
-`Abilities`: `generate/tasks.py` for a language model, or `retrieval.py` for a pooling model.
+`ModelTasks`: `generate/tasks.py` for a language model, or `retrieval.py` for a pooling model.
 """
 
 import asyncio
@@ -14,10 +14,10 @@ from typing import Any
 from llmbus.protocol import Reply, RequestError, requests
 from llmbus.protocol.replies import Failure, Usage
 from llmbus.settings import Settings
-from llmbus.transport.delivery import Delivery, address
+from llmbus.transport.delivery import Delivery, fill_from_request
 from llmbus.worker.generate.progress import Progress
 from llmbus.worker.monitoring import Monitor
-from llmbus.worker.work import Abilities, Work
+from llmbus.worker.work import ModelTasks, Work
 
 log = logging.getLogger(__name__)
 
@@ -25,9 +25,9 @@ log = logging.getLogger(__name__)
 class Handler:
     """Does what all tasks share: timeouts, cancellation, error replies and metrics."""
 
-    def __init__(self, settings: Settings, abilities: Abilities, monitor: Monitor) -> None:
+    def __init__(self, settings: Settings, model_tasks: ModelTasks, monitor: Monitor) -> None:
         self._settings = settings
-        self._abilities = abilities
+        self._model_tasks = model_tasks
         self._monitor = monitor
 
     async def serve(self, delivery: Delivery) -> None:
@@ -45,7 +45,7 @@ class Handler:
                 problem = f"the worker failed on this request ({type(error).__name__}); see its log"
                 reply = Reply(text="", error=Failure("internal", problem))
 
-        address(delivery.incoming, reply, work.warnings)
+        fill_from_request(delivery.incoming, reply, work.warnings)
         reply.model = self._settings.model_name
         if self._settings.no_history:
             reply.history = reply.turns = None
@@ -73,7 +73,7 @@ class Handler:
         return Reply(text=work.progress.text(0), finish_reason="cancelled", usage=Usage(0, 0, 0))
 
     async def _answer(self, work: Work) -> Reply:
-        task, tasks = work.request.task, self._abilities.tasks
+        task, tasks = work.request.task, self._model_tasks.tasks
         if task == "info":
             return Reply(text="", finish_reason="stop", info=self.info())
         if task not in tasks:
@@ -83,7 +83,7 @@ class Handler:
 
     def info(self) -> dict[str, Any]:
         """Returns the worker's description of itself, which is the answer to the `info` op."""
-        settings, own = self._settings, self._abilities.describe()
+        settings, own = self._settings, self._model_tasks.describe()
         limits = {
             "max_batch": settings.max_batch,
             "max_waiting": settings.max_waiting,
@@ -93,8 +93,8 @@ class Handler:
         return {
             "model": settings.model_name,
             "source": settings.model,
-            "fingerprint": self._abilities.fingerprint,
-            "tasks": list(self._abilities.tasks),
+            "fingerprint": self._model_tasks.fingerprint,
+            "tasks": list(self._model_tasks.tasks),
             **own,
             "limits": own["limits"] | limits,
         }

@@ -10,7 +10,7 @@ from pathlib import PurePath
 from llmbus.backends.interface import Model, PoolingModel
 from llmbus.model_files.adapters.registry import named_sources
 from llmbus.settings import Settings
-from llmbus.text.compat.catalog import Catalog
+from llmbus.text.compat.catalog import TemplateCatalog
 from llmbus.text.prompters import Prompters
 
 # Even with the same model files, these settings change the prompt or how stored tokens are read.
@@ -28,7 +28,9 @@ def identity(settings: Settings) -> str:
     return settings.served_model_name or " + ".join(PurePath(part).name for part in parts if part)
 
 
-def fingerprint(settings: Settings, model: Model, catalog: Catalog, prompters: Prompters) -> str:
+def fingerprint(
+    settings: Settings, model: Model, catalog: TemplateCatalog, prompters: Prompters
+) -> str:
     """Returns a hash of the model's files, and of the settings that shape its replies.
 
     Workers with the same fingerprint can continue each other's replies.

@@ -51,8 +51,8 @@ class _Encoded:
         )
 
 
-class Retrieval:
-    """The `Abilities` of a worker whose model is an embedder, a reranker or a classifier."""
+class RetrievalTasks:
+    """The `ModelTasks` of a worker whose model is an embedder, a reranker or a classifier."""
 
     def __init__(self, settings: Settings, model: PoolingModel, engine: Engine) -> None:
         self.fingerprint = pooling_fingerprint(model)
@@ -236,7 +236,7 @@ class Retrieval:
 
         Returns each job's ids, token types and passage lengths.
         """
-        max_tokens = _PACKED_TOKENS if self._model.takes_bundles else 0
+        max_tokens = _PACKED_TOKENS if self._model.packs_sequences else 0
         packs: list[tuple[list[int], list[int], list[int]]] = []
         for ids, types in passages:
             if not packs or len(packs[-1][0]) + len(ids) > max_tokens:

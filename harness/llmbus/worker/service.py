@@ -32,12 +32,12 @@ from llmbus.tools.pool import ToolPool
 from llmbus.transport.channel_conflicts import check_channel
 from llmbus.transport.pubsub import PubSubTransport
 from llmbus.transport.queue import Handback, QueueTransport
-from llmbus.worker.generate.tasks import Generation
+from llmbus.worker.generate.tasks import GenerationTasks
 from llmbus.worker.handler import Handler
 from llmbus.worker.identity import identity
 from llmbus.worker.monitoring import Monitor
-from llmbus.worker.retrieval import Retrieval
-from llmbus.worker.work import Abilities
+from llmbus.worker.retrieval import RetrievalTasks
+from llmbus.worker.work import ModelTasks
 
 log = logging.getLogger(__name__)
 
@@ -190,13 +190,13 @@ class Worker:
         engine = Engine(model.backend)
         cleanup.callback(engine.stop)
         self._spawn(self._watch(engine))
-        abilities: Abilities
+        model_tasks: ModelTasks
         if isinstance(model, Model):
-            abilities = Generation(settings, model, catalog, engine, tools)
+            model_tasks = GenerationTasks(settings, model, catalog, engine, tools)
         else:
-            abilities = Retrieval(settings, model, engine)
-        cleanup.push_async_callback(abilities.close)
-        handler = Handler(settings, abilities, self.monitor)
+            model_tasks = RetrievalTasks(settings, model, engine)
+        cleanup.push_async_callback(model_tasks.close)
+        handler = Handler(settings, model_tasks, self.monitor)
 
         queue = awaiting_entries = exchanging = None
         if queue_redis:

@@ -27,7 +27,7 @@ class Work:
 Perform = Callable[[Work], Awaitable[Reply]]
 
 
-class Abilities(Protocol):
+class ModelTasks(Protocol):
     """The tasks that a worker can perform with its model."""
 
     fingerprint: str

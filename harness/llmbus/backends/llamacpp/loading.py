@@ -20,13 +20,13 @@ from llmbus.execution.budgets import (
     whole_pages,
 )
 from llmbus.execution.step_loop import SteppedBackend, import_processors
-from llmbus.grammars.masks import Compiler
+from llmbus.grammars.masks import GrammarCompiler
 from llmbus.host_resources import thread_count
 from llmbus.kernels.interface import PAGE_TOKENS
 from llmbus.model_files import generation_config
 from llmbus.model_files.adapters.registry import BASE, Adapters, named_sources
 from llmbus.model_files.gguf.paths import find_gguf
-from llmbus.model_files.hub import explained
+from llmbus.model_files.hub import as_load_error
 from llmbus.protocol import LoadError
 from llmbus.settings import ModelSettings
 
@@ -41,14 +41,14 @@ def load(settings: ModelSettings) -> Model:
     torch.set_num_threads(1)  # torch only samples, and its OpenMP team would stall llama.cpp's
     processors = import_processors(settings)
     gpu_layers, only_gpu = _placement(settings)
-    with explained(settings.model):
+    with as_load_error(settings.model):
         path = find_gguf(settings.model, settings.revision)
         weights = LlamaModel(path, gpu_layers, only_gpu)
         tokenizer = GgufTokenizer(weights)
         suppressed_ids = generation_config.suppressed_in_gguf(path, tokenizer.size)
     loras: dict[str | None, GgufLora | None] = {None: None, BASE: None}
     for name, source in named_sources(settings).items():
-        with explained(f"adapter {source}"):
+        with as_load_error(f"adapter {source}"):
             loras[name] = weights.load_lora(find_gguf(source))
 
     most = llama.llama_max_parallel_sequences()
@@ -76,7 +76,7 @@ def load(settings: ModelSettings) -> Model:
         tokenizer=tokenizer,
         context=context,
         adapters=Adapters(loras),
-        compile=Compiler(tokenizer.for_constraints),
+        compile=GrammarCompiler(tokenizer.for_constraints),
         facts={
             "backend": "llamacpp",
             "dtype": weights.description,

@@ -22,7 +22,17 @@ from llmbus.backends.native.source import DecoderSource, LoadedVectors
 from llmbus.backends.native.spec import LinearSpec, ModelSpec
 from llmbus.execution.budgets import wanted_context
 from llmbus.execution.devices import choose_dtype
-from llmbus.kernels.formats import F16, F32, FLOATS, Q4_K, Q6_K, Q8_0, Floats, Format, Integers
+from llmbus.kernels.formats import (
+    F16,
+    F32,
+    FLOATS,
+    Q4_K,
+    Q6_K,
+    Q8_0,
+    FloatFormat,
+    Format,
+    IntegerFormat,
+)
 from llmbus.kernels.interface import Kernels
 from llmbus.kernels.torch_kernels import TorchKernels
 from llmbus.model_files.disk_cache import disk_cache
@@ -37,29 +47,29 @@ class Precision:
     spec: ModelSpec
     bits: int | None
     # The format of weights that stay floats. None keeps each as it is stored.
-    floats: Floats | None
-    cache: Floats  # The format of the KV cache, and of LoRA weights.
+    floats: FloatFormat | None
+    cache: FloatFormat  # The format of the KV cache, and of LoRA weights.
     quantized: bool
 
     def of_weights(self, linear: LinearSpec, stored: Format) -> Format:
         """Returns the format to run a matrix in, given the format that it is stored in."""
-        if linear.is_router and isinstance(stored, Floats):
+        if linear.is_router and isinstance(stored, FloatFormat):
             return F32
         if self.bits == 8:
             return Q8_0
         if self.bits == 4:  # An error in the head goes straight into the logits.
             return Q6_K if linear == self.spec.head else Q4_K
-        return stored if isinstance(stored, Integers) else self.floats or stored
+        return stored if isinstance(stored, IntegerFormat) else self.floats or stored
 
 
 def choose_precision(
     settings: ModelSettings, source: DecoderSource, device: torch.device, *, in_c: bool
 ) -> Precision:
     formats = list(source.formats.values())  # The embedding's format comes first.
-    if (has_integers := any(isinstance(f, Integers) for f in formats)) and settings.bits:
+    if (has_integers := any(isinstance(f, IntegerFormat) for f in formats)) and settings.bits:
         raise LoadError(f"{settings.model} is quantized already; leave out --bits")
     quantized = has_integers or bool(settings.bits)
-    saved = next((f.dtype for f in formats if isinstance(f, Floats)), torch.float16)
+    saved = next((f.dtype for f in formats if isinstance(f, FloatFormat)), torch.float16)
     floats = FLOATS[choose_dtype(settings, device, saved, source.family, in_c=in_c) or saved]
     unset = settings.torch_dtype in (None, "auto")
     if in_c and unset and (quantized or isinstance(source, GgufSource)):
@@ -117,7 +127,9 @@ class DecoderBuilder:
 def facts_of(packer: Packer, kernels: Kernels[Any], device: torch.device) -> dict[str, Any]:
     """Returns what a worker's `info` reports about how the model runs."""
     format = packer.main_format
-    dtype = str(format.dtype).removeprefix("torch.") if isinstance(format, Floats) else format.name
+    dtype = (
+        str(format.dtype).removeprefix("torch.") if isinstance(format, FloatFormat) else format.name
+    )
     return {
         "backend": "native",
         "path": f"fused/{kernels.name}",

@@ -18,7 +18,7 @@ from llmbus.backends.native.program import CachedOperation, DecoderProgram, Matm
 from llmbus.backends.native.rope import Rotation
 from llmbus.backends.native.spec import LinearSpec
 from llmbus.engine.step_batch import CacheSpec
-from llmbus.execution.kv_cache_memory import Demand
+from llmbus.execution.kv_cache_memory import MemoryDemand
 from llmbus.kernels.formats import Matrix
 from llmbus.kernels.interface import ForwardBatch, Instruction, Kernels
 from llmbus.kernels.operations import Attention, Experts, Linear
@@ -86,7 +86,7 @@ class FusedDecoder:
             for instruction in self._instructions
         ]
 
-    def demand(self, context: int) -> Demand:
+    def demand(self, context: int) -> MemoryDemand:
         """Says how much working memory a step needs, so that the KV cache leaves room for it."""
 
         def width(matmul: Matmul) -> int:
@@ -97,7 +97,7 @@ class FusedDecoder:
         widest = max(width(i.op) for i in self._program.instructions if isinstance(i.op, Matmul))
         kv_width = max((2 * a.kv_heads * a.head_dim for a in self._spec.attentions), default=0)
         gathered = kv_width * self.dtype.itemsize * context if self.kernels.name == "torch" else 0
-        return Demand({self.device: 1}, widest + sum(self.widths), self.vocabulary, gathered)
+        return MemoryDemand({self.device: 1}, widest + sum(self.widths), self.vocabulary, gathered)
 
     def inputs(
         self, tokens: Sequence[int], batch: ForwardBatch, long: Sequence[bool]
@@ -196,7 +196,7 @@ class FusedDecoder:
                 needs.page += self.kernels.page_or_slot_bytes(op)
         for rope, _ in self._program.ropes:
             if rope.rope_type == "longrope":
-                needs.short_limit = rope.original_max_position_embeddings
+                needs.short_rope_limit = rope.original_max_position_embeddings
         return needs
 
 

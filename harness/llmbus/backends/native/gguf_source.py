@@ -15,7 +15,7 @@ from llmbus.model_files import generation_config
 from llmbus.model_files.adapters.peft_files import PeftAdapter
 from llmbus.model_files.file_watch import FileWatch
 from llmbus.model_files.gguf.file import read_gguf
-from llmbus.model_files.gguf.metadata import Header
+from llmbus.model_files.gguf.metadata import GgufMetadata
 from llmbus.model_files.gguf.paths import part_names
 from llmbus.model_files.gguf.tensors import read_rows
 from llmbus.model_files.safetensors import TensorInfo
@@ -40,7 +40,7 @@ class GgufSource:
         for name, tensor in file.tensors.items():
             if tensor.type not in FORMATS:
                 raise NotFused(f"it lacks the type {tensor.type}, which {shorten(name)} has")
-        header = Header(file)
+        header = GgufMetadata(file)
         self.spec, self._kind = spec_of_gguf(header)
         self.family = header.architecture
 

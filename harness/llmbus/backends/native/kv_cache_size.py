@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass, replace
 
-from llmbus.engine.recurrent_states import DRAFT_SLOTS, FEWEST_SLOTS, SLOTS_A_SEQUENCE
-from llmbus.engine.sliding_windows import most_held
+from llmbus.engine.recurrent_states import DRAFT_SLOTS, FEWEST_SLOTS, SLOTS_PER_SEQUENCE
+from llmbus.engine.sliding_windows import max_window_pages
 from llmbus.engine.step_batch import CacheSpec
 from llmbus.execution.budgets import whole_pages
-from llmbus.execution.kv_cache_memory import MOST_PAGES, Demand, cache_memory
+from llmbus.execution.kv_cache_memory import MOST_PAGES, MemoryDemand, cache_memory
 from llmbus.kernels.interface import PAGE_TOKENS
 from llmbus.settings import ModelSettings
 
@@ -22,11 +22,11 @@ class CacheNeeds:
     window_page: int = 0  # one page of the sliding-window layers
     state: int = 0  # one slot of the recurrent layers
     window: int = 0  # the largest sliding window, in tokens
-    short_limit: int = 0  # LongRoPE's original context, in tokens
+    short_rope_limit: int = 0  # LongRoPE's original context, in tokens
 
 
 def size_cache(
-    settings: ModelSettings, demand: Demand, context: int, needs: CacheNeeds
+    settings: ModelSettings, demand: MemoryDemand, context: int, needs: CacheNeeds
 ) -> CacheSpec:
     """Decides how many pages, window pages and state slots the cache gets.
 
@@ -38,9 +38,9 @@ def size_cache(
     one_context = context_pages * needs.page
     if needs.state:
         unit, least = needs.state, FEWEST_SLOTS
-        wanted = SLOTS_A_SEQUENCE * settings.max_batch + DRAFT_SLOTS
+        wanted = SLOTS_PER_SEQUENCE * settings.max_batch + DRAFT_SLOTS
     else:
-        unit, least = needs.window_page, most_held(needs.window, PAGE_TOKENS)
+        unit, least = needs.window_page, max_window_pages(needs.window, PAGE_TOKENS)
         wanted = least * settings.max_batch
     extra = min(wanted * unit, max(_USUAL_BYTES, least * unit, one_context // 2))
     memory = cache_memory(settings, demand, one_context + extra)
@@ -61,7 +61,7 @@ def size_cache(
         pages = min(count + _CONTEXTS_WITHOUT_KEYS * context_pages, MOST_PAGES)
 
     cache = CacheSpec(pages, PAGE_TOKENS, shares_prefix=True, rolls_back=True, forks=True)
-    cache = replace(cache, short_limit=needs.short_limit)
+    cache = replace(cache, short_rope_limit=needs.short_rope_limit)
     if needs.state:
         return replace(cache, states=count)
     return replace(cache, window=needs.window, window_pages=count) if needs.window else cache

@@ -21,13 +21,13 @@ from llmbus.backends.native.source import DecoderSource
 from llmbus.engine.jobs import Adapter
 from llmbus.execution.budgets import fitting_context, step_budget
 from llmbus.execution.step_loop import SteppedBackend, import_processors
-from llmbus.grammars.masks import Compiler
+from llmbus.grammars.masks import GrammarCompiler
 from llmbus.host_resources import thread_count
 from llmbus.model_files.adapters.peft_files import PeftAdapter, read_adapter
 from llmbus.model_files.adapters.registry import BASE, Adapters, named_sources
 from llmbus.model_files.disk_cache import DiskCache, disk_cache
 from llmbus.model_files.gguf.paths import find_gguf, is_gguf
-from llmbus.model_files.hub import explained, local_folder
+from llmbus.model_files.hub import as_load_error, local_folder
 from llmbus.model_files.tokenizer.loading import check_tokens, has_tokenizer
 from llmbus.model_files.tokenizer.spec import SpecTokenizer
 from llmbus.protocol import LoadError
@@ -46,7 +46,7 @@ def load(settings: ModelSettings) -> Model:
     gguf = is_gguf(settings.model)
     device = hardware.device_for(settings, gguf=gguf)
     disk = disk_cache(settings)
-    with explained(settings.model):
+    with as_load_error(settings.model):
         source: DecoderSource = (
             GgufSource(find_gguf(settings.model, settings.revision))
             if gguf
@@ -75,7 +75,7 @@ def load(settings: ModelSettings) -> Model:
         if why := why_not_plain(adapter):
             cure = "a worker that names it in --adapter can run it"
             raise LoadError(f"{why}, which the fused decoder lacks; {cure}")
-        with explained(f"adapter {folder}"):
+        with as_load_error(f"adapter {folder}"):
             return decoder.prepare_lora(to_lora(adapter, spec), merged)
 
     adapters: dict[str | None, Adapter | None] = {
@@ -91,7 +91,7 @@ def load(settings: ModelSettings) -> Model:
         tokenizer=tokenizer,
         context=fitting_context(builder.context, runner.cache.tokens),
         adapters=Adapters(adapters, settings.adapter_dir, load_adapter),
-        compile=Compiler(tokenizer.for_constraints),
+        compile=GrammarCompiler(tokenizer.for_constraints),
         facts=facts,
         suppressed_ids=suppressed_ids,
         auto_tokenizer=source.auto_tokenizer(peft_adapters.get(None)),
@@ -111,7 +111,7 @@ def _read_adapters(settings: ModelSettings) -> dict[str | None, PeftAdapter]:
 
 
 def _saved_by_peft(source: str) -> bool:
-    with explained(f"adapter {source}"):
+    with as_load_error(f"adapter {source}"):
         return (local_folder(source, ["adapter_config.json"]) / "adapter_config.json").is_file()
 
 

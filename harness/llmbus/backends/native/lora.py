@@ -14,8 +14,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from llmbus.backends.native.spec import DeltaRuleSpec, ExpertsSpec, LinearSpec, ModelSpec
-from llmbus.model_files.adapters.peft_files import PeftAdapter, unusual_option
-from llmbus.model_files.tensor_names import is_of_a_tower, text_name
+from llmbus.model_files.adapters.peft_files import PeftAdapter, why_not_plain_lora
+from llmbus.model_files.tensor_names import is_tower_tensor, text_name
 
 _PEFT = "base_model.model."
 # This matches the A or B matrix of a projection in the text model. `root` is "model." unless the
@@ -54,7 +54,9 @@ def why_not_plain(adapter: PeftAdapter) -> str | None:
         if weight.ndim != 2 or not _HALF.fullmatch(key)
     )
     key = next(odd, None)
-    return unusual_option(adapter, but="target_parameters") or (key and f"it holds {_PEFT}{key}")
+    return why_not_plain_lora(adapter, but="target_parameters") or (
+        key and f"it holds {_PEFT}{key}"
+    )
 
 
 def to_lora(adapter: PeftAdapter, spec: ModelSpec) -> Lora:
@@ -118,7 +120,7 @@ def _stacked(lora: Lora | None, linear: LinearSpec) -> LowRank:
 def _text_weights(adapter: PeftAdapter) -> Iterator[tuple[str, Tensor]]:
     """Yields the adapter's weights except a vision or audio tower's, which text never reaches."""
     weights = ((key.removeprefix(_PEFT), weight) for key, weight in adapter.weights.items())
-    return ((key, weight) for key, weight in weights if not is_of_a_tower(key))
+    return ((key, weight) for key, weight in weights if not is_tower_tensor(key))
 
 
 def _unused_projections(spec: ModelSpec) -> set[str]:

@@ -21,7 +21,7 @@ from torch import Tensor
 from llmbus.backends.native.lora import Lora
 from llmbus.backends.native.source import LoadedVectors, TensorSource
 from llmbus.backends.native.spec import LinearSpec
-from llmbus.kernels.formats import GROUP, Floats, Format, Quantized, pack, packed_bytes
+from llmbus.kernels.formats import GROUP, FloatFormat, Format, Quantized, pack, packed_bytes
 from llmbus.kernels.quantizing import quantize
 
 # The search for scales passes over these weights many times, so they should fit the CPU's cache.
@@ -142,7 +142,7 @@ def _in_parallel(work: Iterable[Callable[[], Tensor]]) -> Generator[Tensor]:
 def _convert(
     module: str, weights: Tensor, format: Format, norm: Tensor | None
 ) -> Tensor | Quantized:
-    if isinstance(format, Floats):
+    if isinstance(format, FloatFormat):
         return weights.to(format.dtype)
     _check_finite(module, weights)
     return quantize(weights, format, None if norm is None else norm.square())

@@ -18,7 +18,7 @@ from llmbus.backends.native.runner import FusedRunner
 from llmbus.backends.native.safetensors_source import SafetensorsSource
 from llmbus.backends.native.source import LoadedVectors, place_tensors
 from llmbus.backends.native.spec import LinearSpec
-from llmbus.backends.pooling.backend import Loaded, whole_texts
+from llmbus.backends.pooling.backend import LoadedEncoder, no_kv_cache
 from llmbus.backends.pooling.recipe import Recipe
 from llmbus.engine.jobs import Pooling
 from llmbus.engine.step_batch import StepBatch
@@ -34,7 +34,7 @@ from llmbus.settings import ModelSettings
 _WITHOUT_BYTE_DOT = "avx2", "avx512"
 
 
-def load(settings: ModelSettings, recipe: Recipe) -> Loaded:
+def load(settings: ModelSettings, recipe: Recipe) -> LoadedEncoder:
     """Raises NotFused for a model that should run through its own forward."""
     if settings.quantizer == "bitsandbytes":
         raise NotFused("bitsandbytes runs only in a model's own forward")
@@ -48,7 +48,7 @@ def load(settings: ModelSettings, recipe: Recipe) -> Loaded:
     decoder = builder.decoder(merged=None)
     encoder = _LastToken(builder.runner(decoder, message_ends=frozenset()))
     facts = facts_of(builder.packer, decoder.kernels, decoder.device)
-    return Loaded(encoder, builder.context, source.spec.vocabulary, facts)
+    return LoadedEncoder(encoder, builder.context, source.spec.vocabulary, facts)
 
 
 class _LastToken:
@@ -78,7 +78,7 @@ class _EncoderWeights:
         return self._checkpoint.read(name, rows)
 
 
-def _load_encoder(settings: ModelSettings, source: _EncoderWeights) -> Loaded:
+def _load_encoder(settings: ModelSettings, source: _EncoderWeights) -> LoadedEncoder:
     if settings.kernels == "triton":
         raise NotFused("the Triton kernels have no encoder")
     device = hardware.device_for(settings, gguf=False)
@@ -104,7 +104,7 @@ def _load_encoder(settings: ModelSettings, source: _EncoderWeights) -> Loaded:
     else:
         matrices = packed_cache.pack_on_demand(packer, None)
     encoder = FusedEncoder(
-        spec, vectors, matrices, kernels, device, whole_texts(settings.max_batch)
+        spec, vectors, matrices, kernels, device, no_kv_cache(settings.max_batch)
     )
     facts = facts_of(packer, kernels, device) | {"weight_bytes": packer.size + tables}
-    return Loaded(encoder, spec.context, spec.words.shape[0], facts, encoder.head())
+    return LoadedEncoder(encoder, spec.context, spec.words.shape[0], facts, encoder.head())

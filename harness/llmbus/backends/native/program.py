@@ -19,7 +19,7 @@ from llmbus.backends.native.spec import (
     ModelSpec,
     PerLayerSpec,
 )
-from llmbus.kernels.formats import Floats
+from llmbus.kernels.formats import FloatFormat
 from llmbus.kernels.interface import Instruction, Register
 from llmbus.kernels.operations import (
     Activation,
@@ -63,7 +63,7 @@ class DecoderProgram:
     """
 
     def __init__(
-        self, spec: ModelSpec, vectors: LoadedVectors, floats: Floats, context: int
+        self, spec: ModelSpec, vectors: LoadedVectors, floats: FloatFormat, context: int
     ) -> None:
         """`floats` is the format of the KV cache, and of LoRA weights."""
         self.spec = spec

@@ -9,7 +9,7 @@ from llmbus.backends.native.decoder import FusedDecoder, PreparedLora
 from llmbus.engine.jobs import Job
 from llmbus.engine.step_batch import CacheSpec, Span, StepBatch
 from llmbus.execution.runner import StepResult
-from llmbus.kernels.interface import ForwardBatch, LoraUpdate, Piece
+from llmbus.kernels.interface import ForwardBatch, LoraUpdate, SequenceChunk
 from llmbus.kernels.operations import Attention
 
 
@@ -68,7 +68,10 @@ class FusedRunner:
                 ]
 
         forward_batch = ForwardBatch(
-            [Piece(s.start, s.end, s.pages, s.window_pages, s.state, s.saves) for s in ordered]
+            [
+                SequenceChunk(s.start, s.end, s.pages, s.window_pages, s.state, s.saves)
+                for s in ordered
+            ]
         )
         given = decoder.inputs(tokens, forward_batch, [span.long for span in ordered])
         hidden = kernels.run(self._program, forward_batch, given, updates)

@@ -15,7 +15,7 @@ from llmbus.backends.native.decoder import FusedDecoder
 from llmbus.engine.step_batch import CacheSpec
 from llmbus.kernels import torch_kernels
 from llmbus.kernels.formats import Matrix
-from llmbus.kernels.interface import PAGE_TOKENS, ForwardBatch, Instruction, Piece
+from llmbus.kernels.interface import PAGE_TOKENS, ForwardBatch, Instruction, SequenceChunk
 from llmbus.kernels.operations import Attention, Router
 from llmbus.kernels.torch_kernels import TorchOperation
 from llmbus.kernels.triton.batch_metadata import BatchMetadata
@@ -25,12 +25,12 @@ _CACHE = CacheSpec(pages=24, page_tokens=PAGE_TOKENS, window_pages=24, states=3)
 _LONG_TABLE, _SHORT_TABLE = range(23, 2, -1), (2, 0, 1)
 # These two batches launch every variant of each kernel, so no request waits for the compiler.
 _PREFILL = [
-    Piece(300, 318, _LONG_TABLE, _LONG_TABLE, 0, [(304, 1)]),
-    Piece(0, 19, _SHORT_TABLE, _SHORT_TABLE, None, [(19, 2)]),
+    SequenceChunk(300, 318, _LONG_TABLE, _LONG_TABLE, 0, [(304, 1)]),
+    SequenceChunk(0, 19, _SHORT_TABLE, _SHORT_TABLE, None, [(19, 2)]),
 ]
 _DECODE = [
-    Piece(318, 319, _LONG_TABLE, _LONG_TABLE, 0, [(319, 1)]),
-    Piece(31, 33, _SHORT_TABLE, _SHORT_TABLE, 0, [(33, 2)]),
+    SequenceChunk(318, 319, _LONG_TABLE, _LONG_TABLE, 0, [(319, 1)]),
+    SequenceChunk(31, 33, _SHORT_TABLE, _SHORT_TABLE, 0, [(33, 2)]),
 ]
 _WINDOW = 100  # A model's real window would hide none of these positions.
 _TOLERANCE = 0.05  # This share of a row's largest value leaves room for rounding to bf16.

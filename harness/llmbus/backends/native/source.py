@@ -12,7 +12,7 @@ from typing import NamedTuple, Protocol, overload
 from torch import Tensor
 
 from llmbus.backends.native.spec import ModelSpec, Vector, WeightsSpec
-from llmbus.kernels.formats import Floats, Format, Quantized
+from llmbus.kernels.formats import FloatFormat, Format, Quantized
 from llmbus.model_files.adapters.peft_files import PeftAdapter
 from llmbus.model_files.safetensors import TensorInfo
 from llmbus.model_files.tokenizer.spec import TokenizerSpec
@@ -107,7 +107,7 @@ def place_tensors(
         if math.prod(stored[key].shape[:-1]) != count:
             raise NotFused(f"{key} has the shape {stored[key].shape}, and not {count} rows")
     for vector in spec.vectors:
-        if not isinstance(stored[places[vector.name].key].format, Floats):
+        if not isinstance(stored[places[vector.name].key].format, FloatFormat):
             raise NotFused(f"{vector.name} is quantized")
     return places
 

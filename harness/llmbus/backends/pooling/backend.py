@@ -11,7 +11,7 @@ from torch import Tensor
 
 from llmbus.backends.pooling.heads import Head, normalised
 from llmbus.engine.jobs import Job, Output, Pooling
-from llmbus.engine.scheduler import Budget, Scheduler
+from llmbus.engine.scheduler import Scheduler, StepBudget
 from llmbus.engine.sequences import Sequence
 from llmbus.engine.step_batch import CacheSpec, StepBatch
 from llmbus.execution.step_loop import after_out_of_memory
@@ -34,7 +34,7 @@ class Encoder(Protocol):
 
 
 @dataclass(frozen=True)
-class Loaded:
+class LoadedEncoder:
     """An encoder with the facts about it that the loader of a pooling model needs."""
 
     encoder: Encoder
@@ -44,13 +44,13 @@ class Loaded:
     head: Head | None = None  # a classifier's head, in place of the recipe's
 
 
-def whole_texts(max_batch: int) -> CacheSpec:
+def no_kv_cache(max_batch: int) -> CacheSpec:
     """Describes an encoder that has no KV cache, so that a job of any length takes one page."""
-    return CacheSpec(2 * max_batch, page_tokens=1 << 30, takes_chunks=False)
+    return CacheSpec(2 * max_batch, page_tokens=1 << 30, chunked_prefill=False)
 
 
 class PoolingBackend:
-    def __init__(self, encoder: Encoder, head: Head, budget: Budget, vocabulary: int) -> None:
+    def __init__(self, encoder: Encoder, head: Head, budget: StepBudget, vocabulary: int) -> None:
         self.scheduler = Scheduler(encoder.cache, budget, release=lambda _: None)
         self._encoder = encoder
         self._head = head

@@ -10,14 +10,14 @@ import transformers
 
 from llmbus.backends.interface import PoolingModel
 from llmbus.backends.native import pooling as native
-from llmbus.backends.pooling.backend import Loaded, PoolingBackend
+from llmbus.backends.pooling.backend import LoadedEncoder, PoolingBackend
 from llmbus.backends.pooling.heads import head_of
 from llmbus.backends.pooling.recipe import Recipe
 from llmbus.backends.transformers import encoder
 from llmbus.engine.jobs import Job, Pooling
 from llmbus.execution.budgets import fitting_context, step_budget
 from llmbus.host_resources import thread_count
-from llmbus.model_files.hub import explained, pinned
+from llmbus.model_files.hub import as_load_error, pinned
 from llmbus.model_files.tokenizer.from_transformers import HfTokenizer, frames_from_hf
 from llmbus.model_files.tokenizer.loading import load_tokenizer
 from llmbus.protocol import LoadError
@@ -35,7 +35,7 @@ def load(settings: ModelSettings, recipe: Recipe) -> PoolingModel:
     torch.set_num_threads(thread_count(settings))
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
-    with explained(settings.model):
+    with as_load_error(settings.model):
         settings = replace(settings, model=recipe.model)
         config = transformers.AutoConfig.from_pretrained(
             settings.model,
@@ -63,7 +63,7 @@ def load(settings: ModelSettings, recipe: Recipe) -> PoolingModel:
         facts=loaded.facts,
         width=width,
         dimensions=min(width, recipe.dimensions or width),
-        takes_bundles=not loaded.encoder.cache.takes_chunks,
+        packs_sequences=not loaded.encoder.cache.chunked_prefill,
         labels=labels,
         activation=_activation(config) if labels else "none",
         normalizes=recipe.normalizes,
@@ -74,7 +74,9 @@ def load(settings: ModelSettings, recipe: Recipe) -> PoolingModel:
     )
 
 
-def _load_weights(settings: ModelSettings, recipe: Recipe, config: Any, tokenizer: Any) -> Loaded:
+def _load_weights(
+    settings: ModelSettings, recipe: Recipe, config: Any, tokenizer: Any
+) -> LoadedEncoder:
     if settings.backend == "transformers":
         return encoder.load(settings, recipe, config, tokenizer)
     try:
@@ -88,7 +90,7 @@ def _load_weights(settings: ModelSettings, recipe: Recipe, config: Any, tokenize
     return encoder.load(settings, recipe, config, tokenizer)
 
 
-def _context(settings: ModelSettings, suggested: int, loaded: Loaded) -> int:
+def _context(settings: ModelSettings, suggested: int, loaded: LoadedEncoder) -> int:
     """Returns the context length: --max-context, or else what the checkpoint suggests.
 
     A checkpoint may suggest fewer tokens than it has positions for, and the flag may go past that.

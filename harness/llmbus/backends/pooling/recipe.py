@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Struct
 
 from llmbus.model_files.gguf.paths import is_gguf
-from llmbus.model_files.hub import explained, local_folder
+from llmbus.model_files.hub import as_load_error, local_folder
 from llmbus.protocol import LoadError
 from llmbus.protocol.requests import Positive
 from llmbus.protocol.values import shorten
@@ -91,7 +91,7 @@ def find_recipe(settings: ModelSettings) -> Recipe | None:
         return None
     if settings.task == "generate":
         return None
-    with explained(settings.model):
+    with as_load_error(settings.model):
         folder = local_folder(settings.model, _FILES, settings.revision)
         try:
             config = read_struct(folder / "config.json", _Config)

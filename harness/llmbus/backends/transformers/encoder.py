@@ -8,7 +8,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from llmbus.backends.pooling.backend import HiddenStates, Loaded, whole_texts
+from llmbus.backends.pooling.backend import HiddenStates, LoadedEncoder, no_kv_cache
 from llmbus.backends.pooling.heads import Head
 from llmbus.backends.pooling.recipe import Recipe
 from llmbus.backends.transformers import placement, weights
@@ -25,7 +25,7 @@ class TransformersEncoder:
     """Runs a model's own forward on one text at a time, so that no text is padded."""
 
     def __init__(self, model: Any, max_batch: int, *, classifies: bool, has_types: bool) -> None:
-        self.cache = whole_texts(max_batch)
+        self.cache = no_kv_cache(max_batch)
         self._model = model
         self._classifies = classifies
         self._device = placement.input_device(model)
@@ -57,7 +57,7 @@ class TransformersEncoder:
         return rows.float().cpu()
 
 
-def load(settings: ModelSettings, recipe: Recipe, config: Any, tokenizer: Any) -> Loaded:
+def load(settings: ModelSettings, recipe: Recipe, config: Any, tokenizer: Any) -> LoadedEncoder:
     device, text = choose_device(settings), config.get_text_config()
     if settings.bits or hasattr(config, "quantization_config"):
         import_bitsandbytes()
@@ -71,7 +71,7 @@ def load(settings: ModelSettings, recipe: Recipe, config: Any, tokenizer: Any) -
     model = weights.load_weights(settings, loader, config, device, dtype)
     facts = {"backend": "transformers", "path": "own forward", **placement.facts(model)}
     has_types = "token_type_ids" in tokenizer.model_input_names
-    return Loaded(
+    return LoadedEncoder(
         TransformersEncoder(
             model, settings.max_batch, classifies=recipe.classifies, has_types=has_types
         ),

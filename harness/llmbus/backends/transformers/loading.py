@@ -15,13 +15,13 @@ from llmbus.engine.jobs import Adapter
 from llmbus.execution.budgets import fitting_context, step_budget, wanted_context
 from llmbus.execution.devices import choose_device, choose_dtype
 from llmbus.execution.step_loop import SteppedBackend, import_processors
-from llmbus.grammars.masks import Compiler
+from llmbus.grammars.masks import GrammarCompiler
 from llmbus.host_resources import thread_count
 from llmbus.model_files import generation_config
 from llmbus.model_files.adapters.peft_files import read_adapter
 from llmbus.model_files.adapters.registry import Adapters, named_sources
 from llmbus.model_files.generation_config import end_ids
-from llmbus.model_files.hub import explained, pinned, read_json
+from llmbus.model_files.hub import as_load_error, pinned, read_json
 from llmbus.model_files.offline_import import import_bitsandbytes
 from llmbus.model_files.tokenizer.from_transformers import HfTokenizer
 from llmbus.model_files.tokenizer.loading import auto_tokenizer, check_tokens, load_tokenizer
@@ -36,7 +36,7 @@ def load(settings: ModelSettings) -> Model:
         transformers.logging.disable_progress_bar()
     processors = import_processors(settings)
     device = choose_device(settings)
-    with explained(settings.model):
+    with as_load_error(settings.model):
         config = _load_config(settings)
         if settings.bits or hasattr(config, "quantization_config"):
             import_bitsandbytes()
@@ -68,7 +68,7 @@ def load(settings: ModelSettings) -> Model:
     def load_adapter(folder: Path) -> Adapter:
         adapter = read_adapter(folder)
         check_tokens(settings, adapter, tokenizer)
-        with explained(f"adapter {folder}"):
+        with as_load_error(f"adapter {folder}"):
             return choice.prepare(adapter)
 
     context = fitting_context(context - choice.reserved_tokens, choice.runner.cache.tokens)
@@ -78,7 +78,7 @@ def load(settings: ModelSettings) -> Model:
         tokenizer=text,
         context=context,
         adapters=Adapters(choice.adapters, settings.adapter_dir, load_adapter),
-        compile=Compiler(text.for_constraints),
+        compile=GrammarCompiler(text.for_constraints),
         facts={"backend": "transformers", "path": choice.name, **facts},
         encoder_decoder=config.is_encoder_decoder,
         suppressed_ids=suppressed,

@@ -80,7 +80,7 @@ class OwnCacheRunner:
         if self._cache_name:
             self._probe_chunked_prefill()
         # No pages are allocated. The scheduler counts them only to bound the memory.
-        self.cache = CacheSpec(pages, PAGE_TOKENS, forks=forks, takes_chunks=False)
+        self.cache = CacheSpec(pages, PAGE_TOKENS, forks=forks, chunked_prefill=False)
 
     def admit(self, job: Job) -> None:
         self._switch.install(job.adapter)

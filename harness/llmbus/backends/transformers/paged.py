@@ -17,7 +17,7 @@ from llmbus.backends.transformers.placement import LayerCache, input_device
 from llmbus.engine.jobs import Job
 from llmbus.engine.step_batch import CacheSpec, Span, StepBatch
 from llmbus.execution.runner import StepResult
-from llmbus.kernels.interface import PAGE_TOKENS, ForwardBatch, Piece
+from llmbus.kernels.interface import PAGE_TOKENS, ForwardBatch, SequenceChunk
 from llmbus.kernels.paged_attention import AttentionPlan, PagedCache
 
 _ATTENTION_NAME = "llmbus"
@@ -35,7 +35,7 @@ class NotPageable(Exception):
 class _ForwardContext:
     """One forward's attention plan, and the layers' KV caches in the order that they are used."""
 
-    def __init__(self, pieces: list[Piece], caches: list[PagedCache], pages: int) -> None:
+    def __init__(self, pieces: list[SequenceChunk], caches: list[PagedCache], pages: int) -> None:
         self.plan = AttentionPlan(ForwardBatch(pieces))
         self.windows: list[int | None] = []
         self.caches = caches
@@ -75,7 +75,7 @@ def _attention(
 def _temporary_context(rows: int) -> _ForwardContext:
     """Makes a temporary cache, for a call of the model that does not come from the runner."""
     pages = -(-rows // PAGE_TOKENS)
-    return _ForwardContext([Piece(0, rows, range(pages))], [], pages)
+    return _ForwardContext([SequenceChunk(0, rows, range(pages))], [], pages)
 
 
 def _is_set(value: object) -> bool:
@@ -128,7 +128,7 @@ def _probe(model: Any) -> tuple[Tensor, _ForwardContext]:
     caches: list[PagedCache] = []
     logits = []
     for start, end in (0, 2), (2, len(probe.TOKENS)):
-        ctx = _ForwardContext([Piece(0, 3, [0]), Piece(start, end, [1])], caches, 2)
+        ctx = _ForwardContext([SequenceChunk(0, 3, [0]), SequenceChunk(start, end, [1])], caches, 2)
         tokens = [3, 4, 6, *probe.TOKENS[start:end]]
         logits.append(_forward(model, ctx, tokens, list(range(3, len(tokens)))))
     return torch.cat(logits), ctx
@@ -161,7 +161,12 @@ class PagedRunner:
         self._caches: list[PagedCache] = []
         if any(each.is_cuda for each in model.parameters()):
             with torch.inference_mode():  # allocates the cache now, so too large a one fails here
-                _forward(model, _ForwardContext([Piece(0, 1, [0])], self._caches, pages), [0], [0])
+                _forward(
+                    model,
+                    _ForwardContext([SequenceChunk(0, 1, [0])], self._caches, pages),
+                    [0],
+                    [0],
+                )
 
     def admit(self, job: Job) -> None:
         self._switch.install(job.adapter)
@@ -180,7 +185,7 @@ class PagedRunner:
             for span in group:
                 tokens += span.tokens
                 wanted += range(len(tokens) - span.logits, len(tokens))
-            pieces = [Piece(span.start, span.end, span.pages) for span in group]
+            pieces = [SequenceChunk(span.start, span.end, span.pages) for span in group]
             ctx = _ForwardContext(pieces, self._caches, self.cache.pages)
             # A quantized head cannot take an empty input, so there is always one row.
             rows = _forward(self._model, ctx, tokens, wanted or [0])[: len(wanted)]

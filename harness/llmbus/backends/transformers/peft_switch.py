@@ -12,7 +12,7 @@ import torch
 from llmbus.backends.transformers.placement import input_device
 from llmbus.engine.jobs import Adapter
 from llmbus.engine.step_batch import Span
-from llmbus.model_files.adapters.peft_files import PeftAdapter, name_in_model, unusual_option
+from llmbus.model_files.adapters.peft_files import PeftAdapter, name_in_model, why_not_plain_lora
 from llmbus.protocol import LoadError
 from llmbus.protocol.values import shorten
 
@@ -99,7 +99,7 @@ class PeftSwitch:
         import peft
 
         offloaded = any(weight.is_meta for weight in self._own_weights.values())
-        if offloaded and not adapter.virtual_tokens and (why := unusual_option(adapter)):
+        if offloaded and not adapter.virtual_tokens and (why := why_not_plain_lora(adapter)):
             problem = f"adapter {adapter.source} cannot run on offloaded weights, since {why}"
             raise LoadError(f"{problem}; raise --max-memory, or try --bits 4")
         name, config = adapter.digest, copy.deepcopy(adapter.config)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from llmbus.execution.devices import weight_limits
-from llmbus.execution.kv_cache_memory import Demand
+from llmbus.execution.kv_cache_memory import MemoryDemand
 from llmbus.settings import ModelSettings
 
 
@@ -58,7 +58,7 @@ def layer_devices(model: Any, count: int) -> list[torch.device]:
     return [each.device if each is not None and each.is_cuda else usual for each in weights]
 
 
-def demand(model: Any, layers: Sequence[LayerCache], context: int) -> Demand:
+def demand(model: Any, layers: Sequence[LayerCache], context: int) -> MemoryDemand:
     """Estimates from the model's config what it needs besides its weights."""
     shares = Counter[torch.device]()
     for layer in layers:
@@ -77,4 +77,4 @@ def demand(model: Any, layers: Sequence[LayerCache], context: int) -> Demand:
     if {"cpu", "disk"} & set(places(model)):
         moved = model.dtype.itemsize * hidden * max(vocabulary, inner)
     gathered = context * max(layer.token_bytes for layer in layers)
-    return Demand(shares, widest, vocabulary, gathered, moved)
+    return MemoryDemand(shares, widest, vocabulary, gathered, moved)

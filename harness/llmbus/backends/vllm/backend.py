@@ -11,8 +11,8 @@ from vllm.exceptions import VLLMClientError
 from llmbus.backends.vllm.lora import LoraFolder
 from llmbus.backends.vllm.sampling import depends_on_prompt_end, to_params
 from llmbus.engine.jobs import Job, Output, TokenScore
-from llmbus.grammars.masks import Cursor, Grammar
-from llmbus.model_files.hub import explained
+from llmbus.grammars.masks import Grammar, GrammarCursor
+from llmbus.model_files.hub import as_load_error
 from llmbus.protocol import LoadError, RequestError
 from llmbus.protocol.values import shorten
 from llmbus.text.codec import Tokenizer
@@ -26,7 +26,7 @@ class _Request:
     # vLLM cannot be told that part of a prompt was output. Where that matters, a resumed job starts
     # over with the same seed, and these are the tokens that it has yet to repeat.
     to_repeat: list[int]
-    cursor: Cursor | None
+    cursor: GrammarCursor | None
 
 
 class VllmBackend:
@@ -40,7 +40,7 @@ class VllmBackend:
     def install(self, lora: LoraFolder) -> None:
         """Loads a LoRA before its first step, in which a bad file would take the engine down."""
         if not lora.installed:
-            with explained(f"adapter {lora.source}"):
+            with as_load_error(f"adapter {lora.source}"):
                 self._engine.add_lora(lora.request)
             lora.installed = True
 
@@ -112,7 +112,7 @@ class VllmBackend:
         scores = [_score(*pair, wanted) for pair in zip(tokens, logprobs, strict=False)]
         return Output(job, tokens, scores, finish, result.num_cached_tokens or 0)
 
-    def _follow(self, cursor: Cursor, job: Job, tokens: list[int]) -> int | None:
+    def _follow(self, cursor: GrammarCursor, job: Job, tokens: list[int]) -> int | None:
         """Returns how many of `tokens` complete the grammar, or None if they leave it open.
 
         The job ends there, whereas vLLM would go on to an EOS.

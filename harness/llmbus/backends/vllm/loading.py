@@ -12,13 +12,13 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 from llmbus.backends.interface import Model
 from llmbus.backends.vllm.backend import VllmBackend
 from llmbus.backends.vllm.lora import LoraFolder
-from llmbus.grammars.masks import Compiler
+from llmbus.grammars.masks import GrammarCompiler
 from llmbus.host_resources import thread_count
 from llmbus.model_files import generation_config
 from llmbus.model_files.adapters.registry import BASE, Adapters, named_sources
 from llmbus.model_files.generation_config import end_ids
 from llmbus.model_files.gguf.paths import find_gguf, is_gguf, is_on_disk
-from llmbus.model_files.hub import explained
+from llmbus.model_files.hub import as_load_error
 from llmbus.model_files.hub_snapshot import snapshot
 from llmbus.model_files.tokenizer.from_transformers import EosIds, HfTokenizer
 from llmbus.model_files.tokenizer.loading import read_auto_tokenizer, read_tokenizer
@@ -35,7 +35,7 @@ _LORAS_IN_A_BATCH = 4
 def load(settings: ModelSettings) -> Model:
     torch.set_num_threads(thread_count(settings))
     loras = {name: LoraFolder(source) for name, source in named_sources(settings).items()}
-    with explained(settings.model):
+    with as_load_error(settings.model):
         engine = LLMEngine.from_engine_args(engine_arguments(settings, loras))
         config = engine.model_config
         tokenizer = _load_tokenizer(config)
@@ -49,7 +49,7 @@ def load(settings: ModelSettings) -> Model:
         tokenizer=tokenizer,
         context=config.max_model_len,
         adapters=Adapters({None: None, BASE: None, **loras}, settings.adapter_dir, LoraFolder),
-        compile=Compiler(tokenizer.for_constraints),
+        compile=GrammarCompiler(tokenizer.for_constraints),
         facts={
             "backend": "vllm",
             "dtype": str(config.dtype).removeprefix("torch."),
@@ -131,7 +131,7 @@ def _load_tokenizer(config: Any) -> HfTokenizer:
 
 
 def _auto_tokenizer(config: Any, eos_ids: EosIds) -> HfTokenizer:
-    with explained(f"the tokenizer of {config.model}"):
+    with as_load_error(f"the tokenizer of {config.model}"):
         return HfTokenizer(_read(read_auto_tokenizer, config), eos_ids, config.get_vocab_size())
 
 

@@ -12,7 +12,7 @@ from safetensors import safe_open
 from vllm.lora.request import LoRARequest
 
 from llmbus.model_files.adapters.registry import digest_of
-from llmbus.model_files.hub import explained, local_folder
+from llmbus.model_files.hub import as_load_error, local_folder
 from llmbus.protocol import LoadError
 
 _numbers = count(1)
@@ -29,7 +29,7 @@ class LoraFolder:
         self.installed = False
         self._copy = tempfile.TemporaryDirectory(prefix="llmbus-lora-")
         folder = Path(self._copy.name)
-        with explained(f"adapter {source}"):
+        with as_load_error(f"adapter {source}"):
             for path in local_folder(str(source), ["adapter_*"]).glob("adapter_*"):
                 shutil.copyfile(path, folder / path.name)
             if not (folder / "adapter_config.json").is_file():

@@ -22,7 +22,7 @@ from llmbus.cli.batch.job import BatchJob
 from llmbus.cli.batch.options import SOME_FAILED, build_parser, row_requests_from
 from llmbus.cli.batch.row_requests import RowRequests
 from llmbus.client import LlmbusError
-from llmbus.client.raw import Relay
+from llmbus.client.raw import RawClient
 
 _UNKNOWN_MODEL_INFO: dict[str, Any] = {
     "reasoning_markers": True,
@@ -55,7 +55,7 @@ async def _run(
     output: Path | None,
     cleanup: ExitStack,
 ) -> int:
-    async with Relay(**shared.bus_options(flags)) as client:
+    async with RawClient(**shared.bus_options(flags)) as client:
         # This may fail, so it comes before the output is touched.
         info = await _model_info(client, flags)
         if flags.dry_run:
@@ -65,7 +65,7 @@ async def _run(
     return SOME_FAILED if summary.failed or summary.cancelled else 0
 
 
-async def _model_info(client: Relay, flags: Namespace) -> Mapping[str, Any]:
+async def _model_info(client: RawClient, flags: Namespace) -> Mapping[str, Any]:
     """Returns the worker's `info`, and checks that its model can do the task.
 
     Raises if there is no worker, unless the rows are to wait for one.

@@ -11,14 +11,14 @@ from llmbus.cli.batch.row_sender import RowSender, new_run
 from llmbus.cli.terminal import remark, write
 from llmbus.client import RequestError
 from llmbus.client.batch.rows import Row
-from llmbus.client.raw import Relay
+from llmbus.client.raw import RawClient
 from llmbus.concurrency import in_order
 
 _SHOWN, _COUNTED = 3, 300  # So many rows are shown, and about so many are counted.
 
 
 async def dry_run(
-    client: Relay,
+    client: RawClient,
     input_file: InputFile,
     requests: RowRequests,
     info: Mapping[str, Any],

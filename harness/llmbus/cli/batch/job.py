@@ -26,8 +26,8 @@ from llmbus.cli.batch.vector_space import MixedSpacesError, VectorSpace
 from llmbus.cli.terminal import error_text, remark
 from llmbus.client import BusError, LlmbusError, RequestError
 from llmbus.client.batch.rows import Row
-from llmbus.client.raw import Relay
-from llmbus.client.streams import last
+from llmbus.client.raw import RawClient
+from llmbus.client.streams import final_reply
 from llmbus.concurrency import LOOK_AHEAD, cancel_all, in_order
 
 # The terminal shows this many failures, and as many different warnings. The output has them all.
@@ -42,7 +42,7 @@ class BatchJob:
 
     def __init__(
         self,
-        client: Relay,
+        client: RawClient,
         flags: Namespace,
         requests: RowRequests,
         input_file: InputFile,
@@ -145,7 +145,7 @@ class BatchJob:
     async def _embed_again(self, row: Row) -> RowResult:
         """Embeds a finished row again. It was accepted once, so it may be cut as it was then."""
         fields = {"truncate": True} | self._requests.request(row, self._input_file.rows)
-        return RowResult.from_reply(fields, await last(self._client.exchange(fields)))
+        return RowResult.from_reply(fields, await final_reply(self._client.exchange(fields)))
 
     async def _clear_earlier_runs(self) -> None:
         """Deletes the requests that earlier starts left in Redis and this one will not collect."""

@@ -10,7 +10,7 @@ from itertools import count
 from typing import Any, NamedTuple
 
 from llmbus.cli.batch.row_results import RowResult
-from llmbus.client.raw import Relay
+from llmbus.client.raw import RawClient
 from llmbus.client.streams import succeeded
 from llmbus.protocol import Reply, RequestError
 from llmbus.retrying import retry
@@ -35,7 +35,7 @@ def new_run() -> str:
 class RowSender:
     """Sends rows, and remembers the ids of their requests until `forget` deletes them."""
 
-    def __init__(self, client: Relay, run: str | None) -> None:
+    def __init__(self, client: RawClient, run: str | None) -> None:
         """`run` names the requests, so that they outlive this process.
 
         It is None on pub/sub channels, which keep no reply.
@@ -81,7 +81,7 @@ def _is_overloaded(error: Exception) -> bool:
     return isinstance(error, RequestError) and error.code == "overloaded"
 
 
-async def delete_leftovers(client: Relay, span: RowRange) -> None:
+async def delete_leftovers(client: RawClient, span: RowRange) -> None:
     """Deletes the requests and replies of a range of rows from an earlier start.
 
     Nothing records how often a row met a full queue, so this tries each attempt's id in turn until
@@ -100,7 +100,7 @@ async def delete_leftovers(client: Relay, span: RowRange) -> None:
         await client.forget(*reversed(found))
 
 
-async def _reply_lengths(client: Relay, ids: list[str], redis: Any) -> list[int]:
+async def _reply_lengths(client: RawClient, ids: list[str], redis: Any) -> list[int]:
     pipeline = redis.pipeline(transaction=False)
     for each in ids:
         pipeline.xlen(client.records.keys.reply(each))

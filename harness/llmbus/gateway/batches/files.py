@@ -12,7 +12,7 @@ import msgspec
 from msgspec.structs import asdict
 
 from llmbus.client import BusError
-from llmbus.client.records import Records
+from llmbus.client.records import GatewayRedis
 from llmbus.gateway.batches.memory_limit import OUT_OF_MEMORY_ADVICE, UPLOAD_RESERVES, free_bytes
 from llmbus.gateway.bodies import Json
 from llmbus.gateway.errors import ApiError
@@ -52,7 +52,7 @@ class FileRecord(msgspec.Struct, kw_only=True):
 
 
 class FileStore:
-    def __init__(self, records: Records) -> None:
+    def __init__(self, records: GatewayRedis) -> None:
         self._records = records
         self._keys = records.keys
         self._index = RecordIndex(records, records.keys.files)

@@ -9,7 +9,7 @@ from typing import ClassVar
 
 from llmbus.client import Reply
 from llmbus.client.links import Event
-from llmbus.client.streams import last
+from llmbus.client.streams import final_reply
 from llmbus.gateway.bodies import Json
 from llmbus.gateway.caller import Caller
 from llmbus.gateway.models import ServedModel
@@ -65,8 +65,12 @@ class LineCaller(Caller):
         Once a refusal has been deleted, the same id can be sent again.
         """
 
-        async def attempt(_: int) -> Reply:
-            if _is_refusal(reply := await last(model.client.exchange(fields, kept=True))):
+        async def attempt(refusals: int) -> Reply:
+            # Where a worker does the deleting, a request that came first would be erased with it.
+            match await model.client.so_far(fields["id"]) if refusals else []:
+                case [Reply() as old] if _is_refusal(old):
+                    raise _QueueFullError
+            if _is_refusal(reply := await final_reply(model.client.exchange(fields, kept=True))):
                 await model.client.forget(fields["id"])
                 raise _QueueFullError
             return reply

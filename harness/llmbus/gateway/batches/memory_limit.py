@@ -3,7 +3,7 @@
 import math
 import re
 
-from llmbus.client.records import Records
+from llmbus.client.records import GatewayRedis
 
 # An upload stops earlier than an output does, so that its batch has room to answer it.
 OUTPUT_RESERVES, UPLOAD_RESERVES = 1, 2
@@ -14,7 +14,7 @@ _MOST_RESERVED = 512 << 20
 _MEMORY = "local info = redis.pcall('INFO', 'memory') return type(info) == 'string' and info"
 
 
-async def free_bytes(records: Records, reserves: int) -> float:
+async def free_bytes(records: GatewayRedis, reserves: int) -> float:
     """Returns the bytes that Redis has free, less so many reserves.
 
     A reserve is a quarter of `maxmemory`, up to 512 MiB. The result is infinite for a Redis that

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct, field
 
-from llmbus.client.records import Records
+from llmbus.client.records import GatewayRedis
 from llmbus.gateway.batches.memory_limit import OUTPUT_RESERVES, free_bytes
 from llmbus.gateway.bodies import Json
 from llmbus.gateway.errors import ApiError, encode
@@ -114,7 +114,7 @@ TOKEN_KINDS = "prompt_tokens", "completion_tokens", "cached_tokens", "reasoning_
 class BatchStore:
     """Reads and writes batch records. `open` lists the batches that have not ended."""
 
-    def __init__(self, records: Records) -> None:
+    def __init__(self, records: GatewayRedis) -> None:
         self._records = records
         self._keys = records.keys
         self._all = RecordIndex(records, records.keys.batches)

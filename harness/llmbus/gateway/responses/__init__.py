@@ -12,7 +12,7 @@ from contextlib import aclosing
 
 from llmbus.client import LlmbusError
 from llmbus.client.links import Event
-from llmbus.client.streams import last
+from llmbus.client.streams import final_reply
 from llmbus.gateway.bodies import Body, Json
 from llmbus.gateway.caller import Caller, Events
 from llmbus.gateway.errors import ApiError, as_api_error
@@ -44,7 +44,7 @@ async def create(body: Body, caller: Caller) -> Json | Events:
     events = foreground.events(caller, model, request.fields | {"stream": request.streams}, record)
     if request.streams:
         return _stream_events(writer, events, waits_for_first=True)
-    writer.catch_up([await last(events)])
+    writer.catch_up([await final_reply(events)])
     return writer.response()
 
 
@@ -79,7 +79,7 @@ async def _cancel_request(stored: store.StoredResponse) -> None:
     if not stored.record.reply:
         await stored.client.cancel(stored.record.request_id())
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(last(follow(stored)), _CANCEL_SECONDS)
+            await asyncio.wait_for(final_reply(follow(stored)), _CANCEL_SECONDS)
 
 
 async def _stream_events(

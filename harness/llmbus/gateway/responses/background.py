@@ -11,7 +11,7 @@ import time
 
 from llmbus.client import BusError, Reply
 from llmbus.client.links import Event
-from llmbus.client.raw import Relay
+from llmbus.client.raw import RawClient
 from llmbus.gateway.bodies import Json
 from llmbus.gateway.errors import ApiError
 from llmbus.gateway.record_index import RecordIndex
@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 _MAX_ENTRIES_CHECKED = 16  # One search reads at most this many entries of the queue.
 
 
-def open_responses(client: Relay) -> RecordIndex:
+def open_responses(client: RawClient) -> RecordIndex:
     """Returns the index of the background responses whose results are yet to be stored."""
     return RecordIndex(client.records, client.records.keys.open_responses)
 
@@ -99,7 +99,7 @@ async def _restart(stored: StoredResponse, request: Json) -> None:
     await client.forget(old if is_wanted else new)
 
 
-async def _send(client: Relay, request: Json) -> tuple[int, int]:
+async def _send(client: RawClient, request: Json) -> tuple[int, int]:
     """Queues the request, and returns Redis's clock before and after, in milliseconds."""
     before = await client.records.run(server_time)
     await client.send(request)

@@ -5,8 +5,8 @@ import contextlib
 import logging
 
 from llmbus.client import BusError, LlmbusError, Reply
-from llmbus.client.raw import Relay
-from llmbus.client.streams import last
+from llmbus.client.raw import RawClient
+from llmbus.client.streams import final_reply
 from llmbus.concurrency import cancel_all
 from llmbus.gateway.errors import ApiError
 from llmbus.gateway.responses import store
@@ -19,7 +19,7 @@ _MAX_WATCHED = 1000  # Only the oldest responses of a queue are watched, since t
 _RECHECK_SECONDS = 30  # An unfinished response is checked this often, in case it has gone.
 
 
-async def collect_responses(client: Relay) -> None:
+async def collect_responses(client: RawClient) -> None:
     """Keeps a task for each open response of one queue. Every gateway runs this for every queue."""
     index, tasks = open_responses(client), dict[str, asyncio.Task[None]]()
     try:
@@ -36,7 +36,7 @@ async def collect_responses(client: Relay) -> None:
         await cancel_all(list(tasks.values()))
 
 
-async def _watch(client: Relay, name: str) -> None:
+async def _watch(client: RawClient, name: str) -> None:
     """Collects one response. After a failure it pauses, and then any gateway may try again."""
     try:
         await _collect(client, name)
@@ -49,7 +49,7 @@ async def _watch(client: Relay, name: str) -> None:
     await asyncio.sleep(_RECHECK_SECONDS)
 
 
-async def _collect(client: Relay, name: str) -> None:
+async def _collect(client: RawClient, name: str) -> None:
     """Returns once the response's result is in its record, or the response has gone."""
     try:
         while stored := await store.read(client, name):
@@ -62,7 +62,7 @@ async def _collect(client: Relay, name: str) -> None:
                 raise BusError("Redis did not take its result")
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_RECHECK_SECONDS):
-                    await last(client.follow(stored.record.request_id()))
+                    await final_reply(client.follow(stored.record.request_id()))
     except ApiError as error:
         if error.status != 404:
             raise

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from llmbus.client import Reply
 from llmbus.client.links import Event
-from llmbus.client.raw import Relay
+from llmbus.client.raw import RawClient
 from llmbus.gateway.bodies import Json
 from llmbus.gateway.errors import ApiError, encode
 from llmbus.gateway.models import ModelRegistry
@@ -66,7 +66,7 @@ class StoredResponse:
     `data` is the record's stored bytes, against which an update does a compare-and-set.
     """
 
-    client: Relay
+    client: RawClient
     record: ResponseRecord
     data: bytes = b""
 
@@ -119,7 +119,7 @@ async def find(models: ModelRegistry, response_id: str, param: str | None = None
     raise not_found(response_id, param)
 
 
-async def read(client: Relay, response_id: str) -> StoredResponse | None:
+async def read(client: RawClient, response_id: str) -> StoredResponse | None:
     key = client.records.keys.response(response_id)
     if not (data := await client.records.run(lambda redis: redis.get(key))):
         return None

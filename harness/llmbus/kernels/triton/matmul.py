@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from llmbus.kernels.formats import Integers, Matrix
+from llmbus.kernels.formats import IntegerFormat, Matrix
 
 FEW_ROWS = 32
 # The tile for few rows is narrow, so that every SM reads weights.
@@ -169,9 +169,9 @@ def _look_up(
 
 
 def _format(weight: Tensor | Matrix) -> dict[str, Any]:
-    floats = Integers("floats", bits=0)
+    floats = IntegerFormat("floats", bits=0)
     format = weight.format if isinstance(weight, Matrix) else floats
-    assert isinstance(format, Integers)
+    assert isinstance(format, IntegerFormat)
     return {key.upper(): getattr(format, key) for key in ("bits", "offset", "nested", "halved")}
 
 

@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 
 from llmbus.host_resources import free_memory
-from llmbus.model_files.hub import explained, local_folder
+from llmbus.model_files.hub import as_load_error, local_folder
 from llmbus.model_files.offline_import import import_bitsandbytes
 from llmbus.protocol import LoadError
 
@@ -82,7 +82,7 @@ def name_in_model(key: str) -> str:
     return _WRAPPERS.sub("", key)
 
 
-def unusual_option(adapter: PeftAdapter, but: str = "") -> str | None:
+def why_not_plain_lora(adapter: PeftAdapter, but: str = "") -> str | None:
     """Returns why the adapter is not a plain LoRA, or None if it is.
 
     The option `but` is allowed.
@@ -99,7 +99,7 @@ def unusual_option(adapter: PeftAdapter, but: str = "") -> str | None:
 
 
 def read_adapter(source: str | Path) -> PeftAdapter:
-    with explained(f"adapter {source}"):
+    with as_load_error(f"adapter {source}"):
         folder = local_folder(str(source), _FROM_THE_HUB)
         file = next((folder / name for name in _WEIGHT_FILES if (folder / name).is_file()), None)
         if file is None or not (folder / "adapter_config.json").is_file():

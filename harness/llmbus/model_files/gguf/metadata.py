@@ -26,7 +26,7 @@ _ROPE_KEYS = {
 }
 
 
-class Header:
+class GgufMetadata:
     """The keys and tensors that no family has taken yet. Keys lack the architecture's prefix."""
 
     def __init__(self, file: Gguf) -> None:

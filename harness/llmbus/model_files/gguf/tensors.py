@@ -17,8 +17,8 @@ from llmbus.kernels.formats import (
     Q5_K,
     Q6_K,
     Q8_0,
-    Floats,
-    Integers,
+    FloatFormat,
+    IntegerFormat,
     Quantized,
 )
 from llmbus.model_files.gguf.file import GgufTensor
@@ -29,12 +29,12 @@ def read_rows(tensor: GgufTensor, rows: Any) -> Tensor | Quantized:
     format, count = FORMATS[tensor.type], math.prod(tensor.shape[:-1])
     mapped = np.memmap(tensor.path, np.uint8, "r", tensor.offset, (count, tensor.size // count))
     raw = torch.from_numpy(np.array(mapped[rows]))
-    if isinstance(format, Floats):
+    if isinstance(format, FloatFormat):
         return raw.view(format.dtype)
     return read_blocks(format, raw, tensor.shape[-1])
 
 
-def read_blocks(format: Integers, raw: Tensor, inputs: int) -> Quantized:
+def read_blocks(format: IntegerFormat, raw: Tensor, inputs: int) -> Quantized:
     """Unpacks the bytes [rows, bytes in a row] of quantized rows of `inputs` weights each."""
     blocks = raw.unflatten(1, (inputs // (256 if format.nested else GROUP), -1))
     if format == Q6_K:
@@ -42,7 +42,7 @@ def read_blocks(format: Integers, raw: Tensor, inputs: int) -> Quantized:
     return _q4_k_or_q5_k(format, blocks) if format in (Q4_K, Q5_K) else _plain(format, blocks)
 
 
-def _plain(format: Integers, blocks: Tensor) -> Quantized:
+def _plain(format: IntegerFormat, blocks: Tensor) -> Quantized:
     """Unpacks blocks of a scale, any offset, any fifth bits and 32 codes, as in Q4_0 to Q8_0."""
     start = 4 if format.offset else 2
     factors = blocks[..., :start].contiguous().view(torch.float16)
@@ -54,7 +54,7 @@ def _plain(format: Integers, blocks: Tensor) -> Quantized:
     return Quantized(format, codes, factors)
 
 
-def _q4_k_or_q5_k(format: Integers, blocks: Tensor) -> Quantized:
+def _q4_k_or_q5_k(format: IntegerFormat, blocks: Tensor) -> Quantized:
     """Unpacks blocks of 2 multipliers, 8 scales, 8 minimums, any fifth bits and 256 codes.
 
     The scales and the minimums have 6 bits each.

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from llmbus.model_files.hub import explained, local_folder, pinned, read_json
+from llmbus.model_files.hub import as_load_error, local_folder, pinned, read_json
 from llmbus.model_files.tokenizer.from_transformers import EosIds, HfTokenizer
 from llmbus.model_files.tokenizer.tokenizer_json import follow_file
 from llmbus.protocol import LoadError
@@ -68,7 +68,7 @@ def auto_tokenizer(
     settings: ModelSettings, adapter: "PeftAdapter | None", eos_ids: EosIds, rows: int
 ) -> HfTokenizer:
     """Builds `Model.auto_tokenizer`."""
-    with explained(f"the tokenizer of {settings.model}"):
+    with as_load_error(f"the tokenizer of {settings.model}"):
         return HfTokenizer(load_tokenizer(settings, adapter, read_auto_tokenizer), eos_ids, rows)
 
 
@@ -76,7 +76,7 @@ def check_tokens(settings: ModelSettings, adapter: "PeftAdapter", tokenizer: Any
     """Refuses an adapter that was trained with other tokens, since a worker has one tokenizer."""
     if not has_tokenizer(adapter):
         return
-    with explained(f"the tokenizer of adapter {adapter.source}"):
+    with as_load_error(f"the tokenizer of adapter {adapter.source}"):
         own = load_tokenizer(settings, adapter).get_vocab()
     if extra := own.items() - tokenizer.get_vocab().items():
         raise LoadError(

@@ -46,7 +46,7 @@ class PromptTemplate(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
             raise ValueError("the user part needs {input} once")
 
 
-class Catalog(msgspec.Struct, forbid_unknown_fields=True):
+class TemplateCatalog(msgspec.Struct, forbid_unknown_fields=True):
     prompt: dict[str, PromptTemplate | str] = {}  # A string is the name of another entry.
     system: dict[str, str] = {}
 
@@ -72,18 +72,18 @@ def fill(template: str, **values: object) -> str:
     )
 
 
-def built_in() -> Catalog:
+def built_in() -> TemplateCatalog:
     folder = resources.files("llmbus_templates")
     text = "".join((folder / name).read_text("utf-8") for name in ("prompts.toml", "systems.toml"))
-    return msgspec.convert(tomllib.loads(text), Catalog)
+    return msgspec.convert(tomllib.loads(text), TemplateCatalog)
 
 
-def load_catalog(path: str | None) -> Catalog:
+def load_catalog(path: str | None) -> TemplateCatalog:
     """Returns the built-in entries, overridden by those in the file at `path`."""
     catalog = built_in()
     if path is not None:
         try:
-            added = msgspec.convert(_read(Path(path).expanduser()), Catalog)
+            added = msgspec.convert(_read(Path(path).expanduser()), TemplateCatalog)
         except (OSError, ValueError, SyntaxError, RecursionError, msgspec.ValidationError) as error:
             raise StartupError(f"cannot read --templates-from {path}: {error}") from None
         catalog.prompt |= added.prompt

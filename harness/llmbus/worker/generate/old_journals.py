@@ -17,7 +17,7 @@ import msgspec
 from llmbus.backends.interface import Model
 from llmbus.concurrency import in_own_thread
 from llmbus.engine.jobs import Adapter
-from llmbus.protocol import Incoming, Request
+from llmbus.protocol import ParsedRequest, Request
 from llmbus.text.codec import Tokenizer
 from llmbus.text.compat.moss import MOSS
 from llmbus.text.dialects import known
@@ -60,7 +60,7 @@ class _Format2Planner(Planner):
     """Plans as today, after it has translated the fields whose meaning has changed since."""
 
     async def plan(
-        self, incoming: Incoming, adapter: Adapter | None, *, serial: str, salt: str
+        self, incoming: ParsedRequest, adapter: Adapter | None, *, serial: str, salt: str
     ) -> Plan:
         migrated = replace(incoming, request=_migrate(incoming.request, self._defaults))
         return await super().plan(migrated, adapter, serial=serial, salt=salt)

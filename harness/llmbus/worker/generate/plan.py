@@ -11,7 +11,7 @@ from llmbus.backends.interface import Model
 from llmbus.cpu_pools import CpuPools
 from llmbus.engine.jobs import Adapter, Constraint, Job, Sampling
 from llmbus.grammars.compiling import ConstraintCompiler, Warn
-from llmbus.protocol import Incoming, Request, RequestError
+from llmbus.protocol import ParsedRequest, Request, RequestError
 from llmbus.protocol.requests import Function, Tool
 from llmbus.protocol.values import shorten
 from llmbus.settings import TextSettings
@@ -90,7 +90,7 @@ class Planner:
         )
 
     async def plan(
-        self, incoming: Incoming, adapter: Adapter | None, *, serial: str, salt: str
+        self, incoming: ParsedRequest, adapter: Adapter | None, *, serial: str, salt: str
     ) -> Plan:
         """Plans one request. `serial` and `salt` come from its `Delivery`."""
         request, size, model = incoming.request, incoming.size, self._model
@@ -168,7 +168,7 @@ class Planner:
         return await self._cpu_pools.run(size, lambda: self._prompters.choose(request))
 
     async def _strict_calls(
-        self, incoming: Incoming, prompter: Prompter, offer: OfferedTools, warn: Warn
+        self, incoming: ParsedRequest, prompter: Prompter, offer: OfferedTools, warn: Warn
     ) -> Constraint | None:
         """Compiles the grammar for the calls that the model chooses to make, if any needs one.
 

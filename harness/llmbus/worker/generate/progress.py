@@ -118,7 +118,7 @@ class Progress:
             return self._begin_again("the tokens stored for this reply are damaged")
         steps = [record for record in records if isinstance(record, StepRecord)]
         first = steps[0] if steps else None
-        is_our_model = self._delivery.begun_by in (None, worker)
+        is_our_model = self._delivery.earlier_fingerprint in (None, worker)
         if not is_our_model or (first and first.fingerprint not in (None, self._fingerprint)):
             return self._begin_again("another model or adapter began this reply")
         if not all(step.fits(vocabulary) for step in steps):
@@ -180,7 +180,7 @@ class Progress:
         return "".join(self._texts[output, kind])
 
     def _begin_again(self, problem: str) -> None:
-        if self._delivery.is_seen:
+        if self._delivery.has_earlier_chunks:
             raise _cannot_finish(problem)
         log.info("beginning request %r again: %s", self._request.id, problem)
         self._delivery.forget_journal()

@@ -14,7 +14,7 @@ from llmbus.protocol import Reply, Request
 from llmbus.protocol.replies import Usage
 from llmbus.settings import Settings
 from llmbus.text.codec import Tokenizer
-from llmbus.text.compat.catalog import Catalog
+from llmbus.text.compat.catalog import TemplateCatalog
 from llmbus.text.prompters import Prompters
 from llmbus.tools.pool import ToolPool
 from llmbus.worker.generate import beams, scoring
@@ -27,11 +27,16 @@ from llmbus.worker.identity import fingerprint
 from llmbus.worker.work import Work
 
 
-class Generation:
-    """The `Abilities` of a worker whose model generates text."""
+class GenerationTasks:
+    """The `ModelTasks` of a worker whose model generates text."""
 
     def __init__(
-        self, settings: Settings, model: Model, catalog: Catalog, engine: Engine, tools: ToolPool
+        self,
+        settings: Settings,
+        model: Model,
+        catalog: TemplateCatalog,
+        engine: Engine,
+        tools: ToolPool,
     ) -> None:
         self._settings = settings
         self._model = model

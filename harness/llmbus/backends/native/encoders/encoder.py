@@ -19,7 +19,7 @@ from llmbus.backends.native.spec import LinearSpec
 from llmbus.backends.pooling.heads import ACTIVATIONS, Head, Layer
 from llmbus.engine.jobs import Pooling
 from llmbus.engine.step_batch import CacheSpec, StepBatch
-from llmbus.kernels.interface import ForwardBatch, Instruction, Kernels, Piece, Register
+from llmbus.kernels.interface import ForwardBatch, Instruction, Kernels, Register, SequenceChunk
 from llmbus.kernels.operations import EncoderAttention, LayerNorm, Linear, Operation
 
 WIDE, MIXED, RESULT, SPARE, _, HIDDEN = Register
@@ -68,7 +68,7 @@ class FusedEncoder:
         """Returns the final hidden states of each text, [tokens, hidden]."""
         # This uses numpy, because torch would wake its threads for each of these small copies.
         spec, lengths = self._spec, [length for each in poolings for length in each.lengths]
-        forward_batch = ForwardBatch([Piece(0, length) for length in lengths])
+        forward_batch = ForwardBatch([SequenceChunk(0, length) for length in lengths])
         tokens = np.fromiter(chain.from_iterable(span.tokens for span in batch.spans), np.intp)
         hidden = self._vector(spec.words).numpy()[tokens]
         if spec.token_types:

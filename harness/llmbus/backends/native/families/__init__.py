@@ -30,7 +30,7 @@ from llmbus.backends.native.families.qwen import (
 from llmbus.backends.native.families.qwen3_5 import Qwen35, Qwen35Moe
 from llmbus.backends.native.families.smollm3 import SmolLM3
 from llmbus.backends.native.spec import DeltaRuleSpec, ModelSpec
-from llmbus.model_files.gguf.metadata import Header
+from llmbus.model_files.gguf.metadata import GgufMetadata
 from llmbus.protocol.errors import NotFused
 from llmbus.protocol.values import shorten
 
@@ -73,7 +73,7 @@ def spec_of(config: Mapping[str, Any]) -> ModelSpec:
         return _spec(family, text)
 
 
-def spec_of_gguf(header: Header) -> tuple[ModelSpec, type[Family]]:
+def spec_of_gguf(header: GgufMetadata) -> tuple[ModelSpec, type[Family]]:
     """Returns the spec and the family for a GGUF file's header, or raises NotFused."""
     for family, architecture in FAMILIES.values():
         if architecture == header.architecture:

@@ -17,7 +17,7 @@ from llmbus.backends.native.spec import (
     Vector,
 )
 from llmbus.kernels.operations import MAX_EXPERTS, MAX_HEAD, MAX_TAPS, Activation
-from llmbus.model_files.gguf.metadata import Header
+from llmbus.model_files.gguf.metadata import GgufMetadata
 from llmbus.protocol.errors import NotFused
 
 Size = Annotated[int, Meta(ge=1, le=1 << 24)]
@@ -105,7 +105,7 @@ class Family(Struct, kw_only=True):
     GGUF_INTERLEAVES: ClassVar[bool] = False
 
     @classmethod
-    def config_from(cls, header: Header) -> dict[str, Any]:
+    def config_from(cls, header: GgufMetadata) -> dict[str, Any]:
         """Rebuilds the config that a GGUF file was converted from."""
         config = header.take_all(cls.GGUF_KEYS) | {"rope_parameters": header.take_rope()}
         heads, width = config.get("num_attention_heads"), config.get("hidden_size")

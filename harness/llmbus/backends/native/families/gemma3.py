@@ -14,7 +14,7 @@ from llmbus.backends.native.families.family import (
 from llmbus.backends.native.rope import Rope
 from llmbus.backends.native.spec import AttentionSpec, ExpertsSpec, LayerSpec, MlpSpec, ModelSpec
 from llmbus.kernels.operations import Activation
-from llmbus.model_files.gguf.metadata import Header
+from llmbus.model_files.gguf.metadata import GgufMetadata
 from llmbus.protocol.errors import NotFused
 from llmbus.protocol.values import shorten
 
@@ -51,7 +51,7 @@ class Gemma(Family, kw_only=True):
     }
 
     @classmethod
-    def config_from(cls, header: Header) -> dict[str, Any]:
+    def config_from(cls, header: GgufMetadata) -> dict[str, Any]:
         config = {"sliding_window": None} | super().config_from(header)
         sliding = {"rope_theta": header.take("rope.freq_base_swa", 1e4)}
         config["rope_parameters"] = {FULL: config["rope_parameters"], SLIDING: sliding}
@@ -107,7 +107,7 @@ class Gemma3(Gemma, kw_only=True):
     NORM_OFFSET: ClassVar[float] = 1.0
 
     @classmethod
-    def config_from(cls, header: Header) -> dict[str, Any]:
+    def config_from(cls, header: GgufMetadata) -> dict[str, Any]:
         config = super().config_from(header)
         # A GGUF file does not store the query scale, so llama.cpp too goes by the layer count.
         is_27b = config.get("num_hidden_layers") == _LAYERS_OF_27B

@@ -19,7 +19,7 @@ from llmbus.backends.native.spec import (
     PerLayerSpec,
     Vector,
 )
-from llmbus.model_files.gguf.metadata import Header
+from llmbus.model_files.gguf.metadata import GgufMetadata
 from llmbus.protocol.errors import NotFused
 
 
@@ -76,7 +76,7 @@ class Gemma4(Gemma, kw_only=True):
     }
 
     @classmethod
-    def config_from(cls, header: Header) -> dict[str, Any]:
+    def config_from(cls, header: GgufMetadata) -> dict[str, Any]:
         config = super().config_from(header)
         slides, narrow = (
             header.take("attention.sliding_window_pattern"),

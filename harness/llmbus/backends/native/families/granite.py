@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from llmbus.backends.native.families.family import Positive
 from llmbus.backends.native.families.llama import Llama
 from llmbus.backends.native.spec import LayerSpec, ModelSpec
-from llmbus.model_files.gguf.metadata import Header
+from llmbus.model_files.gguf.metadata import GgufMetadata
 from llmbus.protocol.errors import NotFused
 
 
@@ -24,7 +24,7 @@ class Granite(Llama, kw_only=True):
     }
 
     @classmethod
-    def config_from(cls, header: Header) -> dict[str, Any]:
+    def config_from(cls, header: GgufMetadata) -> dict[str, Any]:
         # Granite's GGUF files use this key to say whether the model has RoPE.
         if not header.take("rope.scaling.finetuned", default=True):
             raise NotFused("it has no rope")

@@ -15,7 +15,7 @@ from llmbus.backends.native.spec import (
     Vector,
 )
 from llmbus.kernels.formats import round_up
-from llmbus.model_files.gguf.metadata import Header
+from llmbus.model_files.gguf.metadata import GgufMetadata
 
 _MLP = "w1", "w3", "w2"
 _SIGMOID = 2  # This is a GGUF file's number for a router that uses a sigmoid.
@@ -66,7 +66,7 @@ class _Lfm2(Family, kw_only=True):
     }
 
     @classmethod
-    def config_from(cls, header: Header) -> dict[str, Any]:
+    def config_from(cls, header: GgufMetadata) -> dict[str, Any]:
         config = super().config_from(header)
         kv_heads = config["num_key_value_heads"]  # a list by layer, with 0 for a convolution
         kinds = ["full_attention" if heads else "conv" for heads in kv_heads]
@@ -125,7 +125,7 @@ class Lfm2(_Lfm2, kw_only=True):
     block_multiple_of: Size = 256
 
     @classmethod
-    def config_from(cls, header: Header) -> dict[str, Any]:
+    def config_from(cls, header: GgufMetadata) -> dict[str, Any]:
         return super().config_from(header) | {"block_auto_adjust_ff_dim": False}
 
     def feed_forward(self, index: int, prefix: str, norm: Vector) -> MlpSpec:
@@ -151,7 +151,7 @@ class Lfm2Moe(_Lfm2, kw_only=True):
     )
 
     @classmethod
-    def config_from(cls, header: Header) -> dict[str, Any]:
+    def config_from(cls, header: GgufMetadata) -> dict[str, Any]:
         header.allow("expert_gating_func", _SIGMOID)
         return super().config_from(header)
 

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from llmbus.backends.native.families.family import AttentionTypes, Family, Heads, Size
 from llmbus.backends.native.rope import Rope
 from llmbus.backends.native.spec import LayerSpec
-from llmbus.model_files.gguf.metadata import Header
+from llmbus.model_files.gguf.metadata import GgufMetadata
 
 
 class Mistral(Family, kw_only=True):
@@ -34,7 +34,7 @@ class Ministral3(Family, kw_only=True):
     GGUF_INTERLEAVES: ClassVar[bool] = True
 
     @classmethod
-    def config_from(cls, header: Header) -> dict[str, Any]:
+    def config_from(cls, header: GgufMetadata) -> dict[str, Any]:
         config = super().config_from(header)
         config["rope_parameters"] |= {
             "mscale": 1.0,

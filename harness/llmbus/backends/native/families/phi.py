@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal
 from llmbus.backends.native.families.family import Family, Size
 from llmbus.backends.native.rope import Rope
 from llmbus.backends.native.spec import LayerSpec, LinearSpec, MlpSpec
-from llmbus.model_files.gguf.metadata import Header
+from llmbus.model_files.gguf.metadata import GgufMetadata
 
 
 class Phi3(Family, kw_only=True):
@@ -28,7 +28,7 @@ class Phi3(Family, kw_only=True):
     }
 
     @classmethod
-    def config_from(cls, header: Header) -> dict[str, Any]:
+    def config_from(cls, header: GgufMetadata) -> dict[str, Any]:
         config = super().config_from(header)
         # Converters wrote the window wrongly, so llama.cpp ignores it too.
         header.take("attention.sliding_window")

@@ -11,7 +11,7 @@ from llmbus.backends.native.families.family import (
     Size,
 )
 from llmbus.backends.native.spec import ExpertsSpec, LayerSpec
-from llmbus.model_files.gguf.metadata import Header
+from llmbus.model_files.gguf.metadata import GgufMetadata
 
 GGUF_EXPERT_KEYS = {
     "expert_count": "num_experts",
@@ -52,7 +52,7 @@ class Qwen3(Qwen2, kw_only=True):
     attention_bias: bool = False
 
     @classmethod
-    def config_from(cls, header: Header) -> dict[str, Any]:
+    def config_from(cls, header: GgufMetadata) -> dict[str, Any]:
         header.take("n_deepstack_layers")  # It matters only for images.
         return super().config_from(header)
 
@@ -88,7 +88,7 @@ class Qwen3Moe(Qwen3, kw_only=True):
     GGUF_KEYS: ClassVar = Family.GGUF_KEYS | GGUF_EXPERT_KEYS
 
     @classmethod
-    def config_from(cls, header: Header) -> dict[str, Any]:
+    def config_from(cls, header: GgufMetadata) -> dict[str, Any]:
         header.allow("expert_shared_feed_forward_length", 0)
         return super().config_from(header) | {"norm_topk_prob": True}
 

@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Literal
 from llmbus.backends.native.families.family import ExpertCount, Family, Heads, Layers, Size, Taps
 from llmbus.backends.native.families.qwen import GGUF_EXPERT_KEYS
 from llmbus.backends.native.spec import DeltaRuleSpec, ExpertsSpec, LayerSpec, MlpSpec, Vector
-from llmbus.model_files.gguf.metadata import Header
+from llmbus.model_files.gguf.metadata import GgufMetadata
 
 
 class Qwen35(Family, kw_only=True):
@@ -57,7 +57,7 @@ class Qwen35(Family, kw_only=True):
     }
 
     @classmethod
-    def config_from(cls, header: Header) -> dict[str, Any]:
+    def config_from(cls, header: GgufMetadata) -> dict[str, Any]:
         config = super().config_from(header) | {"tiled_value_heads": True}
         config["partial_rotary_factor"] = None
         heads = config["linear_num_value_heads"]
