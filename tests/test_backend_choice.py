@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from llmbus.backends.choose import choose_backend, load_model
+from llmbus.backends.choose import fallback_backend, load_model
 from llmbus.protocol import StartupError
 from llmbus.settings import Settings
 
@@ -20,16 +20,16 @@ from llmbus.settings import Settings
     ],
 )
 def test_a_name_decides(model, backend):
-    assert choose_backend(Settings(model=model)) == backend
+    assert fallback_backend(Settings(model=model)) == backend
 
 
 def test_a_checkpoint_wins_over_a_gguf_file_beside_it(tmp_path):
     (tmp_path / "model.gguf").touch()
-    assert choose_backend(Settings(model=str(tmp_path))) == "llamacpp"
+    assert fallback_backend(Settings(model=str(tmp_path))) == "llamacpp"
     (tmp_path / "config.json").touch()
-    assert choose_backend(Settings(model=str(tmp_path))) == "llamacpp"
+    assert fallback_backend(Settings(model=str(tmp_path))) == "llamacpp"
     (tmp_path / "model.safetensors").touch()
-    assert choose_backend(Settings(model=str(tmp_path))) == "transformers"
+    assert fallback_backend(Settings(model=str(tmp_path))) == "transformers"
 
 
 @pytest.mark.parametrize(

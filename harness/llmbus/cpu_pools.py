@@ -2,7 +2,7 @@
 
 Work starts in the quickest pool that its size allows. If it outlasts that pool's time limit, it
 starts again in the next, so that only slow work waits for slow work. A thread cannot be killed, so
-the work calls `checkpoint` as it goes, and is ended there. The worker's tasks and the grammar
+the work calls `check_deadline` as it goes, and is ended there. The worker's tasks and the grammar
 compiler use these pools.
 """
 
@@ -38,7 +38,7 @@ def low_priority_pool(threads: int) -> ThreadPoolExecutor:
 
 
 class _OutOfTime(BaseException):
-    """Ends work at a checkpoint.
+    """Ends work at a call of `check_deadline`.
 
     It is no Exception, since code that runs templates catches those.
     """
@@ -73,7 +73,7 @@ class _TimeBudget:
 _BUDGET: ContextVar[_TimeBudget | None] = ContextVar("budget", default=None)
 
 
-def checkpoint() -> None:
+def check_deadline() -> None:
     """Yields the GIL, and ends work that is out of time or whose request has ended.
 
     It does nothing outside `CpuPools.run`.

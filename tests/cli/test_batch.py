@@ -241,6 +241,10 @@ def test_utf_8_is_read_whatever_it_resembles(text, before):
     assert read("plain\n" * before + text + "\n", "a.txt")[-1].fields == {"text": text}
 
 
+def test_utf_8_is_read_when_its_first_character_lies_across_two_blocks():
+    assert read("a" * 65_532 + "\nit’s\n", "a.txt")[-1].fields == {"text": "it’s"}
+
+
 def test_damage_in_utf_16_fails_its_row():
     data = "one\ntwo \ud800.\nthree\n".encode("utf-16", "surrogatepass")
     assert [bool(row.problem) for row in read(data, "a.txt", "utf-16")] == [False, True, False]

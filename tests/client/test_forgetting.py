@@ -119,6 +119,20 @@ def test_an_async_client_that_is_never_closed_leaves_nothing(start):
     assert traces(bus) == []
 
 
+def test_the_text_of_a_forgotten_request_goes_while_no_worker_runs(server):
+    bus, load = Bus(server.url), scripted()
+
+    async def work(relay):
+        await relay.send({"id": "a", "text": "a secret"})
+        await relay.forget("a")
+
+    relayed(bus, work)
+    assert "secret" not in str(bus.redis.xrange(bus.key("requests")))
+    with thread_worker(bus.url, *bus.flags, load=load):
+        wait_until(lambda: not traces(bus))
+    assert not load.backend.jobs
+
+
 def test_a_repeat_that_no_worker_has_read_yet_does_not_run_again(server):
     bus, load, request = Bus(server.url), scripted(), {"id": "a", "text": "say one"}
     with thread_worker(bus.url, *bus.flags, load=load):

@@ -60,16 +60,26 @@ def test_a_choice_does_not_win_by_being_the_beginning_of_another(smol, encode):
     assert reply["probabilities"] == pytest.approx(expected, abs=1e-4)
 
 
-@pytest.mark.parametrize("prompt", ["The number of legs on a dog is ", "f"])
-def test_choices_are_comparable_when_only_some_merge_with_the_prompt(smol, encode, prompt):
-    choices = ["four", "4", "or"]
-    texts = {choice: encode(f"<|im_end|>{prompt}{choice}") for choice in choices}
-    if prompt != "f":
-        texts = {choice: ids[1:] for choice, ids in texts.items()}
-    expected = shares({choice: logprob(ids, 1) for choice, ids in texts.items()})
-    assert smol.ask(prompt=prompt, choices=choices)["probabilities"] == pytest.approx(
-        expected, abs=1e-4
-    )
+@pytest.mark.parametrize(
+    ("prompt", "choices", "gaps"),
+    [
+        ("The number of legs on a dog is ", ["four", "4", "or"], [""]),
+        ("The largest planet is", ["Jupiter", "Mars", "Earth"], ["", " "]),
+        ("f", ["or", "4"], ["", " "]),
+    ],
+    ids=["some merge with the prompt", "a space is due", "the whole prompt merges"],
+)
+def test_choices_behind_a_raw_prompt(smol, encode, prompt, choices, gaps):
+    before = "<|im_end|>" if prompt == "f" else ""  # which the first token needs before it
+
+    def with_any_gap(choice):
+        each = (logprob(encode(f"{before}{prompt}{gap}{choice}"), 1) for gap in gaps)
+        return math.log(sum(map(math.exp, each)))
+
+    reply = smol.ask(prompt=prompt, choices=choices)
+    expected = shares({choice: with_any_gap(choice) for choice in choices})
+    assert reply["probabilities"] == pytest.approx(expected, abs=1e-4)
+    assert reply["text"] == max(expected, key=expected.get)
 
 
 def test_only_the_requests_own_temperature_draws(babbler):

@@ -53,6 +53,7 @@ def hub(tiny, tmp_path, monkeypatch):
 def start(hub, name, **settings):
     """Loads as a new process would."""
     hub_snapshot._resolved.clear()
+    hub_snapshot._newer_commits.clear()
     hub.asked.clear()
     return load(name, **settings)
 
@@ -82,6 +83,20 @@ def test_a_name_is_resolved_once_and_a_silent_hub_is_asked_once(hub, way, monkey
     assert len(hub.asked) <= 1
     assert (again.digest, again.facts) == (first.digest, first.facts)
     assert "using the cached files of open/llama" in caplog.text
+
+
+def test_an_offline_start_uses_the_last_commit_that_loaded(hub, tmp_path, monkeypatch):
+    def offline_digest():
+        with monkeypatch.context() as patch:
+            patch.setattr(constants, "HF_HUB_OFFLINE", True)
+            return start(hub, "open/llama").digest
+
+    old = start(hub, "open/llama").digest
+    hub.repositories["open/llama"] = save_tiny(tmp_path / "v2", initializer_range=0.1)
+    hub_snapshot._resolved.clear()
+    hub_snapshot.snapshot("open/llama").fetch("config.json")  # and then that start is killed
+    assert offline_digest() == old
+    assert start(hub, "open/llama").digest == offline_digest() != old
 
 
 def test_a_busy_hub_is_asked_again_and_then_the_cache_serves(hub, tiny):

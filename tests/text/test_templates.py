@@ -134,11 +134,29 @@ def test_a_text_without_a_history_is_not_cut_unasked(fields):
     assert render(fields | {"truncate": True}, context=256).truncated
 
 
-def test_system_text_that_a_history_lacks_is_not_dropped():
-    history = render({"text": "U", "system": "Be brief."}).text + f"A{END}\n"
-    later = {"text": "V", "history": history, "turns": 1}
-    assert render(later | {"system": "Be brief."}).text == render(later).text
-    assert f"user\nSpeak French.\n\nV{END}" in render(later | {"system": "Speak French."}).text
+def test_the_requests_system_text_is_always_the_latest_in_a_history():
+    history, added = "", []
+    for turn, system in enumerate(["French.", "French.", "German.", "German.", "French.", "JSON"]):
+        fields = {"text": "Is JSON good?", "system": system, "history": history, "turns": turn}
+        prompt = render(fields).text
+        added.append(
+            system in prompt[len(history) :].removesuffix("Is JSON good?").partition("Is")[0]
+        )
+        history = f"{prompt}A{END}\n"
+    assert added == [True, False, True, False, True, True]
+    assert f"user\nSystem instructions: German.\n\nIs JSON good?{END}" in history
+
+
+def test_system_text_and_tools_outlast_the_turn_that_brought_them(start):
+    load = scripted(lambda _: "A")
+    bus = start("--max-context", 900, "--max-new-tokens", 3, load=load)
+    fields = {"system": "Be brief.", "tools": [{"function": {"name": "weather"}}]}
+    reply = bus.ask(text="Hello")
+    for turn in range(1, 16):
+        reply = bus.ask(text="x" * 40, history=reply["history"], turns=turn, **fields)
+        prompt = ByteTokenizer().decode(load.backend.jobs[-1].prompt)
+        assert (prompt.count("Be brief."), prompt.count('"weather"')) == (1, 1)
+    assert "Hello" not in prompt
 
 
 @pytest.mark.parametrize("name", ["auto", "vicuna", "raw"])
@@ -264,6 +282,15 @@ def test_system_text_that_nothing_marks_off_outlasts_old_turns(start, system):
     history = reply["history"]
     assert "question 01" not in history and "question 18" in history
     assert history.startswith(f"{START}user\n{system}\n\n") if system else "00" not in history
+
+
+def test_a_first_turn_that_may_hold_system_text_gives_way_from_its_end():
+    refusing = "{{ raise_exception('no') if messages[0].role == 'system' }}" + CHATML
+    tokenizer = HfTokenizer(tiny_tokenizer(refusing))
+    first = {"text": f"{'x' * 150}\n\n{'y' * 50}", "system": "One.\n\nTwo."}
+    history = render(first, tokenizer).text + f"A{END}\n"
+    prompt = render({"text": "V", "history": history, "turns": 1}, tokenizer, context=100)
+    assert prompt.text == f"{START}user\nOne.\n\nTwo.\n\nV{END}\n{START}assistant\n"
 
 
 def test_a_template_can_read_the_models_own_markup_but_not_a_users():

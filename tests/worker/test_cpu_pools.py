@@ -6,7 +6,7 @@ import threading
 import pytest
 
 from llmbus import cpu_pools
-from llmbus.cpu_pools import CpuPools, checkpoint
+from llmbus.cpu_pools import CpuPools, check_deadline
 from llmbus.model_files.tokenizer import chat_template
 from llmbus.protocol import RequestError, parsing
 from tests.support.actors import Says, acting, tokenizer_for
@@ -29,7 +29,7 @@ class Endless:
         self.began.set()
         try:
             while True:
-                checkpoint()
+                check_deadline()
         finally:
             self.ended.set()
 
@@ -60,7 +60,7 @@ def test_slow_work_holds_up_no_quick_work_and_ends_with_its_request(monkeypatch)
 def test_short_work_that_turns_out_slow_leaves_the_event_loop():
     def work():
         while threading.current_thread() is threading.main_thread():
-            checkpoint()
+            check_deadline()
         return "done"
 
     assert asyncio.run(CpuPools().run(1, work)) == "done"

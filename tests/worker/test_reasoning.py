@@ -246,6 +246,12 @@ def test_a_journal_of_format_2_is_finished_by_the_rules_of_its_time(server, star
     assert (load.backend.jobs[0].sampling.top_k, load.backend.jobs[0].sampling.top_p) == (40, 0.75)
 
 
+def test_a_journal_of_format_2_goes_on_past_a_character_that_it_left_out(server, start):
+    model, request = Says("a\ufffdbc"), {"reasoning_effort": "none"}
+    events = take_over(server, start, model, request, ["a\ufffdb"], [{"delta": "ab"}], [2])
+    assert checked(events)[1]["text"] == "abc"
+
+
 def test_a_calls_id_is_the_same_on_the_worker_that_takes_over(server, start):
     model, request = Says(f"Hm.{CLOSED}{call('weather', 'city', 'Oslo')}"), {"tools": [WEATHER]}
     early, late = (

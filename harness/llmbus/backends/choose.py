@@ -21,6 +21,7 @@ from llmbus.backends.pooling.recipe import Recipe, find_recipe
 from llmbus.model_files import generation_config
 from llmbus.model_files.file_watch import FilesChanged, FileWatch
 from llmbus.model_files.gguf.paths import is_gguf, is_on_disk
+from llmbus.model_files.hub_snapshot import remember_newer_commits
 from llmbus.protocol import LoadError
 from llmbus.protocol.errors import NotFused
 from llmbus.settings import ModelSettings
@@ -89,6 +90,7 @@ def _load_one_version(settings: ModelSettings, loads_left: int = _MAX_LOAD_ATTEM
             model = replace(model, digest=files_digest(settings))
         finally:
             check()  # after a failure too, which the change may have caused
+        remember_newer_commits()
         return model
     except FilesChanged as change:
         backend = model.facts["backend"] if model else settings.backend
@@ -103,7 +105,7 @@ def _load_one_version(settings: ModelSettings, loads_left: int = _MAX_LOAD_ATTEM
 def _load_any(settings: ModelSettings) -> AnyModel:
     if recipe := find_recipe(settings):
         return _load_pooling(settings, recipe)
-    name = choose_backend(settings)
+    name = fallback_backend(settings)
     if settings.backend in ("native", "auto") and settings.gpu_layers is None:
         try:
             return _load("native", settings)
@@ -122,7 +124,7 @@ def _load_any(settings: ModelSettings) -> AnyModel:
     return _load(name, settings)
 
 
-def choose_backend(settings: ModelSettings) -> str:
+def fallback_backend(settings: ModelSettings) -> str:
     """Returns the back end that runs the model if the native one cannot."""
     if settings.backend != "auto":
         return settings.backend

@@ -14,6 +14,7 @@ from typing import Any
 from redis.exceptions import NoPermissionError
 
 from llmbus.client.multiplexing import Entries, RequestWriter
+from llmbus.client.status import read_counts
 from llmbus.client.wire import cancellation, is_final
 from llmbus.protocol import LlmbusError
 from llmbus.redis.keys import Keys
@@ -24,9 +25,8 @@ from llmbus.retrying import retry
 _REMEMBERED = 20_000
 _IDS_PER_TRIP = 256
 _CLOSE_SECONDS = 2.0  # how long a client that is closing tries to have its last ids forgotten
-_MOST_UNSENT = (
-    100_000  # ids kept during an outage; the replies of further ones wait for --reply-ttl
-)
+# So many ids are kept during an outage. The replies of further ones wait for --reply-ttl.
+_MOST_UNSENT = 100_000
 
 
 @dataclass(slots=True)
@@ -34,11 +34,8 @@ class _RequestState:
     """What this client knows about a request, which decides how the request can be forgotten."""
 
     entry: bytes | None = None  # its entry in the requests stream, if this client sent it
-    has_duplicate: bool = (
-        # Another entry may have the same id, and would be run as a new request once the reply is
-        # gone.
-        False
-    )
+    # Another entry may have the same id, and would be run as a new request once the reply is gone.
+    has_duplicate: bool = False
     is_finished: bool = False
 
     def begin(self, entries: Entries) -> None:
@@ -81,6 +78,7 @@ class Forgetter:
             # These go first, so that a duplicate is not taken for a new request.
             for ids in _in_batches(live):
                 await asyncio.gather(*map(self._leave_to_workers, ids))
+            await self._delete_unserved([entry for each in live if (entry := known[each].entry)])
         finally:  # a full Redis refuses those entries, but allows this
             for ids in _in_batches([each for each in known if known[each].is_finished]):
                 await self._delete(ids)
@@ -101,6 +99,12 @@ class Forgetter:
     async def _leave_to_workers(self, request_id: str) -> None:
         """Adds a cancel that makes a worker erase the request (`erase` in exchange.lua)."""
         await self._writer.add({"json": cancellation(request_id), "forget": b"1"})
+
+    async def _delete_unserved(self, entries: list[bytes]) -> None:
+        """Deletes the requests' text now, if no worker is there to erase it."""
+        if entries and not (await read_counts(self._redis, self._keys)).workers:
+            with contextlib.suppress(NoPermissionError):
+                await self._redis.xdel(self._keys.requests, *entries)
 
     async def _delete(self, request_ids: list[str]) -> None:
         if self._may_delete:

@@ -9,7 +9,7 @@ evicting the longest idle page never orphans another.
 past.
 """
 
-from collections.abc import Sequence as Many
+from collections import abc
 from itertools import count
 
 from llmbus.engine.block_pool import BlockPool
@@ -39,14 +39,16 @@ class PageTable:
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_tokens)
 
-    def reuse_prefix(self, blocks: BlockTable, tokens: Many[int], limit: int) -> None:
+    def reuse_prefix(self, blocks: BlockTable, tokens: abc.Sequence[int], limit: int) -> None:
         """Extends `blocks` by the cached pages that match the first `limit` of `tokens`."""
         self._share_all(blocks, self._find_cached(blocks, tokens, limit))
 
     def on_admit(self, sequence: Sequence) -> None:
         """Is called when the scheduler admits a sequence."""
 
-    def on_shared_prefill(self, sequence: Sequence, followers: Many[Sequence], end: int) -> None:
+    def on_shared_prefill(
+        self, sequence: Sequence, followers: abc.Sequence[Sequence], end: int
+    ) -> None:
         """Is called when a sequence prefills up to `end`, and `followers` wait for its pages."""
 
     def fits(self, blocks: BlockTable, tokens: int, spare: int = 0) -> bool:
@@ -77,7 +79,9 @@ class PageTable:
         """Returns the span with the window pages or state slots that the runner needs for it."""
         return span
 
-    def cache_full_pages(self, blocks: BlockTable, tokens: Many[int], computed: int) -> None:
+    def cache_full_pages(
+        self, blocks: BlockTable, tokens: abc.Sequence[int], computed: int
+    ) -> None:
         """Adds the full pages among the first `computed` tokens to the prefix cache.
 
         Where an equal page is cached already, `blocks` takes that page and frees its own.
@@ -101,22 +105,24 @@ class PageTable:
             blocks.shared -= 1
             self._pages.release(blocks.pages.pop(blocks.shared))
 
-    def fork_start(self, blocks: BlockTable, tokens: Many[int], limit: int) -> int:
+    def fork_start(self, blocks: BlockTable, tokens: abc.Sequence[int], limit: int) -> int:
         """Returns the end of the cached prefix, which is where a usable snapshot must start."""
         return blocks.shared * self.page_tokens
 
-    def fork(self, blocks: BlockTable, tokens: Many[int], source: BlockTable, at: int) -> None:
+    def fork(
+        self, blocks: BlockTable, tokens: abc.Sequence[int], source: BlockTable, at: int
+    ) -> None:
         """Prepares `blocks` to continue the snapshot `source`, whose pages start at token `at`."""
 
-    def next_key(self, blocks: BlockTable, tokens: Many[int]) -> _Key:
+    def next_key(self, blocks: BlockTable, tokens: abc.Sequence[int]) -> _Key:
         """Returns the key of the first page of `blocks` that is not in the prefix cache."""
         before = blocks.pages[blocks.shared - 1] if blocks.shared else blocks.cache_key
         return before, self._tokens_of(tokens, blocks.shared)
 
-    def _tokens_of(self, tokens: Many[int], index: int) -> tuple[int, ...]:
+    def _tokens_of(self, tokens: abc.Sequence[int], index: int) -> tuple[int, ...]:
         return tuple(tokens[index * self.page_tokens : (index + 1) * self.page_tokens])
 
-    def _find_cached(self, blocks: BlockTable, tokens: Many[int], limit: int) -> list[int]:
+    def _find_cached(self, blocks: BlockTable, tokens: abc.Sequence[int], limit: int) -> list[int]:
         """Returns the cached pages that continue `blocks` within the first `limit` tokens."""
         found: list[int] = []
         key = self.next_key(blocks, tokens)
@@ -127,7 +133,7 @@ class PageTable:
             key = page, self._tokens_of(tokens, index + 1)
         return found
 
-    def _share_all(self, blocks: BlockTable, pages: Many[int]) -> None:
+    def _share_all(self, blocks: BlockTable, pages: abc.Sequence[int]) -> None:
         """Extends the shared prefix of `blocks` by `pages`, and frees any pages they replace."""
         for page in pages:
             self._pages.acquire(page)

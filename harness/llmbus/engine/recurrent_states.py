@@ -11,10 +11,10 @@ ability serves three purposes:
   state of the last token that was accepted.
 - Prefix caching: states are saved at page boundaries, and a cached prefix is a hit only as far as
   its last page that has a state. A state is too large to keep for every page. So a sequence keeps
-  those at its checkpoints, where other prompts are likely to branch off, and its latest two.
+  those at its branch points, where other prompts are likely to branch off, and its latest two.
 """
 
-from collections.abc import Sequence as Many
+from collections import abc
 from dataclasses import replace
 
 from llmbus.engine.block_pool import BlockPool
@@ -23,7 +23,7 @@ from llmbus.engine.sequences import BlockTable, Sequence
 from llmbus.engine.step_batch import CacheSpec, Span
 
 FEWEST_SLOTS = 2  # one to read the state from, and one to write it to
-SLOTS_PER_SEQUENCE = 7  # those two, three checkpoints, and the recent states
+SLOTS_PER_SEQUENCE = 7  # those two, three branch points, and the recent states
 _RECENT_STATES = 2  # latest states that a sequence keeps, since its last tokens may be taken back
 DRAFT_SLOTS = 8  # for all drafts of a step; each costs writing a state, and may evict one
 
@@ -36,29 +36,31 @@ class RecurrentPageTable(PageTable):
         self._draft_slots = 0  # slots that drafts have taken in the step being scheduled
 
     def on_admit(self, sequence: Sequence) -> None:
-        """Sets checkpoints at the ends of the first message, the last message and the prompt.
+        """Keeps the states before the ends of the first message, the last one and the prompt.
 
         Those are the prefixes that later prompts share: a system prompt, or a whole conversation.
         """
         for positions in range(sequence.logits_from), reversed(range(sequence.logits_from)):
             ends = (p for p in positions if sequence.tokens[p] in self._message_ends)
-            self._add_checkpoint(sequence.blocks, next(ends, 0))
-        self._add_checkpoint(sequence.blocks, sequence.logits_from)
+            self._add_branch_point(sequence.blocks, next(ends, 0))
+        self._add_branch_point(sequence.blocks, sequence.logits_from)
 
-    def on_shared_prefill(self, sequence: Sequence, followers: Many[Sequence], end: int) -> None:
-        """Sets a checkpoint where each follower's prompt diverges from this one, or ends."""
+    def on_shared_prefill(
+        self, sequence: Sequence, followers: abc.Sequence[Sequence], end: int
+    ) -> None:
+        """Sets a branch point where each follower's prompt diverges from this one, or ends."""
         for other in followers:
             for index in range(sequence.blocks.shared, end // self.page_tokens):
                 page = self._tokens_of(sequence.tokens, index)
                 diverges = self._tokens_of(other.tokens, index) != page
                 if diverges or index == other.logits_from // self.page_tokens:
-                    self._add_checkpoint(sequence.blocks, index * self.page_tokens)
+                    self._add_branch_point(sequence.blocks, index * self.page_tokens)
                     break
 
-    def reuse_prefix(self, blocks: BlockTable, tokens: Many[int], limit: int) -> None:
+    def reuse_prefix(self, blocks: BlockTable, tokens: abc.Sequence[int], limit: int) -> None:
         cached = self._find_cached(blocks, tokens, limit)
         # Where this prompt diverges from a cached one, the next prompt is likely to diverge too.
-        self._add_checkpoint(blocks, (blocks.shared + len(cached)) * self.page_tokens)
+        self._add_branch_point(blocks, (blocks.shared + len(cached)) * self.page_tokens)
         while cached and self.slots.lookup(self._prefix_ids[cached[-1]]) is None:
             cached.pop()
         if cached:
@@ -86,19 +88,21 @@ class RecurrentPageTable(PageTable):
     def fill_span(self, blocks: BlockTable, span: Span) -> Span:
         """Chooses the positions after which the runner saves the state, and a slot for each.
 
-        They are the span's checkpoints and its last page boundary, while slots last, and its end.
+        They are the span's branch points and its last page boundary, while slots last, and its end.
         """
         assert blocks.own_slot is not None
         self._draft_slots = 0  # the step has all its drafts, so the count starts again
         end = span.end - len(blocks.saves)  # without its draft
-        for position in sorted({*blocks.checkpoints, end - end % self.page_tokens}):
+        for position in sorted({*blocks.branch_points, end - end % self.page_tokens}):
             if span.start < position <= end and self.slots.available:
                 blocks.saves[position] = self.slots.allocate()
         if end not in blocks.saves:
             blocks.saves[end] = self.slots.acquire(blocks.own_slot)
         return replace(span, state=blocks.state_slot, saves=tuple(sorted(blocks.saves.items())))
 
-    def cache_full_pages(self, blocks: BlockTable, tokens: Many[int], computed: int) -> None:
+    def cache_full_pages(
+        self, blocks: BlockTable, tokens: abc.Sequence[int], computed: int
+    ) -> None:
         """Continues from the state at `computed`, and caches the states at page boundaries."""
         super().cache_full_pages(blocks, tokens, computed)
         self._set_state(blocks, blocks.saves[computed])
@@ -106,7 +110,7 @@ class RecurrentPageTable(PageTable):
             pages, rest = divmod(position, self.page_tokens)
             if position <= computed and not rest and slot != blocks.own_slot:
                 key = self._prefix_ids[blocks.pages[pages - 1]]
-                if self.slots.cache(key, slot) == slot and position not in blocks.checkpoints:
+                if self.slots.cache(key, slot) == slot and position not in blocks.branch_points:
                     blocks.recent.append(key)
         self._drop_saves(blocks)
         while len(blocks.recent) > _RECENT_STATES:
@@ -117,24 +121,26 @@ class RecurrentPageTable(PageTable):
         self._drop_saves(blocks)
         self._set_state(blocks, None)
         self._drop_own_slot(blocks)
-        blocks.checkpoints.clear()
+        blocks.branch_points.clear()
 
     def release_shared(self, blocks: BlockTable) -> None:
         super().release_shared(blocks)
         self._drop_own_slot(blocks)
 
-    def fork_start(self, blocks: BlockTable, tokens: Many[int], limit: int) -> int:
+    def fork_start(self, blocks: BlockTable, tokens: abc.Sequence[int], limit: int) -> int:
         """Counts cached pages that have no state too, since a snapshot brings its own state."""
         return (blocks.shared + len(self._find_cached(blocks, tokens, limit))) * self.page_tokens
 
-    def fork(self, blocks: BlockTable, tokens: Many[int], source: BlockTable, at: int) -> None:
+    def fork(
+        self, blocks: BlockTable, tokens: abc.Sequence[int], source: BlockTable, at: int
+    ) -> None:
         self._share_all(blocks, self._find_cached(blocks, tokens, at))
         self._set_state(blocks, source.state_slot)
 
-    def _add_checkpoint(self, blocks: BlockTable, position: int) -> None:
-        """Adds a checkpoint at the last page boundary up to `position`, unless that is cached."""
+    def _add_branch_point(self, blocks: BlockTable, position: int) -> None:
+        """Adds a branch point at the last page boundary up to `position`, unless that is cached."""
         if position // self.page_tokens > blocks.shared:
-            blocks.checkpoints.add(position - position % self.page_tokens)
+            blocks.branch_points.add(position - position % self.page_tokens)
 
     def _set_state(self, blocks: BlockTable, slot: int | None) -> None:
         """Makes `slot` the state that the next span reads, and releases the one before."""

@@ -10,8 +10,8 @@ class RowQuotas:
     """Keeps a request of many jobs from slowing down the steps that other requests wait for.
 
     One request may make many sequences, as with `n`, beams or many texts to score. If they all ran
-    at once, each step would be long, and another caller's single stream would crawl. So a request
-    gets only as many rows as the smallest other request in decode has jobs, plus `spare`. All jobs
+    at once, each step would be long, and another caller's single stream would crawl. So a request's
+    quota of rows is `spare`, plus the job count of the smallest other request in decode. All jobs
     of background priority together get `background` rows.
 
     `streaming` maps each request that is in decode to its number of jobs. The quotas last one step.

@@ -29,7 +29,7 @@ from llmbus.engine.row_quotas import RowQuotas
 from llmbus.engine.sequences import Sequence
 from llmbus.engine.sliding_windows import SlidingWindowPageTable
 from llmbus.engine.snapshots import Snapshots
-from llmbus.engine.step_batch import CacheSpec, History, Span, StepBatch
+from llmbus.engine.step_batch import CacheSpec, Span, StepBatch, TokenPrefix
 from llmbus.protocol.requests import BACKGROUND
 
 _STEPS_TO_RECOVER = 32  # after which a budget that was halved for lack of memory is doubled
@@ -278,7 +278,7 @@ class Scheduler:
             tokens,
             logits=max(0, start + len(tokens) - max(start, sequence.logits_from)),
             pages=tuple(sequence.blocks.pages),
-            history=History(sequence.tokens, start),
+            history=TokenPrefix(sequence.tokens, start),
             prompt_length=job.score_from or len(job.prompt),
             adapter=job.adapter,
             cache_key=sequence.blocks.cache_key,

@@ -25,7 +25,7 @@ class BlockTable:
     own_slot: int | None = None  # a slot reserved for it, so that it can always write a state
     saves: dict[int, int] = field(default_factory=dict)  # position -> slot, in the current step
     # Positions whose states stay cached, for other prompts to start from.
-    checkpoints: set[int] = field(default_factory=set)
+    branch_points: set[int] = field(default_factory=set)
     # The prefix ids of its latest cached states, which newer ones replace.
     recent: deque[int] = field(default_factory=deque)
 

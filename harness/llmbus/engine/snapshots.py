@@ -15,9 +15,8 @@ from llmbus.engine.sequences import BlockTable, Sequence
 from llmbus.engine.step_batch import CacheSpec, Copy
 
 _MAX_SNAPSHOTS = 64  # two rounds of the widest beam search
-_PAGES_PER_SNAPSHOT = (
-    4  # pages for each snapshot, so that they never crowd out a small prefix cache
-)
+# One snapshot is kept for this many pages at most, so that they never crowd out a small cache.
+_PAGES_PER_SNAPSHOT = 4
 
 
 @dataclass(frozen=True)

@@ -24,16 +24,15 @@ class CacheSpec:
     window_pages: int = 0
     states: int = 0  # slots for recurrent states, or 0
     message_ends: frozenset[int] = frozenset()  # tokens at which a state is worth caching
-    short_rope_limit: int = (
-        0  # under LongRoPE, a longer text has other keys, from its first token on
-    )
+    # LongRoPE rotates all the keys of a longer sequence differently. It is 0 for any other model.
+    short_rope_limit: int = 0
 
     @property
     def tokens(self) -> int:
         return self.pages * self.page_tokens
 
 
-class History:
+class TokenPrefix:
     """A view of the first tokens of a list that only grows, so it stays fixed without a copy."""
 
     def __init__(self, tokens: list[int], length: int) -> None:
@@ -56,7 +55,7 @@ class Span:
     tokens: tuple[int, ...]  # the last few may be a draft
     logits: int
     pages: tuple[int, ...]  # the block table, from position 0 to `end` at least
-    history: History  # the tokens before `start`
+    history: TokenPrefix  # the tokens before `start`
     prompt_length: int  # the tokens that the encoder of an encoder-decoder reads
     adapter: Adapter | None = None
     cache_key: str | None = None

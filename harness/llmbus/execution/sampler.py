@@ -6,7 +6,7 @@ changes the output.
 """
 
 import logging
-from collections.abc import Sequence as Many
+from collections import abc
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -100,7 +100,7 @@ class SpanProgress:
 
 
 class Sampler:
-    def __init__(self, vocabulary: int, processors: Many[LogitsProcessor]) -> None:
+    def __init__(self, vocabulary: int, processors: abc.Sequence[LogitsProcessor]) -> None:
         self._vocabulary = vocabulary
         self._processors = processors
 
@@ -161,7 +161,7 @@ class Sampler:
         return count
 
     def _edit_row(
-        self, progress: SpanProgress, row: Tensor, drafted: Many[int]
+        self, progress: SpanProgress, row: Tensor, drafted: abc.Sequence[int]
     ) -> RequestError | None:
         """Applies penalties, processors and the grammar's mask to one row of logits, in place."""
         job, cursor = progress.job, progress.state.cursor

@@ -6,8 +6,8 @@ The native, transformers and llama.cpp back ends all use it, each with its own `
 import logging
 import math
 import pkgutil
+from collections import abc
 from collections.abc import Callable
-from collections.abc import Sequence as Many
 from concurrent.futures import FIRST_COMPLETED, wait
 
 import torch
@@ -35,7 +35,7 @@ class SteppedBackend:
         runner: Runner,
         budget: StepBudget,
         vocabulary: int,
-        processors: Many[LogitsProcessor] = (),
+        processors: abc.Sequence[LogitsProcessor] = (),
     ) -> None:
         self.scheduler = Scheduler(runner.cache, budget, runner.release)
         self.runner = runner

@@ -1,6 +1,6 @@
 """The table of POST routes that ask a model. Add a new route of that kind here.
 
-`app.py` serves each entry over HTTP, and `batches/lines.py` runs a batch's lines through them.
+`app.py` serves each entry over HTTP, and a batch can use those that `batches/routes.py` lists.
 """
 
 from llmbus.gateway import chat, completions, messages, responses, retrieval

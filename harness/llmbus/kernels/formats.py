@@ -4,8 +4,8 @@ A matrix is stored in panels. A panel holds a few adjacent outputs (its columns)
 the order that a matmul reads them. `c/formats.h` draws the layouts.
 
 The integer formats are named after the GGUF types whose values they hold exactly. They are laid out
-for our kernels, and take any shape: a matrix is padded with zeros to whole panels and groups. A new
-format is also listed in `c/formats.h`, in the same order as here.
+for our kernels, and take any shape: a matrix is padded with zeros to whole panels and groups.
+`c/formats.h` has the formats in the same order. CONTRIBUTING.md lists all that a new one needs.
 """
 
 from dataclasses import dataclass

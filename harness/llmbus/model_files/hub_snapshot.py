@@ -48,6 +48,7 @@ class HubSnapshot:
 
 
 _resolved: dict[tuple[Path, str], HubSnapshot] = {}
+_newer_commits: dict[Path, str] = {}  # by the file that names a branch's cached commit
 
 
 def snapshot(repository: str, revision: str | None = None) -> HubSnapshot:
@@ -60,6 +61,12 @@ def snapshot(repository: str, revision: str | None = None) -> HubSnapshot:
         found = _resolve(repository, *key)
         _resolved[key] = _resolved[storage, found.commit] = found
     return _resolved[key]
+
+
+def remember_newer_commits() -> None:
+    """Makes later offline starts use the commits that a model has now been loaded from."""
+    while _newer_commits:
+        _remember(*_newer_commits.popitem())
 
 
 def files_in(folder: Path) -> list[str]:
@@ -80,7 +87,9 @@ def _resolve(repository: str, storage: Path, revision: str) -> HubSnapshot:
             log.warning("using the cached files of %s, since the hub failed: %s", repository, cause)
         return HubSnapshot(repository, snapshots / known, cached, offline=True)
     commit = Path(str(about.sha)).name
-    if commit != known:
+    if commit != known and cached:  # An offline start needs the old files until the new are whole.
+        _newer_commits[reference] = commit
+    elif commit != known:
         _remember(reference, commit)
     names = [file.rfilename for file in about.siblings or ()]
     return HubSnapshot(repository, snapshots / commit, names, offline=False)

@@ -10,7 +10,7 @@ import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
-from llmbus.cpu_pools import checkpoint
+from llmbus.cpu_pools import check_deadline
 from llmbus.text.markup import any_of
 
 MARK = "\u2060"  # WORD JOINER
@@ -91,14 +91,14 @@ class Codec:
         kept = tuple(token for token, id_ in self.controls.items() if id_ in keep) if keep else ()
 
         def marked(found: re.Match[str]) -> str:
-            checkpoint()
+            check_deadline()
             return found[0] + ("" if text.startswith(kept, found.start()) else MARK)
 
         return self._before_mark.sub(marked, text)
 
     def escape_all(self, value: Any) -> Any:
         """Escapes every string in a JSON value, keys included."""
-        checkpoint()
+        check_deadline()
         if isinstance(value, str):
             return self.escape(value)
         if isinstance(value, dict):
@@ -134,7 +134,7 @@ class Codec:
         start = 0
         cuts = [found.end() for found in self._before_mark.finditer(text)] if MARK in text else []
         for cut in [*(cut for cut in cuts if text[cut] == MARK), len(text)]:
-            checkpoint()
+            check_deadline()
             # Some tokenizers put a space before a text, but not after a control token.
             anchor = self._anchor if continues or start else ""
             ids += self.tokenizer.encode(anchor + text[start:cut])[bool(anchor) :]

@@ -6,7 +6,7 @@
 import copy
 from collections.abc import Collection, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Self
 
 import msgspec
@@ -26,6 +26,7 @@ from llmbus.text.tool_prompts import ToolPrompts
 from llmbus.text.truncation import Prompt, Rendering, drop_middle, drop_oldest
 
 UNLIMITED = 2**62  # This is the context for a prompt that no model is going to read.
+_SYSTEM_LABEL = "System instructions: "  # begins system text that stands in a user's turn
 
 
 class Prompter:
@@ -194,19 +195,33 @@ class Prompter:
         """
         system = self._system if own_system is None else own_system
         system, listed = self.tool_prompts.advertise(system, tools)
-        # The head of a history is already written. So system text and tools that it lacks go at
-        # the start of the new turn.
-        unheard = (own_system or "").strip()
-        unheard = "" if unheard in past else f"{unheard}\n\n"
-        if past:
-            text = unheard + self.tool_prompts.introduce(past, tools) + text
-            turn = self.format.user_turn(text, turns + 1)
-            return history.with_turn(self.format, past, turn, system, listed)
-        if turns and self.format.adds_bos:
-            turn = self.format.user_turn(unheard + text, turns + 1)
-            return history.with_turn(self.format, "", turn, None)
+        if past or (turns and self.format.adds_bos):
+
+            @cache
+            def opened_by(opening: str) -> Rendering:
+                turn = self.format.user_turn(opening + text, turns + 1)
+                return history.with_turn(self.format, past, turn, system, listed)
+
+            def without(dropped: int) -> str:
+                """A history's head is written, so what the kept part lacks opens the new turn."""
+                plain = opened_by("").without(dropped)
+                kept = plain[: plain.rfind(text)]
+                opening = self._unheard(own_system, kept, listed)
+                opening += self.tool_prompts.introduce(kept, tools) if past else ""
+                return opened_by(opening).without(dropped) if opening else plain
+
+            return Rendering(opened_by("").turns, without)
         messages = [*_opening(system), {"role": "user", "content": text}]
         return Rendering(0, lambda _: self.tool_prompts.render(messages, listed))
+
+    def _unheard(self, system: str | None, past: str, tools: Tools) -> str:
+        """Returns a paragraph with the system text, unless that is the one in force in `past`."""
+        if not (system := (system or "").strip()):
+            return ""
+        paragraph = f"{_SYSTEM_LABEL}{system}\n\n"
+        if (latest := past.rfind(_SYSTEM_LABEL)) >= 0:
+            return "" if past.startswith(paragraph, latest) else paragraph
+        return "" if system in history.head_of(self.format, past, system, tools) else paragraph
 
     def _begin_reply(
         self, text: str, prefill: dict[str, str] | None, *, skip_thinking: bool

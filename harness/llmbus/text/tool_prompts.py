@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from itertools import groupby
 from typing import Any
 
-from llmbus.cpu_pools import checkpoint
+from llmbus.cpu_pools import check_deadline
 from llmbus.protocol import RequestError
 from llmbus.protocol.requests import ToolOutcome
 from llmbus.text.codec import Codec
@@ -176,7 +176,7 @@ def _is_declared(name: str, history: str) -> bool:
 
     The bare name would prove nothing, since the user may have written it.
     """
-    checkpoint()
+    check_deadline()
     tags = (f"{before}{name}{after}" for before in ":<>" for after in "{<")
     return any(form in history for form in (f'"{name}"', *tags, f"type {name} ="))
 

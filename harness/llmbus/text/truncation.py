@@ -29,7 +29,7 @@ class Rendering:
 
 
 def drop_oldest(turns: int, without: Callable[[int], Prompt], room: int) -> Prompt:
-    """Drops the fewest of `turns` that bring the prompt within `room` tokens, or all."""
+    """Drops the fewest old turns, at least one, that fit `room` tokens. If none do, drops all."""
     return without(bisect_left(range(turns), True, lo=1, key=lambda n: len(without(n).ids) <= room))
 
 

@@ -1,4 +1,7 @@
-"""Decides whether a worker may join a queue, so that no caller gets answers from two models.
+"""Decides whether a worker may join a queue, which keeps different models off one queue.
+
+Other weights may join only under a name given with --served-model-name, and other embeddings never.
+Another model must also wait until the queue's unanswered requests are done.
 
 exchange.lua admits a worker only once that worker has checked itself against every live one, so two
 workers that start together cannot both get in. `QueueTransport` hands the script's objections to
@@ -31,9 +34,9 @@ class _Description(msgspec.Struct):
     identity: str = ""
     named: bool = False  # its identity was given with --served-model-name
     source: str = ""
-    fingerprint: str = ""  # release cbfc0f1 has none
+    fingerprint: str = ""  # the oldest workers leave this out
     tasks: list[str] = []
-    vector_space: str | None = None  # release 1d43226 has none
+    vector_space: str | None = None  # older workers leave this out
 
 
 class Admission:
@@ -59,8 +62,8 @@ class Admission:
         """
         return self._unread > 0
 
-    def has_read(self, entries: int) -> None:
-        """Counts the entries that a call has read. A call that read none has reached the end."""
+    def note_read(self, entries: int) -> None:
+        """Subtracts the entries that a call of exchange.lua read. If none, it has read them all."""
         self._unread = max(0, self._unread - entries) if entries else 0
 
     def granted(self) -> None:

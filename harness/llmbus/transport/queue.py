@@ -288,7 +288,7 @@ class QueueTransport:
         }
         self._unregistered[: len(call.registrations)] = []
         self._unregistered += [(entry, read_entry(entry)) for entry in result.unregistered]
-        self._admission.has_read(len(result.unregistered))
+        self._admission.note_read(len(result.unregistered))
         self._apply_result(writes, result)
         self._start(result, registered)
         (self._caught_up.clear if self._unregistered else self._caught_up.set)()

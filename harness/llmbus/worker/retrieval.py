@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from llmbus.backends.interface import PoolingModel
-from llmbus.cpu_pools import CpuPools, checkpoint
+from llmbus.cpu_pools import CpuPools, check_deadline
 from llmbus.engine.jobs import Job, Pooling
 from llmbus.engine.model_thread import Engine
 from llmbus.protocol import Reply, Request, RequestError
@@ -204,7 +204,7 @@ class RetrievalTasks:
         # All pairs share a query, which is tokenized once.
         first: tuple[str, list[int]] | None = None
         for index, (text, *second) in enumerate(texts):
-            checkpoint()
+            check_deadline()
             if first is None or first[0] is not text:
                 first = text, self._encode(prompt, text, max_tokens)
             parts = [first[1], *(self._encode("", each, max_tokens) for each in second)]
@@ -266,7 +266,7 @@ def _check_size(work: Work, size: float, cure: str) -> None:
 
 
 def _floats(vector: bytes) -> list[float]:
-    checkpoint()
+    check_deadline()
     return list(memoryview(vector).cast("f"))
 
 

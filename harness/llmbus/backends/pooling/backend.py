@@ -1,7 +1,7 @@
 """The step loop for pooling models: it schedules texts, runs the encoder, and pools its output."""
 
+from collections import abc
 from collections.abc import Iterator
-from collections.abc import Sequence as Many
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -26,7 +26,7 @@ class Encoder(Protocol):
 
     cache: CacheSpec
 
-    def read(self, batch: StepBatch, poolings: Many[Pooling]) -> Many[HiddenStates]:
+    def read(self, batch: StepBatch, poolings: abc.Sequence[Pooling]) -> abc.Sequence[HiddenStates]:
         """Returns the hidden states of each text that ends in this step, in fp32 on the CPU.
 
         `poolings` has one entry for each span of the batch.

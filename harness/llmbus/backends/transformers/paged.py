@@ -21,9 +21,8 @@ from llmbus.kernels.interface import PAGE_TOKENS, ForwardBatch, SequenceChunk
 from llmbus.kernels.paged_attention import AttentionPlan, PagedCache
 
 _ATTENTION_NAME = "llmbus"
-_CONTEXT_KEYWORD = (
-    "llmbus_step"  # the keyword that carries a `_ForwardContext` through the model to its attention
-)
+# This keyword carries a `_ForwardContext` through the model to its attention.
+_CONTEXT_KEYWORD = "llmbus_step"
 # Keywords that reach an attention function and do not change its result.
 _HARMLESS = {"dropout", "position_ids", "use_cache", "cache_position", "return_dict", "is_causal"}
 

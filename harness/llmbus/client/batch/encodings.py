@@ -55,6 +55,7 @@ def _decodings(file: BinaryIO, name: str) -> dict[str, str]:
     file.seek(0)
     blocks = iter(partial(file.read, _SAMPLE_BYTES), b"")
     sample = next((block for block in blocks if not block.isascii()), head)
+    sample += file.read(4)  # The block may end inside its only character beyond ASCII.
     file.seek(0)
     # A log's colours and an old program's end mark would make a short text look binary.
     sample = sample.replace(b"\x1b[", b"  ").removesuffix(b"\x1a")

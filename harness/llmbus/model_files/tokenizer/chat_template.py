@@ -14,7 +14,7 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
-from llmbus.cpu_pools import checkpoint
+from llmbus.cpu_pools import check_deadline
 
 MOST_CHARACTERS = 32 << 20
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
@@ -59,7 +59,7 @@ def _joined(parts: Iterable[str]) -> str:
     """Joins a template's output, within a limit on its size."""
     text = io.StringIO(newline="")
     for part in parts:
-        checkpoint()
+        check_deadline()
         text.write(part)
         if text.tell() > MOST_CHARACTERS:
             raise ValueError(f"it writes over {MOST_CHARACTERS:,} characters; send less")
@@ -82,11 +82,11 @@ class _Sandbox(ImmutableSandboxedEnvironment):
     """
 
     def getattr(self, obj: Any, attribute: str) -> Any:
-        checkpoint()
+        check_deadline()
         return super().getattr(obj, attribute)
 
     def getitem(self, obj: Any, argument: Any) -> Any:
-        checkpoint()
+        check_deadline()
         return super().getitem(obj, argument)
 
 

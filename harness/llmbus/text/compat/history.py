@@ -7,14 +7,15 @@ request. Its turns can only be found again by the format's markers.
 import re
 from array import array
 from collections.abc import Callable, Iterator
-from itertools import takewhile
+from itertools import islice, takewhile
 
-from llmbus.cpu_pools import checkpoint
+from llmbus.cpu_pools import check_deadline
 from llmbus.text.compat.formats import NamedFormat, RawFormat
 from llmbus.text.formats import ChatFormat, JinjaFormat, Messages, Tools
 from llmbus.text.markup import ANSWER, TAG, USER
 from llmbus.text.truncation import Rendering
 
+_MOST_PARAGRAPHS = 1000
 _SENTENCE_END = re.compile(r"\n|[.!?。] ?")
 
 
@@ -34,10 +35,21 @@ def with_turn(
     if len(whole) in starts[-1:]:
         starts.pop()
 
+    droppable = max(0, len(starts) - 1)
+    # A first turn that was spared for its system text gives way last, from its end on.
+    paragraphs = _spared_paragraphs(chat_format, whole, starts[0]) if starts else []
+
     def without(turns: int) -> str:
+        if turns > droppable:
+            return whole[: paragraphs[droppable - turns]] + whole[starts[-1] :]
         return whole[: starts[0]] + whole[starts[turns] :] if turns else whole
 
-    return Rendering(max(0, len(starts) - 1), without)
+    return Rendering(droppable + len(paragraphs), without)
+
+
+def head_of(chat_format: ChatFormat, history: str, system: str | None, tools: Tools) -> str:
+    """Returns the beginning of `history` that holds its system text, if it has any."""
+    return history[: next(_turn_starts(chat_format, history, system, tools), len(history))]
 
 
 def as_past_turn(
@@ -78,7 +90,7 @@ def _turn_starts(
     if head is not None:
         yield head
     for found in marker.finditer(history, head or 0):
-        checkpoint()
+        check_deadline()
         yield found.end()
 
 
@@ -116,7 +128,7 @@ def _jinja_head(chat_format: JinjaFormat, history: str) -> int | None:
     if not history.startswith(before):
         return None
     ending = history.find(after, len(before))
-    if not chat_format.first_turn(None, USER).startswith(before):
+    if _marks_system(chat_format):
         return ending + len(after) if ending >= 0 else None
     # In templates like Gemma's, only a blank line parts the system text from the user's first
     # words.
@@ -125,3 +137,20 @@ def _jinja_head(chat_format: JinjaFormat, history: str) -> int | None:
         return None
     second_turn = re.compile(chat_format.marker_patterns()[0]).search(history, turn_ends)
     return second_turn.end() if second_turn else len(history)
+
+
+def _spared_paragraphs(chat_format: ChatFormat, history: str, head: int) -> list[int]:
+    """Returns where each paragraph but the last ends in a first turn that is part of the head."""
+    if not isinstance(chat_format, JinjaFormat):
+        return []
+    turn_ends = history.find(chat_format.around_user[-1], 0, head)
+    if turn_ends < 0 or _marks_system(chat_format):
+        return []
+    blank_lines = re.compile("\n\n").finditer(history, 0, turn_ends)
+    return [found.end() for found in islice(blank_lines, _MOST_PARAGRAPHS)]
+
+
+def _marks_system(chat_format: JinjaFormat) -> bool:
+    """Returns whether the template opens system text otherwise than it opens a user's text."""
+    before = chat_format.first_turn(ANSWER, USER).partition(ANSWER)[0]
+    return not chat_format.first_turn(None, USER).startswith(before)

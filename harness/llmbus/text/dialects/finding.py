@@ -30,7 +30,7 @@ _SCHEMA = {"properties": {key: {"type": kind} for key, kind in _TYPES.items()}}
 
 @dataclass(frozen=True)
 class ToolCalling:
-    """A model's dialect, and whether its template lists tools and writes calls. We do the rest."""
+    """A model's dialect. Where its template does not list tools or write calls, llmbus does."""
 
     dialect: Dialect
     lists_tools: bool = False

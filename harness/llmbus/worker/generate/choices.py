@@ -131,23 +131,28 @@ class ChoiceScorer:
         return groups, jobs
 
     def _spellings(self, prompt: Prompt) -> Iterator[Spelling]:
-        prompter, total = self._plan.prompter, 0
-        tokenizer = prompter.codec.tokenizer
+        """Yields each choice as it is, and also behind a space where the model might write one."""
+        codec, total = self._plan.prompter.codec, 0
+        # A raw prompt or the beginning of an answer may end in a word, as in "The capital is".
+        ends_in_text = prompt.text[-1:].strip() and prompt.ids[-1] not in codec.controls.values()
         for number, choice in enumerate(self.choices):
             # Even without a template, a choice is text and never a control token.
-            name, text = f"choices[{number}]", prompter.codec.escape(choice)
-            start, tokens = continue_prompt(self._plan, prompt, text, name, total, spare=1)
-            total += len(tokens)
-            yield Spelling(number, tokens, start)
-            if prompter.is_chat:
-                # SentencePiece marks a word's beginning with a space that no reply shows.
-                marked = prompter.codec.encode(
-                    f" {text}", continues=True, max_tokens=self._plan.context
-                )
-                ids = [*prompt.ids, *marked]
-                is_another = ids != tokens and len(ids) < self._plan.context
-                if is_another and tokenizer.decode(marked) == choice:
-                    yield Spelling(number, ids, len(prompt.ids))
+            name, text = f"choices[{number}]", codec.escape(choice)
+            spaced = not choice[0].isspace() and (
+                (ends_in_text and self._plan.continues_prompt) or self._hides_space(choice)
+            )
+            written: list[list[int]] = []
+            for each in [text, f" {text}"] if spaced else [text]:
+                start, tokens = continue_prompt(self._plan, prompt, each, name, total, spare=1)
+                if tokens not in written:
+                    written.append(tokens)
+                    total += len(tokens)
+                    yield Spelling(number, tokens, start)
+
+    def _hides_space(self, choice: str) -> bool:
+        """SentencePiece marks a word's beginning with a space that no reply shows."""
+        codec, first = self._plan.prompter.codec, choice[0]
+        return codec.tokenizer.decode(codec.encode(f" {first}", continues=True)) == first
 
     def _end_token(self) -> list[int]:
         """Returns the token that ends an answer, or the first token of the marker that does."""

@@ -160,6 +160,8 @@ class Progress:
         self, output: int, text: str, kind: Kind = "text", logprobs: Sequence[TokenLogprob] = ()
     ) -> None:
         """Adds text to an output, and streams the part of it that the client has not yet seen."""
+        if self.journal_format < 3:  # The release that began this reply left that character out.
+            text = text.replace("\ufffd", "")
         if seen := self._seen.get((output, kind)):
             if not (seen.startswith(text) or text.startswith(seen)):
                 raise _cannot_finish("this worker would not have written the chunks so far")

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from llmbus.cpu_pools import checkpoint
+from llmbus.cpu_pools import check_deadline
 from llmbus.engine.jobs import Job, Output
 from llmbus.protocol import Reply, RequestError
 from llmbus.protocol.replies import Alternative, Score, TokenLogprob, Usage
@@ -75,7 +75,7 @@ def describe_scores(
     """Turns each token's logprob and alternatives into the form that replies carry."""
 
     def about(token: int, logprob: float) -> dict[str, Any]:
-        checkpoint()
+        check_deadline()
         # It is decoded behind another token, or some tokenizers would drop its leading space.
         text = tokenizer.decode([anchor, token]).removeprefix(before)
         raw = list(tokenizer.token_bytes(token)) if "\ufffd" in text else None

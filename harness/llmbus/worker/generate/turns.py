@@ -199,7 +199,7 @@ class Turns:
             self.latest.finish = "length"
 
     async def _choose(self, seed: int) -> None:
-        """Answers with one of the choices. Half of one would be a wrong answer, so none is cut."""
+        """Answers with one whole choice, which is never truncated."""
         step = self._progress.replay(self._index, StepRecord)
         decision = self._progress.replay(self._index, ChoiceRecord)
         if not (step and decision):
