@@ -75,7 +75,8 @@ def sent(site, api, body):
     link = send(site.address, f"/v1/{api}", body | {"model": site.idle.queue})
     [(_, fields)] = wait_until(lambda: redis.xrange(requests))
     link.close()
-    wait_until(lambda: redis.xlen(requests) == 2)  # with its cancel
+    # With no worker there, the gateway deletes the request's text and leaves only its cancel.
+    wait_until(lambda: [b"forget" in each for _, each in redis.xrange(requests)] == [True])
     redis.delete(requests)
     return json.loads(fields[b"json"])
 
