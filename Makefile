@@ -27,6 +27,7 @@ test-backends: $(INSTALLED) redis ## One contract on the fused decoder, llama.cp
 
 test-clients: $(INSTALLED) redis ## Real clients and a real browser, against the gateway
 	@scripts/ensure chromium chromium chromium
+	@scripts/ensure npm npm
 	$(BIN)/python -m tests.clients.run $(ARGS)
 
 test-slow: $(INSTALLED) redis ## Tests on a 1.7B model

@@ -53,14 +53,14 @@ class Running:
                 member.send_signal(number)
 
 
-def _free_port() -> int:
+def free_port() -> int:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return int(probe.getsockname()[1])
 
 
 @contextmanager
-def _process(*command: object, **environment: str) -> Iterator[psutil.Process]:
+def started(*command: object, **environment: str) -> Iterator[psutil.Process]:
     with tempfile.NamedTemporaryFile(prefix="llmbus-benchmark-") as log:
         options: Any = {"stdout": log, "stderr": subprocess.STDOUT, "env": os.environ | environment}
         process = psutil.Popen(list(map(str, command)), **options)
@@ -95,7 +95,7 @@ async def _llmbus(
     overrides: dict[str, Any] | None = None,
     **variables: str,
 ) -> AsyncIterator[Running]:
-    port = _free_port()
+    port = free_port()
     serve = [python, "-m", "llmbus.cli", "serve", options.gguf or options.model]
     serve += ["--redis-port", port]
     # The vLLM environment runs llmbus from this checkout.
@@ -112,8 +112,8 @@ async def _llmbus(
         return Answer(reply.text, reply.usage.completion_tokens, asked, arrivals)
 
     with (
-        _process("redis-server", "--bind", "127.0.0.1", "--port", port, "--save", ""),
-        _process(*serve, **variables) as worker,
+        started("redis-server", "--bind", "127.0.0.1", "--port", port, "--save", ""),
+        started(*serve, **variables) as worker,
     ):
         async with AsyncClient(f"redis://127.0.0.1:{port}", queue="default") as client:
             # Stopped, it would lose its lease. Idle, it takes a thousandth of a core.
@@ -150,8 +150,8 @@ async def _ask_openai(
 
 @asynccontextmanager
 async def _openai(options: Namespace, *command: object, **variables: str) -> AsyncIterator[Running]:
-    port = _free_port()
-    with _process(*command, "--host", "127.0.0.1", "--port", port, **variables) as server:
+    port = free_port()
+    with started(*command, "--host", "127.0.0.1", "--port", port, **variables) as server:
         yield await _once_ready(partial(_ask_openai, port, options.model), server)
 
 
@@ -188,7 +188,7 @@ def _vllm(options: Namespace, dtype: str) -> Any:
 
 @asynccontextmanager
 async def _generate_loop(options: Namespace) -> AsyncIterator[Running]:
-    port = _free_port()
+    port = free_port()
 
     async def ask(messages: Messages, tokens: int, fields: dict[str, Any]) -> Answer:
         asked = time.perf_counter()
@@ -199,7 +199,7 @@ async def _generate_loop(options: Namespace) -> AsyncIterator[Running]:
         return Answer(text, count, asked, [time.perf_counter()])
 
     program = sys.executable, "-m", "benchmarks.generate_loop"
-    with _process(*program, options.model, options.device, port) as server:
+    with started(*program, options.model, options.device, port) as server:
         yield await _once_ready(ask, server)
 
 

@@ -33,9 +33,10 @@ def solve(equation: str) -> str:
     if not solutions:
         raise ValueError("there is no solution")
     lines = []
-    for number, solution in enumerate(solutions):
-        lines += [f"{name}_{number} = {solution[name]}" for name in unknowns if name in solution]
-        lines += [
+    for solution in solutions:
+        values = [f"{name} = {solution[name]}" for name in unknowns if name in solution]
+        values += [
             f"{text} = {sympy.simplify(part.subs(solution))}" for text, part in wanted.items()
         ]
-    return "\n".join(lines)
+        lines.append(", ".join(values))
+    return "\nor ".join(lines)

@@ -13,12 +13,14 @@ WORKER, AGENT, SCRIPTED = "llmbus.cli serve", "tests.clients.agent", "tests.supp
 
 
 class Site:
-    def __init__(self, server):
-        self.server = server
+    def __init__(self, server, prefix=()):
+        """Each process is started behind the words in `prefix`."""
+        self.server, self._prefix = server, prefix
 
     @contextmanager
     def _process(self, module, flags, sign_of_life):
-        command = [os.environ["LLMBUS_PYTHON"], "-m", *module.split(), *map(str, flags)]
+        command = [*self._prefix, os.environ["LLMBUS_PYTHON"], "-m", *module.split()]
+        command += map(str, flags)
         with (
             tempfile.TemporaryFile() as log,
             subprocess.Popen([*command, "--redis-url", self.server.url], stderr=log) as process,
@@ -32,7 +34,7 @@ class Site:
                 assert process.poll() is None, logged()
                 return process
 
-            process.ready = ready
+            process.ready, process.logged = ready, logged
             try:
                 yield process
             finally:

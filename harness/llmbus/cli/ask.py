@@ -12,6 +12,7 @@ from llmbus.client import LlmbusError, Reply, RequestError
 from llmbus.client.batch.encodings import certain_encoding
 from llmbus.protocol.replies import Failure
 from llmbus.protocol.requests import MAX_MESSAGE_BYTES
+from llmbus.protocol.values import on_one_line
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -72,4 +73,4 @@ def _piped(encoding: str | None) -> str:
 
 
 def _write_json(reply: Reply) -> None:
-    write(msgspec.json.encode(reply).decode() + "\n")
+    write(on_one_line(msgspec.json.encode(reply)).decode() + "\n")

@@ -11,7 +11,7 @@ from llmbus.cli import client_flags as shared
 from llmbus.cli.queue_connection import run_on_queue
 from llmbus.cli.terminal import remark, write
 from llmbus.protocol import LlmbusError
-from llmbus.protocol.values import shorten
+from llmbus.protocol.values import on_one_line, shorten
 from llmbus.redis.keys import Keys
 from llmbus.transport.dead_letters import DeadLetter, DeadLetters
 
@@ -68,7 +68,8 @@ async def _act(flags: argparse.Namespace, letters: DeadLetters, letter: DeadLett
     time = datetime.fromtimestamp(letter.seconds, UTC).isoformat(timespec="seconds")
     request = letter.json.decode(json.detect_encoding(letter.json), "replace")
     if flags.json:
-        return json.dumps({"id": letter.id, "time": time, "request": request}, ensure_ascii=False)
+        line = json.dumps({"id": letter.id, "time": time, "request": request}, ensure_ascii=False)
+        return on_one_line(line.encode(errors="replace")).decode()
     return f"{time}  {name}  {_in_one_line(shorten(request, 100))}"
 
 

@@ -70,6 +70,7 @@ class Options(_AnyOptions, total=False):
     seed: int | None
     stop: str | Sequence[str] | None
     ignore_eos: bool | None
+    skip_special_tokens: bool | None
     logit_bias: Mapping[int, float] | Mapping[str, float] | None
     logprobs: int | None
     echo: bool | None

@@ -69,8 +69,10 @@ def create_app(
             "display_name": model.name,
             "created_at": date,
             "lifecycle": "active",
+            "max_input_tokens": model.context,
+            "max_tokens": model.context if "generate" in model.tasks else None,
         }
-        ours = {"owned_by": "llmbus", "tasks": model.tasks}
+        ours = {"owned_by": "llmbus", "tasks": model.tasks, "max_model_len": model.context}
         return {"id": model.name, "object": "model", "created": started, **ours, **anthropic}
 
     async def list_models(_: Request) -> Json:
@@ -96,6 +98,9 @@ def create_app(
         if request.method == "DELETE":
             return await responses.delete(models, name)
         return await responses.retrieve(models, name, Body(dict(request.query_params)))
+
+    async def response_input(request: Request) -> Json:
+        return await responses.list_input(models, request.path_params["id"], request.query_params)
 
     async def status(_: Request) -> Json:
         return {"queues": await models.statuses()}
@@ -126,6 +131,7 @@ def create_app(
                 lambda request: responses.cancel(models, request.path_params["id"]),
                 "POST",
             ),
+            _route("/v1/responses/{id}/input_items", response_input),
             _route("/v1/files", batch_routes.upload, "POST"),
             _route("/v1/files", batch_routes.files),
             _route("/v1/files/{id}", batch_routes.file),
@@ -180,7 +186,8 @@ async def _error_response(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException) and error.status_code == 400:  # The form cannot be parsed.
         failure = bad_request(error.detail)
     elif isinstance(error, HTTPException):
-        problem = f"{error.detail}: {request.method} {path}; the API is under /v1"
+        cure = "llmbus does not serve it" if path.startswith("/v1/") else "the API is under /v1"
+        problem = f"{error.detail}: {request.method} {path}; {cure}"
         failure = ApiError(error.status_code, "unknown_url", problem)
     elif isinstance(error, LlmbusError):
         failure = as_api_error(error)

@@ -1,6 +1,7 @@
 """Parses and validates the JSON body of an HTTP request, for every API of the gateway."""
 
 import json
+import re
 from typing import Any
 
 from msgspec import Raw
@@ -12,11 +13,15 @@ from llmbus.protocol.values import check, shorten
 
 Json = dict[str, Any]
 
-# These fields are accepted and ignored. They concern accounts and storage, or are hints that a
-# model is free to pass over.
+# These fields are accepted and ignored, since a model is free to pass them over.
 _HINTS = (
-    *("user", "store", "metadata", "service_tier", "safety_identifier", "verbosity", "prediction"),
-    *("prompt_cache_retention", "prompt_cache_options", "stream_options"),
+    *("store", "service_tier", "verbosity", "prediction", "stream_options"),
+    *("prompt_cache_retention", "prompt_cache_options"),
+)
+# So are those that only label a request, for accounts, logs or routing. Clients keep adding such.
+_LABEL = re.compile(
+    r"(\w+_)?(metadata|tags|labels)|(user|user_profile|workspace|session|request|trace)_id"
+    r"|user|safety_identifier|traceparent|diagnostics|billing_policy|storage_routing"
 )
 
 
@@ -58,10 +63,11 @@ class Body:
         return {name: self._fields.pop(name) for name in names if name in self._fields}
 
     def close(self, *hints: str) -> str | None:
-        """Returns the model's name, and refuses any field that is left and is not a hint."""
+        """Returns the model's name, and refuses any field that is left but a hint or a label."""
         model: str | None = self.take("model", str)
         for name in map(shorten, sorted(self._fields.keys() - {*_HINTS, *hints})):
-            raise unsupported(f"{name} is not supported; leave it out", name)
+            if not _LABEL.fullmatch(name):
+                raise unsupported(f"{name} is not supported; leave it out", name)
         return model
 
 

@@ -15,6 +15,8 @@ from llmbus.gateway.models import ModelRegistry, ServedModel
 
 Events = AsyncGenerator[Json]
 
+_PROMPT_FIELDS = "messages", "tools", "tool_choice", "reasoning_effort", "chat_template_kwargs"
+
 
 @dataclass(frozen=True)
 class Caller:
@@ -50,6 +52,11 @@ class Caller:
     async def ask(self, model: ServedModel, own: Json, part: str = "") -> Reply:
         """Sends a request and returns its reply. Raises if it failed or was cancelled."""
         return check_reply(await final_reply(self.events(model, own, part)))
+
+    async def count_tokens(self, model: ServedModel, own: Json) -> Reply:
+        """Returns the reply to `tokenize`, for the prompt that this request would have."""
+        fields = {name: own.get(name) for name in _PROMPT_FIELDS}
+        return await self.ask(model, fields | {"op": "tokenize"})
 
     async def stream(self, model: ServedModel, own: Json, part: str = "") -> AsyncGenerator[Event]:
         """Yields a request's chunks and then its reply. Raises if it failed or was cancelled."""

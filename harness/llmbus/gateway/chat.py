@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from llmbus.client import Reply
-from llmbus.gateway import request_fields
+from llmbus.gateway import request_fields, tools
 from llmbus.gateway.bodies import Body, Json
 from llmbus.gateway.caller import Caller, Events
 from llmbus.gateway.errors import bad_request, unsupported
@@ -19,6 +19,7 @@ from llmbus.gateway.response_fields import (
     usage_of,
 )
 from llmbus.protocol.replies import Generated, TokenLogprob
+from llmbus.protocol.requests import NO_LIMIT
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class _ChatRequest:
     include_usage: bool
     one_call: bool
     as_functions: bool  # The request used `functions`, the form from before `tools`.
+    warnings: list[str]
 
     def outputs(self, reply: Reply) -> list[Generated]:
         return (reply.outputs or [reply])[: self.fields["n"]]
@@ -46,7 +48,9 @@ async def answer(body: Body, caller: Caller) -> Json | Events:
         full_message = message | _reasoning_fields(output.reasoning) | calls
         ending = _finish_fields(output, request) | _logprobs(output.logprobs, request)
         choices.append({"index": index, "message": full_message, **ending})
-    head = envelope(caller.id, "chat.completion", model.name) | notices_of([reply])
+    head = envelope(caller.id, "chat.completion", model.name) | notices_of(
+        [reply], request.warnings
+    )
     return head | {"choices": choices, "usage": usage_of([reply])}
 
 
@@ -58,34 +62,37 @@ def _parse(body: Body) -> _ChatRequest:
     if body.take("modalities", list[str], ["text"]) != ["text"]:
         raise unsupported("the only modality is text", "modalities")
     functions = body.take("functions", list[Json])
-    tools = map(request_fields.tool, [*body.take("tools", list[Json], []), *(functions or ())])
+    declared = [*body.take("tools", list[Json], []), *(functions or ())]
+    choice = body.take("tool_choice", Any, body.take("function_call", Any))
+    own_tools, warnings = tools.without_hosted(declared, choice)
+    max_tokens = body.take("max_tokens", Any, NO_LIMIT)
     own = {
         "messages": messages,
         "n": body.take("n", int, 1),
-        "max_tokens": body.take("max_completion_tokens", int, body.take("max_tokens", Any)),
+        "max_tokens": body.take("max_completion_tokens", int, max_tokens),
         "logprobs": alternatives if logprobs else None,
         "json_schema": request_fields.schema_of(
             "response_format", body.take("response_format", Json)
         ),
-        **request_fields.tool_fields(
-            tools, body.take("tool_choice", Any, body.take("function_call", Any))
-        ),
+        **tools.tool_fields(map(tools.function_of, own_tools), choice),
     }
     return _ChatRequest(
         request_fields.common_fields(body, own),
         include_usage=bool(body.take("stream_options", Json, {}).get("include_usage")),
         one_call=not body.take("parallel_tool_calls", bool, True),
         as_functions=bool(functions),
+        warnings=warnings,
     )
 
 
 def _message(given: Json) -> Json:
     """Converts a message to a worker's form: plain text, and tools in place of functions."""
     message = dict(given)
-    if isinstance(given.get("content"), list):
-        message["content"] = request_fields.text_of("messages", given["content"])
     if given.get("role") == "function":
         message["role"] = "tool"
+    if isinstance(content := given.get("content"), list):
+        from_tool = message.get("role") == "tool"
+        message["content"] = request_fields.text_of("messages", content, from_tool=from_tool)
     if function := message.pop("function_call", None):
         message["tool_calls"] = [{"function": function}]
     return message
@@ -116,7 +123,7 @@ async def _stream(request: _ChatRequest, caller: Caller, model: ServedModel) -> 
             scored[index] += len(piece.logprobs or ())
             for event in events(index, delta, **_logprobs(piece.logprobs, request)):
                 yield event
-    head |= notices_of([reply])
+    head |= notices_of([reply], request.warnings)
     for index, output in enumerate(request.outputs(reply)):
         calls = _tool_call_fields(output, request)
         for number, each in enumerate(calls.get("tool_calls", ())):

@@ -10,9 +10,12 @@ from llmbus.gateway.responses.writer import PREFIX
 ENDPOINTS = {
     "/v1/chat/completions": Endpoint("chatcmpl-", chat.answer),
     "/v1/responses": Endpoint(PREFIX, responses.create),
+    "/v1/responses/input_tokens": Endpoint("count_", responses.count_tokens),
+    "/v1/responses/compact": Endpoint("compact_", responses.compact),
     "/v1/messages": Endpoint("msg_", messages.answer),
     "/v1/messages/count_tokens": Endpoint("count_", messages.count_tokens),
     "/v1/completions": Endpoint("cmpl-", completions.answer),
     "/v1/embeddings": Endpoint("embed-", retrieval.embeddings),
-    "/v1/rerank": Endpoint("rerank-", retrieval.rerank),
+    # Clients differ on the path, by the server that they were written for.
+    **dict.fromkeys(["/v1/rerank", "/v2/rerank", "/rerank"], Endpoint("rerank-", retrieval.rerank)),
 }

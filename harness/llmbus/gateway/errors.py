@@ -10,6 +10,8 @@ from starlette.responses import Response
 
 from llmbus.client import BusError, LlmbusError, NoWorkerError, RequestError
 from llmbus.protocol import ErrorCode
+from llmbus.protocol.errors import overflow_counts
+from llmbus.protocol.values import on_one_line
 
 log = logging.getLogger(__name__)
 
@@ -50,10 +52,13 @@ class ApiError(LlmbusError):
     @property
     def anthropic_body(self) -> dict[str, Any]:
         default = "api_error" if self.status >= 500 else "invalid_request_error"
-        # Anthropic's clients look for these words, and then shorten the conversation.
-        prefix = "prompt is too long: " if self.code == "context_length_exceeded" else ""
-        kind = _ANTHROPIC_TYPES.get(self.status, default)
-        error: dict[str, Any] = {"type": kind, "message": prefix + str(self)}
+        kind, message = _ANTHROPIC_TYPES.get(self.status, default), str(self)
+        # Anthropic's clients look for these words and numbers, and then shorten the conversation.
+        if self.code == "context_length_exceeded":
+            if counts := overflow_counts(message):
+                message = f"{counts[0]} tokens > {counts[1] - 1} maximum"
+            message = f"prompt is too long: {message}"
+        error: dict[str, Any] = {"type": kind, "message": message}
         if self.param == "thread":  # On this code, Anthropic's clients send the whole conversation.
             error["details"] = {"error_code": "thread_unsupported_request"}
         return {"type": "error", "error": error}
@@ -107,7 +112,8 @@ def json_response(value: object, status: int = 200) -> Response:
 
 def encode(value: object) -> bytes:
     try:
-        return msgspec.json.encode(value)
+        data = msgspec.json.encode(value)
     except UnicodeEncodeError:  # A caller's JSON can hold half of a surrogate pair.
         text = json.dumps(value, ensure_ascii=False, default=msgspec.to_builtins)
-        return text.encode(errors="replace")
+        data = text.encode(errors="replace")
+    return on_one_line(data)

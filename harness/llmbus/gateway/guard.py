@@ -21,6 +21,8 @@ from llmbus.protocol.values import shorten
 _OPEN_PATHS = ("/", "/health")  # These need no key, since they hold nothing private.
 # `/metrics` may exceed `max_requests` by this many, since metrics matter most under full load.
 _SPARE_FOR_METRICS = 16
+# An agent's conversation holds its screenshots, which do not go into the worker's message.
+_CHAT_PATHS, _MAX_CHAT_BYTES = ("/v1/chat/", "/v1/responses", "/v1/messages"), 32 << 20
 _UPLOAD_SECONDS, _FILE_SECONDS = 60, 1800
 _STUCK_SECONDS = 1  # Once the timeout has passed, a write may block for this long.
 
@@ -51,7 +53,9 @@ class Guard:
             if (scope["method"], scope["path"]) == ("POST", "/v1/files"):
                 await self._app(scope, _limited(receive, MAX_FILE_BYTES, _FILE_SECONDS), send)
             else:
-                request = Request(scope, _limited(receive, MAX_MESSAGE_BYTES, _UPLOAD_SECONDS))
+                is_chat = scope["path"].startswith(_CHAT_PATHS)
+                most_bytes = _MAX_CHAT_BYTES if is_chat else MAX_MESSAGE_BYTES
+                request = Request(scope, _limited(receive, most_bytes, _UPLOAD_SECONDS))
                 await self._serve(scope, await request.body(), receive, send)
         except ApiError as error:
             await error.response(scope["path"])(scope, receive, send)

@@ -28,6 +28,7 @@ class ServedModel:
     tasks: Sequence[str]
     reply_ttl: int  # Workers keep a reply for this many seconds.
     is_served: bool  # It has a worker, or its requests may wait for one.
+    context: int | None  # This is unknown until the queue has had a worker.
     adapter: str | None = None
 
     @property
@@ -94,8 +95,11 @@ class ModelRegistry:
             workers = status.workers or [status.last_worker or WorkerStatus(name="", model=queue)]
             ttl = min(each.limits.get("reply_ttl", RedisSettings.reply_ttl) for each in workers)
             is_served = self._wait_for_worker or bool(status.workers)
+            context = min(
+                filter(None, (w.limits.get("max_context") for w in workers)), default=None
+            )
             model = ServedModel(
-                workers[0].model, self.clients[queue], workers[0].tasks, ttl, is_served
+                workers[0].model, self.clients[queue], workers[0].tasks, ttl, is_served, context
             )
             self._add(model, alias=queue)
             # Any worker may get the request, so all must have the adapter.

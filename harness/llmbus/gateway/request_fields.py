@@ -1,6 +1,6 @@
 """Translates the parts of a request that several HTTP APIs share to a worker's fields.
 
-Those are sampling options, output schemas, content parts, tools and messages.
+Those are sampling options, output schemas, content parts and messages.
 """
 
 import hashlib
@@ -9,7 +9,7 @@ from typing import Any
 
 from llmbus.gateway.bodies import Body, Json, checked, without_none
 from llmbus.gateway.errors import bad_request, unsupported
-from llmbus.protocol.requests import MAX_ID_LENGTH
+from llmbus.protocol.requests import MAX_ID_LENGTH, unreadable_note
 from llmbus.protocol.values import shorten
 
 # A worker takes these fields under the same name. OpenAI's come first, and then llmbus's own, which
@@ -25,7 +25,7 @@ _PASSED_THROUGH = (
         "logit_bias",
     ),
     *("top_k", "min_p", "repetition_penalty", "ignore_eos", "num_beams", "length_penalty"),
-    *("regex", "choices", "grammar", "priority", "truncate"),
+    *("regex", "choices", "grammar", "priority", "truncate", "skip_special_tokens"),
 )
 _REASONING_FIELDS = "reasoning_effort", "reasoning_budget", "chat_template_kwargs"
 _VLLM_CONSTRAINTS = {
@@ -86,8 +86,11 @@ def schema_of(name: str, format: Json | None) -> Json | None:
     )
 
 
-def text_of(name: str, content: object) -> str:
-    """Returns the text of a string or of a list of content parts. Other media are refused."""
+def text_of(name: str, content: object, *, from_tool: bool = False) -> str:
+    """Returns the text of a string or of a list of content parts.
+
+    Other media are refused, unless they came `from_tool`. Then a note takes their place.
+    """
     texts = []
     for part in checked(name, [content] if isinstance(content, str) else content or [], list[Any]):
         match part:
@@ -97,44 +100,13 @@ def text_of(name: str, content: object) -> str:
                 texts.append(text)
             case {"type": "text", **rest} if not rest:
                 texts.append("")
+            case {"type": str(kind)} if kind not in _TEXT_PARTS and from_tool:
+                texts.append(unreadable_note(kind))
             case {"type": str(kind)} if kind not in _TEXT_PARTS:
                 raise unsupported(f"{name} holds {shorten(kind)}, and only text can be read", name)
             case _:
                 raise bad_request(f"{name} has a part without text", name)
     return "\n".join(texts)
-
-
-def tool(declared: Json, parameters: str = "parameters") -> Json:
-    """Returns a declared function in a worker's form, given the key that holds its schema.
-
-    Any other kind of tool is refused, since it would run on its provider's servers.
-    """
-    if (kind := declared.get("type") or "function") != "function":
-        cure = "declare a function and run it yourself, or give the worker --with-plugins"
-        raise unsupported(f"the tool {shorten(str(kind))} is not supported; {cure}", "tools")
-    own = checked("tools", declared.get("function", declared), Json)
-    # Unknown fields go along, so that the worker warns of them.
-    fields = {name: value for name, value in own.items() if name not in ("type", parameters)}
-    return {
-        "type": "function",
-        "function": without_none({"parameters": own.get(parameters)} | fields),
-    }
-
-
-def tool_fields(tools: Iterable[Json], choice: object) -> Json:
-    """Returns `tools` and `tool_choice`, from a choice in the form of either OpenAI API."""
-    tools = list(tools)
-    match choice:
-        case {"type": "allowed_tools", "allowed_tools": {"tools": list(allowed), **rest}} | {
-            "type": "allowed_tools",
-            "tools": list(allowed),
-            **rest,
-        }:
-            names = set(map(_name_of, checked("tool_choice", allowed, list[Json])))
-            tools, choice = [each for each in tools if _name_of(each) in names], rest.get("mode")
-        case dict():
-            choice = {"type": "function", "function": {"name": _name_of(choice)}}
-    return {"tools": tools or None, "tool_choice": choice}
 
 
 class MessageCollector:
@@ -175,7 +147,3 @@ class MessageCollector:
     def messages(self) -> list[Json]:
         self.end_message()
         return self._messages
-
-
-def _name_of(named: Json) -> str:
-    return str(tool(named)["function"].get("name"))

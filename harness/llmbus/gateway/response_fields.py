@@ -27,9 +27,10 @@ def usage_of(replies: Sequence[Reply]) -> Json:
     }
 
 
-def notices_of(replies: Sequence[Reply]) -> Json:
-    """Returns `truncated`, the count of tokens that were cut, and the workers' `warnings`."""
-    warnings = dict.fromkeys(text for reply in replies for text in reply.warnings or ())
+def notices_of(replies: Sequence[Reply], own_warnings: Sequence[str] = ()) -> Json:
+    """Returns `truncated`, the count of tokens that were cut, and the `warnings` of all sides."""
+    workers = (text for reply in replies for text in reply.warnings or ())
+    warnings = dict.fromkeys([*own_warnings, *workers])
     truncated = sum(reply.truncated or 0 for reply in replies)
     return without_none({"truncated": truncated or None, "warnings": list(warnings) or None})
 

@@ -73,10 +73,5 @@ class EventStream(Response):
             await send({"type": "http.response.body", "body": data, "more_body": more})
 
     def _line(self, event: Json) -> bytes:
-        data = encode(event)
-        # Some clients also split lines at these, which JSON does not escape.
-        if not data.isascii():
-            for raw in "\x85\u2028\u2029":
-                data = data.replace(raw.encode(), b"\\u%04x" % ord(raw))
         name = b"event: %b\n" % event["type"].encode() if self._named else b""
-        return b"%bdata: %b\n\n" % (name, data)
+        return b"%bdata: %b\n\n" % (name, encode(event))

@@ -1,5 +1,6 @@
 """The exceptions that all of llmbus raises, and the error codes that replies carry."""
 
+import re
 from typing import Literal
 
 ErrorCode = Literal[
@@ -42,3 +43,16 @@ class LoadError(StartupError):
 
 class NotFused(LoadError):
     """The fused decoder cannot run this model exactly, though another back end may."""
+
+
+def context_overflow(count: int | str, context: int, *, could_cut: bool) -> RequestError:
+    """Returns the error for a prompt of `count` tokens, which `overflow_counts` can read back."""
+    cure = "Shorten it" + ', or set "truncate": true to have it cut' * could_cut
+    counts = f"{count} tokens, and the context holds {context} with the reply"
+    return RequestError("context_overflow", f"the prompt has {counts}. {cure}")
+
+
+def overflow_counts(message: str) -> tuple[int, int] | None:
+    """Returns the tokens of the prompt and of the context, from `context_overflow`'s message."""
+    found = re.search(r"(\d+) tokens, and the context holds (\d+)", message)
+    return (int(found[1]), int(found[2])) if found else None

@@ -53,6 +53,7 @@ class Chunk(Struct, kw_only=True, omit_defaults=True):
     seq: int
     index: int | None = None  # This numbers the output if `n` is more than 1.
     logprobs: list[TokenLogprob] | None = None  # These cover the tokens since the last chunk.
+    usage: Usage | None = None  # The first chunk has this, with the counts of the prompt.
 
 
 class Score(Struct, omit_defaults=True):
@@ -95,6 +96,7 @@ class Generated(Struct, kw_only=True, omit_defaults=True):
     tool_results: list[ToolResult] | None = None
     # This is the one of the request's `stop` words that ended the text.
     stop_word: str | None = None
+    context_full: bool = False  # With the finish reason "length", this says that no room was left.
     beam_score: float | None = None
     # This maps each of the request's `choices` to its share of the probability.
     probabilities: dict[str, float] | None = None

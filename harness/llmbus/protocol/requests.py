@@ -16,6 +16,7 @@ MAX_INPUTS = 8192
 MAX_OUTPUTS = 32
 MAX_SECONDS = 10**7
 BACKGROUND = -1000  # Work at this priority or below keeps out of the way of all other work.
+NO_LIMIT = -1  # As `max_new_tokens`, it leaves only the context and a limit that the operator set.
 NO_SUCH_TOOL = "there is no such tool"
 
 Name = Annotated[str, Meta(min_length=1, max_length=MAX_ID_LENGTH)]
@@ -52,6 +53,15 @@ class ContentPart(Struct):
     text: str = ""
 
 
+def unreadable_note(part_type: str) -> str:
+    """Returns what a model is told in place of a part of a tool's result that it cannot read.
+
+    An agent sends its results again on every turn, so a refusal would end its conversation.
+    """
+    kind = part_type[:32].removeprefix("input_").removesuffix("_url")
+    return f"[The tool returned {kind} content here, which you cannot see. You read only text.]"
+
+
 class FunctionCall(Struct):
     name: str
     # In a reply this is a JSON string, as in OpenAI's.
@@ -81,10 +91,12 @@ class Message(Struct, omit_defaults=True):
 
 
 class Function(Struct, omit_defaults=True):
-    name: Annotated[str, Meta(pattern=r"^[\w.-]{1,64}\Z")]
+    name: Annotated[str, Meta(pattern=r"^[\w.-]{1,128}\Z")]
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
+    # Such a tool can be called but is not listed, since one of the messages describes it.
+    defer_loading: bool = False
 
 
 class Tool(Struct, kw_only=True):
@@ -131,7 +143,7 @@ class Request(Struct, kw_only=True, omit_defaults=True):
     reasoning_budget: Count | None = None
     chat_template_kwargs: dict[str, Any] | None = None
 
-    max_new_tokens: Positive | None = None
+    max_new_tokens: Annotated[int, Meta(ge=NO_LIMIT, le=10**9)] | None = None
     temperature: Temperature | None = None
     top_k: TopK | None = None
     top_p: Probability | None = None
@@ -142,6 +154,7 @@ class Request(Struct, kw_only=True, omit_defaults=True):
     seed: Seed | None = None
     stop: StopWord | Annotated[list[StopWord], Meta(max_length=64)] | None = None
     ignore_eos: bool = False
+    skip_special_tokens: bool | None = None
     logit_bias: Annotated[dict[str, Bias], Meta(max_length=4096)] | None = None
     logprobs: Annotated[int, Meta(ge=0, le=20)] | None = None
     n: Width = 1
@@ -155,7 +168,7 @@ class Request(Struct, kw_only=True, omit_defaults=True):
     score: Texts | None = None
     echo: bool = False  # This asks for the prompt itself to be scored.
 
-    tools: Annotated[list[Tool], Meta(max_length=128)] | None = None
+    tools: Annotated[list[Tool], Meta(max_length=512)] | None = None
     tool_choice: Name | Tool | None = None
 
     # Each item is a text or a pair of texts.

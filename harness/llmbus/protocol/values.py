@@ -33,6 +33,13 @@ def deeper_than(value: dict[str, Any], limit: int) -> bool:
     return bool(level)
 
 
+def on_one_line(data: bytes) -> bytes:
+    """Escapes the characters that JSON may hold raw, and at which some readers end a line."""
+    for raw in "" if data.isascii() else "\x85\u2028\u2029":
+        data = data.replace(raw.encode(), b"\\u%04x" % ord(raw))
+    return data
+
+
 def shorten(text: str, limit: int = 60) -> str:
     return text if len(text) <= limit else text[:limit] + "..."
 

@@ -116,6 +116,10 @@ class Keys:
     def file(self, file_id: str) -> str:
         return self._key(f"gateway:file:{file_id}")
 
+    def deleted_file(self, file_id: str) -> str:
+        """A string: when a file was created, so that a list can go on after it has been deleted."""
+        return self._key(f"gateway:deleted:{file_id}")
+
     def file_content(self, file_id: str) -> str:
         return self._key(f"gateway:content:{file_id}")
 

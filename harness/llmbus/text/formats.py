@@ -128,6 +128,22 @@ class JinjaFormat(ChatFormat):
 
         return _effort_variables(self.markup, works)
 
+    @property
+    def is_told_to_think(self) -> bool:
+        """Returns whether the template has a switch for thinking, and its variables turn that on.
+
+        A template without one may only know the markers, and belong to a model that never thinks.
+        """
+        off = _thinking_switches(self.markup, on=False)
+        switches = {*off, *(name for name in _LEVEL_VARIABLES if name in self.markup)}
+        is_off = any(self._variables.get(name, ...) == value for name, value in off.items())
+        return not (is_off or switches.isdisjoint(self._variables))
+
+    def turn_openings(self) -> list[str]:
+        """Returns the markup with which the turns of the user and of the model begin."""
+        asked, prompt = (self.sample(_EXCHANGE[:1], prompt=each) for each in (False, True))
+        return [self.around_user[0], prompt.removeprefix(asked) if prompt.startswith(asked) else ""]
+
     def render(self, messages: Messages, tools: Tools = None) -> str:
         if not self._takes_system and messages[0]["role"] == "system":
             system, first, *rest = messages

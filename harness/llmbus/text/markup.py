@@ -5,6 +5,8 @@ import re
 from collections.abc import Iterable
 
 TAG = re.compile(r"<[^<>\s]+>|\[/?[A-Z][A-Z_]*\]")
+# These mark a tool's result where the template does not.
+RESULT_TAGS = "<tool_response>\n{}\n</tool_response>"
 _PART_OF_A_TAG = re.compile(r"[<\[][^<>\[\]\s]*\Z")
 
 

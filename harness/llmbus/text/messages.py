@@ -8,7 +8,7 @@ import msgspec
 
 from llmbus.protocol import Message, RequestError
 from llmbus.protocol.parsing import check_size
-from llmbus.protocol.requests import MAX_DEPTH, ToolCall
+from llmbus.protocol.requests import MAX_DEPTH, ToolCall, unreadable_note
 from llmbus.protocol.values import deeper_than
 from llmbus.text.codec import Codec, Escape
 from llmbus.text.formats import Messages
@@ -45,7 +45,7 @@ def for_template(
             answers = message.tool_call_id or next(iter(unanswered), "")
             fields |= {"tool_call_id": answers, "name": unanswered.pop(answers, message.name)}
         present = codec.escape_all({key: value for key, value in fields.items() if value})
-        content, keep = _content(message), own if role == "assistant" else set()
+        content, keep = _content(message, role), own if role == "assistant" else set()
         if keep and thinking and _only_mentions(thinking, content, message):
             keep = keep - {codec.controls.get(marker) for marker in (thinking.open, thinking.close)}
         messages.append({"role": role, "content": escape(content, keep), **present})
@@ -86,12 +86,17 @@ def _check_arguments(given: list[Message]) -> None:
     )
 
 
-def _content(message: Message) -> str:
+def _content(message: Message, role: str) -> str:
     content = message.content or message.refusal or ""
-    parts = content if isinstance(content, list) else [content]
-    if any(not isinstance(part, str) and part.type != "text" for part in parts):
-        raise RequestError("unsupported", 'only content parts of type "text" can be read')
-    return "\n".join(part if isinstance(part, str) else part.text for part in parts)
+    texts = []
+    for part in content if isinstance(content, list) else [content]:
+        if isinstance(part, str) or part.type == "text":
+            texts.append(part if isinstance(part, str) else part.text)
+        elif role == "tool":
+            texts.append(unreadable_note(part.type))
+        else:
+            raise RequestError("unsupported", 'only content parts of type "text" can be read')
+    return "\n".join(texts)
 
 
 def _call(call: ToolCall, number: int) -> dict[str, Any]:

@@ -6,10 +6,11 @@ The events, once joined, do not depend on how the output is cut into pieces.
 """
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 
 from llmbus.protocol.schemas import Schema
+from llmbus.text.control_tokens import NO_CONTROLS, ControlTokens
 from llmbus.text.detokenizer import MarkerScanner
 from llmbus.text.dialects.dialect import Call, Dialect
 from llmbus.text.markup import TAG
@@ -56,6 +57,8 @@ class ParserRules:
     schemas: Mapping[str, Schema] = field(default_factory=dict)
     # The parser pauses where one of these phases begins, so that a constrained job can write it.
     pause_at: Collection[Phase] = ()
+    controls: ControlTokens = NO_CONTROLS
+    skips_controls: bool = True  # If true, one that is no marker where it stands is left out.
 
 
 class OutputParser:
@@ -69,6 +72,8 @@ class OutputParser:
         opened: str | None = None,  # If this is given, calls have already begun with this text.
     ) -> None:
         self._rules = rules
+        self._controls = rules.controls
+        self._stop_words = [form for w in rules.stop_words for form in rules.controls.forms_of(w)]
         self._openers: Collection[str] = ()
         if dialect := rules.dialect:
             self._openers = (
@@ -77,7 +82,7 @@ class OutputParser:
         self._events: list[Event] = []
         self._held = ""  # In START, this is text that may yet become a marker.
         self._space: list[str] = []
-        self._calls = [opened or ""]
+        self._calls = [self._controls.disguise_marker(opened or "")]
         self._after_thinking = place is ThinkingPlace.AFTER
         self._has_thought = False
 
@@ -102,8 +107,9 @@ class OutputParser:
     def done(self) -> bool:
         return self.paused is not None or self.stop_word is not None
 
-    def feed(self, text: str) -> list[Event]:
-        self._read(text, more=True)
+    def feed(self, text: str, token: int | None = None) -> list[Event]:
+        """Returns the events for the `text` that `token` added to the output."""
+        self._read(self._controls.disguise_piece(text, token), more=True)
         return self._take_events()
 
     def finish(self, *, whole: bool = True) -> list[Event]:
@@ -111,7 +117,8 @@ class OutputParser:
 
         `whole` is false if a token limit cut the output short, and then no call is returned.
         """
-        if not whole and TAG.match(self._held) and self._held not in self._markers:
+        is_tag = TAG.match(self._controls.restore(self._held))
+        if not whole and is_tag and self._held not in self._markers:
             self._held = ""  # The limit fell inside a marker.
         self._read("", more=False)
         if self.phase is Phase.START and not self.done:
@@ -126,7 +133,7 @@ class OutputParser:
         return self._take_events()
 
     def _read_calls(self, dialect: Dialect, *, whole: bool) -> Sequence[Event]:
-        text, schemas = "".join(self._calls), self._rules.schemas
+        text, schemas = self._controls.escape_spelled("".join(self._calls)), self._rules.schemas
         if not whole:  # An answer in JSON can begin like a call.
             sure = dialect.sure_openers(schemas)
             may_be_call = any(text.startswith(each) or each.startswith(text) for each in sure)
@@ -136,15 +143,22 @@ class OutputParser:
             calls, prose = dialect.read(text, schemas)
         except ValueError as error:
             return [BadCall(str(error))]
-        return [self._held_answer(prose)] if prose else calls
+        if prose:
+            return [self._held_answer(prose)]
+        return [replace(call, arguments=self._controls.unescape(call.arguments)) for call in calls]
 
     def _held_answer(self, text: str) -> Text:
         """Returns text that only began like a call, cut at any stop word that it slipped past."""
-        before, stop_word, after = MarkerScanner(self._rules.stop_words).push(text)
+        text = self._controls.unescape(self._controls.disguise_marker(text))
+        before, stop_word, after = MarkerScanner(self._stop_words).push(text)
         if stop_word is None:
-            return Text(text)
-        self.stop_word, self.length = stop_word, self.length - len(after)
-        return Text(before)
+            return Text(self._visible(text))
+        self.stop_word, self.length = self._controls.restore(stop_word), self.length - len(after)
+        return Text(self._visible(before))
+
+    def _visible(self, text: str) -> str:
+        controls = self._controls
+        return controls.drop(text) if self._rules.skips_controls else controls.restore(text)
 
     def _take_events(self) -> list[Event]:
         events, self._events = self._events, []
@@ -158,29 +172,34 @@ class OutputParser:
             before, marker, text = self._scanner.push(text)
             self._on_text(before)
             if marker is not None and not self.done:
-                self._on_marker(marker)
+                self._on_marker(self._controls.restore(marker))
 
     def _enter(self, phase: Phase) -> None:
         self.phase = phase
-        self._markers = self._markers_in(phase)
+        self._markers = list(map(self._controls.disguise_marker, self._markers_in(phase)))
+        self._markers += self._stop_words if self._stops_in(phase) else ()
         self._scanner = MarkerScanner(self._markers)
 
     def _markers_in(self, phase: Phase) -> list[str]:
         rules = self._rules
         thinking, dialect = rules.thinking, rules.dialect
-        if phase is Phase.CALLS:  # A user's stop word must not cut a call in two.
+        if phase is Phase.CALLS:
             return [*dialect.closers] if dialect else []
         # The model may open a block that the prompt has already opened.
         if phase is Phase.REASONING and thinking:
-            return [thinking.close, *(rules.stop_words if rules.inline else [thinking.open])]
+            return [thinking.close] if rules.inline else [thinking.close, thinking.open]
         if phase is Phase.START:
             return [*self._openers, *(thinking.markers if thinking and not rules.inline else ())]
-        markers = [] if Phase.ANSWER in rules.pause_at else [*rules.stop_words]
-        if dialect and not dialect.anchored:
-            markers += [*self._openers, *dialect.labels]
+        markers = [*self._openers, *dialect.labels] if dialect and not dialect.anchored else []
         if thinking:
             markers += [thinking.open] if rules.inline else thinking.breaks
         return markers
+
+    def _stops_in(self, phase: Phase) -> bool:
+        """Returns whether stop words count. They act only on text, and never cut a call in two."""
+        if phase is Phase.REASONING:
+            return self._rules.inline
+        return phase is Phase.ANSWER and Phase.ANSWER not in self._rules.pause_at
 
     def _read_start(self, text: str, *, more: bool) -> str:
         """Decides how a message begins, by the longest marker that fits.
@@ -196,6 +215,7 @@ class OutputParser:
         marker = max(filter(body.startswith, self._markers), key=len, default=None)
         if marker is None:
             return self._begin_answer(body)
+        marker = self._controls.restore(marker)
         self.length += len(self._take_space())
         if marker in self._openers:
             self.kept = self.length
@@ -227,9 +247,9 @@ class OutputParser:
         if self.phase is Phase.CALLS:
             self._calls.append(text)
         elif self.phase is Phase.REASONING and not self._rules.inline:
-            self._on_reasoning(text)
+            self._on_reasoning(self._visible(text))
         else:
-            self._events.append(Text(text))
+            self._events.append(Text(self._visible(text)))
             self.kept = self.length
 
     def _on_reasoning(self, text: str) -> None:
@@ -252,10 +272,10 @@ class OutputParser:
             return
         self.length += len(marker)
         if opens_calls:
-            self._calls = [marker]
+            self._calls = [self._controls.disguise_marker(marker)]
             self._enter(Phase.CALLS)
         elif phase is Phase.CALLS or (marker in rules.stop_words and self._stops(marker)):
-            self._calls.append(marker)
+            self._calls.append(self._controls.disguise_marker(marker))
             self.stop_word = marker
         elif thinking and marker in thinking.markers:
             self._on_thinking_marker(marker, thinking)

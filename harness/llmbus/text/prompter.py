@@ -12,6 +12,7 @@ from typing import Self
 import msgspec
 
 from llmbus.protocol import Message, Request, RequestError
+from llmbus.protocol.errors import context_overflow
 from llmbus.protocol.requests import Function, Tool
 from llmbus.settings import TextSettings
 from llmbus.text.codec import LONG_CHARACTERS, MAX_EXACT_TOKENS, Codec, Tokenizer
@@ -20,9 +21,12 @@ from llmbus.text.compat.formats import RawFormat
 from llmbus.text.dialects.dialect import Dialect
 from llmbus.text.dialects.finding import find_calling
 from llmbus.text.formats import ChatFormat, JinjaFormat, Messages, Tools, Variables
+from llmbus.text.markup import RESULT_TAGS
 from llmbus.text.messages import for_template
+from llmbus.text.output_tokens import OutputTokens, markup_of
 from llmbus.text.reasoning import ThinkingPlace
 from llmbus.text.tool_prompts import ToolPrompts
+from llmbus.text.tool_support import ToolSupport
 from llmbus.text.truncation import Prompt, Rendering, drop_middle, drop_oldest
 
 UNLIMITED = 2**62  # This is the context for a prompt that no model is going to read.
@@ -55,22 +59,27 @@ class Prompter:
 
         dialect = self.calling.dialect
         calls = "" if self.calling.is_described else dialect.first + dialect.last
-        self.codec = Codec(tokenizer, chat_format.markup + inner + calls)
+        self.codec = Codec(tokenizer, chat_format.markup + inner + calls + RESULT_TAGS)
         self.is_chat = isinstance(chat_format, JinjaFormat)
+        self._support = ToolSupport(chat_format) if isinstance(chat_format, JinjaFormat) else None
+        self.output_tokens = OutputTokens(chat_format, dialect, self.codec)
 
     @property
     def tool_prompts(self) -> ToolPrompts:
-        return ToolPrompts(self.format, self.calling, self.codec, self._ends)
+        return ToolPrompts(self.format, self.calling, self._support, self.codec, self._ends)
 
     @cached_property
     def markup_tokens(self) -> dict[str, int]:
         """Returns the special and added tokens in the dialect's markup, with their ids."""
-        tokenizer, dialect = self.codec.tokenizer, self.calling.dialect
-        markup = f"{dialect.first} {dialect.then} {dialect.last} {vars(dialect.notation)}"
+        tokenizer, markup = self.codec.tokenizer, markup_of(self.calling.dialect)
         whole = {**tokenizer.special_tokens, **tokenizer.added_tokens}
         return {
             t: i for t, i in whole.items() if len(t.strip()) > 2 and not t.isalnum() and t in markup
         }
+
+    @property
+    def is_told_to_think(self) -> bool:
+        return isinstance(self.format, JinjaFormat) and self.format.is_told_to_think
 
     def with_variables(self, effort: str | None, variables: Variables) -> Self:
         """Returns a prompter whose template gets a request's reasoning effort and variables."""
@@ -120,12 +129,15 @@ class Prompter:
 
         # 4. Refuse a prompt that is still too long.
         if len(prompt.ids) >= context:
-            raise _overflow(self._count(prompt), context, could_cut=mode in ("error", "oldest"))
+            raise context_overflow(
+                self._count(prompt), context, could_cut=mode in ("error", "oldest")
+            )
         return replace(prompt, place=place)
 
     def tools(self, functions: Sequence[Function]) -> Tools:
-        """Returns the functions as the escaped `tools` that a chat template takes."""
-        shown = [Tool(function=msgspec.structs.replace(each, strict=None)) for each in functions]
+        """Returns the functions that the prompt lists, as the escaped `tools` of a template."""
+        listed = (each for each in functions if not each.defer_loading)
+        shown = [Tool(function=msgspec.structs.replace(each, strict=None)) for each in listed]
         tools: Tools = self.codec.escape_all(msgspec.to_builtins(shown))
         return tools
 
@@ -153,7 +165,7 @@ class Prompter:
         if max(ids, default=0) >= tokenizer.size:
             raise RequestError("bad_request", f"token ids go from 0 to {tokenizer.size - 1}")
         if len(ids) >= context:
-            raise _overflow(len(ids), context, could_cut=False)
+            raise context_overflow(len(ids), context, could_cut=False)
         return Prompt(tokenizer.decode(ids), ids)
 
     def _normalize_messages(self, given: list[Message], own_system: str | None) -> Messages:
@@ -290,12 +302,6 @@ class Prompter:
         if len(prompt.text) > MAX_EXACT_TOKENS:
             return f"at least {len(prompt.ids)}"
         return str(len(self._encode(prompt.text, None).ids))
-
-
-def _overflow(count: int | str, context: int, *, could_cut: bool) -> RequestError:
-    cure = "Shorten it" + ', or set "truncate": true to have it cut' * could_cut
-    counts = f"{count} tokens, and the context holds {context} with the reply"
-    return RequestError("context_overflow", f"the prompt has {counts}. {cure}")
 
 
 def _opening(system: str | None) -> Messages:

@@ -24,7 +24,8 @@ class ThinkingPlace(Enum):
 class ThinkingMarkers:
     """The markers around a model's thinking, such as `<think>` and `</think>`.
 
-    `before_close` and `after_close` are what the template writes on either side of `close`.
+    `before_close` and `after_close` are what the template writes on either side of `close`, and
+    `after_open` is what it writes before the first word of a thought.
     """
 
     open: str
@@ -33,10 +34,15 @@ class ThinkingMarkers:
     after_close: str = ""
     labels: tuple[str, ...] = ()  # One of these begins an answer. We write the first.
     breaks: tuple[str, ...] = ()  # These end an answer, after which the turn may go on.
+    after_open: str = ""
 
     @property
     def markers(self) -> tuple[str, ...]:
         return self.open, self.close, *self.labels, *self.breaks
+
+    @property
+    def opening(self) -> str:
+        return self.open + self.after_open
 
     @property
     def ending(self) -> str:
@@ -86,9 +92,9 @@ KNOWN = (
     ThinkingMarkers(  # Granite 3
         "<think>", "</think>", labels=("<response>",), breaks=("</response>",)
     ),
-    ThinkingMarkers("<think>", "</think>", "\n", "\n\n"),
+    ThinkingMarkers("<think>", "</think>", "\n", "\n\n", after_open="\n"),
     ThinkingMarkers("[THINK]", "[/THINK]"),  # Mistral
-    ThinkingMarkers("<|channel>thought", "<channel|>", "\n"),  # Gemma 4
+    ThinkingMarkers("<|channel>thought", "<channel|>", "\n", after_open="\n"),  # Gemma 4
     ThinkingMarkers("<|inner_prefix|>", "<|inner_suffix|>"),  # Apertus
     *(
         ThinkingMarkers(  # Cohere
@@ -170,7 +176,9 @@ def _is_mentioned(thinking: ThinkingMarkers, markup: str) -> bool:
 
 
 def _padded(thinking: ThinkingMarkers, sample: str) -> ThinkingMarkers:
-    """Returns the markers with the white space that the template puts around the closing one."""
+    """Returns the markers with the white space that the template puts around them."""
+    if found := re.search(rf"{re.escape(thinking.open)}(\s*){THOUGHT}", sample):
+        thinking = replace(thinking, after_open=found[1])
     if found := re.search(rf"(\s*){re.escape(thinking.close)}(\s*){ANSWER}", sample):
         return replace(thinking, before_close=found[1], after_close=found[2])
     return thinking

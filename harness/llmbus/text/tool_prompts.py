@@ -16,8 +16,9 @@ from llmbus.text.dialects.dialect import EXAMPLE, Call
 from llmbus.text.dialects.finding import ToolCalling
 from llmbus.text.dialects.learning import call_message
 from llmbus.text.formats import ChatFormat, JinjaFormat, Messages, Tools
-from llmbus.text.markup import ANSWER, any_of, placeholder, shared_start
+from llmbus.text.markup import ANSWER, RESULT_TAGS, any_of, placeholder, shared_start
 from llmbus.text.repairs import render_with_repairs
+from llmbus.text.tool_support import ASKED, ToolSupport
 
 _INSTRUCTIONS = """\
 You can call these functions:
@@ -32,7 +33,7 @@ _EXAMPLE = """\
 ]</tool_call>"""
 # Without this, a model that was not trained on results repeats its call.
 GO_ON = "\nNow answer in plain words, using the result. Call a function only if more is needed."
-_ASKED = {"role": "user", "content": "Hi"}
+_SCHEMA_LABEL = "Its parameters, as a JSON Schema: "
 _ARGUMENT, _RESULT = placeholder("argument"), placeholder("result")
 
 
@@ -43,16 +44,22 @@ class ToolPrompts:
     """
 
     def __init__(
-        self, chat_format: ChatFormat, calling: ToolCalling, codec: Codec, ends: Sequence[str]
+        self,
+        chat_format: ChatFormat,
+        calling: ToolCalling,
+        support: ToolSupport | None,
+        codec: Codec,
+        ends: Sequence[str],
     ) -> None:
-        """`ends` are the tokens that end a turn."""
+        """Only a chat template has `support`. `ends` are the tokens that end a turn."""
+        self._support = support
         self._format = chat_format
         self._calling = calling
         self._codec = codec
         self._ends = ends
         self._is_moss = calling.dialect is moss.MOSS
         # The dialects that --tool-dialect names read the form of our description too.
-        self._in_own_words = "<tool_call>" in calling.dialect.openers and not calling.writes_calls
+        self._in_own_words = "<tool_call>" in calling.dialect.openers and calling.is_described
 
     @property
     def example(self) -> str:
@@ -68,16 +75,14 @@ class ToolPrompts:
             return moss.system_text(system, [t["function"]["name"] for t in tools or ()]), None
         if not tools:
             return system, None
-        if self._calling.lists_tools and isinstance(self._format, JinjaFormat):
-            for form in tools, _filled_in(tools):
-                if self._format.sample([_ASKED], form, prompt=True):
-                    return system, form
+        if listed := self._listed(system, tools):
+            return system, listed
         return "\n\n".join(filter(None, [system, self._describe(tools)])), None
 
     def introduce(self, history: str, tools: Tools) -> str:
         """Returns a description of the tools for a new turn, or "" if `history` has them all."""
         names = [tool["function"]["name"] for tool in tools or ()]
-        if not tools or self._is_moss or all(_is_declared(name, history) for name in names):
+        if not tools or self._is_moss or all(self._is_declared(n, history) for n in names):
             return ""
         return self._describe(tools) + "\n\n"
 
@@ -95,7 +100,7 @@ class ToolPrompts:
             messages = self._spell_out(messages)
         elif self._calling.lists_tools and not self._calling.writes_calls:
             messages = list(map(self._spell_calls, messages))
-        return render_with_repairs(self._format, messages, tools, self._spell_out)
+        return render_with_repairs(self._format, self._marked(messages), tools, self._spell_out)
 
     def results(
         self, calls: Sequence[Call], outcomes: Sequence[ToolOutcome], tools: Tools, round_: int
@@ -111,7 +116,9 @@ class ToolPrompts:
         asked = {"role": "user", "content": ""}
         closed = self._format.render([asked, answered, asked]).partition(ANSWER)[2]
         closing = closed.removesuffix(self._format.user_turn("", 2))
-        return closing + self._format.user_turn("\n".join(map(_response, results)) + GO_ON, round_)
+        return closing + self._format.user_turn(
+            "\n".join(map(RESULT_TAGS.format, results)) + GO_ON, round_
+        )
 
     def _results_by_template(
         self, template: JinjaFormat, calls: Sequence[Call], results: Sequence[str], tools: Tools
@@ -130,7 +137,7 @@ class ToolPrompts:
             made = {"role": "assistant", "content": _ARGUMENT, "reasoning_content": ""}
 
         def after_calls(*later: dict[str, Any]) -> str:
-            text = template.sample([_ASKED, made, *later], tools, prompt=bool(later))
+            text = template.sample([ASKED, made, *later], tools, prompt=bool(later))
             return text.split(_ARGUMENT, len(made.get("tool_calls", [made])))[-1]
 
         frame, found, _ = after_calls(*(m | {"content": _RESULT} for m in answers)).partition(
@@ -139,8 +146,45 @@ class ToolPrompts:
         if not found:
             raise RequestError("unsupported", "the chat template has no place for tool results")
         end = re.search(any_of(self._ends), frame)
-        return after_calls(*answers)[
+        return after_calls(*self._marked(answers))[
             end.start() if end else len(shared_start(after_calls(), frame)) :
+        ]
+
+    def _listed(self, system: str | None, tools: list[dict[str, Any]]) -> Tools:
+        """Returns the tools in a form that the template lists whole, or None if it has none."""
+        template, support = self._format, self._support
+        if not (self._calling.lists_tools and isinstance(template, JinjaFormat) and support):
+            return None
+        for form in (tools, _filled_in(tools)) if support.lists_beside(system) else ():
+            if template.sample([ASKED], form, prompt=True):
+                return [
+                    each if support.shows_parameters(each) else _restated(each) for each in form
+                ]
+        return None
+
+    def _is_declared(self, name: str, history: str) -> bool:
+        """Returns whether `history` lists the tool, in our description or as the template does.
+
+        The bare name would prove nothing, since the user may have written it.
+        """
+        check_deadline()
+        forms = [f'"name": "{name}"']
+        if self._support and self._calling.lists_tools:
+            forms.append(self._support.declaration_of(name))
+        return any(form in history for form in forms)
+
+    def _marked(self, messages: Messages) -> Messages:
+        """Puts results in tags if the template writes them as a user's words.
+
+        A model takes a bare result for a new question, and does not answer the old one.
+        """
+        if not self._support or self._support.marks_results:
+            return messages
+        return [
+            each | {"content": RESULT_TAGS.format(each["content"])}
+            if each["role"] == "tool"
+            else each
+            for each in messages
         ]
 
     def _describe(self, tools: list[dict[str, Any]]) -> str:
@@ -164,21 +208,19 @@ class ToolPrompts:
         plain: Messages = []
         for is_result, run in groupby(messages, lambda message: message["role"] == "tool"):
             if is_result:
-                results = "\n".join(_response(message["content"]) for message in run)
+                results = "\n".join(RESULT_TAGS.format(message["content"]) for message in run)
                 plain.append({"role": "user", "content": results + GO_ON})
             else:
                 plain += map(self._spell_calls, run)
         return plain
 
 
-def _is_declared(name: str, history: str) -> bool:
-    """Returns whether `history` declares the tool in JSON, tags or TypeScript.
-
-    The bare name would prove nothing, since the user may have written it.
-    """
-    check_deadline()
-    tags = (f"{before}{name}{after}" for before in ":<>" for after in "{<")
-    return any(form in history for form in (f'"{name}"', *tags, f"type {name} ="))
+def _restated(tool: dict[str, Any]) -> dict[str, Any]:
+    """Returns the tool with its schema in its description too, since the template drops a part."""
+    function = tool["function"]
+    schema = _SCHEMA_LABEL + json.dumps(function["parameters"], ensure_ascii=False)
+    description = f"{function.get('description', '')} {schema}".lstrip()
+    return tool | {"function": function | {"description": description}}
 
 
 def _filled_in(tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -194,7 +236,3 @@ def _filled_in(tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
         return {"name": function["name"], "description": ""} | function | {"parameters": parameters}
 
     return [tool | {"function": whole(tool["function"])} for tool in tools]
-
-
-def _response(result: str) -> str:
-    return f"<tool_response>\n{result}\n</tool_response>"

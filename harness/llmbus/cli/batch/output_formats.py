@@ -19,6 +19,7 @@ from llmbus.cli.batch.columns import Columns, values_of
 from llmbus.cli.batch.row_results import RowResult
 from llmbus.client.batch.rows import Row
 from llmbus.protocol import Reply
+from llmbus.protocol.values import on_one_line
 
 T = TypeVar("T")
 
@@ -174,7 +175,7 @@ def as_text(value: Any) -> str:
 
 
 def json_line(value: Any) -> bytes:
-    return _json(value).encode(errors="replace") + b"\n"
+    return on_one_line(_json(value).encode(errors="replace")) + b"\n"
 
 
 def _json(value: Any) -> str:

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import secrets
 import time
 from collections.abc import AsyncIterator
 from importlib import resources
@@ -16,6 +15,7 @@ from llmbus.client.records import GatewayRedis
 from llmbus.gateway.batches.memory_limit import OUT_OF_MEMORY_ADVICE, UPLOAD_RESERVES, free_bytes
 from llmbus.gateway.bodies import Json
 from llmbus.gateway.errors import ApiError
+from llmbus.gateway.paging import new_id
 from llmbus.gateway.record_formats import check_format, is_newer
 from llmbus.gateway.record_index import RecordIndex
 from llmbus.protocol.values import shorten
@@ -28,6 +28,7 @@ DEFAULT_LIFETIME_SECONDS = 7 * 86_400
 # With its header, a piece fills one of the size classes of Redis's allocator.
 PIECE_BYTES = (256 << 10) - 64
 _UNFINISHED_SECONDS = 15  # The pieces of an upload expire this soon if its gateway dies.
+_PLACE_SECONDS = 3600
 _UPLOAD, _PUBLISH = (
     (resources.files(__package__) / name).read_text("utf-8")
     for name in ("upload.lua", "publish.lua")
@@ -47,6 +48,11 @@ class FileRecord(msgspec.Struct, kw_only=True):
     object: str = "file"
     status: str = "processed"
 
+    @property
+    def place(self) -> tuple[int, str]:
+        """Returns what files are sorted by."""
+        return self.created_at, self.id
+
     def public(self) -> Json:
         return {name: value for name, value in asdict(self).items() if name != "format"}
 
@@ -63,7 +69,7 @@ class FileStore:
         if len(stored) >= MAX_FILES or size + sum(each.bytes for each in stored) > MAX_STORED_BYTES:
             limit = f"{MAX_FILES:,} files of {MAX_STORED_BYTES:,} bytes in all"
             raise ApiError(413, "too_large", f"the limit is {limit}; delete some files first")
-        name, now = f"file-{secrets.token_hex(12)}", int(time.time())
+        now, name = new_id("file-")
         times: dict[str, Any] = {"created_at": now, "expires_at": now + seconds}
         file = FileRecord(id=name, bytes=size, filename=filename, purpose="batch", **times)
         try:
@@ -96,7 +102,7 @@ class FileStore:
         found = await self._index.read(lambda pipeline, name: pipeline.get(self._keys.file(name)))
         known = (data for data in found if not is_newer(data, FORMAT))
         files = (msgspec.json.decode(data, type=FileRecord) for data in known)
-        return sorted(files, key=lambda file: (file.created_at, file.id), reverse=True)
+        return sorted(files, key=lambda file: file.place, reverse=True)
 
     async def content(self, file: FileRecord) -> AsyncIterator[bytes]:
         key, size, number = self._keys.file_content(file.id), 0, 0
@@ -111,6 +117,18 @@ class FileStore:
         keys = self._keys.file(file.id), self._keys.file_content(file.id)
         await self._records.run(lambda redis: redis.delete(*keys))
         await self._index.remove(file.id)
+
+    async def keep_place(self, file: FileRecord) -> None:
+        """Notes for a while where a deleted file stood in the list."""
+        key = self._keys.deleted_file(file.id)
+        with contextlib.suppress(BusError):  # Deleting must work in a Redis that is full.
+            await self._records.run(lambda r: r.set(key, file.created_at, ex=_PLACE_SECONDS))
+
+    async def place_of(self, name: str) -> tuple[int, str] | None:
+        """Returns the place of a file that was lately deleted, or None for any other name."""
+        key = self._keys.deleted_file(name)
+        created_at = name.isascii() and await self._records.run(lambda redis: redis.get(key))
+        return (int(created_at), name) if created_at else None
 
     async def _put_pieces(self, file: FileRecord, content: BinaryIO) -> bool:
         """Stores the content, and returns False if Redis lost the earlier pieces meanwhile.

@@ -1,9 +1,6 @@
 """The HTTP handlers of `/v1/files` and `/v1/batches`. `app.py` maps the paths to them."""
 
-import secrets
-import time
-from collections.abc import Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from msgspec import Meta
 from starlette.datastructures import UploadFile
@@ -14,6 +11,7 @@ from llmbus.gateway.batches.files import DEFAULT_LIFETIME_SECONDS, FileStore
 from llmbus.gateway.batches.store import BatchRecord, BatchStore
 from llmbus.gateway.bodies import Body, Json, checked
 from llmbus.gateway.errors import ApiError, bad_request
+from llmbus.gateway.paging import new_id, page_of
 
 MAX_OPEN_BATCHES = 100
 _WINDOW_SECONDS = 86_400
@@ -42,10 +40,14 @@ class BatchRoutes:
             return (await self._files.upload(file.file, file.size or 0, name, seconds)).public()
 
     async def files(self, request: Request) -> Json:
-        purpose = request.query_params.get("purpose")
-        found = [f.public() for f in await self._files.all() if purpose in (None, f.purpose)]
-        is_ascending = request.query_params.get("order") == "asc"
-        return _page(found[::-1] if is_ascending else found, request, default_limit=10_000)
+        query = dict(request.query_params)
+        files = [f for f in await self._files.all() if query.get("purpose") in (None, f.purpose)]
+        # A caller that deletes what it lists asks for the page after a file that has gone.
+        if after := query.get("after") and await self._files.place_of(query["after"]):
+            is_ascending = query.get("order") == "asc"
+            files = [f for f in files if (f.place > after if is_ascending else f.place < after)]
+            del query["after"]
+        return page_of([file.public() for file in files], query, default_limit=10_000)
 
     async def file(self, request: Request) -> Json:
         return (await self._files.get(request.path_params["id"])).public()
@@ -63,17 +65,18 @@ class BatchRoutes:
             if batch.input_file_id == file.id and not batch.has_ended:
                 raise bad_request(f"{batch.id} still reads this file; cancel that first")
         await self._files.delete(file)
+        await self._files.keep_place(file)
         return {"id": file.id, "object": "file", "deleted": True}
 
     async def create(self, request: Request) -> Json:
         """Stores a new batch, which the `BatchService` of any gateway then claims."""
-        body, now = Body.read(await request.body()), int(time.time())
+        body, (now, name) = Body.read(await request.body()), new_id("batch_")
         body.take("completion_window", Literal["24h"])
         lifetime = body.take("output_expires_after", Json, {}).get(
             "seconds", DEFAULT_LIFETIME_SECONDS
         )
         batch = BatchRecord(
-            id=f"batch_{secrets.token_hex(12)}",
+            id=name,
             endpoint=body.require("endpoint", _Endpoint),
             input_file_id=body.require("input_file_id", str),
             metadata=body.take("metadata", Annotated[dict[_Short, _Short], Meta(max_length=16)]),
@@ -93,9 +96,8 @@ class BatchRoutes:
         return batch.public()
 
     async def batches(self, request: Request) -> Json:
-        return _page(
-            [batch.public() for batch in await self._batches.all()], request, default_limit=20
-        )
+        batches = await self._batches.all()
+        return page_of([batch.public() for batch in batches], request.query_params)
 
     async def batch(self, request: Request) -> Json:
         return (await self._batches.get(request.path_params["id"])).public()
@@ -104,23 +106,3 @@ class BatchRoutes:
         if not (batch := await self._batches.get(request.path_params["id"])).has_ended:
             await self._batches.cancel(batch)
         return await self.batch(request)
-
-
-def _page(records: Sequence[Json], request: Request, *, default_limit: int) -> Json:
-    """Returns the page of a list that the query's `limit` and `after` select."""
-    query: Any = request.query_params
-    limit = checked(
-        "limit", query.get("limit", default_limit), Annotated[int, Meta(ge=1, le=10_000)]
-    )
-    names = [record["id"] for record in records]
-    if (after := query.get("after")) and after not in names:
-        raise bad_request("after names nothing that is listed; begin again without it", "after")
-    first = names.index(after) + 1 if after else 0
-    shown = names[first : first + limit]
-    return {
-        "object": "list",
-        "data": records[first : first + limit],
-        "first_id": shown[0] if shown else None,
-        "last_id": shown[-1] if shown else None,
-        "has_more": first + limit < len(names),
-    }

@@ -1,4 +1,4 @@
-"""The handlers of OpenAI's `/v1/responses`: create, retrieve, cancel and delete.
+"""The handlers of OpenAI's `/v1/responses`, and of the routes below it.
 
 A response is stored in Redis (`store.py`), so any gateway can find it again. `request_parser.py`
 reads the request, `foreground.py` or `background.py` runs it, and `writer.py` writes the answer.
@@ -7,7 +7,7 @@ reads the request, `foreground.py` or `background.py` runs it, and `writer.py` w
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
 
 from llmbus.client import LlmbusError
@@ -15,9 +15,12 @@ from llmbus.client.links import Event
 from llmbus.client.streams import final_reply
 from llmbus.gateway.bodies import Body, Json
 from llmbus.gateway.caller import Caller, Events
-from llmbus.gateway.errors import ApiError, as_api_error
+from llmbus.gateway.errors import ApiError, as_api_error, unsupported
 from llmbus.gateway.models import ModelRegistry
+from llmbus.gateway.paging import page_of
+from llmbus.gateway.response_fields import notices_of
 from llmbus.gateway.responses import background, foreground, store
+from llmbus.gateway.responses.input_items import input_items
 from llmbus.gateway.responses.request_parser import read_request
 from llmbus.gateway.responses.stored_events import follow, response_of
 from llmbus.gateway.responses.writer import ResponseWriter
@@ -54,6 +57,25 @@ async def retrieve(models: ModelRegistry, response_id: str, query: Body) -> Json
     if streams:
         return _stream_events(ResponseWriter(stored.record.head), follow(stored), after=after)
     return await response_of(stored)
+
+
+async def count_tokens(body: Body, caller: Caller) -> Json:
+    request = await read_request(body, caller)
+    model = await caller.models.find(body.close())
+    reply = await caller.count_tokens(model, request.fields)
+    notices = notices_of([reply], request.head.get("warnings", ()))
+    return {"object": "response.input_tokens", "input_tokens": reply.count, **notices}
+
+
+async def compact(body: Body, caller: Caller) -> Json:
+    """Refuses, since the result would be a summary that only OpenAI's models can read."""
+    cure = 'ask the model for a summary, or send "truncation": "auto" to drop the oldest turns'
+    raise unsupported(f"compact is not supported; {cure}")
+
+
+async def list_input(models: ModelRegistry, response_id: str, query: Mapping[str, str]) -> Json:
+    stored = await store.find(models, response_id)
+    return page_of(input_items(stored.record)[::-1], query)
 
 
 async def cancel(models: ModelRegistry, response_id: str) -> Json:

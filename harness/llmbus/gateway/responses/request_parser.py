@@ -7,14 +7,22 @@ import time
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from llmbus.gateway import request_fields
-from llmbus.gateway.bodies import Body, Json, checked
+from llmbus.gateway import request_fields, tools
+from llmbus.gateway.bodies import Body, Json, checked, without_none
 from llmbus.gateway.caller import Caller
 from llmbus.gateway.errors import ApiError, bad_request, unsupported
 from llmbus.gateway.models import ModelRegistry
 from llmbus.gateway.responses import store
+from llmbus.gateway.responses.client_tools import (
+    SEARCH,
+    ClientTools,
+    as_function_choice,
+    name_and_arguments,
+)
+from llmbus.gateway.responses.input_items import input_items
 from llmbus.gateway.responses.stored_events import response_of
 from llmbus.gateway.responses.writer import response_id_in
+from llmbus.protocol.requests import NO_LIMIT
 from llmbus.protocol.values import shorten
 
 _MAX_REFERRED = 256  # One request may name the items of this many responses.
@@ -31,17 +39,27 @@ class ResponsesRequest:
 
 async def read_request(body: Body, caller: Caller) -> ResponsesRequest:
     head = _head(body, stores_by_default=caller.stores_by_default)
-    conversation = await _conversation(body, head["previous_response_id"], caller.models)
+    collected = await _conversation(body, head["previous_response_id"], caller.models)
+    if not (conversation := collected.messages()):
+        raise bad_request("input is required, and must not be empty", "input")
+    choice = as_function_choice(head["tool_choice"])
+    _, warnings = tools.without_hosted(head["tools"], choice)
+    head |= without_none({"loaded_tools": collected.loaded or None, "warnings": warnings or None})
+    offered = ClientTools.of_response(head)
+    loaded = ClientTools(collected.loaded).by_name
+    can_search = offered.get(SEARCH).kind == SEARCH
+    functions = tools.callable_now(offered.functions(), loaded, choice, can_search=can_search)
+
     system = [{"role": "system", "content": head["instructions"]}] if head["instructions"] else []
     wants_logprobs = "message.output_text.logprobs" in body.take("include", list[str], [])
     format = checked("text.format", head["text"].get("format"), Json | None)
     own = {
         "messages": system + conversation,
-        "max_tokens": head["max_output_tokens"],
+        "max_tokens": NO_LIMIT if head["max_output_tokens"] is None else head["max_output_tokens"],
         "logprobs": head["top_logprobs"] or (0 if wants_logprobs else None),
         "reasoning_effort": head["reasoning"].get("effort"),
         "json_schema": request_fields.schema_of("text.format", format),
-        **request_fields.tool_fields(map(request_fields.tool, head["tools"]), head["tool_choice"]),
+        **tools.tool_fields(functions, choice),
     }
     truncate = "oldest" if head["truncation"] == "auto" else "error"
     fields = {"truncate": truncate} | request_fields.common_fields(body, own)
@@ -57,7 +75,7 @@ def _head(body: Body, *, stores_by_default: bool) -> Json:
         "background": body.take("background", bool, False),
         "instructions": body.take("instructions", str),
         "max_output_tokens": body.take("max_output_tokens", int),
-        "metadata": body.take("metadata", dict[str, str], {}),
+        "metadata": body.take("metadata", Any, {}),
         "parallel_tool_calls": body.take("parallel_tool_calls", bool, True),
         "previous_response_id": body.take("previous_response_id", str),
         "reasoning": body.take("reasoning", Json, {}),
@@ -73,48 +91,62 @@ def _head(body: Body, *, stores_by_default: bool) -> Json:
     return head
 
 
-async def _conversation(body: Body, previous: str | None, models: ModelRegistry) -> list[Json]:
-    """Returns the messages: those of the `previous` response, its output, and the new input."""
+class _Conversation(request_fields.MessageCollector):
+    """Collects items as messages, and keeps the tools that they bring along in `loaded`."""
+
+    def __init__(self, earlier: store.ResponseRecord | None = None) -> None:
+        super().__init__(earlier.conversation if earlier else ())
+        self.loaded: list[Json] = list(earlier.head.get("loaded_tools", ())) if earlier else []
+
+    def add_item(self, item: Json) -> None:
+        match item.get("type", "message"):
+            case "message":
+                text = request_fields.text_of("input", item.get("content"))
+                self.add(item.get("role"), "content", text)
+            case "reasoning":
+                text = request_fields.text_of("input", item.get("content") or item.get("summary"))
+                self.add("assistant", "reasoning_content", text)
+            case "function_call" | "custom_tool_call" | "tool_search_call":
+                self.add_call(item.get("call_id"), *name_and_arguments(item))
+            case "function_call_output" | "custom_tool_call_output":
+                text = request_fields.text_of("input", item.get("output"), from_tool=True)
+                self.add_result(item.get("call_id"), text)
+            case "tool_search_output":
+                found = ClientTools(self._load(item, deferred=True)).functions()
+                text = "\n".join(map(tools.describe_loaded, found)) or "No function was found."
+                self.add_result(item.get("call_id"), text)
+            case "additional_tools":
+                self._load(item, deferred=False)
+            case kind:
+                problem = f"input items of type {shorten(str(kind))} are not supported"
+                raise unsupported(problem, "input")
+
+    def _load(self, item: Json, *, deferred: bool) -> list[Json]:
+        own, _ = tools.without_hosted(checked("tools", item.get("tools"), list[Json]), None)
+        found = [tool | {"defer_loading": deferred} for tool in own]
+        self.loaded += found
+        return found
+
+
+async def _conversation(body: Body, previous: str | None, models: ModelRegistry) -> _Conversation:
+    """Collects the conversation of the `previous` response, its output, and the new input."""
     given = body.take("input", str | list[Json], [])
     items = [{"role": "user", "content": given}] if isinstance(given, str) else given
-    conversation = request_fields.MessageCollector()
+    conversation = _Conversation()
     if previous:
         record, output = await _finished(models, previous, "previous_response_id")
-        conversation, items = request_fields.MessageCollector(record.conversation), output + items
+        conversation, items = _Conversation(record), output + items
     referred: dict[str, dict[str, Json]] = {}
     for item in items:
         is_whole = item.get("type", "role" in item) not in (None, False, "item_reference")
-        _add_item(conversation, item if is_whole else await _look_up(item, referred, models))
-    if not (messages := conversation.messages()):
-        raise bad_request("input is required, and must not be empty", "input")
-    return messages
-
-
-def _add_item(conversation: request_fields.MessageCollector, item: Json) -> None:
-    match item.get("type", "message"):
-        case "message":
-            conversation.add(
-                item.get("role"), "content", request_fields.text_of("input", item.get("content"))
-            )
-        case "reasoning":
-            thought = request_fields.text_of("input", item.get("content") or item.get("summary"))
-            conversation.add("assistant", "reasoning_content", thought)
-        case "function_call":
-            conversation.add_call(item.get("call_id"), item.get("name"), item.get("arguments"))
-        case "function_call_output":
-            conversation.add_result(
-                item.get("call_id"), request_fields.text_of("input", item.get("output"))
-            )
-        case kind:
-            raise unsupported(
-                f"input items of type {shorten(str(kind))} are not supported", "input"
-            )
+        conversation.add_item(item if is_whole else await _look_up(item, referred, models))
+    return conversation
 
 
 async def _look_up(
     reference: Json, referred: dict[str, dict[str, Json]], models: ModelRegistry
 ) -> Json:
-    """Returns the stored output item that a reference names. `referred` caches the responses.
+    """Returns the stored item that a reference names. `referred` caches the responses.
 
     Each item can be named only once, so that a small request cannot stand for a huge one.
     """
@@ -125,8 +157,8 @@ async def _look_up(
         if len(referred) == _MAX_REFERRED:
             problem = f"input refers to over {_MAX_REFERRED} responses; send the items themselves"
             raise bad_request(problem, "input")
-        _, output = await _finished(models, owner, "input")
-        referred[owner] = {item["id"]: item for item in output}
+        record, output = await _finished(models, owner, "input")
+        referred[owner] = {item["id"]: item for item in [*input_items(record), *output]}
     if item_id not in referred[owner]:
         problem = f'there is no item "{shorten(item_id)}", or input names it twice'
         raise ApiError(404, "not_found", problem, "input")

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterable
+from functools import cached_property
 
 from llmbus.client import Reply, RequestError
 from llmbus.client.links import Event
@@ -9,14 +10,16 @@ from llmbus.gateway.blocks import BlockBuilder, BlockChange, ContentBlock
 from llmbus.gateway.bodies import Json
 from llmbus.gateway.errors import ApiError, as_api_error
 from llmbus.gateway.response_fields import logprobs_of, notices_of, probabilities_of
+from llmbus.gateway.responses.client_tools import ClientTools
 from llmbus.protocol.replies import Usage
 
 PREFIX = "resp_"
 _ITEM_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
-_DELTA_NAMES = {
-    "reasoning": "reasoning_text",
-    "text": "output_text",
-    "call": "function_call_arguments",
+_DELTA_NAMES = {"reasoning": "reasoning_text", "text": "output_text"}
+# For each type of a call's item, these are the name of its deltas and the field that they fill.
+_CALL_DELTAS = {
+    "function_call": ("function_call_arguments", "arguments"),
+    "custom_tool_call": ("custom_tool_call_input", "input"),
 }
 _STATUSES = {None: "failed", "length": "incomplete", "cancelled": "cancelled"}
 _ERROR_CODES = {400: "invalid_prompt", 413: "invalid_prompt", 429: "rate_limit_exceeded"}
@@ -90,7 +93,8 @@ class ResponseWriter:
             if status == "incomplete"
             else None,
             "usage": reply and reply.usage and _usage(reply.usage),
-            **(notices_of([reply]) | probabilities_of(reply) if reply else {}),
+            **notices_of([reply] if reply else [], self._head.get("warnings", ())),
+            **(probabilities_of(reply) if reply else {}),
         }
 
     def _status(self) -> str:
@@ -103,30 +107,48 @@ class ResponseWriter:
         return {"type": f"response.{name}", "sequence_number": self._number, **fields}
 
     def _events(self, change: BlockChange) -> list[Json]:
-        block, growing = change.block, _DELTA_NAMES[change.block.kind]
-        place = {"item_id": self._item_id(block), "output_index": block.index}
-        place |= {} if block.call else {"content_index": 0}
-
-        def scored(name: str, tokens: object, /, **fields: object) -> Json:
-            more = {"logprobs": tokens} if block.kind == "text" else {}
-            return self._event(f"{growing}.{name}", **place, **fields, **more)
-
-        def part(name: str) -> list[Json]:
-            return [] if block.call else [self._event(name, **place, part=_part(block))]
+        block = change.block
+        inner = self._call_events if block.call else self._text_events
+        if change.what == "grow":
+            return inner(change)
 
         def item(name: str, **fields: object) -> Json:
             return self._event(name, output_index=block.index, item=self._item(block) | fields)
 
+        if change.what == "open":
+            empty: Json = {} if block.call else {"content": []}
+            return [item("output_item.added", **empty), *inner(change)]
+        return [*inner(change), item("output_item.done")]
+
+    def _text_events(self, change: BlockChange) -> list[Json]:
+        block = change.block
+        place = {"item_id": self._item_id(block), "output_index": block.index, "content_index": 0}
+
+        def scored(name: str, tokens: object, /, **fields: object) -> Json:
+            more = {"logprobs": tokens} if block.kind == "text" else {}
+            return self._event(f"{_DELTA_NAMES[block.kind]}.{name}", **place, **fields, **more)
+
         if change.what == "grow":
             return [scored("delta", logprobs_of(change.logprobs), delta=change.piece)]
         if change.what == "open":
-            empty: Json = {} if block.call else {"content": []}
-            return [item("output_item.added", **empty), *part("content_part.added")]
-        whole = {"text": block.text}
-        if block.call:
-            whole = {"name": block.call.function.name, "arguments": block.text}
-        done = scored("done", logprobs_of(block.logprobs), **whole)
-        return [done, *part("content_part.done"), item("output_item.done")]
+            return [self._event("content_part.added", **place, part=_part(block))]
+        done = scored("done", logprobs_of(block.logprobs), text=block.text)
+        return [done, self._event("content_part.done", **place, part=_part(block))]
+
+    def _call_events(self, change: BlockChange) -> list[Json]:
+        """Returns the events inside a call's item. Its arguments come whole, in one change."""
+        item = self._item(change.block)
+        if change.what == "open" or item["type"] not in _CALL_DELTAS:
+            return []
+        name, field = _CALL_DELTAS[item["type"]]
+        place = {"item_id": item["id"], "output_index": change.block.index}
+        if change.what == "grow":
+            return [self._event(f"{name}.delta", **place, delta=item[field])]
+        return [self._event(f"{name}.done", **place, name=item["name"], **{field: item[field]})]
+
+    @cached_property
+    def _tools(self) -> ClientTools:
+        return ClientTools.of_response(self._head)
 
     def _item_id(self, block: ContentBlock) -> str:
         return f"{_ITEM_PREFIXES[block.kind]}_{self._head['id'].removeprefix(PREFIX)}_{block.index}"
@@ -136,8 +158,7 @@ class ResponseWriter:
         status = "in_progress" if block.is_open else "incomplete" if is_cut else "completed"
         item = {"id": self._item_id(block), "status": status}
         if call := block.call:
-            made = {"call_id": call.id, "name": call.function.name, "arguments": block.text}
-            return item | {"type": "function_call", **made}
+            return item | self._tools.get(call.function.name).call_item(call.id, block.text)
         if block.kind == "reasoning":
             return item | {"type": "reasoning", "summary": [], "content": [_part(block)]}
         return item | {"type": "message", "role": "assistant", "content": [_part(block)]}

@@ -118,6 +118,7 @@ class Completion:
             if self._plan.request.num_beams > 1:
                 self._result.beam_score = decision.logprobs[decision.choice]
         self._result.finish_reason = finish
+        self._result.context_full = finish == "length" and self.turns.is_context_full
 
     async def _call(self, calls: Sequence[Call]) -> list[ToolOutcome]:
         """Runs the plugins, unless the journal already holds this round's outcomes."""

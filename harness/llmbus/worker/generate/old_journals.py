@@ -19,10 +19,12 @@ from llmbus.concurrency import in_own_thread
 from llmbus.engine.jobs import Adapter
 from llmbus.protocol import ParsedRequest, Request
 from llmbus.text.codec import Tokenizer
+from llmbus.text.compat.formats import RawFormat
 from llmbus.text.compat.moss import MOSS
 from llmbus.text.dialects import known
 from llmbus.text.dialects.finding import ToolCalling
 from llmbus.text.formats import ChatFormat
+from llmbus.text.output_tokens import OutputTokens
 from llmbus.text.prompter import Prompter
 from llmbus.text.prompters import Prompters
 from llmbus.worker.generate.plan import Plan, Planner
@@ -57,20 +59,29 @@ class OldPlanners:
 
 
 class _Format2Planner(Planner):
-    """Plans as today, after it has translated the fields whose meaning has changed since."""
+    """Plans as today, after it has translated the fields whose meaning has changed since.
+
+    The model then chose whether to think, and its output was read as text whatever its tokens.
+    """
 
     async def plan(
         self, incoming: ParsedRequest, adapter: Adapter | None, *, serial: str, salt: str
     ) -> Plan:
         migrated = replace(incoming, request=_migrate(incoming.request, self._defaults))
-        return await super().plan(migrated, adapter, serial=serial, salt=salt)
+        plan = await super().plan(migrated, adapter, serial=serial, salt=salt)
+        return replace(plan, opens_thinking=False)
+
+    async def _prompter(self, request: Request, size: int) -> Prompter:
+        prompter = copy.copy(await super()._prompter(request, size))
+        prompter.output_tokens = OutputTokens(RawFormat(), prompter.calling.dialect, prompter.codec)
+        return prompter
 
 
 class _Format1Planner(_Format2Planner):
     """Format 1 also knew nothing of thinking or strict calls, and it guessed the dialect."""
 
     async def _prompter(self, request: Request, size: int) -> Prompter:
-        prompter = copy.copy(await super()._prompter(request, size))
+        prompter = await super()._prompter(request, size)
         prompter.format = copy.copy(prompter.format)
         prompter.format.thinking = None
         if self._settings.tool_dialect == "auto" and prompter.calling.dialect is not MOSS:

@@ -12,7 +12,7 @@ from llmbus.cpu_pools import CpuPools
 from llmbus.engine.jobs import Adapter, Constraint, Job, Sampling
 from llmbus.grammars.compiling import ConstraintCompiler, Warn
 from llmbus.protocol import ParsedRequest, Request, RequestError
-from llmbus.protocol.requests import Function, Tool
+from llmbus.protocol.requests import NO_LIMIT, Function, Tool
 from llmbus.protocol.values import shorten
 from llmbus.settings import TextSettings
 from llmbus.text.compat.moss import MOSS
@@ -50,6 +50,9 @@ class Plan:
     end_ids: frozenset[int]  # These tokens never become text, even with `ignore_eos`.
     rules: ParserRules
     reasoning_budget: int | None
+    opens_thinking: (
+        bool  # Each turn begins with thinking, whether or not the model would choose to.
+    )
     functions: list[Function]
     plugins: frozenset[str]
     callers_tools: frozenset[str]
@@ -93,7 +96,8 @@ class Planner:
         self, incoming: ParsedRequest, adapter: Adapter | None, *, serial: str, salt: str
     ) -> Plan:
         """Plans one request. `serial` and `salt` come from its `Delivery`."""
-        request, size, model = incoming.request, incoming.size, self._model
+        request, size = incoming.request, incoming.size
+        model, settings = self._model, self._settings
         prompter = await self._prompter(request, size)
         sampling = self._sampling(request, serial)
         offer = _offered_tools(request, self._plugins, prompter.calling.dialect)
@@ -107,8 +111,8 @@ class Planner:
             )
         strict = await self._strict_calls(incoming, prompter, offer, warn)
 
-        wanted = request.max_new_tokens or self._settings.max_new_tokens
-        kept_free = 0 if model.encoder_decoder else min(wanted, model.context // 4)
+        wanted, expected = self._reply_tokens(request)
+        kept_free = 0 if model.encoder_decoder else min(expected, model.context // 4)
         offered = list(offer.functions.values())
         prompt = await self._cpu_pools.run(
             size, lambda: prompter.prompt(request, offered, model.context, kept_free)
@@ -121,15 +125,21 @@ class Planner:
 
         end_ids, stop_words = self._stops(request, prompter)
         # Inline thinking would spoil the text that a constraint promises, so there is none.
-        inline, bound = self._settings.reasoning == "inline", bool(request.has_fixed_form or forced)
+        inline, bound = settings.reasoning == "inline", bool(request.has_fixed_form or forced)
         thinks = request.reasoning_effort != "none" and not (inline and bound)
+        skips_controls = request.skip_special_tokens
         rules = ParserRules(
             stop_words,
             prompter.format.thinking,
             inline=inline and not bound,
             dialect=prompter.calling.dialect if offered else None,
             schemas={function.name: function.parameters or {} for function in offered},
+            controls=prompter.output_tokens.controls(
+                has_tools=bool(offered), inline=inline and not bound
+            ),
+            skips_controls=not settings.as_original if skips_controls is None else skips_controls,
         )
+        budget = request.reasoning_budget if thinks else 0
         job = Job(
             prompt.ids,
             wanted,
@@ -151,7 +161,8 @@ class Planner:
             continues_prompt=not model.encoder_decoder,
             end_ids=end_ids,
             rules=rules,
-            reasoning_budget=request.reasoning_budget if thinks else 0,
+            reasoning_budget=budget,
+            opens_thinking=bool(request.reasoning_effort) and prompter.is_told_to_think,
             functions=offered,
             plugins=frozenset(offer.functions.keys() - offer.callers),
             callers_tools=offer.callers,
@@ -160,6 +171,13 @@ class Planner:
             salt=salt,
             warnings=list(dict.fromkeys(warnings))[:_MAX_WARNINGS],
         )
+
+    def _reply_tokens(self, request: Request) -> tuple[int, int]:
+        """Returns the most tokens that the reply may have, and how many to make room for."""
+        usual, asked = self._settings.max_new_tokens, request.max_new_tokens
+        if asked == NO_LIMIT:
+            return usual if "max_new_tokens" in self._settings.given else self._model.context, usual
+        return asked or usual, asked or usual
 
     async def _prompter(self, request: Request, size: int) -> Prompter:
         """Chooses the prompter. Escaping a request's template variables may be slow work."""
@@ -220,10 +238,12 @@ class Planner:
         """Returns the stop tokens and the stop words of a request.
 
         A template's end marker that is one token stops the reply only as that token, and not where
-        the model spells it out as text.
+        the model spells it out as text. A token that opens a turn stops it too, or the model would
+        go on to invent that turn.
         """
         controls, markers = prompter.codec.controls, prompter.format.stop_words
         ids = prompter.eos_ids | {controls[m] for m in markers if m in controls}
+        ids |= prompter.output_tokens.turn_openers
         words = [request.stop] if isinstance(request.stop, str) else list(request.stop or ())
         # The worker's stop words could cut a constrained answer short.
         if not request.has_fixed_form:

@@ -16,7 +16,7 @@ from typing import Any, Literal, TypeVar
 import msgspec
 
 from llmbus.protocol import Chunk, RequestError
-from llmbus.protocol.replies import MAX_GENERATED_LOGPROBS, TokenLogprob
+from llmbus.protocol.replies import MAX_GENERATED_LOGPROBS, TokenLogprob, Usage
 from llmbus.protocol.requests import ToolOutcome
 from llmbus.transport.delivery import Delivery
 
@@ -98,6 +98,7 @@ class Progress:
         self._seen = {key: "".join(texts) for key, texts in self._texts.items()}
         self._seq = len(delivery.sent)
         self.first_token_at: float | None = None
+        self.prompt_usage: Usage | None = None
 
     @property
     def journal_format(self) -> int:
@@ -173,6 +174,7 @@ class Progress:
                 index = output if self._request.n > 1 else None
                 chunk = Chunk(id=self._request.id, delta=text, seq=self._seq, index=index)
                 chunk.logprobs = list(logprobs) or None
+                chunk.usage = None if self._seq else self.prompt_usage
                 if kind == "reasoning":
                     chunk.delta, chunk.reasoning = "", text
                 self._delivery.send(chunk)

@@ -173,7 +173,7 @@ def _reply(plan: Plan, completions: list[Completion]) -> Reply:
     reply.usage = Usage(
         prompt_tokens,
         completion_tokens=sum(each.generated for each in outputs),
-        cached_tokens=min(prompt_tokens, *(each.cached or 0 for each in outputs)),
+        cached_tokens=min(each.cached or 0 for each in outputs),
         reasoning_tokens=sum(each.reasoning_tokens for each in outputs),
     )
     return reply

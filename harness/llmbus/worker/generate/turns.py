@@ -14,7 +14,7 @@ from enum import Enum, auto
 
 from llmbus.engine.jobs import Constraint, Job
 from llmbus.engine.model_thread import Engine
-from llmbus.protocol.replies import FinishReason, TokenLogprob
+from llmbus.protocol.replies import FinishReason, TokenLogprob, Usage
 from llmbus.text.dialects.dialect import Call
 from llmbus.text.output_parser import (
     BadCall,
@@ -95,6 +95,7 @@ class Turns:
     async def take(self, place: ThinkingPlace, forced: Constraint | None = None) -> Turn:
         """Runs one turn from `place`. With `forced`, the turn must be a call in that grammar."""
         self.latest = Turn()
+        place = self._open_thinking(place)
         state, reseed = self._state_at(place, forced), False
         while state is not _TurnState.DONE:
             match state:
@@ -117,11 +118,22 @@ class Turns:
         async def steps() -> Steps:
             yield StepRecord(self._index, tokens, 0, "stop" if stopped else "length")
 
-        await self._parse(OutputParser(ParserRules(self._plan.rules.stop_words)), steps())
+        await self._parse(OutputParser(replace(self._plan.rules, thinking=None)), steps())
         return self.latest
 
     def forget_latest(self) -> None:
         self.latest = Turn()
+
+    @property
+    def is_context_full(self) -> bool:
+        return len(self.transcript.tokens) >= self._plan.context
+
+    def _note_cached(self, step: StepRecord) -> None:
+        """Keeps the count of cached tokens from the first step, which is that of the prompt."""
+        if self.cached is None:
+            prompt_tokens = len(self._plan.prompt.ids)
+            self.cached = min(step.cached_tokens, prompt_tokens)
+            self._progress.prompt_usage = Usage(prompt_tokens, 0, self.cached)
 
     def _has_thought_enough(self) -> bool:
         budget = self._plan.reasoning_budget
@@ -161,6 +173,18 @@ class Turns:
         if parser.paused is Phase.CALLS:
             return _TurnState.CALLS
         return required if required and parser.paused else _TurnState.DONE
+
+    def _open_thinking(self, place: ThinkingPlace) -> ThinkingPlace:
+        """Writes the opening marker if an effort was asked for. A model may skip it otherwise."""
+        thinking, is_wanted = self._plan.rules.thinking, self._plan.opens_thinking
+        if not (thinking and is_wanted and place is ThinkingPlace.BEFORE):
+            return place
+        if self._has_thought_enough():
+            return place
+        self.transcript.append(thinking.opening)
+        if self._plan.rules.inline:
+            self._pass_on([Text(thinking.opening)])
+        return ThinkingPlace.INSIDE
 
     def _close_thinking(self) -> ThinkingPlace:
         """Writes the closing marker, and also the answer's label unless a call may follow."""
@@ -205,7 +229,7 @@ class Turns:
         if not (step and decision):
             step, decision = await self._decide(seed)
         text, turn = self._scorer.choices[decision.choice], self.latest
-        self.cached = step.cached_tokens if self.cached is None else self.cached
+        self._note_cached(step)
         self.generated += len(step.tokens)
         if step.scores:
             self.logprobs += describe_scores(self._tokenizer, step.tokens, step.scores)
@@ -280,7 +304,7 @@ class Turns:
         first = self._plan.prompter.is_chat and place is ThinkingPlace.BEFORE
         async with aclosing(steps):
             async for step in steps:
-                self.cached = step.cached_tokens if self.cached is None else self.cached
+                self._note_cached(step)
                 if self._parse_step(parser, step, first=first):
                     turn.finish = "stop"
                     break
@@ -313,7 +337,7 @@ class Turns:
             piece = self.transcript.push(token, silent=token in self._plan.end_ids)
             if first and not position and self._begins_a_word(token, piece):
                 piece, parser.length = piece[1:], 1
-            self._pass_on(parser.feed(piece))
+            self._pass_on(parser.feed(piece, token))
             if parser.done or (parser.phase is Phase.REASONING and self._has_thought_enough()):
                 return True
         return False

@@ -1,0 +1,50 @@
+"""Writes a stored response's conversation as the API's items, for `input_items`.
+
+A record holds only chat messages, so neighbouring messages of one role come back as one item.
+"""
+
+import json
+from collections.abc import Iterator
+from dataclasses import replace
+
+from llmbus.gateway.bodies import Json
+from llmbus.gateway.responses.client_tools import ClientTools
+from llmbus.gateway.responses.store import ResponseRecord
+from llmbus.gateway.responses.writer import PREFIX
+
+
+def input_items(record: ResponseRecord) -> list[Json]:
+    """Returns all that the model was given except the instructions, the oldest first."""
+    stem = record.head["id"].removeprefix(PREFIX)
+    return [
+        {"id": f"item_{stem}_{number}", "status": "completed", **item}
+        for number, item in enumerate(_items(record))
+    ]
+
+
+def _items(record: ResponseRecord) -> Iterator[Json]:
+    tools, custom_calls = ClientTools.of_response(record.head), set()
+    for message in record.conversation:
+        role, text = message["role"], message["content"]
+        if thought := message.get("reasoning_content"):
+            parts = [{"type": "reasoning_text", "text": thought}]
+            yield {"type": "reasoning", "summary": [], "content": parts}
+        if role == "tool":
+            is_custom = message["tool_call_id"] in custom_calls
+            kind = "custom_tool_call_output" if is_custom else "function_call_output"
+            yield {"type": kind, "call_id": message["tool_call_id"], "output": text}
+        elif role != "assistant":
+            parts = [{"type": "input_text", "text": text}]
+            yield {"type": "message", "role": role, "content": parts}
+        elif text:
+            parts = [{"type": "output_text", "text": text, "annotations": []}]
+            yield {"type": "message", "role": role, "content": parts}
+        for call in message.get("tool_calls", ()):
+            tool, arguments = tools.get(call["function"]["name"]), call["function"]["arguments"]
+            if isinstance(arguments, str):  # Only a function's call has a string here.
+                tool = replace(tool, kind="function")
+            else:
+                arguments = json.dumps(arguments or {}, ensure_ascii=False)
+            if tool.kind == "custom":
+                custom_calls.add(call["id"])
+            yield tool.call_item(call["id"], arguments)
