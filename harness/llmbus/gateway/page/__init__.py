@@ -6,18 +6,39 @@ from importlib import resources
 
 from starlette.responses import HTMLResponse, Response
 
+from llmbus.protocol.requests import MAX_MESSAGE_BYTES
+
+# The scripts share one scope, and run in this order.
+_SCRIPTS = "dom", "storage", "gateway", "markdown", "log", "models", "workers", "chat"
+_POLICY = (
+    "default-src 'none'",
+    "connect-src 'self'",
+    "img-src data:",
+    "frame-ancestors 'none'",
+    "require-trusted-types-for 'script'",  # No script can then turn a string into markup.
+)
+
 
 def page() -> Response:
     """Returns the page, with a policy under which only its own script and style may run.
 
     That holds whatever a model writes.
     """
-    folder = resources.files(__name__)
-    html = (folder / "page.html").read_text("utf-8")
-    policy = ["default-src 'none'", "connect-src 'self'", "img-src data:", "frame-ancestors 'none'"]
-    for tag, names in ("style", ["page.css"]), ("script", ["gateway.js", "workers.js", "chat.js"]):
-        source = "\n".join((folder / name).read_text("utf-8") for name in names)
+    script = [
+        '"use strict";',
+        f"const MAX_MESSAGE_BYTES = {MAX_MESSAGE_BYTES};",
+        _read("vendor/markdown-it.umd.min.js"),
+        *(_read(f"{name}.js") for name in _SCRIPTS),
+    ]
+    html, policy = _read("page.html"), list(_POLICY)
+    for tag, source in ("style", _read("page.css")), ("script", "\n".join(script)):
         html = html.replace(f"<{tag}></{tag}>", f"<{tag}>{source}</{tag}>")
         digest = base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()
         policy.append(f"{tag}-src 'sha256-{digest}'")
-    return HTMLResponse(html, headers={"content-security-policy": "; ".join(policy)})
+    # A browser would otherwise look up the host of a model's link before anyone has clicked it.
+    headers = {"content-security-policy": "; ".join(policy), "x-dns-prefetch-control": "off"}
+    return HTMLResponse(html, headers=headers)
+
+
+def _read(name: str) -> str:
+    return resources.files(__name__).joinpath(name).read_text("utf-8")

@@ -1,146 +1,144 @@
 // The conversation. A turn is { question, answer, reasoning, note, state }, where the state is
 // running, done, stopped or failed.
-let running = null; // This is the AbortController of the reply under way.
+const LEFT = "The page was reloaded or left.", QUIET_MS = 3000;
+let running = null; // This describes the request under way. `answerTurn` lists its fields.
 
-// Code between fences, or indented after an empty line, gets a block. All of it stays text.
-const CODE = /^ *(```+) *[\w+#.-]* *\n([^]*?)(?:^ *\1 *$|(?![^]))|(?<=(?<![^])|\n\n)((?:(?: {4}|\t).*\n*)+)/gm;
+const isAnswered = (turn) => /\S/.test(turn.answer);
 
-function formatted(text) {
-  const parts = [];
-  const addProse = (prose) => {
-    const pieces = prose.replace(/^\n+|(?<!\n)\n+$/g, "").split(/`([^`\n]+)`/);
-    if (prose.trim()) parts.push(element("p", "", ...pieces.map((each, i) => (i % 2 ? element("code", "", each) : each))));
-  };
-  let end = 0;
-  for (const found of text.matchAll(CODE)) {
-    addProse(text.slice(end, found.index));
-    parts.push(element("pre", "", (found[2] ?? found[3]).trimEnd()));
-    end = found.index + found[0].length;
+// Returns the messages for the model, which match what the page shows. An earlier question without
+// an answer is left out, and `finish` has marked it so.
+function messagesFor(turn) {
+  const earlier = kept.turns.slice(0, kept.turns.indexOf(turn)).filter(isAnswered);
+  const pair = ({ question, answer }) => [{ role: "user", content: question }, { role: "assistant", content: answer }];
+  return [...earlier.flatMap(pair), { role: "user", content: turn.question }];
+}
+
+function finish(turn, state, why) {
+  const outcome = !isAnswered(turn) ? "Not answered. " : state === "failed" ? "Cut off. " : "";
+  Object.assign(turn, { state, note: outcome + why });
+}
+
+function setRunning(request) {
+  running = request;
+  if (!request && document.activeElement === $("stop")) $("text").focus();
+  $("stop").hidden = !request;
+  $("send").ariaDisabled = Boolean(request);
+}
+
+const stopAnswer = () => running?.controller.abort();
+
+// Says why a stream has gone quiet. `queues` is null if the gateway did not give its status.
+function explainWait(queues) {
+  if (!running || performance.now() - running.heardAt < QUIET_MS) return;
+  const { turn, view } = running;
+  const isServed = queues?.some(({ queue, workers }) => workers.length && queue === (running.queue || kept.queue));
+  if (!queues) turn.note = "Waiting for the gateway.";
+  else if (isServed) turn.note = "Waiting for the worker.";
+  else turn.note = "Waiting for a worker. None serves this model now.";
+  view.drawSoon();
+}
+
+// Streams the answer into the turn, and returns the note for its end.
+async function readAnswer(request) {
+  const { turn, view, controller } = request, began = performance.now(), notes = [];
+  const body = JSON.stringify({
+    model: kept.model, messages: messagesFor(turn), stream: true, stream_options: { include_usage: true },
+    truncate: "oldest", // A long chat goes on, and the note says that its start is gone.
+  });
+  const response = await call("v1/chat/completions", { method: "POST", body, signal: controller.signal });
+  let answer = "", reasoning = ""; // What an earlier try wrote stays until this one has begun.
+  for await (const { choices: [choice], usage, model, truncated, warnings } of events(response)) {
+    answer += choice?.delta.content ?? "";
+    reasoning += choice?.delta.reasoning ?? "";
+    Object.assign(turn, { answer, reasoning, note: reasoning && !answer ? "Thinking" : "" });
+    Object.assign(request, { heardAt: performance.now(), isLeaving: false });
+    if (choice?.finish_reason === "length") notes.push("The answer reached its length limit.");
+    if (usage) {
+      const seconds = ((performance.now() - began) / 1000).toFixed(1);
+      notes.unshift(`${model}, ${counted(usage.completion_tokens, "token")} in ${seconds} s.`);
+      if (truncated) notes.push("The model no longer sees the start of this chat, which is too long.");
+      notes.push(...(warnings ?? []).map(sentence));
+    }
+    view.drawSoon();
   }
-  addProse(text.slice(end));
-  return parts;
+  return notes.join(" ");
 }
 
-// Returns the messages for the model, which match what the page shows. An earlier question that
-// failed with no answer is left out, and the page marks it as not answered.
-function messagesUpTo(last) {
-  const counts = (turn) => turn === last || turn.answer || turn.state !== "failed";
-  return kept.turns.filter(counts).flatMap(({ question, answer }) => [
-    { role: "user", content: question },
-    ...(answer ? [{ role: "assistant", content: answer }] : []),
-  ]);
-}
-
-// Adds the turn to the log, and returns a function that redraws it.
-function showTurn(turn) {
-  const thoughts = element("p", ""), answer = element("div", "answer"), note = element("small", "");
-  const reasoning = element("details", "reasoning", element("summary", "", "Reasoning"), thoughts);
-  const again = element("button", "again", "Send again");
-  const shown = element("article", "", element("div", "question", ...formatted(turn.question)), reasoning, answer, note, again);
-  again.onclick = () => {
-    if (running) return;
-    if (!turn.answer) { // The failed turn has no answer, so removing it loses nothing.
-      kept.turns.splice(kept.turns.indexOf(turn), 1);
-      shown.remove();
-    }
-    send(turn.question);
+async function answerTurn(turn, view) {
+  const request = {
+    turn, view, queue: kept.queue, controller: new AbortController(), heardAt: performance.now(), isLeaving: false,
   };
-  $("log").append(shown);
-  const update = () => {
-    const log = $("log"), atEnd = log.scrollHeight - log.scrollTop - log.clientHeight < 40;
-    shown.ariaBusy = turn.state === "running";
-    reasoning.hidden = !turn.reasoning;
-    thoughts.textContent = turn.reasoning;
-    answer.replaceChildren(...formatted(turn.answer));
-    note.textContent = turn.note;
-    note.className = turn.state === "failed" ? "error" : "";
-    again.hidden = turn.state !== "failed";
-    if (atEnd) log.scrollTop = log.scrollHeight; // unless the reader has scrolled up
-  };
-  update();
-  $("log").scrollTop = $("log").scrollHeight;
-  return update;
-}
-
-function fail(turn, why) {
-  Object.assign(turn, { state: "failed", note: turn.answer ? `Cut off. ${why}` : `Not answered. ${why}` });
-}
-
-function setRunning(controller) {
-  running = controller;
-  if (!controller && document.activeElement === $("stop")) $("text").focus();
-  $("stop").hidden = !controller;
-  $("send").ariaDisabled = Boolean(controller);
-}
-
-async function send(question) {
-  const turn = { question, answer: "", reasoning: "", note: "Waiting", state: "running" };
-  const began = performance.now(), notices = [];
-  kept.turns.push(turn);
+  Object.assign(turn, { state: "running", note: "Waiting" });
+  setRunning(request);
+  setText($("notice"), "");
+  view.draw();
   keep();
-  setRunning(new AbortController());
-  $("text").focus();
-  const update = showTurn(turn);
-  let frame = 0;
   try {
-    const body = JSON.stringify({
-      model: kept.model, messages: messagesUpTo(turn), stream: true, stream_options: { include_usage: true },
-      truncate: "oldest", // A long chat goes on, and the note says that its start is gone.
-    });
-    const response = await call("v1/chat/completions", { method: "POST", body, signal: running.signal });
-    for await (const { choices: [choice], usage, model, truncated, warnings } of events(response)) {
-      turn.answer += choice?.delta.content ?? "";
-      turn.reasoning += choice?.delta.reasoning ?? "";
-      turn.note = turn.reasoning && !turn.answer ? "Thinking" : "";
-      if (choice?.finish_reason === "length") notices.push("The answer reached its length limit.");
-      if (usage) {
-        const seconds = ((performance.now() - began) / 1000).toFixed(1);
-        if (truncated) notices.push("The model no longer sees the start of this chat, which is too long.");
-        notices.push(...(warnings ?? []).map(sentence));
-        turn.note = [`${model}, ${counted(usage.completion_tokens, "token")} in ${seconds} s.`, ...notices].join(" ");
-      }
-      cancelAnimationFrame(frame);
-      frame = requestAnimationFrame(update);
-    }
-    turn.state = "done";
+    finish(turn, "done", await readAnswer(request));
   } catch (error) {
-    if (error.name === "AbortError") Object.assign(turn, { state: "stopped", note: "Stopped." });
-    else fail(turn, error.message);
+    if (error.name === "AbortError") finish(turn, "stopped", "Stopped.");
+    else finish(turn, "failed", request.isLeaving ? LEFT : error.message);
   }
   setRunning(null);
-  update();
+  view.draw();
   keep();
+}
+
+// A browser breaks the stream as it leaves, which looks just like a gateway that has gone.
+for (const name of ["beforeunload", "pagehide"]) {
+  addEventListener(name, () => { if (running) running.isLeaving = true; });
+}
+
+// Returns whether a question can go now. If the key is what is missing, its field gets the focus.
+function mayAsk() {
+  $($("lock").hidden ? "text" : "key").focus();
+  return !running && $("lock").hidden;
+}
+
+// Shows these turns, and puts the present ones aside for Undo.
+function switchChat(turns) {
+  stopAnswer();
+  [kept.turns, kept.previous] = [turns, kept.turns];
+  keep();
+  showChat();
+}
+
+function showChat() {
+  showLog();
+  $("undo").hidden = !kept.previous.length;
+  $("text").focus();
 }
 
 $("form").onsubmit = (event) => {
   event.preventDefault();
   const question = $("text").value.replace(/^\s*\n/, "").trimEnd(); // code keeps its first indent
-  $($("lock").hidden ? "text" : "key").focus();
-  if (running || !question || !$("lock").hidden) return;
+  if (!mayAsk() || !question) return;
+  if (new Blob([JSON.stringify(question)]).size > MAX_MESSAGE_BYTES) {
+    setText($("notice"), `The message is over ${MAX_MESSAGE_BYTES / 2 ** 20} MiB, the gateway's limit. Shorten it.`);
+    return;
+  }
+  const turn = { question, answer: "", reasoning: "", note: "", state: "running" };
   $("text").value = kept.draft = "";
-  send(question);
+  kept.turns.push(turn);
+  answerTurn(turn, showTurn(turn));
+  goToEnd();
 };
 $("text").onkeydown = (event) => {
   if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
   event.preventDefault();
   $("form").requestSubmit();
 };
-$("text").oninput = () => { kept.draft = $("text").value; };
-$("stop").onclick = () => running?.abort();
-document.onkeydown = (event) => { if (event.key === "Escape" && !event.isComposing) running?.abort(); };
-$("reset").onclick = () => {
-  running?.abort();
-  kept.turns = [];
-  keep();
-  $("log").replaceChildren();
-  $("text").focus();
+$("text").oninput = () => {
+  kept.draft = $("text").value;
+  keepSoon();
 };
-addEventListener("pagehide", keep);
-document.addEventListener("visibilitychange", keep);
+$("stop").onclick = stopAnswer;
+document.onkeydown = (event) => { if (event.key === "Escape" && !event.isComposing) stopAnswer(); };
+$("reset").onclick = () => (kept.turns.length ? switchChat([]) : $("text").focus());
+$("undo").onclick = () => switchChat(kept.previous);
 
-for (const turn of kept.turns) {
-  if (turn.state === "running") fail(turn, "The page was reloaded.");
-  showTurn(turn);
+for (const turn of [...kept.turns, ...kept.previous]) {
+  if (turn.state === "running") finish(turn, "failed", LEFT);
 }
 $("text").value = kept.draft;
-$("text").focus();
+showChat();

@@ -1,36 +1,26 @@
-// The state that the page keeps for its tab, and its calls to the gateway. __init__.py joins this
-// file, workers.js and chat.js into one script, in that order.
-"use strict";
-const $ = (id) => document.getElementById(id);
+// The page's calls to the gateway, and the form that asks for its API key.
 
-// `append` makes a text node of a string, so nothing from a model or a worker becomes markup.
-function element(tag, className, ...children) {
-  const made = Object.assign(document.createElement(tag), { className });
-  made.append(...children);
-  return made;
-}
-
-const kept = { turns: [], draft: "", key: "", model: "" };
-try {
-  Object.assign(kept, JSON.parse(sessionStorage.getItem("llmbus")));
-} catch {
-  // Storage is turned off. The page works all the same, until a reload.
-}
-
-function keep() {
-  try {
-    sessionStorage.setItem("llmbus", JSON.stringify(kept));
-  } catch {
-    // Storage is off, or full.
-  }
-}
-
+// The focus moves only on arrival. Later it would send the rest of a message to the wrong field.
 function askForKey(why) {
-  const wasHidden = $("lock").hidden;
-  if ($("why").textContent !== why) $("why").textContent = why;
+  const isArriving = $("lock").hidden && !lastSeen && !$("text").value;
+  setText($("why"), why);
   $("lock").hidden = false;
-  if (wasHidden) $("key").focus();
+  if (isArriving) $("key").focus();
 }
+
+// Likewise, someone who is still typing a key must not go on in the message.
+function acceptKey() {
+  if (document.activeElement === $("key") && $("key").value.trim() === kept.key) $("text").focus();
+  $("lock").hidden = true;
+}
+
+$("lock").onsubmit = (event) => {
+  event.preventDefault();
+  kept.key = $("key").value.trim();
+  $("key").focus();
+  keep();
+  refresh();
+};
 
 // Fetches a path of the gateway with the API key. Its errors have messages that can be shown as
 // they are.

@@ -1,4 +1,4 @@
-// Polls the gateway, and shows the workers, their backlog and the models to choose from.
+// Polls the gateway, and shows the workers and their backlog.
 const PATIENCE_MS = 3000;
 let lastSeen = null;
 
@@ -21,20 +21,8 @@ function showQueue(queue) {
     ...(queue.workers.length ? queue.workers.map(showWorker) : [element("p", "", "No worker serves this queue.")]));
 }
 
-// Fills the list of models. The chosen one stays when its worker goes, so that no other model
-// answers unasked.
-function showModels(names) {
-  kept.model ||= names[0] ?? "";
-  const all = names.includes(kept.model) || !kept.model ? names : [kept.model, ...names];
-  const labels = all.map((name) => (names.includes(name) ? name : `No worker: ${name}`));
-  if (labels.join() !== [...$("model").options].map((option) => option.text).join()) {
-    $("model").replaceChildren(...all.map((name, i) => new Option(labels[i], name, false, name === kept.model)));
-  }
-  $("model").hidden = !all.length;
-}
-
 function summarise(text, { stale }) {
-  $("summary").textContent = text;
+  setText($("summary"), text);
   $("summary").className = stale ? "error" : "";
   $("queues").className = stale ? "stale" : "";
 }
@@ -46,27 +34,18 @@ async function refresh() {
     const total = (of) => queues.reduce((sum, queue) => sum + of(queue), 0);
     const workers = counted(total((queue) => queue.workers.length), "worker");
     summarise(`${workers}, ${total((q) => q.running)} running, ${total((q) => q.waiting)} waiting`, { stale: false });
-    $("queues").replaceChildren(...queues.map(showQueue));
-    showModels(models.data.filter((model) => model.tasks.includes("generate")).map((model) => model.id));
+    patch($("queues"), queues.map(showQueue));
+    showModels(models.data.filter((model) => model.tasks.includes("generate")).map((model) => model.id), queues);
     lastSeen = new Date();
-    if (!$("lock").hidden) $("text").focus();
-    $("lock").hidden = true;
+    acceptKey();
+    explainWait(queues);
   } catch (error) {
     const age = lastSeen ? ` The figures are from ${lastSeen.toLocaleTimeString()}.` : "";
     summarise(error.message + age, { stale: true });
+    explainWait(null);
   }
 }
 
-$("model").onchange = () => {
-  kept.model = $("model").value;
-  keep();
-};
-$("lock").onsubmit = (event) => {
-  event.preventDefault();
-  kept.key = $("key").value.trim();
-  keep();
-  refresh();
-};
 $("workers").open = matchMedia("(min-width: 46.01rem)").matches;
 (async () => {
   for (;;) {
