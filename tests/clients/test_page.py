@@ -1,68 +1,26 @@
-"""The page in Chromium. `LLMBUS_SCREENSHOTS=DIR` keeps pictures of it."""
+"""The page's conversation: what is sent, what is kept, and what it says when something fails."""
 
-import json
-import os
-import shutil
 import signal
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
-from tests.clients.conftest import AGENT, SCRIPTED
+from tests.clients.browsing import (
+    PAUSING,
+    answered,
+    ask,
+    next_poll,
+    note,
+    picture,
+    sent_by,
+    visit,
+)
 
-expect.set_options(timeout=30_000)
-OFFLINE = "--disable-background-networking", "--disable-component-update", "--disable-sync"
-MARKUP = "<img src=x onerror=alert(1)>"
-CODE = f"Use `print`, not {MARKUP}:\n\n```python\ndef f():\n    return {'1 + ' * 30}1\n```\nDone."
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=shutil.which("chromium"), args=OFFLINE)
-
-
-@pytest.fixture
-def page(browser):
-    page, faults = browser.new_page(viewport={"width": 1000, "height": 640}), []
-    page.on("pageerror", lambda error: faults.append(error.message))
-    yield page
-    page.close()
-    assert faults == []
+pytest_plugins = ["tests.clients.page_fixtures"]
 
 
-@pytest.fixture(scope="module")
-def home(site):
-    with (
-        site.worker(SCRIPTED, "counter", "counting", "--max-new-tokens", 9000) as counter,
-        site.worker(AGENT, "thinker", "thinking", "--max-context", 800) as thinker,
-        site.gateway("--queue", "counting", "--queue", "thinking") as gateway,
-    ):
-        counter.ready(), thinker.ready()
-        yield gateway.address
-
-
-def visit(page, address, model="counter"):
-    page.goto(address)
-    page.select_option("#model", model)
-    page.focus("#text")
-
-
-def ask(page, text):
-    """By keyboard. Returns the messages that were sent."""
-    with page.expect_request("**/chat/completions") as sent:
-        page.keyboard.insert_text(text)
-        page.keyboard.press("Enter")
-    return json.loads(sent.value.post_data)["messages"]
-
-
-def note(page):
-    return page.locator("article small").last
-
-
-def picture(page, name):
-    if folder := os.environ.get("LLMBUS_SCREENSHOTS"):
-        page.screenshot(path=f"{folder}/{name}.png")
+def send_again(page):
+    return sent_by(page, page.get_by_role("button", name="Send again").first.click)
 
 
 def test_a_reload_keeps_the_conversation_the_draft_and_the_model(page, home):
@@ -74,34 +32,16 @@ def test_a_reload_keeps_the_conversation_the_draft_and_the_model(page, home):
     expect(page.locator(".answer")).to_have_text("Hello")
     expect(page.locator("#text")).to_have_value("half a thought")
     expect(page.locator("#model")).to_have_value("thinker")
-    assert [each["content"] for each in ask(page, "!")][:2] == ["Hello", "Hello"]
+    assert ask(page, "!")[:2] == ["Hello", "Hello"]
 
 
-def test_reasoning_is_folded_code_is_readable_and_markup_stays_text(page, home):
-    visit(page, home, "thinker")
-    assert ask(page, "    first = 1\n    second = 2")[0]["content"].startswith("    first")
-    expect(note(page)).to_contain_text("tokens")
-    ask(page, CODE)
-    expect(note(page)).to_contain_text("tokens")
-    answer, reasoning = page.locator(".answer").last, page.locator(".reasoning").last
-    assert answer.locator("pre").text_content().startswith("def f():\n    return 1")
-    expect(answer.locator("pre")).to_have_css("font-family", "ui-monospace, monospace")
-    expect(answer).to_contain_text(MARKUP)
-    assert page.locator("img").count() == 0
-    expect(reasoning.locator("p")).to_be_hidden()
-    reasoning.locator("summary").press("Enter")
-    expect(reasoning.locator("p")).to_have_text("Let me see.", use_inner_text=True)
-    picture(page, "wide")
-
-    page.set_viewport_size({"width": 320, "height": 568})
+@pytest.mark.parametrize(("begun", "outcome"), [("", "Not answered."), ("half", "Cut off.")])
+def test_a_reload_during_an_answer_is_named_as_the_cause(page, home, begun, outcome):
+    visit(page, home)
+    ask(page, f"say {begun}^")
+    expect(page.locator(".answer")).to_have_text(begun)
     page.reload()
-    expect(page.locator("#summary")).to_have_text("2 workers, 0 running, 0 waiting")
-    assert page.evaluate("document.documentElement.scrollWidth") == 320
-    assert page.locator("#log").bounding_box()["height"] > 380
-    picture(page, "narrow")
-
-    ask(page, "more " * 70)
-    expect(note(page)).to_contain_text("no longer sees the start of this chat")
+    expect(note(page)).to_have_text(f"{outcome} The page was reloaded or left.")
 
 
 def test_the_model_gets_a_stopped_answer_as_it_is_shown(page, home):
@@ -114,10 +54,84 @@ def test_the_model_gets_a_stopped_answer_as_it_is_shown(page, home):
     page.keyboard.press("Escape")
     expect(note(page)).to_have_text("Stopped.")
     shown = page.locator(".answer").text_content()
-    assert [each["content"] for each in ask(page, "")] == ["slow 2000", shown, " go on"]
+    assert [each.rstrip() for each in ask(page, "")] == ["slow 2000", shown, " go on"]
 
 
-def test_the_key_is_asked_for_first_and_a_wrong_one_is_refused(page, home, site):
+def test_a_question_without_an_answer_is_not_sent_with_the_next(page, home):
+    visit(page, home)
+    ask(page, "say ^")
+    page.click("#stop")
+    expect(note(page)).to_contain_text("Stopped")
+    assert ask(page, "count 0") == ["count 0"]
+    expect(note(page)).to_contain_text("token")
+    assert ask(page, "say hi") == ["say hi"]
+    expect(page.locator("article small")).to_contain_text(["Not answered.", "Not answered.", "tok"])
+
+
+def test_send_again_tries_the_turn_in_its_place(page, home, go_on):
+    visit(page, home)
+    answered(page, "say one")
+    ask(page, "say two\n\nand\n\na half^")
+    expect(page.locator(".answer").last).to_contain_text("a half")
+    page.reload()
+    answered(page, "say three")
+
+    page.route("**/chat/completions", lambda route: route.abort(), times=1)
+    assert send_again(page) == ["say one", "one", "say two\n\nand\n\na half^"]
+    expect(page.locator("article").nth(1)).to_contain_text("a halfCut off. The gateway cannot")
+    assert send_again(page) == ["say one", "one", "say two\n\nand\n\na half^"]
+    go_on()
+    expect(page.locator(".answer p")).to_have_text(["one", "two", "and", "a half^", "three"])
+    expect(page.locator(".question")).to_have_count(3)
+
+
+def test_a_new_chat_can_be_undone(page, home):
+    visit(page, home)
+    undo = page.get_by_role("button", name="Undo")
+    ask(page, "say old^")
+    expect(page.locator(".answer")).to_have_text("old")
+    expect(undo).to_be_hidden()
+    page.dblclick("#reset")
+    expect(page.locator("article")).to_have_count(0)
+    page.reload()
+    assert ask(page, "say new") == ["say new"]
+    expect(note(page)).to_contain_text("token")
+    undo.click()
+    expect(page.locator(".answer")).to_have_text("old")
+    expect(note(page)).to_have_text("Stopped.")
+    assert ask(page, "say more") == ["say old^", "old", "say more"]
+    undo.click()
+    expect(page.locator(".answer")).to_have_text("new")
+
+
+def test_a_draft_that_is_too_large_is_reported_and_the_rest_is_kept(page, home):
+    visit(page, home)
+    answered(page, "say before")
+    # A hidden field is not laid out, which for this much text would take many seconds.
+    page.locator("#text").evaluate("""(field) => {
+        field.hidden = true;
+        field.value = "five ".repeat(1100000);
+        field.dispatchEvent(new Event("input"));
+    }""")
+    expect(page.locator("#unsaved")).to_contain_text("A reload would lose the draft.")
+    page.click("#send")
+    expect(page.locator("#notice")).to_contain_text("over 4 MiB")
+    assert page.locator("#text").evaluate("(field) => field.value.length") == 5_500_000
+    page.select_option("#model", "thinker")
+    page.reload()
+    expect(page.locator("#model")).to_have_value("thinker")
+    expect(page.locator(".answer")).to_have_text("before")
+    expect(page.locator("#unsaved")).to_be_hidden()
+
+
+def test_a_conversation_that_cannot_be_kept_is_reported(page, home):
+    page.add_init_script("Storage.prototype.setItem = () => { throw new DOMException('off'); }")
+    visit(page, home)
+    expect(answered(page, "say hi")).to_have_text("hi")
+    expect(page.locator("#unsaved")).to_contain_text("A reload would lose the conversation")
+
+
+def test_the_key_is_asked_for_first_and_a_wrong_one_is_refused(page, counter, site):
     with site.gateway("--queue", "counting", "--api-key", "sécret") as gateway:
         page.goto(gateway.address)
         expect(page.locator("#key")).to_be_focused()
@@ -136,10 +150,25 @@ def test_the_key_is_asked_for_first_and_a_wrong_one_is_refused(page, home, site)
         expect(page.locator(".answer")).to_have_text("hi")
 
 
-def test_a_question_outlasts_its_worker_and_its_gateway(page, home, site):
+def test_typing_stays_in_its_field_when_the_key_changes(page, counter, site):
+    with site.gateway("--queue", "counting") as gateway:
+        visit(page, gateway.address)
+        page.keyboard.type("half a")
+    with site.gateway("--queue", "counting", "--api-key", "secret", port=gateway.port):
+        expect(page.locator("#lock")).to_be_visible()
+        page.keyboard.type(" thought")
+        expect(page.locator("#text")).to_have_value("half a thought")
+        page.type("#key", "sec")
+    with site.gateway("--queue", "counting", port=gateway.port):
+        expect(page.locator("#lock")).to_be_hidden()
+        page.keyboard.type("ret")
+        expect(page.locator("#text")).to_have_value("half a thought")
+
+
+def test_a_question_outlasts_its_worker_and_its_gateway(page, counter, site):
     flags = "--queue", "counting", "--queue", "frail"
     with site.gateway(*flags) as gateway:
-        with site.worker(SCRIPTED, "chosen", "frail") as worker:
+        with site.worker(PAUSING, "chosen", "frail") as worker:
             worker.ready()
             visit(page, gateway.address, "chosen")
         expect(page.locator("#model option:checked")).to_have_text("No worker: chosen")
@@ -151,15 +180,51 @@ def test_a_question_outlasts_its_worker_and_its_gateway(page, home, site):
         expect(page.locator("#summary")).to_contain_text("cannot be reached. The figures are from")
         expect(page.locator("#queues")).to_have_class("stale")
         picture(page, "stale")
-    page.get_by_role("button", name="Send again").click()
+    send_again(page)
     expect(note(page)).to_have_text("Not answered. The gateway cannot be reached.")
 
     with (
         site.gateway(*flags, port=gateway.port),
-        site.worker(SCRIPTED, "chosen", "frail") as worker,
+        site.worker(PAUSING, "chosen", "frail") as worker,
     ):
         worker.ready()
         page.reload()
         page.get_by_role("button", name="Send again").press("Enter")
         expect(page.locator(".answer")).to_have_text("at last")
         expect(note(page)).to_contain_text("chosen, ")
+
+
+def test_an_answer_that_stalls_says_what_it_waits_for(page, site):
+    # With this flag a model stays listed without a worker, so the list is no sign of life.
+    with site.gateway("--queue", "mortal", "--wait-for-worker") as gateway:
+        with site.worker(PAUSING, "mortal-model", "mortal") as worker:
+            worker.ready()
+            visit(page, gateway.address, "mortal-model")
+            ask(page, "say one^two^")
+            expect(page.locator(".answer")).to_have_text("one")
+            expect(note(page)).to_have_text("Waiting for the worker.")
+        expect(note(page)).to_have_text("Waiting for a worker. None serves this model now.")
+        with site.worker(PAUSING, "mortal-model", "mortal") as worker:
+            worker.ready().send_signal(signal.SIGUSR1)
+            expect(page.locator(".answer")).to_have_text("one^two")
+            expect(note(page)).not_to_contain_text("None serves")
+            gateway.kill()
+            expect(note(page)).to_have_text("Cut off. The gateway cannot be reached.")
+
+
+def test_a_model_that_is_replaced_gives_way_to_the_one_on_its_queue(page, counter, site):
+    with site.gateway("--queue", "counting", "--queue", "changing") as gateway:
+        with site.worker(PAUSING, "old", "changing") as worker:
+            worker.ready()
+            visit(page, gateway.address, "old")
+        expect(page.locator("#model option:checked")).to_have_text("No worker: old")
+        page.reload()
+        next_poll(page)
+        with site.worker(PAUSING, "new", "changing") as worker:
+            worker.ready()
+            expect(page.locator("#model option:checked")).to_have_text("new")
+            expect(page.locator("#notice")).to_have_text("The model is now new, in place of old.")
+            ask(page, "say hi")
+            expect(note(page)).to_contain_text("new, ")
+    with site.gateway("--queue", "counting", port=gateway.port):
+        expect(page.locator("#model option:checked")).to_have_text("counter")
