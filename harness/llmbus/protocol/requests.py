@@ -221,6 +221,12 @@ class Request(Struct, kw_only=True, omit_defaults=True):
         return first.content if is_a_turn and isinstance(first.content, str) else None
 
     @property
+    def ends_with_results(self) -> bool:
+        """Returns whether the model's last turn was answered by tools' results."""
+        roles = (message.role for message in reversed(self.messages or ()))
+        return next((role for role in roles if role in ("tool", "assistant")), None) == "tool"
+
+    @property
     def keeps_history(self) -> bool:
         """Returns whether the reply carries `history` and `turns`."""
         return self.op is None and self.next_turn is not None

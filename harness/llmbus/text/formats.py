@@ -102,7 +102,10 @@ class JinjaFormat(ChatFormat):
 
         thoughtful = [_EXCHANGE[0], _EXCHANGE[1] | {"reasoning_content": THOUGHT}]
         sample = self.with_variables(_thinking_switches(self.markup, on=True)).sample(thoughtful)
-        self.thinking = find_thinking(self.markup, sample, declared)
+        thoughtless = self.with_variables(_thinking_switches(self.markup, on=False)).sample(
+            _EXCHANGE
+        )
+        self.thinking = find_thinking(self.markup, sample, thoughtless, declared)
 
         # Some models end a turn with a token that their configuration does not list as an EOS.
         end = closed.strip() or self._after_answer(USER)

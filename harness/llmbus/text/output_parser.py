@@ -57,6 +57,8 @@ class ParserRules:
     schemas: Mapping[str, Schema] = field(default_factory=dict)
     # The parser pauses where one of these phases begins, so that a constrained job can write it.
     pause_at: Collection[Phase] = ()
+    # At the start of a message, one of these begins a call whose tags the model has left out.
+    bare_openers: Collection[str] = ()
     controls: ControlTokens = NO_CONTROLS
     skips_controls: bool = True  # If true, one that is no marker where it stands is left out.
 
@@ -79,6 +81,7 @@ class OutputParser:
             self._openers = (
                 dialect.sure_openers(rules.schemas) if rules.pause_at else dialect.openers
             )
+        self._first_openers = [*self._openers, *rules.bare_openers]
         self._events: list[Event] = []
         self._held = ""  # In START, this is text that may yet become a marker.
         self._space: list[str] = []
@@ -91,7 +94,7 @@ class OutputParser:
         self.paused: Phase | None = None
         self.stop_word: str | None = None
 
-        needs_start = (rules.thinking and not rules.inline) or rules.pause_at
+        needs_start = (rules.thinking and not rules.inline) or rules.pause_at or rules.bare_openers
         if opened is not None:
             self._enter(Phase.CALLS)
         elif place is ThinkingPlace.INSIDE:
@@ -189,7 +192,8 @@ class OutputParser:
         if phase is Phase.REASONING and thinking:
             return [thinking.close] if rules.inline else [thinking.close, thinking.open]
         if phase is Phase.START:
-            return [*self._openers, *(thinking.markers if thinking and not rules.inline else ())]
+            markers = [*thinking.markers] if thinking and not rules.inline else []
+            return self._first_openers + markers
         markers = [*self._openers, *dialect.labels] if dialect and not dialect.anchored else []
         if thinking:
             markers += [thinking.open] if rules.inline else thinking.breaks
@@ -217,7 +221,7 @@ class OutputParser:
             return self._begin_answer(body)
         marker = self._controls.restore(marker)
         self.length += len(self._take_space())
-        if marker in self._openers:
+        if marker in self._first_openers:
             self.kept = self.length
         self._on_marker(marker)
         return body[len(marker) :]
@@ -266,7 +270,8 @@ class OutputParser:
 
     def _on_marker(self, marker: str) -> None:
         rules, phase, thinking = self._rules, self.phase, self._rules.thinking
-        opens_calls = phase in (Phase.START, Phase.ANSWER) and marker in self._openers
+        openers = {Phase.START: self._first_openers, Phase.ANSWER: self._openers}
+        opens_calls = marker in openers.get(phase, ())
         if opens_calls and Phase.CALLS in rules.pause_at:
             self.paused = Phase.CALLS
             return

@@ -135,19 +135,19 @@ KNOWN = (
 
 
 def find_thinking(
-    markup: str, sample: str, declared: ThinkingMarkers | None = None
+    markup: str, sample: str, thoughtless: str, declared: ThinkingMarkers | None = None
 ) -> ThinkingMarkers | None:
     """Returns the thinking markers of the template whose source is `markup`, if it has any.
 
-    `sample` is the template's rendering of a turn with a THOUGHT and an ANSWER. `declared` comes
-    from the checkpoint's `response_template`.
+    `sample` is the template's rendering of a turn with a THOUGHT and an ANSWER, and `thoughtless`
+    that of an ANSWER with thinking off. `declared` comes from the checkpoint's `response_template`.
     """
     if THOUGHT in sample:
         proven = (each for each in _candidates(sample, declared) if _explains(each, markup, sample))
         found = next(proven, None)
     else:
         found = declared or next((each for each in KNOWN if _is_mentioned(each, markup)), None)
-    return found and _padded(found, sample)
+    return found and _padded(found, sample, thoughtless)
 
 
 def _candidates(sample: str, declared: ThinkingMarkers | None) -> Iterator[ThinkingMarkers]:
@@ -175,10 +175,12 @@ def _is_mentioned(thinking: ThinkingMarkers, markup: str) -> bool:
     return marked and all(label in markup for label in thinking.labels[:1])
 
 
-def _padded(thinking: ThinkingMarkers, sample: str) -> ThinkingMarkers:
+def _padded(thinking: ThinkingMarkers, sample: str, thoughtless: str) -> ThinkingMarkers:
     """Returns the markers with the white space that the template puts around them."""
     if found := re.search(rf"{re.escape(thinking.open)}(\s*){THOUGHT}", sample):
         thinking = replace(thinking, after_open=found[1])
     if found := re.search(rf"(\s*){re.escape(thinking.close)}(\s*){ANSWER}", sample):
         return replace(thinking, before_close=found[1], after_close=found[2])
+    if found := re.search(rf"{re.escape(thinking.close)}(\s+){ANSWER}", thoughtless):
+        return replace(thinking, after_close=found[1])
     return thinking

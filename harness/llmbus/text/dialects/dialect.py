@@ -59,6 +59,10 @@ class Dialect:
         """Returns the openers that can only begin a call to one of the functions `names`."""
         return self.openers
 
+    def bare_openers(self, names: Collection[str]) -> list[str]:
+        """Returns how a call to one of `names` begins if it can be read without its tags."""
+        return []
+
     def write(self, calls: Sequence[Call]) -> str:
         if self.then is None and len(calls) > 1:
             return "\n".join(self.write([call]) for call in calls)

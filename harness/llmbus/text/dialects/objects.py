@@ -29,6 +29,10 @@ class ObjectDialect(Dialect):
         named = [f'{NAME_KEY}{space}"{name}"' for name in names for space in ("", " ")]
         return *named, *(opener for opener in self.openers if opener != NAME_KEY)
 
+    def bare_openers(self, names: Collection[str]) -> list[str]:
+        """Small models often write only the object, above all after thinking that was cut short."""
+        return [f'{NAME_KEY} "{name}", "arguments":' for name in names]
+
     def parse(self, text: str, schemas: Schemas) -> tuple[list[Call], str]:
         """Accepts objects or arrays of objects, with any of the markers around and between them."""
         if text.startswith("{") and not re.search(r'"(parameters|arguments)"\s*:', text):

@@ -147,12 +147,10 @@ class Completion:
         plan, prompter = self._plan, self._plan.prompter
         tools = prompter.tools(plan.functions)
         results = prompter.tool_prompts.results(calls, outcomes, tools, plan.request.turns + 1)
-        self.turns.transcript.append(results)
-
         made = [self._tool_call(*pair) for pair in enumerate(calls)]
         self._rounds.append(Message("assistant", "".join(self.turns.latest.texts), made))
         self._rounds += [Message("tool", outcome.text) for outcome in outcomes]
-        self.turns.forget_latest()
+        self.turns.append_results(results)
         return plan.rules.thinking.place(results) if plan.rules.thinking else ThinkingPlace.BEFORE
 
     def _tool_call(self, number: int, call: Call) -> ToolCall:

@@ -69,7 +69,7 @@ class _Format2Planner(Planner):
     ) -> Plan:
         migrated = replace(incoming, request=_migrate(incoming.request, self._defaults))
         plan = await super().plan(migrated, adapter, serial=serial, salt=salt)
-        return replace(plan, opens_thinking=False)
+        return replace(plan, opens_thinking=False, rules=replace(plan.rules, bare_openers=()))
 
     async def _prompter(self, request: Request, size: int) -> Prompter:
         prompter = copy.copy(await super()._prompter(request, size))

@@ -134,6 +134,7 @@ class Planner:
             inline=inline and not bound,
             dialect=prompter.calling.dialect if offered else None,
             schemas={function.name: function.parameters or {} for function in offered},
+            bare_openers=prompter.calling.dialect.bare_openers(offer.functions),
             controls=prompter.output_tokens.controls(
                 has_tools=bool(offered), inline=inline and not bound
             ),

@@ -35,6 +35,11 @@ from llmbus.worker.generate.scoring import describe_scores
 
 Steps = AsyncGenerator[StepRecord]
 
+# Thinking that merely stops in mid-sentence is often followed by a broken call, or by the call that
+# was just answered. These words end it for the model. They are no part of the reply's reasoning.
+ENOUGH_THOUGHT = "...\n\nThat is enough thinking, so I will go on from here."
+ENOUGH_AFTER_RESULTS = "...\n\nI have the tool's response now, so I will go on from there."
+
 
 class _TurnState(Enum):
     """What `Turns.take` does next. A turn can begin in any state but DONE.
@@ -61,6 +66,7 @@ class Turn:
     stop_word: str | None = None
     end_token: str = ""
     decision: ChoiceRecord | None = None
+    is_thought_cut: bool = False
 
 
 class Turns:
@@ -83,6 +89,7 @@ class Turns:
             plan.prompter.codec, plan.prompt, continues_prompt=plan.continues_prompt
         )
         self.latest = Turn()
+        self.follows_results = plan.request.ends_with_results
         self.logprobs: list[TokenLogprob] = []
         self.generated = self.reasoning_tokens = 0
         self.cached: int | None = None
@@ -121,8 +128,10 @@ class Turns:
         await self._parse(OutputParser(replace(self._plan.rules, thinking=None)), steps())
         return self.latest
 
-    def forget_latest(self) -> None:
-        self.latest = Turn()
+    def append_results(self, results: str) -> None:
+        """Ends a round with the text of its results, which the next turn follows."""
+        self.transcript.append(results)
+        self.latest, self.follows_results = Turn(), True
 
     @property
     def is_context_full(self) -> bool:
@@ -163,11 +172,13 @@ class Turns:
         if forced or self._plan.strict_calls:
             pause_at.append(Phase.CALLS)
         parser = OutputParser(replace(self._plan.rules, pause_at=pause_at), place)
+        thought_before = self.reasoning_tokens
         await self._parse(parser, self._steps(self._job(None)), place)
 
         if parser.phase is Phase.REASONING:
             ended_too_early = required and turn.end_token
             ran_out_of_budget = turn.finish == "stop" and not (turn.end_token or turn.stop_word)
+            turn.is_thought_cut = ran_out_of_budget and self.reasoning_tokens > thought_before
             if ended_too_early or ran_out_of_budget:
                 return _TurnState.CLOSE_THINKING
         if parser.paused is Phase.CALLS:
@@ -192,7 +203,8 @@ class Turns:
         thinking = rules.thinking
         assert thinking is not None
         ending = thinking.ending + ("" if rules.dialect else thinking.text_before_answer(""))
-        self.transcript.append(ending)
+        last_words = ENOUGH_AFTER_RESULTS if self.follows_results else ENOUGH_THOUGHT
+        self.transcript.append((last_words if self.latest.is_thought_cut else "") + ending)
         if rules.inline and self.generated:
             self._pass_on([Text(ending)])
         return ThinkingPlace.AFTER
