@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 
 from llmbus.text.dialects import known
 from llmbus.text.dialects.dialect import Call, Dialect
-from llmbus.text.dialects.notations import Keywords, Tags
+from llmbus.text.dialects.notations import Keywords
+from llmbus.text.dialects.tags import Tags
 from llmbus.text.output_parser import BadCall, OutputParser, ParserRules, Phase, Reasoning, Text
 from llmbus.text.reasoning import KNOWN, ThinkingMarkers, ThinkingPlace
 

@@ -6,6 +6,8 @@ from typing import Any
 from llmbus.protocol.schemas import Schema, branches, is_free_text, type_of, types_of, values_of
 from llmbus.text.dialects.literals import read_literal
 
+ITEM = "item"  # Among elements, each item of an array has this name.
+
 
 class Unquoted(str):
     """A value that stood between tags, where nothing shows whether it is a string."""
@@ -13,12 +15,44 @@ class Unquoted(str):
     __slots__ = ()
 
 
+class Childless(Unquoted):
+    """The text of an element. If it is blank, it may also be an empty array or object, or null."""
+
+    __slots__ = ()
+
+
+class Items(list[Any]):
+    """Elements that are all named `ITEM`. A single one may also be the field of an object."""
+
+
+def listed_keys(schema: Schema) -> dict[str, bool]:
+    """Maps each key that a function's schema lists to whether it is required."""
+    keys: dict[str, bool] = {}
+    for option in _options(schema, schema):
+        required = {key for key in _listed(option, "required") if isinstance(key, str)}
+        keys |= {key: key in required for key in _properties(option)}
+    return keys
+
+
+def takes_any_text(schema: Schema, key: str) -> bool:
+    """Returns whether the argument `key` may be a string that is not one of a list."""
+    options = _options(_of_key(_options(schema, schema), key), schema)
+    return any(not values_of(each) and types_of(each) in ([], ["string"]) for each in options)
+
+
 def typed(value: Any, schema: Any, root: Schema) -> Any:
     """Returns `value` converted to fit `schema`, whose references are looked up in `root`."""
     options = _options(schema, root)
     kinds = list(map(types_of, options))
     wanted = set().union(*kinds) if all(kinds) else set()  # The set is empty if any type will do.
-    if isinstance(value, Unquoted):
+    if isinstance(value, Childless) and not value.strip() and wanted and "string" not in wanted:
+        empties: list[Any] = [[], {}, None]
+        value = next((each for each in empties if type_of(each) in wanted), str(value))
+    elif (
+        isinstance(value, Items) and len(value) == 1 and wanted & {"array", "object"} == {"object"}
+    ):
+        value = {ITEM: value[0]}
+    elif isinstance(value, Unquoted):
         value = _from_unquoted(str(value), options, wanted)
     elif isinstance(value, str) and wanted and "string" not in wanted:
         with contextlib.suppress(ValueError):

@@ -8,8 +8,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from llmbus.text.dialects.dialect import Dialect
-from llmbus.text.dialects.notations import Json, Keywords, Notation, Tags
+from llmbus.text.dialects.notations import Json, Keywords, Notation
 from llmbus.text.dialects.objects import ObjectDialect
+from llmbus.text.dialects.tags import Tags
 from llmbus.text.markup import TAG
 from llmbus.text.reasoning import ThinkingMarkers
 

@@ -7,7 +7,7 @@ import json
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Self
 
 from llmbus.protocol.requests import MAX_DEPTH
 from llmbus.protocol.schemas import Schema
@@ -15,7 +15,8 @@ from llmbus.protocol.values import deeper_than
 from llmbus.text.dialects.arguments import typed
 from llmbus.text.dialects.notations import Json, Notation
 from llmbus.text.dialects.patterns import fill, loose_pattern
-from llmbus.text.markup import any_of
+from llmbus.text.dialects.tags import Frame
+from llmbus.text.markup import TAG, any_of
 
 MAX_CALLS = 16  # This limits one round.
 Schemas = Mapping[str, Schema]  # This maps each function's name to the schema of its parameters.
@@ -37,7 +38,8 @@ class Dialect:
     """
 
     name: str
-    openers: tuple[str, ...]  # From one of these on, the output is calls and not text.
+    # From one of these on, the output is calls and not text. `offering` fills any `{name}` in them.
+    openers: tuple[str, ...]
     first: str
     last: str = ""
     then: str | None = None  # This is None if a turn can hold only one call.
@@ -48,12 +50,43 @@ class Dialect:
     labels: tuple[str, ...] = ()  # These markers are left out of the answer's text.
     # These end the calls, in a dialect where the end of the turn does not.
     closers: tuple[str, ...] = ()
+    # The prompt ends with this, so the model leaves it out of its first opener or label.
+    prompted: str = ""
+    # If true, the model may call at once in a thinking block that the prompt has opened.
+    skips_thinking: bool = False
 
     @property
     def lead(self) -> str:
         """Returns the beginning of `first` that we write ourselves to make a model call."""
         opener = re.search(any_of(self.openers), self.first)
-        return self.first[: opener.end()] if opener and not self.anchored else ""
+        lead = self.first[: opener.end()] if opener and not self.anchored else ""
+        return lead.partition("{name}")[0]
+
+    @property
+    def head(self) -> str:
+        """Returns the markup before a function's name, from its last tag on."""
+        before = self.first.rpartition("{name}")[0]
+        return before[max(0, before.rfind("<")) :].strip() or self.openers[0]
+
+    @property
+    def foot(self) -> str:
+        """Returns the markup behind a call's arguments, up to the end of its first tag."""
+        return self.last[: tag.end()] if (tag := TAG.search(self.last)) else self.last
+
+    @property
+    def starts(self) -> dict[str, str]:
+        """Maps what the model writes of a marker that the prompt has begun to the whole marker."""
+        markers = (*self.openers, *self.labels) if self.prompted else ()
+        return {marker.removeprefix(self.prompted): marker for marker in markers}
+
+    def offering(self, names: Collection[str]) -> Self:
+        """Returns the dialect with the openers for calls to the functions `names`."""
+        openers = (
+            fill(opener, name=name)
+            for opener in self.openers
+            for name in (names if "{name}" in opener else [""])
+        )
+        return replace(self, openers=tuple(openers))
 
     def sure_openers(self, names: Collection[str]) -> tuple[str, ...]:
         """Returns the openers that can only begin a call to one of the functions `names`."""
@@ -88,20 +121,41 @@ class Dialect:
         firsts = [self.first, *self.spellings]
         thens = [self.then, *self._respelled(self.then)] if self.then else []
         opener, calls = re.compile(any_of(self.openers)), list[Call]()
+
+        def turns_over(start: int, end: int) -> bool:
+            ending = loose_pattern(self.last).match(text, start)
+            return bool(_match(thens, text, start) or (ending and opener.search(text, start, end)))
+
         position, heads = 0, firsts
         while len(calls) <= MAX_CALLS:
             if head := _match(heads, text, position):
-                arguments, position = self.notation.read(text, head.end())
+                schema = schemas.get(head["name"], {})
+                frame = Frame(schema, self.head, self.foot.strip(), not calls, turns_over)
+                arguments, position = self.notation.read(text, head.end(), frame)
                 calls.append(Call(head["name"], arguments))
                 heads = thens
                 continue
             ending = loose_pattern(self.last).match(text, position)
             if heads is firsts or not (ending or self._may_end(text[position:])):
                 raise ValueError(f"a call must look like {self.write([EXAMPLE]).strip()}")
-            if not (again := opener.search(text, ending.end() if ending else position)):
+            again = opener.search(text, ending.end() if ending else position)
+            if ending:
+                self._check_prose(text[ending.end() : again.start() if again else None])
+            if not again:
                 break
             position, heads = again.start(), firsts
         return calls, ""
+
+    def _check_prose(self, prose: str) -> None:
+        """Refuses text behind a call that may be the rest of a string which held the call's end."""
+        if isinstance(self.notation, Json):
+            return
+        words = "".join(prose.split())
+        for marker in filter(None, [self.notation.end_of_text, "".join(self.last.split())]):
+            if marker in words:
+                raise ValueError(
+                    f"a call has ended before {marker}; an argument cannot hold its end"
+                )
 
     def _respelled(self, then: str) -> list[str]:
         return [then.removesuffix(self.first) + spelling for spelling in self.spellings]

@@ -1,4 +1,4 @@
-"""Parses values that are almost JSON: Python's literals, bare keys and special quote tokens.
+"""Parses JSON, and what is almost JSON: Python's literals, bare keys and special quote tokens.
 
 The keywords notation uses it, and so does `arguments.py` for values that stood between tags.
 """
@@ -9,12 +9,14 @@ from typing import Any
 
 from llmbus.protocol.requests import MAX_DEPTH
 
+_JSON = json.JSONDecoder(strict=False)
 _SPACE = re.compile(r"\s*")
 _STRING = re.compile(r""""((?:[^"\\]|\\.)*+)"|'((?:[^'\\]|\\.)*+)'""", re.DOTALL)
 _ESCAPE = re.compile(r"\\(x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U000[0-9a-fA-F]{5}|.)", re.DOTALL)
 _ESCAPED = dict(zip("nrtbf\\/'\"", "\n\r\t\b\f\\/'\"", strict=True))
 _WORD = re.compile(r"[\w.+-]+")
 _BARE_KEY = re.compile(r"""([^\s:=,()\[\]{}<>"'][^:=,()\[\]{}<>\n]{0,127})[:=]""")
+_AFTER_A_STRING = re.compile(r"\s*+[,:=)\]}]")
 _CONSTANTS = {"true": True, "false": False, "null": None, "none": None}
 
 
@@ -60,22 +62,34 @@ class Literals:
                 key = self._match(_BARE_KEY, "the name of an argument")[1].strip()
             elif not (self._take(":") or self._take("=")):
                 raise self._expected(f"a value for {key[:40]}")
+            if key in pairs:  # The second may be text, in a string that ended too early.
+                raise ValueError(f"give {key[:40]} only once")
             pairs[key] = self.value(depth)
             self._comma(closer)
         return pairs
 
     def _string(self) -> str | None:
         if self._quote and self._take(self._quote):
-            start, end = self.position, self._text.find(self._quote, self.position)
-            if end < 0:
-                raise self._expected(self._quote)
-            self.position = end + len(self._quote)
-            return self._text[start:end]
+            return self._up_to_quote()
         if not (self._at('"') or self._at("'")):
             return None
         body = self._match(_STRING, "a whole string")[0][1:-1]
         halves = _ESCAPE.sub(_unescape, body).encode("utf-16", "surrogatepass")
         return halves.decode("utf-16")  # JSON spells an emoji as two escapes.
+
+    def _up_to_quote(self) -> str:
+        """Reads a string in which nothing is escaped. A quote that no syntax follows is text."""
+        start = self.position
+        while (end := self._text.find(self._quote, self.position)) >= 0:
+            before = self._text[self.position : end].rstrip()
+            self.position = end + len(self._quote)
+            if _AFTER_A_STRING.match(self._text, self.position):
+                return self._text[start:end]
+            # This quote may open the next string, if the model left this one open.
+            if before.endswith(tuple(",:=[{")) or (not before and end > start):
+                break
+        self.position = start
+        raise self._expected(f"a string that ends with {self._quote}")
 
     def _comma(self, closer: str) -> None:
         if not (self._take(",") or self._at(closer)):
@@ -98,6 +112,13 @@ class Literals:
 
     def _expected(self, what: str) -> ValueError:
         return ValueError(f"expected {what} at {self._text[self.position :][:20]!r}")
+
+
+def read_json(text: str, position: int) -> tuple[Any, int]:
+    try:
+        return _JSON.raw_decode(text, position)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"the call is not valid JSON ({error})") from None
 
 
 def read_literal(text: str) -> Any:

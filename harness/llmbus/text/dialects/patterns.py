@@ -28,3 +28,10 @@ def loose_pattern(markup: str) -> re.Pattern[str]:
 
 def fill(markup: str, **values: str) -> str:
     return re.sub(HOLE, lambda hole: values.get(hole[0][1:-1], hole[0]), markup)
+
+
+def escaped(text: str) -> str:
+    """Returns a regular expression for `text` that both Python and a Lark grammar take."""
+    return re.sub(
+        r"[\s!-/:-@\[-`{-~]", lambda found: f"\\x{ord(found[0]):02x}", text, flags=re.ASCII
+    )
