@@ -1,13 +1,15 @@
 """Chooses a model's dialect at start-up for its `Prompter`, and proves it against the template."""
 
+import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from llmbus.text.compat.moss import MOSS
 from llmbus.text.dialects import known
 from llmbus.text.dialects.dialect import Call, Dialect
 from llmbus.text.dialects.learning import NAMES, TOOLS, TemplateProbe, learn_dialect
 from llmbus.text.formats import ChatFormat, JinjaFormat
+from llmbus.text.markup import TAG
 
 NAMED = {"json": known.JSON, "llama3": known.LLAMA3, "mistral": known.MISTRAL, "moss": MOSS}
 
@@ -26,6 +28,8 @@ _TYPES = {
     "stops": "array",
 }
 _SCHEMA = {"properties": {key: {"type": kind} for key, kind in _TYPES.items()}}
+# This matches a tag that names a call, unless it names the end or a part of one.
+_BEGINS_CALLS = re.compile(r"(?i)(?!.*(?:/|end|id|arg|result|output)).*(?:tool|function).?call")
 
 
 @dataclass(frozen=True)
@@ -60,12 +64,13 @@ def find_calling(
     asked = [{"role": "user", "content": "Hi"}]
     lists_tools = NAMES[0] in chat_format.sample(asked, TOOLS, prompt=True)
     probe = TemplateProbe(chat_format, ends)
+    learned = learn_dialect(probe)
     if probe.written([Call(NAMES[0], {})]):
-        learned = learn_dialect(probe)
+        best, second = declared, learned
         if declared and learned and declared.openers == learned.openers:
             # The learned one goes first, since it has the template's white space too.
-            declared, learned = learned, declared
-        for dialect in (declared, known.HARMONY, learned, known.JSON, known.MISTRAL, known.LLAMA3):
+            best, second = learned, declared
+        for dialect in (best, known.HARMONY, second, known.JSON, known.MISTRAL, known.LLAMA3):
             if dialect and _is_proven(dialect, probe):
                 return ToolCalling(dialect, lists_tools, writes_calls=True)
     elif declared:
@@ -74,7 +79,19 @@ def find_calling(
         for sign, dialect in known.BY_SIGN.items():
             if sign in chat_format.markup:
                 return ToolCalling(dialect, lists_tools)
-    return ToolCalling(known.JSON)
+    return ToolCalling(_described(probe, learned))
+
+
+def _described(probe: TemplateProbe, learned: Dialect | None) -> Dialect:
+    """Returns the JSON dialect, in which the markers of the model's own calls begin a call too.
+
+    A model may keep to the form that it was trained on. Its call is then read if it is JSON, and
+    else goes back to it as an error.
+    """
+    own = [tag for tag in TAG.findall(probe.template.markup) if _BEGINS_CALLS.match(tag)]
+    own += learned.openers if learned and not learned.anchored else ()
+    own += [probe.heading] if TAG.search(probe.heading) else []
+    return replace(known.JSON, openers=tuple(dict.fromkeys([*known.JSON.openers, *own])))
 
 
 def _is_proven(dialect: Dialect, probe: TemplateProbe) -> bool:
@@ -82,6 +99,7 @@ def _is_proven(dialect: Dialect, probe: TemplateProbe) -> bool:
 
     Two calls are tried only if the template accepts two.
     """
+    dialect = dialect.offering(NAMES)
     both = [Call(NAMES[0], _ARGUMENTS), Call(NAMES[1], {})]
     for calls in both[:1], both[1:], both:
         written = probe.written(calls)

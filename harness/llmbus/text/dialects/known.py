@@ -43,6 +43,14 @@ LFM2 = Dialect(
     last=")]<|tool_call_end|>",
     notation=Keywords(),
 )
+FUNCTIONARY = Dialect(
+    "json",
+    openers=(">>>{name}\n",),
+    first=">>>{name}\n",
+    then=">>>{name}\n",
+    labels=(">>>all\n",),
+    prompted=">>>",
+)
 
 # In gpt-oss's format, the template puts the recipient before the channel, and the model mostly puts
 # it after.
@@ -62,4 +70,9 @@ HARMONY = Dialect(
 )
 
 # If a template lists tools but writes no calls, one of these texts in its source shows its dialect.
-BY_SIGN = {"List of tools: ": LFM2, "<|tool_call|>": GRANITE3, "<tool_call>": JSON}
+BY_SIGN = {
+    "List of tools: ": LFM2,
+    "<|tool_call|>": GRANITE3,
+    "<tool_call>": JSON,
+    ">>>${recipient}": FUNCTIONARY,
+}

@@ -5,8 +5,8 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from llmbus.text.dialects.dialect import Call, Dialect, Schemas
-from llmbus.text.dialects.notations import read_json
+from llmbus.text.dialects.dialect import EXAMPLE, Call, Dialect, Schemas
+from llmbus.text.dialects.literals import read_json
 from llmbus.text.markup import TAG, any_of
 
 NAME_KEY = '{"name":'
@@ -53,9 +53,9 @@ class ObjectDialect(Dialect):
             position = gap.end()
             named = _NAME_THEN_ARGUMENTS.match(text, position)
             if expected or text.startswith('{"', position):
+                if not (named or text.startswith(("{", "["), position)):
+                    raise ValueError(f"a call must be JSON, as in {self.write([EXAMPLE]).strip()}")
                 value, position = read_json(text, named.end() if named else position)
-                if not isinstance(value, list | dict):
-                    raise ValueError("a call must be a JSON object")
                 yield {"name": named[1], "arguments": value} if named else value
             elif position < len(text):
                 end = found.start() if (found := opener.search(text, position)) else len(text)
