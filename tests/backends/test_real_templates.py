@@ -1,6 +1,7 @@
 """Every real template, behind a model that writes what the template writes."""
 
 import json
+import re
 from contextlib import contextmanager
 
 import jsonschema
@@ -8,6 +9,12 @@ import pytest
 
 from llmbus.protocol import StartupError
 from tests.backends.families import (
+    APRIEL,
+    COHERE,
+    COMMAND_R,
+    CONTROL,
+    FUNCTIONARY,
+    GIGACHAT,
     MAIN,
     QUESTION,
     THINKING_ON,
@@ -39,16 +46,10 @@ TOOLS = [
 ARGUMENTS = {"city": "Tromsø & <Bodø>", "code": "9008", "days": 2, "exact": False, "stops": ["b"]}
 CALLS = [("weather", ARGUMENTS), ("clock", {})]
 THOUGHT, ANSWER = "It lies far north.", "Yes, very."
-# Their calls cannot be told from text, or have no flat form. They are given our described format.
-DESCRIBED = {
-    "CohereForAI-c4ai-command-r-plus-tool_use",
-    "GigaChat3-10B-A1.8B",
-    "MiniMax-M3",
-    "thinkingmachines-Inkling",
-    "thinkingmachines-Inkling-2-Small",
-}
+# Its call stands behind the token that ends a turn. It is given our described format.
+DESCRIBED = {GIGACHAT}
 # What these write before an answer is no marker that we know, and stays in the text.
-WRITES_MORE = {"meetkai-functionary-medium-v3.2", "CohereForAI-c4ai-command-r-plus-tool_use"}
+WRITES_MORE = {FUNCTIONARY}
 # These write thoughts of their own only beside a call, or never. This is how their models do.
 THINKS_SO = {
     **dict.fromkeys(
@@ -63,7 +64,7 @@ THINKS_SO = {
     "google-gemma-4-31B-it": "<|channel>thought\n{}\n<channel|>{}",
     "mistralai-Ministral-3-14B-Reasoning-2512": "[THINK]{}[/THINK]{}",
     "ibm-granite-granite-3.3-2B-Instruct": "<think>{}</think><response>{}</response>",
-    "Apriel-1.6-15b-Thinker-fixed": "{}\n[BEGIN FINAL RESPONSE]\n{}\n[END FINAL RESPONSE]",
+    APRIEL: "{}\n[BEGIN FINAL RESPONSE]\n{}\n[END FINAL RESPONSE]",
     "Apertus-8B-Instruct": "<|inner_prefix|>{}<|inner_suffix|>{}",
     "CohereForAI-c4ai-command-r7b-12-2024-tool_use": (
         "<|START_THINKING|>{}<|END_THINKING|><|START_RESPONSE|>{}<|END_RESPONSE|>"
@@ -108,6 +109,24 @@ def serving(server, name, script, *flags):
         yield bus
 
 
+class GoesOn(Says):
+    """Goes on from what the prompt has of `text`, as after a marker that the worker wrote."""
+
+    def __call__(self, prompt):
+        self.prompts.append(prompt)
+        written = prompt.rpartition(QUESTION["content"])[2]
+        # The worker may write a call's opening marker without the white space before it.
+        for end in range(min(len(self.text), 200), 2, -1):
+            said = "".join(self.text[:end].split())
+            if (
+                said
+                and self.text[end - 1] == written[-1]
+                and "".join(written.split()).endswith(said)
+            ):
+                return self.text[end:]
+        return self.text.lstrip(" ")
+
+
 def calls_of(reply):
     made = [call["function"] for call in reply.get("tool_calls", ())]
     return [(each["name"], json.loads(each["arguments"])) for each in made]
@@ -115,7 +134,7 @@ def calls_of(reply):
 
 def test_how_many_are_read():
     assert set(MAIN) <= set(CALLERS) - DESCRIBED
-    assert len(set(CALLERS) - DESCRIBED) >= 52 and len(THINKERS) >= 40
+    assert len(set(CALLERS) - DESCRIBED) >= 63 and len(THINKERS) >= 40
 
 
 def test_a_template_that_is_no_chat_is_refused_at_start_up(server):
@@ -136,8 +155,7 @@ def test_calls(server, name):
         assert is_described == (name in DESCRIBED)
         if is_described:
             array = json.dumps([{"name": n, "arguments": a} for n, a in calls])
-            lead = "<|content_text|>" if "Inkling" in name else ""
-            model.text = f"{lead}<tool_call>{array}</tool_call>"
+            model.text = f"<tool_call>{array}</tool_call>"
         _, reply = bus.stream(messages=[QUESTION], tools=TOOLS)
         assert (calls_of(reply), reply["text"].strip()) == (calls, "")
         assert "weather" in model.prompts[0] and "reasoning" not in reply
@@ -164,6 +182,8 @@ def test_a_plugins_result_follows_the_call_as_the_template_has_it(server, name):
     assert [each["result"] for each in reply["tool_results"]] == ["42"]
     call["tool_calls"][0]["id"] = "call00000"
     result = {"role": "tool", "name": "calculate", "tool_call_id": "call00000", "content": "42"}
+    if name == FUNCTIONARY:
+        call["tool_calls"][0]["function"]["arguments"] = '{"expression": "6*7"}'
     said = {"role": "assistant", "content": "", "reasoning_content": ""} | call
     expected = render(name, [QUESTION, said, result], TOOLS, prompt=True).rpartition("6*7")[2]
     found = script.prompts[1].rpartition("6*7")[2].replace("abcd00000", "call00000")
@@ -185,6 +205,101 @@ def test_forced_and_strict_calls_fit_their_schemas(server, name):
                 assert reply.get("finish_reason") == "tool_calls", reply
                 for function, arguments in calls_of(reply):
                     jsonschema.validate(arguments, TRIP if function == "weather" else NOTHING)
+
+
+FILE = {
+    "type": "object",
+    "properties": {
+        key: {"type": kind, "description": "Of the file."}
+        for key, kind in (("content", "string"), ("mode", "integer"))
+    },
+    "required": ["content", "mode"],
+    "additionalProperties": False,
+}
+WRITE = {"name": "write", "description": "Writes.", "parameters": FILE}
+
+
+@pytest.mark.parametrize("name", [name for name in CALLERS if name not in DESCRIBED])
+def test_a_file_may_hold_the_tags_of_calls(server, name):
+    tools = [{"type": "function", "function": WRITE}]
+    strict = [{"type": "function", "function": WRITE | {"strict": True}}]
+    held = [{"tools": strict}, {"tools": tools, "tool_choice": "required"}]
+    sample = model_writes(name, as_message([("weather", {"city": "Oslo", "days": 2})]), TOOLS)
+    sample = re.sub(f"{CONTROL}|<EOS>", "", sample)  # These would end the turn or the thinking.
+    if name.startswith("LFM2.5"):  # These templates fail to escape a string's quotes.
+        sample = re.sub("['\"]", "", sample)
+    model = GoesOn("")
+    with serving(server, name, model, "--max-tool-rounds", 1) as bus:
+        # The grammar spells the other notations in a way of its own, which the script would miss.
+        if bus.ask(op="info")["info"]["tool_dialect"] not in ("tags", "elements"):
+            held = []
+        for content, asked in (
+            ("a </parameter> b </arg_value> c </param> d </function> e", [{"tools": tools}, *held]),
+            ("a <parameter=x> b <arg_value> c </tool_call> d", [{"tools": tools}]),
+            (f"As in\n{sample}\nand\n{sample}\nabove", [{"tools": tools}]),
+        ):
+            calls = [("write", {"content": content, "mode": 644})]
+            text = model_writes(name, as_message(calls), tools)
+            for fields in asked:
+                model.text, model.prompts = text, []
+                reply = bus.ask(messages=[QUESTION], max_tokens=3000, **fields)
+                assert calls_of(reply) == calls, reply
+
+
+INKLING, MINIMAX = "thinkingmachines-Inkling", "MiniMax-M3"
+OSLO = [("weather", {"city": "Oslo", "days": 2})]
+
+
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize(
+    ("name", "effort", "before", "after"),
+    [
+        (APRIEL, "high", f"{THOUGHT}\n[BEGIN FINAL RESPONSE]\n{ANSWER}", "\n[END FINAL RESPONSE]"),
+        (APRIEL, "high", "", ""),
+        (APRIEL, "none", ANSWER, "\n<|end|>"),
+        (COHERE, "high", f"{THOUGHT}<|END_THINKING|>", ""),
+        (COHERE, "high", "", ""),
+        (COHERE, "none", f"<|START_TEXT|>{ANSWER}<|END_TEXT|>", ""),
+        (COMMAND_R, None, ANSWER, "<|END_OF_TURN_TOKEN|>"),
+        (FUNCTIONARY, None, f"all\n{ANSWER}>>>", ""),
+        (FUNCTIONARY, None, "", ""),
+        (MINIMAX, "high", f"{THOUGHT}</mm:think>{ANSWER}", ""),
+        (MINIMAX, "none", ANSWER, ""),
+        (INKLING, "high", f"<|content_thinking|>{THOUGHT}<|end_message|><|message_model|>", ""),
+        (INKLING, "none", f"<|content_text|>{ANSWER}<|end_message|><|message_model|>", ""),
+        (f"{INKLING}-2-Small", "none", "", ""),
+    ],
+    ids=lambda value: str(value)[:12],
+)
+def test_a_call_amid_thinking_and_words(server, name, effort, before, after, strict):
+    tools = [tool | {"function": tool["function"] | {"strict": strict}} for tool in TOOLS]
+    call = model_writes(name, as_message(OSLO), TOOLS)
+    call = call.removeprefix("</mm:think>").rpartition("<|content_text|><|end_message|>")[2]
+    call = call.removeprefix("<|message_model|>") if before else call
+    if strict:  # The grammar has its own white space in JSON.
+        call = re.sub(r'\{\s*"city"[^}]*\}', json.dumps(OSLO[0][1]), call)
+    with serving(server, name, GoesOn(before + call + after)) as bus:
+        _, reply = bus.stream(messages=[QUESTION], tools=tools, reasoning_effort=effort)
+    assert calls_of(reply) == OSLO
+    assert reply["text"].strip() == ANSWER * (ANSWER in before)
+    assert reply.get("reasoning", "") == THOUGHT * (THOUGHT in before)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "result"),
+    [
+        (GIGACHAT, 'function call<|role_sep|>\n{"name": "calculate", "arguments": SUM}', "42"),
+        ("Kimi-K2-Instruct", "<|tool_calls_section_begin|><|tool_call_begin|>calculate", "JSON"),
+        ("llama-cpp-deepseek-r1", "</think><｜tool▁calls▁begin｜>function", "JSON"),
+    ],
+    ids=lambda value: value[:12],
+)
+def test_a_described_model_that_keeps_to_its_own_form_is_heard(server, name, text, result):
+    model = Says(text.replace("SUM", '{"expression": "6*7"}'))
+    with serving(server, name, model, "--with-plugins", "calculate", "--max-tool-rounds", 1) as bus:
+        assert bus.ask(op="info")["info"]["tool_dialect"] == "described"
+        bus.ask(messages=[QUESTION])
+    assert result in model.prompts[1].rpartition("<tool_response>")[2]
 
 
 @pytest.mark.parametrize("name", THINKERS)
