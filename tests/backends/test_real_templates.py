@@ -321,13 +321,16 @@ def test_history_gives_the_prompt_that_messages_give(server, name):
     model, steering = Says(text), {"reasoning_effort": "high"}
     with serving(server, name, model) as bus:
         reply, messages = {"history": "", "turns": 0}, []
+        markers = bus.ask(op="info")["info"]["reasoning_markers"]
         for question in ("One?", " Two?\n", "Three?"):
             reply = bus.ask(
                 text=question, history=reply["history"], turns=reply["turns"], **steering
             )
             messages.append({"role": "user", "content": question})
             tokens = bus.ask(op="tokenize", messages=messages, **steering)["tokens"]
-            assert model.prompts[-1] == source_of(name).decode(tokens)
+            opened = model.prompts[-1].removeprefix(source_of(name).decode(tokens))
+            # The effort opens the block, unless the template has no switch for thinking.
+            assert opened.strip() in ("", markers[0] if markers and "LFM" not in name else "")
             assert reply["text"].strip() == ANSWER or name in WRITES_MORE
             messages.append({"role": "assistant", "content": reply["text"]})
 
@@ -390,3 +393,26 @@ def test_no_message_is_refused_or_lost(server, name):
                 texts = [f"Text {n}." for n in range(10) if f"Text {n}." in json.dumps(messages)]
                 texts += ["clock"] * bool(tools)
                 assert [t for t in texts if t not in reply["text"]] == [], (reply, messages, tools)
+
+
+@pytest.mark.parametrize("name", CALLERS)
+def test_a_history_does_not_describe_its_tools_again(server, name):
+    with serving(server, name, model := Says(model_writes(name, {"content": ANSWER}))) as bus:
+        history = bus.ask(text="One?", tools=TOOLS)["history"]
+        bus.ask(text="Two?", history=history, turns=1, tools=TOOLS)
+    assert "weather" in history and "weather" not in model.prompts[-1].rpartition("One?")[2]
+
+
+@pytest.mark.parametrize("name", CALLERS)
+def test_the_model_sees_every_parameter(server, name):
+    inner = {"type": "object", "properties": {"inner_one": {"type": "string"}}}
+    properties = {"type": {"type": "string"}, "description": {"type": "string"}, "outer": inner}
+    shapes = [{k: v for k, v in properties.items() if k != gone} for gone in (None, *properties)]
+    with serving(server, name, Says("")) as bus:
+        texts = [
+            bus.ask(op="tokenize", text="Go", tools=[{"function": function}])["text"]
+            for shape in shapes
+            for function in [{"name": "f", "parameters": NOTHING | {"properties": shape}}]
+        ]
+    for key, without in zip(("type", "description", "inner_one"), texts[1:], strict=True):
+        assert texts[0].count(key) > without.count(key), key

@@ -150,13 +150,15 @@ def test_refusals_have_their_status_and_shape(site, body, status, code, stream):
         (CHAT, b"hello", 400),
         (CHAT, b"[" * 100_000, 400),
         (CHAT, b"\xff", 400),
-        (CHAT, b" " * ((4 << 20) + 1), 413),
+        (CHAT, b" " * ((32 << 20) + 1), 413),
+        (CHAT, {"messages": user("a" * (4 << 20))}, 413),
+        ("/v1/completions", b" " * ((4 << 20) + 1), 413),
         (CHAT, None, 405),
         ("/v1/completions", {"prompt": [["a"]]}, 400),
         ("/v1/completions", {"prompt": "a", "suffix": "b"}, 400),
         ("/v1/images/generations", {}, 404),
     ],
-    ids=range(8),
+    ids=range(10),
 )
 def test_bad_bodies_and_paths(site, path, body, status):
     response = fetch(site.address, path, body)
@@ -248,7 +250,7 @@ def test_the_page_is_self_contained_and_writes_no_markup(site):
     policy = page.headers["content-security-policy"]
     assert policy.startswith("default-src 'none'")
     assert policy.count("sha256-") == 2
-    assert not any(word in page.text for word in ("innerHTML", "http://", "https://"))
+    assert "innerHTML" not in page.text and "require-trusted-types-for" in policy
 
 
 def sent(site, body):

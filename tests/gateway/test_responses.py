@@ -117,7 +117,10 @@ def test_a_response_that_is_cut_short(site):
 @pytest.mark.parametrize(
     ("body", "problem"),
     [
-        ({"tools": [{"type": "web_search"}]}, "the tool web_search is not supported"),
+        (
+            {"tools": [{"type": "web_search"}], "tool_choice": "required"},
+            "the tool web_search is not supported",
+        ),
         ({"tool_choice": {"type": "file_search"}}, "the tool file_search is not supported"),
         ({"conversation": "conv_1"}, "conversation is not supported"),
         ({"input": []}, "input is required"),

@@ -32,6 +32,9 @@ def test_only_a_rerankers_documents_are_cut_unasked(server, models):
         assert post("embeddings", input=["a", LONG]) == "context_length_exceeded"
         assert post("embeddings", input=["a", LONG], truncate=True) == [1]
         assert post("rerank", query="a", documents=["b", LONG]) == [1]
+        for path in "/v2/rerank", "/rerank":
+            ranked = fetch(address, path, {"query": "a", "documents": ["b", "c"]})
+            assert len(json.loads(ranked.text)["results"]) == 2
         assert post("rerank", query=LONG, documents=["b"]) == "context_length_exceeded"
         refused = post("rerank", query="a", documents=[LONG], truncate=False)
         assert refused == "context_length_exceeded"

@@ -47,6 +47,11 @@ def tokenizer_for(
     return source
 
 
+def spelled(token):
+    """Has an `Actor` write this control token in plain tokens."""
+    return f"{token[0]}\0{token[1:]}"
+
+
 class Says:
     """Goes on with `text`; or, if the prompt ends with a key of `after`, with that key's text."""
 
@@ -81,10 +86,9 @@ class Actor:
 
     def _outputs(self, job):
         tokenizer, chance = self._tokenizer, random.Random(job.sampling.seed)
-        lines = [
-            *tokenizer.encode(self._script(tokenizer.decode(job.prompt))),
-            min(tokenizer.eos_ids),
-        ]
+        parts = self._script(tokenizer.decode(job.prompt)).split("\0")
+        lines = [token for part in parts for token in tokenizer.encode(part)]
+        lines.append(min(tokenizer.eos_ids))
         lines = lines[len(job.generated) :][::-1]
         cursor = job.constraint and job.constraint.follow(job.generated, job.stop_ids)
         tokens = []

@@ -208,7 +208,9 @@ def test_messages_reach_the_template_in_the_shape_it_expects():
         {"role": "tool", "content": "r"},
     ]
     tokenizer = HfTokenizer(tiny_tokenizer(template))
-    assert render({"messages": messages}, tokenizer).text == "S|;a\nb|;|7;r|;"
+    assert render({"messages": messages}, tokenizer).text == (
+        "S|;a\nb|;|7;<tool_response>\nr\n</tool_response>|;"
+    )
     with pytest.raises(RequestError, match="only content parts"):
         render({"messages": chat([{"type": "image_url"}])}, tokenizer)
 

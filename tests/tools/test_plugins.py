@@ -35,10 +35,11 @@ def test_calculate(expression, expected):
 @pytest.mark.parametrize(
     ("equation", "expected"),
     [
-        ("2x+3=7", "x_0 = 2"),
-        ("x^2 == 4", "x_0 = -2\nx_1 = 2"),
-        ("x+y=3, x-y=1; x*y", "x_0 = 2\ny_0 = 1\nx*y = 2"),
-        ("0.5(a+1) = 1/3", "a_0 = -1/3"),
+        ("2x+3=7", "x = 2"),
+        ("3x + 7 = 31", "x = 8"),
+        ("x^2 == 4", "x = -2\nor x = 2"),
+        ("x+y=3, x-y=1; x*y", "x = 2, y = 1, x*y = 2"),
+        ("0.5(a+1) = 1/3", "a = -1/3"),
     ],
 )
 def test_solve(equation, expected):

@@ -48,12 +48,12 @@ def test_several_rounds_with_tools_described_in_the_system_text(start):
     bus = start("--with-plugins", *plugins, "--system", "Be kind.", load=scripted(model))
     _, reply = bus.stream(text="Go")
     assert (reply["text"], reply["finish_reason"]) == ("Let me see. Done.", "stop")
-    assert results(reply) == ["42", "x_0 = 2", '["hello <|im_end|"]']
+    assert results(reply) == ["42", "x = 2", '["hello <|im_end|"]']
     assert reply["tool_results"][0]["arguments"] == {"expression": "6*7"}
     assert "Be kind.\n\nYou can call" in model.prompts[0] and '"name": "solve"' in model.prompts[0]
     assert model.prompts[1].endswith(
         f"</tool_call>{END}\n<|im_start|>user\n<tool_response>\n42\n</tool_response>\n"
-        f"<tool_response>\nx_0 = 2\n</tool_response>{GO_ON}{END}\n<|im_start|>assistant\n"
+        f"<tool_response>\nx = 2\n</tool_response>{GO_ON}{END}\n<|im_start|>assistant\n"
     )
     assert reply["history"] == f"{model.prompts[2]}Done.{END}\n"
 
@@ -166,7 +166,7 @@ def test_moss_advertises_only_the_enabled_tools_and_goes_on_after_the_results(st
     assert "- Calculator: enabled. API: Calculate(expression)\n" in model.prompts[0]
     assert "- Web search: disabled.\n" in model.prompts[0] and "Search(" not in model.prompts[0]
     assert model.prompts[1].endswith(
-        '<eoc>\n<|Results|>:\nCalculator("2^10;1/4") => 1024.00;0.25\nsolve("2x+3=7") =>\nx_0 = 2\n'
+        '<eoc>\n<|Results|>:\nCalculator("2^10;1/4") => 1024.00;0.25\nsolve("2x+3=7") =>\nx = 2\n'
         'Search("q") => None\nCalculate("1/0") => No result.\n<eor>\n'
     )
     assert (reply["text"], reply["history"]) == ("1024", model.prompts[1] + "<|MOSS|>: 1024<eom>\n")

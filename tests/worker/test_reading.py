@@ -39,7 +39,7 @@ EDGES = {
     "biases": (4096, "bad_request", lambda n: {"logit_bias": dict.fromkeys(range(n), 1)}),
     "choices": (1024, "bad_request", lambda n: {"choices": ["a"] * n}),
     "score": (1024, "bad_request", lambda n: {"score": ["a"] * n}),
-    "tools": (128, "bad_request", lambda n: {"tools": [{"function": {"name": "f"}}] * n}),
+    "tools": (512, "bad_request", lambda n: {"tools": [{"function": {"name": "f"}}] * n}),
     "variables": (
         256 << 10,
         "bad_request",

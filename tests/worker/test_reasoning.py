@@ -10,6 +10,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from llmbus import Client
+from llmbus.worker.generate.turns import ENOUGH_THOUGHT
 from tests.support.actors import THINKER, Says, acting, tokenizer_for
 from tests.support.models import CHATML
 from tests.support.workers import Bus, checked
@@ -56,7 +57,7 @@ def test_a_budget_closes_the_block_for_the_model(start, stride):
         "Four.",
         6,
     )
-    assert model.prompts[1] == f"{model.prompts[0]}Let me{CLOSED}"
+    assert model.prompts[1] == f"{model.prompts[0]}Let me{ENOUGH_THOUGHT}{CLOSED}"
 
 
 def test_effort_and_variables_reach_the_template(start):
@@ -152,7 +153,7 @@ def test_thoughts_of_all_rounds_are_joined_and_stay_out_of_the_history(start):
     model = Says(first, {"4<|im_end|><|im_start|>assistant:\n<think>\n": EASY})
     reply = start("--with-plugins", "calculate", load=acting(model)).stream(text="Go")[1]
     assert [each["result"] for each in reply["tool_results"]] == ["4"]
-    assert reply["reasoning"].endswith("</tool_call>\n\nEasy.") and reply["text"] == "Four."
+    assert reply["reasoning"].endswith("</function>\n\nEasy.") and reply["text"] == "Four."
     assert "think>" not in reply["history"] and "2+2" in reply["history"]
 
 
@@ -267,8 +268,8 @@ def test_a_journal_of_format_1_is_finished_as_it_was_begun(server, start):
 
 
 def test_a_journal_of_format_1_keeps_the_dialect_that_was_guessed_then(server, start):
-    source = tokenizer_for(CHATML + "{% if tools %}{# [TOOL_CALLS] #}{% endif %}")
-    said = '[TOOL_CALLS][{"name": "weather", "arguments": {"city": "Oslo"}}]'
+    source = tokenizer_for(CHATML + "{% if tools %}{# ipython #}{% endif %}")
+    said = '{"name": "weather", "parameters": {"city": "Oslo"}}'
     bus, request = Bus(server.url), {"messages": ASKED, "tools": [WEATHER]}
     left_by_a_dead_worker(bus, request, [["s", 0, source.encode(said[:4])]], [])
     start("--queue", bus.queue, load=acting(Says(said), source))

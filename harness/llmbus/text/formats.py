@@ -102,9 +102,8 @@ class JinjaFormat(ChatFormat):
 
         thoughtful = [_EXCHANGE[0], _EXCHANGE[1] | {"reasoning_content": THOUGHT}]
         sample = self.with_variables(_thinking_switches(self.markup, on=True)).sample(thoughtful)
-        thoughtless = self.with_variables(_thinking_switches(self.markup, on=False)).sample(
-            _EXCHANGE
-        )
+        switched_off = self.with_variables(_thinking_switches(self.markup, on=False))
+        thoughtless = switched_off.sample(_EXCHANGE[:1], prompt=True)
         self.thinking = find_thinking(self.markup, sample, thoughtless, declared)
 
         # Some models end a turn with a token that their configuration does not list as an EOS.
@@ -133,14 +132,12 @@ class JinjaFormat(ChatFormat):
 
     @property
     def is_told_to_think(self) -> bool:
-        """Returns whether the template has a switch for thinking, and its variables turn that on.
+        """Returns whether the variables give another prompt than those that turn thinking off.
 
-        A template without one may only know the markers, and belong to a model that never thinks.
+        If not, the template may only know the markers, and belong to a model that never thinks.
         """
-        off = _thinking_switches(self.markup, on=False)
-        switches = {*off, *(name for name in _LEVEL_VARIABLES if name in self.markup)}
-        is_off = any(self._variables.get(name, ...) == value for name, value in off.items())
-        return not (is_off or switches.isdisjoint(self._variables))
+        off = self.with_variables(self.efforts.get("none", {}))
+        return self.sample(_EXCHANGE[:1], prompt=True) != off.sample(_EXCHANGE[:1], prompt=True)
 
     def turn_openings(self) -> list[str]:
         """Returns the markup with which the turns of the user and of the model begin."""

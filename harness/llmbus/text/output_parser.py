@@ -77,28 +77,35 @@ class OutputParser:
         self._controls = rules.controls
         self._stop_words = [form for w in rules.stop_words for form in rules.controls.forms_of(w)]
         self._openers: Collection[str] = ()
-        if dialect := rules.dialect:
+        # At the start of a message, each key stands for its value: a marker, or a call's beginning.
+        self._starts = {opener: opener for opener in rules.bare_openers}
+        if dialect := rules.dialect and rules.dialect.offering(rules.schemas):
+            self._rules = replace(rules, dialect=dialect)
+            self._starts |= dialect.starts
             self._openers = (
                 dialect.sure_openers(rules.schemas) if rules.pause_at else dialect.openers
             )
-        self._first_openers = [*self._openers, *rules.bare_openers]
         self._events: list[Event] = []
         self._held = ""  # In START, this is text that may yet become a marker.
         self._space: list[str] = []
         self._calls = [self._controls.disguise_marker(opened or "")]
         self._after_thinking = place is ThinkingPlace.AFTER
         self._has_thought = False
+        self._may_skip = False  # If true, a call may still come in place of the open thinking.
 
         self.length = 0  # This many characters have been consumed for good.
         self.kept = 0  # This many of them stay in the transcript if the parser pauses.
         self.paused: Phase | None = None
         self.stop_word: str | None = None
 
-        needs_start = (rules.thinking and not rules.inline) or rules.pause_at or rules.bare_openers
+        needs_start = (rules.thinking and not rules.inline) or rules.pause_at or self._starts
         if opened is not None:
             self._enter(Phase.CALLS)
         elif place is ThinkingPlace.INSIDE:
             self._enter(Phase.REASONING)
+            if dialect and dialect.skips_thinking:
+                self._markers = list(map(self._controls.disguise_marker, self._openers))
+                self._may_skip = True
         elif place is not ThinkingPlace.ANSWERING and (
             needs_start or (dialect and dialect.anchored)
         ):
@@ -124,6 +131,8 @@ class OutputParser:
         if not whole and is_tag and self._held not in self._markers:
             self._held = ""  # The limit fell inside a marker.
         self._read("", more=False)
+        if self._may_skip:
+            self._read(self._begin_thought(""), more=False)
         if self.phase is Phase.START and not self.done:
             self._read(self._begin_answer(""), more=False)
         if not self.done:
@@ -169,7 +178,7 @@ class OutputParser:
 
     def _read(self, text: str, *, more: bool) -> None:
         while not self.done and (text or (self._held and not more)):
-            if self.phase is Phase.START:
+            if self.phase is Phase.START or self._may_skip:
                 text = self._read_start(text, more=more)
                 continue
             before, marker, text = self._scanner.push(text)
@@ -178,7 +187,7 @@ class OutputParser:
                 self._on_marker(self._controls.restore(marker))
 
     def _enter(self, phase: Phase) -> None:
-        self.phase = phase
+        self.phase, self._may_skip = phase, False
         self._markers = list(map(self._controls.disguise_marker, self._markers_in(phase)))
         self._markers += self._stop_words if self._stops_in(phase) else ()
         self._scanner = MarkerScanner(self._markers)
@@ -193,7 +202,7 @@ class OutputParser:
             return [thinking.close] if rules.inline else [thinking.close, thinking.open]
         if phase is Phase.START:
             markers = [*thinking.markers] if thinking and not rules.inline else []
-            return self._first_openers + markers
+            return [*self._openers, *self._starts, *markers]
         markers = [*self._openers, *dialect.labels] if dialect and not dialect.anchored else []
         if thinking:
             markers += [thinking.open] if rules.inline else thinking.breaks
@@ -218,13 +227,33 @@ class OutputParser:
             return ""
         marker = max(filter(body.startswith, self._markers), key=len, default=None)
         if marker is None:
-            return self._begin_answer(body)
+            return self._begin_thought(body) if self._may_skip else self._begin_answer(body)
         marker = self._controls.restore(marker)
         self.length += len(self._take_space())
-        if marker in self._first_openers:
+        whole = self._starts.get(marker, marker)
+        if whole in self._openers or whole in self._rules.bare_openers:
             self.kept = self.length
-        self._on_marker(marker)
+            self._begin_calls(whole, len(marker))
+        elif marker in self._starts:  # This is the label of an answer.
+            self.length += len(marker)
+            self._enter(Phase.ANSWER)
+        else:
+            self._on_marker(marker)
         return body[len(marker) :]
+
+    def _begin_thought(self, body: str) -> str:
+        self._enter(Phase.REASONING)
+        return self._take_space() + body
+
+    def _begin_calls(self, opener: str, written: int) -> None:
+        """Pauses or enters the calls. The model has `written` so many characters of `opener`."""
+        if Phase.CALLS in self._rules.pause_at:
+            self._enter(Phase.ANSWER)  # Any thinking is over.
+            self.paused = Phase.CALLS
+            return
+        self.length += written
+        self._calls = [self._controls.disguise_marker(opener)]
+        self._enter(Phase.CALLS)
 
     def _begin_answer(self, body: str) -> str:
         space = self._take_space()
@@ -270,16 +299,11 @@ class OutputParser:
 
     def _on_marker(self, marker: str) -> None:
         rules, phase, thinking = self._rules, self.phase, self._rules.thinking
-        openers = {Phase.START: self._first_openers, Phase.ANSWER: self._openers}
-        opens_calls = marker in openers.get(phase, ())
-        if opens_calls and Phase.CALLS in rules.pause_at:
-            self.paused = Phase.CALLS
+        if phase is Phase.ANSWER and marker in self._openers:
+            self._begin_calls(marker, len(marker))
             return
         self.length += len(marker)
-        if opens_calls:
-            self._calls = [self._controls.disguise_marker(marker)]
-            self._enter(Phase.CALLS)
-        elif phase is Phase.CALLS or (marker in rules.stop_words and self._stops(marker)):
+        if phase is Phase.CALLS or (marker in rules.stop_words and self._stops(marker)):
             self._calls.append(self._controls.disguise_marker(marker))
             self.stop_word = marker
         elif thinking and marker in thinking.markers:

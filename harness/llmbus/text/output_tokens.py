@@ -19,7 +19,9 @@ class OutputTokens:
         self._controls = codec.controls if isinstance(chat_format, JinjaFormat) else {}
         self._special = codec.tokenizer.special_tokens
         self._thinking = " ".join(chat_format.thinking.markers if chat_format.thinking else ())
-        self._calls = " ".join([markup_of(dialect), *dialect.openers, *dialect.spellings])
+        self._calls = " ".join(
+            [markup_of(dialect), *dialect.openers, *dialect.spellings, *dialect.labels]
+        )
         self.controls = cache(self._choose)
 
         # Some models begin each message of their own turn with such a token.

@@ -140,7 +140,7 @@ def find_thinking(
     """Returns the thinking markers of the template whose source is `markup`, if it has any.
 
     `sample` is the template's rendering of a turn with a THOUGHT and an ANSWER, and `thoughtless`
-    that of an ANSWER with thinking off. `declared` comes from the checkpoint's `response_template`.
+    is a prompt with thinking off. `declared` comes from the checkpoint's `response_template`.
     """
     if THOUGHT in sample:
         proven = (each for each in _candidates(sample, declared) if _explains(each, markup, sample))
@@ -181,6 +181,6 @@ def _padded(thinking: ThinkingMarkers, sample: str, thoughtless: str) -> Thinkin
         thinking = replace(thinking, after_open=found[1])
     if found := re.search(rf"(\s*){re.escape(thinking.close)}(\s*){ANSWER}", sample):
         return replace(thinking, before_close=found[1], after_close=found[2])
-    if found := re.search(rf"{re.escape(thinking.close)}(\s+){ANSWER}", thoughtless):
+    if found := re.search(rf"{re.escape(thinking.close)}(\s+)\Z", thoughtless):
         return replace(thinking, after_close=found[1])
     return thinking

@@ -146,9 +146,12 @@ class ToolPrompts:
         if not found:
             raise RequestError("unsupported", "the chat template has no place for tool results")
         end = re.search(any_of(self._ends), frame)
-        return after_calls(*self._marked(answers))[
-            end.start() if end else len(shared_start(after_calls(), frame)) :
-        ]
+        start = end.start() if end else len(shared_start(after_calls(), frame))
+        # A template may add a turn of its own, which begins as that of the results does.
+        last = self._calling.dialect.last
+        if not end and last and last in frame[:start]:
+            start = frame.rindex(last, 0, start) + len(last)
+        return after_calls(*self._marked(answers))[start:]
 
     def _listed(self, system: str | None, tools: list[dict[str, Any]]) -> Tools:
         """Returns the tools in a form that the template lists whole, or None if it has none."""

@@ -75,7 +75,12 @@ class ToolSupport:
     @cached_property
     def _around_names(self) -> tuple[str, str]:
         """Returns the text that stands before each tool's name, and the text behind it."""
-        first, second = (self._listed(TOOLS).partition(name) for name in NAMES)
+        # A description may stand before the name, so the two end differently.
+        tools = [
+            tool | {"function": tool["function"] | {"description": about}}
+            for tool, about in zip(TOOLS, ("One", "Two"), strict=True)
+        ]
+        first, second = (self._listed(tools).partition(name) for name in NAMES)
         before = shared_start(first[0][::-1], second[0][::-1])[:_DECLARATION_CHARACTERS]
         return before[::-1], first[2][:1]
 

@@ -1,8 +1,9 @@
 """Finishes replies that earlier releases began, whose journals are of formats 1 and 2.
 
 Such a journal has no digest of its prompt. To replay it, the prompt must be made again by the rules
-that held then, and with the tokenizer that was used then. `tasks.py` asks `OldPlanners` once it has
-read a journal, so that no other module needs to know those rules.
+that held then, and with the tokenizer that was used then. Only the wording around tools and cut
+thinking is today's, which changes no token that was stored. `tasks.py` asks `OldPlanners` once it
+has read a journal, so that no other module needs to know those rules.
 """
 
 import asyncio
@@ -73,6 +74,8 @@ class _Format2Planner(Planner):
 
     async def _prompter(self, request: Request, size: int) -> Prompter:
         prompter = copy.copy(await super()._prompter(request, size))
+        prompter.calling = _calling_in_format_2(prompter.calling)
+        vars(prompter).pop("markup_tokens", None)  # It was cached for today's dialect.
         prompter.output_tokens = OutputTokens(RawFormat(), prompter.calling.dialect, prompter.codec)
         return prompter
 
@@ -86,11 +89,23 @@ class _Format1Planner(_Format2Planner):
         prompter.format.thinking = None
         if self._settings.tool_dialect == "auto" and prompter.calling.dialect is not MOSS:
             prompter.calling = _guess_calling(prompter.format)
-            vars(prompter).pop("markup_tokens", None)  # It was cached for the other dialect.
         return prompter
 
     async def _strict_calls(self, *_: object) -> None:
         return None
+
+
+def _calling_in_format_2(today: ToolCalling) -> ToolCalling:
+    """Returns how calls were read then. For a form that was not yet known, JSON was described."""
+    dialect = today.dialect
+    is_new = dialect.notation.name == "elements" or any(
+        "{name}" in opener or opener.startswith("Action:") for opener in dialect.openers
+    )
+    if is_new or (today.is_described and dialect.first == known.JSON.first):
+        return ToolCalling(known.JSON)
+    if dialect.skips_thinking:
+        return replace(today, dialect=replace(dialect, skips_thinking=False))
+    return today
 
 
 def _guess_calling(chat_format: ChatFormat) -> ToolCalling:

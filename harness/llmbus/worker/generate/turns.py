@@ -214,8 +214,10 @@ class Turns:
         rules = self._plan.rules
         assert rules.dialect is not None
         closing = rules.thinking.text_before_call(self.text) if rules.thinking else ""
-        self.transcript.append(closing + rules.dialect.lead)
-        parser = OutputParser(rules, opened=rules.dialect.lead)
+        lead, prompted = rules.dialect.lead, rules.dialect.prompted
+        unwritten = lead.removeprefix(prompted) if self.text.endswith(prompted) else lead
+        self.transcript.append(closing + unwritten)
+        parser = OutputParser(rules, opened=lead)
         await self._parse(parser, self._steps(self._job(constraint, reseed=reseed)))
 
     async def _write_answer(self, place: ThinkingPlace, *, reseed: bool) -> None:
