@@ -21,6 +21,7 @@ import psutil
 
 from benchmarks.agent_tasks import TASKS, TOOLS, Task, run_tool
 from benchmarks.systems import START_SECONDS, free_port, started
+from llmbus.worker.generate.turns import ENOUGH_THOUGHT
 
 AT_ONCE = 10
 MAX_TURNS = 6
@@ -101,10 +102,11 @@ def _llama_server(options: argparse.Namespace, port: int) -> Any:
 
 def _wait_until_ready(port: int, server: psutil.Process) -> None:
     client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="unused", max_retries=0)
+    greeting: Any = [{"role": "user", "content": "Hi"}]
     deadline = time.monotonic() + START_SECONDS
     while server.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
         try:
-            client.responses.create(model="default", input="Hi", max_output_tokens=1)
+            client.chat.completions.create(model="default", messages=greeting, max_tokens=1)
         except openai.APIError:
             time.sleep(0.5)
         else:
@@ -142,6 +144,7 @@ def main() -> None:
                 fields, began = dict(MODES[mode]), time.monotonic()
                 if name == "llama-server" and "reasoning_budget" in fields:
                     fields["thinking_budget_tokens"] = fields.pop("reasoning_budget")
+                    fields["reasoning_budget_message"] = ENOUGH_THOUGHT  # It has none by default.
                 found = said[f"{name} {mode}"] = asyncio.run(run_mode(port, fields, options.seeds))
                 seconds = {"seconds": round(time.monotonic() - began)}
                 print(name, mode, json.dumps(summary(found) | seconds), flush=True)
