@@ -30,7 +30,7 @@ test-clients: $(INSTALLED) redis ## Real clients and a real browser, against the
 	@scripts/ensure npm npm
 	$(BIN)/python -m tests.clients.run $(ARGS)
 
-test-slow: $(INSTALLED) redis ## Tests on a 1.7B model
+test-slow: $(INSTALLED) redis ## Tests on SmolLM2-1.7B and SmolLM3-3B
 	$(BIN)/pytest -m slow $(ARGS)
 
 # It installs nothing, and needs no network.
