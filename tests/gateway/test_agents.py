@@ -50,7 +50,7 @@ def test_a_label_is_accepted_and_any_other_unknown_field_is_refused(site, path):
     body = {"input" if path == RESPONSES else "messages": user("Go")}
     labels = {"client_metadata": {"a": 1}, "metadata": {"n": [1]}, "session_id": "s", "tags": []}
     assert "usage" in site.post(path, **body, **labels)
-    for name in ("conversation_id", "moderation"):
+    for name in ("conversation_id", "candidate_labels"):
         assert (
             f"{name} is not supported" in site.post(path, **body, **{name: "x"})["error"]["message"]
         )
@@ -170,6 +170,32 @@ def test_anthropics_deferred_tools(site, messages):
     assert answer["content"][0]["input"] == {"city": "Oslo"} and "warnings" not in answer
     assert "weather" not in head and site.model.prompts[-1].startswith(head)
     assert site.model.prompts[-1].count("Looks up.") == 1
+
+
+def test_a_removed_tool_is_withdrawn_and_none_is_described_twice(site):
+    removal = ADDITION | {"type": "tool_removal"}
+    tools = [{"name": "find"}, {"name": "weather", "description": "Looks up."}]
+    for changes, times in ([removal], 0), ([ADDITION, removal] * 50 + [ADDITION], 2):
+        messages = [*user("Go"), {"role": "system", "content": changes}]
+        site.post(MESSAGES, messages=messages, tools=tools)
+        assert site.model.prompts[-1].count("Looks up.") == times
+
+
+def test_a_chat_has_no_search_so_it_lists_a_deferred_tool(site):
+    site.post(CHAT, messages=user("Go"), tools=[WEATHER | {"defer_loading": True}])
+    assert "Looks up." in site.model.prompts[-1]
+
+
+@pytest.mark.parametrize(
+    ("body", "code"),
+    [
+        ({"metadata": {"a": "x" * (5 << 20)}}, "too_large"),
+        ({"tools": [SPACE | {"name": "x" * 1000}]}, "bad_request"),
+    ],
+    ids=["metadata", "namespace"],
+)
+def test_what_no_worker_sees_has_its_limits_too(site, body, code):
+    assert site.post(RESPONSES, input="Go", **body)["error"]["code"] == code
 
 
 def test_a_picture_from_a_tool_becomes_a_note_and_a_users_is_refused(site):

@@ -50,7 +50,9 @@ def test_a_callers_tool_loop(bus, words):
 
     async def run(address):
         async with openai.AsyncOpenAI(base_url=f"{address}/v1", api_key="unused") as client:
-            return await attempt(client, task, MODES["off"] | {"temperature": 0, "model": bus.queue})
+            return await attempt(
+                client, task, MODES["off"] | {"temperature": 0, "model": bus.queue}
+            )
 
     with gateway(bus=bus) as address:
         outcome = asyncio.run(run(address))

@@ -8,7 +8,8 @@ from llmbus.worker.generate.turns import ENOUGH_AFTER_RESULTS, ENOUGH_THOUGHT
 from tests.support.actors import THINKER, Says, acting, spelled, tokenizer_for
 from tests.support.models import CHATML
 from tests.support.web import user
-from tests.worker.test_reasoning import CLOSED, WEATHER, call, take_over
+from tests.support.workers import Bus
+from tests.worker.test_reasoning import CLOSED, WEATHER, call, left_by_a_dead_worker, take_over
 
 # Like SmolLM3's, it leaves the block to the model, and writes an empty one if thinking is off.
 SWITCHED = CHATML + "{% if enable_thinking is false %}<think>\n\n</think>\n{% endif %}"
@@ -81,7 +82,33 @@ def test_an_effort_opens_the_block_for_a_model_that_would_skip_it(start, fields,
 def test_inline_thinking_shows_the_marker_that_was_written_for_the_model(start):
     model = Says("Four.", {OPENED: "Easy.</think>Four."})
     bus = start("--reasoning", "inline", load=acting(model, tokenizer_for(SWITCHED)))
-    assert bus.ask(text="Go", reasoning_effort="low")["text"] == "<think>\nEasy.</think>Four."
+    first, *_, reply = bus.follow(bus.submit(text="Go", reasoning_effort="low", stream=True))
+    assert reply["text"] == "<think>\nEasy.</think>Four."
+    assert first["usage"]["prompt_tokens"] == reply["usage"]["prompt_tokens"]
+
+
+def test_the_tags_of_a_models_own_markup_language_are_text(start):
+    tags = [f"<{side}part{number}>" for number in range(8) for side in ("", "/")]
+    source = tokenizer_for(CHATML, [*tags, "<|pad|>"])
+    bus = start(load=acting(Says("<part1>A<|pad|></part1>"), source))
+    assert bus.ask(text="Go")["text"] == "<part1>A</part1>"
+
+
+def test_a_stop_word_that_spells_a_marker_only_stops(start):
+    bus = start(load=acting(Says(f"Hm.{CLOSED}A{spelled('<tool_call>')}B")))
+    reply = bus.ask(messages=user("Go"), tools=[WEATHER], stop="<tool_call>")
+    assert (reply["text"], reply["stop_word"]) == ("A", "<tool_call>")
+
+
+def test_a_call_that_the_journals_release_could_not_read_is_not_run(server, start):
+    bus, source = Bus(server.url), tokenizer_for(THINKER)
+    said = f"Hm.{CLOSED}{call('calculate', 'expression', '1</parameter>2')}<|im_end|>"
+    journal = [["s", 0, source.encode(said), 0, "stop", [], 2], ["t", 0, []]]
+    left_by_a_dead_worker(bus, {"messages": user("Go")}, journal, [])
+    load = acting(Says(f"Hm.{CLOSED}Sorry."))
+    start("--queue", bus.queue, "--with-plugins", "calculate", load=load)
+    reply = bus.result("r")
+    assert (reply["text"], reply.get("tool_results")) == ("Sorry.", None)
 
 
 def test_a_template_without_a_switch_is_not_made_to_think(start):

@@ -20,7 +20,7 @@ _HINTS = (
 )
 # So are those that only label a request, for accounts, logs or routing. Clients keep adding such.
 _LABEL = re.compile(
-    r"(\w+_)?(metadata|tags|labels)|(user|user_profile|workspace|session|request|trace)_id"
+    r"(\w+_)?metadata|(user|user_profile|workspace|session|request|trace)_id|tags"
     r"|user|safety_identifier|traceparent|diagnostics|billing_policy|storage_routing"
 )
 

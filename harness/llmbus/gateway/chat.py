@@ -65,6 +65,7 @@ def _parse(body: Body) -> _ChatRequest:
     declared = [*body.take("tools", list[Json], []), *(functions or ())]
     choice = body.take("tool_choice", Any, body.take("function_call", Any))
     own_tools, warnings = tools.without_hosted(declared, choice)
+    offered = tools.callable_now(map(tools.function_of, own_tools), (), choice, can_search=False)
     max_tokens = body.take("max_tokens", Any, NO_LIMIT)
     own = {
         "messages": messages,
@@ -74,7 +75,7 @@ def _parse(body: Body) -> _ChatRequest:
         "json_schema": request_fields.schema_of(
             "response_format", body.take("response_format", Json)
         ),
-        **tools.tool_fields(map(tools.function_of, own_tools), choice),
+        **tools.tool_fields(offered, choice),
     }
     return _ChatRequest(
         request_fields.common_fields(body, own),

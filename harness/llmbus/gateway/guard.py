@@ -6,6 +6,8 @@ It decides who is served, and ends a request whose caller has gone or has stoppe
 import asyncio
 import hmac
 import ipaddress
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from starlette.datastructures import Headers
@@ -23,6 +25,7 @@ _OPEN_PATHS = ("/", "/health")  # These need no key, since they hold nothing pri
 _SPARE_FOR_METRICS = 16
 # An agent's conversation holds its screenshots, which do not go into the worker's message.
 _CHAT_PATHS, _MAX_CHAT_BYTES = ("/v1/chat/", "/v1/responses", "/v1/messages"), 32 << 20
+_MAX_LARGE_BYTES = 512 << 20
 _UPLOAD_SECONDS, _FILE_SECONDS = 60, 1800
 _STUCK_SECONDS = 1  # Once the timeout has passed, a write may block for this long.
 
@@ -41,7 +44,7 @@ class Guard:
     def __init__(self, app: ASGIApp, rules: AccessRules) -> None:
         self._app = app
         self._rules = rules
-        self._open_requests = 0
+        self._open_requests = self._large_bytes = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or scope["path"] in _OPEN_PATHS:
@@ -53,15 +56,31 @@ class Guard:
             if (scope["method"], scope["path"]) == ("POST", "/v1/files"):
                 await self._app(scope, _limited(receive, MAX_FILE_BYTES, _FILE_SECONDS), send)
             else:
-                is_chat = scope["path"].startswith(_CHAT_PATHS)
-                most_bytes = _MAX_CHAT_BYTES if is_chat else MAX_MESSAGE_BYTES
-                request = Request(scope, _limited(receive, most_bytes, _UPLOAD_SECONDS))
-                await self._serve(scope, await request.body(), receive, send)
+                with self._room_for_body(scope) as most_bytes:
+                    request = Request(scope, _limited(receive, most_bytes, _UPLOAD_SECONDS))
+                    await self._serve(scope, await request.body(), receive, send)
         except ApiError as error:
             await error.response(scope["path"])(scope, receive, send)
         finally:
             self._open_requests -= 1
         return None
+
+    @contextmanager
+    def _room_for_body(self, scope: Scope) -> Iterator[int]:
+        """Gives the most bytes that a body may have. Large ones share a budget while they last."""
+        declared = Headers(scope=scope).get("content-length", "")
+        is_number = declared.isascii() and declared.isdecimal() and len(declared) < 20
+        size = min(int(declared), _MAX_CHAT_BYTES) if is_number else 0
+        if size <= MAX_MESSAGE_BYTES or not scope["path"].startswith(_CHAT_PATHS):
+            yield MAX_MESSAGE_BYTES
+            return
+        if self._large_bytes + size > _MAX_LARGE_BYTES:
+            raise ApiError(429, "overloaded", "too many large requests are open; try again")
+        self._large_bytes += size
+        try:
+            yield size
+        finally:
+            self._large_bytes -= size
 
     def _admit(self, headers: Headers, path: str) -> None:
         """Raises unless the request may be served.

@@ -183,14 +183,19 @@ class OutputParser:
                 continue
             before, marker, text = self._scanner.push(text)
             self._on_text(before)
-            if marker is not None and not self.done:
+            if marker is None or self.done:
+                continue
+            if marker in self._markers:
                 self._on_marker(self._controls.restore(marker))
+            else:  # This is only a stop word, even if it spells a marker.
+                self.length += len(marker)
+                self.stop_word = self._controls.restore(marker)
 
     def _enter(self, phase: Phase) -> None:
         self.phase, self._may_skip = phase, False
         self._markers = list(map(self._controls.disguise_marker, self._markers_in(phase)))
-        self._markers += self._stop_words if self._stops_in(phase) else ()
-        self._scanner = MarkerScanner(self._markers)
+        stop_words = self._stop_words if self._stops_in(phase) else []
+        self._scanner = MarkerScanner(self._markers + stop_words)
 
     def _markers_in(self, phase: Phase) -> list[str]:
         rules = self._rules

@@ -77,7 +77,6 @@ class Prompter:
             t: i for t, i in whole.items() if len(t.strip()) > 2 and not t.isalnum() and t in markup
         }
 
-    @property
     def is_told_to_think(self) -> bool:
         return isinstance(self.format, JinjaFormat) and self.format.is_told_to_think
 

@@ -69,7 +69,7 @@ class ToolSupport:
         disguised = self._listed([_renamed(tool, names)])
         originals = {stand_in: name for name, stand_in in names.items()}
         undisguised = _PARAMETER.sub(lambda found: originals.get(found[0], found[0]), disguised)
-        is_whole = all(each in disguised for each in names.values())
+        is_whole = originals.keys() <= set(_PARAMETER.findall(disguised))
         return not names or (is_whole and len(self._listed([tool])) >= len(undisguised))
 
     @cached_property
@@ -91,6 +91,7 @@ class ToolSupport:
 
 def _renamed(value: Any, names: dict[str, str]) -> Any:
     """Returns a schema whose properties have placeholders for names, which go into `names`."""
+    check_deadline()
     if isinstance(value, list):
         return [_renamed(item, names) for item in value]
     if not isinstance(value, dict):

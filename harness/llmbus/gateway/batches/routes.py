@@ -64,8 +64,8 @@ class BatchRoutes:
         for batch in await self._batches.all(only_open=True):
             if batch.input_file_id == file.id and not batch.has_ended:
                 raise bad_request(f"{batch.id} still reads this file; cancel that first")
-        await self._files.delete(file)
         await self._files.keep_place(file)
+        await self._files.delete(file)
         return {"id": file.id, "object": "file", "deleted": True}
 
     async def create(self, request: Request) -> Json:

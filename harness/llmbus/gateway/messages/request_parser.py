@@ -41,9 +41,8 @@ def read_request(body: Body) -> MessagesRequest:
     can_search = any(not each.get("defer_loading") for each in own_tools) and not any(
         str(each.get("type")).startswith("tool_search") for each in declared
     )
-    functions = tools.callable_now(
-        conversation.functions, conversation.loaded, choice, can_search=can_search
-    )
+    kept = (f for f in conversation.functions if str(f.get("name")) not in conversation.removed)
+    functions = tools.callable_now(kept, conversation.loaded, choice, can_search=can_search)
     format = config.get("format") or body.take("output_format", Json)
     own = {
         "messages": conversation.messages(),
@@ -68,6 +67,7 @@ class _Conversation(request_fields.MessageCollector):
         super().__init__([{"role": "system", "content": text}] if text else [])
         self.functions = list(map(_function, declared))
         self.loaded: set[str] = set()
+        self.removed: set[str] = set()
         self._by_name = {str(function.get("name")): function for function in self.functions}
 
     def add_message(self, role: object, content: object) -> None:
@@ -111,7 +111,7 @@ class _Conversation(request_fields.MessageCollector):
                 self._by_name[name := str(function.get("name"))] = function
                 return self._load(name)
             case {"type": "tool_removal", "tool": {"name": str(name)}}:
-                self.loaded.discard(name)
+                self.removed.add(name)
                 return f"The function {name} can no longer be called."
             case {"type": "document", "source": {"type": "text", "data": str(text)}}:
                 return text
@@ -124,6 +124,7 @@ class _Conversation(request_fields.MessageCollector):
         """Describes a tool only once, so that a small request cannot stand for a huge one."""
         if name not in self._by_name:
             return f"The function {shorten(name)} is not available."
+        self.removed.discard(name)
         if name in self.loaded:
             return f"The function {name} can be called, as described above."
         self.loaded.add(name)

@@ -26,12 +26,13 @@ from llmbus.gateway.responses.stored_events import follow, response_of
 from llmbus.gateway.responses.writer import ResponseWriter
 from llmbus.protocol.requests import MAX_SECONDS
 
+_HINTS = "max_tool_calls", "background_options"
 _CANCEL_SECONDS = 5  # A cancel waits this long for a worker to confirm it.
 
 
 async def create(body: Body, caller: Caller) -> Json | Events:
     request = await read_request(body, caller)
-    model = await caller.models.find(body.close("max_tool_calls", "background_options"))
+    model = await caller.models.find(body.close(*_HINTS))
     head = request.head | {"id": caller.id, "model": model.name}
     record, writer = store.ResponseRecord(head, request.conversation), ResponseWriter(head)
 
@@ -61,7 +62,7 @@ async def retrieve(models: ModelRegistry, response_id: str, query: Body) -> Json
 
 async def count_tokens(body: Body, caller: Caller) -> Json:
     request = await read_request(body, caller)
-    model = await caller.models.find(body.close())
+    model = await caller.models.find(body.close(*_HINTS))
     reply = await caller.count_tokens(model, request.fields)
     notices = notices_of([reply], request.head.get("warnings", ()))
     return {"object": "response.input_tokens", "input_tokens": reply.count, **notices}

@@ -12,6 +12,7 @@ from typing import Any
 from llmbus.gateway import tools
 from llmbus.gateway.bodies import Json, checked, without_none
 from llmbus.gateway.errors import bad_request
+from llmbus.protocol.requests import Name
 from llmbus.protocol.values import shorten
 
 SEARCH = "tool_search"
@@ -86,7 +87,7 @@ def _flatten(declared: Iterable[Json]) -> Iterator[ClientTool]:
         if entry.get("type") != "namespace":
             yield _client_tool(entry, None)
             continue
-        namespace = checked("a namespace's name", entry.get("name"), str)
+        namespace = checked("a namespace's name", entry.get("name"), Name)
         inherited = without_none({"defer_loading": entry.get("defer_loading")})
         for number, member in enumerate(checked("tools", entry.get("tools"), list[Json])):
             # A namespace's description may be long, so only its first tool repeats it.

@@ -10,7 +10,7 @@ from typing import Any, Literal
 from llmbus.gateway import request_fields, tools
 from llmbus.gateway.bodies import Body, Json, checked, without_none
 from llmbus.gateway.caller import Caller
-from llmbus.gateway.errors import ApiError, bad_request, unsupported
+from llmbus.gateway.errors import ApiError, bad_request, encode, unsupported
 from llmbus.gateway.models import ModelRegistry
 from llmbus.gateway.responses import store
 from llmbus.gateway.responses.client_tools import (
@@ -19,10 +19,9 @@ from llmbus.gateway.responses.client_tools import (
     as_function_choice,
     name_and_arguments,
 )
-from llmbus.gateway.responses.input_items import input_items
 from llmbus.gateway.responses.stored_events import response_of
 from llmbus.gateway.responses.writer import response_id_in
-from llmbus.protocol.requests import NO_LIMIT
+from llmbus.protocol.requests import MAX_MESSAGE_BYTES, NO_LIMIT
 from llmbus.protocol.values import shorten
 
 _MAX_REFERRED = 256  # One request may name the items of this many responses.
@@ -45,6 +44,9 @@ async def read_request(body: Body, caller: Caller) -> ResponsesRequest:
     choice = as_function_choice(head["tool_choice"])
     _, warnings = tools.without_hosted(head["tools"], choice)
     head |= without_none({"loaded_tools": collected.loaded or None, "warnings": warnings or None})
+    if len(encode(head)) > MAX_MESSAGE_BYTES:  # It is stored, and repeated in three events.
+        problem = f"instructions, tools and metadata are over {MAX_MESSAGE_BYTES:,} bytes together"
+        raise ApiError(413, "too_large", f"{problem}; send less")
     offered = ClientTools.of_response(head)
     loaded = ClientTools(collected.loaded).by_name
     can_search = offered.get(SEARCH).kind == SEARCH
@@ -146,7 +148,7 @@ async def _conversation(body: Body, previous: str | None, models: ModelRegistry)
 async def _look_up(
     reference: Json, referred: dict[str, dict[str, Json]], models: ModelRegistry
 ) -> Json:
-    """Returns the stored item that a reference names. `referred` caches the responses.
+    """Returns the stored output item that a reference names. `referred` caches the responses.
 
     Each item can be named only once, so that a small request cannot stand for a huge one.
     """
@@ -157,8 +159,8 @@ async def _look_up(
         if len(referred) == _MAX_REFERRED:
             problem = f"input refers to over {_MAX_REFERRED} responses; send the items themselves"
             raise bad_request(problem, "input")
-        record, output = await _finished(models, owner, "input")
-        referred[owner] = {item["id"]: item for item in [*input_items(record), *output]}
+        _, output = await _finished(models, owner, "input")
+        referred[owner] = {item["id"]: item for item in output}
     if item_id not in referred[owner]:
         problem = f'there is no item "{shorten(item_id)}", or input names it twice'
         raise ApiError(404, "not_found", problem, "input")

@@ -93,8 +93,10 @@ class Completion:
             if theirs:
                 self._result.tool_calls = [self._tool_call(*pair) for pair in enumerate(theirs)]
                 return self._end("tool_calls")
-            if turn.bad_call:
-                ours, outcomes = [Call("unknown", {})], [ToolOutcome(error=turn.bad_call)]
+            # The release that wrote the journal may have failed to read a call that we can read.
+            if turn.bad_call or len(outcomes) != len(ours):
+                problem = turn.bad_call or "the call could not be read"
+                ours, outcomes = [Call("unknown", {})], [ToolOutcome(error=problem)]
             self.turns.transcript.append(turn.end_token if awaits_results else "")
             place = self._append_results(ours, outcomes)
         return self._end("length")
@@ -133,7 +135,7 @@ class Completion:
         if done is None:
             done = ToolRoundRecord(self._index, await together([outcome(call) for call in calls]))
             self._progress.record(done)
-        if calls:
+        if calls and len(calls) == len(done.outcomes):
             self._result.tool_results = (self._result.tool_results or []) + [
                 ToolResult(call.name, call.arguments, result.text)
                 for call, result in zip(calls, done.outcomes, strict=True)

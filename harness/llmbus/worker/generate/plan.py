@@ -50,9 +50,8 @@ class Plan:
     end_ids: frozenset[int]  # These tokens never become text, even with `ignore_eos`.
     rules: ParserRules
     reasoning_budget: int | None
-    opens_thinking: (
-        bool  # Each turn begins with thinking, whether or not the model would choose to.
-    )
+    # Each turn begins with thinking, whether or not the model would choose to.
+    opens_thinking: bool
     functions: list[Function]
     plugins: frozenset[str]
     callers_tools: frozenset[str]
@@ -127,7 +126,11 @@ class Planner:
         # Inline thinking would spoil the text that a constraint promises, so there is none.
         inline, bound = settings.reasoning == "inline", bool(request.has_fixed_form or forced)
         thinks = request.reasoning_effort != "none" and not (inline and bound)
+        has_effort = bool(thinks and request.reasoning_effort and prompter.format.thinking)
+        opens_thinking = has_effort and await self._cpu_pools.run(size, prompter.is_told_to_think)
         skips_controls = request.skip_special_tokens
+        if skips_controls is None:
+            skips_controls = not (settings.as_original or inline)
         rules = ParserRules(
             stop_words,
             prompter.format.thinking,
@@ -135,10 +138,8 @@ class Planner:
             dialect=prompter.calling.dialect if offered else None,
             schemas={function.name: function.parameters or {} for function in offered},
             bare_openers=prompter.calling.dialect.bare_openers(offer.functions),
-            controls=prompter.output_tokens.controls(
-                has_tools=bool(offered), inline=inline and not bound
-            ),
-            skips_controls=not settings.as_original if skips_controls is None else skips_controls,
+            controls=prompter.output_tokens.controls(has_tools=bool(offered)),
+            skips_controls=skips_controls,
         )
         budget = request.reasoning_budget if thinks else 0
         job = Job(
@@ -163,7 +164,7 @@ class Planner:
             end_ids=end_ids,
             rules=rules,
             reasoning_budget=budget,
-            opens_thinking=bool(request.reasoning_effort) and prompter.is_told_to_think,
+            opens_thinking=opens_thinking,
             functions=offered,
             plugins=frozenset(offer.functions.keys() - offer.callers),
             callers_tools=offer.callers,

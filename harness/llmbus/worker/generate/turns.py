@@ -85,6 +85,7 @@ class Turns:
         self._has_thought = False
         self._scores_sent = 0
         self._gap = ""  # This goes between the reasoning of two turns.
+        self._unsent = ""  # This waits for the first step, whose counts the first chunk carries.
         self.transcript = Transcript(
             plan.prompter.codec, plan.prompt, continues_prompt=plan.continues_prompt
         )
@@ -193,8 +194,7 @@ class Turns:
         if self._has_thought_enough():
             return place
         self.transcript.append(thinking.opening)
-        if self._plan.rules.inline:
-            self._pass_on([Text(thinking.opening)])
+        self._unsent = thinking.opening if self._plan.rules.inline else ""
         return ThinkingPlace.INSIDE
 
     def _close_thinking(self) -> ThinkingPlace:
@@ -319,6 +319,9 @@ class Turns:
         async with aclosing(steps):
             async for step in steps:
                 self._note_cached(step)
+                if self._unsent:
+                    self._pass_on([Text(self._unsent)])
+                    self._unsent = ""
                 if self._parse_step(parser, step, first=first):
                     turn.finish = "stop"
                     break
