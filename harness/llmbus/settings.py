@@ -102,6 +102,12 @@ class ModelSettings(CapacitySettings):
     weight_cache_size: Bytes = _flag(MODEL, 32 << 30, "the most that it holds", "SIZE")
     no_weight_cache: bool = _flag(MODEL, False, "pack the weights in memory, at every start")
     trust_remote_code: bool = _flag(MODEL, False, "let the model's own Python code run")
+    mmproj: str | None = _flag(
+        MODEL, None, "a GGUF model's vision tower, where it is not found beside the model", "FILE"
+    )
+    max_image_tokens: Positive | None = _flag(
+        MODEL, None, "an image is scaled or split to fit; unset is the model's own limit", "N"
+    )
     adapter: tuple[str, ...] = _flag(
         MODEL, (), "PEFT or GGUF LoRA: PATH is the default, NAME=PATH is chosen by request", "PATH"
     )

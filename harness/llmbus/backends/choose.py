@@ -20,7 +20,9 @@ from llmbus.backends.interface import AnyModel, Model, PoolingModel
 from llmbus.backends.pooling.recipe import Recipe, find_recipe
 from llmbus.model_files import generation_config
 from llmbus.model_files.file_watch import FilesChanged, FileWatch
+from llmbus.model_files.gguf.mmproj_paths import find_mmproj
 from llmbus.model_files.gguf.paths import is_gguf, is_on_disk
+from llmbus.model_files.hub import as_load_error, read_json
 from llmbus.model_files.hub_snapshot import remember_newer_commits
 from llmbus.protocol import LoadError
 from llmbus.protocol.errors import NotFused
@@ -37,7 +39,9 @@ _SUPPORTED_BY = {
     "gpu_layers": ("llamacpp",),
     "kernels": ("native", "transformers"),
     "logits_processors": ("native", "transformers", "llamacpp"),
+    "max_image_tokens": ("native",),
     "max_memory": ("native", "transformers"),
+    "mmproj": ("native",),
     "offload_folder": ("native", "transformers"),
     "quantizer": ("native", "transformers"),
     "time_slice": ("native", "transformers", "llamacpp"),
@@ -134,6 +138,8 @@ def fallback_backend(settings: ModelSettings) -> str:
 def _load(name: str, settings: ModelSettings) -> Model:
     _check_flags(name, settings)
     model: Model = _import(name).load(settings)
+    if not model.vision and _has_tower(settings):
+        log.warning("%s is served for text only, and refuses images", settings.model)
     return replace(
         model,
         generation_config=partial(
@@ -141,6 +147,15 @@ def _load(name: str, settings: ModelSettings) -> Model:
         ),
         response_template=generation_config.response_template(settings.model, settings.revision),
     )
+
+
+def _has_tower(settings: ModelSettings) -> bool:
+    with as_load_error(settings.model):
+        if is_gguf(settings.model):
+            return bool(find_mmproj(settings.model, settings.revision, None))
+        return bool(
+            read_json(settings.model, "config.json", settings.revision).get("vision_config")
+        )
 
 
 def _load_pooling(settings: ModelSettings, recipe: Recipe) -> PoolingModel:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from llmbus.engine.jobs import Backend, Constraint
+from llmbus.media.pictures import ImageFormat
 from llmbus.model_files.adapters.registry import Adapters
 from llmbus.protocol.requests import ConstraintKind
 from llmbus.text.codec import Tokenizer
@@ -51,6 +52,7 @@ class Model:
     # Slowly builds the tokenizer as AutoTokenizer does, which the journals of earlier releases
     # were written with. It is None where that is `tokenizer` by construction.
     auto_tokenizer: Callable[[], Tokenizer] | None = None
+    vision: ImageFormat | None = None  # With this, its jobs may have images.
 
 
 AnyModel = Model | PoolingModel

@@ -69,7 +69,7 @@ class AsyncClient:
         self._new_link: Callable[[], Link] = partial(QueueLink, url, password, queue)
         if channels:
             reply_to = self._address["reply_to"] = f"{channels[1]}:{secrets.token_hex(12)}"
-            self._new_link = partial(ChannelLink, url, password, channels[0], reply_to)
+            self._new_link = partial(ChannelLink, url, password, channels[0], reply_to, queue)
         self._latest_link: Link = self._new_link()
         self._loop: asyncio.AbstractEventLoop | None = None
         self._timeout = timeout

@@ -7,6 +7,7 @@ from typing import Any, Protocol, Unpack
 
 import msgspec
 
+from llmbus.client.attachments import ATTACHING_OPTIONS, Blob, with_attachments
 from llmbus.client.options import Input, Options, as_messages
 from llmbus.client.streams import AsyncStream, Stream
 from llmbus.protocol import Reply
@@ -34,22 +35,24 @@ class _History:
     def reset(self) -> None:
         self.messages = []
 
-    def _with(self, given: Input, options: Options) -> tuple[list[Any], Options]:
-        """Returns the messages and the options of the next turn's request."""
-        return [*self.messages, *as_messages(given)], self._options | options
+    def _turn(self, given: Input, options: Options) -> tuple[list[Any], Any]:
+        """Returns the new messages, with their files inside, and the options that are left."""
+        merged = self._options | options
+        said = with_attachments(as_messages(given), merged)
+        return said, {name: each for name, each in merged.items() if name not in ATTACHING_OPTIONS}
 
-    def _record(self, given: Input, reply: Reply) -> Reply:
+    def _record(self, said: list[Any], reply: Reply) -> Reply:
         """Adds a finished turn to the history, and returns its reply."""
         if reply.finish_reason != "cancelled":
             answer: dict[str, Any] = {"role": "assistant", "content": reply.text}
             if reply.tool_calls:  # the turn is not over, and the model needs its thoughts to go on
                 answer["tool_calls"] = reply.tool_calls
                 answer |= {"reasoning_content": reply.reasoning} if reply.reasoning else {}
-            self.messages += msgspec.to_builtins([*as_messages(given), answer])
+            self.messages += msgspec.to_builtins([*said, answer], enc_hook=Blob.as_url)
         return reply
 
-    def _record_at_end(self, given: Input, stream: AsyncStream) -> None:
-        stream._on_reply = lambda reply: self._record(given, reply)
+    def _record_at_end(self, said: list[Any], stream: AsyncStream) -> None:
+        stream._on_reply = lambda reply: self._record(said, reply)
 
 
 class AsyncConversation(_History):
@@ -60,13 +63,13 @@ class AsyncConversation(_History):
         self._client = client
 
     async def ask(self, given: Input, /, **options: Unpack[Options]) -> Reply:
-        messages, options = self._with(given, options)
-        return self._record(given, await self._client.ask(messages, **options))
+        said, options = self._turn(given, options)
+        return self._record(said, await self._client.ask([*self.messages, *said], **options))
 
     def stream(self, given: Input, /, **options: Unpack[Options]) -> AsyncStream:
-        messages, options = self._with(given, options)
-        stream = self._client.stream(messages, **options)
-        self._record_at_end(given, stream)
+        said, options = self._turn(given, options)
+        stream = self._client.stream([*self.messages, *said], **options)
+        self._record_at_end(said, stream)
         return stream
 
 
@@ -78,11 +81,11 @@ class Conversation(_History):
         self._client = client
 
     def ask(self, given: Input, /, **options: Unpack[Options]) -> Reply:
-        messages, options = self._with(given, options)
-        return self._record(given, self._client.ask(messages, **options))
+        said, options = self._turn(given, options)
+        return self._record(said, self._client.ask([*self.messages, *said], **options))
 
     def stream(self, given: Input, /, **options: Unpack[Options]) -> Stream:
-        messages, options = self._with(given, options)
-        stream = self._client.stream(messages, **options)
-        self._record_at_end(given, stream._inner)
+        said, options = self._turn(given, options)
+        stream = self._client.stream([*self.messages, *said], **options)
+        self._record_at_end(said, stream._inner)
         return stream

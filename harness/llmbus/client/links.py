@@ -6,6 +6,7 @@ They are the client's side of the two transports in the package `transport`.
 import asyncio
 import contextlib
 import logging
+import re
 import time
 from collections import OrderedDict
 from collections.abc import AsyncGenerator, Sequence
@@ -20,6 +21,7 @@ from llmbus.client.status import Status, read_counts, read_oldest_waiting, read_
 from llmbus.client.wire import Event as Event
 from llmbus.client.wire import cancellation, decode
 from llmbus.protocol import Chunk, LlmbusError, Reply, RequestError
+from llmbus.redis.blobs import SENDING_SECONDS, Blobs, blobs_named
 from llmbus.redis.connections import (
     REDIS_ERRORS,
     SOCKET_TIMEOUT,
@@ -41,6 +43,7 @@ _SILENT_SECONDS = 3.0  # after this long a silence within a reply, check that Re
 _MOST_MISSES = 10
 _CHECKS_AT_ONCE = 8  # this many replies are checked at once, since each takes a connection
 _REMEMBERED = 10_000  # the digests of this many submitted, uncollected requests are kept
+_CHANNEL_SECONDS = 3600  # the files of a published request without a timeout are kept this long
 _START = b"0"
 _ONLY_IN_A_QUEUE = "workers announce themselves in a queue only; connect without channels"
 
@@ -82,6 +85,13 @@ def _check_owner(request_id: str, digest: str | None, entries: Entries) -> None:
         raise RequestError("bad_request", f"{problem}; use a new id")
 
 
+async def _store_blobs(blobs: Blobs, request: PreparedRequest, seconds: float) -> None:
+    """Stores a request's files, and keeps those that it only names, as a history does."""
+    if b"blob:" in request.data:
+        await blobs.extend(blobs_named(request.data) - request.blobs.keys(), seconds)
+        await blobs.put(request.blobs, seconds)
+
+
 class QueueLink:
     """A link through the durable queue.
 
@@ -94,6 +104,7 @@ class QueueLink:
         self._keys = Keys(queue)
         self._redis = connect(url, password)
         self.records = GatewayRedis(url, self._keys, self._redis)
+        self.blobs = Blobs(self._redis, self._keys)
         self._writer = RequestWriter(self._redis, self._keys.requests)
         self._reader = ReplyReader(self._redis)
         self._forgetter = Forgetter(self._redis, self._keys, self._writer)
@@ -194,6 +205,7 @@ class QueueLink:
 
     async def _add(self, request: PreparedRequest) -> None:
         entry = None
+        await _store_blobs(self.blobs, request, SENDING_SECONDS)
         try:
             entry = await self._writer.add({"json": request.data})
         finally:
@@ -234,11 +246,16 @@ class ChannelLink:
     Nothing is stored, so nothing is retried.
     """
 
-    def __init__(self, url: str, password: str | None, channel: str, reply_to: str) -> None:
+    def __init__(
+        self, url: str, password: str | None, channel: str, reply_to: str, queue: str
+    ) -> None:
+        """Files go to the keys of `queue`, unless the channel's name shows the worker's own."""
         self._url = url
         self._channel = channel
         self._reply_to = reply_to
         self._redis = connect(url, password, one_node=True)
+        own = re.fullmatch(r"llmbus:([\w.:/-]{1,128}):in", channel)
+        self._keys = Keys(own[1] if own else queue)
         self._mailboxes: dict[str, asyncio.Queue[Event | BusError]] = {}
         self._unfinished: set[str] = set()  # requests whose reader has not had their reply
         self._listener: asyncio.Task[None] | None = None
@@ -260,6 +277,9 @@ class ChannelLink:
         if not request.named:
             self._unfinished.add(request.id)
         try:
+            # No entry of the queue shows that this request still waits, so only the time counts.
+            blobs, seconds = Blobs(self._redis, self._keys), request.timeout or _CHANNEL_SECONDS
+            await or_bus_error(self._url, lambda: _store_blobs(blobs, request, seconds))
             # In a cluster, the count leaves out subscribers on other nodes.
             if not await self._publish(request.data) and "+cluster:" not in self._url:
                 raise NoWorkerError(

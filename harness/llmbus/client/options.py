@@ -8,6 +8,7 @@ from typing import Any, Literal, TypedDict
 
 import msgspec
 
+from llmbus.client.attachments import ATTACHING_OPTIONS, Source, as_references, with_attachments
 from llmbus.protocol import Message, RequestError, read_request
 from llmbus.protocol.parsing import BEFORE_EXAMPLE
 from llmbus.protocol.requests import Effort, Truncate
@@ -51,6 +52,9 @@ class Options(_AnyOptions, total=False):
     text: str | None
     history: str | None
     turns: int | None
+    images: Sequence[Source] | None
+    files: Sequence[Source] | None  # These are PDFs, of which `pages` selects some, as in "1-3,7".
+    pages: str | None
 
     adapter: str | None
 
@@ -96,6 +100,7 @@ class PreparedRequest:
     timeout: float | None
     named: bool  # the caller chose the id, and can therefore come back for the reply
     digest: str | None  # a named request has one, since its id may have been used for another
+    blobs: Mapping[str, bytes]  # These are the files that it names, by their hashes.
 
 
 def as_messages(given: Input) -> list[Any]:
@@ -113,6 +118,7 @@ def prepare(given: Input | None, fields: Mapping[str, Any]) -> PreparedRequest:
         raise RequestError("bad_request", problem)
     if not message.keys() & {"messages", "prompt", "text", "op"}:
         raise RequestError("bad_request", "give the user's text, messages, or a raw prompt")
+    blobs = _attach(message)
     named = message.get("id", "") != ""
     if not named:
         message["id"] = secrets.token_hex(12)
@@ -130,4 +136,20 @@ def prepare(given: Input | None, fields: Mapping[str, Any]) -> PreparedRequest:
     if incoming.warnings:
         raise RequestError("bad_request", incoming.warnings[0].replace(" was ignored", ""))
     digest = incoming.digest if named else None
-    return PreparedRequest(str(incoming.request.id), data, incoming.request.timeout, named, digest)
+    return PreparedRequest(
+        str(incoming.request.id), data, incoming.request.timeout, named, digest, blobs
+    )
+
+
+def _attach(message: dict[str, Any]) -> dict[str, bytes]:
+    """Turns the message's files into content parts that name blobs, and returns those blobs."""
+    attaching = {name: message.pop(name) for name in ATTACHING_OPTIONS if name in message}
+    if attaching.get("images") or attaching.get("files"):
+        if "text" in message and "messages" not in message:
+            message["messages"] = as_messages(message.pop("text"))
+            message.setdefault("history", "")
+        message["messages"] = with_attachments(message.get("messages", ()), attaching)
+    if not isinstance(message.get("messages"), list | tuple):
+        return {}
+    message["messages"], blobs = as_references(message["messages"])
+    return blobs

@@ -9,6 +9,7 @@ from llmbus.client.links import Event, QueueLink
 from llmbus.client.records import GatewayRedis
 from llmbus.client.streams import final_reply
 from llmbus.protocol import Reply
+from llmbus.redis.blobs import Blobs
 
 
 class RawClient(AsyncClient):
@@ -52,6 +53,10 @@ class RawClient(AsyncClient):
     async def so_far(self, request_id: str) -> list[Event]:
         """Returns the events that a request has now, without waiting for more."""
         return await self._queue.so_far(request_id)
+
+    @property
+    def blobs(self) -> Blobs:
+        return self._queue.blobs
 
     @property
     def records(self) -> GatewayRedis:

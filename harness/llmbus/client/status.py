@@ -30,6 +30,7 @@ class WorkerStatus(Struct, kw_only=True):
     fingerprint: str = ""
     backend: str = ""
     tasks: list[str] = field(default_factory=lambda: ["generate", "score", "tokenize"])
+    inputs: list[str] = field(default_factory=lambda: ["text"])
     plugins: list[str] = []
     reasoning_markers: list[str] | None = None
     adapters: list[str] = []

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal, NamedTuple, Protocol
 
+from llmbus.media.pictures import PlacedImage
 from llmbus.protocol import RequestError
 
 
@@ -74,6 +75,7 @@ class Job:
     branches: int = 0  # for beam search: report this many best tokens after biases and masks
     request: str | None = None  # jobs of one request share one quota of the batch
     pooling: Pooling | None = None
+    images: Sequence[PlacedImage] = ()  # in the order of the prompt
 
     @cached_property
     def cache_key(self) -> str | None:

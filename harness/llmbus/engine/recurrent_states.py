@@ -51,8 +51,8 @@ class RecurrentPageTable(PageTable):
         """Sets a branch point where each follower's prompt diverges from this one, or ends."""
         for other in followers:
             for index in range(sequence.blocks.shared, end // self.page_tokens):
-                page = self._tokens_of(sequence.tokens, index)
-                diverges = self._tokens_of(other.tokens, index) != page
+                page = self._tokens_of(sequence.keys, index)
+                diverges = self._tokens_of(other.keys, index) != page
                 if diverges or index == other.logits_from // self.page_tokens:
                     self._add_branch_point(sequence.blocks, index * self.page_tokens)
                     break

@@ -34,6 +34,7 @@ from llmbus.protocol.requests import BACKGROUND
 
 _STEPS_TO_RECOVER = 32  # after which a budget that was halved for lack of memory is doubled
 _rank = attrgetter("rank")
+ReadyUntil = Callable[[Sequence], int]
 
 
 @dataclass(frozen=True)
@@ -102,14 +103,15 @@ class Scheduler:
         if self.cache.forks and unshared and (is_cheap or sequence.job.branches):
             self.running.remove(sequence)
             self._forget(sequence)
-            self.snapshots.keep(sequence.id, sequence.tokens[: sequence.computed], sequence.blocks)
+            self.snapshots.keep(sequence.id, sequence.keys[: sequence.computed], sequence.blocks)
         else:
             self.remove(sequence)
 
-    def schedule(self, paused: Container[int] = ()) -> StepBatch:
+    def schedule(self, paused: Container[int] = (), ready: ReadyUntil | None = None) -> StepBatch:
         """Returns the next step: a token for each stream, then prefill chunks, then drafts.
 
-        The sequences whose ids are in `paused` keep their pages, and sit this step out.
+        The sequences whose ids are in `paused` keep their pages, and sit this step out. `ready`
+        says how far a prompt with images has its embeddings.
         """
         self._restore_budget()
         for sequence in list(self.running):
@@ -127,7 +129,7 @@ class Scheduler:
         streams = [s for s in active if s.input_length - s.computed == 1 and quotas.grant(s, 1)]
         spans = [self._span(sequence, 1) for sequence in streams]
         room = self._room(beside=spans)
-        spans += self._prefill_spans(active, room, quotas)
+        spans += self._prefill_spans(active, room, quotas, ready)
         if self.cache.rolls_back and self.budget.free_rows:
             # An n-gram draft is worth only the rows that cost nothing, in a step without prefill. A
             # token that a grammar forces is worth any row that is left.
@@ -144,7 +146,7 @@ class Scheduler:
         """Advances a sequence after `span` has been computed and has yielded `tokens`."""
         sequence = self.sequences[span.sequence]
         self._pacer.mark_progress()
-        sequence.tokens += tokens
+        sequence.extend(tokens)
         sequence.computed = len(sequence.tokens) - 1 if tokens else span.end
         sequence.logits_from = max(sequence.logits_from, sequence.computed)
         if sequence.draft and sequence.drafter:
@@ -153,7 +155,7 @@ class Scheduler:
         if span.logits and sequence.slice_began is None:
             sequence.slice_began = self._clock()
         if self.cache.shares_prefix:
-            self.table.cache_full_pages(sequence.blocks, sequence.tokens, sequence.computed)
+            self.table.cache_full_pages(sequence.blocks, sequence.keys, sequence.computed)
 
     def move_to_back(self, sequence: Sequence) -> None:
         """Moves a running sequence behind the others of its rank. It keeps its pages."""
@@ -241,7 +243,7 @@ class Scheduler:
         return self._pacer.room(budget.step_seconds, beside, least=least, most=budget.tokens)
 
     def _prefill_spans(
-        self, active: list[Sequence], room: StepRoom, quotas: RowQuotas
+        self, active: list[Sequence], room: StepRoom, quotas: RowQuotas, ready: ReadyUntil | None
     ) -> list[Span]:
         """Returns the prefill chunks of the `active` sequences, by rank, until the step is full."""
         # Where several prompts have the same next page, only the first computes it. The others
@@ -254,6 +256,8 @@ class Scheduler:
         spans: list[Span] = []
         for sequence, *followers in by_next_page.values():
             end = min(sequence.input_length, self.table.allocated_end(sequence.blocks))
+            if ready and sequence.job.images:
+                end = min(end, ready(sequence))
             if self.budget.scored_rows and sequence.job.score_from is not None:
                 logits_left = max(0, self.budget.scored_rows - sum(span.logits for span in spans))
                 end = min(end, max(sequence.computed, sequence.logits_from) + logits_left)
@@ -283,6 +287,7 @@ class Scheduler:
             adapter=job.adapter,
             cache_key=sequence.blocks.cache_key,
             long=self._is_long(sequence),
+            images=job.images,
         )
 
     def _with_draft(self, span: Span, ngram_rows: int, room: StepRoom) -> Span:
@@ -319,7 +324,7 @@ class Scheduler:
         """
         blocks, spare = sequence.blocks, len(self.running)
         blocks.cache_key = self._cache_key(sequence)
-        self.table.reuse_prefix(blocks, sequence.tokens, sequence.logits_from)
+        self.table.reuse_prefix(blocks, sequence.keys, sequence.logits_from)
         if not self.snapshots.drop_until(
             lambda: self.table.fits(blocks, sequence.input_length, spare)
         ):
@@ -376,7 +381,7 @@ class Scheduler:
 
     def _skip_cached(self, sequence: Sequence) -> None:
         """Skips the part of a prefill that other sequences have cached since it was admitted."""
-        self.table.reuse_prefix(sequence.blocks, sequence.tokens, sequence.logits_from)
+        self.table.reuse_prefix(sequence.blocks, sequence.keys, sequence.logits_from)
         sequence.computed = max(sequence.computed, sequence.blocks.shared * self.table.page_tokens)
 
     def _next_page_key(self, sequence: Sequence) -> tuple[object, ...] | None:
@@ -384,7 +389,7 @@ class Scheduler:
         end = (sequence.blocks.shared + 1) * self.table.page_tokens
         if not self.cache.shares_prefix or end > sequence.logits_from:
             return None
-        return self.table.next_key(sequence.blocks, sequence.tokens)
+        return self.table.next_key(sequence.blocks, sequence.keys)
 
     def _is_long(self, sequence: Sequence) -> bool:
         """Returns whether the sequence is past LongRoPE's switch, which changes all its keys."""

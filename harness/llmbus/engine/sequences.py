@@ -1,5 +1,6 @@
 """The scheduler's state for one job: its tokens, its rank and its block table."""
 
+import hashlib
 import math
 from collections import deque
 from dataclasses import dataclass, field
@@ -37,6 +38,8 @@ class Sequence:
         self.id = arrival
         self.job = job
         self.tokens = [*job.prompt, *job.generated]  # only ever grows, which `History` needs
+        # The caches know a sequence by these. Without images, they are the very list of tokens.
+        self.keys = _with_image_keys(self.tokens, job) if job.images else self.tokens
         self.limit = len(self.tokens) + job.max_new_tokens  # the length at which it ends
         self.blocks = BlockTable(job.cache_key)
         self.computed = 0  # tokens whose keys and values are in `blocks`
@@ -51,6 +54,11 @@ class Sequence:
         self.drafter: Drafter | None = None
         self.draft: tuple[int, ...] = ()  # what the current step computes after `tokens`
 
+    def extend(self, tokens: list[int]) -> None:
+        self.tokens += tokens
+        if self.keys is not self.tokens:
+            self.keys += tokens
+
     @property
     def rank(self) -> tuple[int, int, int]:
         """Sorts by priority, then every request's first job before any second, then by arrival."""
@@ -60,3 +68,16 @@ class Sequence:
     def input_length(self) -> int:
         """How many of the known tokens go through the model. A job's very last token never does."""
         return min(len(self.tokens), self.limit - 1)
+
+
+def _with_image_keys(tokens: list[int], job: Job) -> list[int]:
+    """Returns the tokens with a negative number for each image token, which names its picture.
+
+    All images have the same tokens, and would otherwise share their cached prefixes.
+    """
+    keys = list(tokens)
+    for image in job.images:
+        key = ~int.from_bytes(hashlib.sha256(image.picture.name.encode()).digest())
+        for position in image.positions:
+            keys[position] = key
+    return keys

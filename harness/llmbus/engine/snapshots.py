@@ -54,7 +54,7 @@ class Snapshots:
         """
         forks, copies, window_copies = [], [], []
         for sequence in admitted:
-            blocks, tokens = sequence.blocks, sequence.tokens
+            blocks, tokens = sequence.blocks, sequence.keys
             start = self._table.fork_start(blocks, tokens, sequence.logits_from)
             snapshot = self._find(blocks.cache_key, tokens, start, sequence.logits_from)
             if snapshot is None:

@@ -1,9 +1,11 @@
 """The interface between the scheduler and a model runner: a `CacheSpec`, and each step's batch."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from llmbus.engine.jobs import Adapter
+from llmbus.media.pictures import PlacedImage
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,7 @@ class Span:
     window_pages: tuple[int, ...] = ()  # like `pages`; those before the window are 0
     state: int | None = None  # the slot of its recurrent state at `start`; None at position 0
     saves: tuple[tuple[int, int], ...] = ()  # (position, slot) for each state to save
+    images: Sequence[PlacedImage] = ()  # all those of its sequence
 
     @property
     def end(self) -> int:

@@ -15,6 +15,7 @@ import torch
 from llmbus.engine.jobs import Job, Output
 from llmbus.engine.scheduler import Scheduler, StepBudget
 from llmbus.engine.step_batch import StepBatch
+from llmbus.execution.image_encoder import ImageEncoder
 from llmbus.execution.runner import Runner
 from llmbus.execution.sampler import JobState, Sampler, SpanProgress, no_token_error
 from llmbus.execution.sampling import LogitsProcessor, Scores, on_device_of
@@ -25,6 +26,7 @@ from llmbus.settings import ModelSettings
 log = logging.getLogger(__name__)
 
 _IDLE_SECONDS = 0.002  # the longest that a new job waits while all others await grammar masks
+_TOWERS_SHARE = 0.5  # of a step's time, on top of which the step may still prefill
 
 
 class SteppedBackend:
@@ -36,8 +38,10 @@ class SteppedBackend:
         budget: StepBudget,
         vocabulary: int,
         processors: abc.Sequence[LogitsProcessor] = (),
+        images: ImageEncoder | None = None,
     ) -> None:
         self.scheduler = Scheduler(runner.cache, budget, runner.release)
+        self.images = images
         self.runner = runner
         self._vocabulary = vocabulary
         self._sampler = Sampler(vocabulary, processors)
@@ -64,14 +68,26 @@ class SteppedBackend:
 
     @torch.inference_mode()
     def step(self) -> list[Output]:
+        return [*self._encode_images(self.images), *self._step()] if self.images else self._step()
+
+    def _encode_images(self, images: ImageEncoder) -> list[Output]:
+        """Gives the tower its share of the step, and fails the jobs whose pictures are at fault."""
+        seconds = _TOWERS_SHARE * self.scheduler.budget.step_seconds
+        failed = images.advance(self.scheduler.running, seconds)
+        for sequence, _ in failed:
+            self.abort(sequence.job)
+        return [Output(sequence.job, error=error) for sequence, error in failed]
+
+    def _step(self) -> list[Output]:
         masks = {
             state.sequence.id: mask
             for state in self._states.values()
             if state.cursor and (mask := state.cursor.look_ahead())
         }
-        batch = self.scheduler.schedule(paused=masks)
+        batch = self.scheduler.schedule(masks, self.images and self.images.ready_until)
         if not batch.spans:
-            wait(masks.values(), _IDLE_SECONDS, FIRST_COMPLETED)
+            decoding = self.images.decoding if self.images else []
+            wait([*masks.values(), *decoding], _IDLE_SECONDS, FIRST_COMPLETED)
             return []
         try:
             progress = self._compute(batch)

@@ -36,7 +36,7 @@ def files_digest(settings: ModelSettings) -> str:
     for role, source in sorted(_sources(settings).items()):
         with as_load_error(source):
             files = _files(source, settings.revision if role == "model" else None)
-            contents = [_file_digest(file, disk) for file in files]
+            contents = [file_digest(file, disk) for file in files]
         digest.update(repr((role, contents or source)).encode())
     return digest.hexdigest()
 
@@ -68,7 +68,7 @@ def _files(source: str, revision: str | None) -> list[Path]:
     return list(dict.fromkeys(files))  # tokenizer.json leads two groups
 
 
-def _file_digest(file: Path, disk: DiskCache | None) -> str:
+def file_digest(file: Path, disk: DiskCache | None) -> str:
     """Returns a file's digest. That of a large file is cached on disk until the file changes."""
     watch, stat = FileWatch([file]), file.stat()
     disk = disk if stat.st_size >= _CACHED_FROM_BYTES else None

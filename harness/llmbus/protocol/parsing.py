@@ -254,11 +254,13 @@ def _conflict(request: Request) -> str | None:
     for rivals in (given("text", "messages", "prompt"), constraints):
         if len(rivals) > 1:
             return f"give only one of {' and '.join(rivals)}"
+    if request.images and request.messages:
+        return 'images go with text; in messages, send content parts of the type "image_url"'
     if request.max_new_tokens == 0:
         return "max_new_tokens must be at least 1, or -1 for as many as fit"
     if request.history and given("messages", "prompt") and request.next_turn is None:
         return "history goes with text or a single user's message, not with more or with prompt"
-    if request.prompt is not None and (extra := given("system", "tools")):
+    if request.prompt is not None and (extra := given("system", "tools", "images")):
         return f"a raw prompt has no place for {extra[0]}; use text or messages"
     cuts_text = request.truncate in ("oldest", "middle")
     if isinstance(request.prompt, list) and (request.score or cuts_text):

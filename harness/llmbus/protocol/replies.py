@@ -19,6 +19,7 @@ class Usage(Struct, omit_defaults=True):
     completion_tokens: int
     cached_tokens: int
     reasoning_tokens: int = 0  # These are counted among the completion tokens too.
+    image_tokens: int = 0  # These are counted among the prompt's.
 
 
 class Failure(Struct):

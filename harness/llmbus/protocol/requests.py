@@ -5,6 +5,9 @@ from typing import Annotated, Any, Literal, get_args
 
 from msgspec import Meta, Struct
 
+from llmbus.protocol.attachments import MAX_IMAGES, Attachment
+from llmbus.protocol.errors import RequestError
+
 MAX_MESSAGE_BYTES = 4 << 20
 MAX_DEPTH = 64
 MAX_FIELDS = 1000
@@ -17,6 +20,7 @@ MAX_OUTPUTS = 32
 MAX_SECONDS = 10**7
 BACKGROUND = -1000  # Work at this priority or below keeps out of the way of all other work.
 NO_LIMIT = -1  # As `max_new_tokens`, it leaves only the context and a limit that the operator set.
+OPENED = "picture"  # The worker gives this type to a part whose text names an opened picture.
 NO_SUCH_TOOL = "there is no such tool"
 
 Name = Annotated[str, Meta(min_length=1, max_length=MAX_ID_LENGTH)]
@@ -48,9 +52,32 @@ RETRIEVAL_FIELDS = {
 }
 
 
-class ContentPart(Struct):
+class ImageUrl(Struct, omit_defaults=True):
+    url: str
+    detail: str | None = None  # This is a hint, which no model here acts on.
+
+
+class File(Struct, omit_defaults=True):
+    file_data: str
+    filename: str | None = None
+    pages: Annotated[str, Meta(max_length=1024)] | int | None = None
+
+
+class ContentPart(Struct, omit_defaults=True):
+    """Text, an image or a document. The file's bytes decide which of the last two it is."""
+
     type: str = "text"
     text: str = ""
+    image_url: ImageUrl | str | None = None
+    file: File | None = None
+
+    def attachment(self) -> Attachment:
+        if self.type == "image_url" and (image := self.image_url):
+            return Attachment(image if isinstance(image, str) else image.url)
+        if self.type == "file" and (file := self.file):
+            return Attachment(file.file_data, None if file.pages is None else str(file.pages))
+        kinds = '"text", "image_url" with a url, and "file" with file_data'
+        raise RequestError("unsupported", f"only content parts of the types {kinds} can be read")
 
 
 def unreadable_note(part_type: str) -> str:
@@ -59,7 +86,7 @@ def unreadable_note(part_type: str) -> str:
     An agent sends its results again on every turn, so a refusal would end its conversation.
     """
     kind = part_type[:32].removeprefix("input_").removesuffix("_url")
-    return f"[The tool returned {kind} content here, which you cannot see. You read only text.]"
+    return f"[The tool returned {kind} content here, which you cannot see.]"
 
 
 class FunctionCall(Struct):
@@ -122,6 +149,7 @@ class Request(Struct, kw_only=True, omit_defaults=True):
     """A request needs one of `text`, `messages` and `prompt`, or the fields of its `op`."""
 
     text: str | None = None
+    images: Annotated[list[str], Meta(max_length=MAX_IMAGES)] | None = None
     history: str | None = None
     turns: Count = 0
     messages: Annotated[list[Message], Meta(min_length=1, max_length=10_000)] | None = None
@@ -209,16 +237,16 @@ class Request(Struct, kw_only=True, omit_defaults=True):
     @property
     def is_text(self) -> bool:
         """Returns whether this is a plain `text` request, the only kind that the original knew."""
-        return self.messages is None and self.prompt is None and self.op is None
+        return self.messages is None and self.prompt is None and self.op is None and not self.images
 
     @property
-    def next_turn(self) -> str | None:
-        """Returns the user's text that follows `history`, or None for any other kind of request."""
+    def next_turn(self) -> str | list[ContentPart | str] | None:
+        """Returns the user's turn that follows `history`, or None for any other kind of request."""
         if self.messages is None:
             return (self.text or "") if self.prompt is None else None
         first, *more = self.messages
         is_a_turn = self.history is not None and first.role == "user" and not more
-        return first.content if is_a_turn and isinstance(first.content, str) else None
+        return first.content if is_a_turn else None
 
     @property
     def ends_with_results(self) -> bool:

@@ -85,6 +85,15 @@ class Keys:
         """A stream: a request's chunks, and then its final reply."""
         return self._key(f"reply:{request_id}")
 
+    @property
+    def blobs(self) -> str:
+        """A sorted set: blobs by how long they are kept, in the server's milliseconds."""
+        return self._key("blobs")
+
+    def blob(self, sha256: str) -> str:
+        """A string: the bytes of an image or a document."""
+        return self._key(f"blob:{sha256}")
+
     def job(self, entry: str) -> str:
         """A hash: what the queue knows about an entry. exchange.lua lists its fields."""
         return self._key(_INTERNAL["job"] + entry)

@@ -11,9 +11,9 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 from llmbus.cpu_pools import check_deadline
-from llmbus.text.markup import any_of
+from llmbus.text.images import PromptImages
+from llmbus.text.markup import MARK, any_of
 
-MARK = "\u2060"  # WORD JOINER
 # It escapes a text, except for the tokens whose ids it is given.
 Escape = Callable[[str, Collection[int]], str]
 
@@ -67,6 +67,7 @@ class Codec:
         Added tokens that appear in it are control tokens.
         """
         self.tokenizer = tokenizer
+        self.images: PromptImages | None = None  # Only a request's own copy has them.
         self.controls = dict(tokenizer.special_tokens) | {
             token: token_id
             for token, token_id in tokenizer.added_tokens.items()
@@ -115,6 +116,7 @@ class Codec:
         If a long text has more than `max_tokens` tokens, the result may hold only enough of them to
         show that.
         """
+        text = self.images.expand(text) if self.images else text
         if len(text) > LONG_CHARACTERS:
             ids: list[int] = []
             shared: dict[int, int] = {}  # Equal ids share one int object, which saves memory.

@@ -10,8 +10,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from llmbus.text.codec import MARK
-from llmbus.text.markup import any_of
+from llmbus.text.markup import MARK, any_of
 
 _SURROGATES = range(0xD800, 0xE000)
 _DISGUISED = re.compile("[\ud800-\udfff]+")

@@ -8,12 +8,14 @@ import copy
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Self, get_args
 
+from llmbus.media.pictures import ImageFormat
 from llmbus.protocol import RequestError
 from llmbus.protocol.requests import Effort
 from llmbus.text.codec import Tokenizer
+from llmbus.text.images import ImageMarkup
 from llmbus.text.markup import ANSWER, THOUGHT, USER, placeholder, shared_start
 from llmbus.text.reasoning import ThinkingMarkers, find_thinking
 
@@ -48,6 +50,7 @@ class ChatFormat(ABC):
     knows_tools = False
     adds_bos = True  # This says whether the tokenizer's BOS belongs in front.
     thinking: ThinkingMarkers | None = None
+    images: ImageMarkup | None = None
 
     @abstractmethod
     def render(self, messages: Messages, tools: Tools = None) -> str:
@@ -110,6 +113,9 @@ class JinjaFormat(ChatFormat):
         end = closed.strip() or self._after_answer(USER)
         end = self.thinking.without_markers(end) if self.thinking else end
         self.stop_words = [t for t in tokenizer.special_tokens if end.strip().startswith(t)]
+
+    def take_images(self, image_format: ImageFormat) -> None:
+        self.images = ImageMarkup(image_format, lambda sample: self._run(sample, None, prompt=True))
 
     def with_variables(self, variables: Variables) -> Self:
         changed = copy.copy(self)
@@ -174,6 +180,13 @@ class JinjaFormat(ChatFormat):
         return self.render([*_EXCHANGE, {"role": "user", "content": text}]).partition(ANSWER)[2]
 
     def _render(self, messages: Messages, tools: Tools, *, prompt: bool) -> str:
+        if self.images:
+            return self.images.through_template(
+                messages, partial(self._run, tools=tools, prompt=prompt)
+            )
+        return self._run(messages, tools, prompt=prompt)
+
+    def _run(self, messages: Messages, tools: Tools, *, prompt: bool) -> str:
         try:
             return self._tokenizer.render_chat(
                 messages, tools or self._no_tools, prompt=prompt, **self._variables

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterable
 
+MARK = "\u2060"  # This is the WORD JOINER, which `codec.py` escapes control tokens with.
 TAG = re.compile(r"<[^<>\s]+>|\[/?[A-Z][A-Z_]*\]")
 # These mark a tool's result where the template does not.
 RESULT_TAGS = "<tool_response>\n{}\n</tool_response>"

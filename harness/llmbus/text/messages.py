@@ -1,6 +1,7 @@
 """Converts a request's messages to the plain data that chat templates expect, for `prompter.py`."""
 
 import re
+from collections.abc import Callable
 from itertools import groupby
 from typing import Any
 
@@ -8,17 +9,17 @@ import msgspec
 
 from llmbus.protocol import Message, RequestError
 from llmbus.protocol.parsing import check_size
-from llmbus.protocol.requests import MAX_DEPTH, ToolCall, unreadable_note
+from llmbus.protocol.requests import MAX_DEPTH, OPENED, ContentPart, ToolCall
 from llmbus.protocol.values import deeper_than
 from llmbus.text.codec import Codec, Escape
-from llmbus.text.formats import Messages
+from llmbus.text.formats import ChatFormat, Messages
 from llmbus.text.reasoning import ThinkingMarkers
 
 _ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {"developer": "system"}
 
 
 def for_template(
-    given: list[Message], codec: Codec, escape: Escape, thinking: ThinkingMarkers | None
+    given: list[Message], codec: Codec, escape: Escape, chat_format: ChatFormat
 ) -> Messages:
     """Returns the messages as dicts, with every text escaped.
 
@@ -26,6 +27,7 @@ def for_template(
     id and name of its call.
     """
     _check_arguments(given)
+    thinking = chat_format.thinking
     # The model's own markup, such as <think>, is for the template to read. It opens no turn.
     own = set(codec.tokenizer.added_tokens.values())
     messages: Messages = []
@@ -45,10 +47,18 @@ def for_template(
             answers = message.tool_call_id or next(iter(unanswered), "")
             fields |= {"tool_call_id": answers, "name": unanswered.pop(answers, message.name)}
         present = codec.escape_all({key: value for key, value in fields.items() if value})
-        content, keep = _content(message, role), own if role == "assistant" else set()
-        if keep and thinking and _only_mentions(thinking, content, message):
+        content, keep = (
+            message.content or message.refusal or "",
+            own if role == "assistant" else set(),
+        )
+        if (
+            keep
+            and thinking
+            and _only_mentions(thinking, join_parts(content, str, chat_format), message)
+        ):
             keep = keep - {codec.controls.get(marker) for marker in (thinking.open, thinking.close)}
-        messages.append({"role": role, "content": escape(content, keep), **present})
+        text = join_parts(content, lambda text: escape(text, keep), chat_format)  # noqa: B023
+        messages.append({"role": role, "content": text, **present})
     return _results_in_order(messages)
 
 
@@ -86,17 +96,22 @@ def _check_arguments(given: list[Message]) -> None:
     )
 
 
-def _content(message: Message, role: str) -> str:
-    content = message.content or message.refusal or ""
-    texts = []
-    for part in content if isinstance(content, list) else [content]:
-        if isinstance(part, str) or part.type == "text":
-            texts.append(part if isinstance(part, str) else part.text)
-        elif role == "tool":
-            texts.append(unreadable_note(part.type))
+def join_parts(
+    content: str | list[ContentPart | str], escape: Callable[[str], str], chat_format: ChatFormat
+) -> str:
+    """Returns content as one escaped text. Only two texts are parted by a line break."""
+    pieces: list[str] = []
+    parts = content if isinstance(content, list) else [content]
+    for are_pictures, run in groupby(parts, lambda part: getattr(part, "type", "") == OPENED):
+        texts = [part if isinstance(part, str) else part.text for part in run]
+        if not are_pictures:
+            pieces.append(escape("\n".join(texts)))
+        elif chat_format.images:
+            pieces += map(chat_format.images.write, texts)
         else:
-            raise RequestError("unsupported", 'only content parts of type "text" can be read')
-    return "\n".join(texts)
+            cure = "give the worker --prompt-template auto"
+            raise RequestError("unsupported", f"an image needs the model's own template; {cure}")
+    return "".join(pieces)
 
 
 def _call(call: ToolCall, number: int) -> dict[str, Any]:

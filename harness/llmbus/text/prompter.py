@@ -4,13 +4,14 @@
 """
 
 import copy
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, cached_property
 from typing import Self
 
 import msgspec
 
+from llmbus.media.pictures import Picture
 from llmbus.protocol import Message, Request, RequestError
 from llmbus.protocol.errors import context_overflow
 from llmbus.protocol.requests import Function, Tool
@@ -21,8 +22,9 @@ from llmbus.text.compat.formats import RawFormat
 from llmbus.text.dialects.dialect import Dialect
 from llmbus.text.dialects.finding import find_calling
 from llmbus.text.formats import ChatFormat, JinjaFormat, Messages, Tools, Variables
+from llmbus.text.images import PromptImages
 from llmbus.text.markup import RESULT_TAGS
-from llmbus.text.messages import for_template
+from llmbus.text.messages import for_template, join_parts
 from llmbus.text.output_tokens import OutputTokens, markup_of
 from llmbus.text.reasoning import ThinkingPlace
 from llmbus.text.tool_prompts import ToolPrompts
@@ -89,6 +91,15 @@ class Prompter:
         changed.format = self.format.with_variables(implied | self.codec.escape_all(variables))
         return changed
 
+    def with_pictures(self, pictures: Mapping[str, Picture]) -> Self:
+        """Returns a prompter for a request that has these pictures, by their names."""
+        if not (pictures and self.format.images):
+            return self
+        changed = copy.copy(self)
+        changed.codec = copy.copy(self.codec)
+        changed.codec.images = PromptImages(self.format.images, pictures)
+        return changed
+
     def prompt(
         self, request: Request, functions: Sequence[Function], context: int, reply_tokens: int
     ) -> Prompt:
@@ -111,7 +122,8 @@ class Prompter:
             prefill = _take_prefill(messages) if self.is_chat else None
             rendering = self._render_messages(messages, tools)
         else:
-            text, past = self.escape(request.next_turn or ""), request.history or ""
+            text = join_parts(request.next_turn or "", self.escape, self.format)
+            past = request.history or ""
             rendering = self._render_turn(text, past, request.turns, system, tools)
         whole = rendering.without(0)
 
@@ -123,14 +135,18 @@ class Prompter:
         # truncation and their history grows without end, so a history loses old turns by default.
         default_mode = "oldest" if request.history else "error"
         mode = request.truncation or self._settings.truncate or default_mode
+        if self.codec.images and mode in ("middle", "auto"):  # An image has no middle to lose.
+            mode = "oldest" if mode == "auto" else "error"
         room = context - max(1, reply_tokens)
         prompt = self._tokenize_to_fit(rendering, whole, ending, mode, context, room)
 
         # 4. Refuse a prompt that is still too long.
         if len(prompt.ids) >= context:
-            raise context_overflow(
-                self._count(prompt), context, could_cut=mode in ("error", "oldest")
-            )
+            could_cut = mode in ("error", "oldest") and not self.codec.images
+            raise context_overflow(self._count(prompt), context, could_cut=could_cut)
+        if (images := self.codec.images) and self.format.images:
+            token = self.codec.controls[self.format.images.format.token]
+            prompt = replace(prompt, images=images.place(prompt.text, prompt.ids, token))
         return replace(prompt, place=place)
 
     def tools(self, functions: Sequence[Function]) -> Tools:
@@ -151,7 +167,7 @@ class Prompter:
         """
         if not isinstance(self.format, JinjaFormat):
             return None
-        messages = for_template(turn, self.codec, self.escape, self.format.thinking)
+        messages = for_template(turn, self.codec, self.escape, self.format)
         try:
             return history.as_past_turn(
                 self.format, prompt.text, messages, self.tool_prompts.render
@@ -173,7 +189,7 @@ class Prompter:
         The first is always a system message, which may be empty. It joins all the leading system
         text.
         """
-        messages = for_template(given, self.codec, self.escape, self.format.thinking)
+        messages = for_template(given, self.codec, self.escape, self.format)
         leading = next((i for i, m in enumerate(messages) if m["role"] != "system"), None)
         if leading is None:  # The model needs a user's message to answer.
             leading = len(messages) - 1

@@ -5,6 +5,7 @@ from typing import Any
 
 import msgspec
 
+from llmbus.media.pictures import ImageFormat
 from llmbus.protocol import Request, RequestError, StartupError
 from llmbus.settings import TextSettings
 from llmbus.text.codec import Tokenizer
@@ -29,9 +30,11 @@ class Prompters:
         catalog: TemplateCatalog,
         tokenizer: Tokenizer,
         response_template: Any = None,
+        vision: ImageFormat | None = None,
     ) -> None:
         self._settings = settings
         self._tokenizer = tokenizer
+        self._vision = vision
         self._response_template = response_template
         system = settings.system
         if settings.system_template:
@@ -80,11 +83,14 @@ class Prompters:
     def _jinja_format(self) -> JinjaFormat:
         variables = msgspec.json.decode(self._settings.chat_template_kwargs or "{}")
         try:
-            return JinjaFormat(
+            template = JinjaFormat(
                 self._tokenizer, variables, declared_thinking(self._response_template)
             )
         except RequestError as error:
             raise StartupError(f"{error}; name a format with --prompt-template") from None
+        if self._vision:
+            template.take_images(self._vision)
+        return template
 
 
 def _warn_if_reworded(

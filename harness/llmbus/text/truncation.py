@@ -5,6 +5,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from llmbus.media.pictures import PlacedImage
 from llmbus.text.codec import Codec
 from llmbus.text.markup import any_of
 from llmbus.text.reasoning import ThinkingPlace
@@ -18,6 +19,7 @@ class Prompt:
     ids: list[int]
     truncated: int = 0
     place: ThinkingPlace = ThinkingPlace.ANSWERING
+    images: tuple[PlacedImage, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator
 from typing import Any, NamedTuple
 
 from llmbus.protocol import LlmbusError, read_request
+from llmbus.redis.blobs import Blobs, blobs_named
 from llmbus.redis.connections import server_time
 from llmbus.redis.keys import Keys
 
@@ -92,6 +93,7 @@ class DeadLetters:
         declared = keys.dead, keys.requests, keys.reply(letter.id), names["active"]
         digest = read_request(letter.json).digest or ""  # a request without an id has none
         arguments = letter.entry, letter.json, letter.format, letter.channel, names["job"], digest
+        await Blobs(self._redis, keys).extend(blobs_named(letter.json))
         outcome = (await self._redis.eval(_RETRY, len(declared), *declared, *arguments)).decode()
         if outcome in _PROBLEMS:
             raise LlmbusError(_PROBLEMS[outcome].format(letter.id))

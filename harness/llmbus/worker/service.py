@@ -11,11 +11,14 @@ from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
 from typing import Any
 
+from redis.exceptions import NoPermissionError
+
 from llmbus.backends.choose import load_model
 from llmbus.backends.interface import AnyModel, Model
 from llmbus.concurrency import cancel_all, in_own_thread
 from llmbus.engine.model_thread import Engine
 from llmbus.protocol import LlmbusError, RequestError, StartupError
+from llmbus.redis.blobs import Blobs
 from llmbus.redis.connections import (
     REDIS_ERRORS,
     Backoff,
@@ -25,7 +28,7 @@ from llmbus.redis.connections import (
 )
 from llmbus.redis.keys import Keys
 from llmbus.redis.safety import check_eviction, durability
-from llmbus.settings import Settings
+from llmbus.settings import DEFAULT_QUEUE, Settings
 from llmbus.text.compat.catalog import load_catalog
 from llmbus.tools.plugins import find_plugins
 from llmbus.tools.pool import ToolPool
@@ -41,6 +44,7 @@ from llmbus.worker.work import ModelTasks
 
 log = logging.getLogger(__name__)
 
+_SWEEP_SECONDS = 2
 _SHUTDOWN_SECONDS = 3  # each stage of a shutdown waits this long for Redis, which may be down
 
 
@@ -190,9 +194,10 @@ class Worker:
         engine = Engine(model.backend)
         cleanup.callback(engine.stop)
         self._spawn(self._watch(engine))
+        blobs = Blobs(commands, keys or Keys(DEFAULT_QUEUE))
         model_tasks: ModelTasks
         if isinstance(model, Model):
-            model_tasks = GenerationTasks(settings, model, catalog, engine, tools)
+            model_tasks = GenerationTasks(settings, model, catalog, engine, tools, blobs)
         else:
             model_tasks = RetrievalTasks(settings, model, engine)
         cleanup.push_async_callback(model_tasks.close)
@@ -208,6 +213,8 @@ class Worker:
             self._spawn(queue.await_signals())
         pubsub = PubSubTransport(channels, settings, handler.serve, queue)
         self._spawn(pubsub.outbox.run())
+        if isinstance(model, Model):
+            self._spawn(_sweep(blobs))
         subscribing = self._spawn(_subscribe(pubsub, queue))
         self._observe(pubsub, queue)
         self._spawn(self._announce(began, queue_redis))
@@ -292,6 +299,18 @@ class Worker:
         await asyncio.wait(waiting, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
         if self.failure.done():
             self.failure.result()
+
+
+async def _sweep(blobs: Blobs) -> None:
+    """Deletes spent blobs for as long as the worker runs. The transports report any outage."""
+    while True:
+        await asyncio.sleep(_SWEEP_SECONDS)
+        try:
+            await blobs.sweep()
+        except NoPermissionError:  # Such a user cannot have stored or read any.
+            return
+        except REDIS_ERRORS as error:
+            log.debug("blobs are left for now: %s", error)
 
 
 async def _subscribe(pubsub: PubSubTransport, queue: QueueTransport | None) -> None:

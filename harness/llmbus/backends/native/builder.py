@@ -22,6 +22,7 @@ from llmbus.backends.native.source import DecoderSource, LoadedVectors
 from llmbus.backends.native.spec import LinearSpec, ModelSpec
 from llmbus.execution.budgets import wanted_context
 from llmbus.execution.devices import choose_dtype
+from llmbus.execution.image_encoder import ImageEncoder
 from llmbus.kernels.formats import (
     F16,
     F32,
@@ -117,11 +118,16 @@ class DecoderBuilder:
             hardware.use_triton(self._settings, decoder)
         return decoder
 
-    def runner(self, decoder: FusedDecoder, message_ends: frozenset[int]) -> FusedRunner:
+    def runner(
+        self,
+        decoder: FusedDecoder,
+        message_ends: frozenset[int],
+        images: ImageEncoder | None = None,
+    ) -> FusedRunner:
         """Sizes and allocates the KV cache. `message_ends` are the tokens that end a message."""
         context = self.context
         cache = size_cache(self._settings, decoder.demand(context), context, decoder.needs)
-        return FusedRunner(decoder, replace(cache, message_ends=message_ends))
+        return FusedRunner(decoder, replace(cache, message_ends=message_ends), images)
 
 
 def facts_of(packer: Packer, kernels: Kernels[Any], device: torch.device) -> dict[str, Any]:

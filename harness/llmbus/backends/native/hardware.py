@@ -10,6 +10,7 @@ import torch
 from llmbus.backends.native.decoder import FusedDecoder
 from llmbus.execution.devices import choose_device, has_bf16, weight_limits, why_unusable
 from llmbus.host_resources import free_memory
+from llmbus.kernels.formats import Q8_0, Q8_N, IntegerFormat
 from llmbus.kernels.interface import Kernels
 from llmbus.model_files.hub import LESS_MEMORY
 from llmbus.protocol import LoadError
@@ -116,3 +117,11 @@ def _llamacpp_has_gpu() -> bool:
     except ImportError:
         return False
     return bool(llama_cpp.llama_supports_gpu_offload())
+
+
+def fastest_8_bits(kernels: Kernels[Any]) -> IntegerFormat:
+    """Returns the format for a model that is bound by arithmetic, as an encoder is.
+
+    Q8_N is the faster on the instruction sets that have no dot product of bytes (VNNI).
+    """
+    return Q8_N if kernels.name in ("avx2", "avx512") else Q8_0

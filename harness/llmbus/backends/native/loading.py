@@ -18,8 +18,10 @@ from llmbus.backends.native.gguf_source import GgufSource
 from llmbus.backends.native.lora import to_lora, why_not_plain
 from llmbus.backends.native.safetensors_source import SafetensorsSource
 from llmbus.backends.native.source import DecoderSource
+from llmbus.backends.native.vision.loading import load_tower
 from llmbus.engine.jobs import Adapter
 from llmbus.execution.budgets import fitting_context, step_budget
+from llmbus.execution.image_encoder import ImageEncoder
 from llmbus.execution.step_loop import SteppedBackend, import_processors
 from llmbus.grammars.masks import GrammarCompiler
 from llmbus.host_resources import thread_count
@@ -67,7 +69,9 @@ def load(settings: ModelSettings) -> Model:
             del decoder
             torch.cuda.empty_cache()
             return load(replace(settings, device="cpu"))
-        runner = builder.runner(decoder, tokenizer.eos_ids)
+        tower = load_tower(settings, source, decoder, tokenizer)
+        images = tower and ImageEncoder(tower)
+        runner = builder.runner(decoder, tokenizer.eos_ids, images)
 
     def load_adapter(folder: Path) -> Adapter:
         adapter = read_adapter(folder)
@@ -85,9 +89,11 @@ def load(settings: ModelSettings) -> Model:
     }
     facts = facts_of(builder.packer, decoder.kernels, decoder.device)
     log.info("running the fused decoder in %s on %s kernels", facts["dtype"], decoder.kernels.name)
+    facts["weight_bytes"] += tower.size if tower else 0
+    vocabulary = min(tokenizer.size, spec.vocabulary)
     budget = step_budget(settings, on_cpu=decoder.device.type == "cpu")
     return Model(
-        backend=SteppedBackend(runner, budget, min(tokenizer.size, spec.vocabulary), processors),
+        backend=SteppedBackend(runner, budget, vocabulary, processors, images),
         tokenizer=tokenizer,
         context=fitting_context(builder.context, runner.cache.tokens),
         adapters=Adapters(adapters, settings.adapter_dir, load_adapter),
@@ -95,6 +101,7 @@ def load(settings: ModelSettings) -> Model:
         facts=facts,
         suppressed_ids=suppressed_ids,
         auto_tokenizer=source.auto_tokenizer(peft_adapters.get(None)),
+        vision=tower,
     )
 
 

@@ -55,20 +55,25 @@ def load_tokenizer(
 
 
 def pack_all(
-    source: TensorSource, packer: Packer, merged: Lora | None, disk: DiskCache | None
+    source: TensorSource,
+    packer: Packer,
+    merged: Lora | None,
+    disk: DiskCache | None,
+    part: str = "weights",
 ) -> Matrices:
     """Packs all the matrices into one buffer, for kernels that read them in place.
 
-    The buffer is a mapped file in the disk cache if possible, and plain memory otherwise.
+    The buffer is a mapped file in the disk cache if possible, and plain memory otherwise. `part`
+    tells a tower from the decoder in the same files.
     """
     stream = partial(packer.stream, packer.recipes, merged)
     cached = None
     if disk:
         formats = sorted({recipe.format.name for recipe in packer.recipes})
-        name = f"weights {source.files[0].resolve()} {formats} {merged and merged.digest}"
+        name = f"{part} {source.files[0].resolve()} {formats} {merged and merged.digest}"
         version = _version(source.files) + repr(packer.recipes)
         with closing(stream()) as packed:  # A write that fails leaves the stream unfinished.
-            content = (part.numpy().data for part in packed)
+            content = (rows.numpy().data for rows in packed)
             cached = disk.get(name, version) or disk.put(name, version, packer.size, content)
     if cached:
         with warnings.catch_warnings(action="ignore"):  # torch has no read-only tensors

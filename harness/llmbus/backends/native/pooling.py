@@ -23,15 +23,12 @@ from llmbus.backends.pooling.recipe import Recipe
 from llmbus.engine.jobs import Pooling
 from llmbus.engine.step_batch import StepBatch
 from llmbus.execution.devices import choose_dtype
-from llmbus.kernels.formats import FLOATS, Q4_K, Q8_0, Q8_N, Format
+from llmbus.kernels.formats import FLOATS, Q4_K, Format
 from llmbus.kernels.torch_kernels import TorchKernels
 from llmbus.model_files.disk_cache import disk_cache
 from llmbus.model_files.safetensors import CheckpointFiles
 from llmbus.protocol.errors import NotFused
 from llmbus.settings import ModelSettings
-
-# These instruction sets have no dot product of bytes (VNNI), so Q8_N is faster on them.
-_WITHOUT_BYTE_DOT = "avx2", "avx512"
 
 
 def load(settings: ModelSettings, recipe: Recipe) -> LoadedEncoder:
@@ -90,7 +87,7 @@ def _load_encoder(settings: ModelSettings, source: _EncoderWeights) -> LoadedEnc
 
     def format_of(_: LinearSpec, stored: Format) -> Format:
         if settings.bits == 8:
-            return Q8_N if kernels.name in _WITHOUT_BYTE_DOT else Q8_0
+            return hardware.fastest_8_bits(kernels)
         return Q4_K if settings.bits else FLOATS[dtype] if dtype else stored
 
     spec = source.spec

@@ -1,5 +1,7 @@
 """Runs the engine's steps on the fused decoder. The step loop in `execution/` calls it."""
 
+from bisect import bisect_left
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
@@ -8,6 +10,7 @@ from torch import Tensor
 from llmbus.backends.native.decoder import FusedDecoder, PreparedLora
 from llmbus.engine.jobs import Job
 from llmbus.engine.step_batch import CacheSpec, Span, StepBatch
+from llmbus.execution.image_encoder import ImageEncoder
 from llmbus.execution.runner import StepResult
 from llmbus.kernels.interface import ForwardBatch, LoraUpdate, SequenceChunk
 from llmbus.kernels.operations import Attention
@@ -16,9 +19,12 @@ from llmbus.kernels.operations import Attention
 class FusedRunner:
     """Owns the KV cache and the linked program, and turns a `StepBatch` into a forward pass."""
 
-    def __init__(self, decoder: FusedDecoder, cache: CacheSpec) -> None:
+    def __init__(
+        self, decoder: FusedDecoder, cache: CacheSpec, images: ImageEncoder | None = None
+    ) -> None:
         self.cache = cache
         self._decoder = decoder
+        self._images = images
         instructions = decoder.with_caches(cache)
         writers = [
             i.op for i in instructions if isinstance(i.op.op, Attention) and i.op.op.kv_inputs
@@ -74,6 +80,19 @@ class FusedRunner:
             ]
         )
         given = decoder.inputs(tokens, forward_batch, [span.long for span in ordered])
+        for image_rows, embeddings in self._image_rows(ordered, ends):
+            given[0][image_rows] = embeddings
         hidden = kernels.run(self._program, forward_batch, given, updates)
         wanted = [row for s in batch.spans for row in range(ends[s] - s.logits, ends[s])]
         return hidden, wanted
+
+    def _image_rows(
+        self, spans: Sequence[Span], ends: Mapping[Span, int]
+    ) -> Iterator[tuple[list[int], Tensor]]:
+        """Yields the rows of the step that each image has, and their embeddings."""
+        for span in spans if self._images else ():
+            for image in span.images:
+                first, last = (bisect_left(image.positions, at) for at in (span.start, span.end))
+                if self._images and first < last:
+                    rows = [ends[span] - span.end + at for at in image.positions[first:last]]
+                    yield rows, self._images.embeddings(image)[first:last]

@@ -36,29 +36,29 @@ class SafetensorsSource:
     def __init__(self, settings: ModelSettings, *, headless: bool = False) -> None:
         """With `headless`, the model is used only to embed, and needs no weights for logits."""
         self._settings = settings
-        self._checkpoint = checkpoint = CheckpointFiles(settings)
+        self.checkpoint = checkpoint = CheckpointFiles(settings)
         self._read = checkpoint.read
         self.spec = spec_of(checkpoint.config)
         self.family = str(unwrap(checkpoint.config)[0]["model_type"])
         self._transposed: set[str] = set()
         found = checkpoint.open(text_name)
-        self._stored = {name: self._outputs_first(name, stored) for name, stored in found.items()}
+        self.stored = {name: self._outputs_first(name, stored) for name, stored in found.items()}
         if headless:
             tied = replace(self.spec.head, modules=self.spec.embedding.modules)
             self.spec = replace(self.spec, head=tied)
-        elif self.spec.tied and "lm_head.weight" in self._stored:
+        elif self.spec.tied and "lm_head.weight" in self.stored:
             self.spec = self._untie_if_different(self.spec)
-        self._places = place_tensors(self.spec, self._stored, _keys_of)
+        self._places = place_tensors(self.spec, self.stored, _keys_of)
         read = {key for key, _ in self._places.values()} | set(_unused_kv_weights(self.spec))
         checkpoint.refuse_the_rest(read if headless else read | {"lm_head.weight"})
-        self.formats = {name: self._stored[key].format for name, (key, _) in self._places.items()}
+        self.formats = {name: self.stored[key].format for name, (key, _) in self._places.items()}
         self.files = checkpoint.files
 
     def read(self, name: str, rows: slice = slice(None)) -> Tensor:
         key, first = self._places[name]
         if key == name:
             return self._read(key, rows)
-        expert, row = divmod(first, self._stored[key].shape[1])
+        expert, row = divmod(first, self.stored[key].shape[1])
         start, stop, _ = rows.indices(self.spec.shapes[name][0])
         rows = slice(row + start, row + stop)
         if key in self._transposed:
@@ -66,7 +66,7 @@ class SafetensorsSource:
         return self._read(key, (expert, rows))
 
     def tokenizer(self, adapter: PeftAdapter | None) -> TokenizerSpec:
-        loaded, read_json = load_tokenizer(self._settings, adapter), self._checkpoint.json
+        loaded, read_json = load_tokenizer(self._settings, adapter), self.checkpoint.json
         ends = end_ids(read_json("generation_config.json"), read_json("config.json"), loaded)
         spec = spec_from_hf(loaded, ends, self.spec.vocabulary)
         if spec is None:
@@ -74,10 +74,10 @@ class SafetensorsSource:
         return spec
 
     def tokenizer_files(self) -> Sequence[Path]:
-        return tokenizer_files(self._checkpoint.folder)
+        return tokenizer_files(self.checkpoint.folder)
 
     def auto_tokenizer(self, adapter: PeftAdapter | None) -> Callable[[], Tokenizer]:
-        generation = self._checkpoint.json("generation_config.json") or self._checkpoint.config
+        generation = self.checkpoint.json("generation_config.json") or self.checkpoint.config
         ends = generation.get("eos_token_id")
         return partial(auto_tokenizer, self._settings, adapter, ends, self.spec.vocabulary)
 
@@ -100,7 +100,7 @@ class SafetensorsSource:
     def _untie_if_different(self, spec: ModelSpec) -> ModelSpec:
         """Uses a stored head that differs from its tied embedding, as transformers does."""
         stride, names = _ROWS_COMPARED_AT_ONCE, ("lm_head.weight", "model.embed_tokens.weight")
-        if names[1] not in self._stored:
+        if names[1] not in self.stored:
             return spec
         parts = (slice(first, first + stride) for first in range(0, spec.vocabulary, stride))
         if all(torch.equal(*(self._read(name, rows) for name in names)) for rows in parts):

@@ -8,7 +8,7 @@ from llmbus.model_files.hub_snapshot import files_in, snapshot
 from llmbus.protocol import LoadError
 from llmbus.protocol.values import shorten
 
-_ON_HUB = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:[:/](.+))?")
+ON_HUB = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:[:/](.+))?")
 _PART = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
 _USUAL = "Q4_K_M"
 _CHECKPOINT_WEIGHTS = ("*.safetensors", "*model*.bin")
@@ -49,7 +49,7 @@ def find_gguf(source: str, revision: str | None = None) -> Path:
     head, _, wanted = (source, "", "") if path.is_dir() else source.rpartition(":")
     if head and (folder := Path(head).expanduser()).is_dir():
         return folder / choose(source, files_in(folder), wanted)
-    on_hub = _ON_HUB.fullmatch(source)
+    on_hub = ON_HUB.fullmatch(source)
     if not on_hub or on_hub[1].endswith(".gguf"):
         raise LoadError(f"there is no file {source}; on the hub, write OWNER/NAME:{_USUAL}")
     found = snapshot(on_hub[1], revision)

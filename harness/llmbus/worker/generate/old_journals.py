@@ -28,7 +28,7 @@ from llmbus.text.formats import ChatFormat
 from llmbus.text.output_tokens import OutputTokens
 from llmbus.text.prompter import Prompter
 from llmbus.text.prompters import Prompters
-from llmbus.worker.generate.plan import Plan, Planner
+from llmbus.worker.generate.plan import Pictures, Plan, Planner
 from llmbus.worker.generate.progress import JOURNAL_FORMAT
 from llmbus.worker.generate.sampling_defaults import SamplingDefaults
 
@@ -66,10 +66,16 @@ class _Format2Planner(Planner):
     """
 
     async def plan(
-        self, incoming: ParsedRequest, adapter: Adapter | None, *, serial: str, salt: str
+        self,
+        incoming: ParsedRequest,
+        adapter: Adapter | None,
+        pictures: Pictures,
+        *,
+        serial: str,
+        salt: str,
     ) -> Plan:
         migrated = replace(incoming, request=_migrate(incoming.request, self._defaults))
-        plan = await super().plan(migrated, adapter, serial=serial, salt=salt)
+        plan = await super().plan(migrated, adapter, pictures, serial=serial, salt=salt)
         return replace(plan, opens_thinking=False, rules=replace(plan.rules, bare_openers=()))
 
     async def _prompter(self, request: Request, size: int) -> Prompter:

@@ -11,6 +11,7 @@ from llmbus.backends.interface import Model
 from llmbus.cpu_pools import CpuPools
 from llmbus.engine.jobs import Adapter, Constraint, Job, Sampling
 from llmbus.grammars.compiling import ConstraintCompiler, Warn
+from llmbus.media.pictures import Picture
 from llmbus.protocol import ParsedRequest, Request, RequestError
 from llmbus.protocol.requests import NO_LIMIT, Function, Tool
 from llmbus.protocol.values import shorten
@@ -25,6 +26,7 @@ from llmbus.tools.plugins import Plugin
 from llmbus.worker.generate.sampling_defaults import SamplingDefaults
 
 _MAX_WARNINGS = 10
+Pictures = Mapping[str, Picture]  # These are the pictures that a request names.
 
 
 @dataclass(frozen=True)
@@ -82,9 +84,10 @@ class Planner:
         thinks = prompters.messages.format.thinking is not None
         self._defaults = SamplingDefaults(settings, model.generation_config, thinks=thinks)
 
-    async def whole_prompt(self, request: Request, size: int) -> Prompt:
+    async def whole_prompt(self, incoming: ParsedRequest, pictures: Pictures) -> Prompt:
         """Returns the request's prompt without regard to the context, for the `tokenize` op."""
-        prompter = await self._prompter(request, size)
+        request, size = incoming.request, incoming.size
+        prompter = (await self._prompter(request, size)).with_pictures(pictures)
         offer = _offered_tools(request, self._plugins, prompter.calling.dialect)
         offered = list(offer.functions.values())
         return await self._cpu_pools.run(
@@ -92,12 +95,18 @@ class Planner:
         )
 
     async def plan(
-        self, incoming: ParsedRequest, adapter: Adapter | None, *, serial: str, salt: str
+        self,
+        incoming: ParsedRequest,
+        adapter: Adapter | None,
+        pictures: Pictures,
+        *,
+        serial: str,
+        salt: str,
     ) -> Plan:
         """Plans one request. `serial` and `salt` come from its `Delivery`."""
         request, size = incoming.request, incoming.size
         model, settings = self._model, self._settings
-        prompter = await self._prompter(request, size)
+        prompter = (await self._prompter(request, size)).with_pictures(pictures)
         sampling = self._sampling(request, serial)
         offer = _offered_tools(request, self._plugins, prompter.calling.dialect)
 
@@ -153,6 +162,7 @@ class Planner:
             constraint=constraint,
             logprobs=request.logprobs,
             request=salt,
+            images=prompt.images,
         )
         return Plan(
             request,

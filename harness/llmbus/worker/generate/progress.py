@@ -129,12 +129,15 @@ class Progress:
         self._first_step, self._logprobs = first, sum(map(_logprobs_in, steps))
         return None
 
-    def check_prompt(self, ids: Sequence[int]) -> None:
+    def check_prompt(self, ids: Sequence[int], images: str = "") -> None:
         """Drops the journal if it was begun from a prompt other than `ids`.
 
-        That happens after midnight, for example, if the chat template writes the date.
+        That happens after midnight, for example, if the chat template writes the date. `images`
+        names the prompt's pictures and how they are encoded, which the ids do not show.
         """
-        self._prompt_digest = hashlib.blake2b(array("I", ids), digest_size=8).hexdigest()
+        digest = hashlib.blake2b(array("I", ids), digest_size=8)
+        digest.update(images.encode())
+        self._prompt_digest = digest.hexdigest()
         if self._first_step and self._first_step.prompt_digest not in (None, self._prompt_digest):
             self._begin_again("this reply was begun from another prompt than this worker makes")
 

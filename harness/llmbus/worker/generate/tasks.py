@@ -12,12 +12,14 @@ from llmbus.engine.model_thread import Engine
 from llmbus.grammars.compiling import ConstraintCompiler
 from llmbus.protocol import Reply, Request
 from llmbus.protocol.replies import Usage
+from llmbus.redis.blobs import Blobs
 from llmbus.settings import Settings
 from llmbus.text.codec import Tokenizer
 from llmbus.text.compat.catalog import TemplateCatalog
 from llmbus.text.prompters import Prompters
 from llmbus.tools.pool import ToolPool
 from llmbus.worker.generate import beams, scoring
+from llmbus.worker.generate.attachments import HISTORY_SECONDS, AttachmentReader
 from llmbus.worker.generate.choices import ChoiceScorer
 from llmbus.worker.generate.completion import Completion
 from llmbus.worker.generate.old_journals import OldPlanners
@@ -37,6 +39,7 @@ class GenerationTasks:
         catalog: TemplateCatalog,
         engine: Engine,
         tools: ToolPool,
+        blobs: Blobs,
     ) -> None:
         self._settings = settings
         self._model = model
@@ -46,6 +49,11 @@ class GenerationTasks:
         self._prompters = self._prompters_with(model.tokenizer)
         self._cpu_pools = CpuPools()
         self._compiler = ConstraintCompiler(settings.redis_password, model.compile, self._cpu_pools)
+        self._sees = self._prompters.messages.format.images is not None
+        history_seconds = 0 if settings.no_history else min(settings.reply_ttl, HISTORY_SECONDS)
+        self._attachments = AttachmentReader(
+            blobs, self._cpu_pools, sees=self._sees, history_seconds=history_seconds
+        )
         self._planner = self._planner_with(Planner, self._prompters)
         self._old_planners = OldPlanners(model, self._prompters_with, self._planner_with)
         self.fingerprint = fingerprint(settings, model, catalog, self._prompters)
@@ -61,6 +69,7 @@ class GenerationTasks:
     def describe(self) -> dict[str, Any]:
         return {
             **self._model.facts,
+            "inputs": ["text", "image"] if self._sees else ["text"],
             "template": self._settings.prompt_template,
             **self._prompters.describe(),
             "adapters": self._model.adapters.names(),
@@ -116,7 +125,9 @@ class GenerationTasks:
         return reply
 
     async def _tokenize(self, work: Work) -> Reply:
-        prompt = await self._planner.whole_prompt(work.request, work.delivery.incoming.size)
+        prompt = await self._planner.whole_prompt(
+            *await self._attachments.read(work.delivery.incoming)
+        )
         work.progress.emit(0, prompt.text)
         ids = prompt.ids
         return Reply(text=prompt.text, finish_reason="stop", tokens=ids, count=len(ids))
@@ -128,15 +139,22 @@ class GenerationTasks:
         work.progress.resume(self.fingerprint, digest, self._model.tokenizer.size)
         planner = await self._old_planners.get(work.progress.journal_format) or self._planner
         delivery = work.delivery
+        incoming, pictures = await self._attachments.read(delivery.incoming)
         plan = await planner.plan(
-            delivery.incoming, adapter, serial=delivery.serial, salt=delivery.salt
+            incoming, adapter, pictures, serial=delivery.serial, salt=delivery.salt
         )
-        work.progress.check_prompt(plan.prompt.ids)
+        vision, names = self._model.vision, [image.picture.name for image in plan.prompt.images]
+        work.progress.check_prompt(
+            plan.prompt.ids, f"{vision.digest}{names}" if vision and names else ""
+        )
         work.warnings = plan.warnings
         return plan
 
     def _prompters_with(self, tokenizer: Tokenizer) -> Prompters:
-        return Prompters(self._settings, self._catalog, tokenizer, self._model.response_template)
+        model = self._model
+        return Prompters(
+            self._settings, self._catalog, tokenizer, model.response_template, model.vision
+        )
 
     def _planner_with(self, kind: type[Planner], prompters: Prompters) -> Planner:
         plugins = self._tools.plugins
@@ -175,5 +193,6 @@ def _reply(plan: Plan, completions: list[Completion]) -> Reply:
         completion_tokens=sum(each.generated for each in outputs),
         cached_tokens=min(each.cached or 0 for each in outputs),
         reasoning_tokens=sum(each.reasoning_tokens for each in outputs),
+        image_tokens=sum(image.layout.tokens for image in plan.prompt.images),
     )
     return reply

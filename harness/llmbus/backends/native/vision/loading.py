@@ -1,0 +1,174 @@
+"""Finds a model's tower and prepares it beside its decoder, for `backends/native/loading.py`."""
+
+import hashlib
+import logging
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+from PIL.Image import Image
+from torch import Tensor
+
+from llmbus.backends.native import hardware, packed_cache
+from llmbus.backends.native.decoder import FusedDecoder
+from llmbus.backends.native.packing import Packer
+from llmbus.backends.native.safetensors_source import SafetensorsSource
+from llmbus.backends.native.source import DecoderSource, LoadedVectors, place_tensors
+from llmbus.backends.native.spec import LinearSpec
+from llmbus.backends.native.vision.family import Pixels, VisionConfigs, VisionFamily
+from llmbus.backends.native.vision.idefics3 import Idefics3
+from llmbus.backends.native.vision.layers import TowerLayers
+from llmbus.backends.native.vision.mmproj import Mmproj
+from llmbus.execution.image_encoder import Slices
+from llmbus.kernels.c_kernels import CKernels
+from llmbus.kernels.formats import FLOATS, Format, IntegerFormat, Quantized
+from llmbus.kernels.torch_kernels import TorchKernels
+from llmbus.media.pictures import ImageLayout
+from llmbus.model_files.digests import file_digest
+from llmbus.model_files.disk_cache import disk_cache
+from llmbus.model_files.gguf.mmproj_paths import find_mmproj
+from llmbus.model_files.safetensors import CheckpointFiles, TensorInfo
+from llmbus.protocol import LoadError
+from llmbus.protocol.errors import NotFused
+from llmbus.settings import ModelSettings
+from llmbus.text.codec import Tokenizer
+
+log = logging.getLogger(__name__)
+
+# These are by the `model_type` of the whole checkpoint.
+FAMILIES: dict[str, type[VisionFamily]] = {
+    "idefics3": Idefics3,
+    "smolvlm": Idefics3,
+}
+
+
+class TowerFiles(Protocol):
+    """A tower's settings and tensors, under the names that a Hugging Face checkpoint has."""
+
+    @property
+    def config(self) -> Mapping[str, Any]: ...
+
+    @property
+    def processor(self) -> Mapping[str, Any]: ...
+
+    @property
+    def stored(self) -> Mapping[str, TensorInfo]: ...
+
+    @property
+    def files(self) -> Sequence[Path]: ...
+
+    def read(self, name: str, rows: slice) -> Tensor | Quantized: ...
+
+
+class FusedTower:
+    """A family with its weights. It is the model's `ImageFormat`, and the encoder's `Tower`."""
+
+    def __init__(self, family: VisionFamily, layers: TowerLayers, digest: str, size: int) -> None:
+        self.family = family
+        self.placeholder, self.token = family.placeholder, family.token
+        self.digest = digest
+        self.size = size  # This counts the bytes of its matrices.
+        self._layers = layers
+
+    def layout(self, width: int, height: int) -> ImageLayout:
+        return self.family.layout(width, height)
+
+    def pixels(self, image: Image, layout: ImageLayout) -> Pixels:
+        return self.family.pixels(image, layout)
+
+    def encode(self, pixels: Pixels, layout: ImageLayout) -> Slices:
+        return self.family.encode(self._layers, pixels, layout)
+
+
+def load_tower(
+    settings: ModelSettings, source: DecoderSource, decoder: FusedDecoder, tokenizer: Tokenizer
+) -> FusedTower | None:
+    """Returns the model's tower, or None if it has none that we can run. The log says why."""
+    try:
+        files = _tower_files(settings, source)
+        return files and _build(settings, files, source, decoder, tokenizer)
+    except NotFused as reason:
+        if settings.mmproj:
+            raise LoadError(f"llmbus cannot run {settings.mmproj}: {reason}") from None
+        log.warning("llmbus cannot run the tower of %s: %s", settings.model, reason)
+        return None
+
+
+def _tower_files(settings: ModelSettings, source: DecoderSource) -> TowerFiles | None:
+    if not isinstance(source, SafetensorsSource):
+        path = find_mmproj(settings.model, settings.revision, settings.mmproj)
+        return path and Mmproj(path, source.spec.embedding.inputs)
+    if settings.mmproj:
+        raise LoadError(f"{settings.model} is not a GGUF file; leave out --mmproj")
+    has_tower = bool(source.checkpoint.config.get("vision_config"))
+    return _InCheckpoint(source.checkpoint, source.stored) if has_tower else None
+
+
+class _InCheckpoint:
+    """The `TowerFiles` of a tower that lies in the decoder's own checkpoint."""
+
+    def __init__(self, checkpoint: CheckpointFiles, stored: Mapping[str, TensorInfo]) -> None:
+        self.config, self.stored, self.files = checkpoint.config, stored, checkpoint.files
+        self._checkpoint = checkpoint
+        # Newer checkpoints keep the image processor's settings inside the processor's.
+        outer = checkpoint.json("processor_config.json")
+        inner = outer.pop("image_processor", None) or checkpoint.json("preprocessor_config.json")
+        if not inner:
+            raise NotFused("it finds no preprocessor_config.json")
+        self.processor = {key: value for key, value in (outer | inner).items() if value is not None}
+
+    def read(self, name: str, rows: slice) -> Tensor:
+        return self._checkpoint.read(name, rows)
+
+
+class _TowerWeights:
+    """A `TensorSource` for the tensors of a family's spec."""
+
+    def __init__(self, family: VisionFamily, files: TowerFiles) -> None:
+        self.spec, self.files, self._files = family.spec, files.files, files
+        self._places = place_tensors(self.spec, files.stored, family.keys_of)
+        self.formats = {name: files.stored[key].format for name, (key, _) in self._places.items()}
+
+    def read(self, name: str, rows: slice = slice(None)) -> Tensor | Quantized:
+        return self._files.read(self._places[name].key, rows)
+
+
+def _build(
+    settings: ModelSettings,
+    files: TowerFiles,
+    source: DecoderSource,
+    decoder: FusedDecoder,
+    tokenizer: Tokenizer,
+) -> FusedTower:
+    if not (kind := FAMILIES.get(str(files.config.get("model_type")))):
+        raise NotFused("it does not know this family's tower")
+    width = source.spec.embedding.inputs
+    family = kind.read(
+        VisionConfigs(files.config, files.processor, width, settings.max_image_tokens)
+    )
+    for token in {family.placeholder, family.token} - tokenizer.special_tokens.keys():
+        raise NotFused(f"the tokenizer has no special token {token}")
+    weights, in_c = _TowerWeights(family, files), isinstance(decoder.kernels, CKernels)
+    kernels = decoder.kernels if in_c else TorchKernels(decoder.device)
+
+    def format_of(_: LinearSpec, stored: Format) -> Format:
+        """A tower is bound by arithmetic, where 8 bits pay on a CPU and fewer do not."""
+        if isinstance(stored, IntegerFormat):
+            return stored
+        if in_c and settings.bits:
+            return hardware.fastest_8_bits(kernels)
+        return stored if in_c and not settings.torch_dtype else FLOATS[decoder.dtype]
+
+    vectors, disk = LoadedVectors(weights), disk_cache(settings)
+    packer = Packer(weights, vectors, format_of)
+    hardware.check_room(settings, decoder.device, packer.size, gguf=False)
+    if in_c:
+        matrices = packed_cache.pack_all(weights, packer, None, disk, part="tower")
+    else:
+        matrices = packed_cache.pack_on_demand(packer, None)
+    linears = family.spec.linears
+    layers = TowerLayers(linears, vectors, matrices, kernels, decoder.device, family.epsilon)
+    # The model's digest covers a checkpoint's tower, but not an mmproj file or the processor.
+    own_files = [file_digest(file, disk) for file in files.files if file not in source.files]
+    deciding = repr((own_files, family.preprocessing, settings.max_image_tokens))
+    return FusedTower(family, layers, hashlib.sha256(deciding.encode()).hexdigest(), packer.size)

@@ -1,0 +1,93 @@
+"""Keeps the bytes of images and documents in Redis, each once, under its SHA-256.
+
+Nothing counts the references to a blob. Whoever is about to name one notes a time until which it
+is kept, and then adds its request. A request that names a blob is therefore older than that time,
+so a sweep may delete the blob once the time has passed and the queue holds nothing so old. That
+covers every way in which a request can end. A blob that was only `SET` has no time, and is left.
+"""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from llmbus.protocol.attachments import BLOB
+from llmbus.redis.connections import server_time
+from llmbus.redis.keys import Keys
+
+SENDING_SECONDS = 10  # A client has this long between keeping a blob and adding its request.
+_SLOW_UPLOAD_SECONDS = 3600
+_DEAD_LETTER_SECONDS = 60  # A blob that a dead letter names is looked at again after this long.
+_SWEPT_AT_ONCE = 256
+_LETTERS_AT_ONCE = 16
+_DELETE = """
+local until_ = redis.call('ZSCORE', KEYS[1], ARGV[1])
+if until_ and tonumber(until_) < tonumber(ARGV[2]) then
+  redis.call('ZREM', KEYS[1], ARGV[1])
+  redis.call('DEL', KEYS[2])
+end
+"""
+
+
+def blobs_named(message: bytes) -> set[str]:
+    """Returns the blobs that a request's JSON may name, in a content part or in its history."""
+    return set(BLOB.findall(message.decode("latin-1").replace("\0", "")))
+
+
+class Blobs:
+    """The blobs of one queue."""
+
+    def __init__(self, redis: Any, keys: Keys) -> None:
+        self._redis = redis
+        self._keys = keys
+
+    async def put(self, blobs: Mapping[str, bytes], seconds: float = SENDING_SECONDS) -> None:
+        """Stores those that Redis lacks. All are kept for `seconds` after the last has arrived."""
+        # One may be swept while another is uploaded on a slow link. Later tries allow for that.
+        for more_seconds in 0, 0, _SLOW_UPLOAD_SECONDS, _SLOW_UPLOAD_SECONDS:
+            await self._keep(blobs, seconds + more_seconds)
+            keys = {self._keys.blob(name): data for name, data in blobs.items()}
+            if not (missing := [key for key in keys if not await self._redis.exists(key)]):
+                return
+            for key in missing:
+                await self._redis.set(key, keys[key])
+
+    async def extend(self, names: Collection[str], seconds: float = SENDING_SECONDS) -> None:
+        """Keeps blobs for at least so long from now, if they have a time at all."""
+        await self._keep(names, seconds, only_known=True)
+
+    async def _keep(self, names: Collection[str], seconds: float, only_known: bool = False) -> None:
+        if names:
+            times = dict.fromkeys(names, await server_time(self._redis) + int(1000 * seconds))
+            await self._redis.zadd(self._keys.blobs, times, gt=True, xx=only_known)
+
+    async def size(self, name: str) -> int:
+        """Returns the bytes of a blob without reading it, or 0 if it has gone."""
+        return int(await self._redis.strlen(self._keys.blob(name)))
+
+    async def get(self, name: str) -> bytes | None:
+        data: bytes | None = await self._redis.get(self._keys.blob(name))
+        return data
+
+    async def sweep(self) -> None:
+        """Deletes the blobs that nothing can name any more. Any number of workers may do so."""
+        while await self._redis.zcard(self._keys.blobs):
+            before = await server_time(self._redis)
+            for entry, _ in await self._redis.xrange(self._keys.requests, count=1):
+                before = min(before, int(entry.partition(b"-")[0]))
+            found = await self._redis.zrangebyscore(
+                self._keys.blobs, "-inf", f"({before}", 0, _SWEPT_AT_ONCE
+            )
+            if not (names := {name.decode() for name in found}):
+                return
+            # A request goes from the queue to the dead letters, so they are read in that order.
+            await self.extend(names & await self._named_by_dead_letters(), _DEAD_LETTER_SECONDS)
+            for name in names:
+                keys = self._keys.blobs, self._keys.blob(name)
+                await self._redis.eval(_DELETE, len(keys), *keys, name, before)
+
+    async def _named_by_dead_letters(self) -> set[str]:
+        names, start = set[str](), "-"
+        while page := await self._redis.xrange(self._keys.dead, start, "+", _LETTERS_AT_ONCE):
+            for _, fields in page:
+                names |= blobs_named(fields.get(b"json", b""))
+            start = f"({page[-1][0].decode()}"
+        return names

@@ -1,0 +1,186 @@
+"""Opens the images and documents of a request, before `plan.py` makes its prompt.
+
+Only headers are read here. A picture is decoded when the engine needs its embeddings, which it does
+not if an earlier request has shown it.
+"""
+
+import dataclasses
+from collections.abc import Awaitable, Callable, Mapping
+from functools import partial
+from typing import TypeVar
+
+from msgspec.structs import replace
+from redis.exceptions import ResponseError
+
+from llmbus.cpu_pools import CpuPools
+from llmbus.media.files import MediaFile, open_media
+from llmbus.media.pictures import Picture
+from llmbus.protocol import Message, ParsedRequest, Request, RequestError
+from llmbus.protocol.attachments import (
+    MAX_ATTACHED_BYTES,
+    MAX_FILE_BYTES,
+    MAX_IMAGES,
+    MAX_PAGES,
+    Attachment,
+    select_pages,
+)
+from llmbus.protocol.requests import OPENED, ContentPart, unreadable_note
+from llmbus.redis.blobs import Blobs
+from llmbus.redis.connections import REDIS_ERRORS, permanent_problem
+from llmbus.retrying import retry
+from llmbus.text.images import NAME
+
+T = TypeVar("T")
+
+HISTORY_SECONDS = 3600  # A history's pictures are kept this long after its latest turn.
+_TEXT_ONLY = "this model reads only text, so it takes no image; serve one that sees"
+# Work of these sizes starts in the pool for medium work, and in that for slow work.
+_MEDIUM, _SLOW = 64 << 10, 1 << 20
+
+
+class AttachmentReader:
+    """Reads the attachments of each request, for a model that `sees` or for one that does not."""
+
+    def __init__(
+        self, blobs: Blobs, cpu_pools: CpuPools, *, sees: bool, history_seconds: int
+    ) -> None:
+        """The pictures in a reply's `history` are kept for `history_seconds`, which may be 0."""
+        self.blobs = blobs
+        self.cpu_pools = cpu_pools
+        self.sees = sees
+        self._history_seconds = history_seconds
+
+    async def read(self, incoming: ParsedRequest) -> tuple[ParsedRequest, Mapping[str, Picture]]:
+        """Returns the request with each file as text, or as parts that name one of the pictures."""
+        request = incoming.request
+        earlier = set(NAME.findall(request.history)) if request.history else set()
+        if not (earlier or request.images or any(map(_has_attachments, request.messages or ()))):
+            return incoming, {}
+        if earlier and not self.sees:
+            raise RequestError("unsupported", f"the history holds an image, and {_TEXT_ONLY}")
+        opened = _OpenedFiles(self)
+        for blob, page in earlier:
+            await opened.parts(Attachment(f"blob:{blob}", page), f"page {page} in the history")
+        request = _with_images_as_parts(request)
+        messages = [await opened.message(message) for message in request.messages or ()]
+        if self._history_seconds and request.keeps_history and opened.pictures:
+            await _patiently(partial(self.blobs.put, opened.bytes_by_blob(), self._history_seconds))
+        request = replace(request, messages=messages or None)
+        # The pages' text or tokens are more work than the size of the message shows.
+        size = max(incoming.size, _SLOW if opened.pages else _MEDIUM)
+        return dataclasses.replace(incoming, request=request, size=size), opened.pictures
+
+
+class _OpenedFiles:
+    """The files of one request, with the counts that its limits apply to."""
+
+    def __init__(self, reader: AttachmentReader) -> None:
+        self._reader = reader
+        self._files: dict[str, MediaFile] = {}
+        self._attachments = self._images = self.pages = self._bytes = 0
+        self.pictures: dict[str, Picture] = {}
+
+    def bytes_by_blob(self) -> dict[str, bytes]:
+        return {file.blob: file.data for file in self._files.values()}
+
+    async def message(self, message: Message) -> Message:
+        if not _has_attachments(message):
+            return message
+        parts: list[ContentPart | str] = []
+        for part in message.content or ():
+            if isinstance(part, str) or part.type == "text":
+                parts.append(part)
+                continue
+            self._attachments += 1
+            try:
+                parts += await self.parts(part.attachment(), f"attachment {self._attachments}")
+            except RequestError as error:
+                # An agent sends its results again on every turn, so a refusal would end it.
+                if message.role != "tool" or error.code != "unsupported":
+                    raise
+                parts.append(unreadable_note(part.type))
+        return replace(message, content=parts)
+
+    async def parts(self, attachment: Attachment, label: str) -> list[ContentPart]:
+        """Returns a part for each page. An error is given the attachment's `label`."""
+        try:
+            file = await self._open(attachment)
+            pages = select_pages(attachment.pages, file.pages)
+            if self._reader.sees:
+                return await self._as_pictures(file, pages)
+            return await self._as_text(file, pages)
+        except RequestError as error:
+            raise RequestError(error.code, f"{label}: {error}") from None
+
+    async def _as_pictures(self, file: MediaFile, pages: list[int]) -> list[ContentPart]:
+        self._images += len(pages)
+        _check_limit(self._images, MAX_IMAGES, "images and pages")
+        pictures = await self._reader.cpu_pools.run(_MEDIUM, lambda: file.pictures(pages))
+        self.pictures |= {picture.name: picture for picture in pictures}
+        return [ContentPart(OPENED, picture.name) for picture in pictures]
+
+    async def _as_text(self, file: MediaFile, pages: list[int]) -> list[ContentPart]:
+        if not file.is_pdf:
+            raise RequestError("unsupported", _TEXT_ONLY)
+        self.pages += len(pages)
+        _check_limit(self.pages, MAX_PAGES, "pages")
+        texts = await self._reader.cpu_pools.run(_SLOW, lambda: file.texts(pages))
+        return [ContentPart(text=f"{text}\n") for text in texts]
+
+    async def _open(self, attachment: Attachment) -> MediaFile:
+        if file := self._files.get(attachment.source):
+            return file
+        _check_limit(len(self._files) + 1, MAX_IMAGES, "files")
+        data = await self._fetch(attachment.blob) if attachment.blob else None
+        file = await self._reader.cpu_pools.run(
+            _MEDIUM, lambda: open_media(attachment.inline_bytes() if data is None else data)
+        )
+        if attachment.blob not in (None, file.blob):
+            raise RequestError("bad_request", "its bytes have another SHA-256 than its name")
+        self._files[attachment.source] = file
+        return file
+
+    async def _fetch(self, blob: str) -> bytes:
+        blobs = self._reader.blobs
+        size = await _patiently(partial(blobs.size, blob))
+        self._bytes += size
+        _check_limit(size, MAX_FILE_BYTES, "bytes in one file")
+        _check_limit(self._bytes, MAX_ATTACHED_BYTES, "bytes in its files")
+        if (data := await _patiently(partial(blobs.get, blob))) is None:
+            problem = f"blob:{blob[:12]}... has expired, or was never stored for this queue"
+            raise RequestError("bad_request", f"{problem}; send the file again")
+        return data
+
+
+async def _patiently(command: Callable[[], Awaitable[T]]) -> T:
+    """Outlasts an outage of Redis, as the request itself does."""
+
+    def is_outage(error: Exception) -> bool:
+        if isinstance(error, ResponseError) or (
+            isinstance(error, REDIS_ERRORS) and permanent_problem(error)
+        ):
+            raise RequestError("internal", f"Redis refused the worker a blob: {error}") from None
+        return isinstance(error, REDIS_ERRORS)
+
+    return await retry(lambda _: command(), is_outage)
+
+
+def _has_attachments(message: Message) -> bool:
+    parts = message.content if isinstance(message.content, list) else ()
+    return any(not isinstance(part, str) and part.type != "text" for part in parts)
+
+
+def _with_images_as_parts(request: Request) -> Request:
+    """Returns the request with its `images` and its `text` as one message, the images first."""
+    if not request.images:
+        return request
+    images = [ContentPart("image_url", image_url=source) for source in request.images]
+    messages = [Message("user", [*images, request.text or ""])]
+    return replace(
+        request, text=None, images=None, messages=messages, history=request.history or ""
+    )
+
+
+def _check_limit(count: int, most: int, what: str) -> None:
+    if count > most:
+        raise RequestError("too_large", f"a request may have {most:,} {what}; send less at once")
