@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from PIL import Image
+from PIL import Image, ImageDraw
 
 from tests.support.models import TINY_SIZES, save_random, tiny_tokenizer
 
@@ -23,6 +23,12 @@ def picture(width, height, seed=0):
     """Blotches of colour, which differ from patch to patch at any scale."""
     noise = np.random.default_rng(seed).integers(0, 256, (9, 9, 3), np.uint8)
     return Image.fromarray(noise).resize((width, height), Image.Resampling.BICUBIC)
+
+
+def lettered(text, width, height):
+    image = Image.new("RGB", (width, height), "white")
+    ImageDraw.Draw(image).text((width // 20, height // 4), text, "black", font_size=height // 3)
+    return image
 
 
 def saved(image, kind="PNG", **options):

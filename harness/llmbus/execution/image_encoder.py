@@ -10,10 +10,12 @@ from collections import OrderedDict, abc
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import islice
 from typing import Any, Protocol
+from weakref import WeakKeyDictionary
 
 from PIL.Image import Image
 from torch import Tensor
 
+from llmbus.engine.jobs import Adapter, Job
 from llmbus.engine.sequences import Sequence
 from llmbus.host_resources import is_out_of_memory
 from llmbus.media.pictures import ImageLayout, PlacedImage
@@ -29,10 +31,13 @@ Slices = abc.Generator[None, None, Tensor]
 class Tower(Protocol):
     """A model's vision encoder, with the projection into its decoder."""
 
+    def variant(self, adapter: Adapter | None) -> str:
+        """Names the weights that an adapter's jobs get. Raises RequestError if there are none."""
+
     def pixels(self, image: Image, layout: ImageLayout) -> Any:
         """Scales and cuts a picture as `encode` takes it. This runs on another thread."""
 
-    def encode(self, pixels: Any, layout: ImageLayout) -> Slices:
+    def encode(self, pixels: Any, layout: ImageLayout, adapter: Adapter | None) -> Slices:
         """Yields after each short slice of work, and returns [image tokens, width] in fp32."""
 
 
@@ -42,19 +47,25 @@ class ImageEncoder:
     def __init__(self, tower: Tower) -> None:
         self._tower = tower
         self._decoding = ThreadPoolExecutor(1, "pictures")
+        self._names: WeakKeyDictionary[PlacedImage, str] = WeakKeyDictionary()
         self._pixels: dict[str, Future[Any]] = {}
         self._begun: dict[str, Slices] = {}  # A more urgent picture may interrupt another.
         self._embeddings: OrderedDict[str, Tensor] = OrderedDict()  # The latest is the last.
         self._bytes = 0
         self.encoded = 0  # This counts the runs of the tower.
 
+    def admit(self, job: Job) -> None:
+        """Names the embeddings of a job's images, or raises RequestError if it can have none."""
+        for image in job.images:
+            self._names[image] = image.picture.name + self._tower.variant(job.adapter)
+
     def embeddings(self, image: PlacedImage) -> Tensor:
-        self._embeddings.move_to_end(image.picture.name)
-        return self._embeddings[image.picture.name]
+        self._embeddings.move_to_end(self._names[image])
+        return self._embeddings[self._names[image]]
 
     def ready_until(self, sequence: Sequence) -> int:
         """Returns the position at which a sequence's prefill must wait for the tower."""
-        waiting = (each for each in _ahead(sequence) if each.picture.name not in self._embeddings)
+        waiting = (each for each in _ahead(sequence) if self._names[each] not in self._embeddings)
         first = next(waiting, None)
         return max(sequence.computed, first.positions[0]) if first else sequence.input_length
 
@@ -67,14 +78,14 @@ class ImageEncoder:
         self, running: abc.Sequence[Sequence], seconds: float
     ) -> list[tuple[Sequence, RequestError]]:
         """Works for about `seconds`, and returns the sequences whose pictures have failed."""
-        needed = {each.picture.name for sequence in running for each in _ahead(sequence)}
+        needed = {self._names[each] for sequence in running for each in _ahead(sequence)}
         if not (needed or self._begun or self._pixels):
             return []
         missing: dict[str, tuple[Sequence, PlacedImage]] = {}
         for sequence in running:
             for image in _ahead(sequence):
-                if image.picture.name not in self._embeddings:
-                    missing.setdefault(image.picture.name, (sequence, image))
+                if self._names[image] not in self._embeddings:
+                    missing.setdefault(self._names[image], (sequence, image))
         self._begun = {name: slices for name, slices in self._begun.items() if name in missing}
         self._decode_ahead({name: image for name, (_, image) in missing.items()})
         if not missing:
@@ -83,7 +94,7 @@ class ImageEncoder:
         if sequence.job.priority <= BACKGROUND < running[0].job.priority:
             seconds = 0
         try:
-            self._work_on(image, seconds)
+            self._work_on(image, sequence.job.adapter, seconds)
         except Exception as error:
             self._pixels.pop(name, None)
             self._begun.pop(name, None)
@@ -102,12 +113,13 @@ class ImageEncoder:
             if name not in self._pixels:
                 self._pixels[name] = self._decoding.submit(pixels, missing[name])
 
-    def _work_on(self, image: PlacedImage, seconds: float) -> None:
-        name, deadline = image.picture.name, time.monotonic() + seconds
+    def _work_on(self, image: PlacedImage, adapter: Adapter | None, seconds: float) -> None:
+        name, deadline = self._names[image], time.monotonic() + seconds
         if name not in self._begun:
             if not self._pixels[name].done():
                 return
-            self._begun[name] = self._tower.encode(self._pixels.pop(name).result(), image.layout)
+            pixels = self._pixels.pop(name).result()
+            self._begun[name] = self._tower.encode(pixels, image.layout, adapter)
         try:
             next(self._begun[name])
             while time.monotonic() < deadline:

@@ -57,6 +57,8 @@ class SteppedBackend:
             self.runner.admit(job)
         except LoadError as error:
             raise RequestError("unsupported", str(error)) from None
+        if self.images:
+            self.images.admit(job)
         state = self._states[job] = JobState(self.scheduler.add(job))
         state.start()
 

@@ -80,13 +80,19 @@ def load(settings: ModelSettings) -> Model:
             cure = "a worker that names it in --adapter can run it"
             raise LoadError(f"{why}, which the fused decoder lacks; {cure}")
         with as_load_error(f"adapter {folder}"):
-            return decoder.prepare_lora(to_lora(adapter, spec), merged)
+            prepared = decoder.prepare_lora(to_lora(adapter, spec), merged)
+            if tower:
+                tower.adapt(prepared, adapter)
+            return prepared
 
     adapters: dict[str | None, Adapter | None] = {
         None: None,
         BASE: merged and decoder.prepare_lora(None, merged),
         **{name: decoder.prepare_lora(lora, merged) for name, lora in loras.items()},
     }
+    if tower:
+        for name, trained in peft_adapters.items():
+            tower.adapt(adapters[name], trained)
     facts = facts_of(builder.packer, decoder.kernels, decoder.device)
     log.info("running the fused decoder in %s on %s kernels", facts["dtype"], decoder.kernels.name)
     facts["weight_bytes"] += tower.size if tower else 0

@@ -82,9 +82,9 @@ def to_lora(adapter: PeftAdapter, spec: ModelSpec) -> Lora:
         if _STACK.fullmatch(module):
             pairs |= _expert_pairs(adapter, module, spec)
         elif _is_parameter(adapter, parameter := f"{module}.weight"):
-            pairs[text_name(module)] = _pair(adapter, module, parameter, shapes.get(module))
+            pairs[text_name(module)] = low_rank(adapter, module, parameter, shapes.get(module))
         else:
-            pairs[text_name(module)] = _pair(adapter, module, module, shapes.get(module))
+            pairs[text_name(module)] = low_rank(adapter, module, module, shapes.get(module))
             modules.add(module)
     if adapter.config.target_modules not in (None, "all-linear"):
         known = (
@@ -146,7 +146,7 @@ def _is_parameter(adapter: PeftAdapter, name: str) -> bool:
     return any(f".{name}".endswith(f".{each}") for each in adapter.config.target_parameters or ())
 
 
-def _pair(
+def low_rank(
     adapter: PeftAdapter, module: str, target: str, shape: tuple[int, int] | None, stacked: int = 1
 ) -> LowRank:
     """Reads, checks and scales the A and B matrices of `module`.
@@ -187,7 +187,7 @@ def _expert_pairs(adapter: PeftAdapter, module: str, spec: ModelSpec) -> dict[st
         raise adapter.misfit(f"its weights for {module} match nothing")
     sizes = [outputs for _, outputs in linears[0].modules]
     target = f"{stack}.{'down' if is_down else 'gate_up'}_proj"
-    pair = _pair(adapter, module, target, (sum(sizes), linears[0].inputs), len(linears))
+    pair = low_rank(adapter, module, target, (sum(sizes), linears[0].inputs), len(linears))
     shrinks = pair.shrink.chunk(len(linears))
     return {
         name: LowRank(shrinks[index], expand[:, index :: len(linears)])

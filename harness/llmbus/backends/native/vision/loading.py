@@ -6,24 +6,23 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
-from PIL.Image import Image
 from torch import Tensor
 
 from llmbus.backends.native import hardware, packed_cache
 from llmbus.backends.native.decoder import FusedDecoder
+from llmbus.backends.native.lora import Lora
 from llmbus.backends.native.packing import Packer
 from llmbus.backends.native.safetensors_source import SafetensorsSource
 from llmbus.backends.native.source import DecoderSource, LoadedVectors, place_tensors
 from llmbus.backends.native.spec import LinearSpec
-from llmbus.backends.native.vision.family import Pixels, VisionConfigs, VisionFamily
+from llmbus.backends.native.vision.family import VisionConfigs, VisionFamily
 from llmbus.backends.native.vision.idefics3 import Idefics3
 from llmbus.backends.native.vision.layers import TowerLayers
 from llmbus.backends.native.vision.mmproj import Mmproj
-from llmbus.execution.image_encoder import Slices
+from llmbus.backends.native.vision.tower import FusedTower
 from llmbus.kernels.c_kernels import CKernels
 from llmbus.kernels.formats import FLOATS, Format, IntegerFormat, Quantized
 from llmbus.kernels.torch_kernels import TorchKernels
-from llmbus.media.pictures import ImageLayout
 from llmbus.model_files.digests import file_digest
 from llmbus.model_files.disk_cache import disk_cache
 from llmbus.model_files.gguf.mmproj_paths import find_mmproj
@@ -58,26 +57,6 @@ class TowerFiles(Protocol):
     def files(self) -> Sequence[Path]: ...
 
     def read(self, name: str, rows: slice) -> Tensor | Quantized: ...
-
-
-class FusedTower:
-    """A family with its weights. It is the model's `ImageFormat`, and the encoder's `Tower`."""
-
-    def __init__(self, family: VisionFamily, layers: TowerLayers, digest: str, size: int) -> None:
-        self.family = family
-        self.placeholder, self.token = family.placeholder, family.token
-        self.digest = digest
-        self.size = size  # This counts the bytes of its matrices.
-        self._layers = layers
-
-    def layout(self, width: int, height: int) -> ImageLayout:
-        return self.family.layout(width, height)
-
-    def pixels(self, image: Image, layout: ImageLayout) -> Pixels:
-        return self.family.pixels(image, layout)
-
-    def encode(self, pixels: Pixels, layout: ImageLayout) -> Slices:
-        return self.family.encode(self._layers, pixels, layout)
 
 
 def load_tower(
@@ -162,13 +141,18 @@ def _build(
     vectors, disk = LoadedVectors(weights), disk_cache(settings)
     packer = Packer(weights, vectors, format_of)
     hardware.check_room(settings, decoder.device, packer.size, gguf=False)
-    if in_c:
-        matrices = packed_cache.pack_all(weights, packer, None, disk, part="tower")
-    else:
-        matrices = packed_cache.pack_on_demand(packer, None)
-    linears = family.spec.linears
-    layers = TowerLayers(linears, vectors, matrices, kernels, decoder.device, family.epsilon)
+
+    def pack(merged: Lora | None) -> TowerLayers:
+        if merged and any(isinstance(each, IntegerFormat) for each in weights.formats.values()):
+            raise NotFused("the mmproj file is quantized")
+        if in_c:
+            matrices = packed_cache.pack_all(weights, packer, merged, disk, part="tower")
+        else:
+            matrices = packed_cache.pack_on_demand(packer, merged)
+        linears = family.spec.linears
+        return TowerLayers(linears, vectors, matrices, kernels, decoder.device, family.epsilon)
+
     # The model's digest covers a checkpoint's tower, but not an mmproj file or the processor.
     own_files = [file_digest(file, disk) for file in files.files if file not in source.files]
     deciding = repr((own_files, family.preprocessing, settings.max_image_tokens))
-    return FusedTower(family, layers, hashlib.sha256(deciding.encode()).hexdigest(), packer.size)
+    return FusedTower(family, pack, hashlib.sha256(deciding.encode()).hexdigest(), packer.size)
