@@ -7,6 +7,7 @@ from llmbus.protocol import RequestError, StartupError, read_request
 from llmbus.settings import Settings
 from llmbus.text.compat.catalog import built_in, load_catalog
 from llmbus.text.prompters import Prompters
+from llmbus.text.tool_prompts import GO_ON
 from tests.support.models import CHATML, tiny_tokenizer
 from tests.support.scripted import END, START, ByteTokenizer, scripted
 from tests.support.workers import encode
@@ -209,7 +210,7 @@ def test_messages_reach_the_template_in_the_shape_it_expects():
     ]
     tokenizer = HfTokenizer(tiny_tokenizer(template))
     assert render({"messages": messages}, tokenizer).text == (
-        "S|;a\nb|;|7;<tool_response>\nr\n</tool_response>|;"
+        f"S|;a\nb|;|7;<tool_response>\nr\n</tool_response>{GO_ON}|;"
     )
     with pytest.raises(RequestError, match="only content parts"):
         render({"messages": chat([{"type": "image_url"}])}, tokenizer)

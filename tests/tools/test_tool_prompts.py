@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from llmbus.text.tool_prompts import GO_ON
 from tests.support.actors import Says, acting, tokenizer_for
 from tests.support.web import user
 
@@ -30,7 +31,7 @@ SKIPS = f"""\
 ADDED = "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"
 BARE = '{"name": "calculate", "arguments": {"expression": "6*7"}}'
 CALL = f"<tool_call>\n{BARE}\n</tool_call>"
-MARKED = "user\n<tool_response>\n42\n</tool_response><|im_end|>\n<|im_start|>assistant\n"
+MARKED = f"user\n<tool_response>\n42\n</tool_response>{GO_ON}<|im_end|>\n<|im_start|>assistant\n"
 
 
 def tool(name, **properties):
@@ -57,6 +58,14 @@ def test_a_result_is_marked_and_a_history_gives_the_prompt_of_messages(serve, sa
     messages = [*user("Go"), {"role": "assistant", "tool_calls": made}]
     messages += [{"role": "tool", "content": "42"}, {"role": "assistant", "content": "It is 42."}]
     assert model.prompts[-1] == bus.ask(op="tokenize", messages=messages + user("Thanks"))["text"]
+
+
+def test_the_model_is_told_to_go_on_once_behind_each_run_of_results(serve):
+    waits, result = {"role": "assistant", "content": "Wait."}, {"role": "tool", "content": "42"}
+    messages = [*user("Go"), waits, result, result, waits, result]
+    text = serve(LISTS, Says("")).ask(op="tokenize", messages=messages)["text"]
+    followed = [part.startswith(GO_ON) for part in text.split("</tool_response>")[1:]]
+    assert followed == [False, True, True]
 
 
 def test_a_result_cannot_close_its_own_tags(serve):

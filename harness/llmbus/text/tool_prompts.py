@@ -183,12 +183,14 @@ class ToolPrompts:
         """
         if not self._support or self._support.marks_results:
             return messages
-        return [
-            each | {"content": RESULT_TAGS.format(each["content"])}
-            if each["role"] == "tool"
-            else each
-            for each in messages
-        ]
+        marked: Messages = []
+        for is_result, run in groupby(messages, _is_result):
+            if is_result:
+                marked += (each | {"content": RESULT_TAGS.format(each["content"])} for each in run)
+                marked[-1]["content"] += GO_ON
+            else:
+                marked += run
+        return marked
 
     def _describe(self, tools: list[dict[str, Any]]) -> str:
         listed = json.dumps(tools, ensure_ascii=False)
@@ -209,13 +211,17 @@ class ToolPrompts:
     def _spell_out(self, messages: Messages) -> Messages:
         """Returns the messages with calls as the assistant's text, and results as the user's."""
         plain: Messages = []
-        for is_result, run in groupby(messages, lambda message: message["role"] == "tool"):
+        for is_result, run in groupby(messages, _is_result):
             if is_result:
                 results = "\n".join(RESULT_TAGS.format(message["content"]) for message in run)
                 plain.append({"role": "user", "content": results + GO_ON})
             else:
                 plain += map(self._spell_calls, run)
         return plain
+
+
+def _is_result(message: dict[str, Any]) -> bool:
+    return bool(message["role"] == "tool")
 
 
 def _restated(tool: dict[str, Any]) -> dict[str, Any]:
