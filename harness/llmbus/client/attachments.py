@@ -47,7 +47,7 @@ def read_source(source: Source) -> "Blob | str":
     if isinstance(source, bytes | bytearray | memoryview):
         return Blob(bytes(source))
     if isinstance(source, str | os.PathLike):
-        return Blob(_read_file(source))
+        return read_blob(source)
     if not hasattr(source, "getexif"):
         kinds = "a path, bytes or a Pillow image"
         raise RequestError("bad_request", f"an image must be {kinds}, not {type(source).__name__}")
@@ -108,13 +108,14 @@ def as_references(messages: Sequence[Any]) -> tuple[list[Any], dict[str, bytes]]
     return converted, blobs
 
 
-def _read_file(path: "str | os.PathLike[str]") -> bytes:
+def read_blob(path: "str | os.PathLike[str]") -> Blob:
+    """Reads a file. Raises RequestError if it is missing, unreadable or too large."""
     if "://" in str(path):
         raise RequestError("bad_request", f"llmbus fetches no URL; download {path} first")
     try:
         with Path(path).expanduser().open("rb") as file:
-            return file.read(MAX_FILE_BYTES + 1)
-    except (OSError, ValueError) as error:
+            return Blob(file.read(MAX_FILE_BYTES + 1))
+    except (OSError, ValueError, RuntimeError) as error:  # The last is for ~ with no such user.
         cause = getattr(error, "strerror", error)
         raise RequestError("bad_request", f"cannot read {str(path)[:200]}: {cause}") from None
 
