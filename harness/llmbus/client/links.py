@@ -255,7 +255,7 @@ class ChannelLink:
         self._reply_to = reply_to
         self._redis = connect(url, password, one_node=True)
         own = re.fullmatch(r"llmbus:([\w.:/-]{1,128}):in", channel)
-        self._keys = Keys(own[1] if own else queue)
+        self._blobs = Blobs(self._redis, Keys(own[1] if own else queue))
         self._mailboxes: dict[str, asyncio.Queue[Event | BusError]] = {}
         self._unfinished: set[str] = set()  # requests whose reader has not had their reply
         self._listener: asyncio.Task[None] | None = None
@@ -278,8 +278,8 @@ class ChannelLink:
             self._unfinished.add(request.id)
         try:
             # No entry of the queue shows that this request still waits, so only the time counts.
-            blobs, seconds = Blobs(self._redis, self._keys), request.timeout or _CHANNEL_SECONDS
-            await or_bus_error(self._url, lambda: _store_blobs(blobs, request, seconds))
+            seconds = request.timeout or _CHANNEL_SECONDS
+            await or_bus_error(self._url, lambda: _store_blobs(self._blobs, request, seconds))
             # In a cluster, the count leaves out subscribers on other nodes.
             if not await self._publish(request.data) and "+cluster:" not in self._url:
                 raise NoWorkerError(

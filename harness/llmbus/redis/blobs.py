@@ -6,8 +6,10 @@ so a sweep may delete the blob once the time has passed and the queue holds noth
 covers every way in which a request can end. A blob that was only `SET` has no time, and is left.
 """
 
+import asyncio
 from collections.abc import Collection, Mapping
 from typing import Any
+from weakref import WeakValueDictionary
 
 from llmbus.protocol.attachments import BLOB
 from llmbus.redis.connections import server_time
@@ -38,17 +40,22 @@ class Blobs:
     def __init__(self, redis: Any, keys: Keys) -> None:
         self._redis = redis
         self._keys = keys
+        self._uploading = WeakValueDictionary[str, asyncio.Lock]()
 
     async def put(self, blobs: Mapping[str, bytes], seconds: float = SENDING_SECONDS) -> None:
         """Stores those that Redis lacks. All are kept for `seconds` after the last has arrived."""
         # One may be swept while another is uploaded on a slow link. Later tries allow for that.
         for more_seconds in 0, 0, _SLOW_UPLOAD_SECONDS, _SLOW_UPLOAD_SECONDS:
             await self._keep(blobs, seconds + more_seconds)
-            keys = {self._keys.blob(name): data for name, data in blobs.items()}
-            if not (missing := [key for key in keys if not await self._redis.exists(key)]):
+            if not any([await self._upload(name, data) for name, data in blobs.items()]):
                 return
-            for key in missing:
-                await self._redis.set(key, keys[key])
+
+    async def _upload(self, name: str, data: bytes) -> bool:
+        """Returns whether Redis lacked it. Requests that share a file wait for one upload."""
+        async with self._uploading.setdefault(name, asyncio.Lock()):
+            if is_missing := not await self._redis.exists(self._keys.blob(name)):
+                await self._redis.set(self._keys.blob(name), data)
+            return is_missing
 
     async def extend(self, names: Collection[str], seconds: float = SENDING_SECONDS) -> None:
         """Keeps blobs for at least so long from now, if they have a time at all."""

@@ -4,10 +4,13 @@ Only headers are read here. A picture is decoded when the engine needs its embed
 not if an earlier request has shown it.
 """
 
+import asyncio
 import dataclasses
+from collections import deque
 from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
 from typing import TypeVar
+from weakref import WeakValueDictionary
 
 from msgspec.structs import replace
 from redis.exceptions import ResponseError
@@ -49,6 +52,10 @@ class AttachmentReader:
         self.cpu_pools = cpu_pools
         self.sees = sees
         self._history_seconds = history_seconds
+        # A batch asks for each page of a document apart, and those requests share one copy of it.
+        self._in_use = WeakValueDictionary[str, MediaFile]()
+        self._documents = deque[MediaFile](maxlen=2)  # These stay open between two requests.
+        self._opening = WeakValueDictionary[str, asyncio.Lock]()
 
     async def read(self, incoming: ParsedRequest) -> tuple[ParsedRequest, Mapping[str, Picture]]:
         """Returns the request with each file as text, or as parts that name one of the pictures."""
@@ -69,6 +76,22 @@ class AttachmentReader:
         # The pages' text or tokens are more work than the size of the message shows.
         size = max(incoming.size, _SLOW if opened.pages else _MEDIUM)
         return dataclasses.replace(incoming, request=request, size=size), opened.pictures
+
+    async def open_blob(self, blob: str, size: int) -> MediaFile:
+        """Fetches and opens a blob of which Redis has `size` bytes, unless it is open already."""
+        async with self._opening.setdefault(blob, asyncio.Lock()):
+            if (file := self._in_use.get(blob)) and len(file.data) == size:
+                return file
+            if (data := await _patiently(partial(self.blobs.get, blob))) is None:
+                problem = f"blob:{blob[:12]}... has expired, or was never stored for this queue"
+                raise RequestError("bad_request", f"{problem}; send the file again")
+            file = await self.cpu_pools.run(_MEDIUM, partial(open_media, data))
+            if file.blob != blob:
+                raise RequestError("bad_request", "its bytes have another SHA-256 than its name")
+            self._in_use[blob] = file
+            if file.pages > 1:
+                self._documents.append(file)
+            return file
 
 
 class _OpenedFiles:
@@ -131,25 +154,20 @@ class _OpenedFiles:
         if file := self._files.get(attachment.source):
             return file
         _check_limit(len(self._files) + 1, MAX_IMAGES, "files")
-        data = await self._fetch(attachment.blob) if attachment.blob else None
-        file = await self._reader.cpu_pools.run(
-            _MEDIUM, lambda: open_media(attachment.inline_bytes() if data is None else data)
-        )
-        if attachment.blob not in (None, file.blob):
-            raise RequestError("bad_request", "its bytes have another SHA-256 than its name")
+        if attachment.blob:
+            file = await self._fetch(attachment.blob)
+        else:
+            pools = self._reader.cpu_pools
+            file = await pools.run(_MEDIUM, lambda: open_media(attachment.inline_bytes()))
         self._files[attachment.source] = file
         return file
 
-    async def _fetch(self, blob: str) -> bytes:
-        blobs = self._reader.blobs
-        size = await _patiently(partial(blobs.size, blob))
+    async def _fetch(self, blob: str) -> MediaFile:
+        size = await _patiently(partial(self._reader.blobs.size, blob))
         self._bytes += size
         _check_limit(size, MAX_FILE_BYTES, "bytes in one file")
         _check_limit(self._bytes, MAX_ATTACHED_BYTES, "bytes in its files")
-        if (data := await _patiently(partial(blobs.get, blob))) is None:
-            problem = f"blob:{blob[:12]}... has expired, or was never stored for this queue"
-            raise RequestError("bad_request", f"{problem}; send the file again")
-        return data
+        return await self._reader.open_blob(blob, size)
 
 
 async def _patiently(command: Callable[[], Awaitable[T]]) -> T:
