@@ -81,6 +81,7 @@ class MediaFile:
         return self._reader.texts(pages)
 
     def _decode(self, page: int) -> "Image":
+        """Being a method, this keeps the file open for as long as any of its pictures lives."""
         return self._reader.decode(page)
 
 
