@@ -19,7 +19,7 @@ _GROUPS = {
     "use a model": {
         "chat": "hold a conversation",
         "ask": "ask once, with pipes in and out",
-        "batch": "answer every row of a file",
+        "batch": "answer every row of a file, or every image and page in a folder",
     },
     "run a service": {
         "serve": "run a worker",

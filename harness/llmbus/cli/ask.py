@@ -3,6 +3,7 @@
 import io
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 import msgspec
 
@@ -10,6 +11,7 @@ from llmbus.cli import client_flags as shared
 from llmbus.cli.terminal import error_text, print_notices, show_stream, write
 from llmbus.client import LlmbusError, Reply, RequestError
 from llmbus.client.batch.encodings import certain_encoding
+from llmbus.client.options import Input, as_messages
 from llmbus.protocol.replies import Failure
 from llmbus.protocol.requests import MAX_MESSAGE_BYTES
 from llmbus.protocol.values import on_one_line
@@ -22,8 +24,14 @@ def main(arguments: Sequence[str]) -> int:
         'llmbus ask "What is the capital of France?"',
         'llmbus ask "Summarize this:" < notes.txt',
         'llmbus ask "Is the sky blue?" --choices yes no --json',
+        'llmbus ask "What is the total?" --image receipt.jpg',
+        'llmbus ask "Summarize this." --file report.pdf --pages 1-3',
     )
     parser.add_argument("words", nargs="*", metavar="TEXT", help="the question")
+    repeatable: dict[str, Any] = {"action": "append", "default": []}
+    parser.add_argument("--image", metavar="FILE", help="show an image; repeatable", **repeatable)
+    parser.add_argument("--file", metavar="PDF", help="show a document; repeatable", **repeatable)
+    parser.add_argument("--pages", metavar="1-3,7", help="of each --file (default: all)")
     parser.add_argument("--json", action="store_true", help="write the whole reply as JSON")
     parser.add_argument("--raw", action="store_true", help="send a prompt, with no template")
     parser.add_argument("-n", "--no-stdin", action="store_true", help="leave standard input unread")
@@ -32,6 +40,10 @@ def main(arguments: Sequence[str]) -> int:
     shared.add_request_flags(parser)
     flags = parser.parse_intermixed_args(arguments)
     options = shared.request_options(parser, flags)
+    if flags.pages is not None and not flags.file:
+        parser.error("--pages goes with --file")
+    if flags.raw and (flags.image or flags.file):
+        parser.error("--raw has no template in which to place an --image or a --file")
 
     is_piped = not (flags.no_stdin or sys.stdin is None or sys.stdin.isatty())
     piped = _piped(flags.encoding) if is_piped else ""
@@ -39,9 +51,13 @@ def main(arguments: Sequence[str]) -> int:
     text = "\n\n".join(part for part in parts if part.strip())
     if not text:
         parser.error("give a question, as an argument or on standard input")
-    given = None if flags.raw else text
+    given: Input | None = None if flags.raw else text
     if flags.raw:
         options["prompt"] = text
+    elif flags.image or flags.file:
+        # A bare text would ask for a `history`, for whose sake Redis keeps the files an hour.
+        given = as_messages(text)
+        options.update({"images": flags.image, "files": flags.file, "pages": flags.pages})
 
     with shared.open_client(flags) as client:
         if flags.wait_for_worker and not (status := client.status()).workers:

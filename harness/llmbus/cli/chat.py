@@ -3,19 +3,24 @@
 import contextlib
 import importlib
 import io
+import shlex
 import sys
 import time
 from collections.abc import Sequence
+from pathlib import Path
 
 from llmbus.cli import client_flags as shared
 from llmbus.cli.terminal import remark, show_stream
 from llmbus.client import Client, Conversation, LlmbusError, Options
+from llmbus.client.attachments import Blob, read_blob
+from llmbus.media.files import open_media
 
 _HELP = '''\
-/reset   forget the conversation
-/exit    leave, as Ctrl-D does
-"""      begin and end a message of several lines
-Ctrl-C   cancel the reply'''
+/image FILE  send an image or a PDF with the next message
+/reset       forget the conversation
+/exit        leave, as Ctrl-D does
+"""          begin and end a message of several lines
+Ctrl-C       cancel the reply'''
 _FENCE = '"""'
 
 
@@ -42,13 +47,14 @@ def main(arguments: Sequence[str]) -> int:
 def converse(client: Client, options: Options) -> None:
     """Reads messages and shows their replies until the input ends."""
     interactive = sys.stdin.isatty()
-    model = client.info()["model"]
+    info = client.info()
     if interactive:
         with contextlib.suppress(ImportError):
             importlib.import_module("readline")  # This gives `input` line editing and a history.
-        remark(f"Chatting with {model}. /help lists the commands; Ctrl-D leaves.")
+        remark(f"Chatting with {info['model']}. /help lists the commands; Ctrl-D leaves.")
     # A conversation outgrows any context. `show_stream` says when its oldest turns were left out.
     conversation = client.conversation(**Options(truncate=True) | options)
+    attached: list[Blob] = []
     while (text := _read(interactive=interactive)) is not None:
         match text.strip():
             case "":
@@ -59,13 +65,39 @@ def converse(client: Client, options: Options) -> None:
                 remark(_HELP)
             case "/reset":
                 conversation.reset()
+                attached = []
                 remark("[the conversation is forgotten]")
             case _ if "\0" in text:
                 raise LlmbusError("the input is not text in UTF-8; convert it, or pass --encoding")
-            case _ if interactive:
-                _answer(conversation, text)
+            case line if line.split()[0] == "/image":
+                try:
+                    name = line.removeprefix("/image").strip()
+                    attached.append(_attachment(name, sees="image" in info.get("inputs", ())))
+                except LlmbusError as error:
+                    if not interactive:
+                        raise
+                    remark(f"[{error}]")
             case _:
-                show_stream(conversation.stream(text))
+                if interactive:
+                    _answer(conversation, text, attached)
+                else:
+                    show_stream(conversation.stream(text, files=attached))
+                attached = []
+
+
+def _attachment(name: str, *, sees: bool) -> Blob:
+    """Reads and checks the file now, so that a mistake does not cost the message that follows."""
+    if not name:
+        raise LlmbusError("name the file, as in /image photo.jpg")
+    with contextlib.suppress(ValueError, OSError):
+        if not Path(name).exists() and ("\\ " in name or name[0] in "'\""):
+            [name] = shlex.split(name)  # A terminal quotes a file that is dropped on it.
+    file = open_media((blob := read_blob(name)).data)
+    if not (sees or file.is_pdf):
+        raise LlmbusError("this model reads only text, so it takes no image; serve one that sees")
+    pages = f", of {file.pages:,} pages," * (file.pages > 1)
+    remark(f"[{name}{pages} goes with the next message]")
+    return blob
 
 
 def _read(*, interactive: bool) -> str | None:
@@ -92,11 +124,11 @@ def _read(*, interactive: bool) -> str | None:
         return ""
 
 
-def _answer(conversation: Conversation, text: str) -> None:
+def _answer(conversation: Conversation, text: str, files: Sequence[Blob]) -> None:
     """Shows a reply at the terminal. Neither a failure nor Ctrl-C ends the conversation."""
     began = time.monotonic()
     try:
-        reply = show_stream(conversation.stream(text))
+        reply = show_stream(conversation.stream(text, files=files))
     except KeyboardInterrupt:
         remark("[cancelled]")
     except LlmbusError as error:

@@ -1,8 +1,9 @@
 """`llmbus batch`: writes a reply for every row of a file, in order, and resumes after a stop.
 
-`input_file.py` reads the rows, and `row_requests.py` makes a request of each. `job.py` sends them
-through `row_sender.py`, encodes the results with `output_formats.py`, and appends them to
-`output_file.py`. The gateway's `/v1/batches` is separate, and shares only `client/batch/`.
+`input_file.py` reads the rows, which are a folder's pages in `folder_rows.py`, and
+`row_requests.py` makes a request of each. `job.py` sends them through `row_sender.py`, encodes the
+results with `output_formats.py`, and appends them to `output_file.py`. The gateway's `/v1/batches`
+is separate, and shares only `client/batch/`.
 """
 
 import asyncio
@@ -27,6 +28,7 @@ from llmbus.client.raw import RawClient
 _UNKNOWN_MODEL_INFO: dict[str, Any] = {
     "reasoning_markers": True,
     "plugins": True,
+    "inputs": ["text", "image"],
 }  # Until a model is known, a table gets every column that a model might need.
 
 
@@ -58,6 +60,8 @@ async def _run(
     async with RawClient(**shared.bus_options(flags)) as client:
         # This may fail, so it comes before the output is touched.
         info = await _model_info(client, flags)
+        if input_file.needs_sight and "image" not in info.get("inputs", ()):
+            raise LlmbusError(f"{info['model']} reads only text; serve a model that sees")
         if flags.dry_run:
             await dry_run(client, input_file, requests, info, is_queued=not flags.channels)
             return 0

@@ -54,7 +54,7 @@ async def _report(
             reply, is_shown = result.reply, len(counts) + failed < _SHOWN
             if result.problem:
                 failed += 1
-                remark(f"{input_file.name}, line {row.line}: {result.problem.message}")
+                remark(f"{input_file.place(row)}: {result.problem.message}")
                 continue
             counts.append(reply.usage.prompt_tokens if reply.usage else reply.count or 0)
             if is_shown:
@@ -62,7 +62,7 @@ async def _report(
                     *requests.typo_warnings(row, input_file.rows),
                     *(reply.warnings or ()),
                 ):
-                    remark(f"{input_file.name}, line {row.line}: warning: {warning}")
+                    remark(f"{input_file.place(row)}: warning: {warning}")
                 write(f"--- line {row.line}, {counts[-1]:,} tokens\n{prompt}\n")
     looked_at = len(counts) + failed
     total = f"{round(sum(counts) * input_file.total / looked_at):,} prompt tokens"

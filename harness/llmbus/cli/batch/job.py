@@ -221,7 +221,7 @@ class BatchJob:
         self._summary.add(written.values)
         if isinstance(result, OutputRow):
             return
-        where = f"{self._input_file.name}, line {row.line}"
+        where = self._input_file.place(row)
         if (problem := written.values["error"]) and self._summary.failed <= _MAX_SHOWN:
             remark(f"{where}: {error_text(result.reply.error) if result.reply.error else problem}")
         for warning in result.reply.warnings or ():

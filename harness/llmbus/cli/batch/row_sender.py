@@ -9,6 +9,7 @@ from functools import partial
 from itertools import count
 from typing import Any, NamedTuple
 
+from llmbus.cli.batch.row_files import RowFiles
 from llmbus.cli.batch.row_results import RowResult
 from llmbus.client.raw import RawClient
 from llmbus.client.streams import succeeded
@@ -43,10 +44,20 @@ class RowSender:
         self._client = client
         self._run = run
         self._ids: dict[int, list[str]] = {}  # This has the id of every attempt, by row.
+        self._files = RowFiles()
 
     async def answer(self, number: int, fields: Mapping[str, Any]) -> RowResult:
         """Returns the result of row `number`. It retries while the queue is full."""
+        try:
+            if "files" not in fields:
+                return RowResult.from_reply(fields, await self._reply(number, fields))
+            async with self._files.holding(fields["files"]) as blobs:
+                reply = await self._reply(number, {**fields, "files": blobs})
+            return RowResult.from_reply(fields, reply)
+        except RequestError as error:
+            return RowResult.from_error(error)
 
+    async def _reply(self, number: int, fields: Mapping[str, Any]) -> Reply:
         async def attempt(refusals: int) -> Reply:
             name = self._run and f"{self._run}-{number}{_id_suffix(refusals)}"
             if name:
@@ -55,10 +66,7 @@ class RowSender:
             is_refused = reply.error and reply.error.code == "overloaded"
             return succeeded(reply) if is_refused else reply
 
-        try:
-            return RowResult.from_reply(fields, await retry(attempt, _is_overloaded, longest=2))
-        except RequestError as error:
-            return RowResult.from_error(error)
+        return await retry(attempt, _is_overloaded, longest=2)
 
     async def forget(self, before: int | None = None) -> None:
         """Deletes the requests of the rows `before` that number, or of all, even running ones."""
