@@ -136,10 +136,12 @@ def test_a_folder_gives_a_row_for_each_image_or_page(bus, scans):
 
 
 def test_without_a_prompt_the_model_is_told_of_the_constraint(bus, scans):
+    schema = {"properties": {"total": {"description": "with tax"}, "date": True}}
     for flags, asked in [
         ([], "Write out all the text"),
         (["--choices", "bill", "letter"], "best: bill, letter?"),
-        (["--json-schema", '{"required": ["total"]}'], 'schema: {"required": ["total"]}'),
+        (["--json-schema", '{"type": "array"}'], 'schema: {"type": "array"}'),
+        (["--json-schema", json.dumps(schema)], "as JSON: total (with tax), date."),
     ]:
         done = llmbus("batch", scans, "--dry-run", *flags, bus=bus)
         assert "--- 5 rows" in done.stdout and asked in done.stdout

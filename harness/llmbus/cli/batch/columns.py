@@ -33,12 +33,16 @@ _SCHEMA_PREFIX = "."  # This marks a column that holds a field of the reply's JS
 def columns_for(fields: Mapping[str, Any]) -> list[str]:
     """Returns the columns that this request's result needs beyond the basic ones."""
     asked = [name for name in _COLUMNS_BY_FIELD if fields.get(name) is not None]
-    schema = fields.get("json_schema")
-    with suppress(LookupError, TypeError, AttributeError):
-        schema = schema["$defs"][schema["$ref"].removeprefix("#/$defs/")]  # type: ignore[index]
-    members = schema.get("properties") if isinstance(schema, dict) else None
-    names = [_SCHEMA_PREFIX + name for name in members] if isinstance(members, dict) else []
+    names = [_SCHEMA_PREFIX + name for name in properties_of(fields.get("json_schema"))]
     return names + [column for name in asked for column in _COLUMNS_BY_FIELD[name]]
+
+
+def properties_of(schema: Any) -> Mapping[str, Any]:
+    """Returns a JSON Schema's top-level properties, if it has any."""
+    with suppress(LookupError, TypeError, AttributeError):
+        schema = schema["$defs"][schema["$ref"].removeprefix("#/$defs/")]
+    members = schema.get("properties") if isinstance(schema, dict) else None
+    return members if isinstance(members, dict) else {}
 
 
 class Columns:

@@ -10,6 +10,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, Protocol, get_args
 
+from llmbus.cli.batch.columns import properties_of
 from llmbus.client.attachments import ATTACHING_OPTIONS
 from llmbus.client.batch.rows import Row, plain_name
 from llmbus.client.options import Options
@@ -116,12 +117,21 @@ def _columns_in(*patterns: str) -> list[str]:
 
 def _default_question(fields: Mapping[str, Any]) -> str:
     """Returns what is asked about a file without `--prompt`. A model never sees a constraint."""
-    if (schema := fields.get("json_schema")) is not None:
+    # The schema's own words would distract a small model, and the constraint gives the shape.
+    if properties := properties_of(schema := fields.get("json_schema")):
+        names = ", ".join(_described(name, each) for name, each in properties.items())
+        return f"Extract these fields as JSON: {names}."
+    if schema is not None:
         shape = json.dumps(schema, ensure_ascii=False)
-        return f"Read this, and answer in JSON with this schema: {shape}"
+        return f"Extract JSON with this schema: {shape}"
     if isinstance(choices := fields.get("choices"), list):
         return f"Which of these fits it best: {', '.join(map(str, choices))}?"
     return "Write out all the text in this. If it has none, describe it."
+
+
+def _described(name: str, schema: Any) -> str:
+    description = schema.get("description") if isinstance(schema, dict) else None
+    return f"{name} ({description})" if description else name
 
 
 def _path_named(pattern: str, row: Row, values: Mapping[str, Any]) -> Path:
