@@ -108,6 +108,7 @@ def test_a_folder_gives_a_row_for_each_image_or_page(bus, scans):
     draw(scans / ".thumbnails/a.png", 9)
     draw(scans / "raw.nef", 9, kind="TIFF")
     (scans / "loop").symlink_to(scans)
+    (scans / "to nowhere.png").symlink_to("gone")
     (scans / "cut.png").write_bytes((scans / "a 2.png").read_bytes()[:20])
     (scans / "locked.pdf").write_bytes(encrypted("", b"secret"))
     (scans / "phone.heic").write_bytes(b"\0\0\0\x18ftypheic")
@@ -124,15 +125,16 @@ def test_a_folder_gives_a_row_for_each_image_or_page(bus, scans):
         ("more/scan.001", "1", "[5x1]1"),
         ("phone.heic", "1", ""),
         *(("report.pdf", f"{n}", f"{size}{n}") for n, size in enumerate(PAGES, 1)),
+        ("to nowhere.png", "1", ""),
     ]
     for row, cause in (rows[2], "damaged"), (rows[3], "encrypted"), (rows[7], "HEIC"):
         assert cause in row["error"] and f"scans/{row['file']}, page 1: " in done.stderr
-    assert done.returncode == 3 and "8 rows answered, 3 failed" in done.stderr
+    assert done.returncode == 3 and "8 rows answered, 4 failed" in done.stderr
 
     draw(scans / "cut.png", 7)
     done = llmbus(*arguments, "--retry-failed", bus=bus)
     assert "passing over 3 hidden or other files: .thumbnails, loop, raw.nef\n" in done.stderr
-    assert "again for 3 of 11" in done.stderr and table(scans / "out.csv")[2]["reply"] == "[7x1]1"
+    assert "again for 4 of 12" in done.stderr and table(scans / "out.csv")[2]["reply"] == "[7x1]1"
 
 
 def test_without_a_prompt_the_model_is_told_of_the_constraint(bus, scans):

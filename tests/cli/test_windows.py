@@ -8,6 +8,7 @@ import urllib.request
 import pytest
 
 from tests.support.commands import LLMBUS, gateway, llmbus, running
+from tests.support.pdfs import pdf, words
 from tests.support.scripted import scripted
 from tests.support.servers import wait_until
 from tests.support.workers import thread_worker
@@ -57,6 +58,16 @@ def test_commands(bus, arguments, stdin, expected):
     done = llmbus(*arguments, bus=bus, stdin=stdin, command=STRIPPED)
     assert done.returncode == 0, done.stderr
     assert expected in done.stdout
+
+
+@pytest.mark.extended
+def test_a_batch_on_a_folder(bus, tmp_path):
+    (tmp_path / "a.pdf").write_bytes(pdf(words("say one"), words("say two")))
+    done = llmbus("batch", tmp_path, "--prompt", "!", bus=bus, command=STRIPPED)
+    assert [json.loads(row)["text"].split()[0] for row in done.stdout.splitlines()] == [
+        "one",
+        "two",
+    ]
 
 
 def test_the_client(bus):

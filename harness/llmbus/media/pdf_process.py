@@ -77,7 +77,7 @@ def _text_of(document: Any, index: int) -> tuple[str, bool]:
     with closing(page):
         text = page.get_textpage().get_text_bounded()
         # pdfium writes this control character for a hyphen at the end of a line.
-        text = text.replace("\r\n", "\n").replace("\x02", "-\n")
+        text = "\n".join(text.replace("\x02", "-\n").splitlines())
         return text.strip(), not raw.FPDFPage_CountObjects(page)
 
 

@@ -103,7 +103,7 @@ class _Child:
 
     def end(self) -> None:
         with suppress(OSError), self.process:  # This closes the pipes, and waits.
-            self.process.kill()
+            self.process.terminate()
 
 
 _idle: list[_Child] = []

@@ -75,7 +75,7 @@ def _list(folder: Path, output: Path | None) -> tuple[list[str], list[str]]:
                 continue
             if path.name.startswith(".") or path.name == "__MACOSX":
                 others.append(name)
-            elif path.is_dir() and not path.is_symlink() and os.access(path, os.R_OK | os.X_OK):
+            elif os.access(path, os.R_OK | os.X_OK) and path.is_dir() and not path.is_symlink():
                 folders.append(path)
             else:
                 (names if _is_media(path) else others).append(name)
@@ -90,8 +90,8 @@ def _is_written(path: Path, output: Path) -> bool:
 
 def _is_media(path: Path) -> bool:
     """Goes by the suffix if there is one, since a camera's raw file begins as a TIFF file does."""
-    if not path.is_file():  # A pipe would block, and a broken link should fail its row.
-        return not path.exists() and path.suffix.lower() in _SUFFIXES
+    if os.access(path, os.F_OK) and not path.is_file():  # A broken link is left to fail its row.
+        return False
     if re.fullmatch(r"\.[A-Za-z]\w{0,7}", path.suffix):
         return path.suffix.lower() in _SUFFIXES
     try:

@@ -114,15 +114,18 @@ def _rows(
     file.seek(0)
     magic = (head := file.read(HEAD_BYTES))[: len(_ZIP)]
     file.seek(0)
-    if kind_of(head) and (head.startswith(b"%PDF-") or kind_of(head) != "PDF"):
-        cure = "put it in a folder and name that, or use llmbus ask"
-        raise LlmbusError(f"{name} is a {kind_of(head)} file, which has no rows; {cure}")
     if magic == _OLD_OFFICE:
         raise LlmbusError(f"{name} is an old or encrypted Office file; save it as a plain .xlsx")
     if magic != _ZIP:
         if flags.sheet:
             raise LlmbusError(f"{name} is no .xlsx workbook; leave out --sheet")
-        return text_files.TextRows(file, name, requests.columns, flags.format, flags.encoding)
+        try:
+            return text_files.TextRows(file, name, requests.columns, flags.format, flags.encoding)
+        except LlmbusError:
+            if not (kind := kind_of(head)):
+                raise
+            cure = "put it in a folder and name that, or use llmbus ask"
+            raise LlmbusError(f"{name} is not text, but a {kind} file; {cure}") from None
     # The workbook libraries are slow to import.
     from llmbus.cli.batch.xlsx.reader import Workbook
     from llmbus.cli.batch.xlsx.sheet_rows import SheetRows
