@@ -8,7 +8,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from llmbus.backends.native.kv_cache_size import CacheNeeds
@@ -62,6 +64,8 @@ class FusedDecoder:
             for instruction in program.instructions
         ]
         self._rotations = [Rotation(*each, device) for each in program.ropes]
+        self.has_mrope = any(rope.mrope_section for rope, _ in program.ropes)
+        self.layer_ends = program.layer_ends
         per_layer = [spec.per_layer.table.inputs] if spec.per_layer else []
         self.widths = [spec.embedding.inputs, *per_layer, *(each.width for each in self._rotations)]
         self.needs = self._needs()
@@ -100,11 +104,16 @@ class FusedDecoder:
         return MemoryDemand({self.device: 1}, widest + sum(self.widths), self.vocabulary, gathered)
 
     def inputs(
-        self, tokens: Sequence[int], batch: ForwardBatch, long: Sequence[bool]
+        self,
+        tokens: Sequence[int],
+        batch: ForwardBatch,
+        long: Sequence[bool],
+        mrope: NDArray[np.int32] | None = None,
     ) -> list[Tensor]:
         """Returns the program's given registers, each [rows, width]: embeddings, then rotations.
 
-        `long` says for each chunk whether its text is past LongRoPE's original context.
+        `long` says for each chunk whether its text is past LongRoPE's original context. `mrope`,
+        [rows, 3], replaces the positions of the batch.
         """
         given = [
             _scaled(self.kernels.weight_rows(self._embedding, tokens), self._spec.embedding_scale)
@@ -112,7 +121,8 @@ class FusedDecoder:
         if inputs := self._spec.per_layer:
             scale = inputs.norm.shape[0] ** 0.5
             given.append(self.kernels.weight_rows(self._per_layer, tokens).mul_(scale))
-        positions = torch.from_numpy(batch.positions[:, None]).to(self.device, non_blocking=True)
+        places = batch.positions[:, None] if mrope is None else mrope
+        positions = torch.from_numpy(places).to(self.device, non_blocking=True)
         long_rows = None
         if any(long):
             lengths = torch.from_numpy(batch.starts).diff()

@@ -73,8 +73,10 @@ class DecoderProgram:
         ropes = ((each.rope, each.head_dim) for each in spec.attentions if each.rope)
         self.ropes: list[tuple[Rope, int]] = list(dict.fromkeys(ropes))
         self.instructions = list(self._per_layer_inputs())
+        self.layer_ends: list[int] = []  # the number of instructions up to the end of each layer
         for index, layer in enumerate(spec.layers):
             self.instructions += self._layer(index, layer)
+            self.layer_ends.append(len(self.instructions))
 
     def _layer(self, index: int, layer: LayerSpec) -> Iterator[Planned]:
         """Yields a layer's blocks, and adds the result of each to the residual stream.

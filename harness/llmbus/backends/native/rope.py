@@ -37,6 +37,9 @@ class Rope(Struct, frozen=True, forbid_unknown_fields=True):
     # LongRoPE: the divisors for a text within the original context, and for a longer one.
     short_factor: tuple[Positive, ...] = ()
     long_factor: tuple[Positive, ...] = ()
+    # M-RoPE: how many frequencies follow time, height and width. `mrope.py` has the positions.
+    mrope_section: tuple[Annotated[int, Meta(ge=0)], ...] = ()
+    mrope_interleaved: bool = False
 
     def rotary_dim(self, head_dim: int) -> int:
         """Returns how many dimensions of a head are rotated.
@@ -50,7 +53,16 @@ class Rope(Struct, frozen=True, forbid_unknown_fields=True):
         """Says whether the rotated dimensions pair up, with one of each listed factor a pair."""
         pairs, odd = divmod(self.rotary_dim(head_dim), 2)
         lists = [self.short_factor, self.long_factor] if self.rope_type == "longrope" else []
-        return not odd and len(self.divisors) in (0, pairs) and all(len(e) == pairs for e in lists)
+        lists_fit = len(self.divisors) in (0, pairs) and all(len(e) == pairs for e in lists)
+        return not odd and lists_fit and len(self.axes(pairs)) == pairs
+
+    def axes(self, pairs: int) -> list[int]:
+        """Returns the axis whose position each frequency takes: 0, 1 or 2 as in M-RoPE."""
+        sections = self.mrope_section
+        if self.mrope_interleaved:
+            return [i % 3 if i // 3 < sections[i % 3] else 0 for i in range(pairs)]
+        axes = [i % 3 for i, size in enumerate(sections) for _ in range(min(size, pairs + 1))]
+        return axes or [0] * pairs
 
     def frequencies(self, head_dim: int, *, long: bool = False) -> Tensor:
         """Returns the inverse frequencies, [rotary_dim / 2].
@@ -114,16 +126,20 @@ class Rotation:
         self._short, self._long = (
             rope.frequencies(head_dim, long=long).to(device) for long in (False, True)
         )
+        self._axes = torch.tensor(rope.axes(len(self._short)), dtype=torch.long).to(device)
         self.width = 2 * len(self._short) + 1
 
     def at(self, positions: Tensor, long: Tensor | None) -> Tensor:
-        """Returns the rotations, [rows, width], for `positions` of the shape [rows, 1].
+        """Returns the rotations, [rows, width], for `positions` of the shape [rows, 1 or 3].
 
-        `long`, also [rows, 1], marks the rows of texts that are past the original context.
+        `long`, [rows, 1], marks the rows of texts that are past the original context.
         """
         rope = self._rope
         frequencies = self._short if long is None else torch.where(long, self._long, self._short)
-        angles = positions * frequencies
+        if positions.shape[1] == 1:
+            angles = positions * frequencies
+        else:
+            angles, positions = positions[:, self._axes] * frequencies, positions[:, :1]
         passed = (positions // rope.original_max_position_embeddings).log1p()
         turns = torch.cat([angles.cos(), angles.sin()], dim=1) * rope.amplitude
         return torch.cat([turns, 1 + rope.llama_4_scaling_beta * passed], dim=1)

@@ -1,13 +1,16 @@
 """Runs the engine's steps on the fused decoder. The step loop in `execution/` calls it."""
 
 from bisect import bisect_left
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from llmbus.backends.native.decoder import FusedDecoder, PreparedLora
+from llmbus.backends.native.deepstack import Deepstack
+from llmbus.backends.native.mrope import mrope_positions
 from llmbus.engine.jobs import Job
 from llmbus.engine.step_batch import CacheSpec, Span, StepBatch
 from llmbus.execution.image_encoder import ImageEncoder
@@ -32,6 +35,7 @@ class FusedRunner:
         self._paged = [each for each in writers if not each.op.window]
         self._windowed = [each for each in writers if each.op.window]
         self._program = decoder.kernels.link(instructions, decoder.widths)
+        self._deepstack = Deepstack(decoder, instructions)
 
     def admit(self, job: Job) -> None:
         """Does nothing, because a job's adapter was prepared when it was loaded."""
@@ -79,12 +83,31 @@ class FusedRunner:
                 for s in ordered
             ]
         )
-        given = decoder.inputs(tokens, forward_batch, [span.long for span in ordered])
-        for image_rows, embeddings in self._image_rows(ordered, ends):
-            given[0][image_rows] = embeddings
-        hidden = kernels.run(self._program, forward_batch, given, updates)
+        has_axes = decoder.has_mrope and any(span.images for span in ordered)
+        mrope = mrope_positions(ordered) if has_axes else None
+        given = decoder.inputs(tokens, forward_batch, [span.long for span in ordered], mrope)
+        hidden = self._through_layers(
+            forward_batch, given, updates, self._image_rows(ordered, ends)
+        )
         wanted = [row for s in batch.spans for row in range(ends[s] - s.logits, ends[s])]
         return hidden, wanted
+
+    def _through_layers(
+        self,
+        batch: ForwardBatch,
+        given: Sequence[Tensor],
+        updates: Sequence[LoraUpdate[Any]],
+        image_rows: Iterable[tuple[list[int], Tensor]],
+    ) -> Tensor:
+        """Puts the embeddings of images in their rows, and runs the program."""
+        if found := list(image_rows):
+            rows = torch.tensor([row for some, _ in found for row in some])
+            rows = rows.to(self._decoder.device, non_blocking=True)
+            values = torch.cat([each for _, each in found])
+            given[0][rows], *features = values.split(given[0].shape[1], 1)
+            if features:
+                return self._deepstack.run(batch, given, updates, rows, features)
+        return self._decoder.kernels.run(self._program, batch, given, updates)
 
     def _image_rows(
         self, spans: Sequence[Span], ends: Mapping[Span, int]

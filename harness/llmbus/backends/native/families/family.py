@@ -65,6 +65,8 @@ class Family(Struct, kw_only=True):
     FINAL_NORM: ClassVar[str] = "model.norm"
     ROPE_FIELDS: ClassVar[set[str]] = set()  # those of _SPECIAL_ROPE_FIELDS that the family acts on
     UNUSED: ClassVar[set[str]] = set()  # fields of its published configs that nothing reads
+    # A family with M-RoPE has its default sections here, and says whether they are interleaved.
+    MROPE: ClassVar[tuple[tuple[int, ...], bool]] = (), False
 
     # This maps each module to its name in a GGUF file, both without the layer's prefix. Several
     # names with spaces between them are alternatives.
@@ -236,9 +238,10 @@ class Family(Struct, kw_only=True):
         given.setdefault("original_max_position_embeddings", self.max_position_embeddings)
         if given.get("partial_rotary_factor") == 1:
             del given["partial_rotary_factor"]
-        # M-RoPE is plain RoPE for text, whose positions are the same along all three axes.
-        for name in "mrope_section", "mrope_interleaved":
-            given.pop(name, None)
+        # The family decides these, as in transformers. Any other reads only text, and M-RoPE is
+        # plain RoPE for that.
+        sections, given["mrope_interleaved"] = self.MROPE
+        given["mrope_section"] = sections and given.get("mrope_section", sections)
         if given["rope_type"] == "mrope":
             given["rope_type"] = "default"
         if unknown := given.keys() & _SPECIAL_ROPE_FIELDS - self.ROPE_FIELDS:

@@ -46,6 +46,8 @@ class Qwen2VL(Qwen2, kw_only=True):
     rope_theta: float = 1e6
     max_window_layers: int = 80
 
+    MROPE: ClassVar = (16, 24, 24), False
+
 
 class Qwen3(Qwen2, kw_only=True):
     head_dim: Heads | None = 128
@@ -68,6 +70,8 @@ class Qwen3VL(Qwen3, kw_only=True):
     max_position_embeddings: Size = 128_000
     rope_theta: float = 5e5
     use_sliding_window: Literal[False] = False
+
+    MROPE: ClassVar = (24, 20, 20), True
 
 
 class Qwen3Moe(Qwen3, kw_only=True):
@@ -112,3 +116,5 @@ class Qwen3VLMoe(Qwen3Moe, kw_only=True):
     max_position_embeddings: Size = 128_000
     rope_theta: float = 5e5
     norm_topk_prob: Literal[True] = True
+
+    MROPE: ClassVar = Qwen3VL.MROPE

@@ -32,6 +32,7 @@ class Qwen35(Family, kw_only=True):
     UNUSED: ClassVar = {"mtp_num_hidden_layers", "mtp_use_dedicated_embeddings"}
     NORM_OFFSET: ClassVar[float] = 1.0
     ROPE_FIELDS: ClassVar = {"partial_rotary_factor"}
+    MROPE: ClassVar = (11, 11, 10), True
     GGUF_NAMES: ClassVar = Family.GGUF_NAMES | {
         "post_attention_layernorm": "post_attention_norm",
         "linear_attn.in_proj_qkv": "attn_qkv attn_qkv_gate",

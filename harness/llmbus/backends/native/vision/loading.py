@@ -18,7 +18,10 @@ from llmbus.backends.native.spec import LinearSpec
 from llmbus.backends.native.vision.family import VisionConfigs, VisionFamily
 from llmbus.backends.native.vision.idefics3 import Idefics3
 from llmbus.backends.native.vision.layers import TowerLayers
+from llmbus.backends.native.vision.mistral3 import Mistral3Vision
 from llmbus.backends.native.vision.mmproj import Mmproj
+from llmbus.backends.native.vision.qwen2_5 import Qwen25Vision
+from llmbus.backends.native.vision.qwen3 import Qwen3Vision, Qwen35Vision
 from llmbus.backends.native.vision.tower import FusedTower
 from llmbus.kernels.c_kernels import CKernels
 from llmbus.kernels.formats import FLOATS, Format, IntegerFormat, Quantized
@@ -37,6 +40,12 @@ log = logging.getLogger(__name__)
 # These are by the `model_type` of the whole checkpoint.
 FAMILIES: dict[str, type[VisionFamily]] = {
     "idefics3": Idefics3,
+    "mistral3": Mistral3Vision,
+    "qwen2_5_vl": Qwen25Vision,
+    "qwen3_5": Qwen35Vision,
+    "qwen3_5_moe": Qwen35Vision,
+    "qwen3_vl": Qwen3Vision,
+    "qwen3_vl_moe": Qwen3Vision,
     "smolvlm": Idefics3,
 }
 
