@@ -39,6 +39,7 @@ class ImageFormat(Protocol):
 
     placeholder: str  # The chat template writes this token for an image.
     token: str  # Each of the tower's embeddings stands in the prompt as this token.
+    around: tuple[str, str]  # This goes on either side of an image if the template takes only text.
 
     @property
     def digest(self) -> str:

@@ -40,9 +40,12 @@ class ImageMarkup:
         """Renders messages whose content may hold images, and names each in the result.
 
         Many templates take parts only from the user, so any other message gets the markup as text.
+        Some take none, such as that in the tokenizer of some Qwen2.5-VL checkpoints.
         """
         if not any(self.reference.search(message["content"]) for message in messages):
             return render(messages)
+        if self._around is None:
+            return render(list(map(self._wrap, messages)))
         users = (m["content"] for m in messages if m["role"] == "user")
         references = [each for text in users for each in self.reference.findall(text)]
         text = render(
@@ -63,22 +66,27 @@ class ImageMarkup:
         return message | {"content": parts} if len(pieces) > 1 else message
 
     def _wrap(self, message: dict[str, Any]) -> dict[str, Any]:
-        before, after = self._around
+        before, after = self._around or self.format.around
         content = self.reference.sub(lambda found: before + found[0] + after, message["content"])
         return message | {"content": content}
 
     @cached_property
-    def _around(self) -> tuple[str, str]:
-        """Returns what the template writes on either side of an image's placeholder."""
+    def _around(self) -> tuple[str, str] | None:
+        """Returns what the template writes around an image's placeholder, if it writes one."""
         parts = [
             {"type": "text", "text": USER},
             {"type": "image"},
             {"type": "text", "text": ANSWER},
         ]
-        text = self._render([{"role": "user", "content": parts}])
+        try:
+            text = self._render([{"role": "user", "content": parts}])
+        except RequestError:
+            return None
         between = text.partition(USER)[2].partition(ANSWER)[0]
         before, found, after = between.partition(self.format.placeholder)
-        return (before, after) if found else ("", "")
+        if found:
+            return before, after
+        return ("", "") if self.format.placeholder in text else None
 
 
 class PromptImages:

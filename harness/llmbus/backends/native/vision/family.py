@@ -54,8 +54,9 @@ class Preprocessing(msgspec.Struct, frozen=True, kw_only=True):
 class VisionFamily(ABC):
     """One model's image processor and tower. Raises NotFused for settings that it cannot follow."""
 
-    placeholder: ClassVar[str]  # `media/pictures.py` explains these two.
+    placeholder: ClassVar[str]  # `media/pictures.py` explains these three.
     token: ClassVar[str]
+    around: ClassVar[tuple[str, str]] = "", ""
     spec: WeightsSpec
     preprocessing: Preprocessing
     epsilon: float  # Its norms add this.

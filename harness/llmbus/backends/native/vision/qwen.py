@@ -80,6 +80,7 @@ class QwenVision(VisionFamily):
     """A layout's grid counts tokens, which the decoder's M-RoPE relies on."""
 
     placeholder = token = "<|image_pad|>"
+    around = "<|vision_start|>", "<|vision_end|>"
     epsilon = 1e-6
     preprocessing: _Preprocessing
 

@@ -35,7 +35,7 @@ class FusedTower:
         size: int,
     ) -> None:
         self.family = family
-        self.placeholder, self.token = family.placeholder, family.token
+        self.placeholder, self.token, self.around = family.placeholder, family.token, family.around
         self.digest = digest
         self.size = size  # This counts the bytes of its matrices.
         self._pack = pack
