@@ -84,7 +84,7 @@ def test_drafts_and_forks_go_on_from_the_positions_of_an_image(saved, kind, monk
     whole = job(tokens, 0).prompt
     monkeypatch.setattr(
         "llmbus.engine.drafts.Drafter.propose",
-        lambda _, known, most: tuple(whole[len(known) :][: min(most, 3)]),
+        lambda _, known, most, most_forced: tuple(whole[len(known) :][: min(most, 3)]),
     )
     [outputs] = run_jobs(model.backend, [job([], 12)])
     assert [t for each in outputs for t in each.tokens] == tokens
