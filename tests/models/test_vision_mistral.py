@@ -11,13 +11,14 @@ from transformers.models.pixtral.image_processing_pil_pixtral import get_resize_
 from llmbus.backends.native.vision.family import VisionConfigs
 from llmbus.backends.native.vision.mistral3 import Mistral3Vision
 from llmbus.protocol import RequestError
-from tests.support.models import load
+from tests.support.models import generate, load
 from tests.support.vision import asks, assert_like_transformers, expected, greedy, picture
 from tests.support.vision_grids import (
     CONVERSATIONS,
     LARGE,
     TALL,
     assert_reply,
+    jobs_for,
     rename_tensors,
     rewrite,
     save_mistral3,
@@ -72,12 +73,10 @@ def test_8_bits_stay_near(start, tiny):
 
 
 @pytest.mark.extended
-def test_on_a_gpu(gpu, start, tiny):
-    bus = serve(start, tiny.folder, "--device", gpu, "--kernels", "torch")
-    assert_reply(
-        bus.ask(greedy(CONVERSATIONS[0], 3)),
-        expected(tiny.model, tiny.processor, CONVERSATIONS[0], 3),
-    )
+def test_on_a_gpu(gpu, tiny):
+    model = load(tiny.folder, device=gpu, kernels="torch", cache_memory=4 << 20)
+    tokens, job = jobs_for(model, tiny, TALL, 3)
+    assert generate(model.backend, [job([], 3)]) == [tokens]
 
 
 def test_fewer_tokens_for_an_image_and_one_that_is_too_thin(start, tiny):

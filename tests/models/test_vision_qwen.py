@@ -10,7 +10,6 @@ from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_res
 from llmbus.backends.native.vision.family import VisionConfigs
 from llmbus.backends.native.vision.qwen3 import Qwen3Vision
 from llmbus.engine.jobs import Job
-from llmbus.media.pictures import Picture, PlacedImage
 from llmbus.protocol import RequestError
 from tests.support.adapters import lora, save_adapter
 from tests.support.families import extended_except
@@ -30,6 +29,7 @@ from tests.support.vision_grids import (
     TALL,
     WIDE,
     assert_reply,
+    jobs_for,
     rename_tensors,
     rewrite,
     save_qwen,
@@ -40,15 +40,6 @@ from tests.support.vision_grids import (
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
     return cache(lambda kind: save_qwen(tmp_path_factory.mktemp(kind), kind))
-
-
-def jobs_for(model, tiny, image, count):
-    """Returns the reference's result for a question about `image`, and a maker of its jobs."""
-    prompt, tokens, _ = expected(tiny.model, tiny.processor, asks(image, "?"), count)
-    places = [at for at, each in enumerate(prompt) if each == tiny.processor.image_token_id]
-    shown = Picture(f"{image.size}", 1, *image.size, lambda: image)
-    images = [PlacedImage(shown, model.vision.layout(*image.size), places)]
-    return tokens, lambda more, count, **fields: Job(prompt + more, count, images=images, **fields)
 
 
 @pytest.mark.parametrize("kind", extended_except(QWENS, "qwen2_5_vl", "qwen3_vl"))

@@ -13,9 +13,11 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from llmbus.backends.choose import load_model
+from llmbus.engine.jobs import Job
+from llmbus.media.pictures import Picture, PlacedImage
 from tests.support.families import EXPERTS, MINISTRAL3, QWEN3_5, QWEN3_5_MOE
 from tests.support.models import TINY_SIZES, save_random
-from tests.support.vision import asks, picture, reference_model, tokenizer_with
+from tests.support.vision import asks, expected, picture, reference_model, tokenizer_with
 
 FP32 = "--torch-dtype", "fp32", "--temperature", 0
 WIDE, TALL, LARGE = picture(75, 37), picture(26, 58, 1), picture(500, 460, 2)
@@ -132,9 +134,18 @@ def serve(start, folder, *flags):
     return bus
 
 
-def assert_reply(reply, expected, tolerance=1e-3):
-    """`expected` is what `vision.expected` gives."""
-    _, tokens, logprobs = expected
+def jobs_for(model, tiny, image, count):
+    """Returns the reference's result for a question about `image`, and a maker of its jobs."""
+    prompt, tokens, _ = expected(tiny.model, tiny.processor, asks(image, "?"), count)
+    places = [at for at, each in enumerate(prompt) if each == tiny.processor.image_token_id]
+    shown = Picture(f"{image.size}", 1, *image.size, lambda: image)
+    images = [PlacedImage(shown, model.vision.layout(*image.size), places)]
+    return tokens, lambda more, count, **fields: Job(prompt + more, count, images=images, **fields)
+
+
+def assert_reply(reply, wanted, tolerance=1e-3):
+    """`wanted` is what `expected` gives."""
+    _, tokens, logprobs = wanted
     assert [each["id"] for each in reply["logprobs"]] == tokens
     found = [each["logprob"] for each in reply["logprobs"]]
     torch.testing.assert_close(found, logprobs, atol=tolerance, rtol=0)
