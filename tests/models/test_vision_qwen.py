@@ -7,6 +7,7 @@ from functools import cache
 import pytest
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
 
+from llmbus.backends.native.vision import long_attention
 from llmbus.backends.native.vision.family import VisionConfigs
 from llmbus.backends.native.vision.qwen3 import Qwen3Vision
 from llmbus.engine.jobs import Job
@@ -59,7 +60,23 @@ def test_the_torch_kernels_and_small_slices(start, saved, kind, monkeypatch):
     monkeypatch.setattr("llmbus.backends.native.vision.layers._SLICE_ON_CPU", 300_000)
     tiny = saved(kind)
     bus = serve(start, tiny.folder, "--kernels", "torch")
-    assert_like_transformers(bus, tiny.model, tiny.processor, CONVERSATIONS[1:3])
+    assert_like_transformers(bus, tiny.model, tiny.processor, CONVERSATIONS[1:])
+
+
+def test_one_head_of_a_large_picture_takes_several_slices(saved, monkeypatch):
+    monkeypatch.setattr("llmbus.backends.native.vision.layers._SLICE_ON_CPU", 10**7)
+    queries, attend = [], long_attention.scaled_dot_product_attention
+    monkeypatch.setattr(
+        long_attention,
+        "scaled_dot_product_attention",
+        lambda some, *rest, scale: (
+            queries.append(some.shape[2]) or attend(some, *rest, scale=scale)
+        ),
+    )
+    model = load(saved("qwen3_vl").folder)
+    tokens, job = jobs_for(model, saved("qwen3_vl"), LARGE, 3)
+    assert generate(model.backend, [job([], 3)]) == [tokens]
+    assert max(queries) == 256
 
 
 @pytest.mark.parametrize("kind", extended_except(["qwen3_vl", "qwen3_5"], "qwen3_vl"))

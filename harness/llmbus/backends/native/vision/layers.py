@@ -16,6 +16,7 @@ from llmbus.backends.native.encoders.spec import NormSpec
 from llmbus.backends.native.packed_cache import Matrices
 from llmbus.backends.native.source import LoadedVectors
 from llmbus.backends.native.spec import LinearSpec, Vector
+from llmbus.backends.native.vision.long_attention import long_attention
 from llmbus.kernels.interface import ForwardBatch, Instruction, Kernels, Register, SequenceChunk
 from llmbus.kernels.operations import EncoderAttention, LayerNorm, Linear
 
@@ -100,6 +101,8 @@ class TowerLayers:
         takes it.
         """
         dim = qkv.shape[1] // 3 // heads
+        if len(lengths) == 1 and dim * len(qkv) ** 2 > self._slice:  # One head is two slices.
+            return (yield from long_attention(qkv, heads, rotation, scale, self._slice))
         batch = ForwardBatch([SequenceChunk(0, length) for length in lengths])
         # A thread takes whole heads, so a slice has some for each.
         at_once = self._slice // (2 * dim * sum(length**2 for length in lengths))
