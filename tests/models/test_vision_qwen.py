@@ -1,5 +1,6 @@
 """Qwen's vision models, with M-RoPE and deepstack features, against transformers."""
 
+import json
 import random
 import shutil
 from functools import cache
@@ -7,11 +8,13 @@ from functools import cache
 import pytest
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
 
+from llmbus.backends.native.families import spec_of
 from llmbus.backends.native.vision import long_attention
 from llmbus.backends.native.vision.family import VisionConfigs
 from llmbus.backends.native.vision.qwen3 import Qwen3Vision
 from llmbus.engine.jobs import Job
 from llmbus.protocol import RequestError
+from llmbus.protocol.errors import NotFused
 from tests.support.adapters import lora, save_adapter
 from tests.support.families import extended_except
 from tests.support.models import CHATML, generate, load, run_jobs
@@ -204,3 +207,10 @@ def test_a_setting_that_is_not_followed_leaves_a_text_model(
     rewrite(folder / file, change)
     assert load(folder).vision is None
     assert named in caplog.text
+
+
+def test_sections_that_do_not_cover_a_head_rule_the_model_out(saved):
+    config = json.loads((saved("qwen2_5_vl").folder / "config.json").read_text())
+    config["text_config"]["rope_parameters"]["mrope_section"] = [4, 3, 2]
+    with pytest.raises(NotFused, match="rope does not fit"):
+        spec_of(config)
