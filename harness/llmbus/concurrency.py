@@ -3,7 +3,15 @@
 import asyncio
 import threading
 from collections import deque
-from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Iterable, Sequence
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterable,
+    Awaitable,
+    Callable,
+    Coroutine,
+    Iterable,
+    Sequence,
+)
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
@@ -28,7 +36,7 @@ async def together(work: Sequence[Coroutine[Any, Any, T]]) -> list[T]:
 
 
 async def in_order(
-    items: Iterable[T], work: Callable[[T], Awaitable[R]], concurrency: int
+    items: Iterable[T] | AsyncIterable[T], work: Callable[[T], Awaitable[R]], concurrency: int
 ) -> AsyncGenerator[R]:
     """Yields `work(item)` for each item in order, and runs up to `concurrency` of them at once.
 
@@ -41,7 +49,7 @@ async def in_order(
             return await work(item)
 
     try:
-        for item in items:
+        async for item in items if isinstance(items, AsyncIterable) else _one_by_one(items):
             window.append(asyncio.create_task(in_turn(item)))
             while window and (len(window) >= LOOK_AHEAD * concurrency or window[0].done()):
                 yield await window.popleft()
@@ -51,6 +59,11 @@ async def in_order(
         for task in window:
             task.cancel()
         await asyncio.gather(*window, return_exceptions=True)
+
+
+async def _one_by_one(items: Iterable[T]) -> AsyncGenerator[T]:
+    for item in items:
+        yield item
 
 
 async def in_own_thread(work: Callable[[], T]) -> T:

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 Source: TypeAlias = "str | os.PathLike[str] | bytes | Image | Blob"
 ATTACHING_OPTIONS = "images", "files", "pages"
-_SOURCE_FIELDS = {"image_url": "url", "file": "file_data"}  # These are by the type of a part.
+SOURCE_FIELDS = {"image_url": "url", "file": "file_data"}  # These are by the type of a part.
 
 
 class Blob:
@@ -85,9 +85,9 @@ def as_references(messages: Sequence[Any]) -> tuple[list[Any], dict[str, bytes]]
     def referring(part: Any) -> Any:
         fields = _as_mapping(part)
         kind = fields.get("type")
-        if not isinstance(kind, str) or kind not in _SOURCE_FIELDS:
+        if not isinstance(kind, str) or kind not in SOURCE_FIELDS:
             return part
-        key, inner = _SOURCE_FIELDS[kind], fields.get(kind)
+        key, inner = SOURCE_FIELDS[kind], fields.get(kind)
         inner = _as_mapping(inner) or {key: inner}
         if isinstance(source := inner.get(key), str) and not Attachment(source).blob:
             source = Blob(Attachment(source).inline_bytes())

@@ -55,15 +55,18 @@ class TextRows:
         encoding: str | None = None,
         *,
         one_a_line: bool = False,
+        longest: int = MAX_ROW,
     ) -> None:
         """Detects the `kind` and the `encoding` unless they are given.
 
         A table's header is its first row that has all of `columns`. With `one_a_line`, JSON is
-        always read as one value a line. `name` is for messages, and its suffix hints at the kind.
+        always read as one value a line, which may have `longest` characters. `name` is for
+        messages, and its suffix hints at the kind.
         """
         self._name = name
         self._columns = columns
         self._one_a_line = one_a_line
+        self._longest = longest
         self.encoding = encoding or certain_encoding(file, name)
         self._text = as_text(file, self.encoding)
         try:
@@ -75,7 +78,8 @@ class TextRows:
     def __iter__(self) -> Iterator[Row]:
         read = {"jsonl": self._json, "csv": self._table, "lines": self._plain}[self.kind]
         for row in read():
-            if _UNDECODED.search(json.dumps(row.fields, ensure_ascii=False)):
+            text = json.dumps(row.fields, ensure_ascii=False)
+            if not text.isascii() and _UNDECODED.search(text):
                 row = Row(row.line, problem="the row has bytes that are not text; see --encoding")  # noqa: PLW2901
             yield row
 
@@ -89,7 +93,7 @@ class TextRows:
         """Yields each line with its number, from 1. A line over the limit is cut just past it."""
         self._text.seek(0)
         number = 0
-        while line := self._text.readline(MAX_ROW + 1):
+        while line := self._text.readline(self._longest + 1):
             rest = line
             while rest and not rest.endswith("\n"):
                 rest = self._text.readline(MAX_ROW)
@@ -111,8 +115,8 @@ class TextRows:
             yield from self._json_document()
             return
         for number, line in self._lines():
-            if len(line) > MAX_ROW:
-                yield Row(number, problem=_TOO_LONG)
+            if len(line) > self._longest:
+                yield Row(number, problem=f"the row is over {self._longest:,} characters")
             elif (text := line.strip().removesuffix(",")) and not text.startswith(
                 ("#", "//", "```")
             ):
