@@ -8,6 +8,7 @@ import pydantic
 import pytest
 from openai.types.responses import ResponseItemList, ResponseStreamEvent
 
+from tests.gateway.test_images import picture, url
 from tests.support.actors import Says, acting
 from tests.support.commands import gateway
 from tests.support.scripted import counted, scripted
@@ -23,7 +24,7 @@ SPACE = {"type": "namespace", "name": "sky", "description": "About the sky.", "t
 GRAMMAR = {"type": "grammar", "syntax": "lark", "definition": "start: /[+].*/"}
 PATCH = {"type": "custom", "name": "patch", "format": GRAMMAR}
 SEARCH = {"type": "tool_search", "execution": "client", "parameters": OBJECT}
-PICTURE = "data:image/png;base64," + "A" * (5 << 20)
+PICTURE = url(picture(1200, 1200, "BMP"))  # It is larger than a worker's message may be.
 
 
 @pytest.fixture(scope="module")
@@ -217,7 +218,7 @@ def test_a_picture_from_a_tool_becomes_a_note_and_a_users_is_refused(site):
         assert "usage" in site.post(path, **body)
         assert "which you cannot see" in site.model.prompts[-1]
     refusal = site.post(MESSAGES, messages=user([image]))["error"]["message"]
-    assert "only text can be read" in refusal
+    assert "reads only text" in refusal
 
 
 def test_the_billing_header_and_a_spent_reminder_are_not_in_the_prompt(site):

@@ -132,7 +132,7 @@ def test_queues_and_adapters_are_models(site):
         ({"response_format": {"type": "json_schema"}}, 400, "bad_request"),
         ({"audio": {}}, 400, "unsupported"),
         ({"id": "someone-elses"}, 400, "unsupported"),
-        ({"messages": user([{"type": "image_url"}])}, 400, "unsupported"),
+        ({"messages": user([{"type": "input_audio"}])}, 400, "unsupported"),
         ({"messages": user("x" * 20_000)}, 400, "context_length_exceeded"),
     ],
     ids=range(10),

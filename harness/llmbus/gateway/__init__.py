@@ -6,7 +6,8 @@ queues. `cli/gateway.py` starts one. A request passes through these modules in o
 - `guard.py` checks the API key and the limits, and `app.py` finds the route.
 - The API's own module (`chat.py`, `completions.py`, `messages.py`, `retrieval.py` or `responses/`)
   reads the body with `bodies.py`, and translates it to a worker's request.
-- `models.py` finds the queue that serves the model, and `caller.py` sends the request there.
+- `models.py` finds the queue that serves the model, `attachments.py` makes blobs of any images and
+  documents, and `caller.py` sends the request there.
 - The API's module translates the reply back, and `sse.py` writes it if it is a stream.
 
 To add a route:

@@ -22,6 +22,7 @@ from llmbus.client import LlmbusError
 from llmbus.client.raw import RawClient
 from llmbus.concurrency import cancel_all
 from llmbus.gateway import responses
+from llmbus.gateway.attachments import Attachments
 from llmbus.gateway.batches.files import FileStore
 from llmbus.gateway.batches.routes import BatchRoutes
 from llmbus.gateway.batches.service import BatchService
@@ -46,6 +47,8 @@ from llmbus.gateway.sse import EventStream
 
 Handler = Callable[[Request], Awaitable[Json | Events | Response]]
 
+_LARGE_BYTES = 1 << 20  # A larger body is parsed on a thread, so that streams go on.
+
 
 def create_app(
     clients: Mapping[str, RawClient], rules: AccessRules, *, wait_for_worker: bool = False
@@ -58,6 +61,7 @@ def create_app(
     models = ModelRegistry(clients, wait_for_worker=wait_for_worker)
     records = next(iter(clients.values())).records
     batches, files = BatchStore(records), FileStore(records)
+    attachments = Attachments(files, clients)
     batch_routes = BatchRoutes(batches, files, list(clients))
     started = int(time.time())
 
@@ -72,7 +76,8 @@ def create_app(
             "max_input_tokens": model.context,
             "max_tokens": model.context if "generate" in model.tasks else None,
         }
-        ours = {"owned_by": "llmbus", "tasks": model.tasks, "max_model_len": model.context}
+        ours: Json = {"owned_by": "llmbus", "tasks": model.tasks, "max_model_len": model.context}
+        ours["inputs"] = model.inputs
         return {"id": model.name, "object": "model", "created": started, **ours, **anthropic}
 
     async def list_models(_: Request) -> Json:
@@ -88,8 +93,10 @@ def create_app(
     def handler_for(endpoint: Endpoint) -> Handler:
         async def answer(request: Request) -> Json | Events:
             request.state.id = endpoint.new_id()
-            body = Body.read(await request.body())
-            return await endpoint.answer(body, Caller(request.state.id, models))
+            data = await request.body()
+            is_large = len(data) > _LARGE_BYTES
+            body = await asyncio.to_thread(Body.read, data) if is_large else Body.read(data)
+            return await endpoint.answer(body, Caller(request.state.id, models, attachments))
 
         return answer
 
@@ -112,7 +119,7 @@ def create_app(
     @asynccontextmanager
     async def lifespan(_: Starlette) -> AsyncIterator[None]:
         """Runs the work on batches and background responses for as long as the app is up."""
-        services = [BatchService(models, batches, files).run()]
+        services = [BatchService(models, attachments, batches, files).run()]
         services += map(collect_responses, clients.values())
         tasks = list(map(asyncio.create_task, services))
         yield

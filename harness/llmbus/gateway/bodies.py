@@ -13,6 +13,10 @@ from llmbus.protocol.values import check, shorten
 
 Json = dict[str, Any]
 
+# A chat holds its files as base64, which do not go into the worker's message.
+MAX_CHAT_BYTES = 32 << 20
+CHAT_PATHS = "/v1/chat/", "/v1/responses", "/v1/messages"
+
 # These fields are accepted and ignored, since a model is free to pass them over.
 _HINTS = (
     *("store", "service_tier", "verbosity", "prediction", "stream_options"),

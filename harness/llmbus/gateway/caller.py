@@ -9,6 +9,7 @@ from typing import ClassVar, NamedTuple
 from llmbus.client import Reply
 from llmbus.client.links import Event
 from llmbus.client.streams import final_reply, succeeded
+from llmbus.gateway.attachments import Attachments
 from llmbus.gateway.bodies import Body, Json
 from llmbus.gateway.errors import ApiError
 from llmbus.gateway.models import ModelRegistry, ServedModel
@@ -27,8 +28,18 @@ class Caller:
 
     id: str  # The same id names the answer, the request on the queue and the worker's log line.
     models: ModelRegistry
+    attachments: Attachments
 
     stores_by_default: ClassVar[bool] = True  # This is the default of `store` in the Responses API.
+
+    async def chat_model(self, name: str | None, own: Json, *, stores: bool = False) -> ServedModel:
+        """Finds the model for a chat, and readies the files in its messages for that model's queue.
+
+        If the chat `stores` a response, the blobs that it names are kept for as long as that is.
+        """
+        model = await self.models.find(name)
+        await self.attachments.resolve(own["messages"], model, model.reply_ttl if stores else 0)
+        return model
 
     def fields(self, model: ServedModel, own: Json, part: str = "") -> Json:
         """Returns the worker's request: the fields in `own`, with the id and the adapter.

@@ -9,6 +9,7 @@ from llmbus.client import Reply
 from llmbus.gateway import request_fields, tools
 from llmbus.gateway.bodies import Body, Json
 from llmbus.gateway.caller import Caller, Events
+from llmbus.gateway.content import content_of
 from llmbus.gateway.errors import bad_request, unsupported
 from llmbus.gateway.models import ServedModel
 from llmbus.gateway.response_fields import (
@@ -38,7 +39,7 @@ class _ChatRequest:
 
 async def answer(body: Body, caller: Caller) -> Json | Events:
     is_streamed, request = body.take("stream", bool), _parse(body)
-    model = await caller.models.find(body.close())
+    model = await caller.chat_model(body.close(), request.fields)
     if is_streamed:
         return _stream(request, caller, model)
     reply, choices = await caller.ask(model, request.fields), []
@@ -87,13 +88,13 @@ def _parse(body: Body) -> _ChatRequest:
 
 
 def _message(given: Json) -> Json:
-    """Converts a message to a worker's form: plain text, and tools in place of functions."""
+    """Converts a message to a worker's form: its parts, and tools in place of functions."""
     message = dict(given)
     if given.get("role") == "function":
         message["role"] = "tool"
     if isinstance(content := given.get("content"), list):
         from_tool = message.get("role") == "tool"
-        message["content"] = request_fields.text_of("messages", content, from_tool=from_tool)
+        message["content"] = content_of("messages", content, from_tool=from_tool)
     if function := message.pop("function_call", None):
         message["tool_calls"] = [{"function": function}]
     return message

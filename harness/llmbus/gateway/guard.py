@@ -6,8 +6,8 @@ It decides who is served, and ends a request whose caller has gone or has stoppe
 import asyncio
 import hmac
 import ipaddress
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
 from starlette.datastructures import Headers
@@ -16,6 +16,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from llmbus.client.asynchronous import DEFAULT_TIMEOUT
 from llmbus.gateway.batches.files import MAX_FILE_BYTES
+from llmbus.gateway.bodies import CHAT_PATHS, MAX_CHAT_BYTES
 from llmbus.gateway.errors import ApiError
 from llmbus.protocol.requests import MAX_MESSAGE_BYTES
 from llmbus.protocol.values import shorten
@@ -23,8 +24,6 @@ from llmbus.protocol.values import shorten
 _OPEN_PATHS = ("/", "/health")  # These need no key, since they hold nothing private.
 # `/metrics` may exceed `max_requests` by this many, since metrics matter most under full load.
 _SPARE_FOR_METRICS = 16
-# An agent's conversation holds its screenshots, which do not go into the worker's message.
-_CHAT_PATHS, _MAX_CHAT_BYTES = ("/v1/chat/", "/v1/responses", "/v1/messages"), 32 << 20
 _MAX_LARGE_BYTES = 512 << 20
 _UPLOAD_SECONDS, _FILE_SECONDS = 60, 1800
 _STUCK_SECONDS = 1  # Once the timeout has passed, a write may block for this long.
@@ -56,31 +55,35 @@ class Guard:
             if (scope["method"], scope["path"]) == ("POST", "/v1/files"):
                 await self._app(scope, _limited(receive, MAX_FILE_BYTES, _FILE_SECONDS), send)
             else:
-                with self._room_for_body(scope) as most_bytes:
-                    request = Request(scope, _limited(receive, most_bytes, _UPLOAD_SECONDS))
-                    await self._serve(scope, await request.body(), receive, send)
+                async with self._body(scope, receive) as body:
+                    await self._serve(scope, body, receive, send)
         except ApiError as error:
             await error.response(scope["path"])(scope, receive, send)
         finally:
             self._open_requests -= 1
         return None
 
-    @contextmanager
-    def _room_for_body(self, scope: Scope) -> Iterator[int]:
-        """Gives the most bytes that a body may have. Large ones share a budget while they last."""
+    @asynccontextmanager
+    async def _body(self, scope: Scope, receive: Receive) -> AsyncIterator[bytes]:
+        """Reads the body. Large ones share a budget for as long as their requests last."""
+        most = MAX_CHAT_BYTES if scope["path"].startswith(CHAT_PATHS) else MAX_MESSAGE_BYTES
         declared = Headers(scope=scope).get("content-length", "")
         is_number = declared.isascii() and declared.isdecimal() and len(declared) < 20
-        size = min(int(declared), _MAX_CHAT_BYTES) if is_number else 0
-        if size <= MAX_MESSAGE_BYTES or not scope["path"].startswith(_CHAT_PATHS):
-            yield MAX_MESSAGE_BYTES
-            return
-        if self._large_bytes + size > _MAX_LARGE_BYTES:
-            raise ApiError(429, "overloaded", "too many large requests are open; try again")
-        self._large_bytes += size
+        pieces, size, reserved = [], 0, 0
         try:
-            yield size
+            async for piece in Request(scope, _limited(receive, most, _UPLOAD_SECONDS)).stream():
+                pieces.append(piece)
+                if (size := size + len(piece)) > MAX_MESSAGE_BYTES and not reserved:
+                    reserved = min(int(declared), most) if is_number else most
+                    self._large_bytes += reserved
+                    if self._large_bytes > _MAX_LARGE_BYTES:
+                        problem = "too many large requests are open; try again"
+                        raise ApiError(429, "overloaded", problem)
+            body = b"".join(pieces)
+            pieces.clear()
+            yield body
         finally:
-            self._large_bytes -= size
+            self._large_bytes -= reserved
 
     def _admit(self, headers: Headers, path: str) -> None:
         """Raises unless the request may be served.

@@ -29,6 +29,7 @@ class ServedModel:
     reply_ttl: int  # Workers keep a reply for this many seconds.
     is_served: bool  # It has a worker, or its requests may wait for one.
     context: int | None  # This is unknown until the queue has had a worker.
+    inputs: Sequence[str] | None  # So is this. All its workers can read these.
     adapter: str | None = None
 
     @property
@@ -98,9 +99,10 @@ class ModelRegistry:
             context = min(
                 filter(None, (w.limits.get("max_context") for w in workers)), default=None
             )
-            model = ServedModel(
-                workers[0].model, self.clients[queue], workers[0].tasks, ttl, is_served, context
-            )
+            first, is_known = workers[0], status.workers or status.last_worker
+            inputs = [kind for kind in first.inputs if all(kind in w.inputs for w in workers)]
+            facts = first.tasks, ttl, is_served, context, inputs if is_known else None
+            model = ServedModel(first.model, self.clients[queue], *facts)
             self._add(model, alias=queue)
             # Any worker may get the request, so all must have the adapter.
             for adapter in sorted(set.intersection(*(set(w.adapters) for w in workers))):

@@ -1,15 +1,14 @@
 """Translates the parts of a request that several HTTP APIs share to a worker's fields.
 
-Those are sampling options, output schemas, content parts and messages.
+Those are sampling options and output schemas. `content.py` has the messages.
 """
 
 import hashlib
-from collections.abc import Iterable
 from typing import Any
 
-from llmbus.gateway.bodies import Body, Json, checked, without_none
+from llmbus.gateway.bodies import Body, Json, without_none
 from llmbus.gateway.errors import bad_request, unsupported
-from llmbus.protocol.requests import MAX_ID_LENGTH, unreadable_note
+from llmbus.protocol.requests import MAX_ID_LENGTH
 from llmbus.protocol.values import shorten
 
 # A worker takes these fields under the same name. OpenAI's come first, and then llmbus's own, which
@@ -34,7 +33,6 @@ _VLLM_CONSTRAINTS = {
     "regex": "regex",
     "grammar": "grammar",
 }
-_TEXT_PARTS = "text", "input_text", "output_text", "reasoning_text", "summary_text"
 
 
 def common_fields(body: Body, own: Json, *, chat: bool = True) -> Json:
@@ -84,66 +82,3 @@ def schema_of(name: str, format: Json | None) -> Json | None:
     raise bad_request(
         f"the type of {name} must be text, json_object, or json_schema with a schema", name
     )
-
-
-def text_of(name: str, content: object, *, from_tool: bool = False) -> str:
-    """Returns the text of a string or of a list of content parts.
-
-    Other media are refused, unless they came `from_tool`. Then a note takes their place.
-    """
-    texts = []
-    for part in checked(name, [content] if isinstance(content, str) else content or [], list[Any]):
-        match part:
-            case str(text) | {"type": "refusal", "refusal": str(text)}:
-                texts.append(text)
-            case {"text": str(text)} if part.get("type", "text") in _TEXT_PARTS:
-                texts.append(text)
-            case {"type": "text", **rest} if not rest:
-                texts.append("")
-            case {"type": str(kind)} if kind not in _TEXT_PARTS and from_tool:
-                texts.append(unreadable_note(kind))
-            case {"type": str(kind)} if kind not in _TEXT_PARTS:
-                raise unsupported(f"{name} holds {shorten(kind)}, and only text can be read", name)
-            case _:
-                raise bad_request(f"{name} has a part without text", name)
-    return "\n".join(texts)
-
-
-class MessageCollector:
-    """Builds chat messages for an API that sends one message as several blocks or items."""
-
-    def __init__(self, earlier: Iterable[Json] = ()) -> None:
-        self._messages = list(earlier)
-        self._open: dict[str, list[Any]] = {}  # These are the open message's pieces, by field.
-        self._role: object = None
-
-    def add(self, role: object, field: str, piece: object) -> None:
-        """Adds a piece to the open message, or begins a new one if the role has changed."""
-        if role != self._role:
-            self.end_message()
-        self._role = role
-        self._open.setdefault(field, []).append(piece)
-
-    def add_call(self, call_id: object, name: object, arguments: object) -> None:
-        function = {"name": name, "arguments": arguments}
-        self.add(
-            "assistant", "tool_calls", {"id": call_id, "type": "function", "function": function}
-        )
-
-    def add_result(self, call_id: object, text: str) -> None:
-        self.end_message()
-        self._messages.append({"role": "tool", "tool_call_id": call_id, "content": text})
-
-    def end_message(self) -> None:
-        if self._open:
-            message = {"role": self._role, "content": ""}
-            for field, pieces in self._open.items():
-                message[field] = (
-                    pieces if field == "tool_calls" else "\n".join(filter(None, pieces))
-                )
-            self._messages.append(message)
-        self._open = {}
-
-    def messages(self) -> list[Json]:
-        self.end_message()
-        return self._messages

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from llmbus.client import Reply
 from llmbus.gateway.bodies import Json, without_none
-from llmbus.protocol.replies import Alternative, Generated, TokenLogprob
+from llmbus.protocol.replies import Alternative, Generated, TokenLogprob, Usage
 
 
 def envelope(answer_id: str, kind: str, model: str) -> Json:
@@ -20,11 +20,18 @@ def usage_of(replies: Sequence[Reply]) -> Json:
         "prompt_tokens": prompt,
         "completion_tokens": completion,
         "total_tokens": prompt + completion,
-        "prompt_tokens_details": {"cached_tokens": sum(usage.cached_tokens for usage in usages)},
+        "prompt_tokens_details": {
+            "cached_tokens": sum(usage.cached_tokens for usage in usages),
+            **image_tokens_of(usages),
+        },
         "completion_tokens_details": {
             "reasoning_tokens": sum(usage.reasoning_tokens for usage in usages)
         },
     }
+
+
+def image_tokens_of(usages: Iterable[Usage]) -> Json:
+    return without_none({"image_tokens": sum(usage.image_tokens for usage in usages) or None})
 
 
 def notices_of(replies: Sequence[Reply], own_warnings: Sequence[str] = ()) -> Json:

@@ -63,7 +63,9 @@ class FileStore:
         self._keys = records.keys
         self._index = RecordIndex(records, records.keys.files)
 
-    async def upload(self, content: BinaryIO, size: int, filename: str, seconds: int) -> FileRecord:
+    async def upload(
+        self, content: BinaryIO, size: int, filename: str, purpose: str, seconds: int
+    ) -> FileRecord:
         """Stores a new file for so many seconds. A failed upload leaves nothing behind."""
         stored = await self.all()
         if len(stored) >= MAX_FILES or size + sum(each.bytes for each in stored) > MAX_STORED_BYTES:
@@ -71,7 +73,7 @@ class FileStore:
             raise ApiError(413, "too_large", f"the limit is {limit}; delete some files first")
         now, name = new_id("file-")
         times: dict[str, Any] = {"created_at": now, "expires_at": now + seconds}
-        file = FileRecord(id=name, bytes=size, filename=filename, purpose="batch", **times)
+        file = FileRecord(id=name, bytes=size, filename=filename, purpose=purpose, **times)
         try:
             if not (await self._put_pieces(file, content) and await self.publish(file)):
                 raise BusError(f"Redis lost a part of {name} while it was being uploaded")

@@ -1,12 +1,15 @@
 """Reads the lines of a batch's input, and turns each into its line of output for `runner.py`."""
 
+import asyncio
 import hashlib
 import logging
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
+from itertools import islice
 from typing import Any, NamedTuple
 
 from llmbus.client import BusError, LlmbusError, NoWorkerError
 from llmbus.client.batch.rows import TextRows
+from llmbus.gateway.attachments import Attachments
 from llmbus.gateway.batches.line_callers import (
     LineCaller,
     LineRequests,
@@ -22,6 +25,8 @@ from llmbus.protocol.requests import MAX_ID_LENGTH
 from llmbus.retrying import retry
 
 log = logging.getLogger(__name__)
+
+_READ_AT_ONCE = 32
 
 
 class InputLine(NamedTuple):
@@ -41,7 +46,7 @@ class LineResult(NamedTuple):
     failed: bool
 
 
-def read_lines(rows: TextRows, endpoint: str) -> Iterator[InputLine]:
+def _read_lines(rows: TextRows, endpoint: str) -> Iterator[InputLine]:
     """Yields the input's lines, with each one's `custom_id`, method and URL validated."""
     seen: set[int] = set()  # It holds digests, since an id may be long.
     for position, row in enumerate(rows):
@@ -58,27 +63,53 @@ def read_lines(rows: TextRows, endpoint: str) -> Iterator[InputLine]:
         yield InputLine(position, row.line, name, fields.get("body"), problem)
 
 
+async def lines_from(rows: TextRows, endpoint: str, first: int) -> AsyncIterator[InputLine]:
+    """Yields the lines from a position on. The earlier ones are read too, to detect repeated ids.
+
+    A thread does the reading, since a line may hold megabytes of images.
+    """
+    lines = islice(_read_lines(rows, endpoint), first, None)
+    while True:
+        reading = asyncio.create_task(asyncio.to_thread(list, islice(lines, _READ_AT_ONCE)))
+        try:
+            some: list[InputLine] = await asyncio.shield(reading)
+        finally:
+            await asyncio.wait([reading])  # The next reader of `rows` would share its file.
+        if not some:
+            return
+        for line in some:
+            yield line
+
+
 async def answer_line(
-    batch: BatchRecord, line: InputLine, models: ModelRegistry, requests: LineRequests
+    batch: BatchRecord,
+    line: InputLine,
+    models: ModelRegistry,
+    attachments: Attachments,
+    requests: LineRequests,
 ) -> LineResult:
     """Sends a line to the workers, notes its requests in `requests`, and returns its result.
 
     The requests' ids derive from the line, so a gateway that takes over finds their replies.
     """
-    return await _result_of(batch, line, LineCaller(_request_id(batch, line), models, requests))
+    caller = LineCaller(_request_id(batch, line), models, attachments, requests)
+    return await _result_of(batch, line, caller)
 
 
 async def existing_result(
-    batch: BatchRecord, line: InputLine, models: ModelRegistry, requests: LineRequests
+    batch: BatchRecord,
+    line: InputLine,
+    models: ModelRegistry,
+    attachments: Attachments,
+    requests: LineRequests,
 ) -> LineResult | None:
     """Returns the line's result if Redis has its replies already, and sends nothing.
 
     Either way, `requests` gets the ids of the requests that may have been sent.
     """
+    caller = ReadOnlyCaller(_request_id(batch, line), models, attachments, requests)
     try:
-        result = await _result_of(
-            batch, line, ReadOnlyCaller(_request_id(batch, line), models, requests)
-        )
+        result = await _result_of(batch, line, caller)
     except NoReplyError:
         return None
     return result if requests.queues else None

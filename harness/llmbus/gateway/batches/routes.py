@@ -12,10 +12,16 @@ from llmbus.gateway.batches.store import BatchRecord, BatchStore
 from llmbus.gateway.bodies import Body, Json, checked
 from llmbus.gateway.errors import ApiError, bad_request
 from llmbus.gateway.paging import new_id, page_of
+from llmbus.protocol.attachments import MAX_FILE_BYTES, MAX_IMAGE_BYTES
 
 MAX_OPEN_BATCHES = 100
 _WINDOW_SECONDS = 86_400
 _Endpoint = Literal["/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/embeddings"]
+_Purpose = Literal["batch", "vision", "user_data"]
+_ATTACHMENT_BYTES = {
+    "vision": MAX_IMAGE_BYTES,
+    "user_data": MAX_FILE_BYTES,
+}  # These are by purpose.
 _Lifetime = Annotated[int, Meta(ge=3600, le=30 * 86_400)]
 _Short = Annotated[str, Meta(max_length=512)]
 
@@ -34,10 +40,13 @@ class BatchRoutes:
             )
             if not isinstance(file, UploadFile):
                 raise bad_request("send a multipart form with file and purpose", "file")
-            checked("purpose", form.get("purpose"), Literal["batch"])
+            purpose, size = checked("purpose", form.get("purpose"), _Purpose), file.size or 0
+            if size > (most := _ATTACHMENT_BYTES.get(purpose, size)):
+                problem = f"a file for {purpose} may have {most:,} bytes"
+                raise ApiError(413, "too_large", f"{problem}; scale it down, or split it", "file")
             seconds = checked("expires_after.seconds", lifetime, _Lifetime)
             name = (file.filename or "input.jsonl")[:256]
-            return (await self._files.upload(file.file, file.size or 0, name, seconds)).public()
+            return (await self._files.upload(file.file, size, name, purpose, seconds)).public()
 
     async def files(self, request: Request) -> Json:
         query = dict(request.query_params)
@@ -87,6 +96,9 @@ class BatchRoutes:
         )
         body.close()
         file = await self._files.get(batch.input_file_id)
+        if file.purpose in _ATTACHMENT_BYTES:
+            problem = f"{file.id} is for {file.purpose}; upload the input with the purpose batch"
+            raise bad_request(problem, "input_file_id")
         if len(await self._batches.open.names()) >= MAX_OPEN_BATCHES:
             problem = f"{MAX_OPEN_BATCHES} batches are open already; try again later"
             raise ApiError(429, "overloaded", problem)

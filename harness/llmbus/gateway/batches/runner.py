@@ -5,7 +5,7 @@ import contextlib
 import logging
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
 from itertools import islice
 from typing import Any, BinaryIO, Literal
 
@@ -13,6 +13,7 @@ from llmbus.client import BusError, LlmbusError
 from llmbus.client.batch.encodings import find_encoding, is_unicode
 from llmbus.client.batch.rows import TextRows
 from llmbus.concurrency import cancel_all, in_order
+from llmbus.gateway.attachments import Attachments
 from llmbus.gateway.batches.files import PIECE_BYTES, FileRecord, FileStore
 from llmbus.gateway.batches.line_callers import LineRequests
 from llmbus.gateway.batches.lines import (
@@ -21,12 +22,14 @@ from llmbus.gateway.batches.lines import (
     answer_line,
     existing_result,
     failed_line,
-    read_lines,
+    lines_from,
 )
 from llmbus.gateway.batches.memory_limit import OUT_OF_MEMORY_ADVICE
 from llmbus.gateway.batches.queues import MissingQueueError, model_names, needed_queues
 from llmbus.gateway.batches.store import LEASE_SECONDS, TOKEN_KINDS, BatchRecord, BatchStore, Ending
+from llmbus.gateway.bodies import CHAT_PATHS, MAX_CHAT_BYTES
 from llmbus.gateway.models import ModelRegistry
+from llmbus.protocol.requests import MAX_MESSAGE_BYTES
 
 log = logging.getLogger(__name__)
 
@@ -49,10 +52,16 @@ class BatchRunner:
     """
 
     def __init__(
-        self, batch: BatchRecord, models: ModelRegistry, batches: BatchStore, files: FileStore
+        self,
+        batch: BatchRecord,
+        models: ModelRegistry,
+        attachments: Attachments,
+        batches: BatchStore,
+        files: FileStore,
     ) -> None:
         self._batch = batch
         self._models = models
+        self._attachments = attachments
         self._batches = batches
         self._files = files
         self._output = bytearray()  # These two hold the results since the last commit.
@@ -101,24 +110,15 @@ class BatchRunner:
         # From here on, an earlier gateway can neither store nor delete anything.
         await self._commit_shielded()
         if not (batch.ending or reason_to_stop(batch)):
-            await self._answer_until_stopped(await self._remaining_lines(rows))
+            await self._answer_until_stopped(lines_from(rows, batch.endpoint, batch.settled))
         if not batch.ending:
             is_whole = batch.settled == batch.total
             batch.ending = "completed" if is_whole else reason_to_stop(batch) or "failed"
         if batch.ending != "completed":
-            await self._end_remaining_lines(await self._remaining_lines(rows))
+            await self._end_remaining_lines(lines_from(rows, batch.endpoint, batch.settled))
         return batch.ending
 
-    async def _remaining_lines(self, rows: TextRows) -> Iterator[InputLine]:
-        """Returns the lines that have no result yet.
-
-        The earlier ones are read too, to detect repeated ids. That is slow, so a thread does it.
-        """
-        lines = read_lines(rows, self._batch.endpoint)
-        await asyncio.to_thread(_count, islice(lines, self._batch.settled))
-        return lines
-
-    async def _answer_until_stopped(self, lines: Iterator[InputLine]) -> None:
+    async def _answer_until_stopped(self, lines: AsyncIterator[InputLine]) -> None:
         answering = asyncio.create_task(self._answer(lines))
         try:
             while not (answering.done() or reason_to_stop(self._batch)):
@@ -128,7 +128,7 @@ class BatchRunner:
         if not answering.cancelled():
             answering.result()
 
-    async def _end_remaining_lines(self, lines: Iterator[InputLine]) -> None:
+    async def _end_remaining_lines(self, lines: AsyncIterator[InputLine]) -> None:
         """Gives each remaining line of a stopped batch its existing result, or else an error.
 
         Requests that an earlier gateway sent are found by their ids, and ended like this one's own.
@@ -136,11 +136,11 @@ class BatchRunner:
         batch, has_room = self._batch, True
         # A line may wait in a queue that has lost its workers.
         models = self._models.only(self._models.clients, wait_for_worker=True)
-        for line in lines:
+        async for line in lines:
             result = self._waiting_results.pop(line.position, None)
             if not result and line.position < self._inherited_reach and models.clients:
                 requests = self._requests_by_line.setdefault(line.position, LineRequests())
-                result = await existing_result(batch, line, models, requests)
+                result = await existing_result(batch, line, models, self._attachments, requests)
             if not result or self._has_other_vector_space(line):
                 result = failed_line(batch, line, f"batch_{batch.ending}", "the batch ended first")
             has_room = has_room and await self._append_result(line, result)
@@ -159,8 +159,9 @@ class BatchRunner:
         # A code page is never guessed, since nobody would see a notice of that. Bytes that are not
         # UTF-8 fail their own lines.
         encoding = found if is_unicode(found) else "utf-8"
+        longest = MAX_CHAT_BYTES if batch.endpoint.startswith(CHAT_PATHS) else MAX_MESSAGE_BYTES
         # A request's id derives from its line's number, so no two requests may share a line.
-        rows = TextRows(copy, "the input", (), "jsonl", encoding, one_a_line=True)
+        rows = TextRows(copy, "the input", (), "jsonl", encoding, one_a_line=True, longest=longest)
         is_new = not batch.total
         if is_new:
             total = await asyncio.to_thread(_count, islice(rows, MAX_LINES + 1))
@@ -177,14 +178,14 @@ class BatchRunner:
         """Returns the models of the batch's queues, so that every gateway resolves names alike."""
         return self._models.only(self._batch.queues or self._models.clients)
 
-    async def _answer(self, lines: Iterator[InputLine]) -> None:
+    async def _answer(self, lines: AsyncIterator[InputLine]) -> None:
         batch = self._batch
 
         async def answer(line: InputLine) -> InputLine:
             await self._commit_reach(line)
             requests = self._requests_by_line[line.position] = LineRequests()
             self._waiting_results[line.position] = await answer_line(
-                batch, line, self._models, requests
+                batch, line, self._models, self._attachments, requests
             )
             return line
 

@@ -7,6 +7,7 @@ import time
 
 from llmbus.client import BusError, LlmbusError
 from llmbus.concurrency import cancel_all
+from llmbus.gateway.attachments import Attachments
 from llmbus.gateway.batches.files import FileStore
 from llmbus.gateway.batches.queues import MissingQueueError
 from llmbus.gateway.batches.runner import BatchRunner, TakenOverError, reason_to_stop
@@ -23,8 +24,10 @@ _POLL_SECONDS = 1
 class BatchService:
     """Polls for batches whose lease is free, and starts a `BatchRunner` for each that it claims."""
 
-    def __init__(self, models: ModelRegistry, batches: BatchStore, files: FileStore) -> None:
-        self._runner_arguments = models, batches, files
+    def __init__(
+        self, models: ModelRegistry, attachments: Attachments, batches: BatchStore, files: FileStore
+    ) -> None:
+        self._runner_arguments = models, attachments, batches, files
         self._batches = batches
         self._queues = set(models.clients)
         self._running: dict[str, asyncio.Task[None]] = {}

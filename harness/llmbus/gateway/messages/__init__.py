@@ -28,7 +28,7 @@ _DELTAS = {
 
 async def answer(body: Body, caller: Caller) -> Json | Events:
     is_streamed, request = body.take("stream", bool), read_request(body)
-    model = await caller.models.find(body.close(*_HINTS))
+    model = await caller.chat_model(body.close(*_HINTS), request.fields)
     if is_streamed:
         return _stream(request, caller, model)
     blocks = BlockBuilder(one_call=request.one_call)
@@ -39,7 +39,7 @@ async def answer(body: Body, caller: Caller) -> Json | Events:
 
 async def count_tokens(body: Body, caller: Caller) -> Json:
     request = read_request(body)
-    model = await caller.models.find(body.close(*_HINTS))
+    model = await caller.chat_model(body.close(*_HINTS), request.fields)
     reply = await caller.count_tokens(model, request.fields)
     return {"input_tokens": reply.count, **notices_of([reply], request.warnings)}
 

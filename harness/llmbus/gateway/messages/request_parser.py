@@ -6,6 +6,7 @@ from typing import Any
 
 from llmbus.gateway import request_fields, tools
 from llmbus.gateway.bodies import Body, Json, checked, without_none
+from llmbus.gateway.content import Content, MessageCollector, content_of, joined, text_of
 from llmbus.gateway.errors import bad_request, unsupported
 from llmbus.protocol.requests import NO_LIMIT
 from llmbus.protocol.values import shorten
@@ -59,11 +60,11 @@ def read_request(body: Body) -> MessagesRequest:
     return MessagesRequest(fields, bool(given.get("disable_parallel_tool_use")), warnings)
 
 
-class _Conversation(request_fields.MessageCollector):
+class _Conversation(MessageCollector):
     """Collects the blocks of the messages, and notes the deferred tools that they load."""
 
     def __init__(self, system: object, declared: list[Json]) -> None:
-        text = _BILLING_HEADER.sub("", request_fields.text_of("system", system))
+        text = _BILLING_HEADER.sub("", text_of("system", system))
         super().__init__([{"role": "system", "content": text}] if text else [])
         self.functions = list(map(_function, declared))
         self.loaded: set[str] = set()
@@ -76,6 +77,7 @@ class _Conversation(request_fields.MessageCollector):
         blocks: list[Any] = content if isinstance(content, list) and content else [content or ""]
         # An agent puts the file that a tool has read beside the tool's result.
         from_tool = any(isinstance(b, dict) and b.get("type") == "tool_result" for b in blocks)
+        files: list[Content] = []
         for block in blocks:
             match block:
                 case {"type": "thinking", "thinking": str(thought)}:
@@ -87,15 +89,33 @@ class _Conversation(request_fields.MessageCollector):
                 case {"type": "tool_result"}:
                     self.add_result(block.get("tool_use_id"), self._result(block))
                 case _:
-                    part = self._as_part(block)
-                    text = request_fields.text_of("messages", [part], from_tool=from_tool)
-                    self.add(role, "content", text)
+                    piece = content_of("messages", self._parts([block]), from_tool=from_tool)
+                    if from_tool and not isinstance(piece, str):
+                        files.append(piece)
+                    else:
+                        self.add(role, "content", piece)
+        if files:
+            result = next(each for each in reversed(self._messages) if each["role"] == "tool")
+            result["content"] = joined([result["content"], *files])
 
-    def _result(self, block: Json) -> str:
-        content = block.get("content")
-        parts = list(map(self._as_part, content)) if isinstance(content, list) else content
-        text = request_fields.text_of("a tool_result", parts, from_tool=True)
-        return f"Error: {text}" if block.get("is_error") else text
+    def _result(self, block: Json) -> Content:
+        content = content_of("a tool_result", self._parts(block.get("content")), from_tool=True)
+        if not block.get("is_error"):
+            return content
+        return f"Error: {content}" if isinstance(content, str) else joined(["Error:", content])
+
+    def _parts(self, blocks: object) -> object:
+        """Returns the blocks as content parts. A document may itself be made of blocks."""
+        if not isinstance(blocks, list):
+            return blocks
+        parts = []
+        for block in blocks:
+            match block:
+                case {"type": "document", "source": {"content": list(inner)}}:
+                    parts += inner
+                case _:
+                    parts.append(self._as_part(block))
+        return parts
 
     def _as_part(self, block: object) -> object:
         """Returns the text of a block that is text in all but its type, or else the block."""
@@ -113,10 +133,13 @@ class _Conversation(request_fields.MessageCollector):
             case {"type": "tool_removal", "tool": {"name": str(name)}}:
                 self.removed.add(name)
                 return f"The function {name} can no longer be called."
-            case {"type": "document", "source": {"type": "text", "data": str(text)}}:
+            case {
+                "type": "document",
+                "source": {"type": "text", "data": str(text)} | {"content": str(text)},
+            }:
                 return text
             case {"type": "search_result", "title": str(title), "source": str(source), **rest}:
-                text = request_fields.text_of("a search_result", rest.get("content"))
+                text = text_of("a search_result", rest.get("content"))
                 return f"{title} ({source})\n{text}"
         return block
 

@@ -6,10 +6,12 @@ from importlib import resources
 
 from starlette.responses import HTMLResponse, Response
 
+from llmbus.gateway.bodies import MAX_CHAT_BYTES
+from llmbus.protocol.attachments import MAX_IMAGE_BYTES, MAX_IMAGES
 from llmbus.protocol.requests import MAX_MESSAGE_BYTES
 
 # The scripts share one scope, and run in this order.
-_SCRIPTS = "dom", "storage", "gateway", "markdown", "log", "models", "workers", "chat"
+_SCRIPTS = "dom", "storage", "gateway", "markdown", "files", "log", "models", "workers", "chat"
 _POLICY = (
     "default-src 'none'",
     "connect-src 'self'",
@@ -26,7 +28,8 @@ def page() -> Response:
     """
     script = [
         '"use strict";',
-        f"const MAX_MESSAGE_BYTES = {MAX_MESSAGE_BYTES};",
+        f"const MAX_MESSAGE_BYTES = {MAX_MESSAGE_BYTES}, MAX_CHAT_BYTES = {MAX_CHAT_BYTES};",
+        f"const MAX_IMAGE_BYTES = {MAX_IMAGE_BYTES}, MAX_IMAGES = {MAX_IMAGES};",
         _read("vendor/markdown-it.umd.min.js"),
         *(_read(f"{name}.js") for name in _SCRIPTS),
     ]

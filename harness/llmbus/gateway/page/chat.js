@@ -1,16 +1,21 @@
-// The conversation. A turn is { question, answer, reasoning, note, state }, where the state is
-// running, done, stopped or failed.
+// The conversation. A turn is { question, files, answer, reasoning, note, state }, where the state
+// is running, done, stopped or failed.
 const LEFT = "The page was reloaded or left.", QUIET_MS = 3000;
 let running = null; // This describes the request under way. `answerTurn` lists its fields.
 
 const isAnswered = (turn) => /\S/.test(turn.answer);
 
 // Returns the messages for the model, which match what the page shows. An earlier question without
-// an answer is left out, and `finish` has marked it so.
-function messagesFor(turn) {
+// an answer is left out, and `finish` has marked it so. `notes` is told of any file that is left out.
+function messagesFor(turn, notes) {
   const earlier = kept.turns.slice(0, kept.turns.indexOf(turn)).filter(isAnswered);
-  const pair = ({ question, answer }) => [{ role: "user", content: question }, { role: "assistant", content: answer }];
-  return [...earlier.flatMap(pair), { role: "user", content: turn.question }];
+  const sent = filesToSend([...earlier, turn].flatMap(filesOf), notes);
+  const asking = (each) => {
+    const parts = filesOf(each).filter((file) => sent.has(file)).map(filePart);
+    const words = each.question ? [{ type: "text", text: each.question }] : [];
+    return { role: "user", content: parts.length ? [...parts, ...words] : each.question };
+  };
+  return [...earlier.flatMap((each) => [asking(each), { role: "assistant", content: each.answer }]), asking(turn)];
 }
 
 function finish(turn, state, why) {
@@ -42,7 +47,7 @@ function explainWait(queues) {
 async function readAnswer(request) {
   const { turn, view, controller } = request, began = performance.now(), notes = [];
   const body = JSON.stringify({
-    model: kept.model, messages: messagesFor(turn), stream: true, stream_options: { include_usage: true },
+    model: kept.model, messages: messagesFor(turn, notes), stream: true, stream_options: { include_usage: true },
     truncate: "oldest", // A long chat goes on, and the note says that its start is gone.
   });
   const response = await call("v1/chat/completions", { method: "POST", body, signal: controller.signal });
@@ -111,15 +116,21 @@ function showChat() {
 
 $("form").onsubmit = (event) => {
   event.preventDefault();
-  const question = $("text").value.replace(/^\s*\n/, "").trimEnd(); // code keeps its first indent
-  if (!mayAsk() || !question) return;
+  if (filesBeingRead) return void filesBeingRead.then(() => $("form").requestSubmit());
+  const files = kept.attached, question = $("text").value.replace(/^\s*\n/, "").trimEnd(); // code keeps its first indent
+  if (!mayAsk() || !(question || files.length)) return;
+  if (!files.every(canRead)) {
+    setText($("notice"), `${kept.model} cannot see images. Remove them, or choose a model that can.`);
+    return;
+  }
   if (new Blob([JSON.stringify(question)]).size > MAX_MESSAGE_BYTES) {
     setText($("notice"), `The message is over ${MAX_MESSAGE_BYTES / 2 ** 20} MiB, the gateway's limit. Shorten it.`);
     return;
   }
-  const turn = { question, answer: "", reasoning: "", note: "", state: "running" };
+  const turn = { question, files, answer: "", reasoning: "", note: "", state: "running" };
   $("text").value = kept.draft = "";
   kept.turns.push(turn);
+  setAttached([]);
   answerTurn(turn, showTurn(turn));
   goToEnd();
 };
@@ -141,4 +152,5 @@ for (const turn of [...kept.turns, ...kept.previous]) {
   if (turn.state === "running") finish(turn, "failed", LEFT);
 }
 $("text").value = kept.draft;
+setAttached(kept.attached.filter(({ id }) => fileData.has(id)));
 showChat();

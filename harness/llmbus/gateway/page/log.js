@@ -34,7 +34,10 @@ function showTurn(turn) {
   const thoughts = element("p", ""), answer = element("div", "answer"), note = element("small", "");
   const reasoning = element("details", "reasoning", element("summary", "", "Reasoning"), thoughts);
   const again = element("button", "again", "Send again");
-  const shown = element("article", "", element("div", "question", questionNodes(turn.question)), reasoning, answer, note, again);
+  const question = element("div", "question", questionNodes(turn.question));
+  question.hidden = !turn.question;
+  const files = element("div", "files", ...filesOf(turn).map(fileNode));
+  const shown = element("article", "", files, question, reasoning, answer, note, again);
   const showAnswer = markdownView(answer);
   let timer = 0, pause = LEAST_PAUSE_MS;
 

@@ -1,4 +1,8 @@
 // The list of models, and which of them is chosen.
+const modelInputs = new Map(); // This also remembers the models that have lost their workers.
+
+// Where nothing is known of the model yet, its worker decides.
+const modelSees = () => modelInputs.get(kept.model)?.includes("image") ?? true;
 
 // Returns the queue that a model's name leads to. As in the gateway, the first that has it wins,
 // and a queue with a live worker comes before one without.
@@ -23,7 +27,9 @@ function chooseModel(names, queues) {
   kept.queue = queueOf(kept.model, queues) ?? kept.queue;
 }
 
-function showModels(names, queues) {
+function showModels(models, queues) {
+  const names = models.map(({ id }) => id);
+  for (const { id, inputs } of models) modelInputs.set(id, inputs);
   chooseModel(names, queues);
   const all = names.includes(kept.model) || !kept.model ? names : [kept.model, ...names];
   patch($("model"), all.map((name) => new Option(names.includes(name) ? name : `No worker: ${name}`, name)));

@@ -35,7 +35,7 @@ async function refresh() {
     const workers = counted(total((queue) => queue.workers.length), "worker");
     summarise(`${workers}, ${total((q) => q.running)} running, ${total((q) => q.waiting)} waiting`, { stale: false });
     patch($("queues"), queues.map(showQueue));
-    showModels(models.data.filter((model) => model.tasks.includes("generate")).map((model) => model.id), queues);
+    showModels(models.data.filter((model) => model.tasks.includes("generate")), queues);
     lastSeen = new Date();
     acceptKey();
     explainWait(queues);

@@ -11,6 +11,7 @@ from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
 
 from llmbus.client import LlmbusError
+from llmbus.client.attachments import as_references
 from llmbus.client.links import Event
 from llmbus.client.streams import final_reply
 from llmbus.gateway.bodies import Body, Json
@@ -32,20 +33,22 @@ _CANCEL_SECONDS = 5  # A cancel waits this long for a worker to confirm it.
 
 async def create(body: Body, caller: Caller) -> Json | Events:
     request = await read_request(body, caller)
-    model = await caller.models.find(body.close(*_HINTS))
+    stores = request.head["store"]
+    model = await caller.chat_model(body.close(*_HINTS), request.fields, stores=stores)
     head = request.head | {"id": caller.id, "model": model.name}
-    record, writer = store.ResponseRecord(head, request.conversation), ResponseWriter(head)
+    conversation, blobs = as_references(request.conversation)
+    record, writer = store.ResponseRecord(head, conversation), ResponseWriter(head)
+    stored = store.StoredResponse(model.client, record, blobs=blobs)
 
     if head["background"]:
         # The worker always streams, so that a caller can later read the events from any one on.
         background_fields = {"stream": True, "timeout": min(model.reply_ttl, MAX_SECONDS)}
-        stored = store.StoredResponse(model.client, record)
         await background.begin(
             stored, caller.fields(model, request.fields | background_fields), model.reply_ttl
         )
         return _stream_events(writer, follow(stored)) if request.streams else writer.response()
 
-    events = foreground.events(caller, model, request.fields | {"stream": request.streams}, record)
+    events = foreground.events(caller, model, request.fields | {"stream": request.streams}, stored)
     if request.streams:
         return _stream_events(writer, events, waits_for_first=True)
     writer.catch_up([await final_reply(events)])
@@ -62,7 +65,7 @@ async def retrieve(models: ModelRegistry, response_id: str, query: Body) -> Json
 
 async def count_tokens(body: Body, caller: Caller) -> Json:
     request = await read_request(body, caller)
-    model = await caller.models.find(body.close(*_HINTS))
+    model = await caller.chat_model(body.close(*_HINTS), request.fields)
     reply = await caller.count_tokens(model, request.fields)
     notices = notices_of([reply], request.head.get("warnings", ()))
     return {"object": "response.input_tokens", "input_tokens": reply.count, **notices}

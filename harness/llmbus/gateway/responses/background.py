@@ -10,6 +10,7 @@ import logging
 import time
 
 from llmbus.client import BusError, Reply
+from llmbus.client.attachments import as_references
 from llmbus.client.links import Event
 from llmbus.client.raw import RawClient
 from llmbus.gateway.bodies import Json
@@ -33,7 +34,8 @@ async def begin(stored: StoredResponse, request: Json, lifetime: int) -> None:
     """Queues the request and stores its record, which lasts for `lifetime` seconds."""
     record = stored.record
     try:
-        record.request, record.sent_within = request, await _send(stored.client, request)
+        record.sent_within = await _send(stored.client, request)
+        record.request = request | {"messages": as_references(request["messages"])[0]}
         await stored.save(lifetime)
         await open_responses(stored.client).add(stored.id, int(time.time()) + lifetime)
     except BaseException as error:  # Nobody has its id, so nobody could ever read it.

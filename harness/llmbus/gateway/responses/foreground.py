@@ -14,20 +14,20 @@ from llmbus.gateway.bodies import Json
 from llmbus.gateway.caller import Caller
 from llmbus.gateway.errors import ApiError
 from llmbus.gateway.models import ServedModel
-from llmbus.gateway.responses.store import ResponseRecord, StoredResponse, result_of
+from llmbus.gateway.responses.store import StoredResponse, result_of
 from llmbus.protocol.replies import Failure
 
 log = logging.getLogger(__name__)
 
 
 async def events(
-    caller: Caller, model: ServedModel, fields: Json, record: ResponseRecord
+    caller: Caller, model: ServedModel, fields: Json, stored: StoredResponse
 ) -> AsyncGenerator[Event]:
     """Sends the request and yields its events, storing the response if it is to be stored.
 
     The record is written only after the first event, so that a refused request leaves none.
     """
-    stores, stored = record.head["store"], StoredResponse(model.client, record)
+    stores = stored.record.head["store"]
     seen: list[Event] = []
     ending = Reply(text="", finish_reason="cancelled")  # This is stored if the caller leaves first.
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from llmbus.gateway.bodies import Json
+from llmbus.gateway.content import as_parts
 from llmbus.gateway.responses.client_tools import ClientTools
 from llmbus.gateway.responses.store import ResponseRecord
 from llmbus.gateway.responses.writer import PREFIX
@@ -25,19 +26,17 @@ def input_items(record: ResponseRecord) -> list[Json]:
 def _items(record: ResponseRecord) -> Iterator[Json]:
     tools, custom_calls = ClientTools.of_response(record.head), set()
     for message in record.conversation:
-        role, text = message["role"], message["content"]
+        role, content = message["role"], message["content"]
         if thought := message.get("reasoning_content"):
             parts = [{"type": "reasoning_text", "text": thought}]
             yield {"type": "reasoning", "summary": [], "content": parts}
         if role == "tool":
             is_custom = message["tool_call_id"] in custom_calls
             kind = "custom_tool_call_output" if is_custom else "function_call_output"
-            yield {"type": kind, "call_id": message["tool_call_id"], "output": text}
-        elif role != "assistant":
-            parts = [{"type": "input_text", "text": text}]
-            yield {"type": "message", "role": role, "content": parts}
-        elif text:
-            parts = [{"type": "output_text", "text": text, "annotations": []}]
+            output = content if isinstance(content, str) else [_part(p, role) for p in content]
+            yield {"type": kind, "call_id": message["tool_call_id"], "output": output}
+        elif content or role != "assistant":
+            parts = [_part(part, role) for part in as_parts(content)]
             yield {"type": "message", "role": role, "content": parts}
         for call in message.get("tool_calls", ()):
             tool, arguments = tools.get(call["function"]["name"]), call["function"]["arguments"]
@@ -48,3 +47,14 @@ def _items(record: ResponseRecord) -> Iterator[Json]:
             if tool.kind == "custom":
                 custom_calls.add(call["id"])
             yield tool.call_item(call["id"], arguments)
+
+
+def _part(part: Json, role: str) -> Json:
+    """Returns a part in the API's form. A file is its `blob:` name, which can be sent back."""
+    if image := part.get("image_url"):
+        return {"type": "input_image", "image_url": image["url"], "detail": "auto"}
+    if file := part.get("file"):
+        return {"type": "input_file", **file}
+    if role == "assistant":
+        return {"type": "output_text", "text": part["text"], "annotations": []}
+    return {"type": "input_text", "text": part["text"]}

@@ -10,6 +10,7 @@ from typing import Any, Literal
 from llmbus.gateway import request_fields, tools
 from llmbus.gateway.bodies import Body, Json, checked, without_none
 from llmbus.gateway.caller import Caller
+from llmbus.gateway.content import MessageCollector, content_of, text_of
 from llmbus.gateway.errors import ApiError, bad_request, encode, unsupported
 from llmbus.gateway.models import ModelRegistry
 from llmbus.gateway.responses import store
@@ -30,7 +31,7 @@ _MAX_REFERRED = 256  # One request may name the items of this many responses.
 @dataclass(frozen=True)
 class ResponsesRequest:
     fields: Json
-    # These messages leave out the instructions, which no later turn inherits.
+    # These are the very messages in `fields`, less the instructions, which no later turn inherits.
     conversation: list[Json]
     head: Json  # The response repeats these fields of its request.
     streams: bool
@@ -93,7 +94,7 @@ def _head(body: Body, *, stores_by_default: bool) -> Json:
     return head
 
 
-class _Conversation(request_fields.MessageCollector):
+class _Conversation(MessageCollector):
     """Collects items as messages, and keeps the tools that they bring along in `loaded`."""
 
     def __init__(self, earlier: store.ResponseRecord | None = None) -> None:
@@ -103,16 +104,15 @@ class _Conversation(request_fields.MessageCollector):
     def add_item(self, item: Json) -> None:
         match item.get("type", "message"):
             case "message":
-                text = request_fields.text_of("input", item.get("content"))
-                self.add(item.get("role"), "content", text)
+                self.add(item.get("role"), "content", content_of("input", item.get("content")))
             case "reasoning":
-                text = request_fields.text_of("input", item.get("content") or item.get("summary"))
+                text = text_of("input", item.get("content") or item.get("summary"))
                 self.add("assistant", "reasoning_content", text)
             case "function_call" | "custom_tool_call" | "tool_search_call":
                 self.add_call(item.get("call_id"), *name_and_arguments(item))
             case "function_call_output" | "custom_tool_call_output":
-                text = request_fields.text_of("input", item.get("output"), from_tool=True)
-                self.add_result(item.get("call_id"), text)
+                output = content_of("input", item.get("output"), from_tool=True)
+                self.add_result(item.get("call_id"), output)
             case "tool_search_output":
                 found = ClientTools(self._load(item, deferred=True)).functions()
                 text = "\n".join(map(tools.describe_loaded, found)) or "No function was found."

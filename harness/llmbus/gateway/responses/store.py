@@ -1,26 +1,28 @@
 """Stores each response in Redis as one JSON record: its request and, in the end, its result."""
 
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
-from llmbus.client import Reply
+from llmbus.client import BusError, Reply
 from llmbus.client.links import Event
 from llmbus.client.raw import RawClient
+from llmbus.gateway.batches.memory_limit import OUT_OF_MEMORY_ADVICE, OUTPUT_RESERVES, free_bytes
 from llmbus.gateway.bodies import Json
 from llmbus.gateway.errors import ApiError, encode
 from llmbus.gateway.models import ModelRegistry
 from llmbus.gateway.record_formats import check_format
 from llmbus.protocol import Chunk
 from llmbus.protocol.values import shorten
+from llmbus.redis.blobs import SENDING_SECONDS
 
 # A record of format 1 has only a head and a conversation. It reads as one whose result is still in
-# the worker's reply.
-FORMAT = 2
+# the worker's reply. Before format 3, a message's content was always a string.
+FORMAT = 3
 
 _REPLACE = """
 if redis.call('GET', KEYS[1]) ~= ARGV[1] then return false end
@@ -69,6 +71,8 @@ class StoredResponse:
     client: RawClient
     record: ResponseRecord
     data: bytes = b""
+    # These are the files that came with its request. The record only names them.
+    blobs: Mapping[str, bytes] = field(default_factory=dict)
 
     @property
     def id(self) -> str:
@@ -78,7 +82,16 @@ class StoredResponse:
         """Writes the record, to expire `lifetime` seconds after the response was created."""
         self.data = data = encode(self.record)
         seconds = max(1, lifetime - int(time.time() - self.record.head["created_at"]))
+        if self.blobs:
+            await self._keep_blobs(seconds)
         await self.client.records.run(lambda redis: redis.set(self._key, data, ex=seconds))
+
+    async def _keep_blobs(self, seconds: int) -> None:
+        """Keeps them a little longer than the record, for a turn that has just read that."""
+        records, blobs = self.client.records, self.client.blobs
+        if await free_bytes(records, OUTPUT_RESERVES) < 0:
+            raise BusError(f"Redis has no room to keep a response's files; {OUT_OF_MEMORY_ADVICE}")
+        await records.run(lambda _: blobs.put(self.blobs, seconds + SENDING_SECONDS))
 
     async def change(self, **fields: Any) -> bool:
         """Updates fields. If another gateway wrote first, reloads instead and returns False."""

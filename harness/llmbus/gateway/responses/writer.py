@@ -9,7 +9,12 @@ from llmbus.client.links import Event
 from llmbus.gateway.blocks import BlockBuilder, BlockChange, ContentBlock
 from llmbus.gateway.bodies import Json
 from llmbus.gateway.errors import ApiError, as_api_error
-from llmbus.gateway.response_fields import logprobs_of, notices_of, probabilities_of
+from llmbus.gateway.response_fields import (
+    image_tokens_of,
+    logprobs_of,
+    notices_of,
+    probabilities_of,
+)
 from llmbus.gateway.responses.client_tools import ClientTools
 from llmbus.protocol.replies import Usage
 
@@ -183,7 +188,11 @@ def _error(reply: Reply, *, has_output: bool) -> Json | None:
 def _usage(usage: Usage) -> Json:
     return {
         "input_tokens": usage.prompt_tokens,
-        "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
+        "input_tokens_details": {
+            "cached_tokens": usage.cached_tokens,
+            "cache_write_tokens": 0,
+            **image_tokens_of([usage]),
+        },
         "output_tokens": usage.completion_tokens,
         "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
         "total_tokens": usage.prompt_tokens + usage.completion_tokens,
