@@ -6,7 +6,7 @@ import struct
 import pytest
 from playwright.sync_api import expect
 
-from tests.clients.browsing import answered, ask, note, picture, visit
+from tests.clients.browsing import answered, note, picture, visit
 
 pytest_plugins = ["tests.clients.page_fixtures"]
 
@@ -108,13 +108,15 @@ def test_a_file_that_the_storage_cannot_hold_costs_a_reload_only_itself(page, ho
     expect(note(page)).to_contain_text("no longer sees the files that a reload lost")
 
 
-def test_a_chat_whose_files_outgrow_a_request_goes_on_without_the_first(page, home):
+def test_a_chat_whose_files_outgrow_a_request_goes_on_without_the_first(page, home, tmp_path):
+    first, second = tmp_path / "first.bmp", tmp_path / "second.bmp"
+    first.write_bytes(bitmap(2588, 2600)["buffer"])
+    second.write_bytes(bitmap(1000, 700)["buffer"])
     visit(page, home, "seer")
-    choose(page, bitmap(2000, 2000), bitmap(2004, 2000))
-    expect(page.locator("#notice")).to_contain_text("2004x2000.bmp was left out: this message has")
-    for file, size in (None, "2000x2000"), (bitmap(2004, 2000), "2004x2000"):
-        if file:
-            choose(page, file)
-        ask(page, "Look")
-        expect(page.locator(".answer").last).to_have_text(size)
+    choose(page, first, second)
+    expect(page.locator("#notice")).to_contain_text("second.bmp was left out: this message has no")
+    page.click("#send")
+    expect(note(page)).to_contain_text("token")
+    choose(page, second)
+    expect(answered(page, "And this?")).to_have_text("1000x700")
     expect(note(page)).to_contain_text("no longer sees the first files of this chat")

@@ -5,6 +5,8 @@ import hashlib
 import io
 import json
 import time
+from contextlib import ExitStack, closing
+from dataclasses import replace
 from types import SimpleNamespace
 
 import openai
@@ -26,7 +28,7 @@ from tests.support.web import (
     submit_batch,
     user,
 )
-from tests.support.workers import thread_worker
+from tests.support.workers import Bus, thread_worker
 
 CHAT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/responses", "/v1/messages"
 APIS = CHAT, RESPONSES, MESSAGES
@@ -275,3 +277,35 @@ def test_the_largest_image_fits_a_body_of_unknown_length_and_a_batchs_line(site)
     assert finished(site.client, submit_batch(site.client, [line])).request_counts.completed == 1
     with pytest.raises(openai.APIStatusError, match="may have 20,971,520 bytes"):
         site.client.files.create(file=data + b"!", purpose="vision")
+
+
+@pytest.mark.extended
+def test_large_bodies_share_a_budget_even_without_a_length(site):
+    start = b"%x\r\n%b\r\n" % (5 << 20, b" " * (5 << 20))
+    large = json.dumps({"messages": user("Go")}).encode().ljust(5 << 20)
+    with ExitStack() as stack:
+        for _ in range(17):  # None of these bodies ends, and each counts as 32 MiB.
+            link = send(site.address, CHAT, start, **{"Transfer-Encoding": "chunked"})
+            stack.enter_context(closing(link))
+        wait_until(lambda: fetch(site.address, CHAT, large).status == 429)
+        assert "usage" in site.post(CHAT, user("Go"))
+    wait_until(lambda: fetch(site.address, CHAT, large).status == 200)
+
+
+@pytest.mark.extended
+def test_a_background_response_begins_again_with_its_picture(server):
+    bus, data = Bus(server.url), picture(15, 2)
+    asked = user([words("slow down"), image(RESPONSES, data)])
+
+    def old(settings):
+        slow = scripted(lambda _: "a" * 9000, (model := seeing()(settings)).tokenizer)
+        return replace(model, backend=slow.backend, digest="old")
+
+    with gateway(bus=bus) as address, connect(address) as client:
+        with thread_worker(server.url, *bus.flags, load=old):
+            begun = client.responses.create(input=asked, background=True).id
+            wait_until(lambda: bus.stored(begun))
+            assert holding(bus.redis, url(data)[-60:]) == []
+        with thread_worker(server.url, *bus.flags, load=seeing()):
+            wait_until(lambda: not bus.redis.exists(bus.key("gateway:open-responses")))
+        assert client.responses.retrieve(begun).output_text == "15x2"
