@@ -18,6 +18,7 @@ BLOB = re.compile(r"blob:([0-9a-f]{64})")
 _DATA_URL = re.compile(r"(?i)\s*data:[^,]{0,256};base64,")
 _RANGE = re.compile(r"(\d{1,9})(?:(-)(\d{1,9})?)?")
 _URL_SAFE = str.maketrans("-_", "+/", " \t\r\n")
+_PIECE = 1 << 20  # Base64 is decoded in pieces, between which other threads get the GIL.
 
 
 class Attachment(NamedTuple):
@@ -34,8 +35,10 @@ class Attachment(NamedTuple):
         """Returns the bytes of a source that is no blob. A URL or a path is never followed."""
         header = _DATA_URL.match(self.source)
         encoded = self.source[header.end() if header else 0 :].translate(_URL_SAFE).rstrip("=")
+        encoded += "=" * (-len(encoded) % 4)
+        pieces = (encoded[at : at + _PIECE] for at in range(0, len(encoded), _PIECE))
         try:
-            return binascii.a2b_base64(encoded + "=" * (-len(encoded) % 4), strict_mode=True)
+            return b"".join(binascii.a2b_base64(piece, strict_mode=True) for piece in pieces)
         except ValueError:
             cure = "llmbus fetches no URL and opens no path, so send the file's bytes"
             problem = f'"{shorten(self.source)}" is not base64, a data: URL or blob:SHA256'
