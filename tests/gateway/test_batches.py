@@ -310,7 +310,7 @@ def test_after_a_refused_commit_none_is_made(server):
             await batches.add(
                 BatchRecord(id="b", endpoint="", input_file_id="", metadata=None, **times)
             )
-            stale = BatchRunner(await batches.get("b"), None, batches, None)
+            stale = BatchRunner(await batches.get("b"), None, None, batches, None)
             assert await batches.commit(await batches.get("b"))
             for _ in range(2):
                 with pytest.raises(TakenOverError):
@@ -327,5 +327,5 @@ def test_a_full_disk_leaves_the_batch_for_another_try():
     batch = BatchRecord(id="b", endpoint="", input_file_id="", metadata=None, **times)
     files = SimpleNamespace(get=lambda _: asyncio.sleep(0), content=content)
     with Path("/dev/full").open("wb", buffering=0) as full, pytest.raises(OSError, match="space"):
-        asyncio.run(BatchRunner(batch, None, None, files)._work(full))
+        asyncio.run(BatchRunner(batch, None, None, None, files)._work(full))
     assert (batch.status, batch.problem) == ("validating", None)

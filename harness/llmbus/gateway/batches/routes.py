@@ -18,10 +18,7 @@ MAX_OPEN_BATCHES = 100
 _WINDOW_SECONDS = 86_400
 _Endpoint = Literal["/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/embeddings"]
 _Purpose = Literal["batch", "vision", "user_data"]
-_ATTACHMENT_BYTES = {
-    "vision": MAX_IMAGE_BYTES,
-    "user_data": MAX_FILE_BYTES,
-}  # These are by purpose.
+_ATTACHMENT_BYTES = {"vision": MAX_IMAGE_BYTES, "user_data": MAX_FILE_BYTES}
 _Lifetime = Annotated[int, Meta(ge=3600, le=30 * 86_400)]
 _Short = Annotated[str, Meta(max_length=512)]
 
