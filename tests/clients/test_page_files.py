@@ -7,18 +7,11 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.clients.browsing import answered, note, picture, visit
+from tests.support.pdfs import pdf, words
 
 pytest_plugins = ["tests.clients.page_fixtures"]
 
-PDF = b"""%PDF-1.4
-1 0 obj <</Type /Catalog /Pages 2 0 R>> endobj
-2 0 obj <</Type /Pages /Kids [3 0 R] /Count 1>> endobj
-3 0 obj <</Type /Page /Parent 2 0 R /MediaBox [0 0 200 100] /Contents 4 0 R
-/Resources <</Font <</F <</Type /Font /Subtype /Type1 /BaseFont /Helvetica>> >> >> >> endobj
-4 0 obj <</Length 40>> stream
-BT /F 12 Tf 20 50 Td (Total: 42) Tj ET
-endstream endobj
-trailer <</Root 1 0 R>>"""
+PDF = pdf(words("Total: 42"))
 # This pastes or drops a file, since a test has no hand on the system's clipboard.
 HAND_OVER = """([how, name, data]) => {
   const carrier = new DataTransfer(), bytes = Uint8Array.from(atob(data), (c) => c.charCodeAt(0));
