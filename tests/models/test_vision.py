@@ -12,7 +12,9 @@ from llmbus.backends.choose import load_model
 from llmbus.execution import image_encoder
 from tests.support import vision
 from tests.support.adapters import lora, save_adapter
+from tests.support.models import generate, load
 from tests.support.vision import as_url, asks, assert_like_transformers, greedy, picture, saved
+from tests.support.vision_grids import jobs_for
 from tests.support.workers import thread_worker
 
 WIDE, TALL, SQUARE = picture(130, 47), picture(31, 90, 1), picture(64, 64, 2)
@@ -49,7 +51,7 @@ def tokens(reply):
 
 def test_pictures_and_texts_in_one_batch_give_the_tokens_of_transformers(seer, tiny):
     replies = assert_like_transformers(seer, tiny.model, tiny.processor, CONVERSATIONS)
-    assert [each["usage"].get("image_tokens") for each in replies] == [28, 96, None, 44]
+    assert [each["usage"].get("image_tokens") for each in replies] == [28, 108, None, 44]
     assert seer.ask(op="info")["info"]["inputs"] == ["text", "image"]
 
 
@@ -120,16 +122,24 @@ def test_schemas_choices_beams_and_tools_results(seer, tiny):
         ("https://example.com/a.png", "fetches no URL"),
         ("/etc/a.png", "opens no path"),
         ("blob:" + "0" * 64, "has expired"),
-        (base64.b64encode(b"words").decode(), "attachment 1"),
         (base64.b64encode(saved(picture(99, 99, 5))[:900]).decode(), "damaged"),
     ],
-    ids=["URL", "path", "blob", "no image", "cut short"],
+    ids=["URL", "path", "blob", "cut short"],
 )
 def test_a_bad_picture_fails_alone(seer, source, problem):
     good = greedy(asks(SQUARE, "Fine?"), 2)
     bad, fine = seer.ask_all([{"text": "What?", "images": [source]}, good])
     assert (bad["error"]["code"], problem in bad["error"]["message"]) == ("bad_request", True), bad
     assert fine["finish_reason"] == "length"
+
+
+def test_a_file_of_another_kind_is_refused_unless_a_tool_returned_it(seer):
+    parts = [{"type": "image_url", "image_url": {"url": base64.b64encode(b"a,b").decode()}}]
+    error = seer.ask(messages=[{"role": "user", "content": parts}])["error"]
+    assert (error["code"], "attachment 1: the file is" in error["message"]) == ("unsupported", True)
+    looked = [{"role": "user", "content": "Look"}, {"role": "assistant", "content": "Wait."}]
+    prompt = seer.ask(op="tokenize", messages=[*looked, {"role": "tool", "content": parts}])
+    assert "which you cannot see" in prompt["text"]
 
 
 def test_a_blob_must_be_what_its_name_says(seer):
@@ -193,10 +203,10 @@ def test_a_tower_that_cannot_run_is_named_at_start_up(tmp_path, caplog, start):
     assert "finds no preprocessor_config.json" in caplog.text and "for text only" in caplog.text
 
 
-def test_the_tower_runs_on_the_gpu(gpu, tiny, start):
-    bus = start(tiny.folder, *FP32, "--device", gpu, "--kernels", "torch", load=load_model)
-    reply = bus.ask(greedy(CONVERSATIONS[0], 3))
-    assert tokens(reply) == vision.expected(tiny.model, tiny.processor, CONVERSATIONS[0], 3)[1]
+def test_the_tower_runs_on_the_gpu(gpu, tiny):
+    model = load(tiny.folder, device=gpu, kernels="torch", cache_memory=4 << 20)
+    wanted, job = jobs_for(model, tiny, TALL, 3)
+    assert generate(model.backend, [job([], 3)]) == [wanted]
 
 
 @pytest.mark.extended

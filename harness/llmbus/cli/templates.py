@@ -11,8 +11,8 @@ from llmbus.client.options import prepare
 from llmbus.protocol import LlmbusError, read_request
 from llmbus.protocol.values import shorten
 from llmbus.settings import Settings
-from llmbus.text.codec import MARK
 from llmbus.text.compat.catalog import TemplateCatalog, load_catalog
+from llmbus.text.markup import MARK
 from llmbus.text.prompter import UNLIMITED
 from llmbus.text.prompters import Prompters
 

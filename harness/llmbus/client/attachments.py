@@ -99,9 +99,10 @@ def as_references(messages: Sequence[Any]) -> tuple[list[Any], dict[str, bytes]]
     converted = []
     for message in messages:
         content = _as_mapping(message).get("content")
-        has_parts = isinstance(content, list | tuple)
-        parts = {"content": list(map(referring, content))} if has_parts else {}
-        converted.append({**_as_mapping(message), **parts} if parts else message)
+        if isinstance(content, list | tuple):
+            converted.append({**_as_mapping(message), "content": list(map(referring, content))})
+        else:
+            converted.append(message)
     if sum(map(len, blobs.values())) > MAX_ATTACHED_BYTES:
         problem = f"the request's files have over {MAX_ATTACHED_BYTES:,} bytes"
         raise RequestError("too_large", f"{problem}; send fewer at once")

@@ -86,7 +86,7 @@ class SteppedBackend:
             for state in self._states.values()
             if state.cursor and (mask := state.cursor.look_ahead())
         }
-        batch = self.scheduler.schedule(masks, self.images and self.images.ready_until)
+        batch = self.scheduler.schedule(masks, self.images.ready_until if self.images else None)
         if not batch.spans:
             decoding = self.images.decoding if self.images else []
             wait([*masks.values(), *decoding], _IDLE_SECONDS, FIRST_COMPLETED)

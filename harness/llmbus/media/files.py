@@ -96,7 +96,7 @@ def open_media(data: bytes) -> MediaFile:
         found = _first_match(_FOREIGN, data) or "neither an image nor a PDF that llmbus can read"
         *others, last = _SIGNATURES
         cure = f"send it as {', '.join(others)} or {last}"
-        raise RequestError("bad_request", f"the file is {found}; {cure}")
+        raise RequestError("unsupported", f"the file is {found}; {cure}")
     # A scanner puts a whole document into one TIFF file.
     limit = MAX_FILE_BYTES if kind in ("PDF", "TIFF") else MAX_IMAGE_BYTES
     if len(data) > limit:

@@ -70,7 +70,7 @@ def load(settings: ModelSettings) -> Model:
             torch.cuda.empty_cache()
             return load(replace(settings, device="cpu"))
         tower = load_tower(settings, source, decoder, tokenizer)
-        images = tower and ImageEncoder(tower)
+        images = ImageEncoder(tower) if tower else None
         runner = builder.runner(decoder, tokenizer.eos_ids, images)
 
     def load_adapter(folder: Path) -> Adapter:

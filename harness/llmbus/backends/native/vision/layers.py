@@ -64,7 +64,7 @@ class TowerLayers:
         return self._kernels.linear(self._linears[linear], x.contiguous())
 
     def layer_norm(self, norm: NormSpec, x: Tensor, epsilon: float | None = None) -> Tensor:
-        weight, bias = self.vector(norm.weight), norm.bias and self.vector(norm.bias)
+        weight, bias = self.vector(norm.weight), self.vector(norm.bias) if norm.bias else None
         return torch.layer_norm(x, weight.shape, weight, bias, epsilon or self._epsilon)
 
     def row_slices(self, rows: int, *linears: LinearSpec) -> Iterator[slice]:

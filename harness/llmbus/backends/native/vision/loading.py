@@ -74,7 +74,7 @@ def load_tower(
     """Returns the model's tower, or None if it has none that we can run. The log says why."""
     try:
         files = _tower_files(settings, source)
-        return files and _build(settings, files, source, decoder, tokenizer)
+        return _build(settings, files, source, decoder, tokenizer) if files else None
     except NotFused as reason:
         if settings.mmproj:
             raise LoadError(f"llmbus cannot run {settings.mmproj}: {reason}") from None
@@ -85,7 +85,7 @@ def load_tower(
 def _tower_files(settings: ModelSettings, source: DecoderSource) -> TowerFiles | None:
     if not isinstance(source, SafetensorsSource):
         path = find_mmproj(settings.model, settings.revision, settings.mmproj)
-        return path and Mmproj(path, source.spec.embedding.inputs)
+        return Mmproj(path, source.spec.embedding.inputs) if path else None
     if settings.mmproj:
         raise LoadError(f"{settings.model} is not a GGUF file; leave out --mmproj")
     has_tower = bool(source.checkpoint.config.get("vision_config"))
