@@ -193,14 +193,19 @@ def check_mixed_parts(name, format):
 
 
 def batches(pages):
-    """Three sequences on shuffled pages: prompts in uneven chunks, and single tokens."""
+    """Three sequences on shuffled pages: prompts in uneven chunks, and single tokens.
+
+    The first and the last have runs that only a bidirectional attention heeds.
+    """
+    runs = [range(3, 35), range(38, 41), range(41, 83)], [], [range(0, 15), range(18, 21)]
     order = random.Random(0).sample(range(pages), pages)
     tables = order[:6], order[6:9], order[9:]
     ends = [0, 0, 0]
     for lengths in [(37, 1, 16), (1, 15, 0), (45, 1, 1), (1, 1, 1), (0, 19, 3)]:
         chunks = [
             SequenceChunk(
-                end, end + n, table, table[::-1], slot if end else None, [(end + n, slot)]
+                *(end, end + n, table, table[::-1], slot if end else None, [(end + n, slot)]),
+                [run for run in runs[slot] if end <= run.start < end + n],
             )
             for slot, (end, n, table) in enumerate(zip(ends, lengths, tables, strict=True))
             if n
@@ -217,6 +222,8 @@ ATTENTIONS = [  # heads, KV heads, their size, how much of that is rotated, and 
     (13, 1, 16, 16, {"window": 1}),
     (4, 2, 19, 0, {"window": 21, "value_norm": True}),
     (2, 1, 36, 36, {"window": 32, "kv_inputs": 1, "key_norm": torch.linspace(2, 0, 36)}),
+    (2, 2, 18, 18, {"bidirectional": True}),
+    (4, 2, 24, 24, {"bidirectional": True, "window": 9}),
 ]
 
 
@@ -235,6 +242,22 @@ def check_attention(name, format):
             qkv = torch.randn(len(batch.positions), width * dim)
             results = both(qkv, rotation(batch, turned) if turned else None, batch=batch)
             assert_close(*results, rounded=format != F32)
+
+
+def check_bidirectional(name, format):
+    """Equal scores make each row the mean of the values that it sees. Text keeps its bits."""
+    ours, values, run = c_kernels(name), torch.randn(50, 20), range(7, 37)
+    batch = ForwardBatch([SequenceChunk(0, 50, range(4), range(4), bidirectional=[run])])
+    text = [row for row in range(50) if row not in run]
+    for window in None, 12:
+        op = Attention(1, 1, 20, 1.0, format, window=window, bidirectional=True)
+        both, causal = (Both(ours, each, 20, 4) for each in (op, replace(op, bidirectional=False)))
+        ends = [run.stop if row in run else row + 1 for row in range(50)]
+        seen = [values[max(0, row + 1 - (window or 50)) : end] for row, end in enumerate(ends)]
+        for result in both(torch.cat([torch.zeros(50, 40), values], 1), batch=batch):
+            assert_close(result, torch.stack([v.mean(0) for v in seen]), rounded=format != F32)
+        qkv = torch.randn(50, 60)
+        assert torch.equal(both(qkv, batch=batch)[0][text], causal(qkv, batch=batch)[0][text])
 
 
 def check_cached_values(name, format):
@@ -440,7 +463,7 @@ OPERATIONS = [
     *product([check_extremes], INTEGERS),
     (check_mixed_parts, Q4_K),
     (check_overflow, F16),
-    *product([check_attention, check_cached_values], FLOATS.values()),
+    *product([check_attention, check_bidirectional, check_cached_values], FLOATS.values()),
     *product([check_recurrence, check_rowwise, check_encoder_rows, check_encoder_attention], [F32]),
     (check_narrow_sums, Q8_N),
     *product([check_experts], [BF16, Q4_K]),

@@ -8,15 +8,24 @@ import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
-from llmbus.kernels import c_kernels
+from llmbus.kernels import c_kernels, paged_attention
 from llmbus.kernels.c_kernels import CKernels, instruction_sets
 from llmbus.kernels.formats import F32, Q4_0, Q4_K, Matrix
 from llmbus.kernels.interface import ForwardBatch, Instruction, LoraUpdate, SequenceChunk
 from llmbus.kernels.operations import Attention, Convolution, EncoderAttention, Experts, Linear
-from tests.kernels.compare import CHECKS, GIVEN, OPERATIONS, WIDE, perform, random_linear
+from tests.kernels.compare import (
+    CHECKS,
+    GIVEN,
+    OPERATIONS,
+    WIDE,
+    check_bidirectional,
+    perform,
+    random_linear,
+)
 from tests.kernels.remote import Remote
 from tests.support.workers import ROOT
 
@@ -147,6 +156,11 @@ def test_the_boundary_refuses_wrong_shapes():
     ]:
         with pytest.raises(ValueError, match=problem):
             perform(kernels, op, 4, torch.ones(1, 12), batch=ForwardBatch([chunk]))
+    batch = ForwardBatch([SequenceChunk(0, 2, [0])])
+    for last_seen in [1, 2], [1, 0], [0, 0]:
+        batch.last_seen = np.array(last_seen, np.int32)
+        with pytest.raises(ValueError, match="sees beyond its chunk, or less than"):
+            perform(kernels, attention, 4, torch.ones(2, 12), batch=batch)
     biased = kernels.prepare(EncoderAttention(1, 4, 1.0, bias=torch.ones(1, 3)))
     with pytest.raises(ValueError, match="too long"):
         perform(kernels, biased, 4, torch.ones(3, 12), batch=ForwardBatch([SequenceChunk(0, 3)]))
@@ -157,3 +171,8 @@ def test_the_boundary_refuses_wrong_shapes():
         given = [torch.ones(1, 4), torch.ones(1, 8)]
         with pytest.raises(ValueError, match=problem):
             kernels.run(program, ForwardBatch([]), given, [LoraUpdate(0, 0, rows, linear, linear)])
+
+
+def test_torch_sees_to_the_end_of_a_run_from_an_earlier_slice_of_queries(monkeypatch):
+    monkeypatch.setattr(paged_attention, "WORKING_BYTES", 4000)
+    check_bidirectional(BEST, F32)

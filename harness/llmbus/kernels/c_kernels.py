@@ -169,7 +169,8 @@ class CKernels:
             case Attention():
                 fields = [op.heads, op.kv_heads, op.head_dim, float(op.scale), float(op.epsilon)]
                 fields += _FORMAT_NUMBERS[op.format.name], op.window or 0, op.kv_inputs
-                fields += op.value_norm, op.gated, *_floats(op.query_norm, op.key_norm)
+                fields += op.value_norm, op.gated, op.bidirectional
+                fields += _floats(op.query_norm, op.key_norm)
             case Convolution():
                 fields = [*op.weight.shape, op.gated, *_floats(op.weight.T, op.bias)]
             case DeltaRule():
@@ -205,7 +206,7 @@ def _batch_fields(program: CProgram, batch: ForwardBatch) -> list[object]:
     """Flattens those parts of a batch that the program needs, as `read_run` in C expects them."""
     fields: list[object] = []
     if program.chunks:
-        fields += len(batch.chunks), batch.starts, batch.positions
+        fields += len(batch.chunks), batch.starts, batch.positions, batch.last_seen
     if program.pages:
         fields += len(batch.pages), batch.pages, batch.tables
     if program.window_pages:

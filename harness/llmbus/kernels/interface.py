@@ -74,6 +74,8 @@ class SequenceChunk(NamedTuple):
     state: int | None = None  # The slot of the recurrent state at `start`; None at position 0.
     # Each pair is a position, and the slot in which to save the state up to that position.
     saves: Sequence[tuple[int, int]] = ()
+    # Runs of positions within the chunk, such as images, whose rows may attend to each other.
+    bidirectional: Sequence[range] = ()
 
 
 class ForwardBatch:
@@ -85,7 +87,10 @@ class ForwardBatch:
         positions: list[int] = []
         tables: list[int] = []
         pages: list[int] = []
+        runs: list[tuple[int, range]] = []
         for chunk in chunks:
+            for run in chunk.bidirectional:
+                runs.append((len(positions) + run.start - chunk.start, run))
             positions += range(chunk.start, chunk.end)
             starts.append(len(positions))
             tables += [len(pages)] * (chunk.end - chunk.start)
@@ -93,6 +98,10 @@ class ForwardBatch:
         # [chunks + 1]: each one's first row
         self.starts: NDArray[np.int32] = np.array(starts, np.int32)
         self.positions: NDArray[np.int32] = np.array(positions, np.int32)
+        # [rows]: the last position that each row sees in a bidirectional attention
+        self.last_seen = self.positions.copy() if runs else self.positions
+        for row, run in runs:
+            self.last_seen[row : row + len(run)] = run[-1]
         # `pages` is all the block tables, concatenated. `tables` is [rows], and says where in
         # `pages` the table of each row's sequence starts.
         self.tables: NDArray[np.int32] = np.array(tables, np.int32)
@@ -102,7 +111,10 @@ class ForwardBatch:
     def windowed(self) -> "ForwardBatch":
         """The same batch, with the block tables of the sliding-window layers."""
         return ForwardBatch(
-            [SequenceChunk(each.start, each.end, each.window_pages) for each in self.chunks]
+            [
+                SequenceChunk(c.start, c.end, c.window_pages, bidirectional=c.bidirectional)
+                for c in self.chunks
+            ]
         )
 
     @property

@@ -100,6 +100,9 @@ class Attention:
     value_norm: bool = False  # Values go through an RMS norm without weights.
     # Each query head is followed by as many gates, whose sigmoids scale its result.
     gated: bool = False
+    # A row in one of the batch's `bidirectional` runs sees up to the end of that run. The window
+    # still limits how far it sees back.
+    bidirectional: bool = False
 
 
 @dataclass(frozen=True)

@@ -32,22 +32,27 @@ class _Group:
     rows: Tensor  # [sequences, queries]
     slots: Tensor  # [sequences, keys]
     own_keys: Tensor  # [sequences, queries]: the index of each query's own key
+    last_keys: Tensor  # [sequences, queries]: the index of the last key that each query sees
+    ahead: int  # No query sees further than this past its own key.
     window: int | None
 
     def visible(self, sequences: slice, queries: slice, keys: int) -> Tensor:
         """Returns the attention mask, [sequences, 1, queries, keys]."""
         if self.rows.shape[1] == 1:
             return self._for_decoding[sequences]
-        return self._mask(self.own_keys[sequences, queries], keys)
+        return self._mask(sequences, queries, keys)
 
     @cached_property
     def _for_decoding(self) -> Tensor:
         """The mask for one query a sequence, which is small enough to keep for all the layers."""
-        return self._mask(self.own_keys, self.slots.shape[1])
+        return self._mask(slice(None), slice(None), self.slots.shape[1])
 
-    def _mask(self, own_keys: Tensor, keys: int) -> Tensor:
-        own, indices = own_keys[:, None, :, None], torch.arange(keys, device=own_keys.device)
-        return (indices <= own) & (indices > own - self.window) if self.window else indices <= own
+    def _mask(self, sequences: slice, queries: slice, keys: int) -> Tensor:
+        own, last = (
+            each[sequences, None, queries, None] for each in (self.own_keys, self.last_keys)
+        )
+        indices = torch.arange(keys, device=own.device)
+        return (indices <= last) & (indices > own - self.window) if self.window else indices <= last
 
 
 class AttentionPlan:
@@ -61,7 +66,7 @@ class AttentionPlan:
         self.positions = batch.positions
         self.slots_needed = (int(batch.pages.max()) + 1) * PAGE_TOKENS
         self._new_slots: dict[torch.device, Tensor] = {}
-        self._groups: dict[tuple[torch.device, int | None], list[_Group]] = {}
+        self._groups: dict[tuple[torch.device, int | None, bool], list[_Group]] = {}
 
     def new_slots(self, device: torch.device) -> Tensor:
         """Returns the slot mapping, [rows]: where each row's key and value are written."""
@@ -70,24 +75,25 @@ class AttentionPlan:
             self._new_slots[device] = torch.from_numpy(slots).to(device, non_blocking=True)
         return self._new_slots[device]
 
-    def groups(self, device: torch.device, window: int | None) -> list[_Group]:
+    def groups(self, device: torch.device, window: int | None, bidirectional: bool) -> list[_Group]:
         """Sorts the sequences into groups, each of which can be one padded attention call."""
-        if (device, window) not in self._groups:
+        key = device, window, bidirectional
+        if key not in self._groups:
             alike: dict[tuple[int, int], list[range]] = defaultdict(list)
             row = 0
             for start, end, *_ in self._batch.chunks:
                 alike[end - start, end.bit_length()].append(range(row, row + end - start))
                 row += end - start
-            self._groups[device, window] = [
-                self._group(np.array(rows), device, window) for rows in alike.values()
-            ]
-        return self._groups[device, window]
+            self._groups[key] = [self._group(np.array(rows), *key) for rows in alike.values()]
+        return self._groups[key]
 
     def _slots(self, tables: NDArray[np.int32], positions: NDArray[np.int32]) -> NDArray[np.int64]:
         pages = self._batch.pages[tables + positions // PAGE_TOKENS]
         return np.asarray(pages * PAGE_TOKENS + positions % PAGE_TOKENS, np.int64)
 
-    def _group(self, rows: NDArray[np.int64], device: torch.device, window: int | None) -> _Group:
+    def _group(
+        self, rows: NDArray[np.int64], device: torch.device, window: int | None, bidirectional: bool
+    ) -> _Group:
         queries = self._batch.positions[rows]
         last = queries[:, -1:]
         reach = window or int(last.max()) + 1
@@ -97,7 +103,10 @@ class AttentionPlan:
         slots = self._slots(self._batch.tables[rows[:, :1]], np.minimum(keys, last))
         arrays = (torch.from_numpy(each) for each in (rows, slots, queries - first))
         rows_there, slots_there, own_keys = (each.to(device, non_blocking=True) for each in arrays)
-        return _Group(rows_there, slots_there, own_keys, window)
+        last_seen, last_keys = self._batch.last_seen[rows] if bidirectional else queries, own_keys
+        if ahead := int((last_seen - queries).max()):
+            last_keys = torch.from_numpy(last_seen - first).to(device, non_blocking=True)
+        return _Group(rows_there, slots_there, own_keys, last_keys, ahead, window)
 
 
 class PagedCache:
@@ -126,19 +135,21 @@ class PagedCache:
         scale: float,
         window: int | None = None,
         softcap: float | None = None,
+        bidirectional: bool = False,
     ) -> Tensor:
         """Returns [rows, heads, dim]. It works in slices, to stay within `WORKING_BYTES`."""
         query = _overflow_as_nan(query)
         out = query.new_empty(*query.shape[:2], self.values.shape[-1])
         gathered = GATHERED_COPIES * self.token_bytes
-        for group in plan.groups(query.device, window):
+        for group in plan.groups(query.device, window, bidirectional):
             (sequences, queries), keys = group.rows.shape, group.slots.shape[1]
             a_query = keys * query.shape[1] * SCORE_BYTES
             for some in _slices(sequences, bytes_each=keys * gathered + queries * a_query):
                 k = self.keys[group.slots[some]].transpose(1, 2)
                 v = self.values[group.slots[some]].transpose(1, 2)
                 for block in _slices(queries, bytes_each=a_query):
-                    rows, seen = group.rows[some, block], keys - (queries - block.stop)
+                    rows = group.rows[some, block]
+                    seen = keys - max(0, queries - block.stop - group.ahead)
                     q, visible = query[rows].transpose(1, 2), group.visible(some, block, seen)
                     mixed = _attention(q, k[:, :, :seen], v[:, :, :seen], visible, scale, softcap)
                     out[rows] = mixed.transpose(1, 2)

@@ -309,7 +309,8 @@ def _attend(
     query = _rotate(_normalise(queries[:, :: 1 + op.gated], op.query_norm, op.epsilon), rotation)
     if rotation is not None:
         query = query * rotation[:, None, -1:]
-    out = cache.attend(plan, query.to(op.format.dtype), op.scale, op.window).float()
+    query = query.to(op.format.dtype)
+    out = cache.attend(plan, query, op.scale, op.window, bidirectional=op.bidirectional).float()
     return (out * queries[:, 1::2].sigmoid() if op.gated else out).flatten(1)
 
 

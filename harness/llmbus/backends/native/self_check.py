@@ -26,7 +26,7 @@ _LONG_TABLE, _SHORT_TABLE = range(23, 2, -1), (2, 0, 1)
 # These two batches launch every variant of each kernel, so no request waits for the compiler.
 _PREFILL = [
     SequenceChunk(300, 318, _LONG_TABLE, _LONG_TABLE, 0, [(304, 1)]),
-    SequenceChunk(0, 19, _SHORT_TABLE, _SHORT_TABLE, None, [(19, 2)]),
+    SequenceChunk(0, 19, _SHORT_TABLE, _SHORT_TABLE, None, [(19, 2)], [range(2, 18)]),
 ]
 _DECODE = [
     SequenceChunk(318, 319, _LONG_TABLE, _LONG_TABLE, 0, [(319, 1)]),

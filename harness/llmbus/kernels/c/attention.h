@@ -1,4 +1,5 @@
-/* Causal attention over the paged KV cache, fused with RoPE and with the write to the cache.
+/* Attention over the paged KV cache, fused with RoPE and with the write to the cache. It is causal, except that a row
+ * of an image may see to the end of that image.
  *
  * In a page, the keys are one panel (a column for each token), and the values are head_dim / 16 panels, each one
  * block deep (a row for each token). So both Q @ K.T and P @ V are computed by `tile` from tile.h.
@@ -103,10 +104,10 @@ static float softmax(float *scores, int first, int end, int tokens, Format forma
  * batch, from `first` on: query q is head q % group of row q / group. */
 static void attend_tile(const Attention *op, const Call *call, int kv_head, int first, int count) {
     const BlockTables *block_tables = block_tables_of(op, call);
-    const int32_t *positions = call->batch->positions;
+    const int32_t *positions = call->batch->positions, *last_seen = op->bidirectional ? call->batch->last_seen : positions;
     int group = op->heads / op->kv_heads, dim = op->head_dim, dim_blocks = blocks(dim);
     int last_row = (first + count - 1) / group, first_page = first_visible(op, positions[first / group]) / BLOCK;
-    int page_count = blocks(positions[last_row] + 1) - first_page;
+    int page_count = blocks(last_seen[last_row] + 1) - first_page;
     const int32_t *pages = block_tables->pages + block_tables->tables[last_row] + first_page;
     float *queries = call->own, *scores = queries + dim_blocks * OPERAND_BLOCK, totals[ROWS];
 
@@ -129,8 +130,8 @@ static void attend_tile(const Attention *op, const Call *call, int kv_head, int 
     }
 
     for (int r = 0; r < count; r++) {
-        int position = positions[(first + r) / group], skipped = first_page * BLOCK;
-        totals[r] = softmax(scores + r * BLOCK, first_visible(op, position) - skipped, position + 1 - skipped,
+        int row = (first + r) / group, skipped = first_page * BLOCK;
+        totals[r] = softmax(scores + r * BLOCK, first_visible(op, positions[row]) - skipped, last_seen[row] + 1 - skipped,
                             page_count * BLOCK, op->format);
     }
 

@@ -60,7 +60,7 @@ static Attention read_attention(Fields *fields) {
     op.scale = next_real(fields), op.epsilon = next_real(fields);
     op.format = INDEX(FORMATS, "format"), op.window = INDEX(MAX_SIZE + 1, "window");
     op.kv_inputs = INDEX(3, "KV input count");
-    op.value_norm = next_integer(fields), op.gated = next_integer(fields);
+    op.value_norm = next_integer(fields), op.gated = next_integer(fields), op.bidirectional = next_integer(fields);
     op.query_norm = FLOATS(op.head_dim, OPTIONAL, "query_norm");
     op.key_norm = FLOATS(op.head_dim, OPTIONAL, "key_norm");
     op.pages = COUNT(MAX_SIZE, "page count");

@@ -102,14 +102,23 @@ static void read_chunks(Fields *fields, Batch *batch) {
     batch->chunks = next_between(fields, 1, batch->rows, "chunk count out of range");
     const int32_t *starts = batch->starts = read_indices(fields, batch->chunks + 1, 0, batch->rows + 1, "row out of range");
     batch->positions = read_indices(fields, batch->rows, 0, MAX_SIZE, "position out of range");
-    if (!batch->positions) return;
+    const int32_t *last_seen = batch->last_seen = read_indices(fields, batch->rows, 0, MAX_SIZE, "position out of range");
+    if (!last_seen) return;
     bool ordered = starts[0] == 0 && starts[batch->chunks] == batch->rows;
     for (int chunk = 0; chunk < batch->chunks; chunk++) {
         ordered &= starts[chunk] < starts[chunk + 1];
         for (int row = starts[chunk] + 1; row < starts[chunk + 1]; row++)
             ordered &= batch->positions[row] == batch->positions[row - 1] + 1;
     }
-    require(fields, ordered, "rows out of order");
+    if (!require(fields, ordered, "rows out of order")) return;
+    /* A row sees itself, no less than the row before it, and nothing past its chunk. */
+    bool within = true;
+    for (int chunk = 0; chunk < batch->chunks; chunk++)
+        for (int row = starts[chunk], last = starts[chunk + 1] - 1; row <= last; row++) {
+            int most = row < last ? last_seen[row + 1] : batch->positions[row];
+            within &= last_seen[row] >= batch->positions[row] && last_seen[row] <= most;
+        }
+    require(fields, within, "a row sees beyond its chunk, or less than it must");
 }
 
 static void require_whole_texts(Fields *fields, const Batch *batch, int longest) {
@@ -125,7 +134,7 @@ static BlockTables read_block_tables(Fields *fields, const Batch *batch, int pag
     const int32_t *tables = block_tables.tables = read_indices(fields, batch->rows, 0, entries, "table out of range");
     for (int row = 0; tables && row < batch->rows; row++) {
         bool continues = row > 0 && tables[row - 1] == tables[row];
-        require(fields, batch->positions[row] / BLOCK < entries - tables[row], "position beyond its page table");
+        require(fields, batch->last_seen[row] / BLOCK < entries - tables[row], "position beyond its page table");
         require(fields, !continues || batch->positions[row] == batch->positions[row - 1] + 1, "rows out of order");
     }
     return block_tables;

@@ -21,6 +21,7 @@ typedef struct {
     int rows, chunks;
     const int32_t *starts;    /* [chunk + 1]: the first row of each chunk, and then the row count */
     const int32_t *positions; /* [row] */
+    const int32_t *last_seen; /* [row]: the last position that it sees, in a bidirectional attention */
     BlockTables block_tables[2];         /* for attention without a sliding window, and with one */
     const int32_t *state_reads;     /* [chunk]: the slot of the recurrent state that it starts from, or -1 */
     const int32_t *state_writes;    /* [row]: the slot that saves the state after the row, or -1 */

@@ -56,7 +56,7 @@ typedef struct {
     int heads, kv_heads, head_dim, pages;
     int window;    /* 0 for none */
     int kv_inputs; /* 2: keys and values; 1: keys that are the values too; 0: it only reads */
-    bool value_norm, gated;
+    bool value_norm, gated, bidirectional;
     Format format;
 } Attention;
 

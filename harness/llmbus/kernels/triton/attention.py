@@ -71,6 +71,7 @@ def attend(
         cache.values,
         *where,
         metadata.starts,
+        metadata.last_seen if op.bidirectional else metadata.positions,
         partial_out,
         lse,
         float(op.scale),
@@ -192,6 +193,7 @@ def _attend(
     tables: tl.tensor,
     pages: tl.tensor,
     starts: tl.tensor,
+    last_seen: tl.tensor,
     partial_out: tl.tensor,
     lse: tl.tensor,
     scale: tl.tensor,
@@ -224,10 +226,12 @@ def _attend(
     inside = live[:, None] & (lanes < DIM)
     q = tl.load(query + (rows * HEADS + heads)[:, None] * DIM + lanes, inside, 0)
 
+    last = tl.load(last_seen + rows, live, -1)
+    tile_end = tl.load(last_seen + row + count - 1) + 1  # No row sees more than a later one.
     oldest, splits = tl.maximum(position + 1 - window, 0), tl.num_programs(2)
-    split_keys = tl.cdiv(position + count - oldest, splits * KEYS) * KEYS
+    split_keys = tl.cdiv(tile_end - oldest, splits * KEYS) * KEYS
     begin = oldest + split * split_keys
-    end = tl.minimum(begin + split_keys, position + count)
+    end = tl.minimum(begin + split_keys, tile_end)
     row_max = tl.full(
         (QUERIES,), -1e30, tl.float32
     )  # It starts finite, since a row may see none of this split's keys.
@@ -240,7 +244,7 @@ def _attend(
         k = tl.load(keys + places, written, 0)
         scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
         distance = (position + later)[:, None] - seen[None, :]
-        visible = (distance >= 0) & (distance < window) & (seen < end)[None, :]
+        visible = (seen[None, :] <= last[:, None]) & (distance < window) & (seen < end)[None, :]
         scores = tl.where(visible, scores, -float("inf"))
         new_max = tl.maximum(row_max, tl.max(scores, 1))
         weights, rescale = tl.exp(scores - new_max[:, None]), tl.exp(row_max - new_max)

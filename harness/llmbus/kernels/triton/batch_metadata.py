@@ -10,7 +10,7 @@ from llmbus.kernels.formats import round_up
 from llmbus.kernels.interface import ForwardBatch
 
 SHORT_CHUNK = 16  # A chunk of up to this many rows counts as decode: a token and its draft.
-_SECTIONS = 7
+_SECTIONS = 8
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,7 @@ class BatchMetadata:
     """
 
     positions: Tensor  # [rows]
+    last_seen: Tensor  # [rows]: the last position that it sees, in a bidirectional attention
     chunks: Tensor  # [rows]: the index of the row's chunk
     state_writes: Tensor  # [rows]: the slot that saves the recurrent state after the row
     starts: Tensor  # [chunks + 1]: the chunk's first row
@@ -54,9 +55,11 @@ def has_long_chunks(batch: ForwardBatch) -> bool:
 def encode(batch: ForwardBatch, rows: int) -> Tensor:
     """Lays the batch out as one int32 tensor, padded to `rows` rows and to as many chunks."""
     sections = np.full((_SECTIONS, _section(rows)), -1, np.int32)
-    positions, chunks, state_writes, starts, state_reads, tables, window_tables = sections
+    positions, last_seen, chunks, state_writes, starts, state_reads, tables, window_tables = (
+        sections
+    )
     used, count, firsts = len(batch.positions), len(batch.chunks), batch.starts[:-1]
-    positions[:used] = batch.positions
+    positions[:used], last_seen[:used] = batch.positions, batch.last_seen
     chunks[:used] = np.repeat(np.arange(count), np.diff(batch.starts))
     state_writes[:used] = batch.state_writes
     starts[:count], starts[count:] = firsts, used
