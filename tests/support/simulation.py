@@ -79,6 +79,7 @@ class Simulation:
         assert len(tokens) == span.end > span.start
         assert span.logits or self.cache.chunked_prefill
         self.rows += len(span.tokens)
+        self.check_images(span, sequence.job.images)
         if not self.cache.shares_prefix:
             assert self.states.get(span.sequence, []) == tokens[: span.start]
         self.states[span.sequence] = tokens
@@ -86,7 +87,8 @@ class Simulation:
             assert span.long == (max(sequence.input_length, span.end) > limit)
 
         def content(end):
-            return sequence.job.adapter, span.long, tokens[:end]
+            pictures = [i.picture.name for i in sequence.job.images if i.positions[0] < end]
+            return sequence.job.adapter, span.long, tokens[:end], pictures
 
         def attend(slots, pages, first):
             for position in range(first, span.end):
@@ -101,7 +103,7 @@ class Simulation:
         if self.cache.window:
             attend(self.window_slots, span.window_pages, max(0, span.start + 1 - self.cache.window))
             assert (
-                len(sequence.blocks.window_pages) <= 4
+                len(sequence.blocks.window_pages) <= 4 + -(-self.cache.whole_image_tokens // PAGE)
                 and max(span.window_pages) < self.cache.window_pages
             )
         if self.cache.states:
@@ -110,6 +112,13 @@ class Simulation:
                 assert span.start < position <= span.end and slot < self.cache.states
                 self.recurrent[slot] = content(position)
         return tokens
+
+    def check_images(self, span, images):
+        """An image whose rows attend to each other lies wholly inside a span, or outside it."""
+        own = range(span.start, span.end)
+        met = [list(i.positions) for i in images if any(p in own for p in i.positions)]
+        assert list(map(list, span.bidirectional)) == met
+        assert all(position in own for positions in met for position in positions)
 
     def check_writes(self, spans):
         """A runner may compute the spans in any order, or at once."""

@@ -131,6 +131,8 @@ class PageTable:
                 break
             found.append(page)
             key = page, self._tokens_of(tokens, index + 1)
+        while found and blocks.image_cut_by((blocks.shared + len(found)) * self.page_tokens):
+            found.pop()
         return found
 
     def _share_all(self, blocks: BlockTable, pages: abc.Sequence[int]) -> None:

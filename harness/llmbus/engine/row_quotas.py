@@ -1,6 +1,7 @@
 """Shares a step's rows fairly between requests, for the scheduler."""
 
 from collections import Counter
+from collections.abc import Mapping, Sized
 
 from llmbus.engine.sequences import Sequence
 from llmbus.protocol.requests import BACKGROUND
@@ -12,15 +13,24 @@ class RowQuotas:
     One request may make many sequences, as with `n`, beams or many texts to score. If they all ran
     at once, each step would be long, and another caller's single stream would crawl. So a request's
     quota of rows is `spare`, plus the job count of the smallest other request in decode. All jobs
-    of background priority together get `background` rows.
+    of background priority together get `spare` rows beside other work, and `background` alone.
 
-    `streaming` maps each request that is in decode to its number of jobs. The quotas last one step.
+    `requests` has the jobs of each request. The quotas last one step.
     """
 
-    def __init__(self, streaming: dict[str | int, int], spare: int, background: int) -> None:
+    def __init__(
+        self, active: list[Sequence], requests: Mapping[object, Sized], spare: int, background: int
+    ) -> None:
+        foreground = [s for s in active if s.job.priority > BACKGROUND]
+        streams = [
+            s for s in foreground if s.input_length - s.computed == 1 and s.job.score_from is None
+        ]
+        streaming = {s.request: len(requests[s.request]) for s in streams}
         self._smallest = sorted(streaming.items(), key=lambda pair: pair[1])[:2]
         self._spare = spare
-        self._background = background
+        self._background = spare if foreground else background
+        if any(s.slice_began is None for s in foreground):  # a request awaits its first token
+            self._background = 0
         self._granted: Counter[str | int] = Counter()
 
     def grant(self, sequence: Sequence, rows: int) -> int:
@@ -38,3 +48,20 @@ class RowQuotas:
             self._background -= rows
         self._granted[request] += rows
         return rows
+
+    def with_whole_images(self, sequence: Sequence, rows: int) -> int:
+        """Returns the rows that a sequence gets in place of `rows`, so that they cut no image.
+
+        They stop before the image, or else take all of it, since it may never fit a step's room.
+        Background work beside a stream first saves up its rows, and so keeps its quota on average.
+        """
+        if not (image := sequence.blocks.image_cut_by(sequence.computed + rows)):
+            return rows
+        if image.start > sequence.computed:
+            return image.start - sequence.computed
+        sequence.saved_rows += rows
+        beside_a_stream = self._smallest and sequence.job.priority <= BACKGROUND
+        if beside_a_stream and sequence.saved_rows < len(image):
+            return 0
+        sequence.saved_rows = 0
+        return len(image)

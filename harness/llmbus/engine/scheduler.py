@@ -30,7 +30,6 @@ from llmbus.engine.sequences import Sequence
 from llmbus.engine.sliding_windows import SlidingWindowPageTable
 from llmbus.engine.snapshots import Snapshots
 from llmbus.engine.step_batch import CacheSpec, Span, StepBatch, TokenPrefix
-from llmbus.protocol.requests import BACKGROUND
 
 _STEPS_TO_RECOVER = 32  # after which a budget that was halved for lack of memory is doubled
 _rank = attrgetter("rank")
@@ -79,7 +78,7 @@ class Scheduler:
         self._pacer = Pacer(clock)
 
     def add(self, job: Job) -> Sequence:
-        sequence = Sequence(job, next(self._arrivals))
+        sequence = Sequence(job, next(self._arrivals), bool(self.cache.whole_image_tokens))
         self.sequences[sequence.id] = sequence
         siblings = self._requests.setdefault(sequence.request, [])
         sequence.job_index = len(siblings)
@@ -125,7 +124,8 @@ class Scheduler:
         active = [s for s in self.running if s.id not in paused]
         # Forks come only now, since making room may drop a snapshot or preempt a new sequence.
         forks = self.snapshots.fork([s for s in active if s not in before])
-        quotas = self._row_quotas(active)
+        spare, background = self.budget.min_prefill_tokens, self.budget.background_tokens
+        quotas = RowQuotas(active, self._requests, spare, background)
         streams = [s for s in active if s.input_length - s.computed == 1 and quotas.grant(s, 1)]
         spans = [self._span(sequence, 1) for sequence in streams]
         room = self._room(beside=spans)
@@ -183,11 +183,9 @@ class Scheduler:
         for sequence in running:
             sequence.draft = ()
             self._preempt(sequence)
-        if (
-            len(running) == 1
-            and not had_snapshots
-            and (rows == 1 or not self.cache.chunked_prefill)
-        ):
+        fewest = max((len(run) for span in batch.spans for run in span.bidirectional), default=1)
+        is_smallest = rows == fewest or not self.cache.chunked_prefill
+        if len(running) == 1 and not had_snapshots and is_smallest:
             self.budget = self._full_budget
             return running[0]
         sequences, tokens = len(running) // 2 or 1, min(rows, self.budget.tokens) // 2 or 1
@@ -222,17 +220,6 @@ class Scheduler:
         self.running.sort(key=_rank)
         self.waiting.sort(key=_rank)
 
-    def _row_quotas(self, active: list[Sequence]) -> RowQuotas:
-        budget, foreground = self.budget, [s for s in active if s.job.priority > BACKGROUND]
-        streams = [
-            s for s in foreground if s.input_length - s.computed == 1 and s.job.score_from is None
-        ]
-        streaming = {s.request: len(self._requests[s.request]) for s in streams}
-        background = budget.min_prefill_tokens if foreground else budget.background_tokens
-        if any(s.slice_began is None for s in foreground):  # a request awaits its first token
-            background = 0
-        return RowQuotas(streaming, budget.min_prefill_tokens, background)
-
     def _room(self, beside: list[Span]) -> StepRoom:
         """Returns the room for prefill and drafts in a step whose decode spans are `beside`."""
         budget = self.budget
@@ -262,7 +249,7 @@ class Scheduler:
                 logits_left = max(0, self.budget.scored_rows - sum(span.logits for span in spans))
                 end = min(end, max(sequence.computed, sequence.logits_from) + logits_left)
             left = quotas.grant(sequence, end - sequence.computed)
-            if length := room.fitting(sequence.computed, left):
+            if length := quotas.with_whole_images(sequence, room.fitting(sequence.computed, left)):
                 if not self.cache.chunked_prefill:
                     length = max(length, sequence.logits_from + 1 - sequence.computed)
                 room.take(sequence.computed, length)
@@ -288,6 +275,9 @@ class Scheduler:
             cache_key=sequence.blocks.cache_key,
             long=self._is_long(sequence),
             images=job.images,
+            bidirectional=[
+                r for r in sequence.blocks.whole_images if start <= r.start < start + length
+            ],
         )
 
     def _with_draft(self, span: Span, ngram_rows: int, room: StepRoom) -> Span:

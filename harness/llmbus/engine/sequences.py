@@ -16,6 +16,8 @@ class BlockTable:
     cache_key: str | None
     pages: list[int] = field(default_factory=list)  # in the order of the text
     shared: int = 0  # how many of the first pages are in the prefix cache, and so read-only
+    # The positions of each image that must be computed whole; see `CacheSpec.whole_image_tokens`.
+    whole_images: tuple[range, ...] = ()
 
     # For sliding-window layers; see `sliding_windows.py`.
     window_pages: deque[int] = field(default_factory=deque)
@@ -30,11 +32,15 @@ class BlockTable:
     # The prefix ids of its latest cached states, which newer ones replace.
     recent: deque[int] = field(default_factory=deque)
 
+    def image_cut_by(self, end: int) -> range | None:
+        """Returns the whole image that a span or a prefix with this end would cut, if any."""
+        return next((each for each in self.whole_images if each.start < end < each.stop), None)
+
 
 class Sequence:
     """A job inside the scheduler, like vLLM's `Request`."""
 
-    def __init__(self, job: Job, arrival: int) -> None:
+    def __init__(self, job: Job, arrival: int, whole_images: bool = False) -> None:
         self.id = arrival
         self.job = job
         self.tokens = [*job.prompt, *job.generated]  # only ever grows, which `History` needs
@@ -42,6 +48,10 @@ class Sequence:
         self.keys = _with_image_keys(self.tokens, job) if job.images else self.tokens
         self.limit = len(self.tokens) + job.max_new_tokens  # the length at which it ends
         self.blocks = BlockTable(job.cache_key)
+        if whole_images:
+            runs = (range(each.positions[0], each.positions[-1] + 1) for each in job.images)
+            self.blocks.whole_images = tuple(runs)
+        self.saved_rows = 0  # what it was granted and has saved up for such an image
         self.computed = 0  # tokens whose keys and values are in `blocks`
         # The first position whose logits are still needed. The prefix cache holds no logits, so a
         # hit cannot go past this position.

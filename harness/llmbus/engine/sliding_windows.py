@@ -17,9 +17,13 @@ from llmbus.engine.step_batch import CacheSpec, Span
 _LONGEST_CHUNK = 512  # tokens of prefill, each of which needs room beside the window
 
 
-def max_window_pages(window: int, page_tokens: int) -> int:
+def max_window_pages(window: int, page_tokens: int, whole_image_tokens: int = 0) -> int:
     """Returns the most window pages that one sequence holds: its window and a prefill chunk."""
-    return -(-(window + min(window, _LONGEST_CHUNK)) // page_tokens) + 1
+    # After a fork, an image may begin up to a page past where the window last slid.
+    chunk = max(
+        min(window, _LONGEST_CHUNK), whole_image_tokens and whole_image_tokens + page_tokens
+    )
+    return -(-(window + chunk) // page_tokens) + 1
 
 
 class SlidingWindowPageTable(PageTable):
@@ -27,7 +31,9 @@ class SlidingWindowPageTable(PageTable):
         super().__init__(cache.pages, cache.page_tokens)
         self.windows = BlockPool(cache.window_pages)
         self._window = cache.window
-        self._most_held = max_window_pages(cache.window, cache.page_tokens)
+        self._most_held = max_window_pages(
+            cache.window, cache.page_tokens, cache.whole_image_tokens
+        )
 
     def reuse_prefix(self, blocks: BlockTable, tokens: Sequence[int], limit: int) -> None:
         """Takes the longest cached prefix whose last window is cached too, searching backwards."""
@@ -37,7 +43,8 @@ class SlidingWindowPageTable(PageTable):
         end, index, window_pages = len(pages), len(pages), list[int]()
         while end > blocks.shared and index > self._first_page(end * self.page_tokens):
             index -= 1
-            if (page := self.windows.lookup(self._prefix_ids[pages[index]])) is None:
+            page = self.windows.lookup(self._prefix_ids[pages[index]])
+            if page is None or blocks.image_cut_by(end * self.page_tokens):
                 end, window_pages = index, []
             else:
                 window_pages.append(page)

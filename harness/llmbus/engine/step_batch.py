@@ -28,6 +28,9 @@ class CacheSpec:
     message_ends: frozenset[int] = frozenset()  # tokens at which a state is worth caching
     # LongRoPE rotates all the keys of a longer sequence differently. It is 0 for any other model.
     short_rope_limit: int = 0
+    # Where the rows of an image attend to each other, this is the most that one has. No span and no
+    # cached prefix then ends inside an image. It is 0 for any other model.
+    whole_image_tokens: int = 0
 
     @property
     def tokens(self) -> int:
@@ -66,6 +69,7 @@ class Span:
     state: int | None = None  # the slot of its recurrent state at `start`; None at position 0
     saves: tuple[tuple[int, int], ...] = ()  # (position, slot) for each state to save
     images: Sequence[PlacedImage] = ()  # all those of its sequence
+    bidirectional: Sequence[range] = ()  # the positions of each image that it computes whole
 
     @property
     def end(self) -> int:
