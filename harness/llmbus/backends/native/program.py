@@ -136,6 +136,7 @@ class DecoderProgram:
             kv_inputs=0 if mixer.kv_source_layer is not None else 1 if mixer.keys_are_values else 2,
             value_norm=mixer.value_norm,
             gated=mixer.gated,
+            bidirectional=mixer.bidirectional,
         )
         first = HIDDEN + 1 + bool(self.spec.per_layer)
         rotation = first + self.ropes.index((mixer.rope, mixer.head_dim)) if mixer.rope else None

@@ -72,10 +72,15 @@ class FusedRunner:
                 updates += [
                     LoraUpdate(index, *rows, *pair) for index, pair in adapter.updates.items()
                 ]
+        for image_rows, _ in self._image_rows(ordered, ends):
+            for row in image_rows:
+                tokens[row] = 0  # Gemma 4 gives an image the per-layer embedding of its padding.
 
         forward_batch = ForwardBatch(
             [
-                SequenceChunk(s.start, s.end, s.pages, s.window_pages, s.state, s.saves)
+                SequenceChunk(
+                    s.start, s.end, s.pages, s.window_pages, s.state, s.saves, s.bidirectional
+                )
                 for s in ordered
             ]
         )

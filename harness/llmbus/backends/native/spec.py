@@ -64,6 +64,7 @@ class AttentionSpec:
     key_norm: Vector | None = None
     value_norm: bool = False
     gated: bool = False
+    bidirectional: bool = False  # The rows of an image attend to each other.
     keys_are_values: bool = False
     kv_source_layer: int | None = (
         # If this is set, the layer has no keys and values of its own, and reads that layer's KV
