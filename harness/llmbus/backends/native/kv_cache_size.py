@@ -23,6 +23,7 @@ class CacheNeeds:
     state: int = 0  # one slot of the recurrent layers
     window: int = 0  # the largest sliding window, in tokens
     short_rope_limit: int = 0  # LongRoPE's original context, in tokens
+    whole_image_tokens: int = 0  # `CacheSpec` explains it.
 
 
 def size_cache(
@@ -40,7 +41,8 @@ def size_cache(
         unit, least = needs.state, FEWEST_SLOTS
         wanted = SLOTS_PER_SEQUENCE * settings.max_batch + DRAFT_SLOTS
     else:
-        unit, least = needs.window_page, max_window_pages(needs.window, PAGE_TOKENS)
+        unit = needs.window_page
+        least = max_window_pages(needs.window, PAGE_TOKENS, needs.whole_image_tokens)
         wanted = least * settings.max_batch
     extra = min(wanted * unit, max(_USUAL_BYTES, least * unit, one_context // 2))
     memory = cache_memory(settings, demand, one_context + extra)
@@ -61,7 +63,9 @@ def size_cache(
         pages = min(count + _CONTEXTS_WITHOUT_KEYS * context_pages, MOST_PAGES)
 
     cache = CacheSpec(pages, PAGE_TOKENS, shares_prefix=True, rolls_back=True, forks=True)
-    cache = replace(cache, short_rope_limit=needs.short_rope_limit)
+    cache = replace(
+        cache, short_rope_limit=needs.short_rope_limit, whole_image_tokens=needs.whole_image_tokens
+    )
     if needs.state:
         return replace(cache, states=count)
     return replace(cache, window=needs.window, window_pages=count) if needs.window else cache

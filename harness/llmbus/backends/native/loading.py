@@ -71,6 +71,7 @@ def load(settings: ModelSettings) -> Model:
             return load(replace(settings, device="cpu"))
         tower = load_tower(settings, source, decoder, tokenizer)
         images = tower and ImageEncoder(tower)
+        decoder.needs.whole_image_tokens = tower.family.whole_image_tokens if tower else 0
         runner = builder.runner(decoder, tokenizer.eos_ids, images)
 
     def load_adapter(folder: Path) -> Adapter:

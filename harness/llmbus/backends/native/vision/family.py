@@ -59,6 +59,8 @@ class VisionFamily(ABC):
     spec: WeightsSpec
     preprocessing: Preprocessing
     epsilon: float  # Its norms add this.
+    # If the decoder attends both ways inside an image, this is the most tokens that one has.
+    whole_image_tokens = 0
 
     @abstractmethod
     def __init__(self, configs: VisionConfigs) -> None: ...
