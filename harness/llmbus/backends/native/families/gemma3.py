@@ -117,7 +117,7 @@ class Gemma3(Gemma, kw_only=True):
     def layer(self, index: int, prefix: str) -> LayerSpec:
         kind = SLIDING if (index + 1) % self.sliding_window_pattern else FULL
         attention = self.attention_of(self.layer_types[index] if self.layer_types else kind, prefix)
-        attention = replace(attention, scale=self.query_pre_attn_scalar**-0.5)
+        attention = replace(attention, scale=self.query_pre_attn_scalar**-0.5, bidirectional=True)
         return self.normed(prefix, attention, self.dense(prefix, self.intermediate_size))
 
     def rope_of(self, kind: str) -> Rope:

@@ -148,6 +148,8 @@ class Gemma4(Gemma, kw_only=True):
         attention = replace(
             self.sized_for(index).attention_of(kind, prefix), scale=1, value_norm=True
         )
+        if self.use_bidirectional_attention and kind == SLIDING:
+            attention = replace(attention, bidirectional=True)
         modules = attention.qkv.modules
         if shares_kv:
             owners = self.layer_types[: self.num_hidden_layers - self.num_kv_shared_layers]

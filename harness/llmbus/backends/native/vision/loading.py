@@ -16,6 +16,9 @@ from llmbus.backends.native.safetensors_source import SafetensorsSource
 from llmbus.backends.native.source import DecoderSource, LoadedVectors, place_tensors
 from llmbus.backends.native.spec import LinearSpec
 from llmbus.backends.native.vision.family import VisionConfigs, VisionFamily
+from llmbus.backends.native.vision.gemma3 import Gemma3
+from llmbus.backends.native.vision.gemma4 import Gemma4
+from llmbus.backends.native.vision.gemma4_unified import Gemma4Unified
 from llmbus.backends.native.vision.idefics3 import Idefics3
 from llmbus.backends.native.vision.layers import TowerLayers
 from llmbus.backends.native.vision.mmproj import Mmproj
@@ -36,6 +39,9 @@ log = logging.getLogger(__name__)
 
 # These are by the `model_type` of the whole checkpoint.
 FAMILIES: dict[str, type[VisionFamily]] = {
+    "gemma3": Gemma3,
+    "gemma4": Gemma4,
+    "gemma4_unified": Gemma4Unified,
     "idefics3": Idefics3,
     "smolvlm": Idefics3,
 }
@@ -97,7 +103,7 @@ class _InCheckpoint:
         self.processor = {key: value for key, value in (outer | inner).items() if value is not None}
 
     def read(self, name: str, rows: slice) -> Tensor:
-        return self._checkpoint.read(name, rows)
+        return self._checkpoint.read(name, rows if self.stored[name].shape else ...)
 
 
 class _TowerWeights:
