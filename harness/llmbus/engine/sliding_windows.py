@@ -19,10 +19,9 @@ _LONGEST_CHUNK = 512  # tokens of prefill, each of which needs room beside the w
 
 def max_window_pages(window: int, page_tokens: int, whole_image_tokens: int = 0) -> int:
     """Returns the most window pages that one sequence holds: its window and a prefill chunk."""
-    # After a fork, an image may begin up to a page past where the window last slid.
-    chunk = max(
-        min(window, _LONGEST_CHUNK), whole_image_tokens and whole_image_tokens + page_tokens
-    )
+    chunk = min(window, _LONGEST_CHUNK)
+    if whole_image_tokens:  # After a fork, one may begin a page past where the window last slid.
+        chunk = max(chunk, whole_image_tokens + page_tokens)
     return -(-(window + chunk) // page_tokens) + 1
 
 

@@ -104,7 +104,8 @@ static float softmax(float *scores, int first, int end, int tokens, Format forma
  * batch, from `first` on: query q is head q % group of row q / group. */
 static void attend_tile(const Attention *op, const Call *call, int kv_head, int first, int count) {
     const BlockTables *block_tables = block_tables_of(op, call);
-    const int32_t *positions = call->batch->positions, *last_seen = op->bidirectional ? call->batch->last_seen : positions;
+    const int32_t *positions = call->batch->positions;
+    const int32_t *last_seen = op->bidirectional ? call->batch->last_seen : positions;
     int group = op->heads / op->kv_heads, dim = op->head_dim, dim_blocks = blocks(dim);
     int last_row = (first + count - 1) / group, first_page = first_visible(op, positions[first / group]) / BLOCK;
     int page_count = blocks(last_seen[last_row] + 1) - first_page;
@@ -131,8 +132,8 @@ static void attend_tile(const Attention *op, const Call *call, int kv_head, int 
 
     for (int r = 0; r < count; r++) {
         int row = (first + r) / group, skipped = first_page * BLOCK;
-        totals[r] = softmax(scores + r * BLOCK, first_visible(op, positions[row]) - skipped, last_seen[row] + 1 - skipped,
-                            page_count * BLOCK, op->format);
+        totals[r] = softmax(scores + r * BLOCK, first_visible(op, positions[row]) - skipped,
+                            last_seen[row] + 1 - skipped, page_count * BLOCK, op->format);
     }
 
     Panels values = {.stride = page_bytes(op), .ahead = ahead, .order = pages, .depth = page_count,

@@ -102,7 +102,8 @@ static void read_chunks(Fields *fields, Batch *batch) {
     batch->chunks = next_between(fields, 1, batch->rows, "chunk count out of range");
     const int32_t *starts = batch->starts = read_indices(fields, batch->chunks + 1, 0, batch->rows + 1, "row out of range");
     batch->positions = read_indices(fields, batch->rows, 0, MAX_SIZE, "position out of range");
-    const int32_t *last_seen = batch->last_seen = read_indices(fields, batch->rows, 0, MAX_SIZE, "position out of range");
+    batch->last_seen = read_indices(fields, batch->rows, 0, MAX_SIZE, "position out of range");
+    const int32_t *last_seen = batch->last_seen;
     if (!last_seen) return;
     bool ordered = starts[0] == 0 && starts[batch->chunks] == batch->rows;
     for (int chunk = 0; chunk < batch->chunks; chunk++) {
