@@ -177,7 +177,7 @@ def test_limits_are_refused_from_the_header(monkeypatch):
 )
 def test_other_formats_are_named_and_never_tried(data, named):
     code, message = refusal(data)
-    assert code == "bad_request" and named in message and "send it as PNG, JPEG" in message
+    assert code == "unsupported" and named in message and "send it as PNG, JPEG" in message
 
 
 @pytest.mark.filterwarnings("ignore")
