@@ -76,6 +76,32 @@ def test_a_blob_that_was_only_set_is_left_to_its_owner(bus, blobs):
     assert not bus.redis.exists(bus.key("blobs")) and blobs(sweep)
 
 
+@pytest.mark.parametrize("limit", [("HISTORY_BYTES", 2 * len(DATA)), ("HISTORY_FILES", 2)])
+def test_only_the_latest_pictures_of_histories_are_kept(bus, blobs, monkeypatch, limit):
+    monkeypatch.setattr(f"llmbus.redis.blobs.{limit[0]}", limit[1])
+
+    def is_kept_after(name, seconds):
+        blobs(lambda each, _: each.put_for_history({name: DATA}, seconds))
+        keep_until(bus, 2000)
+        return blobs(sweep)
+
+    assert not is_kept_after(NAME, -1)
+    assert is_kept_after(NAME, 100) and is_kept_after("1" * 64, 200)
+    assert not is_kept_after("2" * 64, 300)
+    assert bus.redis.zcard(bus.key("blobs:history")) == 2
+
+
+def test_a_published_requests_file_is_kept_while_its_client_waits(bus, monkeypatch):
+    monkeypatch.setattr("llmbus.client.links._CHANNEL_SECONDS", 0.15)
+    channels = f"llmbus:{bus.queue}:in", bus.channel_out
+    with bus.redis.pubsub() as silent, Client(bus.url, channels=channels) as client:
+        silent.subscribe(channels[0])
+        silent.get_message(timeout=10)
+        client.submit("?", images=[DATA])
+        first = bus.redis.zscore(bus.key("blobs"), NAME)
+        wait_until(lambda: bus.redis.zscore(bus.key("blobs"), NAME) > first + 200)
+
+
 @pytest.fixture(scope="module")
 def seer(tmp_path_factory):
     vision.save_idefics3(folder := tmp_path_factory.mktemp("idefics3"))

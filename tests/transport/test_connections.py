@@ -12,8 +12,10 @@ from llmbus.redis.connections import connect
 from tests.support import web
 from tests.support.commands import gateway
 from tests.support.scripted import counted
+from tests.support.seer import seeing
 from tests.support.servers import free_port, wait_until
-from tests.support.workers import ROOT, Bus, checked
+from tests.support.vision import as_url, picture
+from tests.support.workers import ROOT, Bus, checked, thread_worker
 
 SECRET = "s3cr3t"
 
@@ -145,6 +147,33 @@ def test_the_documented_acl_is_enough_for_workers_and_clients(own_server, spawn)
 
     weak = spawn(bus, "--redis-url", users["llmbus-client"], wait=False)
     assert_refused(weak, "docs/deployment.md has the ACL")
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("queue", ["default", ""])
+def test_the_documented_acl_is_enough_for_pictures(own_server, stack, queue):
+    server = own_server()
+    users, bus = documented_users(server), default_bus(server.url)
+    worker = users["llmbus-worker" if queue else "llmbus-pubsub-worker"]
+    channels = None if queue else (bus.channel_in, bus.channel_out)
+    flags = "--redis-url", worker, "--queue", queue, "--redis_in", bus.channel_in
+    stack.enter_context(
+        thread_worker(server.url, *flags, "--redis_out", bus.channel_out, load=seeing())
+    )
+    with Client(users["llmbus-client"], channels=channels) as client:
+        assert client.ask("?", images=[picture(30, 20)]).text == "30x20"
+    if queue:
+        image = {"type": "input_image", "image_url": as_url(picture(9, 8))}
+        with (
+            gateway("--redis-url", users["llmbus-gateway"]) as address,
+            web.connect(address) as api,
+        ):
+            answer = api.responses.create(input=[{"role": "user", "content": [image]}])
+        assert (answer.output_text, answer.store) == ("9x8", True)
+    for key in map(bus.key, ["blobs:history", "blobs"]):
+        bus.redis.zadd(key, dict.fromkeys(bus.redis.zrange(key, 0, -1), 1))
+    wait_until(lambda: not bus.redis.keys(bus.key("blob*")))
+    assert denied(bus) == set()
 
 
 @pytest.mark.extended

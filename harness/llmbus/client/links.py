@@ -20,6 +20,7 @@ from llmbus.client.records import GatewayRedis
 from llmbus.client.status import Status, read_counts, read_oldest_waiting, read_status
 from llmbus.client.wire import Event as Event
 from llmbus.client.wire import cancellation, decode
+from llmbus.concurrency import cancel_all
 from llmbus.protocol import Chunk, LlmbusError, Reply, RequestError
 from llmbus.redis.blobs import SENDING_SECONDS, Blobs, blobs_named
 from llmbus.redis.connections import (
@@ -43,7 +44,7 @@ _SILENT_SECONDS = 3.0  # after this long a silence within a reply, check that Re
 _MOST_MISSES = 10
 _CHECKS_AT_ONCE = 8  # this many replies are checked at once, since each takes a connection
 _REMEMBERED = 10_000  # the digests of this many submitted, uncollected requests are kept
-_CHANNEL_SECONDS = 3600  # the files of a published request without a timeout are kept this long
+_CHANNEL_SECONDS = 30  # the files of a published request outlast its last renewal by this long
 _START = b"0"
 _ONLY_IN_A_QUEUE = "workers announce themselves in a queue only; connect without channels"
 
@@ -85,11 +86,14 @@ def _check_owner(request_id: str, digest: str | None, entries: Entries) -> None:
         raise RequestError("bad_request", f"{problem}; use a new id")
 
 
-async def _store_blobs(blobs: Blobs, request: PreparedRequest, seconds: float) -> None:
-    """Stores a request's files, and keeps those that it only names, as a history does."""
-    if b"blob:" in request.data:
-        await blobs.extend(blobs_named(request.data) - request.blobs.keys(), seconds)
-        await blobs.put(request.blobs, seconds)
+async def _store_blobs(blobs: Blobs, request: PreparedRequest, seconds: float) -> set[str]:
+    """Stores a request's files, and keeps those that it only names. Returns the names of all."""
+    if b"blob:" not in request.data:
+        return set()
+    names = blobs_named(request.data)
+    await blobs.extend(names - request.blobs.keys(), seconds)
+    await blobs.put(request.blobs, seconds)
+    return names
 
 
 class QueueLink:
@@ -259,6 +263,8 @@ class ChannelLink:
         self._mailboxes: dict[str, asyncio.Queue[Event | BusError]] = {}
         self._unfinished: set[str] = set()  # requests whose reader has not had their reply
         self._listener: asyncio.Task[None] | None = None
+        self._files: dict[str, set[str]] = {}  # the blobs that each request names
+        self._renewer: asyncio.Task[None] | None = None
         self._publishing = asyncio.Lock()  # so that a burst shares one connection
 
     async def check(self, *, needs_worker: bool) -> None:
@@ -277,9 +283,7 @@ class ChannelLink:
         if not request.named:
             self._unfinished.add(request.id)
         try:
-            # No entry of the queue shows that this request still waits, so only the time counts.
-            seconds = request.timeout or _CHANNEL_SECONDS
-            await or_bus_error(self._url, lambda: _store_blobs(self._blobs, request, seconds))
+            await or_bus_error(self._url, lambda: self._store_files(request))
             # In a cluster, the count leaves out subscribers on other nodes.
             if not await self._publish(request.data) and "+cluster:" not in self._url:
                 raise NoWorkerError(
@@ -322,10 +326,21 @@ class ChannelLink:
             self._unfinished.discard(request_id)
 
     async def close(self) -> None:
-        if self._listener:
-            self._listener.cancel()
-            await asyncio.wait([self._listener])
+        await cancel_all([task for task in (self._listener, self._renewer) if task])
         await self._redis.aclose()
+
+    async def _store_files(self, request: PreparedRequest) -> None:
+        if names := await _store_blobs(self._blobs, request, _CHANNEL_SECONDS):
+            self._files[request.id] = names
+            self._renewer = self._renewer or asyncio.create_task(self._renew_files())
+
+    async def _renew_files(self) -> None:
+        """Keeps the files of unanswered requests, since no entry of a queue shows that they wait."""
+        while True:
+            await asyncio.sleep(_CHANNEL_SECONDS / 3)
+            self._files = {id_: self._files[id_] for id_ in self._files.keys() & self._mailboxes}
+            with contextlib.suppress(*REDIS_ERRORS):  # The listener reports an outage.
+                await self._blobs.extend(set().union(*self._files.values()), _CHANNEL_SECONDS)
 
     async def _publish(self, data: bytes) -> int:
         """Publishes once the reply channel is subscribed, and returns how many have heard it."""

@@ -16,6 +16,8 @@ from llmbus.redis.connections import server_time
 from llmbus.redis.keys import Keys
 
 SENDING_SECONDS = 10  # A client has this long between keeping a blob and adding its request.
+# Most histories are never continued, so only the latest pictures that they name are kept.
+HISTORY_BYTES, HISTORY_FILES = 256 << 20, 4096
 _SLOW_UPLOAD_SECONDS = 3600
 _DEAD_LETTER_SECONDS = 60  # A blob that a dead letter names is looked at again after this long.
 _SWEPT_AT_ONCE = 256
@@ -41,6 +43,7 @@ class Blobs:
         self._redis = redis
         self._keys = keys
         self._uploading = WeakValueDictionary[str, asyncio.Lock]()
+        self.were_used = False
 
     async def put(self, blobs: Mapping[str, bytes], seconds: float = SENDING_SECONDS) -> None:
         """Stores those that Redis lacks. All are kept for `seconds` after the last has arrived."""
@@ -49,6 +52,13 @@ class Blobs:
             await self._keep(blobs, seconds + more_seconds)
             if not any([await self._upload(name, data) for name, data in blobs.items()]):
                 return
+
+    async def put_for_history(self, blobs: Mapping[str, bytes], seconds: float) -> None:
+        """Stores those that Redis lacks, for `seconds` or until newer histories need the room."""
+        await self.put(blobs)
+        until = await server_time(self._redis) + int(1000 * seconds)
+        entries = {f"{name}:{len(data)}": until for name, data in blobs.items()}
+        await self._redis.zadd(self._keys.history_blobs, entries, gt=True)
 
     async def _upload(self, name: str, data: bytes) -> bool:
         """Returns whether Redis lacked it. Requests that share a file wait for one upload."""
@@ -63,11 +73,13 @@ class Blobs:
 
     async def _keep(self, names: Collection[str], seconds: float, only_known: bool = False) -> None:
         if names:
+            self.were_used = True
             times = dict.fromkeys(names, await server_time(self._redis) + int(1000 * seconds))
             await self._redis.zadd(self._keys.blobs, times, gt=True, xx=only_known)
 
     async def size(self, name: str) -> int:
         """Returns the bytes of a blob without reading it, or 0 if it has gone."""
+        self.were_used = True
         return int(await self._redis.strlen(self._keys.blob(name)))
 
     async def get(self, name: str) -> bytes | None:
@@ -87,9 +99,22 @@ class Blobs:
                 return
             # A request goes from the queue to the dead letters, so they are read in that order.
             await self.extend(names & await self._named_by_dead_letters(), _DEAD_LETTER_SECONDS)
+            await self.extend(names & await self._named_by_histories())
             for name in names:
                 keys = self._keys.blobs, self._keys.blob(name)
                 await self._redis.eval(_DELETE, len(keys), *keys, name, before)
+
+    async def _named_by_histories(self) -> set[str]:
+        """Returns the latest that fit the limits, and forgets the rest."""
+        key, now = self._keys.history_blobs, await server_time(self._redis)
+        names, room = set[str](), HISTORY_BYTES
+        for entry, until in reversed(await self._redis.zrange(key, 0, -1, withscores=True)):
+            name, _, size = entry.decode().partition(":")
+            if (room := room - int(size)) < 0 or until < now or len(names) == HISTORY_FILES:
+                await self._redis.zremrangebyscore(key, "-inf", until)
+                break
+            names.add(name)
+        return names
 
     async def _named_by_dead_letters(self) -> set[str]:
         names, start = set[str](), "-"

@@ -90,6 +90,11 @@ class Keys:
         """A sorted set: blobs by how long they are kept, in the server's milliseconds."""
         return self._key("blobs")
 
+    @property
+    def history_blobs(self) -> str:
+        """A sorted set like `blobs`, of `SHA256:BYTES` for each blob that a `history` names."""
+        return self._key("blobs:history")
+
     def blob(self, sha256: str) -> str:
         """A string: the bytes of an image or a document."""
         return self._key(f"blob:{sha256}")

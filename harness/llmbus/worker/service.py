@@ -214,7 +214,7 @@ class Worker:
         pubsub = PubSubTransport(channels, settings, handler.serve, queue)
         self._spawn(pubsub.outbox.run())
         if isinstance(model, Model):
-            self._spawn(_sweep(blobs))
+            self._spawn(_sweep(blobs, has_queue=bool(queue)))
         subscribing = self._spawn(_subscribe(pubsub, queue))
         self._observe(pubsub, queue)
         self._spawn(self._announce(began, queue_redis))
@@ -301,12 +301,16 @@ class Worker:
             self.failure.result()
 
 
-async def _sweep(blobs: Blobs) -> None:
-    """Deletes spent blobs for as long as the worker runs. The transports report any outage."""
+async def _sweep(blobs: Blobs, *, has_queue: bool) -> None:
+    """Deletes spent blobs for as long as the worker runs. The transports report any outage.
+
+    A worker without a queue touches no key until a request has brought a file.
+    """
     while True:
         await asyncio.sleep(_SWEEP_SECONDS)
         try:
-            await blobs.sweep()
+            if has_queue or blobs.were_used:
+                await blobs.sweep()
         except NoPermissionError:  # Such a user cannot have stored or read any.
             return
         except REDIS_ERRORS as error:

@@ -71,7 +71,8 @@ class AttachmentReader:
         request = _with_images_as_parts(request)
         messages = [await opened.message(message) for message in request.messages or ()]
         if self._history_seconds and request.keeps_history and opened.pictures:
-            await _patiently(partial(self.blobs.put, opened.bytes_by_blob(), self._history_seconds))
+            files, seconds = opened.bytes_by_blob(), self._history_seconds
+            await _patiently(partial(self.blobs.put_for_history, files, seconds))
         request = replace(request, messages=messages or None)
         # The pages' text or tokens are more work than the size of the message shows.
         size = max(incoming.size, _SLOW if opened.pages else _MEDIUM)
