@@ -335,7 +335,7 @@ class ChannelLink:
             self._renewer = self._renewer or asyncio.create_task(self._renew_files())
 
     async def _renew_files(self) -> None:
-        """Keeps the files of unanswered requests, since no entry of a queue shows that they wait."""
+        """Keeps the files of unanswered requests, since no queue shows that they wait."""
         while True:
             await asyncio.sleep(_CHANNEL_SECONDS / 3)
             self._files = {id_: self._files[id_] for id_ in self._files.keys() & self._mailboxes}
