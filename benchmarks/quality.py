@@ -13,7 +13,7 @@ import transformers
 from torch import Tensor
 
 from llmbus.backends.choose import load_model
-from llmbus.engine.step_batch import Span, StepBatch, TokenPrefix
+from llmbus.engine.step_batch import Span, StepBatch
 from llmbus.kernels.interface import PAGE_TOKENS
 from llmbus.settings import Settings
 
@@ -41,7 +41,7 @@ def as_served(windows: Windows, name: str | Path, **settings: Any) -> tuple[Tens
     model = load_model(Settings(model=str(name), device="cpu", max_context=WINDOW, **settings))
     runner, pages, logits = model.backend.runner, tuple(range(WINDOW // PAGE_TOKENS)), []
     for number, ids in enumerate(windows):
-        span = Span(number, 0, tuple(ids), WINDOW, pages, TokenPrefix(ids, 0), prompt_length=WINDOW)
+        span = Span(number, 0, tuple(ids), WINDOW, pages, ids, prompt_length=WINDOW)
         logits.append(runner.forward(StepBatch((span,))).logits)
         runner.release(number)
     return torch.stack(logits).log_softmax(2), model.facts["weight_bytes"]

@@ -6,6 +6,8 @@ That is what a back end sees of a worker's death, without the wait for a second 
 import sys
 from dataclasses import replace
 
+import msgspec
+
 from llmbus.backends.choose import load_model
 from llmbus.cli import serve
 
@@ -32,7 +34,7 @@ class Interrupting:
         for output in self._backend.step():
             job, tokens = self._parts.pop(part := output.job)
             tokens += output.tokens
-            outputs.append(replace(output, job=job))
+            outputs.append(msgspec.structs.replace(output, job=job))
             if output.last:
                 continue
             if job.sampling.seed == RESUMED_SEED and len(tokens) >= len(part.generated) + _EVERY:

@@ -8,7 +8,8 @@ import transformers
 from llmbus.backends.choose import load_model
 from llmbus.engine.jobs import Sampling
 from llmbus.execution.gpu_sampling import NO_TOKEN
-from llmbus.execution.sampling import _uniform, apply_penalties, sample_tokens
+from llmbus.execution.penalties import Penalties
+from llmbus.execution.sampling import _uniforms, sample_tokens
 from tests.support.models import reference, tiny_tokenizer
 from tests.support.workers import checked
 
@@ -46,7 +47,7 @@ def test_a_draw_over_a_large_vocabulary_is_that_of_a_plain_sort(spread, top_p):
     running = weights.cumsum(0)
     for position in range(20):
         [token] = sample_tokens(logits, [Sampling(temperature=1, top_p=top_p, seed=5)], [position])
-        share = _uniform(5, position)
+        [share] = _uniforms([5], [position])
         assert weights[token] > 0
         assert running[token] - weights[token] - 1e-4 < share < running[token] + 1e-4
 
@@ -54,13 +55,13 @@ def test_a_draw_over_a_large_vocabulary_is_that_of_a_plain_sort(spread, top_p):
 def test_presence_and_frequency_count_the_output_and_not_the_prompt():
     row = torch.zeros(4)
     sampling = Sampling(presence_penalty=0.5, frequency_penalty=0.25, logit_bias={3: 2.0})
-    apply_penalties(row, sampling, tokens=[0, 1, 2, 2], prompt_length=1)
+    Penalties(sampling, prompt_length=1).apply(row, tokens=[0, 1, 2, 2])
     assert row.tolist() == [0, -0.75, -1, 2]
 
 
 def test_an_encoders_input_is_not_penalised_as_repetition():
     row = torch.ones(3)
-    apply_penalties(row, Sampling(repetition_penalty=2, repetition_in_prompt=False), [0, 1], 1)
+    Penalties(Sampling(repetition_penalty=2, repetition_in_prompt=False), 1).apply(row, [0, 1])
     assert row.tolist() == [1, 0.5, 1]
 
 

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from llmbus.engine.drafts import Drafter
 from llmbus.engine.jobs import Job
 from llmbus.engine.page_table import PageTable
-from llmbus.engine.scheduler import StepBudget
 from llmbus.engine.sequences import BlockTable
+from llmbus.engine.step_budget import StepBudget
 from llmbus.execution.budgets import step_budget
 from llmbus.settings import Settings
 from tests.support.simulation import PAGE, PAGED, RECURRENT, WINDOWED, Simulation, uninterrupted

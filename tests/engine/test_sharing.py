@@ -5,7 +5,7 @@ from collections import Counter
 
 from llmbus.engine.jobs import Job, Output
 from llmbus.engine.model_thread import Engine
-from llmbus.engine.scheduler import StepBudget
+from llmbus.engine.step_budget import StepBudget
 from llmbus.protocol.requests import BACKGROUND
 from tests.support.simulation import Simulation, uninterrupted
 

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from llmbus.engine.jobs import Job
-from llmbus.engine.scheduler import StepBudget
+from llmbus.engine.step_budget import StepBudget
 from llmbus.media.pictures import PlacedImage
 from llmbus.protocol.requests import BACKGROUND
 from tests.engine.test_scheduler import budgets

@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 
-from llmbus.engine.step_batch import Span, StepBatch, TokenPrefix
+from llmbus.engine.step_batch import Span, StepBatch
 from tests.support.models import DEVICE, SMOL, load, reference, reference_greedy
 from tests.support.workers import ROOT, thread_worker
 
@@ -91,7 +91,7 @@ def test_bf16_is_no_further_from_fp32_than_transformers_own_bf16():
     theirs = reference.__wrapped__(SMOL, torch.bfloat16).to(DEVICE)
     their_error = theirs(torch.tensor([ids], device=DEVICE)).logits[0].cpu() - exact
 
-    span = Span(0, 0, tuple(ids), len(ids), (0, 1, 2, 3), TokenPrefix(ids, 0), len(ids))
+    span = Span(0, 0, tuple(ids), len(ids), (0, 1, 2, 3), ids, len(ids))
     runner = load(SMOL, torch_dtype="bf16").backend.runner
     our_error = runner.forward(StepBatch((span,))).logits.cpu() - exact
     assert 0 < our_error.abs().mean() <= their_error.abs().mean()

@@ -58,6 +58,7 @@ class Simulation:
         if out_of_memory:  # with everything written and nothing recorded, which is the worst case
             self.states = self.states if self.cache.chunked_prefill else before
             return self.scheduler.back_off(batch)
+        self.scheduler.pacer.measure(batch.spans, batch.began)
         for span, text in zip(batch.spans, texts, strict=True):
             sequence, new = self.scheduler.sequences[span.sequence], []
             for guess in [*sequence.draft, None] if span.logits else []:

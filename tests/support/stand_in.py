@@ -62,6 +62,7 @@ class StandIn(ExitStack):
         self.backing = "cpu" if numbers else "meta"
         self.used, self.peak = Counter(), 0
         self.launches = self.syncs = self.captures = 0
+        self.queued_at_sync = 0  # launches that the GPU still had to run after the last wait
         self.on_allocation = lambda size: None  # may raise
         self.current = 0  # as in `torch.cuda.device`
         self.target = None  # the GPU of the torch function in hand
@@ -78,7 +79,7 @@ class StandIn(ExitStack):
             "_lazy_init": lambda: None,
             "mem_get_info": self._mem_get_info,
             "get_device_properties": lambda device: self,
-            "current_stream": lambda device: SimpleNamespace(synchronize=self.sync),
+            "current_stream": lambda device: SimpleNamespace(record_event=self._record_event),
             "is_current_stream_capturing": lambda: self._recording is not None,
             "set_stream": lambda stream: None,
             "device": self._device,
@@ -86,6 +87,7 @@ class StandIn(ExitStack):
             "graph": self._capture,
         }.items():
             patch.setattr(torch.cuda, name, stand_in)
+        patch.setattr(T, "pin_memory", lambda tensor: tensor)
         self._watch_triton(patch)
         self.enter_context(_Functions(self))
         self.enter_context(_Operators(self))
@@ -110,12 +112,19 @@ class StandIn(ExitStack):
         else:
             self._recording.append(work)
 
-    def sync(self):
+    def _record_event(self):
+        """Waiting for it brings only the copies to the host that were made before it."""
+        return SimpleNamespace(synchronize=partial(self.sync, list(self._arriving), self.launches))
+
+    def sync(self, copies=None, launches=None):
         assert self._recording is None, "a capture may not wait for the GPU"
         self.syncs += 1
+        self.queued_at_sync = 0 if launches is None else self.launches - launches
         with _plain_torch():
-            while self._arriving:
-                self._arriving.pop()()
+            for copy in list(self._arriving):
+                if copies is None or copy in copies:
+                    self._arriving.remove(copy)
+                    copy()
 
     def transfer(self, result, source, target, non_blocking):
         if None in (source, target):

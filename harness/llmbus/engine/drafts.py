@@ -18,8 +18,8 @@ class Drafter:
     text that does not repeat costs almost nothing.
     """
 
-    def __init__(self, forced: Callable[[], Sequence[int]] = tuple) -> None:
-        self._forced = forced
+    def __init__(self, forced: Callable[[], Sequence[int]] | None = None) -> None:
+        self.forced = forced
         # This maps each n-gram of the text to the position after its last occurrence.
         self._ngram_ends: dict[tuple[int, ...], int] = {}
         self._indexed = _NGRAM
@@ -33,7 +33,7 @@ class Drafter:
 
         Forced tokens are all but sure to be accepted, which is why they have a limit of their own.
         """
-        forced = self._forced() if most_forced > 0 else ()
+        forced = self.forced() if self.forced and most_forced > 0 else ()
         self._from_ngram = not forced
         if forced:
             return tuple(forced[:most_forced])

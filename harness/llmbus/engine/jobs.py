@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal, NamedTuple, Protocol
 
+from msgspec import Struct
+
 from llmbus.media.pictures import PlacedImage
 from llmbus.protocol import RequestError
 
@@ -25,6 +27,11 @@ class Sampling:
     seed: int = 0
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     suppressed_ids: frozenset[int] = frozenset()  # the checkpoint forbids these tokens
+
+    @property
+    def edits_logits(self) -> bool:
+        penalties = self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty
+        return bool(penalties or self.logit_bias or self.suppressed_ids)
 
 
 class Adapter(Protocol):
@@ -94,9 +101,8 @@ class TokenScore(NamedTuple):
     alternatives: Sequence[tuple[int, float]] = ()
 
 
-@dataclass(frozen=True)
-class Output:
-    """A job's progress in one step."""
+class Output(Struct, frozen=True, gc=False):
+    """A job's progress in one step, or in several that `model_thread.py` has joined."""
 
     job: Job
     tokens: Sequence[int] = ()

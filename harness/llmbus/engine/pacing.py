@@ -6,6 +6,7 @@ row attends to. All three depend on the model and the machine. But whatever they
 most k times the rows and k times the keys of the last one takes at most k times as long.
 """
 
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
@@ -45,22 +46,20 @@ class Pacer:
     def __init__(self, clock: Callable[[], float]) -> None:
         self._clock = clock
         self._rows = self._keys = 0.0
-        self._began = self._ended = 0.0
+        self._seconds, self._ended = 0.0, -math.inf
 
-    def begin(self, spans: Iterable[Span]) -> None:
+    def measure(self, spans: Iterable[Span], began: float) -> None:
+        """Notes that a step has ended. One that was launched ahead began when the last ended."""
+        began, self._ended = max(began, self._ended), self._clock()
+        self._seconds = self._ended - began
         self._rows, self._keys = _size(spans)
-        self._began = self._ended = self._clock()
-
-    def mark_progress(self) -> None:
-        """Notes that the step has lasted at least until now."""
-        self._ended = self._clock()
 
     def room(self, seconds: float, beside: Iterable[Span], least: int, most: int) -> StepRoom:
         """Returns the room left after the spans `beside`, in a step that is to last `seconds`.
 
         The room always allows `least` rows, and never more than `most`.
         """
-        scale = seconds / (self._ended - self._began) if self._ended > self._began else 0
+        scale = seconds / self._seconds if self._seconds else 0
         rows, keys = _size(beside)
         return StepRoom(min(most, scale * self._rows - rows), scale * self._keys - keys, least)
 
@@ -69,8 +68,9 @@ def _size(spans: Iterable[Span]) -> tuple[float, float]:
     """Returns the rows of the spans, and the keys that those rows attend to in total."""
     rows = keys = 0.0
     for span in spans:
-        rows += len(span.tokens)
-        keys += len(span.tokens) * _keys_per_row(span.start, len(span.tokens))
+        length = len(span.tokens)
+        rows += length
+        keys += length * _keys_per_row(span.start, length)
     return rows, keys
 
 

@@ -13,7 +13,7 @@ from collections import abc
 from itertools import count
 
 from llmbus.engine.block_pool import BlockPool
-from llmbus.engine.sequences import BlockTable, Sequence
+from llmbus.engine.sequences import BlockTable, Sequence, page_array
 from llmbus.engine.step_batch import Span
 
 # A cached page's key: its parent page (at the root, the job's cache key), and its own tokens.
@@ -142,5 +142,5 @@ class PageTable:
             place = slice(blocks.shared, blocks.shared + 1)
             for own in blocks.pages[place]:
                 self._pages.release(own)
-            blocks.pages[place] = [page]
+            blocks.pages[place] = page_array([page])
             blocks.shared += 1

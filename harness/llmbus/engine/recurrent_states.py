@@ -15,7 +15,8 @@ ability serves three purposes:
 """
 
 from collections import abc
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from llmbus.engine.block_pool import BlockPool
 from llmbus.engine.page_table import PageTable

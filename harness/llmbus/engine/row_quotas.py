@@ -21,7 +21,8 @@ class RowQuotas:
     def __init__(
         self, active: list[Sequence], requests: Mapping[object, Sized], spare: int, background: int
     ) -> None:
-        foreground = [s for s in active if s.job.priority > BACKGROUND]
+        self._limits_any = any(s.job_index or s.job.priority <= BACKGROUND for s in active)
+        foreground = [s for s in active if s.job.priority > BACKGROUND] if self._limits_any else []
         streams = [
             s for s in foreground if s.input_length - s.computed == 1 and s.job.score_from is None
         ]
@@ -32,6 +33,10 @@ class RowQuotas:
         if any(s.slice_began is None for s in foreground):  # a request awaits its first token
             self._background = 0
         self._granted: Counter[str | int] = Counter()
+
+    def grant_streams(self, streams: list[Sequence]) -> list[Sequence]:
+        """Returns those of the sequences in decode that get their row."""
+        return [s for s in streams if self.grant(s, 1)] if self._limits_any else streams
 
     def grant(self, sequence: Sequence, rows: int) -> int:
         """Returns how many of `rows` the sequence may have, and charges them to its request.

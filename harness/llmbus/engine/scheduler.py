@@ -10,14 +10,15 @@ that it has computed. Each call of `schedule` does this:
 - It fills the rest of the step with prefill chunks, and then with drafts.
 
 `pacing.py` limits how long a step takes, and `row_quotas.py` how much of it one request gets. The
-step loop runs the batch, and reports each span's result to `record`.
+step loop runs the batch, and reports each span's result to `record`. On a GPU it records UNREAD
+before it has the token, so that the next step can be scheduled while this one runs.
 """
 
 import math
 import time
 from bisect import insort
 from collections.abc import Callable, Container
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import count
 from operator import attrgetter
 
@@ -29,27 +30,11 @@ from llmbus.engine.row_quotas import RowQuotas
 from llmbus.engine.sequences import Sequence
 from llmbus.engine.sliding_windows import SlidingWindowPageTable
 from llmbus.engine.snapshots import Snapshots
-from llmbus.engine.step_batch import CacheSpec, Span, StepBatch, TokenPrefix
+from llmbus.engine.step_batch import UNREAD, CacheSpec, Span, StepBatch
+from llmbus.engine.step_budget import STEPS_TO_RECOVER, StepBudget
 
-_STEPS_TO_RECOVER = 32  # after which a budget that was halved for lack of memory is doubled
 _rank = attrgetter("rank")
 ReadyUntil = Callable[[Sequence], int]
-
-
-@dataclass(frozen=True)
-class StepBudget:
-    """The limits of a step. `execution/budgets.py` has the values for a CPU and for a GPU."""
-
-    sequences: int  # that run at once, like vLLM's max_num_seqs
-    tokens: int  # of prefill in a step, like vLLM's max_num_batched_tokens
-    min_prefill_tokens: int  # the prefill that a step with streams allows, however slow
-    # After running this many seconds, a sequence may be preempted for a waiting one of equal rank.
-    time_slice: float | None = None
-    free_rows: int = 0  # a step of this many rows costs little more than one; 0 turns drafts off
-    step_seconds: float = 0.0  # the longest that prefill may make a step that has streams
-    scored_rows: int | None = None  # the most rows of scored text, each of which needs logits
-    # A step of background work alone has at most this many, since a new request must wait it out.
-    background_tokens: int = 1 << 30
 
 
 class Scheduler:
@@ -75,7 +60,7 @@ class Scheduler:
         self._release = release
         self._clock = clock
         self._arrivals = count()
-        self._pacer = Pacer(clock)
+        self.pacer = Pacer(clock)
 
     def add(self, job: Job) -> Sequence:
         sequence = Sequence(job, next(self._arrivals), bool(self.cache.whole_image_tokens))
@@ -113,8 +98,9 @@ class Scheduler:
         says how far a prompt with images has its embeddings.
         """
         self._restore_budget()
+        has_long_rope = self.cache.short_rope_limit
         for sequence in list(self.running):
-            if sequence.blocks.cache_key != self._cache_key(sequence):
+            if has_long_rope and sequence.blocks.cache_key != self._cache_key(sequence):
                 self._preempt(sequence)
             elif sequence.input_length - sequence.computed > 1:
                 self._skip_cached(sequence)
@@ -126,7 +112,7 @@ class Scheduler:
         forks = self.snapshots.fork([s for s in active if s not in before])
         spare, background = self.budget.min_prefill_tokens, self.budget.background_tokens
         quotas = RowQuotas(active, self._requests, spare, background)
-        streams = [s for s in active if s.input_length - s.computed == 1 and quotas.grant(s, 1)]
+        streams = quotas.grant_streams([s for s in active if s.input_length - s.computed == 1])
         spans = [self._span(sequence, 1) for sequence in streams]
         room = self._room(beside=spans)
         spans += self._prefill_spans(active, room, quotas, ready)
@@ -136,16 +122,20 @@ class Scheduler:
             decode_only = len(spans) == len(streams) and not self.waiting
             ngram_rows = self.budget.free_rows // len(streams) - 1 if streams and decode_only else 0
             spans = [self._with_draft(span, ngram_rows, room) for span in spans]
-        self._pacer.begin(spans)
-        filled = (
-            self.table.fill_span(self.sequences[span.sequence].blocks, span) for span in spans
-        )
-        return StepBatch(tuple(filled), *forks)
+        table, sequences = self.table, self.sequences
+        filled = [table.fill_span(sequences[span.sequence].blocks, span) for span in spans]
+        return StepBatch(tuple(filled), *forks, self._clock())
+
+    def expects_drafts(self, streams: list[Sequence]) -> bool:
+        """Returns whether enough of these are likely to get a draft once their tokens are read."""
+        if not self.cache.rolls_back or 2 * len(streams) > self.budget.free_rows:
+            return False
+        repeating = sum(bool(s.drafter and s.drafter.propose(s.tokens, 1)) for s in streams)
+        return repeating > len(streams) // 4
 
     def record(self, span: Span, tokens: list[int]) -> None:
         """Advances a sequence after `span` has been computed and has yielded `tokens`."""
         sequence = self.sequences[span.sequence]
-        self._pacer.mark_progress()
         sequence.extend(tokens)
         sequence.computed = len(sequence.tokens) - 1 if tokens else span.end
         sequence.logits_from = max(sequence.logits_from, sequence.computed)
@@ -172,7 +162,8 @@ class Scheduler:
         running, rows = list(self.running), sum(len(span.tokens) for span in batch.spans)
         had_snapshots, self._steps_at_budget = bool(self.snapshots.kept), 0
         self.snapshots.drop_until(lambda: False)
-        prompts = [self.sequences[span.sequence] for span in batch.spans if len(span.tokens) > 1]
+        chunked = {span.sequence for span in batch.spans if len(span.tokens) > 1}
+        prompts = [sequence for sequence in running if sequence.id in chunked]
         if not self.cache.chunked_prefill and 0 < len(prompts) < len(running):
             # Without chunked prefill, the streams would have to recompute their whole texts in one
             # piece. So the first remedy is to preempt only the prompts.
@@ -188,22 +179,14 @@ class Scheduler:
         if len(running) == 1 and not had_snapshots and is_smallest:
             self.budget = self._full_budget
             return running[0]
-        sequences, tokens = len(running) // 2 or 1, min(rows, self.budget.tokens) // 2 or 1
-        self.budget = replace(self.budget, sequences=sequences, tokens=tokens, free_rows=0)
+        self.budget = self.budget.halved(len(running), rows)
         return None
 
     def _restore_budget(self) -> None:
         """Doubles a budget that was halved for lack of memory, once enough steps have passed."""
         self._steps_at_budget += 1
-        if self.budget is self._full_budget or self._steps_at_budget < _STEPS_TO_RECOVER:
-            return
-        full, self._steps_at_budget = self._full_budget, 0
-        sequences = min(2 * self.budget.sequences, full.sequences)
-        tokens = min(2 * self.budget.tokens, full.tokens)
-        recovered = (sequences, tokens) == (full.sequences, full.tokens)
-        self.budget = (
-            full if recovered else replace(self.budget, sequences=sequences, tokens=tokens)
-        )
+        if self.budget is not self._full_budget and self._steps_at_budget >= STEPS_TO_RECOVER:
+            self.budget, self._steps_at_budget = self.budget.doubled(self._full_budget), 0
 
     def _forget(self, sequence: Sequence) -> None:
         """Drops a sequence from the indexes, and moves the other jobs of its request up."""
@@ -227,7 +210,7 @@ class Scheduler:
             return StepRoom(budget.tokens, keys=math.inf)
         # Many streams may fill the step's time by themselves. Prefill then gets half of the rows.
         least = min(max(budget.min_prefill_tokens, len(beside)), budget.tokens)
-        return self._pacer.room(budget.step_seconds, beside, least=least, most=budget.tokens)
+        return self.pacer.room(budget.step_seconds, beside, least=least, most=budget.tokens)
 
     def _prefill_spans(
         self, active: list[Sequence], room: StepRoom, quotas: RowQuotas, ready: ReadyUntil | None
@@ -261,29 +244,31 @@ class Scheduler:
 
     def _span(self, sequence: Sequence, length: int) -> Span:
         """Returns a span of the sequence's next `length` tokens, followed by its draft."""
-        job, start = sequence.job, sequence.computed
+        job, start, blocks = sequence.job, sequence.computed, sequence.blocks
         tokens = (*sequence.tokens[start : start + length], *sequence.draft)
+        first_logits = sequence.logits_from if sequence.logits_from > start else start
+        images = blocks.whole_images
         return Span(
             sequence.id,
             start,
             tokens,
-            logits=max(0, start + len(tokens) - max(start, sequence.logits_from)),
-            pages=tuple(sequence.blocks.pages),
-            history=TokenPrefix(sequence.tokens, start),
-            prompt_length=job.score_from or len(job.prompt),
-            adapter=job.adapter,
-            cache_key=sequence.blocks.cache_key,
-            long=self._is_long(sequence),
+            max(0, start + len(tokens) - first_logits),
+            blocks.pages[:],
+            sequence.tokens,
+            job.score_from or len(job.prompt),
+            job.adapter,
+            blocks.cache_key,
+            self._is_long(sequence),
             images=job.images,
-            bidirectional=[
-                r for r in sequence.blocks.whole_images if start <= r.start < start + length
-            ],
+            bidirectional=images and [r for r in images if start <= r.start < start + length],
         )
 
     def _with_draft(self, span: Span, ngram_rows: int, room: StepRoom) -> Span:
         """Returns the span with a draft appended, if there is one. `ngram_rows` limits n-grams."""
         sequence = self.sequences[span.sequence]
-        if sequence.drafter is None or span.end < len(sequence.tokens):
+        if sequence.drafter is None or not (ngram_rows > 0 or sequence.drafter.forced):
+            return span
+        if span.end < len(sequence.tokens) or span.tokens[-1] == UNREAD:
             return span
         most = sequence.limit - len(sequence.tokens) - 1
         if self.cache.short_rope_limit and not span.long:
@@ -349,7 +334,8 @@ class Scheduler:
 
     def _grow_running(self) -> None:
         """Gives each running sequence its next pages, and preempts the worst-ranked for them."""
-        for sequence in list(self.running):
+        allocated_end = self.table.allocated_end
+        for sequence in [s for s in self.running if s.input_length > allocated_end(s.blocks)]:
             while sequence.blocks.pages and not self._grow(sequence):
                 self._preempt(self.running[-1])
 

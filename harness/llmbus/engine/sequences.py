@@ -2,11 +2,18 @@
 
 import hashlib
 import math
+from array import array
 from collections import deque
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from llmbus.engine.drafts import Drafter
 from llmbus.engine.jobs import Job
+
+
+def page_array(pages: Iterable[int] = ()) -> "array[int]":
+    """Returns pages as the kernels read them, so that a step copies bytes and converts nothing."""
+    return array("i", pages)
 
 
 @dataclass
@@ -14,13 +21,13 @@ class BlockTable:
     """What one sequence holds of the KV cache."""
 
     cache_key: str | None
-    pages: list[int] = field(default_factory=list)  # in the order of the text
+    pages: "array[int]" = field(default_factory=page_array)  # in the order of the text
     shared: int = 0  # how many of the first pages are in the prefix cache, and so read-only
     # The positions of each image that must be computed whole; see `CacheSpec.whole_image_tokens`.
     whole_images: tuple[range, ...] = ()
 
     # For sliding-window layers; see `sliding_windows.py`.
-    window_pages: deque[int] = field(default_factory=deque)
+    window_pages: "array[int]" = field(default_factory=page_array)
     window_start: int = 0  # the index in `pages` that the first window page belongs to
 
     # For recurrent layers; see `recurrent_states.py`.
@@ -43,10 +50,12 @@ class Sequence:
     def __init__(self, job: Job, arrival: int, whole_images: bool = False) -> None:
         self.id = arrival
         self.job = job
-        self.tokens = [*job.prompt, *job.generated]  # only ever grows, which `History` needs
+        self.tokens = [*job.prompt, *job.generated]  # only ever grows, which `Span.history` needs
         # The caches know a sequence by these. Without images, they are the very list of tokens.
         self.keys = _with_image_keys(self.tokens, job) if job.images else self.tokens
         self.limit = len(self.tokens) + job.max_new_tokens  # the length at which it ends
+        # How many of the known tokens go through the model. A job's very last token never does.
+        self.input_length = min(len(self.tokens), self.limit - 1)
         self.blocks = BlockTable(job.cache_key)
         if whole_images:
             runs = (range(each.positions[0], each.positions[-1] + 1) for each in job.images)
@@ -68,16 +77,16 @@ class Sequence:
         self.tokens += tokens
         if self.keys is not self.tokens:
             self.keys += tokens
+        self.input_length = min(len(self.tokens), self.limit - 1)
+
+    def fill_in(self, token: int) -> None:
+        """Replaces the UNREAD at the end with the token that it stood for."""
+        self.tokens[-1] = self.keys[-1] = token
 
     @property
     def rank(self) -> tuple[int, int, int]:
         """Sorts by priority, then every request's first job before any second, then by arrival."""
         return -self.job.priority, self.job_index, self.arrival
-
-    @property
-    def input_length(self) -> int:
-        """How many of the known tokens go through the model. A job's very last token never does."""
-        return min(len(self.tokens), self.limit - 1)
 
 
 def _with_image_keys(tokens: list[int], job: Job) -> list[int]:

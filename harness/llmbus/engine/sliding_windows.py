@@ -7,11 +7,12 @@ window that ends there are still cached.
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from llmbus.engine.block_pool import BlockPool
 from llmbus.engine.page_table import PageTable
-from llmbus.engine.sequences import BlockTable
+from llmbus.engine.sequences import BlockTable, page_array
 from llmbus.engine.step_batch import CacheSpec, Span
 
 _LONGEST_CHUNK = 512  # tokens of prefill, each of which needs room beside the window
@@ -38,7 +39,7 @@ class SlidingWindowPageTable(PageTable):
         """Takes the longest cached prefix whose last window is cached too, searching backwards."""
         if not (cached := self._find_cached(blocks, tokens, limit)):
             return
-        pages = blocks.pages[: blocks.shared] + cached
+        pages = [*blocks.pages[: blocks.shared], *cached]
         end, index, window_pages = len(pages), len(pages), list[int]()
         while end > blocks.shared and index > self._first_page(end * self.page_tokens):
             index -= 1
@@ -51,7 +52,7 @@ class SlidingWindowPageTable(PageTable):
             self._share_all(blocks, pages[blocks.shared : end])
             blocks.window_start = index
             self._release_window(blocks)
-            blocks.window_pages += map(self.windows.acquire, reversed(window_pages))
+            blocks.window_pages.extend(map(self.windows.acquire, reversed(window_pages)))
 
     def fits(self, blocks: BlockTable, tokens: int, spare: int = 0) -> bool:
         enough = self._missing_pages(blocks, tokens) + spare <= self.windows.available
@@ -60,16 +61,16 @@ class SlidingWindowPageTable(PageTable):
     def grow(self, blocks: BlockTable, tokens: int) -> bool:
         if not super().grow(blocks, tokens):
             return False
-        blocks.window_pages += [
-            self.windows.allocate() for _ in range(self._missing_pages(blocks, tokens))
-        ]
+        for _ in range(self._missing_pages(blocks, tokens)):
+            blocks.window_pages.append(self.windows.allocate())
         return True
 
     def allocated_end(self, blocks: BlockTable) -> int:
         return (blocks.window_start + len(blocks.window_pages)) * self.page_tokens
 
     def fill_span(self, blocks: BlockTable, span: Span) -> Span:
-        return replace(span, window_pages=(0,) * blocks.window_start + tuple(blocks.window_pages))
+        passed = page_array([0]) * blocks.window_start
+        return replace(span, window_pages=passed + blocks.window_pages)
 
     def cache_full_pages(self, blocks: BlockTable, tokens: Sequence[int], computed: int) -> None:
         before = blocks.shared
@@ -101,9 +102,9 @@ class SlidingWindowPageTable(PageTable):
     def _slide(self, blocks: BlockTable, first: int) -> None:
         """Releases the window pages before page `first`."""
         for _ in range(min(first - blocks.window_start, len(blocks.window_pages))):
-            self.windows.release(blocks.window_pages.popleft())
+            self.windows.release(blocks.window_pages.pop(0))
         blocks.window_start = first
 
     def _release_window(self, blocks: BlockTable) -> None:
         while blocks.window_pages:
-            self.windows.release(blocks.window_pages.popleft())
+            self.windows.release(blocks.window_pages.pop(0))

@@ -4,8 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from msgspec import Struct
+
 from llmbus.engine.jobs import Adapter
 from llmbus.media.pictures import PlacedImage
+
+# This stands for a token that the step before has sampled, and that is still on the device.
+UNREAD = -1
 
 
 @dataclass(frozen=True)
@@ -37,19 +42,7 @@ class CacheSpec:
         return self.pages * self.page_tokens
 
 
-class TokenPrefix:
-    """A view of the first tokens of a list that only grows, so it stays fixed without a copy."""
-
-    def __init__(self, tokens: list[int], length: int) -> None:
-        self._tokens = tokens
-        self._length = length
-
-    def since(self, position: int) -> list[int]:
-        return self._tokens[position : self._length]
-
-
-@dataclass(frozen=True, eq=False)
-class Span:
+class Span(Struct, frozen=True, eq=False, gc=False):
     """One sequence's part of a step: a prefill chunk, or a decode token, and perhaps a draft.
 
     It covers the positions from `start` to `end`. Only the last `logits` of them yield logits.
@@ -57,15 +50,15 @@ class Span:
 
     sequence: int  # an id that no other sequence ever gets
     start: int
-    tokens: tuple[int, ...]  # the last few may be a draft
+    tokens: tuple[int, ...]  # the last few may be a draft, or else the last one UNREAD
     logits: int
-    pages: tuple[int, ...]  # the block table, from position 0 to `end` at least
-    history: TokenPrefix  # the tokens before `start`
+    pages: Sequence[int]  # the block table, from position 0 to `end` at least
+    history: list[int]  # the tokens before `start`, and then any that are not this span's
     prompt_length: int  # the tokens that the encoder of an encoder-decoder reads
     adapter: Adapter | None = None
     cache_key: str | None = None
     long: bool = False  # whether the sequence is past the cache's `short_rope_limit`
-    window_pages: tuple[int, ...] = ()  # like `pages`; those before the window are 0
+    window_pages: Sequence[int] = ()  # like `pages`; those before the window are 0
     state: int | None = None  # the slot of its recurrent state at `start`; None at position 0
     saves: tuple[tuple[int, int], ...] = ()  # (position, slot) for each state to save
     images: Sequence[PlacedImage] = ()  # all those of its sequence
@@ -77,7 +70,7 @@ class Span:
 
     def tokens_from(self, position: int) -> list[int]:
         """Returns the tokens from `position` to `end`, for a runner whose cache ends elsewhere."""
-        return [*self.history.since(position), *self.tokens[max(0, position - self.start) :]]
+        return [*self.history[position : self.start], *self.tokens[max(0, position - self.start) :]]
 
 
 class Copy(NamedTuple):
@@ -97,3 +90,4 @@ class StepBatch:
     forks: tuple[Copy, ...] = ()  # between sequence ids, of whatever state is not in pages
     copies: tuple[Copy, ...] = ()  # between pages
     window_copies: tuple[Copy, ...] = ()
+    began: float = 0.0  # when it was scheduled, by the scheduler's clock

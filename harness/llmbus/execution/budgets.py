@@ -4,7 +4,7 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
-from llmbus.engine.scheduler import StepBudget
+from llmbus.engine.step_budget import StepBudget
 from llmbus.host_resources import free_memory
 from llmbus.protocol import LoadError
 from llmbus.settings import ModelSettings

@@ -1,25 +1,18 @@
 """The GPU form of the draws in `sampling.py`: all rows at once, with no wait for the device."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
-
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
-
-from llmbus.engine.jobs import Sampling
 
 NO_TOKEN = -1
 _LOGITS_AT_ONCE = 1 << 22  # a draw takes some 50 bytes for each logit
 
-
-class Draw(NamedTuple):
-    """What one row's draw needs: its parameters, and a random number in [0, 1)."""
-
-    sampling: Sampling
-    uniform: float
+# [rows, 4]: each row's temperature, top-p and min-p, and a random number in [0, 1).
+Draws = NDArray[np.float64]
 
 
-def choose(logits: Tensor, k: int, draws: Sequence[Draw]) -> Tensor:
+def choose(logits: Tensor, k: int, draws: Draws) -> Tensor:
     """Draws a token among the `k` best of each row: [rows, vocabulary] -> [rows]."""
     if k == 1:
         best, best_ids = logits.max(1)
@@ -34,13 +27,12 @@ def choose(logits: Tensor, k: int, draws: Sequence[Draw]) -> Tensor:
     return tokens[:, 0].where(values.amax(1).isfinite(), NO_TOKEN)
 
 
-def _draw(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+def _draw(logits: Tensor, draws: Draws) -> Tensor:
     """Applies temperature, top-p and min-p, and draws an index: [rows, k] -> [rows, 1]."""
-    numbers = [(each.temperature, each.top_p, each.min_p, uniform) for each, uniform in draws]
-    table = torch.tensor(numbers, dtype=torch.float64).to(logits.device, non_blocking=True)
+    table = torch.from_numpy(draws.copy()).to(logits.device, non_blocking=True)
     temperature, top_p, floor, uniform = table.split(1, dim=1)
     weights = ((logits - logits.amax(1, keepdim=True)) / temperature).exp()
-    if any(each.sampling.top_p < 1 for each in draws):
+    if (draws[:, 1] < 1).any():
         descending = weights.sort(descending=True).values
         smallest = descending.gather(1, _index_at_share(descending, top_p, side="left"))
         floor = floor.maximum(smallest.where(top_p < 1, 0))

@@ -1,13 +1,14 @@
 """The interface of a model runner, which the step loop drives. A back end implements it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
+import torch
 from torch import Tensor
 
 from llmbus.engine.jobs import Job
-from llmbus.engine.step_batch import CacheSpec, StepBatch
+from llmbus.engine.step_batch import UNREAD, CacheSpec, Span, StepBatch
 
 
 @dataclass(frozen=True)
@@ -29,3 +30,28 @@ class Runner(Protocol):
 
     def release(self, sequence: int) -> None:
         """Drops any state that it keeps for a sequence. A preempted sequence comes back later."""
+
+
+class UnreadTokens(NamedTuple):
+    """The tokens that the step before is sampling on the device."""
+
+    tokens: Tensor
+    places: Mapping[int, int]  # the index of each sequence's token
+
+    def fill_in(self, ids: list[int], spans: Sequence[Span]) -> Tensor | list[int]:
+        """Takes the tokens of these spans, and replaces each UNREAD without waiting for it."""
+        places = [self.places[span.sequence] for span in spans if span.tokens[-1] == UNREAD]
+        if not places:
+            return ids
+        rows = [row for row, token in enumerate(ids) if token == UNREAD]
+        numbers = torch.tensor(ids + rows + places).to(self.tokens.device, non_blocking=True)
+        filled, rows_there, places_there = numbers.split([len(ids), len(rows), len(rows)])
+        # A row that got no token fails its job later, but must be a valid id until then.
+        return filled.index_copy_(0, rows_there, self.tokens[places_there].clamp(min=0))
+
+
+@runtime_checkable
+class AheadRunner(Protocol):
+    """A runner that can launch a step before the tokens of the last one are on the host."""
+
+    def forward_ahead(self, batch: StepBatch, unread: UnreadTokens) -> StepResult: ...

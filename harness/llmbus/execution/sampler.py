@@ -7,10 +7,11 @@ changes the output.
 
 import logging
 from collections import abc
-from dataclasses import dataclass, field
-from typing import Literal
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
 
 import torch
+from msgspec import Struct
 from torch import Tensor
 
 from llmbus.engine.drafts import Drafter
@@ -18,10 +19,10 @@ from llmbus.engine.jobs import Job
 from llmbus.engine.sequences import Sequence
 from llmbus.engine.step_batch import Span
 from llmbus.execution.gpu_sampling import NO_TOKEN
+from llmbus.execution.penalties import Penalties
 from llmbus.execution.sampling import (
     LogitsProcessor,
     Scores,
-    apply_penalties,
     on_device_of,
     sample_tokens,
 )
@@ -38,6 +39,7 @@ class JobState:
 
     sequence: Sequence
     cursor: GrammarCursor | None = None
+    penalties: Penalties | None = None
     cached: int | None = None  # prompt tokens that the prefix cache supplied; None until it runs
 
     def start(self) -> None:
@@ -46,35 +48,25 @@ class JobState:
         if isinstance(job.constraint, Grammar):
             self.cursor = job.constraint.follow(sequence.tokens[len(job.prompt) :], job.stop_ids)
         if job.score_from is None:
-            sequence.drafter = Drafter(self.cursor.forced) if self.cursor else Drafter()
+            sequence.drafter = Drafter(self.cursor.forced if self.cursor else None)
+        if job.sampling.edits_logits:
+            self.penalties = Penalties(job.sampling, len(job.prompt))
 
 
-@dataclass
-class SpanProgress:
+class SpanProgress(Struct, gc=False):
     """The tokens and scores that one span's rows of logits have yielded so far in this step."""
 
+    job: Job
     state: JobState
     span: Span
-    first_row: int  # in the step's logits
+    row: int  # the row of the step's logits that yields the next token
+    position: int  # that row's position in the sequence
     logprobs: Tensor | None  # [span.logits, vocabulary], before any penalty or mask
-    tokens: list[int] = field(default_factory=list)
-    scores: list[Scores] = field(default_factory=list)  # of `tokens`, and perhaps of later rows
+    tokens: list[int] = []
+    scores: list[Scores] = []  # of `tokens`, and perhaps of later rows
     finish: Literal["stop", "length"] | None = None
     error: RequestError | None = None
-
-    @property
-    def job(self) -> Job:
-        return self.state.sequence.job
-
-    @property
-    def row(self) -> int:
-        """The row of the step's logits that yields the next token."""
-        return self.first_row + len(self.tokens)
-
-    @property
-    def position(self) -> int:
-        """The position in the sequence whose logits yield the next token."""
-        return self.span.end - self.span.logits + len(self.tokens)
+    rows_in_round: int = 1  # how many of its rows the current round samples
 
     def accept(self, token: int) -> bool:
         """Adds a sampled token, and returns whether the span's next row is to be sampled too.
@@ -87,59 +79,67 @@ class SpanProgress:
             return False
         sequence, cursor = self.state.sequence, self.state.cursor
         self.tokens.append(token)
+        self.row += 1
+        self.position += 1
         stops = token in self.job.stop_ids
         if cursor and not stops:
             cursor.advance(token)
         if stops or (cursor and cursor.complete):
             self.finish = "stop"
-        elif len(sequence.tokens) + len(self.tokens) >= sequence.limit:
+        elif self.position + 1 >= sequence.limit:
             self.finish = "length"
-        if self.finish or (cursor and cursor.is_slow):
+        if self.finish or not sequence.draft or (cursor and cursor.is_slow):
             return False
         return tuple(self.tokens) == sequence.draft[: len(self.tokens)]
 
 
+class Round(NamedTuple):
+    """A round of sampling that has been launched, and may still be running."""
+
+    spans: list[SpanProgress]
+    tokens: Tensor  # on the device
+    host_tokens: Tensor  # This is valid only once `done` has happened.
+    done: "torch.cuda.Event | None"
+
+
 class Sampler:
+    """Samples in rounds, each with one wait for the device. Only a draft needs more than one."""
+
     def __init__(self, vocabulary: int, processors: abc.Sequence[LogitsProcessor]) -> None:
         self._vocabulary = vocabulary
         self._processors = processors
 
-    def sample(self, pending: list[SpanProgress], logits: Tensor) -> None:
-        """Fills in each of `pending` from the step's logits [rows, vocabulary], which it edits.
-
-        It returns only once the device has finished all its work, even if `pending` is empty.
-        """
+    def launch(self, pending: list[SpanProgress], logits: Tensor) -> Round:
+        """Begins a round on the step's logits [rows, vocabulary], which it edits."""
         if logits.shape[1] > self._vocabulary:
             logits[:, self._vocabulary :] = -torch.inf  # ids that no text stands for
-        while pending := self._sample_round(pending, logits):
-            pass
+        samplings, rows, positions, scored = [], list[int](), [], []
+        for each in pending:
+            job, state = each.job, each.state
+            has_edits = state.penalties or state.cursor or job.branches or self._processors
+            if has_edits or state.sequence.draft:
+                each.rows_in_round = self._edit_next_rows(each, logits)
+            if each.logprobs is not None and each.rows_in_round:
+                scored.append((each, len(rows)))
+            for ahead in range(each.rows_in_round):
+                samplings.append(job.sampling)
+                rows.append(each.row + ahead)
+                positions.append(each.position + ahead)
+        picked = sample_tokens(_select_rows(logits, rows), samplings, positions)
+        for each, first in scored:
+            each.scores.append(_scores(each, logits, picked[first : first + each.rows_in_round]))
+        on_host = picked.to("cpu", non_blocking=True)
+        done = None if logits.is_cpu else torch.cuda.current_stream(logits.device).record_event()
+        return Round(pending, picked, on_host, done)
 
-    def _sample_round(self, pending: list[SpanProgress], logits: Tensor) -> list[SpanProgress]:
-        """Samples with one wait for the device, and returns the spans that have rows to go."""
-        counts = [(each, self._edit_next_rows(each, logits)) for each in pending]
-        rows = [(each, ahead) for each, count in counts for ahead in range(count)]
-        picked = sample_tokens(
-            _select_rows(logits, [each.row + ahead for each, ahead in rows]),
-            [each.job.sampling for each, _ in rows],
-            [each.position + ahead for each, ahead in rows],
-        )
-        first = 0
-        for each, count in counts:
-            if count and (job := each.job).branches:
-                each.scores.append(
-                    Scores(logits[each.row][None], picked[first][None], job.branches)
-                )
-            elif count and each.logprobs is not None:
-                own = each.logprobs[len(each.tokens) :][:count]
-                each.scores.append(Scores(own, picked[first : first + count], job.logprobs or 0))
-            first += count
-        picked = picked.to("cpu", non_blocking=True)
-        if not logits.is_cpu:
-            torch.cuda.current_stream(logits.device).synchronize()
-
-        tokens, unfinished = iter(picked.tolist()), []
-        for each, count in counts:
-            if count and all(map(each.accept, [next(tokens) for _ in range(count)])):
+    def read(self, round_: Round) -> list[SpanProgress]:
+        """Waits for a round and accepts its tokens. Returns the spans that have rows to go."""
+        if round_.done:
+            round_.done.synchronize()
+        tokens, first, unfinished = round_.host_tokens.tolist(), 0, []
+        for each in round_.spans:
+            own = tokens[first : (first := first + each.rows_in_round)]
+            if own and all(map(each.accept, own)):
                 unfinished.append(each)
         return unfinished
 
@@ -169,12 +169,11 @@ class Sampler:
             # Beam search adds up log-probabilities, so those are edited in place of the logits.
             row[: self._vocabulary] = progress.logprobs[0, : self._vocabulary]
         tokens = progress.state.sequence.tokens
-        if drafted:
-            tokens = [*tokens, *drafted]
-        apply_penalties(row, job.sampling, tokens, len(job.prompt))
+        if penalties := progress.state.penalties:
+            penalties.apply(row, tokens, drafted)
         try:
             for processor in self._processors:
-                if (edited := processor(tuple(tokens), row)) is not None:
+                if (edited := processor((*tokens, *drafted), row)) is not None:
                     row.copy_(edited)
             if cursor:
                 row.masked_fill_(on_device_of(row, cursor.forbidden(len(row))), -torch.inf)
@@ -186,6 +185,16 @@ class Sampler:
             log.exception("a logits processor failed")
             return RequestError("internal", f"a logits processor failed: {error!r}")
         return None
+
+
+def _scores(progress: SpanProgress, logits: Tensor, picked: Tensor) -> Scores:
+    """Returns the scores of the tokens that a round has picked for a span."""
+    job = progress.job
+    if job.branches:
+        return Scores(logits[progress.row][None], picked[:1], job.branches)
+    assert progress.logprobs is not None
+    own = progress.logprobs[len(progress.tokens) :][: len(picked)]
+    return Scores(own, picked, job.logprobs or 0)
 
 
 def _select_rows(logits: Tensor, rows: list[int]) -> Tensor:

@@ -1,4 +1,4 @@
-"""The arithmetic of sampling: penalties, temperature, top-k, top-p, min-p and log-probabilities.
+"""The arithmetic of sampling: temperature, top-k, top-p, min-p and log-probabilities.
 
 A draw depends only on the logits, the seed and the position. A job therefore gives the same tokens
 in any batch, and after it has been resumed.
@@ -16,7 +16,7 @@ from torch import Tensor
 
 from llmbus.engine.jobs import Sampling, TokenScore
 from llmbus.execution import gpu_sampling
-from llmbus.execution.gpu_sampling import NO_TOKEN, Draw
+from llmbus.execution.gpu_sampling import NO_TOKEN, Draws
 
 # An operator's function: (all tokens so far, one row of logits) -> logits, or None if in place.
 LogitsProcessor = Callable[[Sequence[int], Tensor], Tensor | None]
@@ -26,26 +26,6 @@ _GREEDY_BELOW = 1e-5
 _BLOCK = 512
 _ONE = np.float32(1).view(np.int32)  # the largest weight
 _ALMOST_ALL = 1 - 1e-15
-
-
-def apply_penalties(
-    row: Tensor, sampling: Sampling, tokens: Sequence[int], prompt_length: int
-) -> None:
-    """Applies penalties, biases and suppressed tokens to one row of logits, in place."""
-    first = 0 if sampling.repetition_in_prompt else prompt_length
-    if sampling.repetition_penalty != 1 and len(tokens) > first:
-        seen = on_device_of(row, list(set(tokens[first:])))
-        values, penalty = row[seen], sampling.repetition_penalty
-        row[seen] = torch.where(values < 0, values * penalty, values / penalty)
-    if (sampling.presence_penalty or sampling.frequency_penalty) and len(tokens) > prompt_length:
-        ids, counts = np.unique(tokens[prompt_length:], return_counts=True)
-        penalties = sampling.presence_penalty + sampling.frequency_penalty * counts
-        row[on_device_of(row, ids)] -= on_device_of(row, penalties.astype(np.float32))
-    if bias := sampling.logit_bias:
-        biases = np.array(list(bias.values()), np.float32)
-        row[on_device_of(row, list(bias))] += on_device_of(row, biases)
-    if sampling.suppressed_ids:
-        row.index_fill_(0, on_device_of(row, list(sampling.suppressed_ids)), -torch.inf)
 
 
 def sample_tokens(
@@ -65,7 +45,8 @@ def sample_tokens(
     tokens = logits.new_empty(len(logits), dtype=torch.long)
     for k, rows in rows_by_k.items():
         own = slice(None) if len(rows) == len(logits) else on_device_of(logits, rows)
-        draws = [Draw(samplings[r], _uniform(samplings[r].seed, positions[r])) for r in rows]
+        drawn = rows if k > 1 else []
+        draws = _draws([samplings[row] for row in drawn], [positions[row] for row in drawn])
         tokens[own] = choose(logits[own], k, draws)
     return tokens
 
@@ -95,15 +76,26 @@ def on_device_of(like: Tensor, values: Any) -> Tensor:
     return torch.as_tensor(values).to(like.device, non_blocking=True)
 
 
-def _choose_on_cpu(logits: Tensor, k: int, draws: Sequence[Draw]) -> Tensor:
+def _draws(samplings: Sequence[Sampling], positions: Sequence[int]) -> Draws:
+    draws = np.empty((4, len(samplings)))
+    if samplings:
+        draws[0] = [each.temperature for each in samplings]
+        draws[1] = [each.top_p for each in samplings]
+        draws[2] = [each.min_p for each in samplings]
+        draws[3] = _uniforms([each.seed for each in samplings], positions)
+    return draws.T
+
+
+def _choose_on_cpu(logits: Tensor, k: int, draws: Draws) -> Tensor:
     """The CPU form of `gpu_sampling.choose`."""
-    tokens = []
-    for values, ids, (sampling, uniform) in zip(*_top_k(logits, k), draws, strict=True):
-        if math.isfinite(values.max()):
-            tokens.append(int(ids[0 if k == 1 else _draw(values, sampling, uniform)]))
-        else:
-            tokens.append(NO_TOKEN)
-    return torch.tensor(tokens)
+    values, ids = _top_k(logits, k)
+    is_sound, chosen = np.isfinite(values.max(1)), np.zeros(len(values), np.int64)
+    if k > _BLOCK:
+        for row in np.flatnonzero(is_sound):
+            chosen[row] = _draw_among_many(values[row], *draws[row].tolist())
+    elif k > 1:
+        chosen[is_sound] = _draw_among_few(values[is_sound], draws[is_sound])
+    return torch.from_numpy(np.where(is_sound, ids[np.arange(len(ids)), chosen], NO_TOKEN))
 
 
 def _top_k(logits: Tensor, k: int) -> tuple[NDArray[np.float32], NDArray[np.int64]]:
@@ -127,16 +119,32 @@ def _top_k(logits: Tensor, k: int) -> tuple[NDArray[np.float32], NDArray[np.int6
     return values.numpy(), found.numpy()
 
 
-def _draw(logits: NDArray[np.float32], sampling: Sampling, uniform: float) -> int:
-    """Applies temperature, top-p and min-p to one row, and returns the index that is drawn."""
-    weights = logits - logits.max()
+def _draw_among_few(logits: NDArray[np.float32], draws: Draws) -> NDArray[np.int64]:
+    """Applies temperature, top-p and min-p to all rows at once, and returns the drawn indexes."""
+    temperature, top_p, min_p, uniform = draws.T[..., None]
+    weights = _weights(logits, temperature.astype(np.float32))
+    descending = np.sort(weights)[:, ::-1]
+    too_little = descending.cumsum(1, np.float64) < top_p * weights.sum(1, keepdims=True)
+    smallest = descending[np.arange(len(weights)), too_little[:, :-1].sum(1), None]
+    weights *= weights >= np.maximum(min_p.astype(np.float32), smallest * (top_p < 1))
+    running = weights.cumsum(1, np.float64)
+    return np.asarray((running <= np.minimum(uniform, _ALMOST_ALL) * running[:, -1:]).sum(1))
+
+
+def _weights(logits: NDArray[np.float32], temperature: Any) -> NDArray[np.float32]:
+    weights: NDArray[np.float32] = logits - logits.max(-1, keepdims=True)
     with np.errstate(over="ignore"):  # a banned token's logit overflows to minus infinity
-        weights /= sampling.temperature
-    np.exp(weights, out=weights)
-    if floor := max(sampling.min_p, _nucleus_floor(weights, sampling.top_p)):
+        weights /= temperature
+    return np.exp(weights, out=weights)
+
+
+def _draw_among_many(
+    logits: NDArray[np.float32], temperature: float, top_p: float, min_p: float, uniform: float
+) -> int:
+    """Does what `_draw_among_few` does for one long row, without sorting or summing all of it."""
+    weights = _weights(logits, temperature)
+    if floor := max(min_p, _nucleus_floor(weights, top_p)):
         weights *= weights >= floor
-    if len(weights) <= _BLOCK:
-        return _index_at_share(weights, uniform)[0]
     # A running sum is scalar code and a plain sum is vectorised, so this draws a block first, and
     # then a token within it.
     block, within = _index_at_share(
@@ -174,14 +182,15 @@ def _index_at_share(weights: NDArray[np.float32], share: float) -> tuple[int, fl
     return index, float((point - before) / weights[index])
 
 
-def _uniform(seed: int, position: int) -> float:
-    """Returns a pseudo-random number in [0, 1) that depends only on its arguments."""
-    return (_mix(_mix(seed) + position) >> 11) / (1 << 53)
+def _uniforms(seeds: Sequence[int], positions: Sequence[int]) -> NDArray[np.float64]:
+    """Returns pseudo-random numbers in [0, 1), each of which depends on a seed and a position."""
+    mixed = _mix(np.array([seed & _MASK_64 for seed in seeds], np.uint64))
+    return np.asarray((_mix(mixed + np.array(positions, np.uint64)) >> 11) / (1 << 53))
 
 
-def _mix(value: int) -> int:
+def _mix(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
     """The output function of SplitMix64."""
-    value = (value + 0x9E3779B97F4A7C15) & _MASK_64
-    value = ((value ^ value >> 30) * 0xBF58476D1CE4E5B9) & _MASK_64
-    value = ((value ^ value >> 27) * 0x94D049BB133111EB) & _MASK_64
-    return value ^ value >> 31
+    values = values + 0x9E3779B97F4A7C15
+    values = (values ^ values >> 30) * 0xBF58476D1CE4E5B9
+    values = (values ^ values >> 27) * 0x94D049BB133111EB
+    return values ^ values >> 31

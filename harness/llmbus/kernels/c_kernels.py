@@ -111,9 +111,9 @@ class CKernels:
         assert attention.memory is not None
         attention.memory[target] = attention.memory[source]
 
-    def weight_rows(self, linear: COperation, ids: Sequence[int]) -> Tensor:
+    def weight_rows(self, linear: COperation, ids: Sequence[int] | Tensor) -> Tensor:
         out = np.empty((len(ids), linear.shape[1]), np.float32)
-        _cpu.weight_rows(linear.handle, len(ids), np.array(ids, np.int32), out)
+        _cpu.weight_rows(linear.handle, len(ids), np.asarray(ids).astype(np.int32), out)
         return torch.from_numpy(out)
 
     def linear(self, linear: COperation, x: Tensor) -> Tensor:

@@ -5,13 +5,15 @@ runs the program once for each forward pass, so that the C kernels need only one
 row is one token of the batch.
 """
 
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cached_property
-from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 import numpy as np
+from msgspec import Struct
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -60,7 +62,7 @@ class LoraUpdate(Generic[P]):
     expand: P
 
 
-class SequenceChunk(NamedTuple):
+class SequenceChunk(Struct, frozen=True, gc=False):
     """The tokens of one sequence in a forward pass: a prefill chunk, or a token and any draft.
 
     They are at the positions `start` to `end`. The other fields say where the sequence's cache is.
@@ -83,29 +85,27 @@ class ForwardBatch:
 
     def __init__(self, chunks: Sequence[SequenceChunk]) -> None:
         self.chunks = chunks
-        starts = [0]
-        positions: list[int] = []
-        tables: list[int] = []
-        pages: list[int] = []
+        starts, positions, tables, pages = array("i", [0]), array("i"), array("i"), array("i")
         runs: list[tuple[int, range]] = []
         for chunk in chunks:
             for run in chunk.bidirectional:
                 runs.append((len(positions) + run.start - chunk.start, run))
-            positions += range(chunk.start, chunk.end)
+            for position in range(chunk.start, chunk.end):
+                positions.append(position)
+                tables.append(len(pages))
             starts.append(len(positions))
-            tables += [len(pages)] * (chunk.end - chunk.start)
-            pages += chunk.pages
+            pages.extend(chunk.pages)  # The scheduler's are arrays too, so this is a plain copy.
         # [chunks + 1]: each one's first row
-        self.starts: NDArray[np.int32] = np.array(starts, np.int32)
-        self.positions: NDArray[np.int32] = np.array(positions, np.int32)
+        self.starts: NDArray[np.int32] = np.asarray(starts)
+        self.positions: NDArray[np.int32] = np.asarray(positions)
         # [rows]: the last position that each row sees in a bidirectional attention
         self.last_seen = self.positions.copy() if runs else self.positions
         for row, run in runs:
             self.last_seen[row : row + len(run)] = run[-1]
         # `pages` is all the block tables, concatenated. `tables` is [rows], and says where in
         # `pages` the table of each row's sequence starts.
-        self.tables: NDArray[np.int32] = np.array(tables, np.int32)
-        self.pages: NDArray[np.int32] = np.array(pages, np.int32)
+        self.tables: NDArray[np.int32] = np.asarray(tables)
+        self.pages: NDArray[np.int32] = np.asarray(pages)
 
     @cached_property
     def windowed(self) -> "ForwardBatch":
@@ -152,7 +152,7 @@ class Kernels(Protocol[P]):
     def copy_page(self, attention: P, source: int, target: int) -> None:
         """Copies a whole KV page, so that nothing of its last owner is left in the target."""
 
-    def weight_rows(self, linear: P, ids: Sequence[int]) -> Tensor:
+    def weight_rows(self, linear: P, ids: Sequence[int] | Tensor) -> Tensor:
         """Returns rows of the weight matrix, as fp32 [ids, inputs].
 
         This is the embedding look-up, and it lets a tied embedding be stored only once, as the

@@ -81,9 +81,10 @@ class AttentionPlan:
         if key not in self._groups:
             alike: dict[tuple[int, int], list[range]] = defaultdict(list)
             row = 0
-            for start, end, *_ in self._batch.chunks:
-                alike[end - start, end.bit_length()].append(range(row, row + end - start))
-                row += end - start
+            for chunk in self._batch.chunks:
+                length = chunk.end - chunk.start
+                alike[length, chunk.end.bit_length()].append(range(row, row + length))
+                row += length
             self._groups[key] = [self._group(np.array(rows), *key) for rows in alike.values()]
         return self._groups[key]
 

@@ -124,11 +124,12 @@ class TorchKernels:
         assert attention.cache
         attention.cache.copy_page(source, target)
 
-    def weight_rows(self, linear: TorchOperation, ids: Sequence[int]) -> Tensor:
+    def weight_rows(self, linear: TorchOperation, ids: Sequence[int] | Tensor) -> Tensor:
         [weight] = linear.parts
         if isinstance(weight, Matrix):
-            return torch.stack([weight.values(slice(i - i % GROUP, i + 1))[-1] for i in ids])
-        return weight[torch.tensor(ids).to(self._device, non_blocking=True)].float()
+            rows = torch.as_tensor(ids).tolist()
+            return torch.stack([weight.values(slice(i - i % GROUP, i + 1))[-1] for i in rows])
+        return weight[torch.as_tensor(ids).to(self._device, non_blocking=True)].float()
 
     def linear(self, linear: TorchOperation, x: Tensor) -> Tensor:
         return _linear(linear, x)

@@ -55,12 +55,12 @@ class TritonKernels:
             spec.copy_page,
         )
 
-    def weight_rows(self, linear: TorchOperation, ids: Sequence[int]) -> Tensor:
+    def weight_rows(self, linear: TorchOperation, ids: Sequence[int] | Tensor) -> Tensor:
         [weight] = linear.parts
         if isinstance(weight, Tensor):
             return self.specification.weight_rows(linear, ids)
         with torch.cuda.device(self._device):  # Triton launches on the current device.
-            return matmul.look_up(weight, torch.tensor(ids).to(self._device, non_blocking=True))
+            return matmul.look_up(weight, torch.as_tensor(ids).to(self._device, non_blocking=True))
 
     def linear(self, linear: TorchOperation, x: Tensor) -> Tensor:
         with torch.cuda.device(self._device):

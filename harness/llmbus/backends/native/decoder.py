@@ -105,7 +105,7 @@ class FusedDecoder:
 
     def inputs(
         self,
-        tokens: Sequence[int],
+        tokens: Sequence[int] | Tensor,
         batch: ForwardBatch,
         long: Sequence[bool],
         mrope: NDArray[np.int32] | None = None,

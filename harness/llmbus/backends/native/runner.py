@@ -14,7 +14,7 @@ from llmbus.backends.native.mrope import mrope_positions
 from llmbus.engine.jobs import Job
 from llmbus.engine.step_batch import CacheSpec, Span, StepBatch
 from llmbus.execution.image_encoder import ImageEncoder
-from llmbus.execution.runner import StepResult
+from llmbus.execution.runner import StepResult, UnreadTokens
 from llmbus.kernels.interface import ForwardBatch, LoraUpdate, SequenceChunk
 from llmbus.kernels.operations import Attention
 
@@ -46,11 +46,16 @@ class FusedRunner:
     def forward(self, batch: StepBatch) -> StepResult:
         return StepResult(self._decoder.logits(*self._run(batch)))
 
+    def forward_ahead(self, batch: StepBatch, unread: UnreadTokens) -> StepResult:
+        return StepResult(self._decoder.logits(*self._run(batch, unread)))
+
     def last_hidden(self, batch: StepBatch) -> Tensor:
         """Returns normalised hidden states, [rows, hidden], in place of the batch's logits."""
         return self._decoder.normalised(*self._run(batch))
 
-    def _run(self, batch: StepBatch) -> tuple[Tensor, list[int]]:
+    def _run(
+        self, batch: StepBatch, unread: UnreadTokens | None = None
+    ) -> tuple[Tensor, list[int]]:
         """Returns the hidden states of all rows, and the indices of the rows that need logits."""
         decoder, kernels = self._decoder, self._decoder.kernels
         for copies, attentions in (
@@ -90,7 +95,8 @@ class FusedRunner:
         )
         has_axes = decoder.has_mrope and any(span.images for span in ordered)
         mrope = mrope_positions(ordered) if has_axes else None
-        given = decoder.inputs(tokens, forward_batch, [span.long for span in ordered], mrope)
+        ids = unread.fill_in(tokens, ordered) if unread else tokens
+        given = decoder.inputs(ids, forward_batch, [span.long for span in ordered], mrope)
         hidden = self._through_layers(
             forward_batch, given, updates, self._image_rows(ordered, ends)
         )

@@ -11,9 +11,10 @@ from torch import Tensor
 
 from llmbus.backends.pooling.heads import Head, normalised
 from llmbus.engine.jobs import Job, Output, Pooling
-from llmbus.engine.scheduler import Scheduler, StepBudget
+from llmbus.engine.scheduler import Scheduler
 from llmbus.engine.sequences import Sequence
 from llmbus.engine.step_batch import CacheSpec, StepBatch
+from llmbus.engine.step_budget import StepBudget
 from llmbus.execution.step_loop import after_out_of_memory
 from llmbus.host_resources import is_out_of_memory
 from llmbus.protocol import RequestError
@@ -74,6 +75,7 @@ class PoolingBackend:
             if not is_out_of_memory(error):
                 raise
             return after_out_of_memory(self.scheduler, batch, self.abort)
+        self.scheduler.pacer.measure(batch.spans, batch.began)
         for span in batch.spans:
             self.scheduler.record(span, [])
             if not span.logits:  # a long text takes turns with the others

@@ -16,7 +16,7 @@ from llmbus.backends.transformers.peft_switch import PeftSwitch
 from llmbus.backends.transformers.placement import LayerCache, input_device
 from llmbus.engine.jobs import Job
 from llmbus.engine.step_batch import CacheSpec, Span, StepBatch
-from llmbus.execution.runner import StepResult
+from llmbus.execution.runner import StepResult, UnreadTokens
 from llmbus.kernels.interface import PAGE_TOKENS, ForwardBatch, SequenceChunk
 from llmbus.kernels.paged_attention import AttentionPlan, PagedCache
 
@@ -133,7 +133,9 @@ def _probe(model: Any) -> tuple[Tensor, _ForwardContext]:
     return torch.cat(logits), ctx
 
 
-def _forward(model: Any, ctx: _ForwardContext, tokens: list[int], wanted: list[int]) -> Tensor:
+def _forward(
+    model: Any, ctx: _ForwardContext, tokens: list[int] | Tensor, wanted: list[int]
+) -> Tensor:
     """Runs the packed tokens, and returns the logits of the rows `wanted`: [rows, vocabulary]."""
     device = input_device(model)
     ids, positions = (
@@ -174,6 +176,9 @@ class PagedRunner:
         """Does nothing, since all of a sequence's state is in pages."""
 
     def forward(self, batch: StepBatch) -> StepResult:
+        return self.forward_ahead(batch, None)
+
+    def forward_ahead(self, batch: StepBatch, unread: UnreadTokens | None) -> StepResult:
         for source, target in batch.copies:
             for cache in self._caches:
                 cache.copy_page(source, target)
@@ -186,7 +191,8 @@ class PagedRunner:
                 wanted += range(len(tokens) - span.logits, len(tokens))
             pieces = [SequenceChunk(span.start, span.end, span.pages) for span in group]
             ctx = _ForwardContext(pieces, self._caches, self.cache.pages)
+            ids = unread.fill_in(tokens, group) if unread else tokens
             # A quantized head cannot take an empty input, so there is always one row.
-            rows = _forward(self._model, ctx, tokens, wanted or [0])[: len(wanted)]
+            rows = _forward(self._model, ctx, ids, wanted or [0])[: len(wanted)]
             logits.update(zip(group, rows.split([span.logits for span in group]), strict=True))
         return StepResult(torch.cat([logits[span] for span in batch.spans]))

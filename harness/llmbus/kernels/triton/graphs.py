@@ -58,7 +58,7 @@ class CudaGraphs:
         """Runs the program on a batch. The result is valid until the next call."""
         used = len(batch.positions)
         rows = round_up(used, 16) if used > 16 else 1 << (used - 1).bit_length()
-        encoded = encode(batch, rows)
+        encoded = encode(batch, rows).pin_memory()  # A large copy from other memory would wait.
         self._encoded[: len(encoded)].copy_(encoded, non_blocking=True)
         for buffer, values in zip(self._given, given, strict=True):
             buffer[:used] = values
