@@ -158,6 +158,7 @@ def test_limits_are_refused_from_the_header(monkeypatch):
     gif = saved(PHOTO, "GIF")
     assert refusal(gif[:6] + b"\xff" * 4 + gif[10:])[0] == "too_large"
     assert refusal(saved(PHOTO) + bytes(MAX_IMAGE_BYTES))[0] == "too_large"
+    assert refusal(saved(Image.new("1", (1, 100_001))))[0] == "too_large"
     monkeypatch.setattr("llmbus.media.images.MAX_PAGES", 2)
     assert refusal(tiff_of(*[(PHOTO, {})] * 3))[0] == "too_large"
     assert setting == Image.MAX_IMAGE_PIXELS

@@ -2,6 +2,8 @@
 
 import base64
 import json
+import re
+from dataclasses import replace
 from types import SimpleNamespace
 
 import jsonschema
@@ -9,10 +11,13 @@ import pytest
 
 from llmbus import Client
 from llmbus.backends.choose import load_model
+from llmbus.engine.jobs import Job
 from llmbus.execution import image_encoder
 from tests.support import vision
+from tests.support.actors import acting, tokenizer_for
 from tests.support.adapters import lora, save_adapter
 from tests.support.models import generate, load
+from tests.support.seer import SizeInWords, seeing, sizes_in
 from tests.support.vision import as_url, asks, assert_like_transformers, greedy, picture, saved
 from tests.support.vision_grids import jobs_for
 from tests.support.workers import thread_worker
@@ -88,7 +93,9 @@ def test_a_history_keeps_its_pictures(seer, tiny):
 
 def test_a_typed_placeholder_is_text_and_names_no_picture(seer):
     history = seer.ask(text="One?", images=[as_url(TALL)], max_tokens=1)["history"]
-    assert "image_tokens" not in seer.ask(text=history, max_tokens=1)["usage"]
+    pasted = seer.ask(text=re.sub("blob:.", "blob:0", history), max_tokens=1)
+    after = seer.ask(text="And?", history=pasted["history"], turns=1, max_tokens=1)
+    assert "image_tokens" not in pasted["usage"] | after["usage"]
     reply = seer.ask(text="<image> and <image>", images=[as_url(SQUARE)], max_tokens=1)
     assert reply["usage"]["image_tokens"] == 40
     spoilt = seer.ask(text="Two?", history=history + "<image>", turns=1)
@@ -109,6 +116,7 @@ def test_schemas_choices_beams_and_tools_results(seer, tiny):
         seer.ask(messages=vision.on_the_wire(asks(each, "Which?")), choices=["a", "b"])
         for each in (SQUARE, picture(64, 64, 3))
     ]
+    assert seer.ask(messages=messages, score=["a"])["usage"]["image_tokens"] == 40
     assert shares[0]["probabilities"] != shares[1]["probabilities"]
 
     result = vision.on_the_wire(asks("Saved.", SQUARE))[0] | {"role": "tool"}
@@ -133,13 +141,56 @@ def test_a_bad_picture_fails_alone(seer, source, problem):
     assert fine["finish_reason"] == "length"
 
 
-def test_a_file_of_another_kind_is_refused_unless_a_tool_returned_it(seer):
-    parts = [{"type": "image_url", "image_url": {"url": base64.b64encode(b"a,b").decode()}}]
-    error = seer.ask(messages=[{"role": "user", "content": parts}])["error"]
-    assert (error["code"], "attachment 1: the file is" in error["message"]) == ("unsupported", True)
+@pytest.mark.parametrize(
+    ("part", "problem"),
+    [
+        ({"image_url": {"url": base64.b64encode(b"a,b").decode()}}, "attachment 1: the file is"),
+        ({"image_url": {"url": base64.b64encode(saved(TALL)[:20]).decode()}}, "damaged"),
+        ({"image_url": {"url": "https://example.com/a.png"}}, "fetches no URL"),
+        ({"file": {"file_id": "file-1"}}, "with file_data"),
+    ],
+    ids=["CSV", "damaged", "URL", "id"],
+)
+def test_a_file_that_cannot_be_read_is_refused_unless_a_tool_returned_it(seer, part, problem):
+    parts = [{"type": next(iter(part)), **part}]
+    assert problem in seer.ask(messages=[{"role": "user", "content": parts}])["error"]["message"]
     looked = [{"role": "user", "content": "Look"}, {"role": "assistant", "content": "Wait."}]
     prompt = seer.ask(op="tokenize", messages=[*looked, {"role": "tool", "content": parts}])
     assert "which you cannot see" in prompt["text"]
+
+
+def test_a_prompt_whose_one_uncached_row_is_a_pictures_waits_for_the_tower(tiny):
+    model = load(tiny.folder)
+    _, job = jobs_for(model, tiny, SQUARE, 1)
+    whole = job([], 1)
+    [image] = whole.images
+    padding = [70] * (-image.positions[-1] % 16)
+    moved = replace(image, positions=[at + len(padding) for at in image.positions])
+    prompt = (padding + whole.prompt)[: moved.positions[-1] + 1]
+    first = generate(model.backend, [Job(prompt, 2, images=[moved])])
+    model.backend.images._embeddings.clear()
+    assert generate(model.backend, [Job(prompt, 2, images=[moved])]) == first
+
+
+def test_a_history_drops_turns_that_begin_with_a_picture(start):
+    template = """\
+{% for m in messages %}{{ m.role | capitalize }}:{% if m.content is string %} {{ m.content }}\
+{% else %}{{ ' ' if m.content[0].type == 'text' }}{% for part in m.content %}\
+{{ part.text if part.type == 'text' else '<image>' }}{% endfor %}{% endif %}<|im_end|>
+{% endfor %}{% if add_generation_prompt %}Assistant:{% endif %}"""
+    model = acting(sizes_in, tokenizer_for(template, ["<image>"]), vision=SizeInWords())
+    bus, turn = start("--max-context", 256, "--max-new-tokens", 32, load=model), {}
+    for width in range(10, 18):
+        reply = bus.ask(text="?" * 30, images=[as_url(picture(width, 5))], **turn)
+        turn = {"history": reply["history"], "turns": reply["turns"]}
+    assert reply["truncated"] and reply["text"].endswith("16x5 17x5")
+    assert reply["history"].startswith("User:<image>")
+
+
+def test_a_raw_turn_cannot_follow_a_picture(start):
+    bus = start("--prompt-template", "raw", load=seeing())
+    history = bus.ask(text="One?", images=[as_url(TALL)])["history"]
+    assert "no place for a picture" in bus.ask(text="?", history=history)["error"]["message"]
 
 
 def test_a_blob_must_be_what_its_name_says(seer):

@@ -14,8 +14,9 @@ from llmbus.redis.keys import Keys
 from llmbus.transport.dead_letters import DeadLetters
 from tests.support import vision
 from tests.support.commands import LLMBUS
+from tests.support.seer import seeing
 from tests.support.servers import wait_until
-from tests.support.workers import checked, is_final
+from tests.support.workers import checked, is_final, thread_worker
 
 DATA = vision.saved(vision.picture(40, 40))
 NAME = hashlib.sha256(DATA).hexdigest()
@@ -73,7 +74,23 @@ def test_a_blob_that_was_only_set_is_left_to_its_owner(bus, blobs):
     bus.redis.set(bus.key(f"blob:{NAME}"), DATA)
     with Client(bus.url, queue=bus.queue) as client:
         client.submit("?", images=[f"blob:{NAME}"])
+    assert blobs(lambda each, _: each.put_for_history({NAME: DATA}, 1))
     assert not bus.redis.exists(bus.key("blobs")) and blobs(sweep)
+
+
+def test_a_full_redis_is_still_swept_and_its_pictures_answered(own_server, stack):
+    server = own_server()
+    bus = stack.enter_context(thread_worker(server.url, load=seeing()))
+    assert bus.ask(text="?", images=[vision.as_url(vision.picture(40, 40))])["text"] == "40x40"
+    spent = bus.key("blob:" + "0" * 64)
+    with bus.redis.pipeline() as filling:
+        filling.set(spent, b"spent").zadd(bus.key("blobs"), {NAME: 1, "0" * 64: 2})
+        filling.config_set("maxmemory", 1).execute()
+    reply = bus.ask(text="?", images=[f"blob:{NAME}"])
+    assert reply["text"] == "40x40" and "did not keep" in reply["warnings"][0]
+    wait_until(lambda: not bus.redis.exists(spent))
+    assert bus.redis.exists(bus.key(f"blob:{NAME}"))
+    bus.redis.config_set("maxmemory", 0)
 
 
 @pytest.mark.parametrize("limit", [("HISTORY_BYTES", 2 * len(DATA)), ("HISTORY_FILES", 2)])

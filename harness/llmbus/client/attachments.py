@@ -82,7 +82,7 @@ def as_references(messages: Sequence[Any]) -> tuple[list[Any], dict[str, bytes]]
     """Returns the messages with `blob:SHA256` for each of their files, and the files' bytes."""
     blobs: dict[str, bytes] = {}
 
-    def referring(part: Any) -> Any:
+    def referring(part: Any, role: object) -> Any:
         fields = _as_mapping(part)
         kind = fields.get("type")
         if not isinstance(kind, str) or kind not in SOURCE_FIELDS:
@@ -90,6 +90,8 @@ def as_references(messages: Sequence[Any]) -> tuple[list[Any], dict[str, bytes]]
         key, inner = SOURCE_FIELDS[kind], fields.get(kind)
         inner = _as_mapping(inner) or {key: inner}
         if isinstance(source := inner.get(key), str) and not Attachment(source).blob:
+            if role == "tool" and Attachment(source).is_link:  # The worker makes a note of it.
+                return part
             source = Blob(Attachment(source).inline_bytes())
         if not isinstance(source, Blob):
             return part
@@ -98,9 +100,10 @@ def as_references(messages: Sequence[Any]) -> tuple[list[Any], dict[str, bytes]]
 
     converted = []
     for message in messages:
-        content = _as_mapping(message).get("content")
-        if isinstance(content, list | tuple):
-            converted.append({**_as_mapping(message), "content": list(map(referring, content))})
+        fields = _as_mapping(message)
+        if isinstance(content := fields.get("content"), list | tuple):
+            parts = [referring(part, fields.get("role")) for part in content]
+            converted.append({**fields, "content": parts})
         else:
             converted.append(message)
     if sum(map(len, blobs.values())) > MAX_ATTACHED_BYTES:

@@ -126,7 +126,10 @@ class Scheduler:
         forks = self.snapshots.fork([s for s in active if s not in before])
         spare, background = self.budget.min_prefill_tokens, self.budget.background_tokens
         quotas = RowQuotas(active, self._requests, spare, background)
-        streams = [s for s in active if s.input_length - s.computed == 1 and quotas.grant(s, 1)]
+        streams = [s for s in active if s.input_length - s.computed == 1]
+        if ready:  # A prompt's one remaining row may be the last of an image.
+            streams = [s for s in streams if not s.job.images or ready(s) > s.computed]
+        streams = [s for s in streams if quotas.grant(s, 1)]
         spans = [self._span(sequence, 1) for sequence in streams]
         room = self._room(beside=spans)
         spans += self._prefill_spans(active, room, quotas, ready)

@@ -100,9 +100,15 @@ def _parts_to_send(messages: list[Json], model: ServedModel) -> list[Json]:
             if is_blind and part["type"] == "image_url" and message.get("role") == "tool":
                 del part["image_url"]
                 part.update(type="text", text=unreadable_note("image"))
-            elif part["type"] in SOURCE_FIELDS:
+            elif part["type"] in SOURCE_FIELDS and not _is_a_tools_link(part, message):
                 found.append(part)
     return found
+
+
+def _is_a_tools_link(part: Json, message: Json) -> bool:
+    """Returns whether a tool gave a URL, of which the worker makes a note."""
+    source = part[part["type"]].get(SOURCE_FIELDS[part["type"]])
+    return message.get("role") == "tool" and isinstance(source, str) and Attachment(source).is_link
 
 
 def _decode(parts: list[Json]) -> None:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Protocol
 
 from llmbus.media.pictures import Picture
 from llmbus.protocol import RequestError
-from llmbus.protocol.attachments import MAX_FILE_BYTES, MAX_IMAGE_BYTES, MAX_PIXELS
+from llmbus.protocol.attachments import MAX_FILE_BYTES, MAX_IMAGE_BYTES, MAX_PIXELS, MAX_SIDE
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -69,9 +69,10 @@ class MediaFile:
         """Returns those pages, which count from 1. Raises RequestError for one too large."""
         pictures = []
         for page, (width, height) in zip(pages, self._reader.sizes(pages), strict=True):
-            if width * height > MAX_PIXELS:
+            if width * height > MAX_PIXELS or max(width, height) > MAX_SIDE:
                 what = f"page {page}" if self.pages > 1 else "the image"
-                problem = f"{what} has {width:,} by {height:,} pixels, which is over {MAX_PIXELS:,}"
+                limits = f"{MAX_PIXELS:,} in all or {MAX_SIDE:,} a side"
+                problem = f"{what} has {width:,} by {height:,} pixels, which is over {limits}"
                 raise RequestError("too_large", f"{problem}; scale it down")
             pictures.append(Picture(self.blob, page, width, height, partial(self._decode, page)))
         return pictures

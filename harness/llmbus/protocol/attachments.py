@@ -10,6 +10,7 @@ from llmbus.protocol.values import shorten
 MAX_IMAGE_BYTES = 20 << 20
 MAX_FILE_BYTES = 50 << 20  # This limits a PDF, and so any blob.
 MAX_PIXELS = 100_000_000
+MAX_SIDE = 100_000  # Scaling a picture takes memory in proportion to its longer side.
 MAX_IMAGES = 256  # This limits the images and rendered pages of one request, and its files.
 MAX_PAGES = 2000  # This limits the pages of one request that are read as text.
 MAX_ATTACHED_BYTES = 256 << 20  # This limits all the files of one request.
@@ -30,6 +31,10 @@ class Attachment(NamedTuple):
     @property
     def blob(self) -> str | None:
         return found[1] if (found := BLOB.fullmatch(self.source)) else None
+
+    @property
+    def is_link(self) -> bool:
+        return "://" in self.source[:32]
 
     def inline_bytes(self) -> bytes:
         """Returns the bytes of a source that is no blob. A URL or a path is never followed."""

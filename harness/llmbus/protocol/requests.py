@@ -58,7 +58,7 @@ class ImageUrl(Struct, omit_defaults=True):
 
 
 class File(Struct, omit_defaults=True):
-    file_data: str
+    file_data: str = ""
     filename: str | None = None
     pages: Annotated[str, Meta(max_length=1024)] | int | None = None
 
@@ -74,7 +74,7 @@ class ContentPart(Struct, omit_defaults=True):
     def attachment(self) -> Attachment:
         if self.type == "image_url" and (image := self.image_url):
             return Attachment(image if isinstance(image, str) else image.url)
-        if self.type == "file" and (file := self.file):
+        if self.type == "file" and (file := self.file) and file.file_data:
             return Attachment(file.file_data, None if file.pages is None else str(file.pages))
         kinds = '"text", "image_url" with a url, and "file" with file_data'
         raise RequestError("unsupported", f"only content parts of the types {kinds} can be read")

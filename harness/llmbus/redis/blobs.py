@@ -20,7 +20,7 @@ SENDING_SECONDS = 10  # A client has this long between keeping a blob and adding
 HISTORY_BYTES, HISTORY_FILES = 256 << 20, 4096
 _SLOW_UPLOAD_SECONDS = 3600
 _DEAD_LETTER_SECONDS = 60  # A blob that a dead letter names is looked at again after this long.
-_SWEPT_AT_ONCE = 256
+_SWEPT_AT_ONCE = 4 * HISTORY_FILES
 _LETTERS_AT_ONCE = 16
 _DELETE = """
 local until_ = redis.call('ZSCORE', KEYS[1], ARGV[1])
@@ -55,10 +55,17 @@ class Blobs:
 
     async def put_for_history(self, blobs: Mapping[str, bytes], seconds: float) -> None:
         """Stores those that Redis lacks, for `seconds` or until newer histories need the room."""
+        blobs = {name: data for name, data in blobs.items() if not await self._was_only_set(name)}
+        if not blobs:
+            return
         await self.put(blobs)
         until = await server_time(self._redis) + int(1000 * seconds)
         entries = {f"{name}:{len(data)}": until for name, data in blobs.items()}
         await self._redis.zadd(self._keys.history_blobs, entries, gt=True)
+
+    async def _was_only_set(self, name: str) -> bool:
+        is_there = await self._redis.exists(self._keys.blob(name))
+        return bool(is_there) and await self._redis.zscore(self._keys.blobs, name) is None
 
     async def _upload(self, name: str, data: bytes) -> bool:
         """Returns whether Redis lacked it. Requests that share a file wait for one upload."""
@@ -88,21 +95,25 @@ class Blobs:
 
     async def sweep(self) -> None:
         """Deletes the blobs that nothing can name any more. Any number of workers may do so."""
-        while await self._redis.zcard(self._keys.blobs):
-            before = await server_time(self._redis)
-            for entry, _ in await self._redis.xrange(self._keys.requests, count=1):
-                before = min(before, int(entry.partition(b"-")[0]))
-            found = await self._redis.zrangebyscore(
-                self._keys.blobs, "-inf", f"({before}", 0, _SWEPT_AT_ONCE
-            )
-            if not (names := {name.decode() for name in found}):
-                return
-            # A request goes from the queue to the dead letters, so they are read in that order.
-            await self.extend(names & await self._named_by_dead_letters(), _DEAD_LETTER_SECONDS)
-            await self.extend(names & await self._named_by_histories())
-            for name in names:
-                keys = self._keys.blobs, self._keys.blob(name)
-                await self._redis.eval(_DELETE, len(keys), *keys, name, before)
+        if not await self._redis.zcard(self._keys.blobs):
+            return
+        before = await server_time(self._redis)
+        for entry, _ in await self._redis.xrange(self._keys.requests, count=1):
+            before = min(before, int(entry.partition(b"-")[0]))
+        found = await self._redis.zrangebyscore(
+            self._keys.blobs, "-inf", f"({before}", 0, _SWEPT_AT_ONCE
+        )
+        due = {name.decode() for name in found}
+        in_histories = due and due & await self._named_by_histories()
+        due = due - in_histories
+        # A request goes from the queue to the dead letters, so they are read in that order.
+        in_letters = due and due & await self._named_by_dead_letters()
+        for name in due - in_letters:
+            keys = self._keys.blobs, self._keys.blob(name)
+            await self._redis.eval(_DELETE, len(keys), *keys, name, before)
+        # These come last, since a Redis that is full refuses them.
+        await self.extend(in_letters, _DEAD_LETTER_SECONDS)
+        await self.extend(in_histories)
 
     async def _named_by_histories(self) -> set[str]:
         """Returns the latest that fit the limits, and forgets the rest."""

@@ -36,6 +36,10 @@ class ImageMarkup:
     def write(self, name: str) -> str:
         return f"{self.format.placeholder}{MARK}{name}{MARK}"
 
+    def named_in(self, text: str) -> set[tuple[str, str]]:
+        """Returns the blob and the page of each picture in a text."""
+        return set(NAME.findall("".join(self.reference.findall(text))))
+
     def through_template(self, messages: Messages, render: Callable[[Messages], str]) -> str:
         """Renders messages whose content may hold images, and names each in the result.
 

@@ -93,8 +93,11 @@ class Prompter:
 
     def with_pictures(self, pictures: Mapping[str, Picture]) -> Self:
         """Returns a prompter for a request that has these pictures, by their names."""
-        if not (pictures and self.format.images):
+        if not pictures:
             return self
+        if not self.format.images:
+            cure = "send messages, or start the worker with --prompt-template auto"
+            raise RequestError("unsupported", f"a raw text has no place for a picture; {cure}")
         changed = copy.copy(self)
         changed.codec = copy.copy(self.codec)
         changed.codec.images = PromptImages(self.format.images, pictures)

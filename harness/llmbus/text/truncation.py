@@ -21,6 +21,10 @@ class Prompt:
     place: ThinkingPlace = ThinkingPlace.ANSWERING
     images: tuple[PlacedImage, ...] = ()
 
+    @property
+    def image_tokens(self) -> int:
+        return sum(image.layout.tokens for image in self.images)
+
 
 @dataclass(frozen=True)
 class Rendering:

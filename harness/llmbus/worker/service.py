@@ -213,8 +213,7 @@ class Worker:
             self._spawn(queue.await_signals())
         pubsub = PubSubTransport(channels, settings, handler.serve, queue)
         self._spawn(pubsub.outbox.run())
-        if isinstance(model, Model):
-            self._spawn(_sweep(blobs, has_queue=bool(queue)))
+        self._spawn(_sweep(blobs, has_queue=bool(queue)))
         subscribing = self._spawn(_subscribe(pubsub, queue))
         self._observe(pubsub, queue)
         self._spawn(self._announce(began, queue_redis))

@@ -1,7 +1,7 @@
 """The interface between `handler.py` and the tasks of `generate/tasks.py` and `retrieval.py`."""
 
-from collections.abc import Awaitable, Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from llmbus.protocol import Reply, Request
@@ -15,7 +15,7 @@ class Work:
 
     delivery: Delivery
     progress: Progress
-    warnings: Sequence[str] = ()
+    warnings: list[str] = field(default_factory=list)
     # This builds the partial reply if the request is cancelled.
     so_far: Callable[[], Awaitable[Reply]] | None = None
 

@@ -84,6 +84,9 @@ def _turn_starts(
     if isinstance(chat_format, RawFormat):
         head, marker = head or 0, _SENTENCE_END
     elif before := chat_format.marker_patterns()[0]:
+        if chat_format.images and before.endswith("\\ "):
+            picture = re.escape(chat_format.images.format.placeholder)
+            before = before.removesuffix("\\ ") + f"(?= |{picture})"
         marker = re.compile(before)
     else:
         return
@@ -100,13 +103,23 @@ def _head(chat_format: ChatFormat, history: str, system: str | None, tools: Tool
     The two are found together, since some formats do not separate them.
     """
     if system or tools:
-        head = chat_format.first_turn(system, USER, tools).partition(USER)[0]
+        head = _before_user(chat_format, system, tools)
         if history.startswith(head):
             return len(head)
     # Otherwise only turn 0 carried the system text.
     if isinstance(chat_format, NamedFormat):
         return _named_head(chat_format, history)
     return _jinja_head(chat_format, history) if isinstance(chat_format, JinjaFormat) else None
+
+
+def _before_user(chat_format: ChatFormat, system: str | None, tools: Tools = None) -> str:
+    """Returns a first turn up to the user's text.
+
+    A last space counts as part of that text for a model that sees, since a template may leave it
+    out before a picture.
+    """
+    head = chat_format.first_turn(system, USER, tools).partition(USER)[0]
+    return head.removesuffix(" ") if chat_format.images else head
 
 
 def _named_head(chat_format: NamedFormat, history: str) -> int | None:
@@ -124,7 +137,7 @@ def _named_head(chat_format: NamedFormat, history: str) -> int | None:
 
 def _jinja_head(chat_format: JinjaFormat, history: str) -> int | None:
     """Finds the head by the template's markers, or else spares a turn that may hold system text."""
-    before, _, after = chat_format.first_turn(ANSWER, USER).partition(USER)[0].partition(ANSWER)
+    before, _, after = _before_user(chat_format, ANSWER).partition(ANSWER)
     if not history.startswith(before):
         return None
     ending = history.find(after, len(before))

@@ -31,7 +31,7 @@ from llmbus.protocol.requests import OPENED, ContentPart, unreadable_note
 from llmbus.redis.blobs import Blobs
 from llmbus.redis.connections import REDIS_ERRORS, permanent_problem
 from llmbus.retrying import retry
-from llmbus.text.images import NAME
+from llmbus.text.images import NAME, ImageMarkup
 
 T = TypeVar("T")
 
@@ -41,42 +41,56 @@ _TEXT_ONLY = "this model reads only text, so it takes no image; serve one that s
 _MEDIUM, _SLOW = 64 << 10, 1 << 20
 
 
+class _ExpiredError(RequestError):
+    """A blob has gone, so its sender can mend the request."""
+
+
 class AttachmentReader:
-    """Reads the attachments of each request, for a model that `sees` or for one that does not."""
+    """Reads the attachments of each request. Only a model that sees has an `ImageMarkup`."""
 
     def __init__(
-        self, blobs: Blobs, cpu_pools: CpuPools, *, sees: bool, history_seconds: int
+        self, blobs: Blobs, cpu_pools: CpuPools, markup: ImageMarkup | None, history_seconds: int
     ) -> None:
         """The pictures in a reply's `history` are kept for `history_seconds`, which may be 0."""
         self.blobs = blobs
         self.cpu_pools = cpu_pools
-        self.sees = sees
+        self.sees = markup is not None
+        self._markup = markup
         self._history_seconds = history_seconds
         # A batch asks for each page of a document apart, and those requests share one copy of it.
         self._in_use = WeakValueDictionary[str, MediaFile]()
         self._documents = deque[MediaFile](maxlen=2)  # These stay open between two requests.
         self._opening = WeakValueDictionary[str, asyncio.Lock]()
 
-    async def read(self, incoming: ParsedRequest) -> tuple[ParsedRequest, Mapping[str, Picture]]:
+    async def read(
+        self, incoming: ParsedRequest, warnings: list[str]
+    ) -> tuple[ParsedRequest, Mapping[str, Picture]]:
         """Returns the request with each file as text, or as parts that name one of the pictures."""
         request = incoming.request
-        earlier = set(NAME.findall(request.history)) if request.history else set()
+        history = request.history or ""
+        earlier = self._markup.named_in(history) if self._markup else set()
+        if not self._markup and NAME.search(history):
+            warnings.append("the history names an image that this model cannot see")
         if not (earlier or request.images or any(map(_has_attachments, request.messages or ()))):
             return incoming, {}
-        if earlier and not self.sees:
-            raise RequestError("unsupported", f"the history holds an image, and {_TEXT_ONLY}")
-        opened = _OpenedFiles(self)
+        opened = _OpenedFiles(self, warnings)
         for blob, page in earlier:
             await opened.parts(Attachment(f"blob:{blob}", page), f"page {page} in the history")
         request = _with_images_as_parts(request)
         messages = [await opened.message(message) for message in request.messages or ()]
         if self._history_seconds and request.keeps_history and opened.pictures:
-            files, seconds = opened.bytes_by_blob(), self._history_seconds
-            await _patiently(partial(self.blobs.put_for_history, files, seconds))
+            await _patiently(partial(self._keep_for_history, opened))
         request = replace(request, messages=messages or None)
         # The pages' text or tokens are more work than the size of the message shows.
         size = max(incoming.size, _SLOW if opened.pages else _MEDIUM)
         return dataclasses.replace(incoming, request=request, size=size), opened.pictures
+
+    async def _keep_for_history(self, opened: "_OpenedFiles") -> None:
+        """Waits for no room, since only answering requests can empty a Redis that is full."""
+        try:
+            await self.blobs.put_for_history(opened.bytes_by_blob(), self._history_seconds)
+        except ResponseError as error:
+            opened.warnings.append(f"Redis did not keep the history's pictures: {error}")
 
     async def open_blob(self, blob: str, size: int) -> MediaFile:
         """Fetches and opens a blob of which Redis has `size` bytes, unless it is open already."""
@@ -85,7 +99,7 @@ class AttachmentReader:
                 return file
             if (data := await _patiently(partial(self.blobs.get, blob))) is None:
                 problem = f"blob:{blob[:12]}... has expired, or was never stored for this queue"
-                raise RequestError("bad_request", f"{problem}; send the file again")
+                raise _ExpiredError("bad_request", f"{problem}; send the file again")
             file = await self.cpu_pools.run(_MEDIUM, partial(open_media, data))
             if file.blob != blob:
                 raise RequestError("bad_request", "its bytes have another SHA-256 than its name")
@@ -98,11 +112,12 @@ class AttachmentReader:
 class _OpenedFiles:
     """The files of one request, with the counts that its limits apply to."""
 
-    def __init__(self, reader: AttachmentReader) -> None:
+    def __init__(self, reader: AttachmentReader, warnings: list[str]) -> None:
         self._reader = reader
         self._files: dict[str, MediaFile] = {}
         self._attachments = self._images = self.pages = self._bytes = 0
         self.pictures: dict[str, Picture] = {}
+        self.warnings = warnings
 
     def bytes_by_blob(self) -> dict[str, bytes]:
         return {file.blob: file.data for file in self._files.values()}
@@ -120,8 +135,10 @@ class _OpenedFiles:
                 parts += await self.parts(part.attachment(), f"attachment {self._attachments}")
             except RequestError as error:
                 # An agent sends its results again on every turn, so a refusal would end it.
-                if message.role != "tool" or error.code != "unsupported":
+                can_be_mended = isinstance(error, _ExpiredError) or error.code == "too_large"
+                if message.role != "tool" or can_be_mended or error.code == "internal":
                     raise
+                self.warnings += [error.message] if error.code == "bad_request" else []
                 parts.append(unreadable_note(part.type))
         return replace(message, content=parts)
 
@@ -134,7 +151,7 @@ class _OpenedFiles:
                 return await self._as_pictures(file, pages)
             return await self._as_text(file, pages)
         except RequestError as error:
-            raise RequestError(error.code, f"{label}: {error}") from None
+            raise type(error)(error.code, f"{label}: {error}") from None
 
     async def _as_pictures(self, file: MediaFile, pages: list[int]) -> list[ContentPart]:
         self._images += len(pages)
@@ -175,10 +192,8 @@ async def _patiently(command: Callable[[], Awaitable[T]]) -> T:
     """Outlasts an outage of Redis, as the request itself does."""
 
     def is_outage(error: Exception) -> bool:
-        if isinstance(error, ResponseError) or (
-            isinstance(error, REDIS_ERRORS) and permanent_problem(error)
-        ):
-            raise RequestError("internal", f"Redis refused the worker a blob: {error}") from None
+        if isinstance(error, REDIS_ERRORS) and (problem := permanent_problem(error)):
+            raise RequestError("internal", f"the worker cannot read a blob: {problem}") from None
         return isinstance(error, REDIS_ERRORS)
 
     return await retry(lambda _: command(), is_outage)

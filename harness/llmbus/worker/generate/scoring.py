@@ -63,7 +63,7 @@ def scores_reply(plan: Plan, results: list[list[Output]]) -> Reply:
         if plan.request.logprobs is not None:
             scores[-1].logprobs = describe_scores(plan.prompter.codec.tokenizer, tokens, found)
     cached = min((outputs[0].cached_tokens for outputs in results if outputs), default=0)
-    usage = Usage(len(plan.prompt.ids), 0, cached)
+    usage = Usage(len(plan.prompt.ids), 0, cached, image_tokens=plan.prompt.image_tokens)
     return Reply(text="", finish_reason="stop", scores=scores, usage=usage)
 
 

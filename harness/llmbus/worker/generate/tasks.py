@@ -51,9 +51,8 @@ class GenerationTasks:
         self._compiler = ConstraintCompiler(settings.redis_password, model.compile, self._cpu_pools)
         self._sees = self._prompters.messages.format.images is not None
         history_seconds = 0 if settings.no_history else min(settings.reply_ttl, HISTORY_SECONDS)
-        self._attachments = AttachmentReader(
-            blobs, self._cpu_pools, sees=self._sees, history_seconds=history_seconds
-        )
+        markup = self._prompters.messages.format.images
+        self._attachments = AttachmentReader(blobs, self._cpu_pools, markup, history_seconds)
         self._planner = self._planner_with(Planner, self._prompters)
         self._old_planners = OldPlanners(model, self._prompters_with, self._planner_with)
         self.fingerprint = fingerprint(settings, model, catalog, self._prompters)
@@ -126,7 +125,7 @@ class GenerationTasks:
 
     async def _tokenize(self, work: Work) -> Reply:
         prompt = await self._planner.whole_prompt(
-            *await self._attachments.read(work.delivery.incoming)
+            *await self._attachments.read(work.delivery.incoming, work.warnings)
         )
         work.progress.emit(0, prompt.text)
         ids = prompt.ids
@@ -139,7 +138,7 @@ class GenerationTasks:
         work.progress.resume(self.fingerprint, digest, self._model.tokenizer.size)
         planner = await self._old_planners.get(work.progress.journal_format) or self._planner
         delivery = work.delivery
-        incoming, pictures = await self._attachments.read(delivery.incoming)
+        incoming, pictures = await self._attachments.read(delivery.incoming, work.warnings)
         plan = await planner.plan(
             incoming, adapter, pictures, serial=delivery.serial, salt=delivery.salt
         )
@@ -147,7 +146,7 @@ class GenerationTasks:
         work.progress.check_prompt(
             plan.prompt.ids, f"{vision.digest}{names}" if vision and names else ""
         )
-        work.warnings = plan.warnings
+        work.warnings += plan.warnings
         return plan
 
     def _prompters_with(self, tokenizer: Tokenizer) -> Prompters:
@@ -193,6 +192,6 @@ def _reply(plan: Plan, completions: list[Completion]) -> Reply:
         completion_tokens=sum(each.generated for each in outputs),
         cached_tokens=min(each.cached or 0 for each in outputs),
         reasoning_tokens=sum(each.reasoning_tokens for each in outputs),
-        image_tokens=sum(image.layout.tokens for image in plan.prompt.images),
+        image_tokens=plan.prompt.image_tokens,
     )
     return reply

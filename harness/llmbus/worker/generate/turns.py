@@ -141,9 +141,9 @@ class Turns:
     def _note_cached(self, step: StepRecord) -> None:
         """Keeps the count of cached tokens from the first step, which is that of the prompt."""
         if self.cached is None:
-            prompt_tokens = len(self._plan.prompt.ids)
+            prompt_tokens, images = len(self._plan.prompt.ids), self._plan.prompt.image_tokens
             self.cached = min(step.cached_tokens, prompt_tokens)
-            self._progress.prompt_usage = Usage(prompt_tokens, 0, self.cached)
+            self._progress.prompt_usage = Usage(prompt_tokens, 0, self.cached, image_tokens=images)
 
     def _has_thought_enough(self) -> bool:
         budget = self._plan.reasoning_budget
