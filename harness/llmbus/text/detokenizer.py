@@ -69,7 +69,12 @@ class MarkerScanner:
     def __init__(self, markers: Collection[str]) -> None:
         self._pattern, self._beginnings = _compile(frozenset(markers))
         self._longest = max(map(len, markers), default=0)
+        self._initials = {marker[:1] for marker in markers}
         self._held = ""
+
+    def passes(self, text: str) -> bool:
+        """Returns whether this is some text that `push` would give back whole, at a glance."""
+        return bool(text) and not self._held and self._initials.isdisjoint(text)
 
     def push(self, text: str) -> tuple[str, str | None, str]:
         """Returns the text that surely precedes any marker, a marker or None, and the rest."""

@@ -8,6 +8,9 @@ The events, once joined, do not depend on how the output is cut into pieces.
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
+from itertools import groupby
+
+from msgspec import Struct
 
 from llmbus.protocol.schemas import Schema
 from llmbus.text.control_tokens import NO_CONTROLS, ControlTokens
@@ -17,13 +20,11 @@ from llmbus.text.markup import TAG
 from llmbus.text.reasoning import ThinkingMarkers, ThinkingPlace
 
 
-@dataclass(frozen=True)
-class Text:
+class Text(Struct, frozen=True, gc=False):
     text: str
 
 
-@dataclass(frozen=True)
-class Reasoning:
+class Reasoning(Struct, frozen=True, gc=False):
     text: str
 
 
@@ -35,6 +36,19 @@ class BadCall:
 
 
 Event = Text | Reasoning | Call | BadCall
+
+
+def joined(events: list[Event]) -> list[Event]:
+    """Returns the events with each run of text, or of reasoning, as one."""
+    if len(events) < 2:
+        return events
+    result: list[Event] = []
+    for kind, run in groupby(events, type):
+        if kind is Text or kind is Reasoning:
+            result.append(kind("".join([each.text for each in run])))  # type: ignore[union-attr]
+        else:
+            result += run
+    return result
 
 
 class Phase(Enum):
@@ -119,7 +133,11 @@ class OutputParser:
 
     def feed(self, text: str, token: int | None = None) -> list[Event]:
         """Returns the events for the `text` that `token` added to the output."""
-        self._read(self._controls.disguise_piece(text, token), more=True)
+        text = self._controls.disguise_piece(text, token)
+        if self._passes_text and self._scanner.passes(text):  # This is how most tokens go.
+            self.length = self.kept = self.length + len(text)
+            return [Text(self._visible(text))]
+        self._read(text, more=True)
         return self._take_events()
 
     def finish(self, *, whole: bool = True) -> list[Event]:
@@ -196,6 +214,7 @@ class OutputParser:
         self._markers = list(map(self._controls.disguise_marker, self._markers_in(phase)))
         stop_words = self._stop_words if self._stops_in(phase) else []
         self._scanner = MarkerScanner(self._markers + stop_words)
+        self._passes_text = phase is Phase.ANSWER and phase not in self._rules.pause_at
 
     def _markers_in(self, phase: Phase) -> list[str]:
         rules = self._rules

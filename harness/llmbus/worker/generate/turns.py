@@ -24,6 +24,7 @@ from llmbus.text.output_parser import (
     Phase,
     Reasoning,
     Text,
+    joined,
 )
 from llmbus.text.reasoning import ThinkingPlace
 from llmbus.text.transcript import Transcript
@@ -141,9 +142,9 @@ class Turns:
     def _note_cached(self, step: StepRecord) -> None:
         """Keeps the count of cached tokens from the first step, which is that of the prompt."""
         if self.cached is None:
-            prompt_tokens = len(self._plan.prompt.ids)
+            prompt_tokens, images = len(self._plan.prompt.ids), self._plan.prompt.image_tokens
             self.cached = min(step.cached_tokens, prompt_tokens)
-            self._progress.prompt_usage = Usage(prompt_tokens, 0, self.cached)
+            self._progress.prompt_usage = Usage(prompt_tokens, 0, self.cached, image_tokens=images)
 
     def _has_thought_enough(self) -> bool:
         budget = self._plan.reasoning_budget
@@ -343,21 +344,26 @@ class Turns:
 
     def _parse_step(self, parser: OutputParser, step: StepRecord, *, first: bool) -> bool:
         """Feeds one step's tokens to `parser`. Returns whether the job should stop here."""
+        job, push, events, stops = self._plan.job, self.transcript.push, list[Event](), False
         for position, token in enumerate(step.tokens):
             self.generated += 1
-            if token in self._plan.job.stop_ids:
+            if stops := token in job.stop_ids:
                 self.latest.end_token = self._tokenizer.decode([token])
-                return True
+                break
             self.reasoning_tokens += parser.phase is Phase.REASONING
-            if step.scores:
-                self.logprobs += describe_scores(self._tokenizer, [token], [step.scores[position]])
-            piece = self.transcript.push(token, silent=token in self._plan.end_ids)
+            piece = push(token, silent=token in self._plan.end_ids)
             if first and not position and self._begins_a_word(token, piece):
                 piece, parser.length = piece[1:], 1
-            self._pass_on(parser.feed(piece, token))
-            if parser.done or (parser.phase is Phase.REASONING and self._has_thought_enough()):
-                return True
-        return False
+            events += parser.feed(piece, token)
+            if step.scores:  # A chunk has the scores of its own tokens, so these are not joined.
+                self.logprobs += describe_scores(self._tokenizer, [token], [step.scores[position]])
+                self._pass_on(events)
+                events = []
+            is_thinking = parser.phase is Phase.REASONING
+            if stops := parser.done or (is_thinking and self._has_thought_enough()):
+                break
+        self._pass_on(joined(events))
+        return stops
 
     def _begins_a_word(self, token: int, piece: str) -> bool:
         """Returns whether `piece` begins with the space that SentencePiece puts before a word.
