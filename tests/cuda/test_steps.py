@@ -97,6 +97,26 @@ def test_a_graph_makes_a_step_a_few_launches_whatever_its_size(stand_in, tmp_pat
     assert gpus.captures == captures, "three rows were padded to four"
 
 
+@pytest.mark.parametrize("path", ["fused/triton", "fused/torch", "paged"])
+def test_the_gpu_has_the_next_step_while_the_host_reads_the_last(stand_in, tmp_path, path):
+    family, flags = PATHS[path]
+    folder, prompt = save_tiny(tmp_path, family), tokens_of(3)
+    expected, gpus = reference_greedy(reference(folder), prompt, 3), stand_in()
+    backend = load(folder, **FLAGS, **flags, no_speculation=True).backend
+    stopped, cancelled = Job(prompt, 9, stop_ids=frozenset(expected[2:])), Job(tokens_of(2), 9)
+    backend.add(stopped)
+    backend.add(cancelled)
+    assert backend.step() == []
+    outputs = []
+    for step in range(3):
+        outputs += [each for each in backend.step() if each.job is stopped]
+        assert gpus.queued_at_sync > 0
+        if not step:
+            backend.abort(cancelled)
+    assert [each.tokens for each in outputs] == [[token] for token in expected]
+    assert outputs[-1].finish == "stop" and not backend.scheduler.sequences
+
+
 def test_a_draft_costs_no_further_wait(stand_in, tiny):
     gpus = stand_in()
     backend = load(tiny, **FLAGS, kernels="torch").backend

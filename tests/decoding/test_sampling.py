@@ -65,6 +65,18 @@ def test_an_encoders_input_is_not_penalised_as_repetition():
     assert row.tolist() == [1, 0.5, 1]
 
 
+def test_penalties_count_each_token_once_and_a_draft_only_for_its_own_row():
+    penalties, tokens = Penalties(Sampling(frequency_penalty=1, repetition_penalty=2), 1), [0, 1]
+    for new, drafted, wanted in [
+        ([], (1, 2), [4, 2, 3, 8]),
+        ([3], (), [4, 3, 8, 3]),
+        ([3, 0], (), [3, 3, 8, 2]),
+    ]:
+        tokens += new
+        penalties.apply(row := torch.full([4], 8.0), tokens, drafted)
+        assert row.tolist() == wanted
+
+
 def test_a_row_of_nans_fails_alone():
     logits = torch.tensor([[0.0, torch.nan], [0.0, 1.0], [-torch.inf, -torch.inf]])
     assert sample_tokens(logits, [Sampling()] * 3, [0] * 3).tolist() == [NO_TOKEN, 1, NO_TOKEN]
