@@ -23,8 +23,8 @@ from benchmarks.agent_tasks import TASKS, TOOLS, Task, run_tool
 from benchmarks.systems import START_SECONDS, free_port, started
 from llmbus.worker.generate.turns import ENOUGH_THOUGHT
 
-AT_ONCE = 10
-MAX_TURNS = 6
+AT_ONCE = 20
+MAX_TURNS = 4
 BUDGET = 30
 _SAMPLING = {"temperature": 0.6, "top_p": 0.95, "top_k": 0, "min_p": 0, "max_tokens": 2048}
 _THINK = {"chat_template_kwargs": {"enable_thinking": True}}
