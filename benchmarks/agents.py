@@ -21,7 +21,7 @@ import psutil
 
 from benchmarks.agent_tasks import TASKS, TOOLS, Task, run_tool
 from benchmarks.systems import START_SECONDS, free_port, started
-from llmbus.worker.generate.turns import ENOUGH_THOUGHT
+from llmbus.text.reasoning import ENOUGH_THOUGHT
 
 AT_ONCE = 20
 MAX_TURNS = 4

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from llmbus.worker.generate.turns import ENOUGH_AFTER_RESULTS, ENOUGH_THOUGHT
+from llmbus.text.reasoning import ENOUGH_AFTER_RESULTS, ENOUGH_THOUGHT
 from tests.support.actors import THINKER, Says, acting, spelled, tokenizer_for
 from tests.support.models import CHATML
 from tests.support.web import user
@@ -14,6 +14,7 @@ from tests.worker.test_reasoning import CLOSED, WEATHER, call, left_by_a_dead_wo
 # Like SmolLM3's, it leaves the block to the model, and writes an empty one if thinking is off.
 SWITCHED = CHATML + "{% if enable_thinking is false %}<think>\n\n</think>\n{% endif %}"
 OPENED = "assistant\n<think>\n"
+EMPTY_BLOCK = {"<think>": "\n\n</think>Four."}
 
 
 @pytest.mark.parametrize("stride", [1, 4])
@@ -74,13 +75,20 @@ def test_a_journal_of_format_2_keeps_the_tokens_that_it_streamed(server, start):
     ids=range(6),
 )
 def test_an_effort_opens_the_block_for_a_model_that_would_skip_it(start, fields, thinks):
-    model = Says("Four.", {OPENED: "Easy.\n</think>\nFour."})
+    model = Says("Four.", EMPTY_BLOCK | {OPENED: "Easy.\n</think>\nFour."})
     reply = start(load=acting(model, tokenizer_for(SWITCHED))).ask(text="Go", **fields)
     assert (reply.get("reasoning"), reply["text"]) == ("Easy." if thinks else None, "Four.")
 
 
+def test_a_model_that_begins_its_thought_with_a_word_gets_no_white_space_before_it(start):
+    model = Says("Four.", {"<think>": "Brief.</think>Four.", OPENED: "Long.</think>Four."})
+    bus = start(load=acting(model, tokenizer_for(SWITCHED)))
+    reply = bus.ask(text="Go", reasoning_effort="high")
+    assert (reply["reasoning"], reply["usage"]["completion_tokens"]) == ("Brief.", 13)
+
+
 def test_inline_thinking_shows_the_marker_that_was_written_for_the_model(start):
-    model = Says("Four.", {OPENED: "Easy.</think>Four."})
+    model = Says("Four.", EMPTY_BLOCK | {OPENED: "Easy.</think>Four."})
     bus = start("--reasoning", "inline", load=acting(model, tokenizer_for(SWITCHED)))
     first, *_, reply = bus.follow(bus.submit(text="Go", reasoning_effort="low", stream=True))
     assert reply["text"] == "<think>\nEasy.</think>Four."
@@ -119,7 +127,7 @@ def test_a_template_without_a_switch_is_not_made_to_think(start):
 
 
 def test_cut_thinking_gets_last_words_and_the_templates_own_ending(start):
-    model = Says("Four.", {OPENED: "On and on"})
+    model = Says("Four.", EMPTY_BLOCK | {OPENED: "On and on"})
     bus = start(load=acting(model, tokenizer_for(SWITCHED)))
     made = [{"function": {"name": "weather", "arguments": "{}"}}]
     answered = [{"role": "assistant", "tool_calls": made}, {"role": "tool", "content": "-3"}]

@@ -10,7 +10,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from llmbus import Client
-from llmbus.worker.generate.turns import ENOUGH_THOUGHT
+from llmbus.text.reasoning import ENOUGH_THOUGHT
 from tests.support.actors import THINKER, Says, acting, tokenizer_for
 from tests.support.models import CHATML
 from tests.support.workers import Bus, checked

@@ -10,6 +10,11 @@ from enum import Enum, auto
 
 from llmbus.text.markup import ANSWER, TAG, THOUGHT, any_of
 
+# Thinking that merely stops in mid-sentence is often followed by a broken call, or by the call that
+# was just answered. These words end it for the model. They are no part of the reply's reasoning.
+ENOUGH_THOUGHT = "...\n\nThat is enough thinking, so I will go on from here."
+ENOUGH_AFTER_RESULTS = "...\n\nI have the tool's response now, so I will go on from there."
+
 
 class ThinkingPlace(Enum):
     """Where the model stands, relative to its thinking, when it begins to write."""
@@ -39,10 +44,6 @@ class ThinkingMarkers:
     @property
     def markers(self) -> tuple[str, ...]:
         return self.open, self.close, *self.labels, *self.breaks
-
-    @property
-    def opening(self) -> str:
-        return self.open + self.after_open
 
     @property
     def ending(self) -> str:

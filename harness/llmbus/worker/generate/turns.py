@@ -25,7 +25,7 @@ from llmbus.text.output_parser import (
     Reasoning,
     Text,
 )
-from llmbus.text.reasoning import ThinkingPlace
+from llmbus.text.reasoning import ENOUGH_AFTER_RESULTS, ENOUGH_THOUGHT, ThinkingPlace
 from llmbus.text.transcript import Transcript
 from llmbus.text.truncation import Prompt
 from llmbus.worker.generate.choices import ChoiceScorer
@@ -34,11 +34,6 @@ from llmbus.worker.generate.progress import ChoiceRecord, Kind, Progress, StepRe
 from llmbus.worker.generate.scoring import describe_scores
 
 Steps = AsyncGenerator[StepRecord]
-
-# Thinking that merely stops in mid-sentence is often followed by a broken call, or by the call that
-# was just answered. These words end it for the model. They are no part of the reply's reasoning.
-ENOUGH_THOUGHT = "...\n\nThat is enough thinking, so I will go on from here."
-ENOUGH_AFTER_RESULTS = "...\n\nI have the tool's response now, so I will go on from there."
 
 
 class _TurnState(Enum):
@@ -103,7 +98,7 @@ class Turns:
     async def take(self, place: ThinkingPlace, forced: Constraint | None = None) -> Turn:
         """Runs one turn from `place`. With `forced`, the turn must be a call in that grammar."""
         self.latest = Turn()
-        place = self._open_thinking(place)
+        place = await self._open_thinking(place)
         state, reseed = self._state_at(place, forced), False
         while state is not _TurnState.DONE:
             match state:
@@ -186,16 +181,31 @@ class Turns:
             return _TurnState.CALLS
         return required if required and parser.paused else _TurnState.DONE
 
-    def _open_thinking(self, place: ThinkingPlace) -> ThinkingPlace:
+    async def _open_thinking(self, place: ThinkingPlace) -> ThinkingPlace:
         """Writes the opening marker if an effort was asked for. A model may skip it otherwise."""
         thinking, is_wanted = self._plan.rules.thinking, self._plan.opens_thinking
         if not (thinking and is_wanted and place is ThinkingPlace.BEFORE):
             return place
         if self._has_thought_enough():
             return place
-        self.transcript.append(thinking.opening)
-        self._unsent = thinking.opening if self._plan.rules.inline else ""
+        self.transcript.append(thinking.open)
+        # The usual white space keeps the block from being empty. But a model may have learnt a
+        # manner of thinking that begins without it, as SmolLM3 has for tools.
+        is_bare = not thinking.after_open or await self._would_write_a_word()
+        space = "" if is_bare else thinking.after_open
+        self.transcript.append(space)
+        self._unsent = thinking.open + space if self._plan.rules.inline else ""
         return ThinkingPlace.INSIDE
+
+    async def _would_write_a_word(self) -> bool:
+        """Draws the next token without keeping it. The next job makes the same draw again."""
+        job = self._job(None)
+        job = replace(job, max_new_tokens=min(1, job.max_new_tokens))
+        async with aclosing(self._steps(job)) as steps:
+            if not (step := await anext(steps, None)):
+                return False
+        self._note_cached(step)
+        return self._tokenizer.decode(step.tokens)[:1].isalpha()
 
     def _close_thinking(self) -> ThinkingPlace:
         """Writes the closing marker, and also the answer's label unless a call may follow."""
