@@ -318,7 +318,8 @@ def test_reasoning(server, name):
 def test_history_gives_the_prompt_that_messages_give(server, name):
     thinks = name in THINKERS
     text = written_thought(name) if thinks else model_writes(name, {"content": ANSWER})
-    model, steering = Says(text), {"reasoning_effort": "high"}
+    solar = {"<|think|>": f"{THOUGHT}<|end|><|begin|>assistant{text}"} if "Solar" in name else {}
+    model, steering = Says(text, solar), {"reasoning_effort": "high"}
     with serving(server, name, model) as bus:
         reply, messages = {"history": "", "turns": 0}, []
         markers = bus.ask(op="info")["info"]["reasoning_markers"]

@@ -87,6 +87,13 @@ def test_a_model_that_begins_its_thought_with_a_word_gets_no_white_space_before_
     assert (reply["reasoning"], reply["usage"]["completion_tokens"]) == ("Brief.", 13)
 
 
+@pytest.mark.parametrize(("second_try", "text"), [("Four.", "Four."), ("<think>Hm", "")])
+def test_a_model_that_ends_in_its_thinking_gets_one_chance_to_answer(start, second_try, text):
+    model = Says("<think>Easy.", {"</think>\n": second_try})
+    reply = start(load=acting(model, tokenizer_for(SWITCHED))).ask(text="Go")
+    assert (reply["text"], reply["finish_reason"], len(model.prompts)) == (text, "stop", 2)
+
+
 def test_inline_thinking_shows_the_marker_that_was_written_for_the_model(start):
     model = Says("Four.", EMPTY_BLOCK | {OPENED: "Easy.</think>Four."})
     bus = start("--reasoning", "inline", load=acting(model, tokenizer_for(SWITCHED)))

@@ -294,7 +294,7 @@ def test_whose_sampling_defaults_apply(start, caplog, flags, template, expected)
     load = acting(Says(""), tokenizer_for(template), generation_config=lambda: suggested)
     bus = start(*flags, load=load)
     bus.ask(text="Go"), bus.ask(text="Go", top_k=3)
-    plain, with_variables = (job.sampling for job in load.backend.jobs)
+    plain, *_, with_variables = (job.sampling for job in load.backend.jobs)
     assert (plain.temperature, plain.top_k, plain.top_p) == expected and with_variables.top_k == 3
     assert f"from {'the checkpoint' if expected[1] == 20 else 'the flags'}" in caplog.text
 
@@ -314,7 +314,7 @@ def test_our_filters_go_with_our_temperature(start, flags, template, usual, besi
     load = acting(Says(""), tokenizer_for(template))
     bus = start(*flags, load=load, as_original="original" in flags)
     bus.ask(text="Go"), bus.ask(text="Go", temperature=1)
-    plain, warm = (job.sampling for job in load.backend.jobs)
+    plain, *_, warm = (job.sampling for job in load.backend.jobs)
     assert (plain.temperature, plain.top_k, plain.top_p) == usual
     assert (warm.temperature, warm.top_k, warm.top_p) == (1, *beside_a_temperature)
 

@@ -62,6 +62,7 @@ class Turn:
     end_token: str = ""
     decision: ChoiceRecord | None = None
     is_thought_cut: bool = False
+    was_thinking_closed: bool = False  # We have written the closing marker for the model.
 
 
 class Turns:
@@ -172,10 +173,13 @@ class Turns:
         await self._parse(parser, self._steps(self._job(None)), place)
 
         if parser.phase is Phase.REASONING:
-            ended_too_early = required and turn.end_token
+            # A turn that ends in its thinking would have no answer, so it gets one more chance.
+            may_go_on = required or not (self._plan.rules.inline or turn.was_thinking_closed)
+            ended_too_early = may_go_on and turn.end_token
             ran_out_of_budget = turn.finish == "stop" and not (turn.end_token or turn.stop_word)
             turn.is_thought_cut = ran_out_of_budget and self.reasoning_tokens > thought_before
             if ended_too_early or ran_out_of_budget:
+                turn.was_thinking_closed = True
                 return _TurnState.CLOSE_THINKING
         if parser.paused is Phase.CALLS:
             return _TurnState.CALLS
