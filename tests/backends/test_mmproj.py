@@ -1,5 +1,6 @@
 """A GGUF model's tower, in the mmproj file that llama.cpp's own converter wrote."""
 
+import json
 import shutil
 from pathlib import Path
 from types import SimpleNamespace
@@ -20,6 +21,11 @@ ASKED = [asks(picture(130, 47), "What is this?"), asks("A", picture(31, 90, 1), 
 def tiny(tmp_path_factory):
     source, folder = tmp_path_factory.mktemp("idefics3"), tmp_path_factory.mktemp("gguf")
     processor = vision.save_idefics3(source)
+    # A GGUF file's tokenizer must have a merge. This one takes the id of a byte that no text has.
+    written = json.loads((file := source / "tokenizer.json").read_text())
+    written["model"]["vocab"]["ĀĀ"] = written["model"]["vocab"].pop("ÿ")
+    written["model"]["merges"] = [["Ā", "Ā"]]
+    file.write_text(json.dumps(written))
     program = Path(__file__).with_name("any_tokenizer.py")
     convert("hf", source, "f32", folder / "seer.gguf", program=program)
     convert("hf", source, "f32", folder / "mmproj-seer.gguf", "--mmproj")

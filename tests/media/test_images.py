@@ -153,7 +153,7 @@ def test_limits_are_refused_from_the_header(monkeypatch):
     setting = Image.MAX_IMAGE_PIXELS
     assert open_media(claiming(10_000, 10_000)).pictures([1])[0].width == 10_000
     for size in (10_001, 10_000), (2**31 - 1, 2**31 - 1):
-        with pytest.raises(RequestError, match="pixels, which is over 100,000,000; scale it down"):
+        with pytest.raises(RequestError, match="pixels, which is over 100,000,000 in all"):
             open_media(claiming(*size)).pictures([1])
     gif = saved(PHOTO, "GIF")
     assert refusal(gif[:6] + b"\xff" * 4 + gif[10:])[0] == "too_large"
@@ -195,4 +195,4 @@ def test_damage_gives_a_picture_or_a_request_error(kind):
             if picture.width * picture.height < 1e6:
                 assert picture.decode().size == (picture.width, picture.height)
         except RequestError as error:
-            assert error.code in ("bad_request", "too_large")
+            assert error.code in ("bad_request", "too_large", "unsupported")

@@ -74,8 +74,9 @@ def save_idefics3(folder):
     tokenizer = tokenizer_with(special + places, "<image>")
     tower = {"hidden_size": 40, "intermediate_size": 72, "num_hidden_layers": 2}
     tower |= {"num_attention_heads": 4, "image_size": 32, "patch_size": 8, "initializer_range": 0.1}
+    text = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], **TINY_SIZES}
     config = transformers.Idefics3Config(
-        text_config={"model_type": "llama", **TINY_SIZES, "vocab_size": len(tokenizer)},
+        text_config=text | {"vocab_size": len(tokenizer)},
         vision_config=tower,
         image_token_id=tokenizer.convert_tokens_to_ids("<image>"),
         pad_token_id=0,
