@@ -26,11 +26,10 @@ def blocks_of(weights, kind):
     return blocks.reshape(len(weights), -1)
 
 
-def save_gguf(path, checkpoint, kind, *, edit=None, pre="gpt-2", **writer_options):
-    """`kind` is a type's name, or a function from a tensor's name to one."""
-    model = transformers.AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.float32)
-    config, family = model.config, model.config.model_type
-    writer = gguf.GGUFWriter(path, family, **writer_options)
+def writer_for(path, checkpoint, head_dim, pre="gpt-2", **writer_options):
+    """A writer that has the checkpoint's config and tokenizer, and no tensors yet."""
+    config = transformers.AutoConfig.from_pretrained(checkpoint)
+    writer = gguf.GGUFWriter(path, config.model_type, **writer_options)
     writer.add_block_count(config.num_hidden_layers)
     writer.add_context_length(config.max_position_embeddings)
     writer.add_embedding_length(config.hidden_size)
@@ -39,12 +38,19 @@ def save_gguf(path, checkpoint, kind, *, edit=None, pre="gpt-2", **writer_option
     writer.add_head_count_kv(config.num_key_value_heads)
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
     writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
-    head_dim = model.model.layers[0].self_attn.head_dim
     for add in writer.add_key_length, writer.add_value_length, writer.add_rope_dimension_count:
         add(head_dim)
     tokenizer = transformers.AutoTokenizer.from_pretrained(checkpoint)
     add_tokenizer(writer, tokenizer, pre, config.vocab_size)
+    return writer
 
+
+def save_gguf(path, checkpoint, kind, *, edit=None, pre="gpt-2", **writer_options):
+    """`kind` is a type's name, or a function from a tensor's name to one."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.float32)
+    config, family = model.config, model.config.model_type
+    head_dim = model.model.layers[0].self_attn.head_dim
+    writer = writer_for(path, checkpoint, head_dim, pre, **writer_options)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[family.upper()], config.num_hidden_layers)
     for key, tensor in model.named_parameters():
         weights, name = tensor.detach().numpy(), names.get_name(key, (".weight", ".bias"))
