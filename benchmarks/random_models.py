@@ -21,6 +21,17 @@ CHATML = (
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 SHAPES: dict[str, dict[str, Any]] = {
+    "Qwen3-8B": {
+        "model_type": "qwen3",
+        "vocab_size": 151_936,
+        "hidden_size": 4096,
+        "intermediate_size": 12_288,
+        "num_hidden_layers": 36,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "max_position_embeddings": 8192,
+        "tie_word_embeddings": False,
+    },
     "Qwen3-0.6B": {
         "model_type": "qwen3",
         "vocab_size": 151_936,
@@ -67,6 +78,35 @@ SHAPES: dict[str, dict[str, Any]] = {
         "norm_topk_prob": True,
     },
 }
+SHRUNK = {
+    "vocab_size": 4096,
+    "hidden_size": 256,
+    "intermediate_size": 256,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+}
+WORDS_FROM = 259  # In the made-up tokenizer, the ids below this are special tokens and bytes.
+_DRAWN = 1_000_003  # It is a prime, so no two rows of a matrix begin at the same number.
+
+
+def random_model(config: Any) -> Any:
+    """Fills the matrices by repeating a million numbers, since drawing billions takes minutes."""
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    model.to_empty(device="cpu").requires_grad_(False).tie_weights()
+    drawn = (config.initializer_range * torch.randn(_DRAWN)).bfloat16()
+    for weight in model.parameters():
+        if weight.numel() > _DRAWN // 10:
+            numbers = drawn.roll(int(torch.randint(_DRAWN, ())))
+            whole, rest = divmod(weight.numel(), _DRAWN)
+            weight.view(-1)[: whole * _DRAWN].view(whole, _DRAWN).copy_(numbers)
+            weight.view(-1)[whole * _DRAWN :] = numbers[:rest]
+            weight._is_hf_initialized = True
+    for module in model.modules():
+        module._is_hf_initialized = False
+    model.initialize_weights()  # Norms and the other small tensors get their family's own values.
+    return model
 
 
 def save_made_up_tokenizer(folder: Path, size: int) -> None:
@@ -109,13 +149,15 @@ def main() -> None:
     parser.add_argument("name", choices=SHAPES)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--offline", action="store_true", help="with a made-up tokenizer")
+    parser.add_argument("--shrink", action="store_true", help="to one small layer, for Qwen3")
     options = parser.parse_args()
-    ids = {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 2}
-    config = transformers.AutoConfig.for_model(
-        **SHAPES[options.name], **ids, tie_word_embeddings=True
-    )
+    usual = {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 2, "tie_word_embeddings": True}
+    shape = SHAPES[options.name] | (SHRUNK if options.shrink else {})
+    config = transformers.AutoConfig.for_model(**usual | shape)
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    model = random_model(config)
+    if options.offline:  # It writes only words, since a server may hold back or refuse stray bytes.
+        model.get_output_embeddings().weight[:WORDS_FROM] /= 100
     model.save_pretrained(options.folder)
     save_tokenizer = save_made_up_tokenizer if options.offline else save_known_tokenizer
     save_tokenizer(options.folder, config.vocab_size)
