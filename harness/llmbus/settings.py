@@ -91,7 +91,9 @@ class ModelSettings(CapacitySettings):
     quantizer: Literal["auto", "native", "bitsandbytes"] = _flag(
         MODEL, "auto", "for --bits; auto is native where the fused decoder runs on a CPU"
     )
-    device: str = _flag(MODEL, "auto", "cpu, cuda, cuda:N, or auto to use every GPU there is")
+    device: str = _flag(
+        MODEL, "auto", "cpu, cuda, cuda:N, or auto: the freest GPU, or all if the model needs them"
+    )
     max_memory: tuple[str, ...] = _flag(
         MODEL, (), "memory for weights: one size for each GPU, or 0=20GiB cpu=64GiB", "SIZE"
     )

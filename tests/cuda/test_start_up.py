@@ -101,7 +101,7 @@ def test_a_gguf_file_runs_on_the_gpu_if_it_fits(stand_in, tmp_path, monkeypatch)
     with monkeypatch.context() as patch:
         patch.setattr(rowwise, "norm_and_gate", None)
         assert load(file, **flags).facts["device"] == "cpu"
-    gpus.memory = gpus.used[0] + 50_000
+    gpus.memory, gpus.used[1] = gpus.used[0] + 50_000, gpus.used[0]
     on_cpu = load(file, **flags)
     assert on_cpu.facts["device"] == "cpu"
     torch.testing.assert_close(found, logprobs(on_cpu.backend, text), atol=0.1, rtol=0)

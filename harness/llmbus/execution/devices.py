@@ -2,6 +2,7 @@
 
 import logging
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -17,9 +18,12 @@ Limits = dict[int | str, int]  # a GPU's number or "cpu" -> bytes, as accelerate
 _DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
 _OVERFLOWS_FP16 = re.compile(r"gemma[2-9]|glm4|plamo2|(long|m|um)?t5")
 _NVIDIA_DRIVER = Path("/dev/nvidiactl")
+_FOR_WEIGHTS = 0.8  # A fifth of the free memory is left for keys, values and activations.
+_FOR_WEIGHTS_AND_CACHE = 0.9  # Beside a cache of a given size, a tenth is left for activations.
 
 
 def choose_device(settings: ModelSettings) -> torch.device:
+    """Returns the device that the settings name. For `auto`, that is the GPU with the most room."""
     name = settings.device
     try:
         device = torch.device("cuda" if name == "auto" else name)
@@ -27,16 +31,16 @@ def choose_device(settings: ModelSettings) -> torch.device:
         raise LoadError(f"--device {name} is unknown; use auto, cpu, cuda or cuda:N") from None
     if device.type != "cuda":
         return device
-    device = torch.device("cuda", device.index or 0)
-    if cause := why_unusable(device):
-        if name != "auto":
-            raise LoadError(f"--device {name}: {cause}, or use --device cpu")
-        if _NVIDIA_DRIVER.exists():
-            log.warning("running on the CPU, though this machine has a GPU: %s", cause)
-        return torch.device("cpu")
-    # cuDNN's attention builds a plan for each new length of text, which changes at every step.
-    torch.backends.cuda.enable_cudnn_sdp(False)
-    return device
+    for gpu in _roomiest_first(settings, _allowed_gpus(settings, device)):
+        if not (cause := why_unusable(device := torch.device("cuda", gpu))):
+            # cuDNN's attention builds a plan for each new length of text, and so at every step.
+            torch.backends.cuda.enable_cudnn_sdp(False)
+            return device
+    if name != "auto":
+        raise LoadError(f"--device {name}: {cause}, or use --device cpu")
+    if _NVIDIA_DRIVER.exists():
+        log.warning("running on the CPU, though this machine has a GPU: %s", cause)
+    return torch.device("cpu")
 
 
 def why_unusable(gpu: torch.device) -> str | None:
@@ -88,18 +92,54 @@ def choose_dtype(
 
 def weight_limits(settings: ModelSettings, device: torch.device) -> Limits | None:
     """Returns the bytes for weights on each device, or None to put them all on `device`."""
-    gpus = [device.index or 0] if device.type == "cuda" else []
-    spread = bool(gpus) and settings.device == "auto"
-    if spread:
-        gpus = list(range(torch.cuda.device_count()))
-    if not (spread or settings.max_memory or settings.offload_folder):
+    gpus = _allowed_gpus(settings, device)
+    if not ((gpus and settings.device == "auto") or settings.max_memory or settings.offload_folder):
         return None
     # Accelerate's own figure for the CPU overlooks a container's limit.
-    free: Limits = {gpu: torch.cuda.mem_get_info(gpu)[0] for gpu in gpus}
+    free: Limits = {gpu: _free_on(gpu) for gpu in gpus}
     free["cpu"] = free_memory()
     given = _given_limits(settings, gpus)
-    # A fifth is left for keys, values and activations.
-    return {place: given.get(place, int(0.8 * size)) for place, size in free.items()}
+    return {place: given.get(place, int(_FOR_WEIGHTS * size)) for place, size in free.items()}
+
+
+def has_several_gpus(settings: ModelSettings, device: torch.device) -> bool:
+    return len(_allowed_gpus(settings, device)) > 1
+
+
+def stays_on_one_gpu(settings: ModelSettings, gpu: torch.device, size: int) -> bool:
+    """Returns whether `size` bytes of weights stay on `gpu`, rather than spread over all GPUs.
+
+    Spread layers run one after another, and not on the fused decoder, so one GPU is the faster.
+    """
+    named = {place for place, _ in _max_memory(settings)} - {None}
+    limits = weight_limits(settings, gpu)
+    if len(named) > 1 or (limits and size > limits[gpu.index]):
+        return False
+    cache = settings.cache_memory
+    return not cache or size + cache <= _FOR_WEIGHTS_AND_CACHE * _free_on(gpu.index)
+
+
+def _allowed_gpus(settings: ModelSettings, device: torch.device) -> list[int]:
+    if device.type != "cuda":
+        return []
+    every = range(torch.cuda.device_count()) if settings.device == "auto" else ()
+    return list(every) or [device.index or 0]
+
+
+def _roomiest_first(settings: ModelSettings, gpus: list[int]) -> list[int]:
+    """Sorts GPUs by their room for weights, and those that --max-memory ties by free memory."""
+    if len(gpus) == 1:
+        return gpus
+    given, free = _given_limits(settings, gpus), {gpu: _free_on(gpu) for gpu in gpus}
+    room = {gpu: min(given.get(gpu, size), size) for gpu, size in free.items()}
+    return sorted(gpus, key=lambda gpu: (room[gpu], free[gpu]), reverse=True)
+
+
+def _free_on(gpu: int) -> int:
+    try:
+        return torch.cuda.mem_get_info(gpu)[0]
+    except RuntimeError:  # Even asking fails on a GPU that is full, or exclusive to a process.
+        return 0
 
 
 def _in_place_of_fp16(settings: ModelSettings, device: torch.device, family: str) -> torch.dtype:
@@ -112,21 +152,26 @@ def _in_place_of_fp16(settings: ModelSettings, device: torch.device, family: str
 
 
 def _given_limits(settings: ModelSettings, gpus: list[int]) -> Limits:
-    """Parses --max-memory. A bare size applies to every GPU, or to the CPU if there is no GPU."""
+    """Applies --max-memory. A bare size is for every GPU, or for the CPU if there is no GPU."""
     limits: Limits = {}
+    for place, size in _max_memory(settings):
+        if isinstance(place, int) and place not in gpus:
+            raise LoadError(f"--max-memory: GPU {place} is not in use; see --device")
+        if place is not None:
+            limits[place] = size
+        elif gpus:
+            limits = {**dict.fromkeys(gpus, size), **limits}
+        else:
+            limits["cpu"] = size
+    return limits
+
+
+def _max_memory(settings: ModelSettings) -> Iterator[tuple[int | str | None, int]]:
+    """Parses --max-memory into places and bytes. A bare size has no place."""
     for entry in (part for value in settings.max_memory for part in value.split(",")):
-        place, _, size = entry.strip().rpartition("=")
+        name, _, size = entry.strip().rpartition("=")
         try:
-            amount = parse_size(size)
-            gpu = None if place in ("", "cpu") else int(place.removeprefix("cuda:"))
+            place = (name or None) if name in ("", "cpu") else int(name.removeprefix("cuda:"))
+            yield place, parse_size(size)
         except ValueError:
             raise LoadError(f"--max-memory {entry}: write 20GiB, 0=20GiB or cpu=64GiB") from None
-        if gpu is not None and gpu not in gpus:
-            raise LoadError(f"--max-memory {entry}: GPU {gpu} is not in use; see --device")
-        if gpu is not None:
-            limits[gpu] = amount
-        elif place or not gpus:
-            limits["cpu"] = amount
-        else:
-            limits = {**dict.fromkeys(gpus, amount), **limits}
-    return limits

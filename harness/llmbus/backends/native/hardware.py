@@ -8,7 +8,14 @@ from typing import Any
 import torch
 
 from llmbus.backends.native.decoder import FusedDecoder
-from llmbus.execution.devices import choose_device, has_bf16, weight_limits, why_unusable
+from llmbus.execution.devices import (
+    choose_device,
+    has_bf16,
+    has_several_gpus,
+    stays_on_one_gpu,
+    weight_limits,
+    why_unusable,
+)
 from llmbus.host_resources import free_memory
 from llmbus.kernels.formats import Q8_0, Q8_N, IntegerFormat
 from llmbus.kernels.interface import Kernels
@@ -43,7 +50,7 @@ def device_for_files(
     if device.type == "cpu" or settings.device != "auto":
         return device
     limits, size = weight_limits(settings, device), sum(file.stat().st_size for file in files)
-    if limits and _PACKED * size <= limits[0] and has_bf16(device):
+    if limits and _PACKED * size <= limits[device.index] and has_bf16(device):
         return device
     log.warning("%s is too small or too old for the file, so it runs on the CPU", device)
     return torch.device("cpu")
@@ -100,8 +107,9 @@ def check_room(settings: ModelSettings, device: torch.device, size: int, *, gguf
     Without this check, the system would kill the process and leave no message.
     """
     if limits := weight_limits(settings, device):
-        if len(limits) > 2 and not (gguf or settings.insists_on_fused):
-            raise NotFused("the weights are spread over several GPUs")
+        may_spread = has_several_gpus(settings, device) and not (gguf or settings.insists_on_fused)
+        if may_spread and not stays_on_one_gpu(settings, device, size):
+            raise NotFused("the weights are spread over several GPUs; see also --backend vllm")
         if size > limits["cpu" if device.type == "cpu" else device.index or 0]:
             raise NotFused(f"the weights do not fit on {device}")
     elif device.type == "cpu" and size > (free := free_memory()):

@@ -1,6 +1,7 @@
 """Loads a model's weights with `from_pretrained`, and refuses what it would load wrongly."""
 
 import logging
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ import transformers
 from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
 
 from llmbus.backends.transformers.placement import placement, places
+from llmbus.execution.devices import has_several_gpus, stays_on_one_gpu
 from llmbus.host_resources import free_memory
 from llmbus.model_files.adapters.peft_files import PeftAdapter, name_in_model
 from llmbus.model_files.hub import LESS_MEMORY, pinned, read_json
@@ -20,6 +22,7 @@ from llmbus.settings import ModelSettings
 log = logging.getLogger(__name__)
 
 _OTHERS = "serve the unquantized model, with --bits if need be, or try --backend vllm"
+_SCALE_BITS = 0.25  # The scales of quantized weights add about this much to each.
 
 
 def load_weights(
@@ -29,13 +32,16 @@ def load_weights(
     device: torch.device,
     dtype: torch.dtype | None,
 ) -> Any:
-    options = placement(settings, device) | pinned(settings.model, settings.revision)
+    options = placement(settings, device)
     computes_in = dtype or config.dtype or torch.float32
+    size = partial(_weight_bytes, settings, loader, config, computes_in)
     if _is_quantized(settings, config):
         if settings.bits:
             raise LoadError(f"{settings.model} is quantized already; leave out --bits")
     elif device.type == "cpu" and "max_memory" not in options:
-        _check_memory(settings, loader, config, computes_in)
+        _check_memory(settings, size())
+    if has_several_gpus(settings, device) and stays_on_one_gpu(settings, device, size()):
+        options = {"device_map": {"": device}}
     if settings.bits:
         options["quantization_config"] = transformers.BitsAndBytesConfig(
             load_in_4bit=settings.bits == 4,
@@ -51,6 +57,7 @@ def load_weights(
         trust_remote_code=settings.trust_remote_code,
         output_loading_info=True,
         **options,
+        **pinned(settings.model, settings.revision),
     )
     _check_tensors(settings, model, report)
     _copy_out_of_files(model)
@@ -93,14 +100,17 @@ def resize_embeddings(model: Any, adapter: PeftAdapter, tokenizer: Any) -> None:
             table.weight[rows:] = table.weight[:rows].mean(0)
 
 
+def _stated_quantization(config: Any) -> dict[str, Any]:
+    levels = config, config.get_text_config(decoder=True)
+    return next(filter(None, (getattr(c, "quantization_config", None) for c in levels)), {})
+
+
 def _is_quantized(settings: ModelSettings, config: Any) -> bool:
     """Returns whether the checkpoint is quantized, and refuses a method that transformers lacks.
 
     transformers would take such a checkpoint's integer codes for the weights themselves.
     """
-    levels = config, config.get_text_config(decoder=True)
-    stated = next(filter(None, (getattr(c, "quantization_config", None) for c in levels)), None)
-    if stated:
+    if stated := _stated_quantization(config):
         by_bitsandbytes = stated.get("load_in_4bit") or stated.get("load_in_8bit")
         method = stated.get("quant_method")
         if by_bitsandbytes or method in AUTO_QUANTIZATION_CONFIG_MAPPING:
@@ -137,11 +147,27 @@ def _copy_out_of_files(model: Any) -> None:
             tensor.data = tensor.data.clone()
 
 
-def _check_memory(settings: ModelSettings, loader: Any, config: Any, dtype: torch.dtype) -> None:
-    """Refuses a model that does not fit, before the system kills the process without a message."""
+def _weight_bytes(settings: ModelSettings, loader: Any, config: Any, dtype: torch.dtype) -> int:
+    """Estimates from the config alone what the weights will take.
+
+    Quantizing leaves the embeddings, the head and stacked experts as they are. A checkpoint whose
+    config states no width counts as unquantized, since some methods widen it on loading.
+    """
     with torch.device("meta"):
         skeleton = loader.from_config(config, trust_remote_code=settings.trust_remote_code)
-    needed = skeleton.num_parameters() * (settings.bits / 8 if settings.bits else dtype.itemsize)
+    size: int = skeleton.num_parameters() * dtype.itemsize
+    stated = _stated_quantization(config)
+    widths = (bits for bits in (4, 8) if stated.get(f"load_in_{bits}bit"))
+    if bits := settings.bits or stated.get("bits") or next(widths, None):
+        head, linear = skeleton.get_output_embeddings(), (torch.nn.Linear, transformers.Conv1D)
+        quantized = (m for m in skeleton.modules() if isinstance(m, linear) and m is not head)
+        saved = dtype.itemsize - (bits + _SCALE_BITS) / 8
+        size -= int(saved * sum(module.weight.numel() for module in quantized))
+    return size
+
+
+def _check_memory(settings: ModelSettings, needed: int) -> None:
+    """Refuses a model that does not fit, before the system kills the process without a message."""
     if needed > (free := free_memory()):
         sizes = f"needs {needed / 2**30:.1f} GiB and {free / 2**30:.1f} GiB are free"
         raise LoadError(f"{settings.model} {sizes}; {LESS_MEMORY}")
