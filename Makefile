@@ -8,7 +8,7 @@ GPU_PYTHON := HF_HUB_OFFLINE=1 PYTHONPATH=harness:templates:plugins:$$PYTHONPATH
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadfile
 KERNELS := $(wildcard harness/llmbus/kernels/c/*)
 
-.PHONY: run test test-all test-extended test-backends test-clients test-slow test-gpu benchmark-gpu lint redis arm
+.PHONY: run test test-all test-extended test-backends test-clients test-slow test-gpu benchmark-gpu lint redis arm gpu
 
 run: $(WORKER_INSTALLED) redis ## Chat with a small model behind a private Redis
 	@$(BIN)/llmbus demo $(ARGS)
@@ -33,13 +33,15 @@ test-clients: $(INSTALLED) redis ## Real clients and a real browser, against the
 test-slow: $(INSTALLED) redis ## Tests on SmolLM2-1.7B and SmolLM3-3B
 	$(BIN)/pytest -m slow $(ARGS)
 
-# It installs nothing, and needs no network.
-test-gpu: ## The Triton kernels and tiny random models on CUDA, with the packages that are there
-	$(GPU_PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch sees no GPU")'
+# These three install nothing, and need no network.
+gpu:
+	@$(GPU_PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch sees no GPU")'
+
+test-gpu: gpu ## The Triton kernels and tiny random models on CUDA, with the packages that are there
 	LLMBUS_TEST_DEVICE=cuda $(GPU_PYTHON) -m pytest tests/gpu $(ARGS)
 
-benchmark-gpu: ## Against a generate loop, and vLLM if it is there
-	$(GPU_PYTHON) -m benchmarks.serving --device cuda $(ARGS)
+benchmark-gpu: gpu ## Random 8B and 0.6B models beside llama-server and transformers, in ten minutes
+	$(GPU_PYTHON) -m benchmarks.gpu $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -5,6 +5,7 @@ from html import escape
 from typing import Any
 
 from benchmarks.systems import OURS, PEERS
+from benchmarks.workloads import WORKLOADS
 
 HEADLINE = ("solo", "burst", "chat")
 _ROW, _LABEL, _PANEL = 20, 190, 220
@@ -47,6 +48,23 @@ def tables(results: dict[str, Any]) -> str:
             lines.append(f"| **{title}** | {' | '.join(ratios)} | | |")
         lines.append("")
     return "\n".join(lines)
+
+
+def staged_tables(results: dict[str, Any]) -> str:
+    """Tokens a second on every workload that ran, and then how each stage ended."""
+    rows: list[list[Any]] = []
+    for model, systems in results["models"].items():
+        ran = [name for name in WORKLOADS if any(name in found for found in systems.values())]
+        rows += [[f"{model}{', shrunk' * results['shrunk']}", "path", "ready, s", *ran]]
+        rows += [["---", "---", *["---:"] * (1 + len(ran))]]
+        for name, found in systems.items():
+            rates = [_rate(found, workload) for workload in ran]
+            rows.append([name, found.get("path"), found.get("ready_seconds"), *rates])
+        rows.append([])
+    rows += [["stage", "seconds", "outcome"], ["---", "---:", "---"]]
+    rows += [[name, end.get("seconds"), end["outcome"]] for name, end in results["stages"].items()]
+    lines = (" | ".join("" if cell is None else str(cell) for cell in row) for row in rows)
+    return "\n".join(line and f"| {line} |" for line in lines)
 
 
 def chart(results: dict[str, Any]) -> str:

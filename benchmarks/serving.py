@@ -20,7 +20,7 @@ import uvloop
 
 from benchmarks import machine, report
 from benchmarks.systems import SYSTEMS, Running, start
-from benchmarks.workloads import GREEDY, WORKLOADS, Answer, Words
+from benchmarks.workloads import GREEDY, WORKLOADS, Answer, Words, Workload
 
 SMALL_MODEL, RANDOM_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct", "Qwen3-0.6B"
 
@@ -45,12 +45,12 @@ def spread(seconds: list[float]) -> dict[str, float]:
     return {k: round(1000 * ordered[round(p * (len(ordered) - 1))], 1) for k, p in points.items()}
 
 
-async def one_repeat(system: Running, workload: str, words: Words) -> Repeat:
+async def one_repeat(system: Running, workload: Workload, words: Words) -> Repeat:
     with system.turn():
         warm_up = [{"role": "user", "content": "Count to ten."}]
         await asyncio.gather(*(system.ask(warm_up, 4, GREEDY) for _ in range(2)))
         began = time.perf_counter()
-        answers = await WORKLOADS[workload](system.ask, words)
+        answers = await workload(system.ask, words)
         return Repeat(answers, time.perf_counter() - began)
 
 
@@ -88,7 +88,7 @@ async def run(options: argparse.Namespace, results: dict[str, Any]) -> None:
             }
             for number, name in product(range(options.repeats), repeats):
                 words = Words(options.model, seed=f"{workload}/{number}")
-                repeats[name].append(await one_repeat(systems[name], workload, words))
+                repeats[name].append(await one_repeat(systems[name], WORKLOADS[workload], words))
             for name in repeats:
                 peak = {"peak_megabytes": peak_megabytes(systems[name].process)}
                 found[name][workload] = summary(repeats[name]) | peak

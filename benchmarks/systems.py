@@ -18,10 +18,10 @@ from contextlib import (
     contextmanager,
     suppress,
 )
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 
@@ -31,11 +31,19 @@ from llmbus import AsyncClient, LlmbusError
 START_SECONDS = 1200
 
 
+class Capacity(NamedTuple):
+    """What a system must hold that has the device to itself."""
+
+    requests: int
+    tokens: int  # of each request
+
+
 @dataclass
 class Running:
     ask: Ask
     process: psutil.Process
     stoppable: bool = True
+    facts: dict[str, Any] = field(default_factory=dict)  # how it says that it runs the model
 
     def rest(self) -> None:
         """Stops its processes, in case they spin while idle."""
@@ -66,7 +74,7 @@ def started(*command: object, **environment: str) -> Iterator[psutil.Process]:
         process = psutil.Popen(list(map(str, command)), **options)
         try:
             yield process
-        except Exception:
+        except (Exception, asyncio.CancelledError):  # A time limit cancels.
             print(Path(log.name).read_text()[-3000:], file=sys.stderr)
             raise
         finally:
@@ -99,10 +107,15 @@ async def _llmbus(
     serve = [python, "-m", "llmbus.cli", "serve", options.gguf or options.model]
     serve += ["--redis-port", port]
     # The vLLM environment runs llmbus from this checkout.
-    variables["PYTHONPATH"] = os.pathsep.join(["harness", "templates", "plugins"])
+    paths = "harness", "templates", "plugins", os.environ.get("PYTHONPATH")
+    variables["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     serve += ["--redis-host", "127.0.0.1", *flags]
     serve += [] if "vllm" in flags else ["--device", options.device]  # vLLM finds its own
-    serve += [] if options.device == "cpu" else ["--cache-memory", "4GiB"]  # all share one GPU
+    if options.capacity:
+        serve += ["--max-batch", options.capacity.requests]
+        serve += ["--torch-dtype", "bf16", "--no-weight-cache"]
+    elif options.device != "cpu":
+        serve += ["--cache-memory", "4GiB"]  # all share one GPU
 
     async def ask(messages: Messages, tokens: int, fields: dict[str, Any]) -> Answer:
         asked = time.perf_counter()
@@ -116,8 +129,10 @@ async def _llmbus(
         started(*serve, **variables) as worker,
     ):
         async with AsyncClient(f"redis://127.0.0.1:{port}", queue="default") as client:
+            running, info = await _once_ready(ask, worker), await client.info()
+            facts = {key: info.get(key) for key in ("path", "dtype")}
             # Stopped, it would lose its lease. Idle, it takes a thousandth of a core.
-            yield replace(await _once_ready(ask, worker), stoppable=False)
+            yield replace(running, stoppable=False, facts=facts)
 
 
 async def _ask_openai(
@@ -158,10 +173,13 @@ async def _openai(options: Namespace, *command: object, **variables: str) -> Asy
 def _llama_server(options: Namespace, *, unified: bool, flash: bool) -> Any:
     layers = 0 if options.device == "cpu" else 999
     threads = psutil.cpu_count(logical=False)
-    flags = ["-np", 32, "-t", threads, "-tb", threads, "-ngl", layers]
-    flags += ["--flash-attn", "on" if flash else "off"]
     # The least that holds the three main workloads: in one pool, or in 32 equal parts.
-    flags += ["--kv-unified", "-c", 8192] if unified else ["--no-kv-unified", "-c", 32 * 1024]
+    slots, tokens = options.capacity or Capacity(32, 256 if unified else 1024)
+    flags = ["-np", slots, "-c", slots * tokens, "-t", threads, "-tb", threads, "-ngl", layers]
+    flags += ["--flash-attn", "on" if flash else "off"]
+    flags += ["--kv-unified" if unified else "--no-kv-unified"]
+    if options.capacity:  # No prompt comes twice, so copying slots to the host would only cost.
+        flags += ["--cache-ram", 0]
     return _openai(options, options.llama_server, "-m", options.gguf, *flags)
 
 
@@ -187,7 +205,7 @@ def _vllm(options: Namespace, dtype: str) -> Any:
 
 
 @asynccontextmanager
-async def _generate_loop(options: Namespace) -> AsyncIterator[Running]:
+async def _transformers(options: Namespace, way: str) -> AsyncIterator[Running]:
     port = free_port()
 
     async def ask(messages: Messages, tokens: int, fields: dict[str, Any]) -> Answer:
@@ -199,7 +217,7 @@ async def _generate_loop(options: Namespace) -> AsyncIterator[Running]:
         return Answer(text, count, asked, [time.perf_counter()])
 
     program = sys.executable, "-m", "benchmarks.generate_loop"
-    with started(*program, options.model, options.device, port) as server:
+    with started(*program, way, options.model, options.device, port) as server:
         yield await _once_ready(ask, server)
 
 
@@ -211,6 +229,8 @@ OURS: dict[str, Start] = {
     "llmbus": lambda o: _llmbus(o, _PLAIN),
     "llmbus-bits8": lambda o: _llmbus(o, _PLAIN, "--bits", "8"),
     "llmbus-bits4": lambda o: _llmbus(o, _PLAIN, "--bits", "4"),
+    "llmbus-bits4-native": lambda o: _llmbus(o, _PLAIN, "--bits", "4", "--quantizer", "native"),
+    "llmbus-bits4-bnb": lambda o: _llmbus(o, _PLAIN, "--bits", "4", "--quantizer", "bitsandbytes"),
 }
 PEERS: dict[str, Start] = {
     "llama-server": partial(_llama_server, unified=False, flash=True),
@@ -219,7 +239,8 @@ PEERS: dict[str, Start] = {
     "llama-server-kvu-nofa": partial(_llama_server, unified=True, flash=False),
     "vllm": lambda o: _vllm(o, "bfloat16"),
     "vllm-fp32": lambda o: _vllm(o, "float32"),  # its better setting on a CPU without BF16
-    "generate": _generate_loop,
+    "generate": partial(_transformers, way="loop"),
+    "generate-batch": partial(_transformers, way="batch"),
 }
 # These show what one feature costs or saves, and count in no ratio.
 FEATURES: dict[str, Start] = {
@@ -236,7 +257,14 @@ FEATURES: dict[str, Start] = {
 SYSTEMS = OURS | PEERS | FEATURES
 
 
-def start(label: str, options: Namespace) -> AbstractAsyncContextManager[Running]:
-    """A label is a system's name, and `@TYPE` if it is to serve that GGUF file."""
+def start(
+    label: str, options: Namespace, capacity: Capacity | None = None
+) -> AbstractAsyncContextManager[Running]:
+    """A label is a system's name, and `@TYPE` if it is to serve that GGUF file.
+
+    Without `capacity`, it shares the device with the others, and is sized for the main workloads.
+    """
     name, _, kind = label.partition("@")
-    return SYSTEMS[name](Namespace(**vars(options), gguf=options.files.get(kind)))
+    return SYSTEMS[name](
+        Namespace(**vars(options), gguf=options.files.get(kind), capacity=capacity)
+    )

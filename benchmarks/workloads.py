@@ -3,7 +3,7 @@
 import asyncio
 import random
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -66,8 +66,22 @@ def _user(text: str) -> Messages:
     return [{"role": "user", "content": text}]
 
 
-async def solo(ask: Ask, words: Words) -> list[Answer]:
-    return [await ask(_user(words(40)), 128, GREEDY) for _ in range(3)]
+async def solo(ask: Ask, words: Words, tokens: int = 128) -> list[Answer]:
+    return [await ask(_user(words(40)), tokens, GREEDY) for _ in range(3)]
+
+
+async def streams(ask: Ask, words: Words, count: int = 128, tokens: int = 256) -> list[Answer]:
+    """Replies of one length, so that the batch stays full."""
+    return await asyncio.gather(*(ask(_user(words(40)), tokens, GREEDY) for _ in range(count)))
+
+
+async def mixed(
+    ask: Ask, words: Words, count: int = 256, lengths: range = range(100, 1025)
+) -> list[Answer]:
+    """Requests that come at once, each with a prompt and a reply of any of those lengths."""
+    length = partial(words.random.choice, lengths)
+    asks = [ask(_user(words(length())), length(), GREEDY) for _ in range(count)]
+    return await asyncio.gather(*asks)
 
 
 async def burst(ask: Ask, words: Words, count: int = 32) -> list[Answer]:
@@ -92,16 +106,16 @@ async def chat(ask: Ask, words: Words) -> list[Answer]:
 
 async def stall(ask: Ask, words: Words) -> list[Answer]:
     """Four streams, which a 4,000-token prompt joins. What counts is their longest gap."""
-    streams = asyncio.gather(*(ask(_user(words(10)), 200, GREEDY) for _ in range(4)))
+    running = asyncio.gather(*(ask(_user(words(10)), 200, GREEDY) for _ in range(4)))
     await asyncio.sleep(0.5)
     await ask(_user(words(4000)), 1, GREEDY)
-    return await streams
+    return await running
 
 
-async def prefill(ask: Ask, words: Words) -> list[Answer]:
-    """Counts the prompt's tokens in place of the generated one."""
-    answer = await ask(_user(words(768)), 1, GREEDY)
-    return [Answer(answer.text, 768, answer.asked, answer.arrivals)]
+async def prefill(ask: Ask, words: Words, count: int = 1, tokens: int = 768) -> list[Answer]:
+    """Counts each prompt's tokens in place of the generated one."""
+    answers = await asyncio.gather(*(ask(_user(words(tokens)), 1, GREEDY) for _ in range(count)))
+    return [replace(answer, tokens=tokens) for answer in answers]
 
 
 async def rewrite(ask: Ask, words: Words) -> list[Answer]:
@@ -117,7 +131,8 @@ async def prose(ask: Ask, words: Words) -> list[Answer]:
     return [await ask(_user(p), 128, {"temperature": 0.8, "seed": 1}) for p in prompts]
 
 
-WORKLOADS: dict[str, Callable[[Ask, Words], Awaitable[list[Answer]]]] = {
+Workload = Callable[[Ask, Words], Awaitable[list[Answer]]]
+WORKLOADS: dict[str, Workload] = {
     "solo": solo,
     "burst": burst,
     "chat": chat,
@@ -126,4 +141,7 @@ WORKLOADS: dict[str, Callable[[Ask, Words], Awaitable[list[Answer]]]] = {
     "prefill": prefill,
     "rewrite": rewrite,
     "prose": prose,
+    "prompts": partial(prefill, count=32, tokens=1024),
+    "streams": streams,
+    "mixed": mixed,
 }
