@@ -38,6 +38,13 @@ class Transcript:
         self._ends.append(self._ends[-1] + len(piece))
         return piece
 
+    def begins_a_word(self, token: int, piece: str) -> bool:
+        """Returns whether `piece` begins with the space that SentencePiece puts before a word.
+
+        At the start of a reply, that space is no part of the text.
+        """
+        return piece.startswith(" ") and self._codec.tokenizer.decode([token]) == piece[1:]
+
     def end_segment(self, length: int) -> None:
         """Ends the segment. It keeps all its tokens, but only `length` characters of its text."""
         self._text = self.text(length)

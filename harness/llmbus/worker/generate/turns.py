@@ -366,7 +366,7 @@ class Turns:
                 break
             self.reasoning_tokens += parser.phase is Phase.REASONING
             piece = push(token, silent=token in self._plan.end_ids)
-            if first and not position and self._begins_a_word(token, piece):
+            if first and not position and self.transcript.begins_a_word(token, piece):
                 piece, parser.length = piece[1:], 1
             events += parser.feed(piece, token)
             if step.scores:  # A chunk has the scores of its own tokens, so these are not joined.
@@ -378,13 +378,6 @@ class Turns:
                 break
         self._pass_on(joined(events))
         return stops
-
-    def _begins_a_word(self, token: int, piece: str) -> bool:
-        """Returns whether `piece` begins with the space that SentencePiece puts before a word.
-
-        At the start of a reply, that space is no part of the text.
-        """
-        return piece.startswith(" ") and self._tokenizer.decode([token]) == piece[1:]
 
     def _pass_on(self, events: list[Event]) -> None:
         """Adds the parser's events to the latest turn, and streams their text."""
