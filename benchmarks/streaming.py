@@ -55,7 +55,8 @@ def through_redis(model, checkouts, repeats):
             path = os.pathsep.join(str(checkout / p) for p in ("harness", "templates", "plugins"))
             flags = model, *bus.flags, "--max-batch", BATCH, "--device", "cpu"
             worker = ProcessWorker(*flags, command=command, env=os.environ | {"PYTHONPATH": path})
-            workers[checkout] = bus, psutil.Process(stack.enter_context(worker).ready().process.pid)
+            stack.callback(worker.kill)
+            workers[checkout] = bus, psutil.Process(worker.ready().process.pid)
             asyncio.run(stream_all(bus, {}, requests=8))
         for label, fields in SAMPLINGS.items():
             runs = {checkout: [] for checkout in workers}

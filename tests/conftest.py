@@ -1,12 +1,15 @@
 import compileall
 import os
 import signal
+import sys
 import tempfile
 from contextlib import ExitStack
 
 import pytest
 from hypothesis import HealthCheck, settings
 
+from llmbus.host_resources import thread_count
+from llmbus.settings import Settings
 from tests.support.scripted import scripted
 from tests.support.servers import RedisServer
 from tests.support.workers import ROOT, thread_worker
@@ -38,6 +41,13 @@ def pytest_configure(config):
     if not hasattr(config, "workerinput"):  # once, and not again in each process of xdist
         for folder in ("harness", "tests/support"):
             compileall.compile_dir(ROOT / folder, quiet=2)
+
+
+@pytest.fixture(autouse=True)
+def all_threads():
+    """A tiny model takes only one thread, and torch would keep that number for the next test."""
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(thread_count(Settings()))
 
 
 @pytest.fixture

@@ -11,10 +11,17 @@ import psutil
 from llmbus.settings import ModelSettings
 
 _CGROUP = Path("/sys/fs/cgroup")
+_BYTES_A_THREAD = 64 << 10
 
 
-def thread_count(settings: ModelSettings, cgroup: Path = _CGROUP) -> int:
-    """Returns --threads, else OMP_NUM_THREADS, else the physical cores that it may use."""
+def thread_count(
+    settings: ModelSettings, cgroup: Path = _CGROUP, weight_bytes: float = math.inf
+) -> int:
+    """Returns --threads, else OMP_NUM_THREADS, else the physical cores that it may use.
+
+    An idle thread spins for a while, and takes its core from Redis and the event loop. So there are
+    no more threads than `weight_bytes` of weights can keep busy.
+    """
     if settings.threads:
         return settings.threads
     if os.environ.get("OMP_NUM_THREADS", "").isdecimal():
@@ -24,7 +31,8 @@ def thread_count(settings: ModelSettings, cgroup: Path = _CGROUP) -> int:
         cgroup / "cpu/cpu.cfs_quota_us", cgroup / "cpu/cpu.cfs_period_us"
     )
     share = quota[0] // quota[1] if quota else math.inf
-    return max(1, int(min(psutil.cpu_count(logical=False) or os.cpu_count() or 1, allowed, share)))
+    cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
+    return max(1, int(min(cores, allowed, share, weight_bytes / _BYTES_A_THREAD)))
 
 
 def free_memory(cgroup: Path = _CGROUP) -> int:

@@ -84,7 +84,10 @@ def run_with_mishaps(backend, jobs, chance):
     [
         "qwen3",
         "qwen3.5",
-        *(pytest.param(name, marks=pytest.mark.extended) for name in ("gemma4-e", "phi4-mini", "paged")),
+        *(
+            pytest.param(name, marks=pytest.mark.extended)
+            for name in ("gemma4-e", "phi4-mini", "paged")
+        ),
     ],
 )
 def test_jobs_get_the_outputs_that_they_get_step_by_step(tmp_path, run_ahead, family):

@@ -57,6 +57,7 @@ async def _serve(settings: Settings, load: Callable[[Settings], AnyModel]) -> No
         # stream.
         gc.collect()
         gc.freeze()
+        gc.set_threshold(20_000)  # By default, every step of a large batch would cause several.
         return model
 
     def give_up() -> None:

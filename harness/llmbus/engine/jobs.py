@@ -102,7 +102,7 @@ class TokenScore(NamedTuple):
 
 
 class Output(Struct, frozen=True, gc=False):
-    """A job's progress in one step, or in several that `model_thread.py` has joined."""
+    """A job's progress in one step, or in several that `coalescing.py` has joined."""
 
     job: Job
     tokens: Sequence[int] = ()

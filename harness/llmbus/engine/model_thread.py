@@ -8,36 +8,14 @@ import time
 from collections.abc import AsyncGenerator, Callable, Sequence
 from functools import partial
 
-from msgspec.structs import replace
-
 from llmbus.concurrency import together
+from llmbus.engine.coalescing import OutputCoalescer
 from llmbus.engine.jobs import Backend, Job, Output
 from llmbus.protocol import RequestError
 
 # The most jobs of one request that a back end has at once. Without this limit, a back end that
 # serves jobs in order would keep other requests waiting for all of them.
 _MAX_JOBS_PER_REQUEST = 64
-# An output costs the event loop, Redis and the reader far more than a token does. So where many
-# streams are fast, each waits a little, and gets the tokens of several steps as one output.
-_FEW_STREAMS = 16
-_OUTPUTS_A_SECOND = 4000
-_LONGEST_WAIT = 0.1
-
-
-class _Listener(asyncio.Queue[Output]):
-    """One job's outputs, and those that wait to be joined."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.has_begun = False
-        self.held: list[Output] = []
-
-    def release(self) -> None:
-        if held := self.held:
-            tokens = [token for each in held for token in each.tokens]
-            scores = [score for each in held for score in each.scores]
-            self.put_nowait(replace(held[-1], tokens=tokens, scores=scores))
-            held.clear()
 
 
 class Engine:
@@ -51,8 +29,8 @@ class Engine:
         self._backend = backend
         self._loop = asyncio.get_running_loop()
         self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._listeners: dict[Job, _Listener] = {}  # only the event loop uses this
-        self._next_release: asyncio.TimerHandle | None = None
+        self._listeners: dict[Job, asyncio.Queue[Output]] = {}  # only the event loop uses this
+        self._outputs = OutputCoalescer(self._pass_on)
         self._active: set[Job] = set()  # only the model thread uses this
         self._step_began: float | None = None
         self._failure: asyncio.Future[None] = self._loop.create_future()
@@ -61,7 +39,7 @@ class Engine:
 
     async def run(self, job: Job) -> AsyncGenerator[Output]:
         """Yields the job's outputs. Closing the generator aborts the job."""
-        outputs = self._listeners[job] = _Listener()
+        outputs = self._listeners[job] = asyncio.Queue[Output]()
         self._commands.put(partial(self._add, job))
         try:
             while True:
@@ -102,29 +80,9 @@ class Engine:
         self._commands.put(None)
         self._thread.join(timeout=5)
 
-    def _deliver(self, outputs: list[Output]) -> None:
-        """Passes a step's outputs on. A job's first and last never wait."""
-        is_behind = self._next_release is not None
-        for output in outputs:
-            if listener := self._listeners.get(output.job):
-                if is_behind and listener.has_begun and output.tokens and not output.finish:
-                    listener.held.append(output)
-                else:
-                    listener.release()
-                    listener.put_nowait(output)
-                    listener.has_begun = True
-        if not is_behind:
-            self._pause_after(len(outputs))
-
-    def _release(self) -> None:
-        waiting = [listener for listener in self._listeners.values() if listener.held]
-        for listener in waiting:
-            listener.release()
-        self._pause_after(len(waiting))
-
-    def _pause_after(self, outputs: int) -> None:
-        seconds = min(_LONGEST_WAIT, (outputs - _FEW_STREAMS) / _OUTPUTS_A_SECOND)
-        self._next_release = self._loop.call_later(seconds, self._release) if seconds > 0 else None
+    def _pass_on(self, output: Output) -> None:
+        if listener := self._listeners.get(output.job):
+            listener.put_nowait(output)
 
     # The methods below run on the model thread.
 
@@ -136,7 +94,7 @@ class Engine:
                 self._step_began = None
                 self._active.difference_update(out.job for out in outputs if out.last)
                 if outputs:
-                    self._call_on_loop(self._deliver, outputs)
+                    self._call_on_loop(self._outputs.add, outputs)
         except BaseException as error:
             self._call_on_loop(self._failure.set_exception, error)
 
@@ -154,7 +112,7 @@ class Engine:
             self._backend.add(job)
             self._active.add(job)
         except RequestError as error:
-            self._call_on_loop(self._deliver, [Output(job, error=error)])
+            self._call_on_loop(self._outputs.add, [Output(job, error=error)])
 
     def _abort(self, job: Job) -> None:
         if job in self._active:

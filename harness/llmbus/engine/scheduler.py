@@ -117,17 +117,12 @@ class Scheduler:
             streams = [s for s in streams if not s.job.images or ready(s) > s.computed]
         streams = quotas.grant_streams(streams)
         spans = [self._span(sequence, 1) for sequence in streams]
-        room = self._room(beside=spans)
-        spans += self._prefill_spans(active, room, quotas, ready)
-        if self.cache.rolls_back and self.budget.free_rows:
-            # An n-gram draft is worth only the rows that cost nothing, in a step without prefill. A
-            # token that a grammar forces is worth any row that is left.
-            decode_only = len(spans) == len(streams) and not self.waiting
-            ngram_rows = self.budget.free_rows // len(streams) - 1 if streams and decode_only else 0
-            spans = [self._with_draft(span, ngram_rows, room) for span in spans]
+        if len(spans) < len(active) or self._may_draft(streams):
+            spans = self._with_prefill_and_drafts(spans, active, quotas, ready)
         table, sequences = self.table, self.sequences
-        filled = [table.fill_span(sequences[span.sequence].blocks, span) for span in spans]
-        return StepBatch(tuple(filled), *forks, self._clock())
+        if self.cache.window or self.cache.states:
+            spans = [table.fill_span(sequences[span.sequence].blocks, span) for span in spans]
+        return StepBatch(tuple(spans), *forks, self._clock())
 
     def expects_drafts(self, streams: list[Sequence]) -> bool:
         """Returns whether enough of these are likely to get a draft once their tokens are read."""
@@ -140,15 +135,15 @@ class Scheduler:
         """Advances a sequence after `span` has been computed and has yielded `tokens`."""
         sequence = self.sequences[span.sequence]
         sequence.extend(tokens)
-        sequence.computed = len(sequence.tokens) - 1 if tokens else span.end
-        sequence.logits_from = max(sequence.logits_from, sequence.computed)
+        sequence.computed = computed = len(sequence.tokens) - 1 if tokens else span.end
+        sequence.logits_from = max(sequence.logits_from, computed)
         if sequence.draft and sequence.drafter:
             sequence.drafter.record_acceptance(len(sequence.draft), len(tokens) - 1)
         sequence.draft = ()
         if span.logits and sequence.slice_began is None:
             sequence.slice_began = self._clock()
         if self.cache.shares_prefix:
-            self.table.cache_full_pages(sequence.blocks, sequence.keys, sequence.computed)
+            self.table.cache_full_pages(sequence.blocks, sequence.keys, computed)
 
     def move_to_back(self, sequence: Sequence) -> None:
         """Moves a running sequence behind the others of its rank. It keeps its pages."""
@@ -205,6 +200,28 @@ class Scheduler:
             siblings[0].arrival = next(self._arrivals)
         self.running.sort(key=_rank)
         self.waiting.sort(key=_rank)
+
+    def _may_draft(self, streams: list[Sequence]) -> bool:
+        is_forced = (s.drafter.forced for s in streams if s.drafter)
+        return 2 * len(streams) <= self.budget.free_rows or any(is_forced)
+
+    def _with_prefill_and_drafts(
+        self,
+        decode: list[Span],
+        active: list[Sequence],
+        quotas: RowQuotas,
+        ready: ReadyUntil | None,
+    ) -> list[Span]:
+        """Returns the streams' spans, with whatever else the step has room for."""
+        room = self._room(beside=decode)
+        spans = decode + self._prefill_spans(active, room, quotas, ready)
+        if not (self.cache.rolls_back and self.budget.free_rows):
+            return spans
+        # An n-gram draft is worth only the rows that cost nothing, in a step without prefill. A
+        # token that a grammar forces is worth any row that is left.
+        is_decode_only = decode and len(spans) == len(decode) and not self.waiting
+        ngram_rows = self.budget.free_rows // len(decode) - 1 if is_decode_only else 0
+        return [self._with_draft(span, ngram_rows, room) for span in spans]
 
     def _room(self, beside: list[Span]) -> StepRoom:
         """Returns the room for prefill and drafts in a step whose decode spans are `beside`."""
@@ -269,9 +286,7 @@ class Scheduler:
     def _with_draft(self, span: Span, ngram_rows: int, room: StepRoom) -> Span:
         """Returns the span with a draft appended, if there is one. `ngram_rows` limits n-grams."""
         sequence = self.sequences[span.sequence]
-        if sequence.drafter is None or not (ngram_rows > 0 or sequence.drafter.forced):
-            return span
-        if span.end < len(sequence.tokens) or span.tokens[-1] == UNREAD:
+        if not sequence.drafter or span.end < len(sequence.tokens) or span.tokens[-1] == UNREAD:
             return span
         most = sequence.limit - len(sequence.tokens) - 1
         if self.cache.short_rope_limit and not span.long:

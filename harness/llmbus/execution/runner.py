@@ -47,7 +47,8 @@ class UnreadTokens(NamedTuple):
         numbers = torch.tensor(ids + rows + places).to(self.tokens.device, non_blocking=True)
         filled, rows_there, places_there = numbers.split([len(ids), len(rows), len(rows)])
         # A row that got no token fails its job later, but must be a valid id until then.
-        return filled.index_copy_(0, rows_there, self.tokens[places_there].clamp(min=0))
+        sampled = self.tokens[places_there].clamp(min=0)
+        return torch.index_copy(filled, 0, rows_there, sampled)
 
 
 @runtime_checkable

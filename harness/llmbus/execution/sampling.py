@@ -107,6 +107,9 @@ def _top_k(logits: Tensor, k: int) -> tuple[NDArray[np.float32], NDArray[np.int6
         host = logits.numpy()
         ids = host.argmax(1)
         return host[np.arange(rows), ids, None], ids[:, None]
+    if width <= _BLOCK:  # numpy sorts a short row faster than torch searches it.
+        ids = logits.numpy().argsort()[:, : -k - 1 : -1]
+        return np.take_along_axis(logits.numpy(), ids, 1), ids
     block = math.gcd(width, 64)
     if block < 16 or k * block * 4 > width:
         values, found = logits.topk(k)
@@ -193,4 +196,4 @@ def _mix(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
     values = values + 0x9E3779B97F4A7C15
     values = (values ^ values >> 30) * 0xBF58476D1CE4E5B9
     values = (values ^ values >> 27) * 0x94D049BB133111EB
-    return values ^ values >> 31
+    return np.asarray(values ^ values >> 31, np.uint64)

@@ -7,14 +7,17 @@ Both classes hold back only what might yet change. `transcript.py` uses the deto
 import re
 from collections.abc import Collection, Sequence
 from functools import lru_cache
+from weakref import WeakKeyDictionary
 
 from llmbus.text.codec import Tokenizer
 from llmbus.text.markup import any_of
 
 _REPLACEMENT = "\ufffd"
+_SPELLED = _REPLACEMENT.encode()
 _REPLACEMENT_TOKENS = 3  # U+FFFD has three bytes, and so at most three tokens.
 _USUAL_WINDOW = 8
 _LONGEST_WINDOW = 64
+_SPELLINGS = WeakKeyDictionary[Tokenizer, dict[int, bytes]]()  # These are each token's bytes.
 
 
 class IncrementalDetokenizer:
@@ -22,6 +25,7 @@ class IncrementalDetokenizer:
 
     def __init__(self, tokenizer: Tokenizer, context: Sequence[int]) -> None:
         self._tokenizer = tokenizer
+        self._spellings = _SPELLINGS.setdefault(tokenizer, {})
         self._window = list(context[-_USUAL_WINDOW:])
         self._given = 0  # This many characters of the window's text have been returned.
         self._restart(finished=True)
@@ -31,9 +35,7 @@ class IncrementalDetokenizer:
         self._window.append(token)
         text = whole = self._tokenizer.decode(self._window)
         # An unfinished character also decodes to U+FFFD, so only the bytes tell the two apart.
-        if text.endswith(_REPLACEMENT) and not self._bytes(_REPLACEMENT_TOKENS).endswith(
-            _REPLACEMENT.encode()
-        ):
+        if text.endswith(_REPLACEMENT) and not self._bytes(_REPLACEMENT_TOKENS).endswith(_SPELLED):
             whole = text.rstrip(_REPLACEMENT)
         new = whole[self._given :]
         self._given = max(self._given, len(whole))
@@ -47,7 +49,7 @@ class IncrementalDetokenizer:
         for keep in range(1, _USUAL_WINDOW):
             text = self._tokenizer.decode(self._window[-keep:])
             if text.startswith(_REPLACEMENT):
-                if self._bytes(keep).startswith(_REPLACEMENT.encode()):
+                if self._bytes(keep).startswith(_SPELLED):
                     break
             elif text:
                 break
@@ -56,11 +58,13 @@ class IncrementalDetokenizer:
 
     def _bytes(self, count: int) -> bytes:
         """Returns the bytes that the last `count` tokens spell."""
-        pieces = ((token, self._tokenizer.decode([token])) for token in self._window[-count:])
-        return b"".join(
-            self._tokenizer.token_bytes(token) if _REPLACEMENT in piece else piece.encode()
-            for token, piece in pieces
-        )
+        known = self._spellings
+        for token in (tokens := self._window[-count:]):
+            if token not in known:
+                piece = self._tokenizer.decode([token])
+                is_partial = _REPLACEMENT in piece
+                known[token] = self._tokenizer.token_bytes(token) if is_partial else piece.encode()
+        return b"".join(map(known.__getitem__, tokens))
 
 
 class MarkerScanner:

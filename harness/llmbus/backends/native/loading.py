@@ -97,6 +97,7 @@ def load(settings: ModelSettings) -> Model:
     facts = facts_of(builder.packer, decoder.kernels, decoder.device)
     log.info("running the fused decoder in %s on %s kernels", facts["dtype"], decoder.kernels.name)
     facts["weight_bytes"] += tower.size if tower else 0
+    torch.set_num_threads(thread_count(settings, weight_bytes=facts["weight_bytes"]))
     vocabulary = min(tokenizer.size, spec.vocabulary)
     budget = step_budget(settings, on_cpu=decoder.device.type == "cpu")
     return Model(
