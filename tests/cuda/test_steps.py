@@ -100,8 +100,10 @@ def test_a_graph_makes_a_step_a_few_launches_whatever_its_size(stand_in, tmp_pat
 @pytest.mark.parametrize("path", ["fused/triton", "fused/torch", "paged"])
 def test_the_gpu_has_the_next_step_while_the_host_reads_the_last(stand_in, tmp_path, path):
     family, flags = PATHS[path]
-    folder, prompt = save_tiny(tmp_path, family), tokens_of(3)
-    expected, gpus = reference_greedy(reference(folder), prompt, 3), stand_in()
+    folder = save_tiny(tmp_path, family)
+    replies = (([5, n], reference_greedy(reference(folder), [5, n], 3)) for n in range(5, 99))
+    prompt, expected = next(each for each in replies if len(set(each[1])) == 3)
+    gpus = stand_in()
     backend = load(folder, **FLAGS, **flags, no_speculation=True).backend
     stopped, cancelled = Job(prompt, 9, stop_ids=frozenset(expected[2:])), Job(tokens_of(2), 9)
     backend.add(stopped)

@@ -114,12 +114,13 @@ def test_requests_with_stop_words_constraints_and_beams_get_the_same_replies(
         {"stop": "ab"},
         {"n": 3},
         {"regex": "[a-c]{9}x"},
-        {"num_beams": 2, "max_tokens": 5},
+        {"num_beams": 2, "max_tokens": 5, "temperature": None, "seed": None},
     ]
 
     def replies():
         bus = start(tiny, load=load_model)
         found = bus.ask_all([usual | each for each in varied])
+        assert [r["error"] for r in found if "error" in r] == []
         return [(r["text"], r["finish_reason"], r["usage"]["completion_tokens"]) for r in found]
 
     wanted = replies()

@@ -148,8 +148,9 @@ def test_a_bad_picture_fails_alone(seer, source, problem):
         ({"image_url": {"url": base64.b64encode(saved(TALL)[:20]).decode()}}, "damaged"),
         ({"image_url": {"url": "https://example.com/a.png"}}, "fetches no URL"),
         ({"file": {"file_id": "file-1"}}, "with file_data"),
+        ({"input_audio": {"data": ""}}, "only content parts"),
     ],
-    ids=["CSV", "damaged", "URL", "id"],
+    ids=["CSV", "damaged", "URL", "id", "audio"],
 )
 def test_a_file_that_cannot_be_read_is_refused_unless_a_tool_returned_it(seer, part, problem):
     parts = [{"type": next(iter(part)), **part}]

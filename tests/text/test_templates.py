@@ -212,8 +212,6 @@ def test_messages_reach_the_template_in_the_shape_it_expects():
     assert render({"messages": messages}, tokenizer).text == (
         f"S|;a\nb|;|7;<tool_response>\nr\n</tool_response>{GO_ON}|;"
     )
-    with pytest.raises(RequestError, match="only content parts"):
-        render({"messages": chat([{"type": "image_url"}])}, tokenizer)
 
 
 def test_raw_text_is_untouched_but_messages_still_use_the_models_template(caplog):

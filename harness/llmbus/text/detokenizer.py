@@ -7,7 +7,6 @@ Both classes hold back only what might yet change. `transcript.py` uses the deto
 import re
 from collections.abc import Collection, Sequence
 from functools import lru_cache
-from weakref import WeakKeyDictionary
 
 from llmbus.text.codec import Tokenizer
 from llmbus.text.markup import any_of
@@ -17,7 +16,6 @@ _SPELLED = _REPLACEMENT.encode()
 _REPLACEMENT_TOKENS = 3  # U+FFFD has three bytes, and so at most three tokens.
 _USUAL_WINDOW = 8
 _LONGEST_WINDOW = 64
-_SPELLINGS = WeakKeyDictionary[Tokenizer, dict[int, bytes]]()  # These are each token's bytes.
 
 
 class IncrementalDetokenizer:
@@ -25,7 +23,7 @@ class IncrementalDetokenizer:
 
     def __init__(self, tokenizer: Tokenizer, context: Sequence[int]) -> None:
         self._tokenizer = tokenizer
-        self._spellings = _SPELLINGS.setdefault(tokenizer, {})
+        self._spellings: dict[int, bytes] = {}
         self._window = list(context[-_USUAL_WINDOW:])
         self._given = 0  # This many characters of the window's text have been returned.
         self._restart(finished=True)

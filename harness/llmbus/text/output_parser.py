@@ -134,7 +134,7 @@ class OutputParser:
     def feed(self, text: str, token: int | None = None) -> list[Event]:
         """Returns the events for the `text` that `token` added to the output."""
         text = self._controls.disguise_piece(text, token)
-        if self._passes_text and self._scanner.passes(text):  # This is how most tokens go.
+        if self._passes_text and self._scanner.passes(text) and not self.done:  # Most tokens do.
             self.length = self.kept = self.length + len(text)
             return [Text(self._visible(text))]
         self._read(text, more=True)
