@@ -37,6 +37,7 @@ def seeing():
 
     load = scripted(script, ByteTokenizer((END, START, "<|endoftext|>", "<image>")))
     vision = SimpleNamespace(placeholder="<image>", token="<image>", digest="", layout=layout)
+    vision.around = "", ""
     return lambda settings: dataclasses.replace(load(settings), vision=vision)
 
 

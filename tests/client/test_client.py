@@ -307,7 +307,7 @@ def test_options_cover_the_protocol():
     options = {
         name for kind in (Options, EmbedOptions, RankOptions) for name in kind.__annotations__
     }
-    assert options == fields - set_by_methods | {"max_tokens"}
+    assert options == fields - set_by_methods | {"max_tokens", "files", "pages"}
 
 
 def test_imports_stay_light():

@@ -220,8 +220,8 @@ def rename_into_place(source, target):
     ("way", "module", "function", "call"),
     [
         ("native", packing, "pack", 2),
-        ("native", digests, "_file_digest", 1),
-        ("transformers", digests, "_file_digest", 1),
+        ("native", digests, "file_digest", 1),
+        ("transformers", digests, "file_digest", 1),
     ],
 )
 def test_weights_that_are_replaced_during_a_start_are_not_mixed(
@@ -258,7 +258,7 @@ def test_a_link_that_moves_while_packing_leaves_no_mix_in_the_cache(
 def test_files_that_keep_changing_end_the_start(copy, monkeypatch):
     file = copy / "model.safetensors"
     interrupt(
-        monkeypatch, digests, "_file_digest", lambda: rename_into_place(file, file), range(99)
+        monkeypatch, digests, "file_digest", lambda: rename_into_place(file, file), range(99)
     )
     with pytest.raises(StartupError, match=r"model\.safetensors changed while it was being read"):
         load(copy)

@@ -129,7 +129,7 @@ class Scheduler:
         if not self.cache.rolls_back or 2 * len(streams) > self.budget.free_rows:
             return False
         repeating = sum(bool(s.drafter and s.drafter.propose(s.tokens, 1)) for s in streams)
-        return repeating > len(streams) // 4
+        return 4 * repeating >= max(1, len(streams))
 
     def record(self, span: Span, tokens: list[int]) -> None:
         """Advances a sequence after `span` has been computed and has yielded `tokens`."""
