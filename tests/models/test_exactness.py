@@ -257,9 +257,7 @@ def test_a_link_that_moves_while_packing_leaves_no_mix_in_the_cache(
 
 def test_files_that_keep_changing_end_the_start(copy, monkeypatch):
     file = copy / "model.safetensors"
-    interrupt(
-        monkeypatch, digests, "file_digest", lambda: rename_into_place(file, file), range(99)
-    )
+    interrupt(monkeypatch, digests, "file_digest", lambda: rename_into_place(file, file), range(99))
     with pytest.raises(StartupError, match=r"model\.safetensors changed while it was being read"):
         load(copy)
 
