@@ -8,7 +8,7 @@ from benchmarks.quality import WINDOW, as_served, divergence, in_fp32
 from llmbus.model_files.gguf.file import read_gguf
 from tests.backends.converted import converted, quantized
 from tests.backends.prepare import MODELS, ROOT, SMOL
-from tests.support.adapters import TEXT, assert_matches, save_adapter, tokens_of
+from tests.support.adapters import assert_matches, save_adapter, tokens_of
 from tests.support.families import TEXT_MODELS, fresh_reference
 from tests.support.models import load, logprobs, reference_logprobs
 
@@ -71,7 +71,16 @@ def distances(file):
     return [divergence(each, exact) for each, _ in found]
 
 
-@pytest.mark.parametrize(("kind", "types"), [("Q4_K_M", {"Q4_K", "Q6_K"}), ("Q5_K_M", {"Q5_K"})])
+@pytest.mark.parametrize(
+    ("kind", "types"),
+    [
+        ("Q4_K_M", {"Q4_K", "Q6_K"}),
+        ("Q5_K_M", {"Q5_K"}),
+        ("Q2_K", {"Q2_K", "Q3_K"}),
+        ("IQ4_XS", {"IQ4_XS"}),
+        ("IQ3_M", {"IQ3_S"}),
+    ],
+)
 def test_k_types_are_as_near_to_their_values_as_in_llama_cpp(wide, kind, types):
     file = quantized(wide, kind)
     assert types <= {tensor.type for tensor in read_gguf(file).tensors.values()}
@@ -82,12 +91,6 @@ def test_k_types_are_as_near_to_their_values_as_in_llama_cpp(wide, kind, types):
 def test_a_real_model_is_as_near_to_its_values_as_in_llama_cpp():
     ours, theirs = distances(MODELS / "smol-q8_0.gguf")
     assert ours < 1.15 * theirs < 0.01  # both round activations alike, so chance decides
-
-
-def test_another_type_goes_to_llama_cpp(wide):
-    model = load(quantized(wide, "Q2_K"), torch_dtype=None, device="cpu", max_context=256)
-    assert model.facts["backend"] == "llamacpp"
-    assert logprobs(model.backend, TEXT).isfinite().all()
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,16 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from llmbus.kernels.formats import BF16, F16, F32, INTEGERS, Q4_K, FloatFormat, Matrix, packed_bytes
+from llmbus.kernels.formats import (
+    BF16,
+    F16,
+    F32,
+    Q4_K,
+    QUANTIZED,
+    FloatFormat,
+    Matrix,
+    packed_bytes,
+)
 from llmbus.kernels.interface import ForwardBatch, SequenceChunk
 from llmbus.kernels.operations import (
     Activation,
@@ -46,7 +55,7 @@ def matrix(format, outputs, inputs):
 
 def operations():
     """The type of the rows, the operation, and the widths of its inputs."""
-    for format in INTEGERS:
+    for format in QUANTIZED:
         yield F16, Linear([matrix(format, 6144, 4096)], norm=vector(4096)), 4096
     yield BF16, Linear([matrix(Q4_K, 1152, 6912)], gate=Activation.GELU), 2 * 6912
     for format in F32, BF16, Q4_K:

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from llmbus.kernels.formats import BF16, F16, F32, FORMATS, INTEGERS, Q4_K, Q6_K, Matrix
+from llmbus.kernels.formats import BF16, F16, F32, FORMATS, Q4_K, Q6_K, QUANTIZED, Matrix
 from llmbus.kernels.interface import ForwardBatch, Instruction, LoraUpdate, SequenceChunk
 from llmbus.kernels.operations import (
     Activation,
@@ -89,7 +89,7 @@ def floats(request):
 
 
 @pytest.mark.parametrize(
-    "format", extended_except([None, *INTEGERS], None, Q4_K), ids=lambda each: each and each.name
+    "format", extended_except([None, *QUANTIZED], None, Q4_K), ids=lambda each: each and each.name
 )
 def test_linear(gpu, floats, format):
     for rows, outputs, inputs, options in [

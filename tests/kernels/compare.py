@@ -4,6 +4,7 @@ As a program, it does so for an extension built elsewhere: `python -m tests.kern
 """
 
 import importlib.util
+import math
 import random
 import sys
 from dataclasses import replace
@@ -11,19 +12,23 @@ from itertools import product
 
 import torch
 
+from llmbus.kernels.bit_planes import grid
 from llmbus.kernels.formats import (
     BF16,
     F16,
     F32,
     FLOATS,
     FORMATS,
+    FP8,
     INTEGERS,
     Q4_K,
     Q6_K,
     Q8_N,
+    Codes,
     FloatFormat,
     Matrix,
     Quantized,
+    Scales,
     pack,
 )
 from llmbus.kernels.interface import ForwardBatch, Instruction, LoraUpdate, Register, SequenceChunk
@@ -63,13 +68,27 @@ def assert_close(actual, expected, *, rounded):
 
 def random_integers(format, outputs, inputs):
     """Every code and every factor can occur, also those that no quantizer would choose."""
-    groups, count = -(-inputs // 32), 1 + format.offset + format.halved
+    groups = -(-inputs // 32)
     codes = torch.randint(1 << format.bits, (outputs, groups, 32), dtype=torch.uint8)
-    size = 1 / (inputs**0.5 * (1 << format.bits))
-    if not format.nested:
-        return Quantized(format, codes, (size * torch.randn(outputs, groups, count)).half())
-    factors = torch.randint(-128, 128, (outputs, groups, count), dtype=torch.int8)
-    multipliers = size / 64 * torch.randn(outputs, -(-groups // 8), 1 + format.offset)
+    if format.codes == Codes.GRID:
+        codes = grid()[torch.randint(512, (outputs, groups, 8))].view(torch.uint8) | codes & 8
+    if format == FP8:
+        codes[codes | 0x80 == 0xFF] = 0  # NaN
+    size = 0.5 / (inputs**0.5 * float(format.levels.nan_to_num().abs().max()))
+    shape, nests = (outputs, groups, format.factor_count), -(-groups // (format.nest or 1))
+    if format.scales == Scales.HALVES:
+        return Quantized(format, codes, (size * torch.randn(shape)).half())
+    if format.scales == Scales.EXPONENTS:
+        exponents = 128 + round(math.log2(size)) + torch.randint(-3, 2, shape)
+        return Quantized(format, codes, exponents.to(torch.uint8))
+    if format.scales == Scales.WORDS:
+        scales = size * torch.randn(outputs, nests)
+        zeros = torch.randint(min(256, 1 + 2**format.bits), scales.shape)
+        scales = scales.half() if format.offset else scales
+        return Quantized.scaled(format, codes.flatten(1), scales, zeros)
+    factors = torch.randint(256, shape, dtype=torch.uint8).view(format.factor_type)
+    size /= 8 if format.scales == Scales.NIBBLES else 64
+    multipliers = size * torch.randn(outputs, nests, format.multiplier_count)
     return Quantized(format, codes, factors, multipliers.half())
 
 
@@ -142,7 +161,7 @@ def activations(rows, inputs):
 def check_linear(name, format):
     ours = c_kernels(name)
     shapes = [(1, 1, 1), (2, 17, 15), (13, 33, 47), (5, 64, 256), (61, 7, 2501), (131, 65, 290)]
-    counts = range(3, 13) if isinstance(format, FloatFormat) else (3, 4)
+    counts = (3, 4) if format in INTEGERS else range(3, 13)
     for rows, outputs, inputs in shapes + [(rows, 50, 21) for rows in counts]:
         for options in ({}, {"bias": True, "norm": True}, {"gate": GATES[rows % 2]}):
             linear = random_linear(outputs, inputs, format, **options)
@@ -153,7 +172,8 @@ def check_linear(name, format):
                 # The last bit of a norm or a gate can tip a rounding, in a few rows.
                 exact = (actual - expected).abs().amax(1) <= 2e-5 * expected.abs().max()
                 assert exact.sum() >= 0.9 * rows - 1
-            rounded = (name, format) == ("avx512bf16", BF16) or (format in INTEGERS and options)
+            in_bf16 = name == "avx512bf16" and format in (BF16, FP8)
+            rounded = in_bf16 or (format in INTEGERS and options)
             assert_close(actual, expected, rounded=rounded)
             for alone in slice(1), slice(-1, None):
                 assert torch.equal(actual[alone], ours.linear(packed, x[alone])), "batching shows"
@@ -167,7 +187,12 @@ def check_extremes(name, format):
     """The largest codes against the largest activations, where 16-bit sums would saturate."""
     ours = c_kernels(name)
     weights = random_integers(format, 40, 288)
-    weights.codes[:20], weights.codes[20:30] = (1 << format.bits) - 1, 0
+    if format.codes == Codes.GRID:
+        largest = grid().view(torch.uint8).view(-1, 4).sum(1).argmax()
+        weights.codes.view(torch.int32)[:30] = grid()[largest]
+        weights.codes[20:30] |= 8
+    else:
+        weights.codes[:20], weights.codes[20:30] = format.levels.argmax(), format.levels.argmin()
     linear = Linear([Matrix(format, 40, 288, pack(weights))])
     packed, ones = ours.prepare(linear), torch.ones(288)
     spike = torch.cat([torch.tensor([1e4]), 1e-4 * ones[1:]])
@@ -466,7 +491,7 @@ OPERATIONS = [
     *product([check_attention, check_bidirectional, check_cached_values], FLOATS.values()),
     *product([check_recurrence, check_rowwise, check_encoder_rows, check_encoder_attention], [F32]),
     (check_narrow_sums, Q8_N),
-    *product([check_experts], [BF16, Q4_K]),
+    *product([check_experts], [BF16, Q4_K, FP8]),
 ]
 CHECKS = [*OPERATIONS, *product([check_program], [*FLOATS.values(), Q4_K])]
 

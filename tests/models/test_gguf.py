@@ -9,9 +9,10 @@ import torch
 
 from llmbus.backends.native import hardware
 from llmbus.engine.jobs import Job
-from llmbus.kernels.formats import FORMATS
+from llmbus.model_files.gguf.tensors import FORMAT_OF_TYPE
 from llmbus.protocol import StartupError
 from tests.support.adapters import TEXT, adapter_named, assert_matches, save_adapter
+from tests.support.families import extended_except
 from tests.support.gguf_models import dequantized, save_gguf
 from tests.support.models import (
     generate,
@@ -49,12 +50,14 @@ def distance(model, expected, adapter=None):
 
 
 @pytest.mark.usefixtures("without_llamacpp")
-@pytest.mark.parametrize("kind", FORMATS)
+@pytest.mark.parametrize(
+    "kind", extended_except(FORMAT_OF_TYPE, "F16", "Q8_0", "Q4_K", "IQ4_XS", "IQ3_S", "IQ2_S")
+)
 def test_each_type_runs_with_its_own_values(wide, tmp_path, kind):
     path = save_gguf(tmp_path / "model.gguf", wide, kind)
     model, expected = load_file(path), dequantized(path)
     assert (model.facts["backend"], model.facts["path"][:5]) == ("native", "fused")
-    assert distance(model, expected) < (0.02 if kind.startswith("Q") else 0.01)
+    assert distance(model, expected) < (0.01 if kind in ("F32", "F16", "BF16") else 0.02)
     assert distance(load_file(path, kernels="torch"), expected) < 0.03
     if "Q4" in kind:  # so the bound above can tell these weights from the checkpoint's
         assert distance(model, reference(wide)) > 0.06
@@ -138,7 +141,7 @@ def test_a_file_of_floats_can_be_quantized_and_one_of_integers_cannot(wide, tmp_
 
 
 UNKNOWN = {
-    "the type Q2_K": ("Q2_K", None),
+    "the type I8": ("F32", lambda writer: writer.add_tensor("cls.weight", np.ones(4, "i1"))),
     "llama.attention.sliding_window": ("F32", lambda writer: writer.add_sliding_window(8)),
     "llama.expert_count": ("F32", lambda writer: writer.add_expert_count(8)),
     "is_causal": ("F32", lambda writer: writer.add_causal_attention(False)),

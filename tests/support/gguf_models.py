@@ -9,20 +9,29 @@ from tests.support.gguf_vocabulary import add_tokenizer
 
 Type = gguf.GGMLQuantizationType
 # Where a block of these types has its fp16 multipliers. The package cannot quantize to them.
-MULTIPLIERS = {"Q4_K": (0, 2), "Q5_K": (0, 2), "Q6_K": (208,), "Q2_K": (80, 82)}
+MULTIPLIERS = {"Q4_K": (0, 2), "Q5_K": (0, 2), "Q6_K": (208,), "Q3_K": (108,), "Q2_K": (80, 82)}
+MULTIPLIERS |= dict.fromkeys(["IQ4_NL", "IQ4_XS", "IQ3_S", "IQ3_XXS", "IQ1_S"], (0,))
+MULTIPLIERS |= dict.fromkeys(["IQ2_S", "IQ2_XS", "IQ2_XXS"], (0,)) | {"IQ1_M": (), "NVFP4": ()}
+# The scale of their random weights, and the offset's multiplier as a multiple of it.
+_SCALES = {"Q4_K": (1e-4, 7.5), "Q5_K": (4e-5, 15.5), "Q6_K": (4e-5,), "Q3_K": (1e-3,)}
+_SCALES |= {"Q2_K": (4e-3, 1.5), "IQ4_NL": (6e-4,), "IQ4_XS": (4e-5,), "IQ1_S": (6e-3,)}
 
 
 def blocks_of(weights, kind):
-    """For a K type they are random, and have nothing of `weights` but the shape."""
+    """For a type in MULTIPLIERS they are random, and have nothing of `weights` but the shape."""
     if kind not in MULTIPLIERS:
         return gguf.quantize(weights, Type[kind])
     dice = np.random.default_rng(abs(int(1e6 * weights[0, 0])))
-    size = gguf.GGML_QUANT_SIZES[Type[kind]][1]
-    blocks = dice.integers(0, 256, (len(weights), weights.shape[1] // 256, size), np.uint8)
-    scale = 1e-4 if kind == "Q4_K" else 4e-5
-    for place, factor in zip(MULTIPLIERS[kind], (1, 7.5 if kind == "Q4_K" else 15.5), strict=False):
+    length, size = gguf.GGML_QUANT_SIZES[Type[kind]]
+    blocks = dice.integers(0, 256, (len(weights), weights.shape[1] // length, size), np.uint8)
+    scale, *others = _SCALES.get(kind, (4e-4,))
+    for place, factor in zip(MULTIPLIERS[kind], (1, *others), strict=False):
         values = scale * factor * dice.uniform(0.5, 1, (*blocks.shape[:2], 1))
         blocks[..., place : place + 2] = values.astype(np.float16).view(np.uint8)
+    if kind == "IQ1_M":  # Its multiplier is spread over the high halves of four bytes.
+        blocks[..., -1] = blocks[..., -1] & 0x0F | 0x10
+    if kind == "NVFP4":  # Its four scales are 8-bit floats.
+        blocks[..., :4] &= 0x0F
     return blocks.reshape(len(weights), -1)
 
 

@@ -7,25 +7,25 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from llmbus.kernels.formats import GROUP, NEST, IntegerFormat, Quantized
+from llmbus.kernels.formats import GROUP, IntegerFormat, Quantized
 
 _TINY = 1e-20
 
 
 def quantize(weight: Tensor, format: IntegerFormat, importance: Tensor | None = None) -> Quantized:
-    """Quantizes `weight`, of the shape [outputs, inputs].
+    """Quantizes `weight`, of the shape [outputs, inputs], to one of the formats Q4_0 to Q8_0.
 
     `importance`, [inputs], is how much an error counts at each input: the input's expected square.
     """
     rows, inputs = weight.shape
-    spans = -1, GROUP // (1 + format.halved)
+    spans = -1, format.span
     values = functional.pad(weight.float(), (0, -inputs % GROUP)).unflatten(1, spans)
     importance = torch.ones(inputs) if importance is None else importance.clamp(min=_TINY)
     weights = functional.pad(importance, (0, -inputs % GROUP), value=_TINY).unflatten(0, spans)
 
     search = _search_with_offset if format.offset else _search_centred
-    factors = search(values, weights, format).view(rows, -1, 1 + format.offset + format.halved)
-    stored, multipliers, factors = _nest(factors, format) if format.nested else _to_fp16(factors)
+    factors = search(values, weights, format).view(rows, -1, format.factor_count)
+    stored, multipliers, factors = _nest(factors, format) if format.nest else _to_fp16(factors)
 
     # The codes are chosen last, for the factors as they are stored.
     if format.offset:
@@ -107,7 +107,9 @@ def _to_fp16(factors: Tensor) -> tuple[Tensor, None, Tensor]:
 def _nest(factors: Tensor, format: IntegerFormat) -> tuple[Tensor, Tensor, Tensor]:
     """Returns the factors as int8, their fp16 multipliers, and the products of the two."""
     groups = factors.shape[1]
-    nests = functional.pad(factors, (0, 0, 0, -groups % NEST)).unflatten(1, (-1, NEST))
+    nests = functional.pad(factors, (0, 0, 0, -groups % format.nest)).unflatten(
+        1, (-1, format.nest)
+    )
     peaks = nests.abs().amax((2, 3) if format.halved else 2, keepdim=True)
     # They are a little too large, so that rounding to fp16 never leaves a factor out of reach.
     multipliers = (peaks / 126.9 + 2**-24).half()

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from llmbus.kernels import recurrence
-from llmbus.kernels.formats import GROUP, FloatFormat, Format, IntegerFormat, Matrix
+from llmbus.kernels.formats import FP8, GROUP, FloatFormat, Format, IntegerFormat, Matrix
 from llmbus.kernels.interface import PAGE_TOKENS, ForwardBatch, Instruction, LoraUpdate, Register
 from llmbus.kernels.operations import (
     Activation,
@@ -255,7 +255,7 @@ def _linear(linear: TorchOperation, x: Tensor) -> Tensor:
 def _multiply(x: Tensor, weight: Tensor | Matrix) -> Tensor:
     if isinstance(weight, Tensor):
         return functional.linear(x.to(weight.dtype), weight).float()
-    x = _round_activations(x, weight.format) if x.is_cpu else x
+    x = _round_activations(x, weight.format) if x.is_cpu and weight.format != FP8 else x
     firsts = range(0, weight.outputs, _OUTPUTS_AT_ONCE)
     return torch.cat([x @ weight.values(slice(i, i + _OUTPUTS_AT_ONCE)).T for i in firsts], dim=1)
 

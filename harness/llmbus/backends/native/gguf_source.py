@@ -10,14 +10,14 @@ from torch import Tensor
 
 from llmbus.backends.native.families import spec_of_gguf
 from llmbus.backends.native.source import place_tensors
-from llmbus.kernels.formats import FORMATS, Quantized
+from llmbus.kernels.formats import Quantized
 from llmbus.model_files import generation_config
 from llmbus.model_files.adapters.peft_files import PeftAdapter
 from llmbus.model_files.file_watch import FileWatch
 from llmbus.model_files.gguf.file import read_gguf
 from llmbus.model_files.gguf.metadata import GgufMetadata
 from llmbus.model_files.gguf.paths import part_names
-from llmbus.model_files.gguf.tensors import read_rows
+from llmbus.model_files.gguf.tensors import FORMAT_OF_TYPE, read_rows
 from llmbus.model_files.safetensors import TensorInfo
 from llmbus.model_files.tokenizer.from_gguf import spec_from_gguf
 from llmbus.model_files.tokenizer.from_transformers import spec_from_hf
@@ -38,13 +38,15 @@ class GgufSource:
         self._file = file = read_gguf(path)
         self.files = file.paths
         for name, tensor in file.tensors.items():
-            if tensor.type not in FORMATS:
+            if tensor.type not in FORMAT_OF_TYPE:
                 raise NotFused(f"it lacks the type {tensor.type}, which {shorten(name)} has")
         header = GgufMetadata(file)
         self.spec, self._kind = spec_of_gguf(header)
         self.family = header.architecture
 
-        stored = {name: TensorInfo(FORMATS[t.type], t.shape) for name, t in header.tensors.items()}
+        stored = {
+            name: TensorInfo(FORMAT_OF_TYPE[t.type], t.shape) for name, t in header.tensors.items()
+        }
         self._places = place_tensors(self.spec, stored, self._keys_of)
         header.refuse_the_rest(used={key for key, _ in self._places.values()})
         self.formats = {name: stored[key].format for name, (key, _) in self._places.items()}

@@ -100,8 +100,8 @@ class Packer:
                 weights = weights.float().addmm(update.expand[rows], update.shrink)
             # Without calibration text, the norm's weights are the best guess at the inputs' sizes.
             weights = _convert(module, weights, recipe.format, self._vectors(recipe.linear.norm))
-        if isinstance(weights, Quantized):
-            _check_finite(module, weights.factors, weights.multipliers)
+        if isinstance(weights, Quantized) and not weights.is_finite():
+            raise _not_finite(module)
         return pack(weights)
 
     def _add(self, recipe: MatrixRecipe) -> None:
@@ -144,14 +144,13 @@ def _convert(
 ) -> Tensor | Quantized:
     if isinstance(format, FloatFormat):
         return weights.to(format.dtype)
-    _check_finite(module, weights)
+    if not torch.stack(weights.aminmax()).isfinite().all():
+        raise _not_finite(module)
     return quantize(weights, format, None if norm is None else norm.square())
 
 
-def _check_finite(module: str, *tensors: Tensor | None) -> None:
-    for tensor in tensors:
-        if tensor is not None and not torch.stack(tensor.aminmax()).isfinite().all():
-            raise ValueError(f"{module} holds NaN or infinity; download or convert the model again")
+def _not_finite(module: str) -> ValueError:
+    return ValueError(f"{module} holds NaN or infinity; download or convert the model again")
 
 
 log = logging.getLogger(__name__)

@@ -19,8 +19,11 @@ enum { BAND = 64 /* rows whose sums stay in the L1 cache */, PREFETCH_BYTES = 12
 /* 32 quantized activations of one row. Their scale comes from them alone, so no row depends on another. */
 typedef struct {
     int32_t quads[QUADS];
-    int32_t start[2]; /* -centre times the sum of its codes; for each half, if they have scales.
-                       * If narrow, the second is two of 16 bits, for the two sides of its quads. */
+    union {
+        int32_t start[2];   /* -centre times the sum of its codes; for each half, if they have scales.
+                             * If narrow, the second is two of 16 bits, for the two sides of its quads. */
+        float half_sums[2]; /* `sum` for each half, if they have offsets. Such a format has no centre. */
+    };
     float scale;
     float sum; /* The sum of the activations, which a format's offset multiplies. */
 } Operand;
@@ -42,11 +45,12 @@ INLINE void quantize_group(Layout layout, const vec values[GROUP / LANES], Opera
         store_low_bytes((char *)to->quads + v * LANES, (ints)shifted);
         totals[layout.halved && v * LANES >= GROUP / 2] += shifted - ROUNDER;
     }
-    float total = sum_lanes(totals[0]);
     to->scale = peak / 127;
-    to->sum = total * to->scale;
-    to->start[0] = total * -centre(layout);
-    if (layout.halved) to->start[1] = sum_lanes(totals[1]) * -centre(layout);
+    to->sum = sum_lanes(totals[0]) * to->scale;
+    UNROLL for (int half = 0; half <= layout.halved; half++) {
+        if (layout.halved && layout.offset) to->half_sums[half] = sum_lanes(totals[half]) * to->scale;
+        else to->start[half] = sum_lanes(totals[half]) * -centre(layout);
+    }
 }
 
 /* A side of a quad is its first two values or its last two. Gives each lane the sum of its side over all quads. */
@@ -107,13 +111,14 @@ INLINE void add_group(Layout layout, const Unpacked *w, const Operand *x, int ro
         dot(totals, w->codes, x, rows, half * quads, quads, layout);
         EACH_ROW {
             vec total = to_floats(totals[r]);
-            if (half) scaled[r] = multiply_add(scaled[r], total, w->second);
-            else scaled[r] = total * w->scale;
+            if (half) scaled[r] = multiply_add(scaled[r], total, w->scales[1]);
+            else scaled[r] = total * w->scales[0];
         }
     }
     EACH_ROW {
         vec *sum = sums + r * (GROUP / LANES);
-        if (layout.offset) *sum = multiply_add(*sum, w->second, splat(x[r].sum));
+        if (layout.offset) UNROLL for (int half = 0; half <= layout.halved; half++)
+            *sum = multiply_add(*sum, w->offsets[half], splat(layout.halved ? x[r].half_sums[half] : x[r].sum));
         *sum = multiply_add(*sum, scaled[r], splat(x[r].scale));
     }
 }
@@ -123,7 +128,7 @@ INLINE void multiply_panel(Layout layout, const char *panel, int inputs, const O
     const char *group = panel + headers_bytes(layout, inputs);
     for (int g = 0; g < groups(inputs); g++, group += group_bytes(layout), x += rows) {
         prefetch_lines(group + PREFETCH_BYTES, group_bytes(layout));
-        const char *header = panel + g / NEST * header_bytes(layout);
+        const char *header = panel + header_of(layout, g);
         for (int first = 0; first < GROUP / LANES; first += VECTORS) {
             Unpacked w[VECTORS];
             UNROLL for (int v = 0; v < VECTORS; v++) w[v] = unpack(layout, header, group, (first + v) * LANES);
@@ -152,11 +157,7 @@ INLINE void multiply_as(Format format, const Matmul *matmul, int panel) {
 }
 
 /* Each format gets its own copy of the loops, in which its layout is constant. */
-#define BY_FORMAT(CASE)                                                                         \
-    switch (matmul->part->format) {                                                            \
-        CASE(Q8_0) CASE(Q4_0) CASE(Q4_1) CASE(Q5_0) CASE(Q5_1) CASE(Q4_K) CASE(Q5_K) CASE(Q6_K) \
-        CASE(Q8_N) default: break;                                                              \
-    }
+#define BY_FORMAT(CASE) switch (matmul->part->format) { EACH_INTEGER_FORMAT(CASE) default: break; }
 
 static void prepare(const Matmul *matmul, int row, const float *x) {
 #define PREPARE(format) case format: quantize_row(LAYOUTS[format], matmul, row, x); break;

@@ -15,7 +15,7 @@ INLINE void dot(ints *sums, const bits *codes, const Operand *x, int rows, int f
         bits values = x[r].quads[q] + (bits){0};
         shorts even = (shorts)(codes[q] & 0x00ff00ff) * ((shorts)(values << 8) >> 8);
         shorts odd = (shorts)(codes[q] >> 8 & 0x00ff00ff) * ((shorts)values >> 8);
-        if (layout.bits == 8) sums[r] += add_pairs(even) + add_pairs(odd);
+        if (value_bits(layout) == 8) sums[r] += add_pairs(even) + add_pairs(odd);
         else sums[r] += add_pairs(even + odd);
     }
 }

@@ -11,12 +11,23 @@ static void read_integers(Layout layout, const char *panel, int column, int inpu
     int lane = column % LANES;
     for (int g = 0; g < groups(inputs); g++) {
         const char *group = panel + headers_bytes(layout, inputs) + g * group_bytes(layout);
-        Unpacked w = unpack(layout, panel + g / NEST * header_bytes(layout), group, column - lane);
+        Unpacked w = unpack(layout, panel + header_of(layout, g), group, column - lane);
         for (int k = 0; k < min(GROUP, inputs - g * GROUP); k++) {
             int code = w.codes[k / 4][lane] >> k % 4 * 8 & 0xff;
-            float scale = layout.halved && k >= GROUP / 2 ? w.second[lane] : w.scale[lane];
-            weights[g * GROUP + k] = scale * (code - centre(layout)) + (layout.offset ? w.second[lane] : 0);
+            int half = layout.halved && k >= GROUP / 2;
+            weights[g * GROUP + k] = w.scales[half][lane] * (code - centre(layout)) + w.offsets[half][lane];
         }
+    }
+}
+
+static void read_fp8(const char *panel, int column, int inputs, float *weights) {
+    Layout layout = LAYOUTS[FP8];
+    int lane = column % LANES;
+    for (int k = 0; k < inputs; k++) {
+        bits pairs[2];
+        fp8_to_pairs(load_plane(panel + headers_bytes(layout, inputs), k / 4, column - lane), pairs);
+        vec value = (vec)(pairs[k / 2 % 2] >> k % 2 * 16 << 16);
+        weights[k] = value[lane] * ((const float *)(panel + header_of(layout, k / GROUP)))[column];
     }
 }
 
@@ -26,5 +37,6 @@ void read_weights(const Linear *op, int output, float *weights) {
     int columns = panel_columns(part->format);
     const char *panel = part->panels + output / columns * panel_bytes(part->format, op->inputs);
     if (is_float(part->format)) read_floats(part->format, panel, output % columns, op->inputs, weights);
+    else if (part->format == FP8) read_fp8(panel, output % columns, op->inputs, weights);
     else read_integers(LAYOUTS[part->format], panel, output % columns, op->inputs, weights);
 }

@@ -45,7 +45,7 @@ INLINE void dot_in_shorts(ints *sums, const bits *codes, const Operand *x, int r
 }
 
 #if LANES == 8
-/* This is for Q8_0. Each weight hands its sign to its activation, which also leaves the centre out of the sum. */
+/* This is for values of 8 bits. Each weight hands its sign to its activation, which also leaves the centre out of the sum. */
 INLINE void dot_of_bytes(ints *sums, const bits *codes, const Operand *x, int rows) {
     EACH_ROW sums[r] = (ints){0};
     UNROLL for (int q = 0; q < QUADS; q++) EACH_ROW {
@@ -70,6 +70,6 @@ INLINE void dot_of_bytes(ints *sums, const bits *codes, const Operand *x, int ro
 
 INLINE void dot(ints *sums, const bits *codes, const Operand *x, int rows, int first, int quads, Layout layout) {
     if (layout.narrow) dot_in_shorts(sums, codes, x, rows);
-    else if (layout.bits == 8) dot_of_bytes(sums, codes, x, rows);
-    else dot_of_short_codes(sums, codes, x, rows, first, quads, layout.bits);
+    else if (value_bits(layout) == 8) dot_of_bytes(sums, codes, x, rows);
+    else dot_of_short_codes(sums, codes, x, rows, first, quads, value_bits(layout));
 }

@@ -4,7 +4,7 @@
 #include "kernels.h"
 
 static const MatmulKernel *kernel_for(const Isa *isa, const Part *part) {
-    return is_float(part->format) ? &isa->floats->matmul : isa->integers;
+    return is_float(part->format) || part->format == FP8 ? &isa->floats->matmul : isa->integers;
 }
 
 void run_linear(Team *team, const Isa *isa, const Linear *op, const Call *call) {

@@ -1,17 +1,18 @@
 """The matmuls that cuBLAS lacks: with quantized weights, and grouped by expert.
 
-`c/formats.h` draws the panels. A tile of weights is dequantized to the activations' dtype as it is
-read, so activations are not rounded to 8 bits as they are on a CPU.
+A tile of weights is dequantized to the activations' dtype as it is read, so activations are not
+rounded to 8 bits as they are on a CPU.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from llmbus.kernels.formats import IntegerFormat, Matrix
+from llmbus.kernels.formats import Matrix
+from llmbus.kernels.triton.dequantize import dequantize, format_arguments
 
 FEW_ROWS = 32
 # The tile for few rows is narrow, so that every SM reads weights.
@@ -80,7 +81,7 @@ def multiply(x: Tensor, weight: Tensor | Matrix, groups: ExpertGroups | None = N
         rows // len(x),
         outputs,
         INPUTS=x.shape[1],
-        **_format(weight),
+        **format_arguments(weight),
         **tile,
         num_stages=2,
     )
@@ -99,10 +100,8 @@ def _multiply(
     repeats: tl.tensor,
     outputs: tl.tensor,
     INPUTS: tl.constexpr,
-    BITS: tl.constexpr,
-    OFFSET: tl.constexpr,
-    NESTED: tl.constexpr,
-    HALVED: tl.constexpr,
+    table: tl.tensor | None,
+    LAYOUT: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -125,10 +124,8 @@ def _multiply(
             lanes = depth + tl.arange(0, DEPTH)
             left = x + own_rows // repeats * INPUTS + lanes[None, :]
             left = tl.load(left, live[:, None] & (lanes[None, :] < INPUTS), 0)
-            if BITS:
-                right = _dequantize(
-                    weight, columns, outputs, depth, INPUTS, BITS, OFFSET, NESTED, HALVED, DEPTH
-                )
+            if LAYOUT is not None:
+                right = dequantize(weight, columns, outputs, depth, table, LAYOUT, DEPTH)
             else:
                 inside = (lanes[:, None] < INPUTS) & (columns[None, :] < outputs)
                 right = tl.load(weight + columns[None, :] * INPUTS + lanes[:, None], inside, 0)
@@ -141,7 +138,13 @@ def look_up(weight: Matrix, ids: Tensor) -> Tensor:
     """Dequantizes the rows `ids` of a quantized embedding, to fp32 [ids, inputs]."""
     out = ids.new_empty(len(ids), weight.inputs, dtype=torch.float32)
     _look_up[len(ids), triton.cdiv(weight.inputs, 512)](
-        weight.panels, ids, out, weight.outputs, INPUTS=weight.inputs, **_format(weight), DEPTH=512
+        weight.panels,
+        ids,
+        out,
+        weight.outputs,
+        INPUTS=weight.inputs,
+        **format_arguments(weight),
+        DEPTH=512,
     )
     return out
 
@@ -153,80 +156,12 @@ def _look_up(
     out: tl.tensor,
     outputs: tl.tensor,
     INPUTS: tl.constexpr,
-    BITS: tl.constexpr,
-    OFFSET: tl.constexpr,
-    NESTED: tl.constexpr,
-    HALVED: tl.constexpr,
+    table: tl.tensor | None,
+    LAYOUT: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
     row, depth = tl.program_id(0), tl.program_id(1) * DEPTH
     column = tl.load(ids + row + tl.arange(0, 1))
-    values = _dequantize(
-        panels, column, outputs, depth, INPUTS, BITS, OFFSET, NESTED, HALVED, DEPTH
-    )
+    values = dequantize(panels, column, outputs, depth, table, LAYOUT, DEPTH)
     lanes = depth + tl.arange(0, DEPTH)[:, None]
     tl.store(out + row * INPUTS + lanes, values, lanes < INPUTS)
-
-
-def _format(weight: Tensor | Matrix) -> dict[str, Any]:
-    floats = IntegerFormat("floats", bits=0)
-    format = weight.format if isinstance(weight, Matrix) else floats
-    assert isinstance(format, IntegerFormat)
-    return {key.upper(): getattr(format, key) for key in ("bits", "offset", "nested", "halved")}
-
-
-@triton.jit
-def _dequantize(
-    panels: tl.tensor,
-    columns: tl.tensor,
-    outputs: tl.tensor,
-    depth: tl.tensor,
-    INPUTS: tl.constexpr,
-    BITS: tl.constexpr,
-    OFFSET: tl.constexpr,
-    NESTED: tl.constexpr,
-    HALVED: tl.constexpr,
-    DEPTH: tl.constexpr,
-) -> tl.tensor:
-    """Returns the weights of `columns` for the inputs from `depth` on, as fp32 [DEPTH, columns].
-
-    Offsets within a panel are counted in lines. A line has one element for each of its 32 columns.
-    """
-    GROUPS: tl.constexpr = (INPUTS + 31) // 32
-    # These are the sizes of a panel's headers and of one group, in lines of bytes.
-    HEADERS: tl.constexpr = NESTED * ((GROUPS + 7) // 8) * (1 + OFFSET) * 2
-    GROUP: tl.constexpr = 4 * BITS + (1 + HALVED + OFFSET) * (2 - NESTED)
-    quads = depth // 4 + tl.arange(0, DEPTH // 4)[:, None]
-    group, quad, lane = quads // 8, quads % 8, columns[None, :] % 32
-    inside = (group < GROUPS) & (columns[None, :] < outputs)
-    panel = (columns[None, :] // 32).to(tl.int64) * (HEADERS + GROUPS * GROUP) * 32
-    start = panel + (HEADERS + group * GROUP) * 32
-
-    planes = panels.to(tl.pointer_type(tl.int32)) + start // 4 + lane
-    if BITS == 8:
-        words = tl.load(planes + quad * 32, inside, 0)
-    else:
-        words = tl.load(planes + quad % 4 * 32, inside, 0) >> (quad // 4 * 4) & 0x0F0F0F0F
-        if BITS > 4:
-            bit = quad * (BITS - 4)
-            high = tl.load(planes + (4 + bit // 8) * 32, inside, 0) >> (bit % 8)
-            words |= (high & 0x01010101 * ((1 << (BITS - 4)) - 1)) << 4
-    codes = (words[:, None, :] >> (8 * tl.arange(0, 4)[None, :, None]) & 255).to(tl.float32)
-
-    halves = panels.to(tl.pointer_type(tl.float16)) + lane
-    if NESTED:
-        factors = panels.to(tl.pointer_type(tl.int8)) + start + BITS * 128 + lane
-    else:
-        factors = halves + start // 2 + BITS * 64
-    header = halves + panel // 2 + group // 8 * (1 + OFFSET) * 32
-    scale = tl.load(factors + HALVED * (quad // 4) * 32, inside, 0).to(tl.float32)
-    if NESTED:
-        scale *= tl.load(header, inside, 0).to(tl.float32)
-    if OFFSET:
-        offset = tl.load(factors + 32, inside, 0).to(tl.float32)
-        if NESTED:
-            offset *= tl.load(header + 32, inside, 0).to(tl.float32)
-        values = codes * scale[:, None, :] + offset[:, None, :]
-    else:
-        values = (codes - (1 << (BITS - 1))) * scale[:, None, :]
-    return tl.reshape(values, (DEPTH, columns.shape[0]))

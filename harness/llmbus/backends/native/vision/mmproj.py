@@ -7,10 +7,10 @@ from typing import Any
 
 from torch import Tensor
 
-from llmbus.kernels.formats import FORMATS, Quantized
+from llmbus.kernels.formats import Quantized
 from llmbus.model_files.file_watch import FileWatch
 from llmbus.model_files.gguf.file import read_gguf
-from llmbus.model_files.gguf.tensors import read_rows
+from llmbus.model_files.gguf.tensors import FORMAT_OF_TYPE, read_rows
 from llmbus.model_files.safetensors import TensorInfo
 from llmbus.protocol import LoadError
 from llmbus.protocol.errors import NotFused
@@ -60,9 +60,11 @@ class Mmproj:
         if up and up.shape[-1] != self._about.get("embedding_length"):
             modules |= {"ffn_up": "mlp.fc2", "ffn_down": "mlp.fc1"}
         self._tensors = {_name_in_checkpoint(k, modules): t for k, t in file.tensors.items()}
-        if lacking := {tensor.type for tensor in self._tensors.values()} - FORMATS.keys():
+        if lacking := {tensor.type for tensor in self._tensors.values()} - FORMAT_OF_TYPE.keys():
             raise NotFused(f"it lacks the type {min(lacking)}, which the mmproj file has")
-        self.stored = {k: TensorInfo(FORMATS[t.type], t.shape) for k, t in self._tensors.items()}
+        self.stored = {
+            k: TensorInfo(FORMAT_OF_TYPE[t.type], t.shape) for k, t in self._tensors.items()
+        }
 
     @property
     def config(self) -> dict[str, Any]:
