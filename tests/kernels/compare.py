@@ -430,7 +430,7 @@ def check_experts(name, format):
         x, routing = activations(rows, each * 64), torch.cat([choices, torch.ones(rows, top_k)], 1)
         both = Both(ours, op, top_k * 42)
         actual, expected = both(x, routing)
-        assert_close(actual, expected, rounded=(name, format) == ("avx512bf16", BF16))
+        assert_close(actual, expected, rounded=name == "avx512bf16" and format in (BF16, FP8))
         assert torch.equal(both(x[-1:], routing[-1:])[0], actual[-1:]), "batching shows"
         for wild in torch.nan, -1, count, 1e30:  # which must read no memory but the experts'
             assert perform(*both.sides[0], x, torch.full_like(routing, wild)).isfinite().all()

@@ -53,7 +53,7 @@ def _arguments(format: IntegerFormat, inputs: int, device: torch.device) -> dict
         table = table[bit_planes.grid().view(torch.uint8).int()]
     return {
         "table": None if format.codes == Codes.PLAIN else table.to(device),
-        "LAYOUT": tl.constexpr(_Layout(*map(int, (*kind, format.centre, *sizes)))),
+        "LAYOUT": _Layout(*map(int, (*kind, format.centre, *sizes))),
     }
 
 
