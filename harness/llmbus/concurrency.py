@@ -31,6 +31,9 @@ async def together(work: Sequence[Coroutine[Any, Any, T]]) -> list[T]:
         async with asyncio.TaskGroup() as group:
             tasks = [group.create_task(part) for part in work]
     except ExceptionGroup as failures:
+        # The others' tracebacks lead back to their tasks, and such a cycle would outlive the work.
+        for other in failures, *failures.exceptions[1:]:
+            other.__traceback__ = None
         raise failures.exceptions[0] from None
     return [task.result() for task in tasks]
 

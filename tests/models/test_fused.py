@@ -72,5 +72,6 @@ def test_container_limits_bound_threads_and_memory(tmp_path, monkeypatch):
     (tmp_path / "memory.max").write_text("1000\n")
     assert (thread_count(Settings(), tmp_path), free_memory(tmp_path)) == (1, 0)
     assert thread_count(Settings(threads=7), tmp_path) == 7
+    assert thread_count(Settings(), tmp_path / "no limits", weight_bytes=50_000) == 1
     (tmp_path / "memory.max").write_text("max\n")
     assert free_memory(tmp_path) > 0

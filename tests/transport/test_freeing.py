@@ -5,7 +5,9 @@ import weakref
 
 import pytest
 
+from llmbus.protocol import RequestError
 from llmbus.transport.delivery import Delivery
+from tests.support.scripted import ScriptedBackend
 from tests.support.servers import wait_until
 
 
@@ -38,3 +40,18 @@ def test_no_cycle_holds_an_ended_request(start, messages, message):
     bus.ask(text="hi")
     assert len(ended) == 2
     wait_until(lambda: not any(reference() for reference in ended))
+
+
+@pytest.mark.parametrize("n", [1, 4])
+def test_no_cycle_holds_a_request_that_failed_in_the_engine(start, messages, monkeypatch, n):
+    def refuse(self, job):
+        raise RequestError("bad_request", "this job cannot run")
+
+    bus = start()
+    with monkeypatch.context() as patch:
+        patch.setattr(ScriptedBackend, "add", refuse)
+        reply = bus.result(bus.submit(text="hi", n=n, temperature=1))
+    assert reply["error"]["message"] == "this job cannot run"
+    (ended,) = messages
+    bus.result(bus.submit(text="hi"))
+    wait_until(lambda: not ended())

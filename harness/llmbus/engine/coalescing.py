@@ -18,7 +18,10 @@ _LONGEST_PAUSE = 0.1
 
 
 class OutputCoalescer:
-    """Lives on the event loop. A job's first output and its last are passed on at once."""
+    """Lives on the event loop. A job's first output and its last are passed on at once.
+
+    So are all outputs of a few jobs that outrank the rest, such as a chat beside a batch.
+    """
 
     def __init__(self, pass_on: Callable[[Output], None]) -> None:
         self._pass_on = pass_on
@@ -29,9 +32,13 @@ class OutputCoalescer:
 
     def add(self, outputs: list[Output]) -> None:
         """Takes the outputs of one step."""
+        priorities = [output.job.priority for output in outputs]
+        highest = max(priorities)
+        urgent = highest if priorities.count(highest) <= _FEW_STREAMS < len(outputs) else None
         for output in outputs:
             held = self._held.get(job := output.job)
-            may_wait = self._is_paused and output.tokens and not output.finish
+            goes_on = output.tokens and not output.finish
+            may_wait = self._is_paused and goes_on and job.priority != urgent
             if may_wait and held:
                 held.append(output)
             elif may_wait and job in self._begun:

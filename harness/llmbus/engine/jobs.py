@@ -101,7 +101,7 @@ class TokenScore(NamedTuple):
     alternatives: Sequence[tuple[int, float]] = ()
 
 
-class Output(Struct, frozen=True, gc=False):
+class Output(Struct, frozen=True):
     """A job's progress in one step, or in several that `coalescing.py` has joined."""
 
     job: Job

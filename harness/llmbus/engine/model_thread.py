@@ -45,7 +45,7 @@ class Engine:
             while True:
                 output = await outputs.get()
                 if output.error:
-                    raise output.error
+                    raise output.error.copy()
                 yield output
                 if output.last:
                     return
@@ -112,7 +112,7 @@ class Engine:
             self._backend.add(job)
             self._active.add(job)
         except RequestError as error:
-            self._call_on_loop(self._outputs.add, [Output(job, error=error)])
+            self._call_on_loop(self._outputs.add, [Output(job, error=error.copy())])
 
     def _abort(self, job: Job) -> None:
         if job in self._active:

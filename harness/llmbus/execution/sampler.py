@@ -53,7 +53,7 @@ class JobState:
             self.penalties = Penalties(job.sampling, len(job.prompt))
 
 
-class SpanProgress(Struct, gc=False):
+class SpanProgress(Struct):
     """The tokens and scores that one span's rows of logits have yielded so far in this step."""
 
     job: Job
@@ -178,7 +178,7 @@ class Sampler:
             if cursor:
                 row.masked_fill_(on_device_of(row, cursor.forbidden(len(row))), -torch.inf)
         except RequestError as error:
-            return error
+            return error.copy()
         except Exception as error:
             if is_out_of_memory(error):
                 raise

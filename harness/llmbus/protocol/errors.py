@@ -32,6 +32,10 @@ class RequestError(LlmbusError):
     def __str__(self) -> str:
         return self.message
 
+    def copy(self) -> "RequestError":
+        """Returns the same error without a traceback, whose frames would keep a request alive."""
+        return RequestError(self.code, self.message)
+
 
 class StartupError(LlmbusError):
     """A process cannot start, or go on, as it is configured."""

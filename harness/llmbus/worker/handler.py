@@ -38,7 +38,7 @@ class Handler:
                 reply = await self._answer_in_time(work)
             except RequestError as error:
                 # The delivery may hold the error, and the traceback would close a reference cycle.
-                error.__traceback__ = None
+                error.__traceback__ = error.__context__ = None
                 reply = Reply(text="", error=Failure(error.code, error.message))
             except Exception as error:
                 log.exception("request %r failed", request.id)
