@@ -224,6 +224,8 @@ ATTENTIONS = [  # heads, KV heads, their size, how much of that is rotated, and 
     (2, 1, 36, 36, {"window": 32, "kv_inputs": 1, "key_norm": torch.linspace(2, 0, 36)}),
     (2, 2, 18, 18, {"bidirectional": True}),
     (4, 2, 24, 24, {"bidirectional": True, "window": 9}),
+    (6, 2, 16, 16, {"sinks": torch.tensor([-200.0, 2, 0, 200, -1, 4])}),
+    (8, 1, 20, 20, {"sinks": torch.linspace(-2, 3, 8), "window": 5}),
 ]
 
 

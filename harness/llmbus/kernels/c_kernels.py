@@ -170,7 +170,7 @@ class CKernels:
                 fields = [op.heads, op.kv_heads, op.head_dim, float(op.scale), float(op.epsilon)]
                 fields += _FORMAT_NUMBERS[op.format.name], op.window or 0, op.kv_inputs
                 fields += op.value_norm, op.gated, op.bidirectional
-                fields += _floats(op.query_norm, op.key_norm)
+                fields += _floats(op.query_norm, op.key_norm, op.sinks)
             case Convolution():
                 fields = [*op.weight.shape, op.gated, *_floats(op.weight.T, op.bias)]
             case DeltaRule():

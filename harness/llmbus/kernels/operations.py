@@ -103,6 +103,8 @@ class Attention:
     # A row in one of the batch's `bidirectional` runs sees up to the end of that run. The window
     # still limits how far it sees back.
     bidirectional: bool = False
+    # [heads]: each head's softmax has this score too, as of a token whose value is zero.
+    sinks: Tensor | None = None
 
 
 @dataclass(frozen=True)

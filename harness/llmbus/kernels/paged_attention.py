@@ -137,6 +137,7 @@ class PagedCache:
         window: int | None = None,
         softcap: float | None = None,
         bidirectional: bool = False,
+        sinks: Tensor | None = None,  # [heads]
     ) -> Tensor:
         """Returns [rows, heads, dim]. It works in slices, to stay within `WORKING_BYTES`."""
         query = _overflow_as_nan(query)
@@ -152,7 +153,9 @@ class PagedCache:
                     rows = group.rows[some, block]
                     seen = keys - max(0, queries - block.stop - group.ahead)
                     q, visible = query[rows].transpose(1, 2), group.visible(some, block, seen)
-                    mixed = _attention(q, k[:, :, :seen], v[:, :, :seen], visible, scale, softcap)
+                    mixed = _attention(
+                        q, k[:, :, :seen], v[:, :, :seen], visible, scale, softcap, sinks
+                    )
                     out[rows] = mixed.transpose(1, 2)
                 del k, v  # They are freed before the next are gathered.
         return out
@@ -191,7 +194,13 @@ def _slices(count: int, bytes_each: int) -> Iterator[slice]:
 
 
 def _attention(
-    q: Tensor, k: Tensor, v: Tensor, visible: Tensor, scale: float, softcap: float | None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    visible: Tensor,
+    scale: float,
+    softcap: float | None,
+    sinks: Tensor | None,
 ) -> Tensor:
     """Computes grouped-query attention for `q` of the shape [sequences, heads, queries, dim].
 
@@ -206,6 +215,11 @@ def _attention(
         scores = (q @ k.transpose(2, 3)).mul_(scale / softcap).tanh_().mul_(softcap)
         weights = scores.masked_fill_(~visible, -torch.inf).softmax(-1, torch.float32)
         mixed = weights.to(q.dtype) @ v
+    elif sinks is not None:
+        scores = (q.float() @ k.float().mT).mul_(scale).masked_fill_(~visible, -torch.inf)
+        own_sinks = sinks.repeat_interleave(queries).view(k.shape[1], -1, 1)
+        totals = torch.logaddexp(scores.logsumexp(-1, keepdim=True), own_sinks)
+        mixed = scores.sub_(totals).exp_().to(q.dtype) @ v
     else:
         mixed = scaled_dot_product_attention(q, k, v, visible, scale=scale)
     return mixed.reshape(sequences, heads, queries, -1)

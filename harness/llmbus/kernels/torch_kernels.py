@@ -311,7 +311,9 @@ def _attend(
     if rotation is not None:
         query = query * rotation[:, None, -1:]
     query = query.to(op.format.dtype)
-    out = cache.attend(plan, query, op.scale, op.window, bidirectional=op.bidirectional).float()
+    out = cache.attend(
+        plan, query, op.scale, op.window, bidirectional=op.bidirectional, sinks=op.sinks
+    ).float()
     return (out * queries[:, 1::2].sigmoid() if op.gated else out).flatten(1)
 
 

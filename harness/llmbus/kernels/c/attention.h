@@ -83,8 +83,8 @@ static void write_kv(const Attention *op, const Call *call, int row, int kv_head
 INLINE float *score_of(float *scores, int token) { return scores + (size_t)(token / BLOCK) * OPERAND_BLOCK + token % BLOCK; }
 
 /* Turns one row of scores into unnormalised softmax weights, in place, and returns their sum. Only the tokens from
- * `first` to `end` get any weight. */
-static float softmax(float *scores, int first, int end, int tokens, Format format) {
+ * `first` to `end` get any weight. `sink`, unless it is NULL, is one more score, which only adds to the sum. */
+static float softmax(float *scores, int first, int end, int tokens, const float *sink, Format format) {
     vec most = splat(-INFINITY), total = {0};
     for (int t = 0; t < end; t += LANES) {
         bits seen = lanes_below(end - t) & ~lanes_below(first - t);
@@ -97,7 +97,7 @@ static float softmax(float *scores, int first, int end, int tokens, Format forma
         total += weight;
         store_operand(scores, t, weight, format);
     }
-    return sum_lanes(total);
+    return sum_lanes(total) + (sink ? expf(*sink - peak) : 0);
 }
 
 /* Computes attention for `count` queries of one sequence that share a KV head. Queries are numbered across the
@@ -132,8 +132,9 @@ static void attend_tile(const Attention *op, const Call *call, int kv_head, int 
 
     for (int r = 0; r < count; r++) {
         int row = (first + r) / group, skipped = first_page * BLOCK;
+        const float *sink = op->sinks ? op->sinks + kv_head * group + (first + r) % group : NULL;
         totals[r] = softmax(scores + r * BLOCK, first_visible(op, positions[row]) - skipped,
-                            last_seen[row] + 1 - skipped, page_count * BLOCK, op->format);
+                            last_seen[row] + 1 - skipped, page_count * BLOCK, sink, op->format);
     }
 
     Panels values = {.stride = page_bytes(op), .ahead = ahead, .order = pages, .depth = page_count,

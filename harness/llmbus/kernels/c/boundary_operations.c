@@ -63,6 +63,7 @@ static Attention read_attention(Fields *fields) {
     op.value_norm = next_integer(fields), op.gated = next_integer(fields), op.bidirectional = next_integer(fields);
     op.query_norm = FLOATS(op.head_dim, OPTIONAL, "query_norm");
     op.key_norm = FLOATS(op.head_dim, OPTIONAL, "key_norm");
+    op.sinks = FLOATS(op.heads, OPTIONAL, "sinks");
     op.pages = COUNT(MAX_SIZE, "page count");
     op.cache = next_memory(fields, op.pages * page_bytes(&op), WRITE, "cache");
     require(fields, is_float(op.format), "a cache holds floats");

@@ -84,7 +84,7 @@ static void attend_rows(const EncoderAttention *op, const Call *call, const Head
             for (int t = 0; t < end; t += LANES)
                 store(score_of(scores, t), load(score_of(scores, t)) + load_some(bias + t, end - t));
         }
-        totals[r] = softmax(scores, position - reach - skipped, end, pages * BLOCK, F32);
+        totals[r] = softmax(scores, position - reach - skipped, end, pages * BLOCK, NULL, F32);
     }
 
     Panels values = {.stride = h->page_floats * sizeof(float), .depth = pages, .format = F32};

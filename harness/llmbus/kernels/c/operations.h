@@ -52,6 +52,7 @@ typedef struct {
 typedef struct {
     char *cache;                        /* [page][KV head][keys, values][block] */
     const float *query_norm, *key_norm; /* [head_dim], or NULL */
+    const float *sinks;                 /* [head], or NULL */
     float epsilon, scale;
     int heads, kv_heads, head_dim, pages;
     int window;    /* 0 for none */
