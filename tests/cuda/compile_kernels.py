@@ -25,6 +25,7 @@ from llmbus.kernels.operations import (
     Linear,
     Router,
     ScaledNorm,
+    SelectiveScan,
 )
 from llmbus.kernels.triton import matmul
 from llmbus.kernels.triton.batch_metadata import BatchMetadata
@@ -62,6 +63,12 @@ def operations():
     yield F16, Convolution(vector(8192, 4)), 12352
     yield BF16, Convolution(vector(2048, 3), vector(2048), gated=True), 3 * 2048
     yield F16, DeltaRule(32, 16, 128, 128, vector(32), vector(32), vector(128), 0), 8192, 12352
+    yield BF16, Attention(64, 8, 64, 0.1, BF16, window=128, sinks=vector(64)), 80 * 64, 65
+    yield F16, Gate(Activation.CLAMPED_SILU, 0, 2880), 2880, 2880
+    yield F16, Linear([matrix(Q4_K, 2688, 3712)], activation=Activation.SQUARED_RELU), 3712
+    scan = SelectiveScan(64, 8, 128, 64, vector(64), vector(64), vector(64), vector(4096), 0)
+    yield F16, scan, 6144, 10304  # Nemotron 3
+    yield F32, Router(128, 6, sigmoid=True, groups=8, top_groups=2), 128
     yield F32, Router(256, 8), 256
     yield F32, Router(32, 4, sigmoid=True, bias=vector(32), scales=vector(32)), 32
     yield F32, Combine(8), 8 * 2048, 16

@@ -176,6 +176,9 @@ def test_rowwise(gpu, floats):
         (Router(21, 3), x),
         (Router(21, 21, normalises=False), torch.randn(9, 21)),
         (Router(21, 1, sigmoid=True, epsilon=0.1, scale=2.0, **vectors), x),
+        (Router(21, 5, sigmoid=True, groups=7, top_groups=2, **vectors), x),
+        (Gate(Activation.CLAMPED_SILU, 0, 21), 6 * x, 6 * torch.randn(9, 21)),
+        (Linear([random_matrix(floats, 5, 21)], activation=Activation.SQUARED_RELU), x),
         (Combine(3), torch.randn(2, 3300), torch.randn(2, 6)),
         (ScaledNorm(scale=0.3), x),
         (ScaledNorm(torch.randn(7), 0.1, 2.0, after=0.7), x),
@@ -201,7 +204,7 @@ def test_experts(gpu, floats, format):
             [random_matrix(format or floats, 37, 64), random_matrix(Q6_K, 5, 64)]
             for _ in range(count)
         )
-        op = Experts([Linear(weight, **options) for weight in parts], top_k)
+        op = Experts([Linear(weight, torch.randn(42), **options) for weight in parts], top_k)
         x = torch.randn(rows, each * (128 if each > 1 else 64))
         Checked(gpu, floats, op)(x, routing(rows, count, top_k))
 

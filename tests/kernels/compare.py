@@ -40,6 +40,7 @@ from llmbus.kernels.operations import (
     Linear,
     Router,
     ScaledNorm,
+    SelectiveScan,
 )
 from llmbus.kernels.torch_kernels import TorchKernels
 
@@ -292,6 +293,7 @@ def check_overflow(name, format):
 def recurrent_operations():
     """Each with the widths of its result, of `x` and of `other`."""
     yield Convolution(torch.randn(523, 4)), 523, 530, 0
+    yield Convolution(torch.randn(21, 4), torch.randn(21), first=9), 21, 33, 0
     yield Convolution(torch.randn(5, 2), torch.randn(5), gated=True), 5, 15, 0
     for heads, key_heads, key_dim, value_dim, tiled in (
         (1, 1, 1, 3, 0),
@@ -302,6 +304,11 @@ def recurrent_operations():
         op = DeltaRule(heads, key_heads, key_dim, value_dim, *vectors, 1e-3, bool(tiled))
         width = 2 * key_heads * key_dim + heads * value_dim
         yield op, heads * value_dim, width, width + heads * (value_dim + 2)
+    for heads, groups, state_dim, head_dim in (1, 1, 1, 3), (6, 2, 19, 40):
+        outputs, width = heads * head_dim, heads * head_dim + 2 * groups * state_dim
+        vectors = torch.rand(heads) / 3, *torch.randn(2, heads), torch.randn(outputs)
+        op = SelectiveScan(heads, groups, state_dim, head_dim, *vectors, 1e-3)
+        yield op, outputs, width, outputs + width + heads
 
 
 def check_recurrence(name, _):
@@ -335,6 +342,8 @@ def check_rowwise(name, _):
         (Router(21, 3), 6, x),
         (Router(21, 21, normalises=False), 42, x),
         (Router(21, 1, sigmoid=True, epsilon=0.1, scale=2.0, **vectors), 2, x),
+        (Router(21, 5, sigmoid=True, groups=7, top_groups=2, **vectors), 10, x),
+        (Gate(Activation.CLAMPED_SILU, 0, 21), 21, 6 * x, 6 * torch.randn(9, 21)),
         (Combine(3), 7, x, torch.randn(9, 6)),
         (ScaledNorm(scale=0.3), 21, x),
         (ScaledNorm(torch.randn(7), 0.1, 2.0, after=0.7), 21, x),
@@ -358,6 +367,10 @@ def check_encoder_rows(name, _):
     for activation in Activation:
         op = Linear([Matrix.of(torch.eye(21))], activation=activation)
         torch.testing.assert_close(*Both(ours, op, 21)(x), rtol=0, atol=2e-6)
+    for activation in Activation.SQUARED_RELU, Activation.CLAMPED_SILU:
+        unit = Both(ours, Linear([Matrix.of(torch.eye(1))], gate=activation), 1)
+        assert_close(*unit(6 * torch.randn(99, 2)), rounded=False)
+        assert unit(torch.tensor([[torch.nan, 1], [1, torch.nan]]))[0].isnan().all()
 
 
 def check_encoder_attention(name, _):
@@ -402,7 +415,7 @@ def check_experts(name, format):
     ours = c_kernels(name)
     for rows, count, top_k, each in (1, 9, 3, 1), (5, 4, 4, 4), (70, 3, 2, 1), (6, 40, 2, 2):
         parts = [[random_matrix(format, 37, 64), random_matrix(F32, 5, 64)] for _ in range(count)]
-        op = Experts([Linear(weight) for weight in parts], top_k)
+        op = Experts([Linear(weight, torch.randn(42)) for weight in parts], top_k)
         choices = torch.rand(rows, count).argsort()[:, :top_k]
         x, routing = activations(rows, each * 64), torch.cat([choices, torch.ones(rows, top_k)], 1)
         both = Both(ours, op, top_k * 42)

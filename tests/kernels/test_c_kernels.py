@@ -137,7 +137,7 @@ def test_the_boundary_refuses_wrong_shapes():
     with pytest.raises(ValueError, match="panels must be 576 aligned bytes"):
         kernels.prepare(Linear([Matrix(Q4_0, 4, 8, matrix.panels)]))
     with pytest.raises(ValueError, match="part count out of range"):
-        kernels.prepare(Linear(5 * [matrix]))
+        kernels.prepare(Linear(7 * [matrix]))
     with pytest.raises(ValueError, match="experts must be of one shape"):
         kernels.prepare(Experts([Linear([matrix]), Linear(2 * [matrix])], 1))
 

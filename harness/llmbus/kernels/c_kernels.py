@@ -30,8 +30,10 @@ from llmbus.kernels.operations import (
     LayerNorm,
     Linear,
     Operation,
+    Recurrent,
     Router,
     ScaledNorm,
+    SelectiveScan,
     Stateful,
 )
 
@@ -40,7 +42,7 @@ instruction_sets = _cpu.instruction_sets
 _KINDS = get_args(Operation)
 _PROGRAM = len(_KINDS)
 _FORMAT_NUMBERS = {name: number for number, name in enumerate([*FORMATS, Q8_N.name])}
-_STRIP = 32  # A delta rule's state is padded to whole strips of this many columns.
+_STRIP = 32  # A head's recurrent state is padded to whole strips of this many columns.
 
 
 @dataclass(frozen=True)
@@ -92,7 +94,8 @@ class CKernels:
         fields, memory = self._fields(op), shared.memory if shared else None
         if isinstance(op, Stateful):
             if memory is None:
-                huge = isinstance(op, DeltaRule)  # Every forward pass streams whole states.
+                # Every forward pass streams whole states.
+                huge = isinstance(op, DeltaRule | SelectiveScan)
                 memory = reserve(capacity * self.page_or_slot_bytes(op), huge=huge).reshape(
                     capacity, -1
                 )
@@ -104,6 +107,8 @@ class CKernels:
             return 4 * op.weight[:, 1:].numel()
         if isinstance(op, DeltaRule):
             return 4 * op.heads * op.key_dim * round_up(op.value_dim, _STRIP)
+        if isinstance(op, SelectiveScan):
+            return 4 * op.heads * op.state_dim * round_up(op.head_dim, _STRIP)
         padded = round_up(op.head_dim, BLOCK)
         return 2 * PAGE_TOKENS * op.kv_heads * padded * op.format.dtype.itemsize
 
@@ -162,7 +167,7 @@ class CKernels:
                 fields = [len(op.linears), op.top_k]
                 fields += (self.prepare(linear).handle for linear in op.linears)
             case Router():
-                fields = [op.experts, op.top_k, op.sigmoid, op.normalises]
+                fields = [op.experts, op.top_k, op.groups, op.top_groups, op.sigmoid, op.normalises]
                 fields += float(op.epsilon), float(op.scale), *_floats(op.bias, op.scales)
             case Combine():
                 fields = [op.top_k]
@@ -172,10 +177,13 @@ class CKernels:
                 fields += op.value_norm, op.gated, op.bidirectional
                 fields += _floats(op.query_norm, op.key_norm, op.sinks)
             case Convolution():
-                fields = [*op.weight.shape, op.gated, *_floats(op.weight.T, op.bias)]
+                fields = [*op.weight.shape, op.gated, op.first, *_floats(op.weight.T, op.bias)]
             case DeltaRule():
                 fields = [op.heads, op.key_heads, op.key_dim, op.value_dim, op.tiled]
                 fields += float(op.epsilon), *_floats(op.rates, op.time_bias, op.norm)
+            case SelectiveScan():
+                fields = [op.heads, op.groups, op.state_dim, op.head_dim, float(op.epsilon)]
+                fields += _floats(op.rates, op.time_bias, op.skip, op.norm)
             case ScaledNorm():
                 fields = [1 if op.norm is None else len(op.norm), *_floats(op.norm)]
                 fields += float(op.epsilon), float(op.scale), float(op.after)
@@ -197,7 +205,7 @@ def _link(instructions: Sequence[Instruction[COperation]], widths: Sequence[int]
         fields += instruction.op.handle, instruction.x, instruction.out, other, instruction.add
     ops = [instruction.op.op for instruction in instructions]
     windows = {bool(op.window) for op in ops if isinstance(op, Attention)}
-    slots = any(isinstance(op, Convolution | DeltaRule) for op in ops)
+    slots = any(isinstance(op, Recurrent) for op in ops)
     chunks = any(isinstance(op, Stateful | EncoderAttention) for op in ops)
     return CProgram(_cpu.make(_PROGRAM, *fields), chunks, False in windows, True in windows, slots)
 

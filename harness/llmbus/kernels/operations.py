@@ -17,6 +17,8 @@ from llmbus.kernels.formats import FloatFormat, Matrix
 MAX_EXPERTS = 1024
 MAX_TAPS = 8
 MAX_HEAD = 2048  # This bounds both the number of heads and the size of one.
+SWIGLU_LIMIT = 7.0
+SWIGLU_ALPHA = 1.702
 
 
 class Activation(IntEnum):
@@ -24,6 +26,10 @@ class Activation(IntEnum):
     GELU = 2  # in its tanh form
     SIGMOID = 3
     EXACT_GELU = 4
+    SQUARED_RELU = 5
+    # This is gpt-oss's `x * sigmoid(SWIGLU_ALPHA * x)`, of an `x` that is capped at SWIGLU_LIMIT.
+    # What it gates is clamped to that limit on both sides, and then raised by 1.
+    CLAMPED_SILU = 6
 
 
 @dataclass(frozen=True)
@@ -49,7 +55,7 @@ class Experts:
     """Multiplies each row with its top-k experts, and gives [rows, top_k * outputs].
 
     `other` is the routing. A row of `x` holds either one input for all of its experts, or one input
-    for each. The experts differ in their weights alone, and have no bias.
+    for each. The experts differ only in their weights and their biases.
     """
 
     linears: Sequence[Linear]
@@ -68,6 +74,10 @@ class Router:
     scale: float = 1.0
     bias: Tensor | None = None  # [experts]: it counts in the choice, but not in the weights.
     scales: Tensor | None = None  # [experts]: it multiplies each expert's weight.
+    # The experts form this many equal groups, which rank by the sum of their best two. Only those
+    # in the best `top_groups` can be chosen.
+    groups: int = 1
+    top_groups: int = 1
 
 
 @dataclass(frozen=True)
@@ -109,14 +119,16 @@ class Attention:
 
 @dataclass(frozen=True)
 class Convolution:
-    """A causal depthwise convolution over the first `channels` columns of `x`, and then a SiLU.
+    """A causal depthwise convolution over `channels` columns of `x`, and then a SiLU.
 
-    If it is gated, `x` is [a | b | c] and the result is b * convolve(a * c), with no SiLU.
+    The columns start at `first`. If it is gated, they are [a | b | c] and the result is
+    b * convolve(a * c), with no SiLU.
     """
 
     weight: Tensor  # [channels, taps]
     bias: Tensor | None = None
     gated: bool = False
+    first: int = 0
 
 
 @dataclass(frozen=True)
@@ -137,6 +149,26 @@ class DeltaRule:
     epsilon: float
     # If it is set, value heads take the key heads in turn. Otherwise neighbours share one.
     tiled: bool = False
+
+
+@dataclass(frozen=True)
+class SelectiveScan:
+    """Mamba-2's scan, and the gated norm after it. Each head's state is [state_dim, head_dim].
+
+    `x` is [inputs | B | C], where B writes to a state and C reads from it. Neighbouring heads form
+    a group, which shares its B and its C and is normalised together. `other` is
+    [the norm's gates | as much as `x`, which goes unread | the input of each head's time step].
+    """
+
+    heads: int
+    groups: int
+    state_dim: int
+    head_dim: int
+    rates: Tensor  # [heads]: how fast each head's state decays
+    time_bias: Tensor
+    skip: Tensor  # [heads]: how much of its input each head adds to its result
+    norm: Tensor  # [heads * head_dim]
+    epsilon: float
 
 
 @dataclass(frozen=True)
@@ -195,9 +227,11 @@ Operation = (
     | Attention
     | Convolution
     | DeltaRule
+    | SelectiveScan
     | ScaledNorm
     | Gate
     | LayerNorm
     | EncoderAttention
 )
-Stateful = Attention | Convolution | DeltaRule  # These keep KV pages or state slots.
+Recurrent = Convolution | DeltaRule | SelectiveScan  # These keep state slots.
+Stateful = Attention | Recurrent

@@ -14,6 +14,8 @@ from llmbus.kernels import recurrence
 from llmbus.kernels.formats import GROUP, FloatFormat, Format, IntegerFormat, Matrix
 from llmbus.kernels.interface import PAGE_TOKENS, ForwardBatch, Instruction, LoraUpdate, Register
 from llmbus.kernels.operations import (
+    SWIGLU_ALPHA,
+    SWIGLU_LIMIT,
     Activation,
     Attention,
     Combine,
@@ -25,8 +27,10 @@ from llmbus.kernels.operations import (
     LayerNorm,
     Linear,
     Operation,
+    Recurrent,
     Router,
     ScaledNorm,
+    SelectiveScan,
     Stateful,
 )
 from llmbus.kernels.paged_attention import AttentionPlan, PagedCache
@@ -37,6 +41,10 @@ _ACTIVATIONS: Mapping[Activation, Callable[[Tensor], Tensor]] = {
     Activation.GELU: partial(functional.gelu, approximate="tanh"),
     Activation.SIGMOID: torch.sigmoid,
     Activation.EXACT_GELU: functional.gelu,
+    Activation.SQUARED_RELU: lambda x: x.relu().square(),
+    Activation.CLAMPED_SILU: lambda x: (
+        (c := x.clamp(max=SWIGLU_LIMIT)) * (SWIGLU_ALPHA * c).sigmoid()
+    ),
 }
 
 
@@ -50,6 +58,7 @@ class TorchOperation:
     experts: Sequence[
         "TorchOperation"
     ] = ()  # These are views of `parts`, which then have a first dimension of experts.
+    biases: Tensor | None = None  # [experts, outputs]
     cache: PagedCache | None = None
     states: Tensor = field(default_factory=Tensor)  # [slots, ...]
 
@@ -109,15 +118,14 @@ class TorchKernels:
             return TorchOperation(
                 op, cache=shared.cache if shared else PagedCache(capacity, like, like)
             )
-        if isinstance(op, Convolution | DeltaRule):
-            return TorchOperation(
-                op, states=torch.empty(capacity, *_state_shape(op), device=device)
-            )
+        if isinstance(op, Recurrent):
+            shape = recurrence.state_shape(op)
+            return TorchOperation(op, states=torch.empty(capacity, *shape, device=device))
         return TorchOperation(op)
 
     def page_or_slot_bytes(self, op: Stateful) -> int:
-        if isinstance(op, Convolution | DeltaRule):
-            return 4 * math.prod(_state_shape(op))
+        if isinstance(op, Recurrent):
+            return 4 * math.prod(recurrence.state_shape(op))
         return 2 * PAGE_TOKENS * op.kv_heads * op.head_dim * op.format.dtype.itemsize
 
     def copy_page(self, attention: TorchOperation, source: int, target: int) -> None:
@@ -202,11 +210,13 @@ def perform(
             return recurrence.convolve(convolution, prepared.states, metadata.batch, x)
         case DeltaRule() as rule, Tensor() as gates:
             return recurrence.delta_rule(rule, prepared.states, metadata.batch, x, gates)
+        case SelectiveScan() as scan, Tensor() as gates:
+            return recurrence.selective_scan(scan, prepared.states, metadata.batch, x, gates)
         case ScaledNorm(norm=norm, epsilon=epsilon, scale=scale), _:
             stretches = x.view(len(x), -1, x.shape[1] if norm is None else len(norm))
             return _normalise(stretches, norm, epsilon).flatten(1) * scale
         case Gate(activation=activation, first=first, width=width), Tensor() as values:
-            return _ACTIVATIONS[activation](x) * values[:, first : first + width]
+            return _gated_unit(activation, x, values[:, first : first + width])
         case LayerNorm(weight=weight, bias=bias, epsilon=epsilon), _:
             return functional.layer_norm(x, weight.shape, weight, bias, epsilon)
         case EncoderAttention() as full, rotation:
@@ -228,14 +238,15 @@ def _stacked(op: Experts, experts: Sequence[TorchOperation]) -> TorchOperation:
         ]
 
     own = [replace(expert, parts=views(index)) for index, expert in enumerate(experts)]
-    return TorchOperation(replace(op, linears=()), stacks, own)
+    biases = [e.op.bias for e in experts if isinstance(e.op, Linear) and e.op.bias is not None]
+    stacked_biases = torch.stack(biases) if biases else None
+    return TorchOperation(replace(op, linears=()), stacks, own, stacked_biases)
 
 
-def _state_shape(op: Convolution | DeltaRule) -> tuple[int, ...]:
-    if isinstance(op, DeltaRule):
-        return op.heads, op.key_dim, op.value_dim
-    channels, taps = op.weight.shape
-    return taps - 1, channels
+def _gated_unit(activation: Activation, gate: Tensor, up: Tensor) -> Tensor:
+    if activation == Activation.CLAMPED_SILU:
+        up = up.clamp(-SWIGLU_LIMIT, SWIGLU_LIMIT) + 1
+    return _ACTIVATIONS[activation](gate) * up
 
 
 def _linear(linear: TorchOperation, x: Tensor) -> Tensor:
@@ -243,8 +254,7 @@ def _linear(linear: TorchOperation, x: Tensor) -> Tensor:
     assert isinstance(op, Linear)
     x = _normalise(x, op.norm, op.epsilon)
     if op.gate:
-        gate, up = x.chunk(2, dim=-1)
-        x = _ACTIVATIONS[op.gate](gate) * up
+        x = _gated_unit(op.gate, *x.chunk(2, dim=-1))
     if op.activation:
         x = _ACTIVATIONS[op.activation](x)
     results = [_multiply(x, part) for part in linear.parts]
@@ -287,7 +297,12 @@ def _experts(experts: Sequence[TorchOperation], choices: Tensor, x: Tensor) -> T
 
 def _route(op: Router, logits: Tensor) -> Tensor:
     scores = logits.sigmoid() if op.sigmoid else logits.softmax(1)
-    experts = (scores if op.bias is None else scores + op.bias).topk(op.top_k).indices
+    ranks = scores if op.bias is None else scores + op.bias
+    if dropped := op.groups - op.top_groups:
+        groups = torch.unflatten(ranks, 1, (op.groups, -1))
+        worse = groups.topk(2).values.sum(2).topk(dropped, largest=False).indices
+        ranks = groups.scatter(1, worse[..., None].expand(-1, -1, groups.shape[2]), -math.inf)
+    experts = ranks.flatten(1).topk(op.top_k).indices
     weights = scores.gather(1, experts)
     if op.normalises:
         weights = weights / (weights.sum(1, keepdim=True) + op.epsilon)

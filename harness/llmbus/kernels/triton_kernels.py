@@ -25,6 +25,7 @@ from llmbus.kernels.operations import (
     Linear,
     Router,
     ScaledNorm,
+    SelectiveScan,
 )
 from llmbus.kernels.torch_kernels import TorchKernels, TorchOperation, execute
 from llmbus.kernels.triton import attention, matmul, recurrent, rowwise
@@ -115,6 +116,9 @@ class TritonKernels:
                 return recurrent.convolve(convolution, prepared.states, metadata, x)
             case DeltaRule() as rule, Tensor() as gates:
                 return recurrent.delta_rule(rule, prepared.states, metadata, x, gates, self._dtype)
+            case SelectiveScan() as scan, Tensor() as gates:
+                states = prepared.states
+                return recurrent.selective_scan(scan, states, metadata, x, gates, self._dtype)
             case ScaledNorm(norm=norm, epsilon=epsilon, scale=scale), _:
                 return rowwise.norm_and_gate(x, norm=norm, epsilon=epsilon, scale=scale)
             case Gate(activation=activation, first=first, width=width), Tensor() as values:
@@ -126,10 +130,13 @@ class TritonKernels:
         """Runs the experts as a grouped matmul, on weights with a first dimension of experts."""
         first = prepared.experts[0]
         assert isinstance(first.op, Linear)
-        assert first.op.bias is None
         groups = matmul.group(routing, len(prepared.experts))
         rows = x.reshape(-1, first.width)
-        return self._linear(replace(first, parts=prepared.parts), rows, groups).view(len(x), -1)
+        stack = replace(first, op=replace(first.op, bias=None), parts=prepared.parts)
+        out = self._linear(stack, rows, groups)
+        if prepared.biases is not None:
+            out += prepared.biases[routing[:, : groups.top_k].long()].flatten(0, 1)
+        return out.view(len(x), -1)
 
     def _linear(
         self, linear: TorchOperation, x: Tensor, groups: matmul.ExpertGroups | None = None
@@ -151,10 +158,12 @@ class TritonKernels:
 
 
 def _activate(op: Linear, x: Tensor, dtype: torch.dtype) -> Tensor:
-    """Applies a linear operation's norm or gate to `x`, and casts it to `dtype`."""
+    """Applies a linear operation's norm, gate or activation to `x`, and casts it to `dtype`."""
     if op.gate:
         gates, values = x.chunk(2, dim=1)
         return rowwise.norm_and_gate(values, dtype, gates=gates, activation=op.gate)
-    if op.norm is not None:
-        return rowwise.norm_and_gate(x, dtype, norm=op.norm, epsilon=op.epsilon)
+    if op.norm is not None or op.activation:
+        return rowwise.norm_and_gate(
+            x, dtype, norm=op.norm, epsilon=op.epsilon, activation=op.activation
+        )
     return x.to(dtype)

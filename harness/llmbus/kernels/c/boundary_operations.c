@@ -47,10 +47,14 @@ static Experts read_experts(Fields *fields) {
 static Router read_router(Fields *fields) {
     Router op = {.experts = COUNT(MAX_EXPERTS, "expert count")};
     op.top_k = COUNT(op.experts, "choice count");
+    op.groups = COUNT(op.experts, "group count"), op.top_groups = COUNT(op.groups, "count of chosen groups");
     op.sigmoid = next_integer(fields), op.normalises = next_integer(fields);
     op.epsilon = next_real(fields), op.scale = next_real(fields);
     op.bias = FLOATS(op.experts, OPTIONAL, "bias");
     op.scales = FLOATS(op.experts, OPTIONAL, "scales");
+    int size = op.experts / op.groups;
+    bool divides = op.experts % op.groups == 0 && (op.groups == 1 || size > 1);
+    require(fields, divides && op.top_k <= op.top_groups * size, "the groups do not fit the experts");
     return op;
 }
 
@@ -74,7 +78,7 @@ static Attention read_attention(Fields *fields) {
 static Convolution read_convolution(Fields *fields) {
     Convolution op = {.channels = COUNT(MAX_SIZE, "channel count")};
     op.taps = next_between(fields, 2, MAX_TAPS, "tap count out of range");
-    op.gated = next_integer(fields);
+    op.gated = next_integer(fields), op.first = INDEX(MAX_SIZE, "first column");
     op.weights = FLOATS(op.taps * op.channels, READ, "weights");
     op.bias = FLOATS(op.channels, OPTIONAL, "bias");
     op.slots = COUNT(MAX_SIZE, "slot count");
@@ -91,8 +95,23 @@ static DeltaRule read_delta_rule(Fields *fields) {
     op.time_bias = FLOATS(op.heads, READ, "time_bias");
     op.norm = FLOATS(op.value_dim, READ, "norm");
     op.slots = COUNT(MAX_SIZE, "slot count");
-    op.states = FLOATS((size_t)op.slots * op.heads * head_floats(&op), WRITE, "states");
+    op.states = FLOATS((size_t)op.slots * op.heads * head_floats(op.key_dim, op.value_dim), WRITE, "states");
     require(fields, op.heads % op.key_heads == 0, "heads must be a multiple of key heads");
+    return op;
+}
+
+static SelectiveScan read_selective_scan(Fields *fields) {
+    SelectiveScan op = {.heads = COUNT(MAX_HEAD, "head count")};
+    op.groups = COUNT(op.heads, "group count");
+    op.state_dim = COUNT(MAX_HEAD, "state_dim"), op.head_dim = COUNT(MAX_HEAD, "head_dim");
+    op.epsilon = next_real(fields);
+    op.rates = FLOATS(op.heads, READ, "rates");
+    op.time_bias = FLOATS(op.heads, READ, "time_bias");
+    op.skip = FLOATS(op.heads, READ, "skip");
+    op.norm = FLOATS(scan_outputs(&op), READ, "norm");
+    op.slots = COUNT(MAX_SIZE, "slot count");
+    op.states = FLOATS((size_t)op.slots * op.heads * head_floats(op.state_dim, op.head_dim), WRITE, "states");
+    require(fields, op.heads % op.groups == 0, "heads must be a multiple of groups");
     return op;
 }
 
@@ -137,6 +156,7 @@ Operation read_single_operation(Fields *fields, Kind kind) {
     case ATTENTION: op.attention = read_attention(fields); break;
     case CONVOLUTION: op.convolution = read_convolution(fields); break;
     case DELTA_RULE: op.delta_rule = read_delta_rule(fields); break;
+    case SELECTIVE_SCAN: op.selective_scan = read_selective_scan(fields); break;
     case SCALED_NORM: op.scaled_norm = read_scaled_norm(fields); break;
     case GATE: op.gate = read_gate(fields); break;
     case LAYER_NORM: op.layer_norm = read_layer_norm(fields); break;

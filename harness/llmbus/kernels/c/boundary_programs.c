@@ -27,12 +27,16 @@ static size_t result_width(const Operation *op, size_t x, size_t other, bool add
     }
     case CONVOLUTION: {
         size_t channels = op->convolution.channels;
-        return !add && x >= channels * (op->convolution.gated ? 3 : 1) ? channels : 0;
+        return !add && x >= op->convolution.first + channels * (op->convolution.gated ? 3 : 1) ? channels : 0;
     }
     case DELTA_RULE: {
         const DeltaRule *d = &op->delta_rule;
         bool fits = x == delta_width(d) && other == x + (size_t)d->heads * (d->value_dim + 2);
         return !add && fits ? d->heads * d->value_dim : 0;
+    }
+    case SELECTIVE_SCAN: {
+        const SelectiveScan *s = &op->selective_scan;
+        return !add && x == scan_inputs(s) && other == scan_outputs(s) + x + s->heads ? scan_outputs(s) : 0;
     }
     case SCALED_NORM: return x % op->scaled_norm.norm_width ? 0 : x;
     case GATE: {
@@ -79,6 +83,7 @@ static Program read_program(Fields *fields) {
         if (op->kind == ATTENTION) at_most(&program.pages[op->attention.window > 0], op->attention.pages);
         if (op->kind == CONVOLUTION) at_most(&program.slots, op->convolution.slots);
         if (op->kind == DELTA_RULE) at_most(&program.slots, op->delta_rule.slots);
+        if (op->kind == SELECTIVE_SCAN) at_most(&program.slots, op->selective_scan.slots);
         if (op->kind == ENCODER_ATTENTION)
             at_most(&program.longest, op->encoder_attention.bias ? op->encoder_attention.longest : MAX_SIZE);
     }

@@ -11,7 +11,8 @@
 #include "encoders.h"
 #include "floats.h"
 #include "recurrent.h"
+#include "scan.h"
 
 const FloatKernels floats_avx512bf16 = {
-    {prepare, count_tasks, multiply}, attend, convolve, delta_rule, layer_norm, encoder_attention};
+    {prepare, count_tasks, multiply}, attend, convolve, delta_rule, selective_scan, layer_norm, encoder_attention};
 #endif

@@ -67,6 +67,7 @@ typedef struct {
     void (*attend)(Team *, const Attention *, const Call *);
     void (*convolve)(Team *, const Convolution *, const Call *);
     void (*delta_rule)(Team *, const DeltaRule *, const Call *);
+    void (*selective_scan)(Team *, const SelectiveScan *, const Call *);
     void (*layer_norm)(Team *, const LayerNorm *, const Call *);
     void (*encoder_attention)(Team *, const EncoderAttention *, const Call *);
 } FloatKernels;
@@ -131,8 +132,6 @@ INLINE size_t encoder_attention_scratch(int head_dim, int tokens) {
     return 2 * head_panels(head_dim, tokens) + attention_scratch(head_dim, tokens);
 }
 
-enum { DELTA_FACTORS = 5 /* floats a row */ };
+enum { ROW_FACTORS = 5 /* floats that a recurrent head may keep for each row */ };
 
-INLINE size_t delta_scratch(const DeltaRule *op, int rows) {
-    return (size_t)op->key_dim * STRIP + (size_t)rows * DELTA_FACTORS;
-}
+INLINE size_t recurrent_scratch(int depth, int rows) { return (size_t)depth * STRIP + (size_t)rows * ROW_FACTORS; }

@@ -12,7 +12,7 @@ INLINE float norm_scale(const Linear *op, const float *x) {
 INLINE vec activated(const Linear *op, const float *x, float norm_scale, int k, int left) {
     vec value = load_some(x + k, left);
     if (op->norm) value = value * norm_scale * load_some(op->norm + k, left);
-    if (op->gate) value = activate(op->gate, value) * load_some(x + op->inputs + k, left);
+    if (op->gate) value = gated_unit(op->gate, value, load_some(x + op->inputs + k, left));
     if (op->activation) value = activate(op->activation, value);
     return left >= LANES ? value : choose(lanes_below(left), value, splat(0));
 }

@@ -6,15 +6,15 @@
 #include "formats.h"
 
 enum {
-    MAX_PARTS = 4,
+    MAX_PARTS = 6,
     MAX_EXPERTS = 1024,
     MAX_TAPS = 8,
     SCRATCH = 5,  /* registers that a program has for itself; its caller gives the later ones */
     MAX_GIVEN = 8,
-    STRIP = 32 /* columns of a delta rule's state that lie together */
+    STRIP = 32 /* columns of a head's recurrent state that lie together */
 };
 
-typedef enum { NO_ACTIVATION, SILU, GELU, SIGMOID, EXACT_GELU, ACTIVATIONS } Activation;
+typedef enum { NO_ACTIVATION, SILU, GELU, SIGMOID, EXACT_GELU, SQUARED_RELU, CLAMPED_SILU, ACTIVATIONS } Activation;
 
 /* Some adjacent outputs of a linear operation. A file may keep Q, K and V in different formats. */
 typedef struct {
@@ -40,7 +40,7 @@ typedef struct {
 
 typedef struct {
     const float *bias, *scales; /* [experts], or NULL */
-    int experts, top_k;
+    int experts, top_k, groups, top_groups;
     bool sigmoid, normalises;
     float epsilon, scale;
 } Router;
@@ -65,7 +65,7 @@ typedef struct {
     float *states;        /* [slot][taps - 1][channel], oldest first */
     const float *weights; /* [tap][channel] */
     const float *bias;    /* [channel], or NULL */
-    int channels, taps, slots;
+    int first, channels, taps, slots;
     bool gated;
 } Convolution;
 
@@ -77,6 +77,14 @@ typedef struct {
     int heads, key_heads, key_dim, value_dim, slots;
     bool tiled;
 } DeltaRule;
+
+typedef struct {
+    float *states;                         /* [slot][head][strip][state_dim][STRIP] */
+    const float *rates, *time_bias, *skip; /* [head] */
+    const float *norm;                     /* [head][head_dim] */
+    float epsilon;
+    int heads, groups, state_dim, head_dim, slots;
+} SelectiveScan;
 
 typedef struct {
     const float *norm; /* [norm_width], or NULL */
@@ -120,8 +128,8 @@ typedef struct {
 } Program;
 
 typedef enum {
-    LINEAR, EXPERTS, ROUTER, COMBINE, ATTENTION, CONVOLUTION, DELTA_RULE, SCALED_NORM, GATE, LAYER_NORM, ENCODER_ATTENTION,
-    PROGRAM
+    LINEAR, EXPERTS, ROUTER, COMBINE, ATTENTION, CONVOLUTION, DELTA_RULE, SELECTIVE_SCAN, SCALED_NORM, GATE, LAYER_NORM,
+    ENCODER_ATTENTION, PROGRAM
 } Kind;
 
 struct Operation {
@@ -134,6 +142,7 @@ struct Operation {
         Attention attention;
         Convolution convolution;
         DeltaRule delta_rule;
+        SelectiveScan selective_scan;
         ScaledNorm scaled_norm;
         Gate gate;
         LayerNorm layer_norm;
@@ -152,9 +161,12 @@ INLINE size_t page_bytes(const Attention *op) {
 
 INLINE size_t history_floats(const Convolution *op) { return (size_t)(op->taps - 1) * op->channels; }
 
-INLINE size_t head_floats(const DeltaRule *op) {
-    return (size_t)ceil_div(op->value_dim, STRIP) * op->key_dim * STRIP;
-}
+/* Returns the size of one head's recurrent state. */
+INLINE size_t head_floats(int depth, int width) { return (size_t)ceil_div(width, STRIP) * depth * STRIP; }
+
+INLINE size_t scan_outputs(const SelectiveScan *op) { return (size_t)op->heads * op->head_dim; }
+
+INLINE size_t scan_inputs(const SelectiveScan *op) { return scan_outputs(op) + (size_t)2 * op->groups * op->state_dim; }
 
 /* Returns the width of a delta rule's queries, keys and values together. */
 INLINE size_t delta_width(const DeltaRule *op) {

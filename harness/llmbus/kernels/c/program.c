@@ -18,7 +18,8 @@ static void allow_for(Scratch *scratch, const Operation *op, int rows, int longe
     if (op->kind == EXPERTS) shared = experts_scratch(&op->experts, rows);
     if (op->kind == ATTENTION) own = attention_scratch(op->attention.head_dim, longest);
     if (op->kind == ENCODER_ATTENTION) own = encoder_attention_scratch(op->encoder_attention.head_dim, longest);
-    if (op->kind == DELTA_RULE) own = delta_scratch(&op->delta_rule, rows);
+    if (op->kind == DELTA_RULE) own = recurrent_scratch(op->delta_rule.key_dim, rows);
+    if (op->kind == SELECTIVE_SCAN) own = recurrent_scratch(op->selective_scan.state_dim, rows);
     scratch->shared = larger(scratch->shared, whole_lines(shared));
     scratch->own = larger(scratch->own, whole_lines(own));
 }
@@ -47,6 +48,7 @@ static void perform(Team *team, const Isa *isa, const Operation *op, const Call 
     case ATTENTION: isa->floats->attend(team, &op->attention, call); break;
     case CONVOLUTION: isa->floats->convolve(team, &op->convolution, call); break;
     case DELTA_RULE: isa->floats->delta_rule(team, &op->delta_rule, call); break;
+    case SELECTIVE_SCAN: isa->floats->selective_scan(team, &op->selective_scan, call); break;
     case SCALED_NORM: scaled_norm(team, &op->scaled_norm, call); break;
     case GATE: gate(team, &op->gate, call); break;
     case LAYER_NORM: isa->floats->layer_norm(team, &op->layer_norm, call); break;

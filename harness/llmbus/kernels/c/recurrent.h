@@ -19,7 +19,7 @@ static void convolve_chunk(const Convolution *op, const Call *call, int chunk, i
             store(&history[tap][c], read < 0 ? splat(0) : load_some(SLOT(read, tap) + c, count - c));
 
     for (int row = batch->starts[chunk]; row < batch->starts[chunk + 1]; row++) {
-        const float *x = row_of(call->x, row) + first;
+        const float *x = row_of(call->x, row) + op->first + first;
         for (int c = 0; c < count; c += LANES) {
             int left = count - c;
             vec input = load_some(x + c, left), sum = op->bias ? load_some(op->bias + first + c, left) : splat(0);
@@ -45,19 +45,27 @@ static void convolve(Team *team, const Convolution *op, const Call *call) {
     EACH_TASK(task, team, call->batch->chunks * across) convolve_chunk(op, call, task / across, task % across * CHANNELS);
 }
 
+typedef struct {
+    float size, decay;
+} TimeStep;
+
+/* A step's size is the softplus of `time`. Its decay is clamped, to keep the state clear of denormals. */
+INLINE TimeStep time_step(float time, float rate) {
+    float size = time > 20 ? time : log1pf(expf(time));
+    return (TimeStep){size, expf(fmaxf(-30, -rate * size))};
+}
+
 /* The scalars that one row of one head needs. Its query and key stay unnormalised, and are scaled by these. */
 typedef struct {
     float query_scale, key_scale, overlap, decay, beta;
 } Factors;
-_Static_assert(sizeof(Factors) == DELTA_FACTORS * sizeof(float), "scratch memory is sized for these");
+_Static_assert(sizeof(Factors) == ROW_FACTORS * sizeof(float), "scratch memory is sized for these");
 
 static Factors factors_of(const DeltaRule *op, int head, const float *query, const float *key, const float *gates) {
-    float time = gates[op->heads + head] + op->time_bias[head];
     Factors f = {
         .query_scale = 1 / sqrtf((dot_product(query, query, op->key_dim) + 1e-6f) * op->key_dim),
         .key_scale = 1 / sqrtf(dot_product(key, key, op->key_dim) + 1e-6f),
-        /* The decay is clamped, to keep the state clear of denormals. */
-        .decay = expf(fmaxf(-30, -op->rates[head] * (time > 20 ? time : log1pf(expf(time))))),
+        .decay = time_step(gates[op->heads + head] + op->time_bias[head], op->rates[head]).decay,
         .beta = 1 / (1 + expf(-gates[head])),
     };
     f.overlap = dot_product(query, key, op->key_dim) * f.query_scale * f.key_scale;
@@ -105,7 +113,7 @@ static void delta_head(const DeltaRule *op, const Call *call, int chunk, int hea
     }
 
     for (int column = 0; column < width; column += STRIP) {
-#define SLOT(slot) (op->states + ((size_t)(slot) * op->heads + head) * head_floats(op) + column * depth)
+#define SLOT(slot) (op->states + ((size_t)(slot) * op->heads + head) * head_floats(depth, width) + column * depth)
         const float *from = batch->state_reads[chunk] < 0 ? memset(passing, 0, depth * STRIP * sizeof(float))
                                                     : SLOT(batch->state_reads[chunk]);
         for (int row = first; row < end; row++) {

@@ -26,8 +26,8 @@ void gate(Team *team, const Gate *op, const Call *call) {
         const float *x = row_of(call->x, row), *other = row_of(call->other, row) + op->first;
         for (int i = 0; i < op->width; i += LANES) {
             int left = op->width - i;
-            vec gates = activate(op->activation, call->x.width == 1 ? splat(*x) : load_some(x + i, left));
-            write_row(call, row_of(call->out, row) + i, gates * load_some(other + i, left), left, 1);
+            vec gates = call->x.width == 1 ? splat(*x) : load_some(x + i, left);
+            write_row(call, row_of(call->out, row) + i, gated_unit(op->activation, gates, load_some(other + i, left)), left, 1);
         }
     }
 }
@@ -43,21 +43,43 @@ static void score_experts(const Router *op, const float *logits, float *scores) 
     for (int e = 0; e < op->experts && !op->sigmoid; e++) scores[e] /= total;
 }
 
+/* Writes the indices of the `wanted` highest ranks, the highest first. Few ranks enter the list, so one pass is enough. */
+static void find_best(const float *ranks, int count, int wanted, int *best) {
+    for (int i = 0; i < count; i++) {
+        if (i >= wanted && !(ranks[i] > ranks[best[wanted - 1]])) continue;
+        int place = min(i, wanted - 1);
+        for (; place > 0 && ranks[i] > ranks[best[place - 1]]; place--) best[place] = best[place - 1];
+        best[place] = i;
+    }
+}
+
+static void drop_worse_groups(const Router *op, float *ranks) {
+    float of_groups[MAX_EXPERTS];
+    int size = op->experts / op->groups, order[MAX_EXPERTS];
+    for (int g = 0; g < op->groups; g++) {
+        find_best(ranks + g * size, size, 2, order);
+        of_groups[g] = ranks[g * size + order[0]] + ranks[g * size + order[1]];
+    }
+    find_best(of_groups, op->groups, op->groups, order);
+    for (int g = op->top_groups; g < op->groups; g++)
+        for (int e = 0; e < size; e++) ranks[order[g] * size + e] = -INFINITY;
+}
+
 void route(Team *team, const Router *op, const Call *call) {
     EACH_TASK(row, team, call->rows) {
         float scores[MAX_EXPERTS], ranks[MAX_EXPERTS], total = op->epsilon;
         float *experts = row_of(call->out, row), *weights = experts + op->top_k;
         score_experts(op, row_of(call->x, row), scores);
         for (int e = 0; e < op->experts; e++) ranks[e] = scores[e] + (op->bias ? op->bias[e] : 0);
+        if (op->top_groups < op->groups) drop_worse_groups(op, ranks);
+        int best[MAX_EXPERTS];
+        find_best(ranks, op->experts, op->top_k, best);
         for (int c = 0; c < op->top_k; c++) {
-            int best = 0;
-            for (int e = 1; e < op->experts; e++) best = ranks[e] > ranks[best] ? e : best;
-            ranks[best] = -INFINITY;
-            experts[c] = best;
-            total += weights[c] = scores[best];
+            experts[c] = best[c];
+            total += weights[c] = scores[best[c]];
         }
         for (int c = 0; c < op->top_k; c++)
-            weights[c] *= op->scale / (op->normalises ? total : 1) * (op->scales ? op->scales[(int)experts[c]] : 1);
+            weights[c] *= op->scale / (op->normalises ? total : 1) * (op->scales ? op->scales[best[c]] : 1);
     }
 }
 

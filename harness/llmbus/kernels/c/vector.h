@@ -116,12 +116,24 @@ INLINE vec exact_gelu(vec x) {
     return larger(splat(0), x) - size * exp_clamped(power);
 }
 
+#define SWIGLU_LIMIT 7.f
+
+/* A NaN in `value` stays one. */
+INLINE vec capped(vec value, float limit) { return -larger(splat(-limit), -value); }
+
 /* GELU's tanh form is a sigmoid of twice the argument. */
 INLINE vec activate(Activation activation, vec x) {
     if (activation == EXACT_GELU) return exact_gelu(x);
     if (activation == SIGMOID) return 1 / (1 + exp_clamped(-x));
     if (activation == SILU) return x / (1 + exp_clamped(-x));
+    if (activation == SQUARED_RELU) return larger(splat(0), x) * x;
+    if (activation == CLAMPED_SILU) return x = capped(x, SWIGLU_LIMIT), x / (1 + exp_clamped(x * -1.702f));
     return x / (1 + exp_clamped(-x * (1.59576912f + 0.0713548163f * x * x)));
+}
+
+INLINE vec gated_unit(Activation activation, vec gate, vec up) {
+    if (activation == CLAMPED_SILU) up = larger(splat(-SWIGLU_LIMIT), capped(up, SWIGLU_LIMIT)) + 1;
+    return activate(activation, gate) * up;
 }
 
 INLINE float dot_product(const float *a, const float *b, int count) {

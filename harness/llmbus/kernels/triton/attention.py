@@ -86,7 +86,16 @@ def attend(
     out = x.new_empty(rows, op.heads * op.head_dim, dtype=dtype)
     gates = x if op.gated else None
     _merge[rows,](
-        partial_out, lse, gates, x.stride(0), out, splits, HEIGHT=height, **sizes, num_warps=8
+        partial_out,
+        lse,
+        op.sinks,
+        gates,
+        x.stride(0),
+        out,
+        splits,
+        HEIGHT=height,
+        **sizes,
+        num_warps=8,
     )
     return out
 
@@ -262,6 +271,7 @@ def _attend(
 def _merge(
     partial_out: tl.tensor,
     lse: tl.tensor,
+    sinks: tl.tensor | None,
     gates: tl.tensor | None,
     stride: tl.tensor,
     out: tl.tensor,
@@ -276,6 +286,8 @@ def _merge(
     heads, lanes, inside = _heads(HEADS, HEIGHT, DIM, WIDTH)
     row_max, row_sum = tl.full(heads.shape, -1e30, tl.float32), tl.zeros(heads.shape, tl.float32)
     total = tl.zeros(inside.shape, tl.float32)
+    if sinks is not None:  # A sink is one more split, whose values are zeros.
+        row_max, row_sum = tl.load(sinks + heads, heads < HEADS, 0), row_sum + 1
     for split in range(splits):
         results = (row * splits + split) * HEADS + heads
         own = tl.load(lse + results, heads < HEADS, 0)

@@ -1,4 +1,4 @@
-"""The Triton kernels for causal convolutions and the gated delta rule.
+"""The Triton kernels for causal convolutions, the gated delta rule and Mamba-2's scan.
 
 A Triton program takes the rows of one chunk in turn, and keeps its part of the state in registers.
 """
@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from llmbus.kernels.operations import Activation, Convolution, DeltaRule
+from llmbus.kernels.operations import Activation, Convolution, DeltaRule, SelectiveScan
 from llmbus.kernels.triton.batch_metadata import BatchMetadata
 from llmbus.kernels.triton.rowwise import norm_and_gate
 
@@ -20,7 +20,7 @@ def convolve(op: Convolution, states: Tensor, metadata: BatchMetadata, x: Tensor
     channels, taps = op.weight.shape
     out = x.new_empty(len(x), channels, dtype=torch.float32)
     _convolve[metadata.chunk_count, triton.cdiv(channels, _CHANNELS)](
-        x,
+        x[:, op.first :],
         x.stride(0),
         op.weight,
         op.bias,
@@ -165,15 +165,99 @@ def _delta_rule(
         value = tl.load(inputs + 2 * KEYS + head * VALUE_DIM + columns, is_column, 0)
         beta = tl.sigmoid(tl.load(betas_and_times + row * stride + head).to(tl.float32))
         time = tl.load(betas_and_times + row * stride + HEADS + head).to(tl.float32) + bias
-        softplus = tl.maximum(time, 0) + tl.log(1 + tl.exp(-tl.abs(time)))
 
-        state *= tl.exp(-rate * softplus)
+        state *= tl.exp(-rate * _softplus(time))
         state += key * (beta * (value - tl.sum(key * state, 0)))[None, :]
         results = out + (row * HEADS + head) * VALUE_DIM + columns
         tl.store(results, tl.sum(query * state, 0), is_column)
         target = tl.load(state_writes + row).to(tl.int64)
         if target >= 0:
             tl.store(own + target * SLOT, state, inside)
+
+
+def selective_scan(
+    op: SelectiveScan,
+    states: Tensor,
+    metadata: BatchMetadata,
+    x: Tensor,
+    other: Tensor,
+    dtype: torch.dtype,
+) -> Tensor:
+    out = x.new_empty(len(x), op.heads * op.head_dim, dtype=torch.float32)
+    _selective_scan[metadata.chunk_count, op.heads, triton.cdiv(op.head_dim, _STRIP)](
+        x,
+        other,
+        op.rates,
+        op.time_bias,
+        op.skip,
+        states,
+        metadata.starts,
+        metadata.state_reads,
+        metadata.state_writes,
+        out,
+        HEADS=op.heads,
+        GROUPS=op.groups,
+        STATE_DIM=op.state_dim,
+        HEAD_DIM=op.head_dim,
+        HEIGHT=triton.next_power_of_2(op.state_dim),
+        STRIP=_STRIP,
+    )
+    return norm_and_gate(out, dtype, norm=op.norm, groups=op.groups, epsilon=op.epsilon)
+
+
+@triton.jit
+def _selective_scan(
+    x: tl.tensor,
+    other: tl.tensor,
+    rates: tl.tensor,
+    time_bias: tl.tensor,
+    skips: tl.tensor,
+    states: tl.tensor,
+    starts: tl.tensor,
+    state_reads: tl.tensor,
+    state_writes: tl.tensor,
+    out: tl.tensor,
+    HEADS: tl.constexpr,
+    GROUPS: tl.constexpr,
+    STATE_DIM: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    STRIP: tl.constexpr,
+) -> None:
+    """Scans one strip of one head over one chunk, and gates its results for the norm."""
+    OUTPUTS: tl.constexpr = HEADS * HEAD_DIM
+    INPUTS: tl.constexpr = OUTPUTS + 2 * GROUPS * STATE_DIM
+    SLOT: tl.constexpr = OUTPUTS * STATE_DIM
+    chunk, head = tl.program_id(0), tl.program_id(1)
+    lanes, columns = tl.arange(0, HEIGHT), tl.program_id(2) * STRIP + tl.arange(0, STRIP)
+    is_lane, is_column = lanes < STATE_DIM, columns < HEAD_DIM
+    inside = is_lane[:, None] & is_column[None, :]
+    own = states + (head * STATE_DIM + lanes[:, None]) * HEAD_DIM + columns[None, :]
+    slot = tl.load(state_reads + chunk).to(tl.int64)
+    state = tl.zeros((HEIGHT, STRIP), tl.float32)
+    if slot >= 0:
+        state = tl.load(own + slot * SLOT, inside, 0)
+    rate, bias, skip = tl.load(rates + head), tl.load(time_bias + head), tl.load(skips + head)
+    places, of_group = head * HEAD_DIM + columns, head // (HEADS // GROUPS) * STATE_DIM + lanes
+    for row in range(tl.load(starts + chunk), tl.load(starts + chunk + 1)):
+        inputs, gates = x + row * INPUTS, other + row * (OUTPUTS + INPUTS + HEADS)
+        value = tl.load(inputs + places, is_column, 0)
+        writes = tl.load(inputs + OUTPUTS + of_group, is_lane, 0)
+        reads = tl.load(inputs + OUTPUTS + GROUPS * STATE_DIM + of_group, is_lane, 0)
+        step = _softplus(tl.load(gates + OUTPUTS + INPUTS + head).to(tl.float32) + bias)
+        gate = tl.load(gates + places, is_column, 0).to(tl.float32)
+
+        state = state * tl.exp(-rate * step) + writes[:, None] * (value * step)[None, :]
+        result = tl.sum(reads[:, None] * state, 0) + skip * value
+        tl.store(out + row * OUTPUTS + places, result * gate * tl.sigmoid(gate), is_column)
+        target = tl.load(state_writes + row).to(tl.int64)
+        if target >= 0:
+            tl.store(own + target * SLOT, state, inside)
+
+
+@triton.jit
+def _softplus(x: tl.tensor) -> tl.tensor:
+    return tl.maximum(x, 0) + tl.log(1 + tl.exp(-tl.abs(x)))
 
 
 @triton.jit

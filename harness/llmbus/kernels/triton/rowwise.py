@@ -5,11 +5,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from llmbus.kernels.operations import Activation, Router
+from llmbus.kernels.operations import SWIGLU_ALPHA, SWIGLU_LIMIT, Activation, Router
 from llmbus.kernels.triton.batch_metadata import BatchMetadata
 
 _SEGMENT = 1024  # One program takes this many columns of a row, unless a norm sets the number.
 _GELU, _SIGMOID = tl.constexpr(int(Activation.GELU)), tl.constexpr(int(Activation.SIGMOID))
+_SQUARED_RELU = tl.constexpr(int(Activation.SQUARED_RELU))
+_CLAMPED_SILU = tl.constexpr(int(Activation.CLAMPED_SILU))
+_LIMIT, _ALPHA = tl.constexpr(SWIGLU_LIMIT), tl.constexpr(SWIGLU_ALPHA)
 
 
 def norm_and_gate(
@@ -17,6 +20,7 @@ def norm_and_gate(
     dtype: torch.dtype = torch.float32,
     *,
     norm: Tensor | None = None,
+    groups: int = 1,
     epsilon: float = 0.0,
     scale: float = 1.0,
     gates: Tensor | None = None,
@@ -24,10 +28,12 @@ def norm_and_gate(
 ) -> Tensor:
     """Returns `scale * rms_norm(values) * activation(gates)`, as [rows, width].
 
-    The norm and the gates are each optional. One column of gates serves a whole row.
+    The norm and the gates are each optional. One column of gates serves a whole row. Without
+    gates, an activation applies to the values. With `groups`, `norm` covers a whole row, whose
+    equal parts are each normalised by themselves.
     """
     rows, width = values.shape
-    segment = min(width, _SEGMENT) if norm is None else len(norm)
+    segment = min(width, _SEGMENT) if norm is None else len(norm) // groups
     block = triton.next_power_of_2(segment)
     gate_stride, gate_per_column = (
         (0, 0) if gates is None else (gates.stride(0), gates.shape[1] > 1)
@@ -44,6 +50,7 @@ def norm_and_gate(
         segment,
         float(epsilon),
         float(scale),
+        GROUPED=groups > 1,
         GATE_PER_COLUMN=int(gate_per_column),
         ACTIVATION=int(activation or 0),
         BLOCK=block,
@@ -64,6 +71,7 @@ def _norm_and_gate(
     segment: tl.tensor,
     epsilon: tl.tensor,
     scale: tl.tensor,
+    GROUPED: tl.constexpr,
     GATE_PER_COLUMN: tl.constexpr,
     ACTIVATION: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -74,18 +82,35 @@ def _norm_and_gate(
     inside = (lanes < segment) & (columns < width)
     x = tl.load(values + row * stride + columns, inside, 0).to(tl.float32)
     if norm is not None:
-        x *= tl.rsqrt(tl.sum(x * x) / segment + epsilon) * tl.load(norm + lanes, inside, 0)
+        weights = tl.load(norm + (columns if GROUPED else lanes), inside, 0)
+        x *= tl.rsqrt(tl.sum(x * x) / segment + epsilon) * weights
     if gates is not None:
         gate = tl.load(gates + row * gate_stride + columns * GATE_PER_COLUMN, inside, 0).to(
             tl.float32
         )
-        if ACTIVATION == _SIGMOID:
-            x *= tl.sigmoid(gate)
-        elif ACTIVATION == _GELU:  # (1 + tanh(a)) / 2 is sigmoid(2a)
-            x *= gate * tl.sigmoid(1.5957691216 * (gate + 0.044715 * gate * gate * gate))
-        else:
-            x *= gate * tl.sigmoid(gate)
+        if ACTIVATION == _CLAMPED_SILU:
+            x = tl.where(x > _LIMIT, _LIMIT, tl.where(x < -_LIMIT, -_LIMIT, x)) + 1
+        x *= _activate(gate, ACTIVATION)
+    elif ACTIVATION:
+        x = _activate(x, ACTIVATION)
     tl.store(out + row * width + columns, x * scale, inside)
+
+
+@triton.jit
+def _activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    """Applies an activation. It clamps with `where`, since a minimum or maximum drops a NaN."""
+    if ACTIVATION == _SIGMOID:
+        x = tl.sigmoid(x)
+    elif ACTIVATION == _GELU:  # (1 + tanh(a)) / 2 is sigmoid(2a)
+        x *= tl.sigmoid(1.5957691216 * (x + 0.044715 * x * x * x))
+    elif ACTIVATION == _SQUARED_RELU:
+        x = tl.where(x < 0, 0, x * x)
+    elif ACTIVATION == _CLAMPED_SILU:
+        x = tl.where(x > _LIMIT, _LIMIT, x)
+        x *= tl.sigmoid(_ALPHA * x)
+    else:
+        x *= tl.sigmoid(x)
+    return x
 
 
 def route(op: Router, metadata: BatchMetadata, logits: Tensor) -> Tensor:
@@ -101,6 +126,8 @@ def route(op: Router, metadata: BatchMetadata, logits: Tensor) -> Tensor:
         float(op.scale),
         EXPERTS=op.experts,
         TOP_K=op.top_k,
+        GROUPS=op.groups,
+        TOP_GROUPS=op.top_groups,
         SIGMOID=op.sigmoid,
         NORMALISES=op.normalises,
         BLOCK=triton.next_power_of_2(op.experts),
@@ -119,6 +146,8 @@ def _route(
     scale: tl.tensor,
     EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
+    GROUPS: tl.constexpr,
+    TOP_GROUPS: tl.constexpr,
     SIGMOID: tl.constexpr,
     NORMALISES: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -135,9 +164,12 @@ def _route(
     if bias is not None:
         priorities += tl.load(bias + experts, inside, 0)
     priorities = tl.where(priorities == priorities, priorities, 0)
+    eligible = inside
+    if TOP_GROUPS < GROUPS:
+        eligible = _in_best_groups(priorities, experts, EXPERTS // GROUPS, GROUPS, TOP_GROUPS)
     ranks = tl.full((BLOCK,), TOP_K, tl.int32)
     for rank in range(TOP_K):
-        best = tl.argmax(tl.where(inside & (ranks == TOP_K), priorities, -float("inf")), 0)
+        best = tl.argmax(tl.where(eligible & (ranks == TOP_K), priorities, -float("inf")), 0)
         ranks = tl.where(experts == best, rank, ranks)
     selected = ranks < TOP_K
     if NORMALISES:
@@ -147,6 +179,26 @@ def _route(
     places = out + row * 2 * TOP_K + ranks
     tl.store(places, tl.where(tl.load(chunks + row) < 0, -1, experts), selected)
     tl.store(places + TOP_K, scores * scale, selected)
+
+
+@triton.jit
+def _in_best_groups(
+    priorities: tl.tensor,
+    experts: tl.tensor,
+    SIZE: tl.constexpr,
+    GROUPS: tl.constexpr,
+    TOP_GROUPS: tl.constexpr,
+) -> tl.tensor:
+    """Marks the experts of the groups whose best two have the highest sums."""
+    groups, sums = experts // SIZE, tl.full(experts.shape, -float("inf"), tl.float32)
+    for group in range(GROUPS):
+        own = tl.where(groups == group, priorities, -float("inf"))
+        second = tl.max(tl.where(experts == tl.argmax(own, 0), -float("inf"), own))
+        sums = tl.where(groups == group, tl.max(own) + second, sums)
+    chosen = experts < 0
+    for _ in range(TOP_GROUPS):
+        chosen |= groups == tl.argmax(tl.where(chosen, -float("inf"), sums), 0) // SIZE
+    return chosen
 
 
 def combine(top_k: int, expert_outputs: Tensor, routing: Tensor) -> Tensor:
