@@ -188,7 +188,7 @@ class FusedDecoder:
 
     def _linear(self, linear: LinearSpec, weight: Sequence[Matrix], bias: Tensor | None) -> Linear:
         norm = self._program.vector(linear.norm)
-        return Linear(weight, bias, norm, self._spec.epsilon, linear.gate)
+        return Linear(weight, bias, norm, self._spec.epsilon, linear.gate, linear.activation)
 
     def _needs(self) -> CacheNeeds:
         needs = CacheNeeds()
