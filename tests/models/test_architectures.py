@@ -38,7 +38,7 @@ OWN_CACHE = {
     "mamba": {},
     "bloom": {},  # its positions are a bias in the attention
     "lfm2": {"layer_types": ["conv", "full_attention"], "novel": 1},  # which rules out fusing it
-    "gpt_oss": MIXED | {"num_local_experts": 4},  # attention sinks
+    "gpt_oss": MIXED | {"num_local_experts": 4, "swiglu_limit": 0.5},  # Its sinks cannot be paged.
 }
 FIRST_TIER = {"gpt2", "gemma2", "mamba", "bloom"}
 

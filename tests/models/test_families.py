@@ -41,10 +41,10 @@ from tests.support.models import (
 
 KERNELS = ["torch", *(instruction_sets() if DEVICE == "cpu" else ())]
 EVERY = [*TEXT_MODELS, *WRAPPED]
-# Between them, these have every operation.
+# Between them, these have most operations.
 VARIED = ["qwen3.5-moe", "gemma4-e", "gemma4-moe", "lfm2-moe", "phi4-mini", "granite"]
 # The first tier has one of each kind: dense, recurrent, windowed, with experts, and wrapped.
-QUICK = ["llama3-rope", "qwen3.5", "gemma4-e", "lfm2-moe", "mistral3"]
+QUICK = ["llama3-rope", "qwen3.5", "gemma4-e", "lfm2-moe", "granite4-moe", "mistral3"]
 
 
 @pytest.fixture(scope="module")
@@ -86,7 +86,9 @@ def test_the_other_instruction_sets(saved, kernels):
         assert_matches(load(saved(name), kernels=kernels), None, family_reference(saved(name)))
 
 
-@pytest.mark.parametrize("name", extended_except(VARIED, "lfm2-moe"))
+@pytest.mark.parametrize(
+    "name", extended_except([*VARIED, "gpt-oss", "nemotron-latent"], "lfm2-moe")
+)
 def test_fewer_bits_stay_near_and_do_not_depend_on_the_batch(saved, name):
     exact = reference_logprobs(family_reference(saved(name)), TEXT)
     jobs = [Job(tokens_of(length), 12, logprobs=0) for length in (3, 21, 50)]
@@ -104,6 +106,13 @@ def test_fewer_bits_stay_near_and_do_not_depend_on_the_batch(saved, name):
 
 ADAPTERS = [(name, {}) for name in [*VARIED, "qwen3-moe", "qwen3.5-vl", "gemma3-vl", "mistral3"]]
 ADAPTERS += [
+    ("qwen3-next", {}),
+    ("granite4-moe", {}),
+    ("gpt-oss", {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}),
+    (
+        "nemotron-latent",
+        {"target_modules": r".*(in|v|down|latent)_proj", "target_parameters": ["experts.up_proj"]},
+    ),
     ("gemma4-moe", {"target_modules": [], "target_parameters": ["experts.down_proj"]}),
     ("lfm2-moe", {"target_modules": ["q_proj"], "target_parameters": ["gate_up_proj"]}),
     ("qwen3.5-vl", {"target_modules": r".*language_model.*\.(in_proj_z|o_proj)"}),

@@ -47,6 +47,23 @@ MINISTRAL3 = SCALED | {"rope_type": "yarn", "mscale": 1.0, "mscale_all_dim": 1.0
 MINISTRAL3 |= {"beta_fast": 32.0, "beta_slow": 1.0, "llama_4_scaling_beta": 0.3}
 MINISTRAL3 = {"rope_parameters": MINISTRAL3, "head_dim": 16, "max_position_embeddings": 128 * 32}
 LFM2 = {"num_hidden_layers": 3, "layer_types": ["conv", FULL, "conv"]}
+GPT_OSS = WINDOW | {"head_dim": 16, "num_local_experts": 6, "num_experts_per_tok": 2}
+GPT_OSS |= {"intermediate_size": 48}  # Its experts' matrices are square, as the real ones are.
+GPT_OSS["rope_parameters"] = SCALED | {"rope_type": "yarn", "truncate": False}
+QWEN3_NEXT = QWEN3_5_MOE | {"rope_parameters": {"rope_theta": 1e4}, "intermediate_size": 100}
+GRANITE4 = GRANITE | {"attention_multiplier": 0.2, "tie_word_embeddings": True}
+GRANITE4 |= {"num_local_experts": 0, "num_experts_per_tok": 0, "shared_intermediate_size": 100}
+GRANITE4 |= {"mamba_n_heads": 4, "mamba_d_state": 16, "mamba_chunk_size": 32}
+GRANITE4_MICRO = GRANITE4 | {"layer_types": [FULL, FULL], "position_embedding_type": "rope"}
+GRANITE4 |= {"num_hidden_layers": 3, "layer_types": [DELTA, FULL, DELTA]}
+GRANITE4_MOE = GRANITE4 | {"num_local_experts": 6, "num_experts_per_tok": 2}
+GRANITE4_MOE |= {"intermediate_size": 32, "shared_intermediate_size": 64}
+NEMOTRON = {"head_dim": 16, "mamba_num_heads": 4, "mamba_head_dim": 32, "ssm_state_size": 16}
+NEMOTRON |= {"n_groups": 2, "chunk_size": 32, "num_hidden_layers": ...}
+NEMOTRON_MOE = NEMOTRON | {"hybrid_override_pattern": "MEM*E", "routed_scaling_factor": 2.5}
+NEMOTRON_MOE |= {"n_routed_experts": 6, "moe_intermediate_size": 32}
+NEMOTRON_MOE |= {"moe_shared_expert_intermediate_size": 64}
+NEMOTRON_LATENT = NEMOTRON_MOE | {"moe_latent_size": 32, "n_group": 3, "topk_group": 2}
 
 TEXT_MODELS = {
     "llama3-rope": ("llama", {"rope_parameters": LLAMA3, "tie_word_embeddings": True}),
@@ -72,6 +89,14 @@ TEXT_MODELS = {
     "granite": ("granite", GRANITE | {"attention_multiplier": 0.2}),
     "lfm2": ("lfm2", LFM2 | {"block_multiple_of": 32}),
     "lfm2-moe": ("lfm2_moe", LFM2 | EXPERTS | {"num_dense_layers": 1}),
+    "gpt-oss": ("gpt_oss", GPT_OSS),
+    "qwen3-next": ("qwen3_next", QWEN3_NEXT),
+    "granite4": ("granitemoehybrid", GRANITE4),
+    "granite4-moe": ("granitemoehybrid", GRANITE4_MOE),
+    "granite4-micro": ("granitemoehybrid", GRANITE4_MICRO),
+    "nemotron": ("nemotron_h", NEMOTRON | {"hybrid_override_pattern": "M-M*-"}),
+    "nemotron-moe": ("nemotron_h", NEMOTRON_MOE),
+    "nemotron-latent": ("nemotron_h", NEMOTRON_LATENT),
 }
 
 _VIT = {"hidden_size": 16, "intermediate_size": 16}

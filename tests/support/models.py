@@ -64,6 +64,10 @@ def save_random(folder, loader, config):
             tensor.add_(0.1 * torch.randn_like(tensor))
         if name.endswith("A_log"):  # or a recurrent state would forget all within a token or two
             tensor.sub_(5)
+        if name.endswith("_proj_bias"):  # Some of gpt-oss's gates then reach their limit.
+            tensor.normal_(std=3 if "gate_up" in name else 0.1)
+        if name.endswith("mixer.gate.weight"):  # Nemotron's router may start at zero.
+            tensor.normal_(std=0.15)
     model.save_pretrained(folder)
     tiny_tokenizer().save_pretrained(folder)
     return str(folder)

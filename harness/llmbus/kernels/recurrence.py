@@ -115,7 +115,7 @@ def _advance_scan(
 
 
 def _decays(log_decay: Tensor) -> tuple[Tensor, Tensor]:
-    """Returns the decay up to each row, [heads, rows, 1], and between rows, [heads, later, earlier].
+    """Returns the decay up to each row, [heads, rows, 1], and between, [heads, later, earlier].
 
     Each pair of rows has a sum of its own, since a difference of two long sums would lose digits.
     """

@@ -7,8 +7,8 @@ tensor might change what the model computes.
 import re
 from collections.abc import Iterable
 
-# The prefix that a multimodal checkpoint gives the tensors of its text model.
-_TEXT_MODEL = re.compile(r"^(model\.)?(language_model|text_model)\.(model\.)?")
+# The prefix that a multimodal checkpoint gives the tensors of its text model, or Nemotron all.
+_TEXT_MODEL = re.compile(r"^(model\.)?(language_model|text_model|backbone)\.(model\.)?")
 _TOWER = re.compile(
     r"(model\.)?(visual|vision_\w+|audio_tower|embed_(vision|audio)|multi_modal_projector|connector)\."
 )

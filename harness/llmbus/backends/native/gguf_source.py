@@ -1,15 +1,15 @@
 """Reads a GGUF file for the fused decoder."""
 
+import math
 import re
 from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
 from msgspec.structs import replace
 from torch import Tensor
 
 from llmbus.backends.native.families import spec_of_gguf
-from llmbus.backends.native.source import place_tensors
+from llmbus.backends.native.source import locate_rows, place_tensors
 from llmbus.kernels.formats import FORMATS, Quantized
 from llmbus.model_files import generation_config
 from llmbus.model_files.adapters.peft_files import PeftAdapter
@@ -58,16 +58,17 @@ class GgufSource:
 
     def read(self, name: str, rows: slice = slice(None)) -> Tensor | Quantized:
         (key, first), shape = self._places[name], self.spec.shapes[name]
-        order = np.arange(shape[0])
+        order, length = locate_rows(self.spec, self._places, name)
         if head_dim := self._interleaved.get(name.rpartition(".")[0]):
             order = order.reshape(-1, head_dim // 2, 2).swapaxes(1, 2).flatten()
         tensor = self._file.tensors[key]
-        values = read_rows(tensor, slice(None) if name in self._offsets else first + order[rows])
+        whole = slice(first, first + length * math.prod(shape[1:]) // tensor.shape[-1])
+        values = read_rows(tensor, whole if name in self._offsets else first + order[rows])
         self._watch.check(tensor.path)
         if name not in self._offsets:
             return values
         assert isinstance(values, Tensor)  # `place_tensors` refuses quantized vectors.
-        values = values.float().reshape(shape)[order[rows]]
+        values = values.float().reshape(length, *shape[1:])[order[rows]]
         # The converter has already applied -exp() to A_log and added a norm's offset. Undo that.
         return (-values).log() if name.endswith(".A_log") else values - self._offsets[name]
 
@@ -103,4 +104,4 @@ class GgufSource:
         names = self._kind.GGUF_NAMES
         if name in names:
             return [prefix + names[name]]
-        return [f"{prefix}{each}.{kind}" for each in names[module].split()]
+        return [f"{prefix}{each}.{kind}" for each in names.get(module, "").split()]

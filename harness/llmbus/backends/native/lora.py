@@ -71,7 +71,7 @@ def to_lora(adapter: PeftAdapter, spec: ModelSpec) -> Lora:
     shapes = {  # The keys are the names that the adapter uses.
         root + name.removeprefix("model."): (outputs, linear.inputs)
         for linear in spec.projections
-        for name, outputs in linear.modules
+        for name, outputs in linear.whole_modules.items()
     }
     pairs: dict[str, LowRank] = {}
     modules = set()
@@ -93,6 +93,7 @@ def to_lora(adapter: PeftAdapter, spec: ModelSpec) -> Lora:
         targets = {name for name in known if _is_target(adapter, name)}
         if odd := targets ^ modules:
             raise adapter.misfit(f"its config and its weights disagree about {min(odd)}")
+    _split_joints(pairs, spec)
     for mixer in (layer.mixer for layer in spec.layers):
         if isinstance(mixer, DeltaRuleSpec) and mixer.tiled:
             _tile_heads(pairs, mixer)
@@ -185,15 +186,25 @@ def _expert_pairs(adapter: PeftAdapter, module: str, spec: ModelSpec) -> dict[st
     ]
     if not linears:
         raise adapter.misfit(f"its weights for {module} match nothing")
-    sizes = [outputs for _, outputs in linears[0].modules]
-    target = f"{stack}.{'down' if is_down else 'gate_up'}_proj"
+    sizes = list(linears[0].whole_modules.values())
+    first = "gate_up" if len(linears[0].modules) > 1 else "up"
+    target = f"{stack}.{'down' if is_down else first}_proj"
     pair = low_rank(adapter, module, target, (sum(sizes), linears[0].inputs), len(linears))
     shrinks = pair.shrink.chunk(len(linears))
     return {
         name: LowRank(shrinks[index], expand[:, index :: len(linears)])
         for index, linear in enumerate(linears)
-        for (name, _), expand in zip(linear.modules, pair.expand.split(sizes), strict=True)
+        for name, expand in zip(linear.whole_modules, pair.expand.split(sizes), strict=True)
     }
+
+
+def _split_joints(pairs: dict[str, LowRank], spec: ModelSpec) -> None:
+    """Replaces the update to each joint module by one to each of its parts."""
+    for linear in spec.projections:
+        wholes = {joint.name: pairs.pop(joint.name, None) for joint in linear.joints}
+        for name, part in linear.parts.items():
+            if pair := wholes[part.whole]:
+                pairs[name] = LowRank(pair.shrink, pair.expand[part.rows()])
 
 
 def _tile_heads(pairs: dict[str, LowRank], mixer: DeltaRuleSpec) -> None:

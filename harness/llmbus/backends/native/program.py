@@ -15,9 +15,11 @@ from llmbus.backends.native.spec import (
     ExpertsSpec,
     LayerSpec,
     LinearSpec,
+    MixerSpec,
     MlpSpec,
     ModelSpec,
     PerLayerSpec,
+    SelectiveScanSpec,
 )
 from llmbus.kernels.formats import FloatFormat
 from llmbus.kernels.interface import Instruction, Register
@@ -30,6 +32,7 @@ from llmbus.kernels.operations import (
     Gate,
     Router,
     ScaledNorm,
+    SelectiveScan,
     Stateful,
 )
 
@@ -84,11 +87,10 @@ class DecoderProgram:
         A block ends by writing `RESULT`. If no norm or scale follows, its last instruction is
         changed to add straight into `HIDDEN`.
         """
-        mlp = layer.mlp
-        blocks = [
-            (self._mixer(index, layer), layer.mixer_norm),
-            (self._experts(mlp) if isinstance(mlp, ExpertsSpec) else _mlp(mlp), layer.mlp_norm),
-        ]
+        blocks = [(self._mixer(index, layer.mixer), layer.mixer_norm)] if layer.mixer else []
+        if mlp := layer.mlp:
+            block = self._experts(mlp) if isinstance(mlp, ExpertsSpec) else _mlp(mlp)
+            blocks.append((block, layer.mlp_norm))
         if layer.per_layer:
             blocks.append((_per_layer(index, layer.per_layer), layer.per_layer.norm))
         for number, ((*instructions, last), norm) in enumerate(blocks, 1):
@@ -104,9 +106,8 @@ class DecoderProgram:
             else:
                 yield replace(last, out=HIDDEN, add=True)
 
-    def _mixer(self, index: int, layer: LayerSpec) -> Iterator[Planned]:
-        """Yields the block that mixes tokens: attention, a convolution or the delta rule."""
-        mixer = layer.mixer
+    def _mixer(self, index: int, mixer: MixerSpec) -> Iterator[Planned]:
+        """Yields the block that mixes tokens: attention, a convolution or a recurrence."""
         yield _matmul(
             mixer.qkv if isinstance(mixer, AttentionSpec) else mixer.in_proj, HIDDEN, WIDE
         )
@@ -116,12 +117,11 @@ class DecoderProgram:
             gated = Convolution(self.vector(mixer.weight), self.vector(mixer.bias), gated=True)
             yield Instruction(CachedOperation(gated, index), WIDE, MIXED)
         else:
-            yield Instruction(
-                CachedOperation(Convolution(self.vector(mixer.convolution)), index), WIDE, SPARE
+            convolution, recurrence = (
+                self._delta_rule(mixer) if isinstance(mixer, DeltaRuleSpec) else self._scan(mixer)
             )
-            yield Instruction(
-                CachedOperation(self._delta_rule(mixer), index), SPARE, MIXED, other=WIDE
-            )
+            yield Instruction(CachedOperation(convolution, index), WIDE, SPARE)
+            yield Instruction(CachedOperation(recurrence, index), SPARE, MIXED, other=WIDE)
         yield _matmul(mixer.out, MIXED, RESULT)
 
     def _attention(self, index: int, mixer: AttentionSpec) -> Planned:
@@ -139,14 +139,15 @@ class DecoderProgram:
             value_norm=mixer.value_norm,
             gated=mixer.gated,
             bidirectional=mixer.bidirectional,
+            sinks=self.vector(mixer.sinks),
         )
         first = HIDDEN + 1 + bool(self.spec.per_layer)
         rotation = first + self.ropes.index((mixer.rope, mixer.head_dim)) if mixer.rope else None
         owner = index if mixer.kv_source_layer is None else mixer.kv_source_layer
         return Instruction(CachedOperation(op, owner), WIDE, MIXED, other=rotation)
 
-    def _delta_rule(self, mixer: DeltaRuleSpec) -> DeltaRule:
-        return DeltaRule(
+    def _delta_rule(self, mixer: DeltaRuleSpec) -> tuple[Convolution, DeltaRule]:
+        return Convolution(self.vector(mixer.convolution)), DeltaRule(
             mixer.heads,
             mixer.key_heads,
             mixer.key_dim,
@@ -158,18 +159,39 @@ class DecoderProgram:
             tiled=mixer.tiled,
         )
 
+    def _scan(self, mixer: SelectiveScanSpec) -> tuple[Convolution, SelectiveScan]:
+        weight, bias = self.vector(mixer.convolution), self.vector(mixer.convolution_bias)
+        return Convolution(weight, bias, first=mixer.out.inputs), SelectiveScan(
+            mixer.heads,
+            mixer.groups,
+            mixer.state_dim,
+            mixer.head_dim,
+            rates=self.vector(mixer.log_rates).exp(),
+            time_bias=self.vector(mixer.time_bias),
+            skip=self.vector(mixer.skip),
+            norm=self.vector(mixer.norm),
+            epsilon=self.spec.epsilon,
+        )
+
     def _experts(self, mlp: ExpertsSpec) -> Iterator[Planned]:
         router, top_k, epsilon = mlp.router, mlp.router.top_k, self.spec.epsilon
         options = router.sigmoid, router.normalises, router.epsilon, router.scale
         vectors = self.vector(router.bias), self.vector(router.scales)
         yield _matmul(router.logits, HIDDEN, WIDE)
-        yield Instruction(Router(len(mlp.experts), top_k, *options, *vectors), WIDE, ROUTING)
-        yield Instruction(
-            Matmul(tuple(e.gate_up for e in mlp.experts), top_k), HIDDEN, WIDE, ROUTING
-        )
+        groups = router.groups, router.top_groups
+        op = Router(len(mlp.experts), top_k, *options, *vectors, *groups)
+        yield Instruction(op, WIDE, ROUTING)
+        if mlp.latent:
+            yield _matmul(mlp.latent.into, HIDDEN, SPARE)
+        gate_up = Matmul(tuple(e.gate_up for e in mlp.experts), top_k)
+        yield Instruction(gate_up, SPARE if mlp.latent else HIDDEN, WIDE, ROUTING)
         yield Instruction(Matmul(tuple(e.down for e in mlp.experts), top_k), WIDE, MIXED, ROUTING)
-        yield Instruction(Combine(top_k), MIXED, SPARE if mlp.norm else RESULT, ROUTING)
-        if mlp.norm:
+        yield Instruction(
+            Combine(top_k), MIXED, SPARE if mlp.norm or mlp.latent else RESULT, ROUTING
+        )
+        if mlp.latent:
+            yield _matmul(mlp.latent.out, SPARE, RESULT)
+        elif mlp.norm:
             yield Instruction(ScaledNorm(self.vector(mlp.norm), epsilon), SPARE, RESULT)
         if mlp.shared:
             yield from _mlp(mlp.shared, out=MIXED)

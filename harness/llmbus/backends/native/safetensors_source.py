@@ -1,18 +1,22 @@
 """Reads a Hugging Face checkpoint, as `save_pretrained` writes it, for the fused decoder."""
 
+import math
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from llmbus.backends.native.families import spec_of
+from llmbus.backends.native.families import FAMILIES, spec_of
 from llmbus.backends.native.families.fields import unwrap
-from llmbus.backends.native.source import place_tensors
-from llmbus.backends.native.spec import ModelSpec
+from llmbus.backends.native.source import locate_rows, place_tensors
+from llmbus.backends.native.spec import ExpertsSpec, ModelSpec
+from llmbus.kernels.formats import FloatFormat, Quantized
 from llmbus.model_files import generation_config
 from llmbus.model_files.adapters.peft_files import PeftAdapter
 from llmbus.model_files.generation_config import end_ids
@@ -26,8 +30,14 @@ from llmbus.settings import ModelSettings
 from llmbus.text.codec import Tokenizer
 
 _ROWS_COMPARED_AT_ONCE = 4096
-_EXPERT = re.compile(r"(.*\.experts)\.\d+\.(\w+)\.weight")
+_EXPERT = re.compile(r"(.*\.experts)\.\d+\.(\w+)\.(weight|bias)")
 _STACK = re.compile(r".*\.experts\.(gate_up|down)_proj")
+# These end Granite's names in transformers 5, and the names that it is published with.
+_PUBLISHED_AS = {
+    "_moe.router.weight": "_moe.router.layer.weight",
+    "_moe.experts.gate_up_proj": "_moe.input_linear.weight",
+    "_moe.experts.down_proj": "_moe.output_linear.weight",
+}
 
 
 class SafetensorsSource:
@@ -54,12 +64,23 @@ class SafetensorsSource:
         self.formats = {name: self.stored[key].format for name, (key, _) in self._places.items()}
         self.files = checkpoint.files
 
-    def read(self, name: str, rows: slice = slice(None)) -> Tensor:
+    def read(self, name: str, rows: slice = slice(None)) -> Tensor | Quantized:
         key, first = self._places[name]
         if key == name:
             return self._read(key, rows)
-        expert, row = divmod(first, self.stored[key].shape[1])
-        start, stop, _ = rows.indices(self.spec.shapes[name][0])
+        wanted = locate_rows(self.spec, self._places, name)[0][rows]
+        start, stop = int(wanted[0]), int(wanted[-1]) + 1
+        found = self._read_span(name, key, first, start, stop)
+        return found if len(wanted) == stop - start else _select(found, wanted - start)
+
+    def _read_span(
+        self, name: str, key: str, first: int, start: int, stop: int
+    ) -> Tensor | Quantized:
+        """Reads adjacent rows from a tensor's place, which may be within a stack of experts."""
+        shape = self.stored[key].shape
+        if len(shape) == len(self.spec.shapes[name]):
+            return self._read(key, slice(start, stop))
+        expert, row = divmod(first, math.prod(shape[1:-1]))
         rows = slice(row + start, row + stop)
         if key in self._transposed:
             return self._read(key, (expert, slice(None), rows)).T.contiguous()
@@ -88,18 +109,24 @@ class SafetensorsSource:
     def _outputs_first(self, name: str, stored: TensorInfo) -> TensorInfo:
         """Gives a stack of experts the shape [experts, outputs, inputs].
 
-        Qwen3-VL stores its stacks with the inputs first, and only the shape shows that.
+        Qwen3-VL stores its stacks with the inputs first, and only the shape shows that. gpt-oss
+        does so unless they are quantized, and its stacks may be square.
         """
         if stack := _STACK.fullmatch(name):
             experts, *sizes = stored.shape
-            if sizes[-1 if stack[1] == "gate_up" else 0] != self.spec.embedding.inputs:
+            family, _ = FAMILIES[self.family]
+            mixtures = (e.mlp for e in self.spec.layers if isinstance(e.mlp, ExpertsSpec))
+            width = next((each.experts[0].gate_up.inputs for each in mixtures), None)
+            is_known = family.STACKS_INPUTS_FIRST and isinstance(stored.format, FloatFormat)
+            if is_known or sizes[-1 if stack[1] == "gate_up" else 0] != width:
                 self._transposed.add(name)
                 return stored._replace(shape=(experts, *reversed(sizes)))
         return stored
 
     def _untie_if_different(self, spec: ModelSpec) -> ModelSpec:
         """Uses a stored head that differs from its tied embedding, as transformers does."""
-        stride, names = _ROWS_COMPARED_AT_ONCE, ("lm_head.weight", "model.embed_tokens.weight")
+        stride = _ROWS_COMPARED_AT_ONCE
+        names = "lm_head.weight", f"{spec.embedding.modules[0][0]}.weight"
         if names[1] not in self.stored:
             return spec
         parts = (slice(first, first + stride) for first in range(0, spec.vocabulary, stride))
@@ -118,6 +145,17 @@ def _unused_kv_weights(spec: ModelSpec) -> Iterator[str]:
 
 def _keys_of(name: str) -> Iterator[str]:
     """Yields the names that a tensor may be stored under. Experts are saved singly or stacked."""
-    yield name
+    keys = [name]
     if expert := _EXPERT.fullmatch(name):
-        yield f"{expert[1]}.{'down' if expert[2] in ('down_proj', 'w2') else 'gate_up'}_proj"
+        stack = f"{expert[1]}.{'down' if expert[2] in ('down_proj', 'w2') else 'gate_up'}_proj"
+        keys += [f"{stack}_bias"] if expert[3] == "bias" else [stack, f"{expert[1]}.{expert[2]}"]
+    for key in keys:
+        yield key
+        yield from (key.replace(a, b) for a, b in _PUBLISHED_AS.items() if key.endswith(a))
+
+
+def _select(weights: Tensor | Quantized, rows: NDArray[np.int64]) -> Tensor | Quantized:
+    if isinstance(weights, Tensor):
+        return weights[rows]
+    tensors = {name: each[rows] for name, each in vars(weights).items() if isinstance(each, Tensor)}
+    return replace(weights, **tensors)  # type: ignore[arg-type]

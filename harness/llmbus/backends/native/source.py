@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple, Protocol, overload
 
+import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
 from llmbus.backends.native.spec import ModelSpec, Vector, WeightsSpec
@@ -91,18 +93,30 @@ def place_tensors(
     """Finds each of the spec's tensors under the first of its keys that is stored.
 
     Tensors that share a key, such as a layer's experts, are consecutive rows of it, in the spec's
-    order. Raises NotFused if a tensor is missing or has the wrong shape.
+    order. If a joint module is stored whole, it is placed too, and its parts get its place. Raises
+    NotFused if a tensor is missing or has the wrong shape.
     """
     places: dict[str, TensorRows] = {}
     rows = Counter[str]()
-    for name, shape in spec.shapes.items():
+
+    def place(name: str, shape: tuple[int, ...]) -> TensorRows | None:
         key = next((key for key in keys_of(name) if key in stored), None)
-        if key is None:
-            raise NotFused(f"it finds no {name}")
+        if key is None or name in places:
+            return places.get(name)
+        if shape == (math.prod(stored[key].shape),):  # GGUF folds some of Mamba-2's vectors.
+            shape = stored[key].shape
         if stored[key].shape[-1:] != shape[-1:]:
             raise NotFused(f"{key} has the shape {stored[key].shape}, and not {shape}")
         places[name] = TensorRows(key, rows[key])
         rows[key] += math.prod(shape[:-1])
+        return places[name]
+
+    for name, shape in spec.shapes.items():
+        part = spec.parts.get(name)
+        if part and (whole := place(part.whole, (part.outputs, *shape[1:]))):
+            places[name] = whole
+        elif not place(name, shape):
+            raise NotFused(f"it finds no {part.whole if part else name}")
     for key, count in rows.items():
         if math.prod(stored[key].shape[:-1]) != count:
             raise NotFused(f"{key} has the shape {stored[key].shape}, and not {count} rows")
@@ -110,6 +124,18 @@ def place_tensors(
         if not isinstance(stored[places[vector.name].key].format, FloatFormat):
             raise NotFused(f"{vector.name} is quantized")
     return places
+
+
+def locate_rows(
+    spec: WeightsSpec, places: Mapping[str, TensorRows], name: str
+) -> tuple[NDArray[np.int64], int]:
+    """Returns the indices of a tensor's rows within what lies at its place, and the length of that.
+
+    That is the tensor itself, unless it is a part of a joint module that is stored whole.
+    """
+    if (part := spec.parts.get(name)) and part.whole in places:
+        return part.rows(), part.outputs
+    return np.arange(length := spec.shapes[name][0]), length
 
 
 def _read_floats(source: TensorSource, vector: Vector) -> Tensor:

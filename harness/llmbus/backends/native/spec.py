@@ -5,9 +5,13 @@ Tensors go by their names in a Hugging Face checkpoint, as they do in PEFT's ada
 """
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import dataclass, fields, is_dataclass, replace
 from functools import cached_property
+from itertools import islice
 from typing import TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
 
 from llmbus.backends.native.rope import Rope
 from llmbus.kernels.operations import Activation
@@ -30,6 +34,31 @@ class Vector:
 
 
 @dataclass(frozen=True)
+class JointModule:
+    """A checkpoint's module that holds the rows of several modules of a `LinearSpec`.
+
+    They are kept apart where a GGUF file splits the module, or the kernels need another order.
+    """
+
+    name: str
+    parts: int  # It holds this many of the spec's modules, after those of earlier joint modules.
+    turns: int = 1  # The parts take this many turns, each with an equal share of its rows.
+
+
+@dataclass(frozen=True)
+class JointPart:
+    """Says which rows of a joint module, or of its weight or its bias, belong to one part."""
+
+    whole: str
+    outputs: int  # of the whole
+    turns: int
+    within_turn: range
+
+    def rows(self) -> NDArray[np.int64]:
+        return np.arange(self.outputs).reshape(self.turns, -1)[:, self.within_turn].flatten()
+
+
+@dataclass(frozen=True)
 class LinearSpec:
     """One matmul.
 
@@ -44,6 +73,24 @@ class LinearSpec:
     gate: Activation | None = None
     activation: Activation | None = None
     is_router: bool = False  # A router stays in fp32, since rounding would change its choices.
+    joints: tuple[JointModule, ...] = ()  # If there are any, they hold all of `modules`.
+
+    @property
+    def parts(self) -> dict[str, JointPart]:
+        """The place of each of `modules` that lies within a joint module."""
+        parts, modules = {}, iter(self.modules)
+        for joint in self.joints:
+            own = dict(islice(modules, joint.parts))
+            outputs, end = sum(own.values()), 0
+            for name, size in own.items():
+                within_turn = range(end, end := end + size // joint.turns)
+                parts[name] = JointPart(joint.name, outputs, joint.turns, within_turn)
+        return parts
+
+    @property
+    def whole_modules(self) -> dict[str, int]:
+        """The modules as a checkpoint and its adapters have them, with their outputs."""
+        return {part.whole: part.outputs for part in self.parts.values()} or dict(self.modules)
 
     @property
     def biases(self) -> list[Vector]:
@@ -66,6 +113,7 @@ class AttentionSpec:
     gated: bool = False
     bidirectional: bool = False  # The rows of an image attend to each other.
     keys_are_values: bool = False
+    sinks: Vector | None = None
     kv_source_layer: int | None = (
         # If this is set, the layer has no keys and values of its own, and reads that layer's KV
         # cache.
@@ -98,8 +146,29 @@ class DeltaRuleSpec:
 
 
 @dataclass(frozen=True)
+class SelectiveScanSpec:
+    """A Mamba-2 block."""
+
+    in_proj: LinearSpec  # gives [the norm's gates | inputs | B | C | time steps]
+    out: LinearSpec
+    heads: int
+    groups: int
+    state_dim: int
+    head_dim: int
+    convolution: Vector
+    convolution_bias: Vector | None
+    log_rates: Vector
+    time_bias: Vector
+    skip: Vector
+    norm: Vector
+
+
+MixerSpec = AttentionSpec | ConvolutionSpec | DeltaRuleSpec | SelectiveScanSpec
+
+
+@dataclass(frozen=True)
 class MlpSpec:
-    gate_up: LinearSpec
+    gate_up: LinearSpec  # It has no gate's module if `down` has a plain activation.
     down: LinearSpec
 
 
@@ -113,6 +182,16 @@ class RouterSpec:
     scale: float = 1.0
     bias: Vector | None = None
     scales: Vector | None = None
+    groups: int = 1
+    top_groups: int = 1
+
+
+@dataclass(frozen=True)
+class LatentSpec:
+    """The projections into and out of a narrower space, in which a layer's experts work."""
+
+    into: LinearSpec
+    out: LinearSpec
 
 
 @dataclass(frozen=True)
@@ -125,6 +204,7 @@ class ExpertsSpec:
     shared: MlpSpec | None = None  # a shared expert, which every token goes through
     shared_gate: LinearSpec | None = None  # Its sigmoid scales the shared expert's output.
     shared_norm: Vector | None = None
+    latent: LatentSpec | None = None
 
 
 @dataclass(frozen=True)
@@ -138,10 +218,10 @@ class PerLayerSpec:
 
 @dataclass(frozen=True)
 class LayerSpec:
-    """One layer: a block that mixes tokens (usually attention), and then an MLP."""
+    """One layer: a block that mixes tokens (usually attention), an MLP, or both in that order."""
 
-    mixer: AttentionSpec | ConvolutionSpec | DeltaRuleSpec
-    mlp: MlpSpec | ExpertsSpec
+    mixer: MixerSpec | None
+    mlp: MlpSpec | ExpertsSpec | None
     # These norms apply to a block's output, before it is added to the residual stream. The norm of
     # its input belongs to its first `LinearSpec`.
     mixer_norm: Vector | None = None
@@ -179,6 +259,16 @@ class WeightsSpec:
     def vectors(self) -> list[Vector]:
         biases = (bias for linear in self.linears for bias in linear.biases)
         return list(dict.fromkeys([*_each(Vector, self), *biases]))
+
+    @cached_property
+    def parts(self) -> Mapping[str, JointPart]:
+        """The weights and biases that a checkpoint has within those of a joint module, by name."""
+        return {
+            f"{module}.{kind}": replace(part, whole=f"{part.whole}.{kind}")
+            for linear in self.linears
+            for module, part in linear.parts.items()
+            for kind in ("weight", "bias")[: 1 + linear.bias]
+        }
 
     @cached_property
     def shapes(self) -> Shapes:

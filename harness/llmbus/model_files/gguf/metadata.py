@@ -22,6 +22,7 @@ _ROPE_KEYS = {
     "rope.scaling.original_context_length": "original_max_position_embeddings",
     "rope.scaling.yarn_beta_fast": "beta_fast",
     "rope.scaling.yarn_beta_slow": "beta_slow",
+    "rope.scaling.yarn_truncate": "truncate",
     "rope.dimension_sections": "mrope_section",
 }
 
@@ -35,6 +36,12 @@ class GgufMetadata:
         about = file.metadata.items()
         self._keys = {k.removeprefix(prefix): v for k, v in about if k.startswith(prefix)}
         self.tensors = dict(file.tensors)
+
+    def has(self, key: str) -> bool:
+        return key in self._keys
+
+    def has_in_a_layer(self, tensor: str) -> bool:
+        return any(name.endswith(f".{tensor}") for name in self.tensors)
 
     def take(self, key: str, default: Any = None) -> Any:
         return self._keys.pop(key, default)

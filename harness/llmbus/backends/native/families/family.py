@@ -62,7 +62,10 @@ class Family(Struct, kw_only=True):
 
     ACTIVATION: ClassVar[Activation] = Activation.SILU
     NORM_OFFSET: ClassVar[float] = 0.0  # 1 where a norm multiplies by one plus its weight
+    EMBEDDING: ClassVar[str] = "model.embed_tokens"
     FINAL_NORM: ClassVar[str] = "model.norm"
+    # This says that stacks of unquantized experts are stored as [experts, inputs, outputs].
+    STACKS_INPUTS_FIRST: ClassVar[bool] = False
     ROPE_FIELDS: ClassVar[set[str]] = set()  # those of _SPECIAL_ROPE_FIELDS that the family acts on
     UNUSED: ClassVar[set[str]] = set()  # fields of its published configs that nothing reads
     # A family with M-RoPE has its default sections here, and says whether they are interleaved.
@@ -130,7 +133,7 @@ class Family(Struct, kw_only=True):
         return config | {field: True for field, name in biases.items() if name in header.tensors}
 
     def spec(self) -> ModelSpec:
-        table = "model.embed_tokens"
+        table = self.EMBEDDING
         head = table if self.tie_word_embeddings else "lm_head"
         return ModelSpec(
             embedding=self.input_projection({table: self.vocab_size}),
@@ -171,9 +174,10 @@ class Family(Struct, kw_only=True):
         head_norms: bool = False,
         window: int | None = None,
         gated: bool = False,
+        module: str = "self_attn",
     ) -> AttentionSpec:
         """Describes a Llama's attention block. `head_norms` adds RMS norms of queries and keys."""
-        module, heads = f"{prefix}.self_attn", self.num_attention_heads
+        module, heads = f"{prefix}.{module}", self.num_attention_heads
         kv_heads = self.num_key_value_heads or heads
         dim = self.head_dim or self.hidden_size // heads
         counts = {"q": heads * (1 + gated), "k": kv_heads, "v": kv_heads}
@@ -221,7 +225,7 @@ class Family(Struct, kw_only=True):
     def router(
         self, module: str, count: int, top_k: int, norm: Vector, **options: Any
     ) -> RouterSpec:
-        if top_k > count:
+        if not 0 < top_k <= count:
             raise NotFused(f"the config chooses {top_k} of {count} experts")
         logits = LinearSpec(((module, count),), self.hidden_size, norm=norm, is_router=True)
         return RouterSpec(logits, top_k, **options)
