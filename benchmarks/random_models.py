@@ -77,6 +77,70 @@ SHAPES: dict[str, dict[str, Any]] = {
         "moe_intermediate_size": 512,
         "norm_topk_prob": True,
     },
+    # The next four keep their family's heads, order of layers and share of experts at work, as far
+    # as a billion parameters allow.
+    "gpt-oss-1B": {
+        "model_type": "gpt_oss",
+        "vocab_size": 65_536,
+        "hidden_size": 1024,
+        "intermediate_size": 1024,
+        "num_hidden_layers": 8,
+        "num_attention_heads": 24,
+        "num_key_value_heads": 3,
+        "num_local_experts": 32,
+        "tie_word_embeddings": False,
+    },
+    "Qwen3-Next-1B": {
+        "model_type": "qwen3_next",
+        "vocab_size": 65_536,
+        "hidden_size": 1024,
+        "num_hidden_layers": 8,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 1,
+        "linear_num_key_heads": 8,
+        "linear_num_value_heads": 16,
+        "num_experts": 128,
+        "moe_intermediate_size": 256,
+        "shared_expert_intermediate_size": 256,
+        "tie_word_embeddings": False,
+    },
+    # These are the first 20 of the 40 layers of Granite-4.0-H-1B.
+    "Granite-4-H-0.8B": {
+        "model_type": "granitemoehybrid",
+        "vocab_size": 100_352,
+        "hidden_size": 1536,
+        "intermediate_size": 4096,
+        "shared_intermediate_size": 4096,
+        "num_hidden_layers": 20,
+        "layer_types": 2 * (5 * ["mamba"] + ["attention"] + 4 * ["mamba"]),
+        "num_attention_heads": 12,
+        "num_key_value_heads": 4,
+        "num_local_experts": 0,
+        "num_experts_per_tok": 0,
+        "mamba_n_heads": 48,
+        "mamba_d_state": 128,
+        "position_embedding_type": "nope",
+        "attention_multiplier": 1 / 128,
+        "residual_multiplier": 0.22,
+        "max_position_embeddings": 131_072,
+    },
+    "Nemotron-3-1B": {
+        "model_type": "nemotron_h",
+        "vocab_size": 65_536,
+        "hidden_size": 1024,
+        "hybrid_override_pattern": "MEMEM*EMEMEM*EMEMEME",
+        "num_attention_heads": 16,
+        "num_key_value_heads": 1,
+        "mamba_num_heads": 24,
+        "n_groups": 3,
+        "n_routed_experts": 64,
+        "num_experts_per_tok": 6,
+        "moe_intermediate_size": 704,
+        "moe_shared_expert_intermediate_size": 1408,
+        "routed_scaling_factor": 2.5,
+        "max_position_embeddings": 262_144,
+        "tie_word_embeddings": False,
+    },
 }
 SHRUNK = {
     "vocab_size": 4096,
@@ -107,6 +171,15 @@ def random_model(config: Any) -> Any:
         module._is_hf_initialized = False
     model.initialize_weights()  # Norms and the other small tensors get their family's own values.
     return model
+
+
+def use_published_layer_types(folder: Path) -> None:
+    """Gives a Granite 4's layers their older names, the only ones that llama.cpp converts."""
+    config = json.loads((file := folder / "config.json").read_text())
+    if config["model_type"] == "granitemoehybrid":
+        older = {"linear_attention": "mamba", "full_attention": "attention"}
+        config["layer_types"] = [older.get(each, each) for each in config["layer_types"]]
+        file.write_text(json.dumps(config, indent=2))
 
 
 def save_made_up_tokenizer(folder: Path, size: int) -> None:
@@ -159,6 +232,7 @@ def main() -> None:
     if options.offline:  # It writes only words, since a server may hold back or refuse stray bytes.
         model.get_output_embeddings().weight[:WORDS_FROM] /= 100
     model.save_pretrained(options.folder)
+    use_published_layer_types(options.folder)
     save_tokenizer = save_made_up_tokenizer if options.offline else save_known_tokenizer
     save_tokenizer(options.folder, config.vocab_size)
 

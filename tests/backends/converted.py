@@ -8,6 +8,7 @@ import llama_cpp
 import transformers
 from tokenizers import Tokenizer, decoders, models, normalizers
 
+from benchmarks.random_models import use_published_layer_types
 from tests.backends.prepare import SMOL, convert
 from tests.support.families import save_family
 
@@ -34,7 +35,8 @@ def converted(folder, name, **options):
         file = folder / "tokenizer_config.json"
         about = json.loads(file.read_text())
         file.write_text(json.dumps(about | {"tokenizer_class": "GPT2Tokenizer"}))
-    more = ["--no-mtp"] if "qwen3.5" in name else []
+    use_published_layer_types(folder)
+    more = ["--no-mtp"] if "qwen3.5" in name or name == "qwen3-next" else []
     program = Path(__file__).with_name("any_tokenizer.py")
     convert("hf", folder, "f32", folder / "f32.gguf", *more, program=program)
     return folder / "f32.gguf"
