@@ -51,7 +51,7 @@ async def one_repeat(system: Running, workload: Workload, words: Words) -> Repea
         await asyncio.gather(*(system.ask(warm_up, 4, GREEDY) for _ in range(2)))
         began = time.perf_counter()
         answers = await workload(system.ask, words)
-        return Repeat(answers, time.perf_counter() - began)
+        return Repeat(answers, time.perf_counter() - began - sum(a.untimed for a in answers))
 
 
 def summary(repeats: list[Repeat]) -> dict[str, Any]:

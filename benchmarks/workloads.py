@@ -39,6 +39,7 @@ class Answer:
     tokens: int
     asked: float
     arrivals: list[float]  # of its chunks
+    untimed: float = 0  # seconds that do not count toward the rate
 
 
 Messages = list[dict[str, str]]
@@ -118,6 +119,12 @@ async def prefill(ask: Ask, words: Words, count: int = 1, tokens: int = 768) -> 
     return [replace(answer, tokens=tokens) for answer in answers]
 
 
+async def long_reply(ask: Ask, words: Words) -> list[Answer]:
+    """128 tokens after a prompt of 6,000. Only the time from the first token on counts."""
+    answer = await ask(_user(words(6000)), 129, GREEDY)
+    return [replace(answer, tokens=128, untimed=answer.arrivals[0] - answer.asked)]
+
+
 async def rewrite(ask: Ask, words: Words) -> list[Answer]:
     """Editing and extracting, with natural endings: under `ignore_eos` small models loop."""
     texts = words.random.sample(PASSAGES, len(EDITS))
@@ -139,6 +146,8 @@ WORKLOADS: dict[str, Workload] = {
     "burst-x10": partial(burst, count=320),
     "stall": stall,
     "prefill": prefill,
+    "long-prompt": partial(prefill, tokens=6000),
+    "long-reply": long_reply,
     "rewrite": rewrite,
     "prose": prose,
     "prompts": partial(prefill, count=32, tokens=1024),

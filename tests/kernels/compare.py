@@ -8,7 +8,8 @@ import math
 import random
 import sys
 from dataclasses import replace
-from itertools import product
+from functools import partial
+from itertools import pairwise, product
 
 import torch
 
@@ -272,6 +273,25 @@ def check_attention(name, format):
             assert_close(*results, rounded=format != F32)
 
 
+def check_long_attention(name, format):
+    """A context of several segments gives each row the same bits, however its steps are cut."""
+    ours, tokens, table = c_kernels(name), 800, random.Random(0).sample(range(50), 50)
+    for heads, kv_heads, options in [
+        (3, 1, {}),
+        (14, 1, {"window": 270, "sinks": torch.linspace(-2, 9, 14)}),
+        (2, 2, {"window": 7, "gated": True}),
+    ]:
+        op = Attention(heads, kv_heads, 8, 1.0, format, **options)
+        qkv = torch.randn(tokens, (heads * (1 + op.gated) + 2 * kv_heads) * 8)
+        both = Both(ours, op, heads * 8, 50)
+        chunk = partial(SequenceChunk, pages=table, window_pages=table)
+        whole, expected = both(qkv, batch=ForwardBatch([chunk(0, tokens)]))
+        assert_close(whole, expected, rounded=format != F32)
+        for start, end in pairwise([496, 509, 514, 515, 765, 770, 771, tokens]):
+            part = perform(*both.sides[0], qkv[start:end], batch=ForwardBatch([chunk(start, end)]))
+            assert torch.equal(part, whole[start:end]), "batching shows"
+
+
 def check_bidirectional(name, format):
     """Equal scores make each row the mean of the values that it sees. Text keeps its bits."""
     ours, values, run = c_kernels(name), torch.randn(50, 20), range(7, 37)
@@ -399,13 +419,13 @@ def check_encoder_rows(name, _):
 
 
 def check_encoder_attention(name, _):
-    ours, lengths = c_kernels(name), [1, 70, 16, 5]
+    ours, lengths = c_kernels(name), [1, 300, 16, 5]
     batch = ForwardBatch([SequenceChunk(0, length) for length in lengths])
     for heads, dim, turned, options in [
         (3, 32, 0, {}),
         (2, 22, 22, {"reach": 17}),
         (1, 70, 0, {"reach": 0}),
-        (5, 7, 4, {"bias": torch.randn(5, 139), "reach": 40}),
+        (5, 7, 4, {"bias": torch.randn(5, 599), "reach": 40}),
     ]:
         both = Both(ours, EncoderAttention(heads, dim, dim**-0.5, **options), heads * dim)
         given = (
@@ -503,6 +523,7 @@ OPERATIONS = [
     *product([check_extremes], INTEGERS),
     (check_mixed_parts, Q4_K),
     (check_overflow, F16),
+    *product([check_long_attention], [F32, BF16]),
     *product([check_attention, check_bidirectional, check_cached_values], FLOATS.values()),
     *product([check_recurrence, check_rowwise, check_encoder_rows, check_encoder_attention], [F32]),
     (check_narrow_sums, Q8_N),

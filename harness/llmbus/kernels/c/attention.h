@@ -1,12 +1,8 @@
 /* Attention over the paged KV cache, fused with RoPE and with the write to the cache. It is causal, except that a row
- * of an image may see to the end of that image.
- *
- * In a page, the keys are one panel (a column for each token), and the values are head_dim / 16 panels, each one
- * block deep (a row for each token). So both Q @ K.T and P @ V are computed by `tile` from tile.h.
- */
+ * of an image may see to the end of that image. `segments.h` has the layout of a page, and the arithmetic. */
 #pragma once
 
-#include "tile.h"
+#include "segments.h"
 
 /* Returns the size of the keys, or of the values, of one KV head in one page. */
 INLINE size_t half_bytes(const Attention *op) { return blocks(op->head_dim) * block_bytes(op->format); }
@@ -80,82 +76,42 @@ static void write_kv(const Attention *op, const Call *call, int row, int kv_head
     if (op->format == F16 && sum_lanes(to_floats((ints)beyond))) ((uint16_t *)keys)[slot] = F16_NAN;
 }
 
-INLINE float *score_of(float *scores, int token) { return scores + (size_t)(token / BLOCK) * OPERAND_BLOCK + token % BLOCK; }
+/* Queries that share a KV head are numbered across the batch: query q is head q % group of row q / group. */
+INLINE int group_of(const Attention *op) { return op->heads / op->kv_heads; }
+INLINE int head_of(const Attention *op, int kv_head, int query) { return kv_head * group_of(op) + query % group_of(op); }
 
-/* Turns one row of scores into unnormalised softmax weights, in place, and returns their sum. Only the tokens from
- * `first` to `end` get any weight. `sink`, unless it is NULL, is one more score, which only adds to the sum. */
-static float softmax(float *scores, int first, int end, int tokens, const float *sink, Format format) {
-    vec most = splat(-INFINITY), total = {0};
-    for (int t = 0; t < end; t += LANES) {
-        bits seen = lanes_below(end - t) & ~lanes_below(first - t);
-        most = larger(most, choose(seen, load(score_of(scores, t)), splat(-INFINITY)));
-    }
-    float peak = max_lanes(most);
-    for (int t = 0; t < tokens; t += LANES) {
-        bits seen = lanes_below(end - t) & ~lanes_below(first - t);
-        vec weight = choose(seen, exp_clamped(load(score_of(scores, t)) - peak), splat(0));
-        total += weight;
-        store_operand(scores, t, weight, format);
-    }
-    return sum_lanes(total) + (sink ? expf(*sink - peak) : 0);
+INLINE float *query_of(const Attention *op, const Call *call, int row, int head) {
+    return row_of(call->x, row) + head * op->head_dim * (1 + op->gated);
 }
 
-/* Computes attention for `count` queries of one sequence that share a KV head. Queries are numbered across the
- * batch, from `first` on: query q is head q % group of row q / group. */
-static void attend_tile(const Attention *op, const Call *call, int kv_head, int first, int count) {
+INLINE Sight sight_of(const Attention *op, const Batch *batch, int row) {
+    int last = (op->bidirectional ? batch->last_seen : batch->positions)[row];
+    return (Sight){first_visible(op, batch->positions[row]), last + 1, NULL};
+}
+
+INLINE Context context_of(const Attention *op, const Call *call, int row, int kv_head) {
     const BlockTables *block_tables = block_tables_of(op, call);
-    const int32_t *positions = call->batch->positions;
-    const int32_t *last_seen = op->bidirectional ? call->batch->last_seen : positions;
-    int group = op->heads / op->kv_heads, dim = op->head_dim, dim_blocks = blocks(dim);
-    int last_row = (first + count - 1) / group, first_page = first_visible(op, positions[first / group]) / BLOCK;
-    int page_count = blocks(last_seen[last_row] + 1) - first_page;
-    const int32_t *pages = block_tables->pages + block_tables->tables[last_row] + first_page;
-    float *queries = call->own, *scores = queries + dim_blocks * OPERAND_BLOCK, totals[ROWS];
+    return (Context){keys_of(op, 0, kv_head), page_bytes(op), block_tables->pages + block_tables->tables[row],
+                     blocks(op->head_dim), op->format};
+}
 
-    for (int r = 0; r < count; r++) {
-        int row = (first + r) / group, head = kv_head * group + (first + r) % group;
-        float *query = row_of(call->x, row) + head * dim * (1 + op->gated);
+static void load_queries(const Attention *op, const Call *call, int kv_head, int first, int count, Queries *queries) {
+    begin_queries(queries, call->own, op->head_dim);
+    for (int query = first; query < first + count; query++) {
+        int row = query / group_of(op), head = head_of(op, kv_head, query);
         float scale = op->scale * (call->other.data ? row_of(call->other, row)[call->other.width - 1] : 1);
-        norm_and_rope(op, call->other, row, op->query_norm, query);
-        for (int d = 0; d < dim_blocks * BLOCK; d += LANES)
-            store_operand(queries + r * BLOCK, d, load_some(query + d, dim - d) * scale, op->format);
+        add_query(queries, query_of(op, call, row, head), op->head_dim, scale, op->format, sight_of(op, call->batch, row),
+                  op->sinks ? op->sinks + head : NULL);
     }
+}
 
-    /* After a page's keys lie its values, and after those the next head's keys. */
-    size_t ahead = half_bytes(op);
-    Panels keys = {.stride = block_bytes(op->format), .ahead = ahead, .depth = dim_blocks, .format = op->format};
-    for (int page = 0; page < page_count; page += PANELS) {
-        for (int p = 0; p < PANELS; p++)
-            keys.start[p] = keys_of(op, pages[min(page + p, page_count - 1)], kv_head);
-        tile(count, queries, &keys, scores + (size_t)page * OPERAND_BLOCK);
-    }
-
-    for (int r = 0; r < count; r++) {
-        int row = (first + r) / group, skipped = first_page * BLOCK;
-        const float *sink = op->sinks ? op->sinks + kv_head * group + (first + r) % group : NULL;
-        totals[r] = softmax(scores + r * BLOCK, first_visible(op, positions[row]) - skipped,
-                            last_seen[row] + 1 - skipped, page_count * BLOCK, sink, op->format);
-    }
-
-    Panels values = {.stride = page_bytes(op), .ahead = ahead, .order = pages, .depth = page_count,
-                     .format = op->format};
-    for (int panel = 0; panel < dim_blocks; panel += PANELS) {
-        float sums[PANELS * OPERAND_BLOCK] __attribute__((aligned(64)));
-        for (int p = 0; p < PANELS; p++)
-            values.start[p] = keys_of(op, 0, kv_head) + half_bytes(op) +
-                              min(panel + p, dim_blocks - 1) * block_bytes(op->format);
-        tile(count, scores, &values, sums);
-        int columns = min(PANELS * BLOCK, dim - panel * BLOCK);
-        for (int r = 0; r < count; r++) {
-            int row = (first + r) / group, head = kv_head * group + (first + r) % group;
-            float *to = row_of(call->out, row) + head * dim + panel * BLOCK;
-            const float *gates = row_of(call->x, row) + (2 * head + 1) * dim + panel * BLOCK;
-            for (int c = 0; c < columns; c += LANES) {
-                vec mixed = tile_result(sums, r, c) / totals[r];
-                if (op->gated) mixed *= activate(SIGMOID, load_some(gates + c, columns - c));
-                store_some(to + c, mixed, columns - c);
-            }
-        }
+static void write_result(const Attention *op, const Call *call, int row, int head, const Mix *mix) {
+    int dim = op->head_dim;
+    const float *gates = query_of(op, call, row, head) + dim;
+    for (int d = 0; d < dim; d += LANES) {
+        vec mixed = load(mix->values + d) / mix->total;
+        if (op->gated) mixed *= activate(SIGMOID, load_some(gates + d, dim - d));
+        store_some(row_of(call->out, row) + head * dim + d, mixed, dim - d);
     }
 }
 
@@ -169,19 +125,74 @@ static int stretch(const Batch *batch, const int32_t *tables, int row, int lengt
     return end - row;
 }
 
+/* A task is one KV head of a stretch of rows, with all of its context. */
+static void attend_by_rows(Team *team, const Attention *op, const Call *call) {
+    const int32_t *tables = block_tables_of(op, call)->tables;
+    int group = group_of(op), rows = call->rows;
+    /* Tasks go head by head, so that a prefix that several sequences share is still in the CPU's cache for the next. */
+    EACH_TASK(task, team, op->kv_heads * rows) {
+        int row = task % rows, kv_head = task / rows;
+        int end = (row + stretch(call->batch, tables, row, max(1, MOST_QUERIES / group))) * group;
+        Context context = context_of(op, call, row, kv_head);
+        for (int first = row * group; first < end; first += MOST_QUERIES) {
+            Queries queries;
+            load_queries(op, call, kv_head, first, min(MOST_QUERIES, end - first), &queries);
+            mix_all(&context, &queries);
+            for (int q = 0; q < queries.count; q++)
+                write_result(op, call, (first + q) / group, head_of(op, kv_head, first + q), mix_at(queries.mixes, queries.dim_blocks, q));
+        }
+    }
+}
+
+/* A few rows would leave threads idle, so here a task is one KV head of one segment. The mixes lie in the shared
+ * scratch memory, as [segment][KV head][query], until a second phase merges them. */
+static void attend_by_segments(Team *team, const Attention *op, const Call *call, int segments) {
+    const int32_t *tables = block_tables_of(op, call)->tables;
+    int group = group_of(op), rows = call->rows, dim_blocks = blocks(op->head_dim), all = rows * group;
+
+    EACH_TASK(task, team, segments * op->kv_heads) {
+        int segment = task / op->kv_heads, kv_head = task % op->kv_heads;
+        for (int first = 0, count; first < all; first += count) {
+            int row = first / group;
+            for (count = 1; count < min(ROWS, all - first) && tables[(first + count) / group] == tables[row];) count++;
+            Sight sight = {sight_of(op, call->batch, row).first, sight_of(op, call->batch, (first + count - 1) / group).end, NULL};
+            if (!sees(sight, segment)) continue;
+            Queries queries;
+            load_queries(op, call, kv_head, first, count, &queries);
+            /* The next task is the next head, or else the first head of the next segment. */
+            bool wraps = kv_head + 1 == op->kv_heads && sees(sight, segment + 1);
+            Context context = context_of(op, call, row, kv_head), next = context_of(op, call, row, wraps ? 0 : kv_head + 1);
+            const char *next_keys = page_of(&next, max((segment + wraps) * SEGMENT, sight.first) / BLOCK);
+            mix_segment(&context, queries.operands, queries.sights, count, segment, next_keys,
+                        (float *)mix_at(call->shared, dim_blocks, (size_t)task * all + first));
+        }
+    }
+
+    EACH_TASK(task, team, op->kv_heads * all) {
+        int row = task % all / group, head = head_of(op, task / all, task % all);
+        Sight sight = sight_of(op, call->batch, row);
+        Mix *mix = (Mix *)call->own;
+        begin_mix(mix, dim_blocks, op->sinks ? op->sinks + head : NULL);
+        for (int segment = sight.first / SEGMENT; sees(sight, segment); segment++)
+            merge(mix, mix_at(call->shared, dim_blocks, (size_t)segment * op->kv_heads * all + task), dim_blocks);
+        write_result(op, call, row, head, mix);
+    }
+}
+
 static void attend(Team *team, const Attention *op, const Call *call) {
     const int32_t *tables = block_tables_of(op, call)->tables;
-    int group = op->heads / op->kv_heads, rows = call->rows, tasks = op->kv_heads * rows;
+    int group = group_of(op), rows = call->rows, longest = 0;
 
-    EACH_TASK(task, team, op->kv_inputs ? tasks : 0) { /* Each page has only one writer. */
-        int row = task % rows, end = row + stretch(call->batch, tables, row, BLOCK);
-        for (; row < end; row++) write_kv(op, call, row, task / rows);
+    EACH_TASK(task, team, op->kv_heads * rows) { /* Each page has only one writer. */
+        int row = task % rows, kv_head = task / rows;
+        for (int end = row + stretch(call->batch, tables, row, BLOCK); row < end; row++) {
+            if (op->kv_inputs) write_kv(op, call, row, kv_head);
+            for (int head = kv_head * group; head < (kv_head + 1) * group; head++)
+                norm_and_rope(op, call->other, row, op->query_norm, query_of(op, call, row, head));
+        }
     }
 
-    /* Tasks go head by head, so that a prefix that several sequences share is still in the CPU's cache for the next. */
-    EACH_TASK(task, team, tasks) {
-        int row = task % rows, end = (row + stretch(call->batch, tables, row, max(1, ROWS / group))) * group;
-        for (int first = row * group; first < end; first += ROWS)
-            attend_tile(op, call, task / rows, first, min(ROWS, end - first));
-    }
+    for (int row = 0; row < rows; row++) longest = max(longest, call->batch->positions[row] + 1);
+    if (is_split(op, rows, longest)) attend_by_segments(team, op, call, ceil_div(longest, SEGMENT));
+    else attend_by_rows(team, op, call);
 }

@@ -32,22 +32,20 @@ static void layer_norm(Team *team, const LayerNorm *given, const Call *call) {
     }
 }
 
-/* One head of one text. Its keys and values lie in a thread's own scratch memory, laid out like fp32 pages. */
+/* One head of one text. Its keys and values lie in a thread's own scratch memory, as fp32 pages. */
 typedef struct {
     int head, first_row, tokens;
-    size_t page_floats;
-    float *keys, *values, *queries, *scores;
+    size_t half_floats; /* of a page's keys, or of its values */
+    float *pages, *spare;
 } Head;
 
 static void pack_kv(const EncoderAttention *op, const Call *call, const Head *h) {
     int dim = op->head_dim, width = op->heads * dim;
     for (int t = 0; t < h->tokens; t++) {
         float *key = row_of(call->x, h->first_row + t) + width + h->head * dim;
-        float *keys = h->keys + t / BLOCK * h->page_floats, *values = h->values + t / BLOCK * h->page_floats;
-        if (t % BLOCK == 0 && (dim % BLOCK || t + BLOCK > h->tokens)) { /* This page has unused slots. */
-            memset(keys, 0, h->page_floats * sizeof *keys);
-            memset(values, 0, h->page_floats * sizeof *values);
-        }
+        float *keys = h->pages + t / BLOCK * 2 * h->half_floats, *values = keys + h->half_floats;
+        if (t % BLOCK == 0 && (dim % BLOCK || t + BLOCK > h->tokens)) /* This page has unused slots. */
+            memset(keys, 0, 2 * h->half_floats * sizeof *keys);
         apply_rope(call->other, h->first_row + t, key);
         for (int d = 0; d < dim; d++) keys[d * BLOCK + t % BLOCK] = key[d];
         for (int d = 0; d < dim; d += LANES)
@@ -57,49 +55,21 @@ static void pack_kv(const EncoderAttention *op, const Call *call, const Head *h)
 
 /* Computes attention for `count` queries, from position `first` on. */
 static void attend_rows(const EncoderAttention *op, const Call *call, const Head *h, int first, int count) {
-    int dim = op->head_dim, dim_blocks = blocks(dim), reach = op->reach < 0 ? h->tokens : op->reach;
-    int first_page = max(0, first - reach) / BLOCK, skipped = first_page * BLOCK;
-    int pages = blocks(min(h->tokens, first + count + reach)) - first_page;
-    float totals[ROWS];
-
-    for (int r = 0; r < count; r++) {
-        float *query = row_of(call->x, h->first_row + first + r) + h->head * dim;
-        apply_rope(call->other, h->first_row + first + r, query);
-        for (int d = 0; d < dim_blocks * BLOCK; d += LANES)
-            store_operand(h->queries + r * BLOCK, d, load_some(query + d, dim - d) * op->scale, F32);
+    int dim = op->head_dim, reach = op->reach < 0 ? h->tokens : op->reach;
+    Queries queries;
+    begin_queries(&queries, h->spare, dim);
+    for (int position = first; position < first + count; position++) {
+        float *query = row_of(call->x, h->first_row + position) + h->head * dim;
+        Sight sight = {max(0, position - reach), min(h->tokens, position + reach + 1), NULL};
+        if (op->bias) sight.bias = op->bias + (size_t)h->head * (2 * op->longest - 1) + op->longest - 1 - position;
+        apply_rope(call->other, h->first_row + position, query);
+        add_query(&queries, query, dim, op->scale, F32, sight, NULL);
     }
-
-    Panels keys = {.stride = block_bytes(F32), .depth = dim_blocks, .format = F32};
-    for (int page = 0; page < pages; page += PANELS) {
-        for (int p = 0; p < PANELS; p++)
-            keys.start[p] = (const char *)(h->keys + (first_page + min(page + p, pages - 1)) * h->page_floats);
-        tile(count, h->queries, &keys, h->scores + (size_t)page * OPERAND_BLOCK);
-    }
-
-    for (int r = 0; r < count; r++) {
-        int position = first + r, end = min(h->tokens, position + reach + 1) - skipped;
-        float *scores = h->scores + r * BLOCK;
-        if (op->bias) {
-            const float *bias = op->bias + (size_t)h->head * (2 * op->longest - 1) + op->longest - 1 + skipped - position;
-            for (int t = 0; t < end; t += LANES)
-                store(score_of(scores, t), load(score_of(scores, t)) + load_some(bias + t, end - t));
-        }
-        totals[r] = softmax(scores, position - reach - skipped, end, pages * BLOCK, NULL, F32);
-    }
-
-    Panels values = {.stride = h->page_floats * sizeof(float), .depth = pages, .format = F32};
-    for (int panel = 0; panel < dim_blocks; panel += PANELS) {
-        float sums[PANELS * OPERAND_BLOCK] __attribute__((aligned(64)));
-        for (int p = 0; p < PANELS; p++)
-            values.start[p] = (const char *)(h->values + first_page * h->page_floats) +
-                              min(panel + p, dim_blocks - 1) * block_bytes(F32);
-        tile(count, h->scores, &values, sums);
-        int columns = min(PANELS * BLOCK, dim - panel * BLOCK);
-        for (int r = 0; r < count; r++) {
-            float *to = row_of(call->out, h->first_row + first + r) + h->head * dim + panel * BLOCK;
-            float share = 1 / totals[r];
-            for (int c = 0; c < columns; c += LANES) store_some(to + c, tile_result(sums, r, c) * share, columns - c);
-        }
+    mix_all(&(Context){(const char *)h->pages, 2 * h->half_floats * sizeof(float), NULL, blocks(dim), F32}, &queries);
+    for (int q = 0; q < count; q++) {
+        const Mix *mix = mix_at(queries.mixes, blocks(dim), q);
+        float *to = row_of(call->out, h->first_row + first + q) + h->head * dim, share = 1 / mix->total;
+        for (int d = 0; d < dim; d += LANES) store_some(to + d, load(mix->values + d) * share, dim - d);
     }
 }
 
@@ -108,12 +78,10 @@ static void encoder_attention(Team *team, const EncoderAttention *op, const Call
     EACH_TASK(task, team, op->heads * batch->chunks) {
         int chunk = task / op->heads, first_row = batch->starts[chunk];
         Head h = {.head = task % op->heads, .first_row = first_row, .tokens = batch->starts[chunk + 1] - first_row};
-        h.page_floats = head_panels(op->head_dim, 1);
-        h.keys = call->own;
-        h.values = h.keys + head_panels(op->head_dim, h.tokens);
-        h.queries = h.values + head_panels(op->head_dim, h.tokens);
-        h.scores = h.queries + blocks(op->head_dim) * OPERAND_BLOCK;
+        h.half_floats = head_panels(op->head_dim, 1);
+        h.pages = call->own, h.spare = h.pages + 2 * head_panels(op->head_dim, h.tokens);
         pack_kv(op, call, &h);
-        for (int first = 0; first < h.tokens; first += ROWS) attend_rows(op, call, &h, first, min(ROWS, h.tokens - first));
+        for (int first = 0; first < h.tokens; first += MOST_QUERIES)
+            attend_rows(op, call, &h, first, min(MOST_QUERIES, h.tokens - first));
     }
 }

@@ -121,15 +121,24 @@ INLINE size_t operand_floats(int inputs, size_t rows) { return (rows + MAX_ROWS)
 
 size_t experts_scratch(const Experts *, int rows);
 
-INLINE size_t attention_scratch(int head_dim, int tokens) {
-    return (size_t)(blocks(head_dim) + blocks(tokens) + 1) * MAX_ROWS * BLOCK;
+enum { SEGMENT = 256 /* tokens of context */, MOST_QUERIES = 4 * MAX_ROWS /* that go through a segment together */ };
+
+INLINE size_t mix_floats(int dim_blocks) { return (size_t)(dim_blocks + 1) * BLOCK; }
+
+INLINE size_t attention_scratch(int head_dim) { return 2 * 5 * MAX_ROWS * mix_floats(blocks(head_dim)); }
+
+/* Says whether the threads share each row's context, because there are too few rows and heads to share. */
+INLINE bool is_split(const Attention *op, int rows, int longest) { return rows * op->kv_heads <= 32 && longest > 2 * SEGMENT; }
+
+INLINE size_t split_attention_scratch(const Attention *op, int rows, int longest) {
+    return is_split(op, rows, longest) ? mix_floats(blocks(op->head_dim)) * ceil_div(longest, SEGMENT) * rows * op->heads : 0;
 }
 
 /* Returns the size of the keys, or of the values, of one head of one text. */
 INLINE size_t head_panels(int head_dim, int tokens) { return (size_t)blocks(head_dim) * blocks(tokens) * BLOCK * BLOCK; }
 
 INLINE size_t encoder_attention_scratch(int head_dim, int tokens) {
-    return 2 * head_panels(head_dim, tokens) + attention_scratch(head_dim, tokens);
+    return 2 * head_panels(head_dim, tokens) + attention_scratch(head_dim);
 }
 
 enum { ROW_FACTORS = 5 /* floats that a recurrent head may keep for each row */ };

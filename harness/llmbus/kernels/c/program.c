@@ -16,7 +16,8 @@ static void allow_for(Scratch *scratch, const Operation *op, int rows, int longe
     size_t shared = 0, own = 0;
     if (op->kind == LINEAR) shared = operand_floats(op->linear.inputs, rows);
     if (op->kind == EXPERTS) shared = experts_scratch(&op->experts, rows);
-    if (op->kind == ATTENTION) own = attention_scratch(op->attention.head_dim, longest);
+    if (op->kind == ATTENTION) own = attention_scratch(op->attention.head_dim);
+    if (op->kind == ATTENTION) shared = split_attention_scratch(&op->attention, rows, longest);
     if (op->kind == ENCODER_ATTENTION) own = encoder_attention_scratch(op->encoder_attention.head_dim, longest);
     if (op->kind == DELTA_RULE) own = recurrent_scratch(op->delta_rule.key_dim, rows);
     if (op->kind == SELECTIVE_SCAN) own = recurrent_scratch(op->selective_scan.state_dim, rows);

@@ -97,15 +97,17 @@ INLINE float max_lanes(vec value) {
     return value[0];
 }
 
-/* e^x = 2^n e^r. Clamping at 60 keeps later products clear of denormals, which are slow. */
-INLINE vec exp_clamped(vec x) {
-    x = larger(splat(-60), -larger(splat(-60), -x));
+/* e^x = 2^n e^r. Clamping at -60 keeps later products clear of denormals, which are slow. x must be under 88. */
+INLINE vec exp_of_negative(vec x) {
+    x = larger(splat(-60), x);
     vec shifted = x * 1.44269504f + ROUNDER, n = shifted - ROUNDER;
     vec r = x - n * 0.693359375f + n * 2.12194440e-4f;
     vec series = r * (1.f / 720) + 1.f / 120;
     series = ((((series * r + 1.f / 24) * r + 1.f / 6) * r + 0.5f) * r + 1) * r + 1;
     return series * (vec)(((bits)shifted + 127) << 23);
 }
+
+INLINE vec exp_clamped(vec x) { return exp_of_negative(-larger(splat(-60), -x)); }
 
 /* Returns x times the normal distribution's mass below x. A tail's mass is the exponential of a polynomial, which is
  * fitted so that the result is within 4e-7. */
