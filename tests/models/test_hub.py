@@ -1,23 +1,30 @@
 """Loading by name from a hub that is well, busy, silent or out of reach."""
 
+import json
 import logging
 import shutil
+import sys
 from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 
 import httpx2
 import huggingface_hub
+import numpy as np
 import pytest
 import transformers
 from huggingface_hub import constants
 from huggingface_hub.utils import _http
 
-from llmbus.model_files import hub_snapshot
+from llmbus.backends.native import hardware
+from llmbus.model_files import hub_outlines, hub_snapshot
+from llmbus.model_files.gguf.file import read_gguf
 from llmbus.model_files.gguf.paths import choose, find_gguf
 from llmbus.model_files.hub_snapshot import _WITH_CACHE, _WITHOUT_CACHE
 from llmbus.protocol import StartupError
 from llmbus.retrying import retry_delay
 from tests.support.adapters import assert_matches, fresh, save_adapter
+from tests.support.families import extended_except
 from tests.support.gguf_models import save_gguf
 from tests.support.mock_hub import TOKEN, MockHub, commit_of
 from tests.support.models import load, reference, save_tiny
@@ -55,6 +62,7 @@ def start(hub, name, **settings):
     hub_snapshot._resolved.clear()
     hub_snapshot._newer_commits.clear()
     hub.asked.clear()
+    hub.sent.clear()
     return load(name, **settings)
 
 
@@ -188,6 +196,130 @@ def test_one_gguf_file_that_hf_download_fetched_starts_offline(hub, tiny, tmp_pa
     huggingface_hub.snapshot_download("open/m-GGUF", allow_patterns="*F32*")
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert_matches(start(hub, "open/m-GGUF:F32"), None, reference(tiny))
+
+
+def weights_sent(hub, folder):
+    """How many bytes the hub has sent from beyond the headers of a repository's weight files."""
+    count = 0
+    for name, part in hub.sent:
+        file = Path(folder, name)
+        if file.suffix == ".safetensors":
+            first = 8 + int.from_bytes(file.read_bytes()[:8], "little")
+            count += len(range(max(first, part.start), part.stop))
+    return count
+
+
+def gguf_on_hub(hub, tmp_path, checkpoint, **options):
+    (folder := tmp_path / "gguf").mkdir()
+    hub.repositories["open/m-GGUF"] = folder
+    save_gguf(folder / "m.gguf", checkpoint, "F32", **options)
+    return sorted(folder.iterdir())
+
+
+def replacing(old, new):
+    return lambda content: content.replace(old, new)
+
+
+def with_type_99(content):
+    at = content.index(b"output_norm.weight") + len(b"output_norm.weight") + 4 + 8
+    return content[:at] + bytes([99]) + content[at + 1 :]
+
+
+CANNOT_RUN = {
+    "it lacks the type type 99, .*; and the llamacpp back end needs": with_type_99,
+    "it lacks the alpac family; and the llamacpp": replacing(b"llama", b"alpac"),
+    "it finds no model.norm.weight; and": replacing(b"output_norm", b"output_form"),
+    "gpt-9.*; and the llamacpp": replacing(b"gpt-2", b"gpt-9"),
+    "^open/m-GGUF/m.gguf is cut off: its tensors need": lambda content: content[:-100],
+    "^open/m-GGUF/m.gguf is not a GGUF file": replacing(b"GGUF", b"GGML"),
+}
+
+
+@pytest.fixture
+def small_requests(monkeypatch):
+    """A tiny GGUF file's header then takes several requests, and llama.cpp is not installed."""
+    monkeypatch.setattr(hub_outlines, "_FIRST_GGUF_BYTES", 1024)
+    monkeypatch.setitem(sys.modules, "llama_cpp", None)
+    monkeypatch.delitem(sys.modules, "llmbus.backends.llamacpp.loading", raising=False)
+
+
+def test_a_gguf_file_that_cannot_run_is_refused_from_its_header(
+    hub, tiny, tmp_path, monkeypatch, small_requests
+):
+    def assert_refused(cause):
+        with pytest.raises(StartupError, match=cause):
+            start(hub, "open/m-GGUF", torch_dtype=None)
+        assert 0 < sum(len(part) for _, part in hub.sent) < 2 * header < len(content) / 10
+
+    [file] = gguf_on_hub(hub, tmp_path, tiny)
+    content, header = file.read_bytes(), min(t.offset for t in read_gguf(file).tensors.values())
+    for cause, change in CANNOT_RUN.items():
+        file.write_bytes(change(content))
+        assert_refused(cause)
+    file.write_bytes(content)
+    monkeypatch.setattr(hardware, "free_memory", lambda: 1000)
+    assert_refused("the file needs 0.0 GiB and 0.0 GiB are free; and the llamacpp")
+
+
+def test_a_split_gguf_model_with_a_rope_table_passes_its_check(hub, tiny, tmp_path, small_requests):
+    def add_table(writer):
+        writer.add_tensor("rope_freqs.weight", np.ones(4, np.float32))
+
+    parts = gguf_on_hub(hub, tmp_path, tiny, edit=add_table, split_max_tensors=12)
+    table = read_gguf(parts[0]).tensors["rope_freqs.weight"]
+    assert_matches(start(hub, "open/m-GGUF"), None, reference(tiny))
+    assert (parts[1].name, range(table.offset, table.offset + 16)) in hub.sent
+    start(hub, "open/m-GGUF")
+    assert hub.asked == resolutions(hub)
+
+
+@pytest.fixture
+def sharded(hub, tiny, tmp_path):
+    folder = hub.repositories["open/sharded"] = Path(shutil.copytree(tiny, tmp_path / "sharded"))
+    (folder / "model.safetensors").unlink()
+    fresh(tiny).save_pretrained(folder, max_shard_size="100KB")
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("config", "flags", "cause"),
+    [
+        ({"model_type": "alpaca"}, {}, "transformers does not know its architecture"),
+        ({"num_hidden_layers": 3}, {"backend": "native"}, "it finds no model.layers.2"),
+        ({}, {"max_context": 10**6}, "--max-context"),
+        ({"quantization_config": {"quant_method": "aqlm"}}, {}, "pip install aqlm"),
+        ({"quantization_config": {"quant_method": "exl2"}}, {}, "quantized by exl2"),
+    ],
+)
+def test_a_checkpoint_that_cannot_run_is_not_downloaded(hub, sharded, config, flags, cause):
+    file = sharded / "config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | config))
+    assert cause in refusal(hub, "open/sharded", **flags)
+    assert weights_sent(hub, sharded) == 0
+
+
+@pytest.mark.parametrize("task", ["generate", "embed"])
+def test_nor_is_one_that_is_too_large_or_damaged(hub, sharded, monkeypatch, task):
+    monkeypatch.setattr(hardware, "free_memory", lambda: 1000)
+    assert refusal(hub, "open/sharded", task=task).startswith("open/sharded needs 0.0 GiB and")
+    assert weights_sent(hub, sharded) == 0
+    last = max(sharded.glob("*.safetensors"))
+    last.write_bytes(last.read_bytes()[:-1])
+    assert f"{last.name} is cut short" in refusal(hub, "open/sharded", task=task)
+    assert weights_sent(hub, sharded) == 0
+
+
+@pytest.mark.parametrize(
+    "ranges", extended_except(["honoured", "ignored", "refused", "shifted"], "ignored")
+)
+def test_a_model_loads_whatever_the_hub_makes_of_ranges(hub, tiny, sharded, tmp_path, ranges):
+    hub.ranges = ranges
+    gguf_on_hub(hub, tmp_path, tiny)
+    for name in "open/sharded", "open/m-GGUF":
+        assert_matches(start(hub, name), None, reference(tiny))
+        assert hub.sent
+        start(hub, name)
+        assert not hub.sent
 
 
 ON_HUB = ["README.md", "m-Q4_K_M.gguf", "m-IQ4_K_M.gguf", "m.f16.gguf", "m-bf16.gguf"]

@@ -2,7 +2,9 @@
 
 import hashlib
 import json
+import re
 import threading
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -23,6 +25,8 @@ class MockHub(ThreadingHTTPServer):
         self.repositories = {}  # a folder for each NAME, and for each NAME@BRANCH
         self.asked = []  # the path of each request
         self.failures = []  # the statuses of the next answers
+        self.sent = []  # for each answer with a file's bytes: its name, and their range
+        self.ranges = "honoured"  # or "ignored", "refused" or "shifted"
         self.hangs = False
         self.closed = threading.Event()
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
@@ -71,19 +75,36 @@ class _Handler(BaseHTTPRequestHandler):
             return self.answer(401, code="GatedRepo")
         if "/".join(inside) not in files:
             return self.answer(404, code="EntryNotFound")
-        return self.answer(200, files["/".join(inside)].read_bytes())
+        return self.send_file("/".join(inside), files["/".join(inside)].read_bytes())
 
     do_HEAD = do_GET
 
-    def answer(self, status, body=b"", code=""):
+    def send_file(self, name, content):
+        hub, part = self.server, range(len(content))
+        status, headers = 200, {}
+        asked = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or "")
+        if asked and hub.ranges == "refused":
+            return self.answer(416)
+        if asked and hub.ranges != "ignored":
+            part = part[int(asked[1]) + (hub.ranges == "shifted") : int(asked[2]) + 1]
+            stated = f"bytes {part.start}-{part.stop - 1}/{len(content)}"
+            status, headers = 206, {"Content-Range": stated}
+        if self.command == "GET":
+            hub.sent.append((name, part))
+        return self.answer(status, content[part.start : part.stop], headers=headers)
+
+    def answer(self, status, body=b"", code="", headers=None):
         self.send_response(status)
+        for name, value in (headers or {}).items():
+            self.send_header(name, value)
         self.send_header("X-Error-Code", code)
         self.send_header("X-Repo-Commit", self.commit)
         self.send_header("ETag", f'"{hashlib.sha1(body).hexdigest()}"')
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
         if self.command == "GET":
-            self.wfile.write(body)
+            with suppress(ConnectionError):  # A client may hang up on more than it asked for.
+                self.wfile.write(body)
 
     def log_message(self, *_):
         pass

@@ -137,7 +137,12 @@ def fallback_backend(settings: ModelSettings) -> str:
 
 def _load(name: str, settings: ModelSettings) -> Model:
     _check_flags(name, settings)
-    model: Model = _import(name).load(settings)
+    backend = _import(name)
+    if name == "native":
+        from llmbus.backends.native.preflight import check_headers
+
+        check_headers(settings)
+    model: Model = backend.load(settings)
     if not model.vision and _has_tower(settings):
         log.warning("%s is served for text only, and refuses images", settings.model)
     return replace(

@@ -32,6 +32,14 @@ def local_folder(source: str, patterns: list[str], revision: str | None = None) 
     return found.folder
 
 
+def has_file(source: str, name: str, revision: str | None = None) -> bool:
+    """Returns whether a model has a file, without fetching it."""
+    folder = Path(source).expanduser()
+    if folder.is_dir():
+        return (folder / name).is_file()
+    return name in snapshot(source, revision).names
+
+
 def pinned(source: str, revision: str | None) -> dict[str, Any]:
     """Returns arguments that keep `from_pretrained` to one commit, and off a hub that is down."""
     if Path(source).expanduser().is_dir():

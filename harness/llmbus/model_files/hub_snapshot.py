@@ -5,6 +5,7 @@ Where the hub does not answer, the commit that an earlier start fetched serves i
 
 import contextlib
 import logging
+import re
 import tempfile
 import time
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from pathlib import Path
 import huggingface_hub as hub
 from huggingface_hub import constants, errors
 from huggingface_hub.file_download import repo_folder_name
+from huggingface_hub.utils._headers import build_hf_headers
 from huggingface_hub.utils._validators import validate_repo_id
 
 from llmbus.protocol.values import shorten
@@ -26,6 +28,11 @@ _WITH_CACHE = 5.0, 2
 _WITHOUT_CACHE = 60.0, 5
 _SKIPPED_DELAYS = 5  # of `retry_delay`, whose first ones are too short for a rate limit
 _BUSY = (429, 500, 502, 503, 504)
+_RANGE_SECONDS = 20.0
+
+
+class NoRanges(Exception):
+    """The hub did not give a part of a file. It may still give the whole."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +52,35 @@ class HubSnapshot:
         """Fetches one file at a time, as transformers does: some mirrors cannot list a tree."""
         options = {"revision": self.commit, "local_files_only": self.offline}
         return Path(hub.hf_hub_download(self.repository, name, **options))  # type: ignore[call-overload]
+
+    def has_cached(self, name: str) -> bool:
+        return (self.folder / name).is_file()
+
+    def fetch_range(self, name: str, start: int, count: int) -> tuple[bytes, int]:
+        """Returns `count` bytes of a file, or fewer at its end, and the size of the whole file.
+
+        The answer is streamed, since a hub that ignores the range sends all of the file.
+        """
+        url = hub.hf_hub_url(self.repository, name, revision=self.commit)
+        wanted = {"Range": f"bytes={start}-{start + count - 1}", "Accept-Encoding": "identity"}
+        headers, content = build_hf_headers(headers=wanted), bytearray()
+        try:
+            with hub.get_session().stream(
+                "GET", url, headers=headers, timeout=_RANGE_SECONDS, follow_redirects=True
+            ) as answer:
+                stated = answer.headers.get("Content-Range", "")
+                given = re.fullmatch(rf"bytes {start}-\d+/(\d{{1,15}})", stated)
+                if answer.status_code != 206 or not given:
+                    raise NoRanges(f"the hub answers a range with {answer.status_code}")
+                for piece in answer.iter_bytes():
+                    content += piece
+                    if len(content) > count:
+                        break
+        except Exception as error:  # The download that follows retries, and reports what lasts.
+            raise NoRanges(shorten(str(error) or type(error).__name__, 200)) from error
+        if not content or len(content) != min(count, int(given[1]) - start):
+            raise NoRanges("the hub answers a range with other bytes")
+        return bytes(content), int(given[1])
 
 
 _resolved: dict[tuple[Path, str], HubSnapshot] = {}

@@ -11,13 +11,14 @@ from torch import Tensor
 
 from llmbus.kernels.formats import FLOATS, FORMATS, Format
 from llmbus.model_files.file_watch import FileWatch
-from llmbus.model_files.hub import local_folder, read_json
+from llmbus.model_files.hub import has_file, local_folder, read_json
 from llmbus.model_files.tensor_names import first_unknown
 from llmbus.protocol.errors import NotFused
 from llmbus.protocol.values import shorten
 from llmbus.settings import ModelSettings
 
-_CONFIG_FILES = ["config.json", "generation_config.json"]
+CONFIG_FILES = ["config.json", "generation_config.json"]
+MAX_HEADER_BYTES = 100_000_000  # as in the safetensors package
 _WEIGHT_FILES = "model.safetensors", "pytorch_model.bin"
 
 
@@ -35,7 +36,7 @@ class CheckpointFiles:
 
     def __init__(self, settings: ModelSettings) -> None:
         self._settings = settings
-        self.folder = self._fetch(_CONFIG_FILES)
+        self.folder = self._fetch(CONFIG_FILES)
         self.files = [self.folder / "config.json"]
         self._watch = FileWatch(self.files)
         self.config = self.json("config.json")
@@ -87,20 +88,25 @@ class CheckpointFiles:
         return local_folder(self._settings.model, names, self._settings.revision)
 
     def _weight_files(self) -> list[Path]:
-        """Fetches the weight files, and prefers a whole file to shards, as transformers does.
+        if not (names := weight_names(self._settings.model, self._settings.revision)):
+            raise NotFused("it finds no weights")
+        folder = self._fetch(names)
+        return [folder / name for name in names]
 
-        Saving a model whole leaves the index of its old shards behind.
-        """
-        for whole in _WEIGHT_FILES:
-            if (file := self._fetch([whole]) / whole).is_file():
-                return [file]
-            index = f"{whole}.index.json"
-            # Only the files' base names count, so that an index cannot point out of its folder.
-            shards = {Path(shard).name for shard in self.json(index).get("weight_map", {}).values()}
-            if names := sorted(shards):
-                folder = self._fetch(names)
-                return [folder / name for name in names]
-        raise NotFused("it finds no weights")
+
+def weight_names(model: str, revision: str | None) -> list[str]:
+    """Names a checkpoint's weight files, and prefers a whole file to shards, as transformers does.
+
+    Saving a model whole leaves the index of its old shards behind.
+    """
+    for whole in _WEIGHT_FILES:
+        if has_file(model, whole, revision):
+            return [whole]
+        index = read_json(model, f"{whole}.index.json", revision)
+        # Only the files' base names count, so that an index cannot point out of its folder.
+        if shards := {Path(shard).name for shard in set(index.get("weight_map", {}).values())}:
+            return sorted(shards)
+    return []
 
 
 def _list_tensors(file: Path) -> Iterator[tuple[str, TensorInfo | None]]:

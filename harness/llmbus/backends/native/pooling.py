@@ -14,6 +14,7 @@ from llmbus.backends.native.builder import DecoderBuilder, facts_of
 from llmbus.backends.native.encoders import families
 from llmbus.backends.native.encoders.encoder import FusedEncoder
 from llmbus.backends.native.packing import Packer
+from llmbus.backends.native.preflight import check_headers
 from llmbus.backends.native.runner import FusedRunner
 from llmbus.backends.native.safetensors_source import SafetensorsSource
 from llmbus.backends.native.source import LoadedVectors, place_tensors
@@ -38,9 +39,10 @@ def load(settings: ModelSettings, recipe: Recipe) -> LoadedEncoder:
     checkpoint = CheckpointFiles(settings)
     if checkpoint.config.get("model_type") in families.FAMILIES:
         return _load_encoder(settings, _EncoderWeights(checkpoint, classifies=recipe.classifies))
-    source = SafetensorsSource(settings, headless=True)
     if recipe.classifies or recipe.modes != ("lasttoken",):
         raise NotFused("of a decoder they take only the last token's embedding")
+    check_headers(settings, headless=True)
+    source = SafetensorsSource(settings, headless=True)
     builder = DecoderBuilder(settings, source, hardware.device_for(settings, gguf=False))
     decoder = builder.decoder(merged=None)
     encoder = _LastToken(builder.runner(decoder, message_ends=frozenset()))

@@ -87,6 +87,10 @@ class Gguf:
     tensors: Mapping[str, GgufTensor]
 
 
+class _HeaderCutOff(LoadError):
+    """A file ends before its header does."""
+
+
 def read_gguf(path: Path) -> Gguf:
     """Reads the header of a whole file, or of a split model given any one of its parts."""
     named = _read_file(path)
@@ -118,6 +122,15 @@ def read_gguf(path: Path) -> Gguf:
     if len(tensors) != metadata.get("split.tensors.count"):
         raise LoadError(f"the parts of {path} do not hold the tensors that it counts; {_AGAIN}")
     return Gguf(paths, metadata, tensors)
+
+
+def has_whole_header(start: Path) -> bool:
+    """Returns whether the start of a file is long enough to parse, or to tell what is wrong."""
+    try:
+        _read_file(start)
+    except LoadError as error:
+        return not isinstance(error, _HeaderCutOff)
+    return True
 
 
 def may_have_key(path: Path, key: str) -> bool:
@@ -267,7 +280,7 @@ class _HeaderParser:
     def _overrun(self, wanted: int) -> LoadError:
         if wanted > MAX_HEADER_BYTES:
             return self._damaged(f"its header claims more than {MAX_HEADER_BYTES >> 20} MiB")
-        return LoadError(f"{self._path} is cut off inside its header; {_AGAIN}")
+        return _HeaderCutOff(f"{self._path} is cut off inside its header; {_AGAIN}")
 
     def _damaged(self, cause: str) -> LoadError:
         return LoadError(f"{self._path} is damaged: {cause}; {_AGAIN}")

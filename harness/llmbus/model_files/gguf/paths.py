@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from llmbus.model_files.hub_snapshot import files_in, snapshot
+from llmbus.model_files.hub_snapshot import HubSnapshot, files_in, snapshot
 from llmbus.protocol import LoadError
 from llmbus.protocol.values import shorten
 
@@ -49,12 +49,18 @@ def find_gguf(source: str, revision: str | None = None) -> Path:
     head, _, wanted = (source, "", "") if path.is_dir() else source.rpartition(":")
     if head and (folder := Path(head).expanduser()).is_dir():
         return folder / choose(source, files_in(folder), wanted)
+    found, names = find_on_hub(source, revision)
+    paths = [found.fetch(name) for name in names]
+    return paths[0]  # the other parts are found beside it
+
+
+def find_on_hub(source: str, revision: str | None) -> tuple[HubSnapshot, list[str]]:
+    """Returns the repository that `source` means and its model's parts, and downloads nothing."""
     on_hub = ON_HUB.fullmatch(source)
     if not on_hub or on_hub[1].endswith(".gguf"):
         raise LoadError(f"there is no file {source}; on the hub, write OWNER/NAME:{_USUAL}")
     found = snapshot(on_hub[1], revision)
-    paths = [found.fetch(part) for part in part_names(choose(source, found.names, on_hub[2] or ""))]
-    return paths[0]  # the other parts are found beside it
+    return found, part_names(choose(source, found.names, on_hub[2] or ""))
 
 
 def choose(source: str, names: Iterable[str], wanted: str) -> str:
