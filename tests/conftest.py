@@ -91,6 +91,12 @@ def smol(server):
         yield bus
 
 
+@pytest.fixture
+def unrounded(monkeypatch):
+    """The torch kernels keep activations in fp32 on integer weights too, as transformers does."""
+    monkeypatch.setattr("llmbus.kernels.torch_kernels._round_activations", lambda x, _: x)
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """The folder of a tiny random Llama."""

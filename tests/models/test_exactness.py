@@ -126,15 +126,16 @@ def in_fp8(tensors):
 
 
 @pytest.mark.parametrize("task", ["generate", "embed"])
-def test_modelopt_is_refused_by_name(copy, task):
+def test_what_transformers_would_misread_is_refused_by_name(copy, task):
     edit_tensors(copy, in_fp8)
     with pytest.raises(StartupError, match=r"tensor \S*layers.0.mlp.up_proj.weight_scale"):
         load(copy, task=task)
     (copy / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "FP8"}}')
     with pytest.raises(StartupError, match="quantized by modelopt, as its hf_quant_config"):
-        load(copy, task=task)
-    edit_json(copy / "config.json", quantization_config={"quant_method": "modelopt"})
-    with pytest.raises(StartupError, match="quantized by modelopt, which llmbus cannot run"):
+        load(copy, task=task, backend="transformers")
+    stated = {"quant_method": "modelopt", "quant_algo": "NVFP4"}
+    edit_json(copy / "config.json", quantization_config=stated)
+    with pytest.raises(StartupError, match="quantized by modelopt, which transformers cannot run"):
         load(copy, task=task)
 
 

@@ -12,6 +12,7 @@ import httpx2
 import huggingface_hub
 import numpy as np
 import pytest
+import torch
 import transformers
 from huggingface_hub import constants
 from huggingface_hub.utils import _http
@@ -28,6 +29,15 @@ from tests.support.families import extended_except
 from tests.support.gguf_models import save_gguf
 from tests.support.mock_hub import TOKEN, MockHub, commit_of
 from tests.support.models import load, reference, save_tiny
+from tests.support.quantized_checkpoints import (
+    GPTQ,
+    PACKED,
+    PROJECTIONS,
+    gptq,
+    pack_quantized,
+    save_quantized,
+    save_variant,
+)
 
 
 @pytest.fixture
@@ -289,6 +299,7 @@ def sharded(hub, tiny, tmp_path):
         ({}, {"max_context": 10**6}, "--max-context"),
         ({"quantization_config": {"quant_method": "aqlm"}}, {}, "pip install aqlm"),
         ({"quantization_config": {"quant_method": "exl2"}}, {}, "quantized by exl2"),
+        ({"quantization_config": GPTQ | {"desc_act": True}}, {}, "it lacks GPTQ with act-order"),
     ],
 )
 def test_a_checkpoint_that_cannot_run_is_not_downloaded(hub, sharded, config, flags, cause):
@@ -320,6 +331,38 @@ def test_a_model_loads_whatever_the_hub_makes_of_ranges(hub, tiny, sharded, tmp_
         assert hub.sent
         start(hub, name)
         assert not hub.sent
+
+
+def test_what_only_a_header_shows_of_a_quantization_is_refused_too(hub, tiny, tmp_path):
+    in_fp32 = {PROJECTIONS: partial(pack_quantized, group=-1, dtype=torch.float32)}
+    stated = PACKED({"strategy": "channel"})
+    folder, _ = save_quantized(
+        tmp_path, save_tiny(tmp_path / "t", intermediate_size=96), stated, in_fp32
+    )
+    hub.repositories["open/w4"] = folder
+    assert "it lacks 4-bit weights with float32 scales" in refusal(hub, "open/w4")
+    assert weights_sent(hub, folder) == 0
+
+
+@pytest.mark.extended
+def test_quantized_checkpoints_pass_their_check_though_it_sees_only_zeros(hub, tmp_path, unrounded):
+    source = save_tiny(tmp_path / "source", hidden_size=192, intermediate_size=256)
+    rows = {"strategy": "channel"}
+    mixed = {r".*mlp.*": partial(pack_quantized, bits=8, group=-1)}
+    mixed[PROJECTIONS] = partial(pack_quantized, group=-1)
+    with_head = save_quantized(tmp_path / "a", source, GPTQ, {"lm_head.weight": gptq})
+    for folder in with_head:
+        file = Path(folder, "config.json")
+        file.write_text(json.dumps(json.loads(file.read_text()) | {"tie_word_embeddings": True}))
+    for number, (quantized, floats) in enumerate(
+        [
+            with_head,
+            save_quantized(tmp_path / "b", source, PACKED(rows, rows | {"num_bits": 8}), mixed),
+            save_variant(tmp_path / "c", source, "modelopt"),
+        ]
+    ):
+        hub.repositories[f"open/q{number}"] = quantized
+        assert_matches(start(hub, f"open/q{number}", kernels="torch"), None, fresh(floats))
 
 
 ON_HUB = ["README.md", "m-Q4_K_M.gguf", "m-IQ4_K_M.gguf", "m.f16.gguf", "m-bf16.gguf"]

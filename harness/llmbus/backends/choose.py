@@ -24,6 +24,7 @@ from llmbus.model_files.gguf.mmproj_paths import find_mmproj
 from llmbus.model_files.gguf.paths import is_gguf, is_on_disk
 from llmbus.model_files.hub import as_load_error, read_json
 from llmbus.model_files.hub_snapshot import remember_newer_commits
+from llmbus.model_files.quantized.stated import stated_quantization
 from llmbus.protocol import LoadError
 from llmbus.protocol.errors import NotFused
 from llmbus.settings import ModelSettings
@@ -125,7 +126,20 @@ def _load_any(settings: ModelSettings) -> AnyModel:
             except LoadError as error:
                 raise LoadError(f"{why}; and {error}") from None
         log.info("%s", why)
+        if name == "transformers" and _is_quantized(settings):
+            try:
+                return _load(name, settings)
+            except FilesChanged:
+                raise
+            except LoadError as error:  # Only `why` names the variant that is in the way.
+                raise LoadError(f"{why}; and {error}") from None
     return _load(name, settings)
+
+
+def _is_quantized(settings: ModelSettings) -> bool:
+    with as_load_error(settings.model):
+        config = read_json(settings.model, "config.json", settings.revision)
+        return bool(stated_quantization(config, settings.model, settings.revision))
 
 
 def fallback_backend(settings: ModelSettings) -> str:

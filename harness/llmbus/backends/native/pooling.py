@@ -65,6 +65,8 @@ class _EncoderWeights:
     """A `TensorSource` for an encoder's safetensors checkpoint."""
 
     def __init__(self, checkpoint: CheckpointFiles, *, classifies: bool) -> None:
+        if checkpoint.scheme:
+            raise NotFused("they read no encoder that another library quantized")
         self.spec = families.spec_of(checkpoint.config, classifies=classifies)
         stored = checkpoint.open(families.bare_name)
         places = place_tensors(self.spec, stored, lambda name: [name])
@@ -74,7 +76,7 @@ class _EncoderWeights:
         self._checkpoint = checkpoint
 
     def read(self, name: str, rows: slice = slice(None)) -> Tensor:
-        return self._checkpoint.read(name, rows)
+        return self._checkpoint.read_floats(name, rows)
 
 
 def _load_encoder(settings: ModelSettings, source: _EncoderWeights) -> LoadedEncoder:

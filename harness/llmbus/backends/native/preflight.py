@@ -3,6 +3,7 @@
 It takes the first steps of a real load, on an outline of the model's files.
 """
 
+from contextlib import suppress
 from dataclasses import replace
 
 import torch
@@ -14,6 +15,7 @@ from llmbus.backends.native.safetensors_source import SafetensorsSource
 from llmbus.host_resources import thread_count
 from llmbus.model_files.hub import as_load_error
 from llmbus.model_files.hub_outlines import outline_of
+from llmbus.model_files.quantized.layouts import NeedsValues
 from llmbus.model_files.tokenizer.loading import load_tokenizer
 from llmbus.settings import ModelSettings
 
@@ -32,6 +34,7 @@ def check_headers(settings: ModelSettings, *, headless: bool = False) -> None:
             source.tokenizer(None)
             return
         in_outline = replace(settings, model=str(outline), revision=None)
-        DecoderBuilder(settings, SafetensorsSource(in_outline, headless=headless), device)
+        with suppress(NeedsValues):
+            DecoderBuilder(settings, SafetensorsSource(in_outline, headless=headless), device)
         if not settings.adapter:  # An adapter may bring the tokenizer that a model lacks.
             load_tokenizer(settings, None)

@@ -13,6 +13,7 @@ from llmbus.execution.devices import has_several_gpus, stays_on_one_gpu
 from llmbus.host_resources import free_memory
 from llmbus.model_files.adapters.peft_files import PeftAdapter, name_in_model
 from llmbus.model_files.hub import LESS_MEMORY, pinned, read_json
+from llmbus.model_files.quantized.stated import MODELOPT_FILE
 from llmbus.model_files.tensor_names import first_unknown
 from llmbus.model_files.tokenizer.loading import has_tokenizer
 from llmbus.protocol import LoadError
@@ -22,6 +23,7 @@ from llmbus.settings import ModelSettings
 log = logging.getLogger(__name__)
 
 _OTHERS = "serve the unquantized model, with --bits if need be, or try --backend vllm"
+_WIDENED_ON_A_CPU = "fp8", "mxfp8", "mxfp4"  # transformers dequantizes these as it loads them.
 _SCALE_BITS = 0.25  # The scales of quantized weights add about this much to each.
 
 
@@ -35,10 +37,10 @@ def load_weights(
     options = placement(settings, device)
     computes_in = dtype or config.dtype or torch.float32
     size = partial(_weight_bytes, settings, loader, config, computes_in)
-    if _is_quantized(settings, config):
-        if settings.bits:
-            raise LoadError(f"{settings.model} is quantized already; leave out --bits")
-    elif device.type == "cpu" and "max_memory" not in options:
+    if (quantized := _is_quantized(settings, config)) and settings.bits:
+        raise LoadError(f"{settings.model} is quantized already; leave out --bits")
+    is_widened = _stated_quantization(config).get("quant_method") in _WIDENED_ON_A_CPU
+    if (is_widened or not quantized) and device.type == "cpu" and "max_memory" not in options:
         _check_memory(settings, size())
     if has_several_gpus(settings, device) and stays_on_one_gpu(settings, device, size()):
         options = {"device_map": {"": device}}
@@ -50,15 +52,21 @@ def load_weights(
             bnb_4bit_use_double_quant=True,
             bnb_4bit_compute_dtype=computes_in,
         )
-    model, report = loader.from_pretrained(
-        settings.model,
-        config=config,
-        dtype=dtype or "auto",
-        trust_remote_code=settings.trust_remote_code,
-        output_loading_info=True,
-        **options,
-        **pinned(settings.model, settings.revision),
-    )
+    try:
+        model, report = loader.from_pretrained(
+            settings.model,
+            config=config,
+            dtype=dtype or "auto",
+            trust_remote_code=settings.trust_remote_code,
+            output_loading_info=True,
+            **options,
+            **pinned(settings.model, settings.revision),
+        )
+    except ImportError as error:  # transformers looks for a method's package before any download.
+        if not quantized:
+            raise
+        needs = f"transformers needs a package ({shorten(' '.join(str(error).split()), 200)})"
+        raise LoadError(f"{needs} for {settings.model}; install that, or {_OTHERS}") from None
     _check_tensors(settings, model, report)
     _copy_out_of_files(model)
     if "disk" in (found := places(model)) or (device.type != "cpu" and "cpu" in found):
@@ -116,11 +124,13 @@ def _is_quantized(settings: ModelSettings, config: Any) -> bool:
         if by_bitsandbytes or method in AUTO_QUANTIZATION_CONFIG_MAPPING:
             return True
         how = shorten(str(method)) if method else "a method that its config does not name"
-    elif read_json(settings.model, "hf_quant_config.json", settings.revision):
+    elif read_json(settings.model, MODELOPT_FILE, settings.revision):
         how = "modelopt, as its hf_quant_config.json says"
     else:
         return False
-    raise LoadError(f"{settings.model} was quantized by {how}, which llmbus cannot run; {_OTHERS}")
+    problem = f"was quantized by {how}, which transformers cannot run"
+    cure = "leave out --backend, " * (settings.backend == "transformers") + _OTHERS
+    raise LoadError(f"{settings.model} {problem}; {cure}")
 
 
 def _check_tensors(settings: ModelSettings, model: Any, report: dict[str, Any]) -> None:

@@ -111,7 +111,7 @@ class _InCheckpoint:
             raise NotFused("it finds no preprocessor_config.json")
         self.processor = {key: value for key, value in (outer | inner).items() if value is not None}
 
-    def read(self, name: str, rows: slice) -> Tensor:
+    def read(self, name: str, rows: slice) -> Tensor | Quantized:
         return self._checkpoint.read(name, rows if self.stored[name].shape else ...)
 
 
@@ -159,7 +159,7 @@ def _build(
 
     def pack(merged: Lora | None) -> TowerLayers:
         if merged and any(isinstance(each, IntegerFormat) for each in weights.formats.values()):
-            raise NotFused("the mmproj file is quantized")
+            raise NotFused("the tower is quantized")
         if in_c:
             matrices = packed_cache.pack_all(weights, packer, merged, disk, part="tower")
         else:
