@@ -13,6 +13,7 @@ from llmbus.backends.native.families import spec_of
 from llmbus.backends.native.families.fields import unwrap
 from llmbus.backends.native.source import place_tensors
 from llmbus.backends.native.spec import ModelSpec
+from llmbus.kernels.formats import Quantized
 from llmbus.model_files import generation_config
 from llmbus.model_files.adapters.peft_files import PeftAdapter
 from llmbus.model_files.generation_config import end_ids
@@ -54,7 +55,7 @@ class SafetensorsSource:
         self.formats = {name: self.stored[key].format for name, (key, _) in self._places.items()}
         self.files = checkpoint.files
 
-    def read(self, name: str, rows: slice = slice(None)) -> Tensor:
+    def read(self, name: str, rows: slice = slice(None)) -> Tensor | Quantized:
         key, first = self._places[name]
         if key == name:
             return self._read(key, rows)
@@ -62,7 +63,7 @@ class SafetensorsSource:
         start, stop, _ = rows.indices(self.spec.shapes[name][0])
         rows = slice(row + start, row + stop)
         if key in self._transposed:
-            return self._read(key, (expert, slice(None), rows)).T.contiguous()
+            return self.checkpoint.read_floats(key, (expert, slice(None), rows)).T.contiguous()
         return self._read(key, (expert, rows))
 
     def tokenizer(self, adapter: PeftAdapter | None) -> TokenizerSpec:
@@ -103,7 +104,8 @@ class SafetensorsSource:
         if names[1] not in self.stored:
             return spec
         parts = (slice(first, first + stride) for first in range(0, spec.vocabulary, stride))
-        if all(torch.equal(*(self._read(name, rows) for name in names)) for rows in parts):
+        read = self.checkpoint.read_floats
+        if all(torch.equal(*(read(name, rows) for name in names)) for rows in parts):
             return spec
         return replace(spec, head=replace(spec.head, modules=(("lm_head", spec.vocabulary),)))
 
