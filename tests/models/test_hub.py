@@ -296,6 +296,8 @@ def sharded(hub, tiny, tmp_path):
     [
         ({"model_type": "alpaca"}, {}, "transformers does not know its architecture"),
         ({"num_hidden_layers": 3}, {"backend": "native"}, "it finds no model.layers.2"),
+        ({"num_hidden_layers": 3}, {}, "lacks model.layers.2.input_layernorm.weight, which"),
+        ({"num_hidden_layers": 1}, {}, "has the tensor model.layers.1.input_layernorm.weight"),
         ({}, {"max_context": 10**6}, "--max-context"),
         ({"quantization_config": {"quant_method": "aqlm"}}, {}, "pip install aqlm"),
         ({"quantization_config": {"quant_method": "exl2"}}, {}, "quantized by exl2"),
@@ -317,7 +319,15 @@ def test_nor_is_one_that_is_too_large_or_damaged(hub, sharded, monkeypatch, task
     last = max(sharded.glob("*.safetensors"))
     last.write_bytes(last.read_bytes()[:-1])
     assert f"{last.name} is cut short" in refusal(hub, "open/sharded", task=task)
+    assert "cut short" in refusal(hub, "open/sharded", task=task, backend="transformers")
     assert weights_sent(hub, sharded) == 0
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("family", ["mixtral", "gpt2", "bloom"])
+def test_a_model_for_transformers_passes_its_check(hub, tmp_path, family):
+    folder = hub.repositories["open/other"] = save_tiny(tmp_path / "other", family)
+    assert_matches(start(hub, "open/other"), None, fresh(folder))
 
 
 @pytest.mark.parametrize(

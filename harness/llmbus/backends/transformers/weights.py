@@ -1,11 +1,13 @@
 """Loads a model's weights with `from_pretrained`, and refuses what it would load wrongly."""
 
 import logging
+from copy import deepcopy
 from functools import partial
 from typing import Any
 
 import torch
 import transformers
+from safetensors import SafetensorError
 from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
 
 from llmbus.backends.transformers.placement import placement, places
@@ -13,6 +15,7 @@ from llmbus.execution.devices import has_several_gpus, stays_on_one_gpu
 from llmbus.host_resources import free_memory
 from llmbus.model_files.adapters.peft_files import PeftAdapter, name_in_model
 from llmbus.model_files.hub import LESS_MEMORY, pinned, read_json
+from llmbus.model_files.hub_outlines import outline_of
 from llmbus.model_files.quantized.stated import MODELOPT_FILE
 from llmbus.model_files.tensor_names import first_unknown
 from llmbus.model_files.tokenizer.loading import has_tokenizer
@@ -52,6 +55,8 @@ def load_weights(
             bnb_4bit_use_double_quant=True,
             bnb_4bit_compute_dtype=computes_in,
         )
+    if not (quantized or settings.trust_remote_code):  # Their code may need the real weights.
+        _check_headers(settings, loader, config)
     try:
         model, report = loader.from_pretrained(
             settings.model,
@@ -131,6 +136,27 @@ def _is_quantized(settings: ModelSettings, config: Any) -> bool:
     problem = f"was quantized by {how}, which transformers cannot run"
     cure = "leave out --backend, " * (settings.backend == "transformers") + _OTHERS
     raise LoadError(f"{settings.model} {problem}; {cure}")
+
+
+def _check_headers(settings: ModelSettings, loader: Any, config: Any) -> None:
+    """Refuses a checkpoint on the hub for what its headers show, before it is downloaded."""
+    with outline_of(settings.model, settings.revision) as outline:
+        if outline is None:
+            return
+        verbosity = transformers.logging.get_verbosity()
+        transformers.logging.set_verbosity_error()  # The real load reports the same.
+        try:
+            model, report = loader.from_pretrained(
+                outline, config=deepcopy(config), device_map="meta", output_loading_info=True
+            )
+        except SafetensorError as error:
+            raise ValueError(f"a file of weights is cut short or damaged ({error})") from None
+        except Exception:  # A model may fail only because it has no real weights here.
+            log.debug("the headers of %s cannot be checked", settings.model, exc_info=True)
+            return
+        finally:
+            transformers.logging.set_verbosity(verbosity)
+        _check_tensors(settings, model, report)
 
 
 def _check_tensors(settings: ModelSettings, model: Any, report: dict[str, Any]) -> None:
