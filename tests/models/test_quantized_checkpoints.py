@@ -29,6 +29,7 @@ from tests.support.quantized_checkpoints import (
     FP8,
     FP8_BLOCKS,
     GPTQ,
+    MXFP4,
     PACKED,
     PROJECTIONS,
     VARIANTS,
@@ -36,6 +37,7 @@ from tests.support.quantized_checkpoints import (
     compressed,
     fp8,
     gptq,
+    mxfp4,
     pack_quantized,
     save_quantized,
     save_tensors,
@@ -94,21 +96,14 @@ def test_any_rows_have_exactly_the_values_that_the_codes_mean(tmp_path, name):
 
 
 def test_gpt_oss_s_blocks_are_one_stack(tmp_path):
-    dice, name = torch.Generator().manual_seed(0), "model.layers.0.mlp.experts.down_proj"
-    blocks = torch.randint(0, 256, (3, 40, 2, 16), generator=dice, dtype=torch.uint8)
-    exponents = torch.randint(110, 135, (3, 40, 2), generator=dice, dtype=torch.uint8)
-    sizes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
-    values = torch.empty(3, 40, 2, 32)
-    for first, codes in enumerate([blocks.long() % 16, blocks.long() // 16]):
-        values[..., first::2] = sizes[codes % 8] * (-1) ** (codes // 8)
-    values = (values * 2 ** (exponents[..., None] - 127.0)).flatten(2)
-
-    tensors = {f"{name}_blocks": blocks, f"{name}_scales": exponents}
-    files, stored = opened(only(tmp_path, tensors, {"quant_method": "mxfp4"}))
+    name = "model.layers.0.mlp.experts.down_proj"
+    each, values = zip(*map(mxfp4, random_weight(3, 64, 40)), strict=True)
+    tensors = {name + end: torch.stack([t[end] for t in each]) for end in each[0]}
+    files, stored = opened(only(tmp_path, tensors, MXFP4))
     assert (stored[name].format.name, stored[name].shape) == ("MXFP4", (3, 40, 64))
     files.refuse_the_rest(read=[name])
-    for index in (0, slice(None)), (2, slice(1, 33, 2)):
-        assert torch.equal(files.read_floats(name, index), values[index])
+    for expert, rows in (0, slice(None)), (2, slice(1, 33, 2)):
+        assert torch.equal(files.read_floats(name, (expert, rows)), values[expert].T[rows])
 
 
 def assert_equal_in_fp32_and_near_in_c(quantized, expected):
@@ -173,6 +168,8 @@ FAMILIES = {
     ("gemma3-vl", "w4a16"): {},
     ("mistral3", "fp8-mistral"): {},
     ("phi4", "w8a8"): {},
+    ("nemotron-latent", "modelopt"): {},
+    ("qwen3-next", "w4a16-g32"): EXPERTS,
 }
 
 
@@ -196,15 +193,22 @@ def test_a_stack_of_fp8_experts_lies_either_way(tmp_path, quantize, inputs_first
     assert torch.equal(files.read_floats(name, (2, slice(100, 260))), wanted[100:260])
 
 
-@pytest.mark.extended
-def test_qwen3_vl_with_stacks_in_fp8(tmp_path):
-    source = save_family(tmp_path / "source", "qwen3-moe-vl", **WIDE | EXPERTS)
-    pattern = rf".*experts\.\w+_proj|{PROJECTIONS}"
-    quantized, floats = save_variant(tmp_path, source, "fp8-qwen", pattern)
-    assert any(
-        name.endswith("gate_up_proj_scale_inv")
-        for name in load_file(f"{quantized}/model.safetensors")
-    )
+STACK, SQUARE = r".*experts\.\w+_proj", {"intermediate_size": 192}
+STACKED = {
+    "gpt-oss in MXFP4": ("gpt-oss", SQUARE, MXFP4, {STACK: mxfp4}),
+    "gpt-oss in FP8": ("gpt-oss", SQUARE, FP8_BLOCKS, {STACK: fp8}),
+    "Qwen3-VL": ("qwen3-moe-vl", EXPERTS, FP8_BLOCKS, {f"{STACK}|{PROJECTIONS}": fp8}),
+    "Granite": ("granite4-moe", {}, FP8, {r".*put_linear\.weight|" + STACK: BY_ROW}),
+}
+
+
+@pytest.mark.parametrize("name", extended_except(STACKED, "gpt-oss in MXFP4"))
+def test_models_whose_experts_are_stacked(tmp_path, name):
+    family, sizes, *quantization = STACKED[name]
+    source = save_family(tmp_path / "source", family, **WIDE | sizes)
+    quantized, floats = save_quantized(tmp_path, source, *quantization)
+    stacks = [each for each in opened(quantized)[1].values() if len(each.shape) == 3]
+    assert {each.format.name for each in stacks} & {"FP8", "MXFP4"}
     assert_equal_in_fp32_and_near_in_c(quantized, fresh_reference(floats))
 
 

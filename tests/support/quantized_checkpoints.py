@@ -103,6 +103,18 @@ def fp8(weight, block=(128, 128), scale="weight_scale", shape=None, dtype=torch.
     return tensors | {name: torch.tensor(0.1) for name in also}, codes.float() * each
 
 
+def mxfp4(weight):
+    """It takes an expert of gpt-oss as floats have it, with the inputs first."""
+    blocks = weight.T.unflatten(1, (-1, 32))
+    exponents = (blocks.abs().amax(2) / 6).log2().ceil()
+    sizes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    levels = torch.cat([sizes, -sizes])
+    codes = (blocks[..., None] / 2 ** exponents[..., None, None] - levels).abs().argmin(3)
+    tensors = {"_blocks": codes[..., 0::2] + 16 * codes[..., 1::2], "_scales": exponents + 127}
+    values = (levels[codes] * 2 ** exponents[..., None]).flatten(1).T
+    return {end: each.to(torch.uint8) for end, each in tensors.items()}, values
+
+
 def compressed(layout, *weights, **fields):
     """Returns compressed-tensors' config, with a group for each of `weights`."""
     usual = {"num_bits": 4, "type": "int", "symmetric": True, "strategy": "group"}
@@ -128,6 +140,7 @@ GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128, "desc_act": False,
 GPTQ |= {"damp_percent": 0.01, "static_groups": False, "true_sequential": True}
 FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "fmt": "e4m3"}
 FP8_BLOCKS = FP8 | {"weight_block_size": [128, 128]}
+MXFP4 = {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn", "lm_head"]}
 FLOAT = {"num_bits": 8, "type": "float"}
 PACKED = partial(compressed, "pack-quantized")
 BY_TENSOR = partial(fp8, block=(WHOLE, WHOLE), shape=lambda *_: ())
@@ -227,7 +240,7 @@ VARIANTS = {
         "FP8",
     ),
 }
-PROJECTIONS = r"(?!.*vis).*(_proj|_proj_qkv|_proj_z|\.w\d)\.weight"
+PROJECTIONS = r"(?!.*vis).*(_proj|_proj_qkv|_proj_qkvz|_proj_z|\.w\d)\.weight"
 
 
 def state_quantization(folder, stated):

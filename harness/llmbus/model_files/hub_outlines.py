@@ -43,7 +43,8 @@ def outline_of(model: str, revision: str | None) -> Iterator[Path | None]:
         try:
             yield _write(found, names, Path(temporary), gguf=gguf)
         except LoadError as error:  # The user knows the files by their names on the hub.
-            raise type(error)(str(error).replace(temporary, found.repository)) from None
+            error.args = (str(error).replace(temporary, found.repository),)
+            raise
 
 
 def _checkpoint_on_hub(model: str, revision: str | None) -> tuple[HubSnapshot, list[str]]:

@@ -4,7 +4,7 @@ A layout is made from the tensors' types and shapes alone, which it checks again
 """
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +16,7 @@ from llmbus.model_files.quantized.schemes import Scheme
 from llmbus.protocol.errors import NotFused
 
 _SCALE_TYPES = torch.float32, torch.bfloat16, torch.float16, torch.float8_e8m0fnu
+_AWQ_SHIFTS = 0, 16, 4, 20, 8, 24, 12, 28  # A word has its even outputs in its low half.
 
 
 class TensorHeader(NamedTuple):
@@ -156,11 +157,7 @@ class Awq(Layout):
         self.parts, self.shape = parts, (outputs, inputs)
 
     def read(self, index: Any) -> Quantized:
-        def unpack(words: Tensor) -> Tensor:
-            """A word has four even outputs in its low half, and the odd ones above."""
-            return torch.unflatten(_unpack(words, 4), 1, (-1, 2, 4)).mT.flatten(1)
-
-        codes, zeros = (_columns(self.parts[p], index, 4, unpack) for p in ("qweight", "qzeros"))
+        codes, zeros = (_columns(self.parts[p], index, _AWQ_SHIFTS) for p in ("qweight", "qzeros"))
         return self._grouping.held(self.format, codes, self.parts["scales"].T[index], zeros)
 
 
@@ -191,7 +188,7 @@ class Gptq(Layout):
     def read(self, index: Any) -> Quantized:
         parts, bits, rows = self.parts, self._grouping.bits, slice(*index.indices(self.shape[0]))
         _check_order(parts, "g_idx", self._grouping)
-        zeros = _columns(parts["qzeros"], rows, bits, lambda w: _unpack(w + self._subtracted, bits))
+        zeros = _columns(parts["qzeros"] + self._subtracted, rows, range(0, 32, bits))
         codes = _unpack(parts["qweight"].T[rows], bits)
         return self._grouping.held(self.format, codes, parts["scales"].T[rows], zeros)
 
@@ -241,7 +238,7 @@ class PackQuantized(Layout):
         stored, bits = self.parts["_zero_point"], self._grouping.bits
         if stored.dtype == torch.int8:
             return (stored.reshape(self._grid)[blocks].int() + (1 << bits - 1)).to(torch.uint8)
-        return _columns(stored.T, rows, bits, lambda words: _unpack(words, bits))
+        return _columns(stored.T, rows, range(0, 32, bits))
 
 
 def _only(possible: Iterable[Grouping], parts: Parts, scales: str) -> Grouping:
@@ -269,12 +266,18 @@ def _unpack(packed: Tensor, bits: int) -> Tensor:
     return codes.view(*packed.shape[:-1], -1)
 
 
-def _columns(words: Tensor, rows: slice, bits: int, unpack: Callable[[Tensor], Tensor]) -> Tensor:
-    """Returns [rows, n] of a tensor [n, outputs in words], and unpacks no more than it needs."""
-    start, stop, step = rows.indices(32 * words.shape[1] // bits)
-    first, end = start * bits // 32, -(-stop * bits // 32)
-    skipped = 32 * first // bits
-    return unpack(words[:, first:end]).T[start - skipped : stop - skipped : step].contiguous()
+def _columns(words: Tensor, rows: slice, shifts: Sequence[int]) -> Tensor:
+    """Returns the codes [rows, n] of a tensor [n, outputs in words], and unpacks no others.
+
+    `shifts` says at which bit each of a word's outputs starts.
+    """
+    count = len(shifts)
+    start, stop, step = rows.indices(count * words.shape[1])
+    needed = words.T[start // count : -(-stop // count)].contiguous()
+    codes = torch.stack([(needed >> shift).to(torch.uint8) for shift in shifts], dim=1).flatten(
+        0, 1
+    )
+    return codes[start % count :][: stop - start : step] & (1 << 32 // count) - 1
 
 
 def _swapped(shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -59,7 +59,7 @@ def _matrix_at(
     mapped: Callable[[str], Tensor],
 ) -> tuple[str, Layout] | None:
     """Returns the name and the layout of the matrix whose codes are in `key`, if there is one."""
-    dtype, shape = headers[key]
+    dtype = headers[key].dtype
     if key.endswith(".qweight") and scheme.method in ("awq", "gptq", "gptq_v2"):
         parts = Parts(key.removesuffix("qweight"), headers, mapped)
         kind = layouts.Awq if scheme.method == "awq" else layouts.Gptq
@@ -76,9 +76,18 @@ def _matrix_at(
         raise NotFused(f"it lacks FP8 in {_OTHER_FLOATS[dtype]}, which {shorten(key, 200)} has")
     if dtype not in _BYTE_CODES:
         return None
-    # Qwen3-VL stores its stacks of experts with the inputs first, and only the shape shows that.
-    inputs_first = len(shape) == 3 and shape[1 if key.endswith("down_proj") else 2] != width
+    inputs_first = _has_inputs_first(key, width, headers)
     return key, layouts.Unpacked(Parts(key, headers, mapped), scheme, inputs_first=inputs_first)
+
+
+def _has_inputs_first(key: str, width: object, headers: Mapping[str, TensorHeader]) -> bool:
+    """Returns whether a stack of experts is transposed, as Qwen3-VL's and gpt-oss's are.
+
+    Only the shape shows that. A layer's first stack decides, since its second may be square.
+    """
+    module, _, part = key.rpartition(".")
+    first = headers.get(f"{module}.gate_up_proj") if part != "weight" else None
+    return bool(first and len(first.shape) == 3 and first.shape[1] == width != first.shape[2])
 
 
 def _check_experts(found: Mapping[str, Layout], headers: Mapping[str, TensorHeader]) -> None:
