@@ -14,6 +14,7 @@ from llmbus.backends.native.builder import DecoderBuilder, facts_of
 from llmbus.backends.native.encoders import families
 from llmbus.backends.native.encoders.encoder import FusedEncoder
 from llmbus.backends.native.packing import Packer
+from llmbus.backends.native.preflight import check_headers
 from llmbus.backends.native.runner import FusedRunner
 from llmbus.backends.native.safetensors_source import SafetensorsSource
 from llmbus.backends.native.source import LoadedVectors, place_tensors
@@ -38,9 +39,10 @@ def load(settings: ModelSettings, recipe: Recipe) -> LoadedEncoder:
     checkpoint = CheckpointFiles(settings)
     if checkpoint.config.get("model_type") in families.FAMILIES:
         return _load_encoder(settings, _EncoderWeights(checkpoint, classifies=recipe.classifies))
-    source = SafetensorsSource(settings, headless=True)
     if recipe.classifies or recipe.modes != ("lasttoken",):
         raise NotFused("of a decoder they take only the last token's embedding")
+    check_headers(settings, headless=True)
+    source = SafetensorsSource(settings, headless=True)
     builder = DecoderBuilder(settings, source, hardware.device_for(settings, gguf=False))
     decoder = builder.decoder(merged=None)
     encoder = _LastToken(builder.runner(decoder, message_ends=frozenset()))
@@ -63,6 +65,8 @@ class _EncoderWeights:
     """A `TensorSource` for an encoder's safetensors checkpoint."""
 
     def __init__(self, checkpoint: CheckpointFiles, *, classifies: bool) -> None:
+        if checkpoint.scheme:
+            raise NotFused("they read no encoder that another library quantized")
         self.spec = families.spec_of(checkpoint.config, classifies=classifies)
         stored = checkpoint.open(families.bare_name)
         places = place_tensors(self.spec, stored, lambda name: [name])
@@ -72,7 +76,7 @@ class _EncoderWeights:
         self._checkpoint = checkpoint
 
     def read(self, name: str, rows: slice = slice(None)) -> Tensor:
-        return self._checkpoint.read(name, rows)
+        return self._checkpoint.read_floats(name, rows)
 
 
 def _load_encoder(settings: ModelSettings, source: _EncoderWeights) -> LoadedEncoder:

@@ -83,7 +83,7 @@ class SafetensorsSource:
         expert, row = divmod(first, math.prod(shape[1:-1]))
         rows = slice(row + start, row + stop)
         if key in self._transposed:
-            return self._read(key, (expert, slice(None), rows)).T.contiguous()
+            return self.checkpoint.read_floats(key, (expert, slice(None), rows)).T.contiguous()
         return self._read(key, (expert, rows))
 
     def tokenizer(self, adapter: PeftAdapter | None) -> TokenizerSpec:
@@ -130,7 +130,8 @@ class SafetensorsSource:
         if names[1] not in self.stored:
             return spec
         parts = (slice(first, first + stride) for first in range(0, spec.vocabulary, stride))
-        if all(torch.equal(*(self._read(name, rows) for name in names)) for rows in parts):
+        read = self.checkpoint.read_floats
+        if all(torch.equal(*(read(name, rows) for name in names)) for rows in parts):
             return spec
         return replace(spec, head=replace(spec.head, modules=(("lm_head", spec.vocabulary),)))
 
