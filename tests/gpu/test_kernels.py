@@ -25,7 +25,6 @@ from tests.kernels.compare import (
     SPEC,
     assert_close,
     batches,
-    overflows,
     perform,
     random_linear,
     random_matrix,
@@ -114,7 +113,9 @@ def test_linear_of_mixed_parts(gpu, floats):
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # from numpy, in Triton's interpreter
 def test_a_key_or_value_beyond_fp16_spoils_the_rows_that_see_it(gpu):
     batch, op = ForwardBatch([SequenceChunk(0, 3, [0])]), Attention(1, 1, 20, 1.0, F16)
-    for qkv in overflows():
+    for place in 20 + 19, 40 + 3:  # in the second of three rows
+        qkv = torch.rand(3, 60) + 1
+        qkv[1, place] = -65520  # as infinity, a key would only hide its token from these queries
         found, _ = Checked(gpu, F16, op, 1).results(qkv, batch=batch)
         in_torch = perform(SPEC, SPEC.prepare(op, 1), 20, qkv, batch=batch)
         for result in found, in_torch:

@@ -314,25 +314,35 @@ def check_cached_values(name, format):
     value = torch.cat([torch.randn(26), torch.tensor([0, 3e-6, -1e-5, 65504, 65519, -65519])])
     attention = ours.prepare(Attention(1, 1, 32, 1.0, format), 1)
     qkv = torch.cat([torch.zeros(64), value])[None]
-    expected = value.to(format.dtype).float()
-    assert torch.equal(perform(ours, attention, 32, qkv, batch=batch)[0], expected)
+    found = perform(ours, attention, 32, qkv, batch=batch)[0]
+    if format == F16:  # C holds it as integers, to a 2,048th of the largest.
+        torch.testing.assert_close(found, value, rtol=0, atol=32)
+    else:
+        assert torch.equal(found, value.to(format.dtype).float())
 
 
-def overflows():
-    """Three rows of one head. The second has a key, or a value, that fp16 cannot hold."""
-    for place in 20 + 19, 40 + 3:
-        qkv = torch.rand(3, 60) + 1
-        qkv[1, place] = -65520  # as infinity, a key would only hide its token from these queries
-        yield qkv
+def check_integer_cache(name, format):
+    """C's cache for fp16 has no limit of range, loses no more than fp16, and passes a NaN on."""
+    ours, batch = c_kernels(name), ForwardBatch([SequenceChunk(0, 300, range(19))])
+    op = Attention(1, 1, 64, 0.125, format)
+    both, in_fp16 = Both(ours, op, 64, 19), SPEC.prepare(op, 19)
+    sharp = torch.randn(300, 192) * torch.tensor([2.0] * 128 + [1.0] * 64)
+    actual, expected = both(sharp, batch=batch)
+    rounded = perform(SPEC, in_fp16, 64, sharp, batch=batch)
+    assert (actual - expected).norm() < 1.2 * (rounded - expected).norm()
 
+    alike = torch.full((300, 192), 1.997)  # Every sum is then as large as it can be.
+    sizes = torch.logspace(-6, 6, 300)[torch.randperm(300), None]
+    wide = torch.cat([sharp[:, :64] / 1e6, sharp[:, 64:128] * 1e6, sharp[:, 128:] * sizes], dim=1)
+    for qkv in alike, -alike, 0 * alike, wide:
+        actual, expected = both(qkv, batch=batch)
+        assert ((actual - expected).norm(dim=1) <= 0.004 * expected.norm(dim=1)).all()
 
-def check_overflow(name, format):
-    """No row gets a result from a clipped number, and the rows before it stay sound."""
-    ours, batch = c_kernels(name), ForwardBatch([SequenceChunk(0, 3, [0])])
-    attention = ours.prepare(Attention(1, 1, 20, 1.0, format), 1)
-    for qkv in overflows():
-        result = perform(ours, attention, 20, qkv, batch=batch)
-        assert result[0].isfinite().all() and result[1:].isnan().all()
+    for bad, place in product((torch.nan, torch.inf), (64 + 19, 128 + 3)):
+        qkv = sharp.clone()
+        qkv[40, place] = bad
+        actual = perform(*both.sides[0], qkv, batch=batch)
+        assert actual[:40].isfinite().all() and actual[40:].isnan().all()
 
 
 def recurrent_operations():
@@ -522,8 +532,8 @@ OPERATIONS = [
     *product([check_linear], FORMATS.values()),
     *product([check_extremes], INTEGERS),
     (check_mixed_parts, Q4_K),
-    (check_overflow, F16),
-    *product([check_long_attention], [F32, BF16]),
+    (check_integer_cache, F16),
+    *product([check_long_attention], FLOATS.values()),
     *product([check_attention, check_bidirectional, check_cached_values], FLOATS.values()),
     *product([check_recurrence, check_rowwise, check_encoder_rows, check_encoder_attention], [F32]),
     (check_narrow_sums, Q8_N),

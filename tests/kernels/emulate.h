@@ -36,6 +36,7 @@ static inline __attribute__((target("avx2"))) EMULATE_BYTE_DOT(emulated_byte_dot
 #endif
 #ifdef EMULATE_avx512vnni
 #define _mm512_dpbusd_epi32 emulated_byte_dot_512
+#define _mm512_dpwssd_epi32(sums, a, b) _mm512_add_epi32(sums, _mm512_madd_epi16(a, b))
 #endif
 #ifdef EMULATE_avxvnni
 #define _mm256_dpbusd_avx_epi32 emulated_byte_dot_256

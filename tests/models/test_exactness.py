@@ -270,15 +270,17 @@ def test_a_file_that_is_overwritten_leaves_the_loaded_weights_alone(tiny, copy, 
     assert_matches(model, None, reference(tiny))
 
 
-@pytest.mark.parametrize("kernels", ["auto", "torch"])
 @pytest.mark.parametrize("part", ["k_proj", "v_proj"])
-def test_keys_and_values_beyond_fp16_fail_their_request(copy, kernels, part):
+def test_keys_and_values_beyond_fp16_fail_their_request_in_torch_and_not_in_c(copy, part):
     name = f"model.layers.1.self_attn.{part}.weight"
     edit_tensors(copy, lambda tensors: {name: tensors[name] * 6e4})
-    flags = {"bits": 8, "quantizer": "native", "kernels": kernels, "device": "cpu"}
-    backend = load(copy, torch_dtype="fp16", **flags).backend
+    flags = {"bits": 8, "quantizer": "native", "device": "cpu"}
+    backend = load(copy, torch_dtype="fp16", kernels="torch", **flags).backend
     backend.add(Job(TEXT, 1))
     [output] = backend.step()
     assert "--torch-dtype bf16" in output.error.message
-    [tokens] = generate(load(copy, torch_dtype="bf16", **flags).backend, [Job(TEXT, 1)])
-    assert len(tokens) == 1
+    found = [
+        generate(load(copy, torch_dtype=dtype, kernels=kernels, **flags).backend, [Job(TEXT, 1)])
+        for dtype, kernels in [("fp32", "auto"), ("fp16", "auto"), ("bf16", "torch")]
+    ]
+    assert found[0] == found[1] and len(found[2][0]) == 1

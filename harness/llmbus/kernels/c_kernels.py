@@ -16,7 +16,7 @@ from torch import Tensor
 
 # After torch, so that the extension binds to the OpenMP runtime that torch has loaded.
 from llmbus.kernels import _cpu
-from llmbus.kernels.formats import BLOCK, FORMATS, Q8_N, round_up
+from llmbus.kernels.formats import BLOCK, F16, FORMATS, Q8_N, round_up
 from llmbus.kernels.interface import PAGE_TOKENS, ForwardBatch, Instruction, LoraUpdate, Register
 from llmbus.kernels.memory import reserve
 from llmbus.kernels.operations import (
@@ -110,7 +110,8 @@ class CKernels:
         if isinstance(op, SelectiveScan):
             return 4 * op.heads * op.state_dim * round_up(op.head_dim, _STRIP)
         padded = round_up(op.head_dim, BLOCK)
-        return 2 * PAGE_TOKENS * op.kv_heads * padded * op.format.dtype.itemsize
+        scale = 4 if op.format == F16 else 0  # C holds such a cache as scaled 16-bit integers.
+        return PAGE_TOKENS * op.kv_heads * (2 * padded * op.format.dtype.itemsize + scale)
 
     def copy_page(self, attention: COperation, source: int, target: int) -> None:
         assert attention.memory is not None

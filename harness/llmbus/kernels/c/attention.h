@@ -8,20 +8,24 @@
 INLINE size_t half_bytes(const Attention *op) { return blocks(op->head_dim) * block_bytes(op->format); }
 
 INLINE char *keys_of(const Attention *op, int page, int kv_head) {
-    return op->cache + page * page_bytes(op) + kv_head * 2 * half_bytes(op);
+    return op->cache + page * page_bytes(op) + kv_head * head_bytes(blocks(op->head_dim), op->format);
 }
 
-/* Writes the first `count` lanes into a block: lane i goes `down` deeper and `across` columns further than lane i -
- * 1. Returns a mask of the lanes that F16 cannot hold. */
-INLINE bits scatter(Format format, char *block, int deep, int column, int down, int across, vec value,
-                    int count) {
-    narrow_shorts halves = to_halves(value, format);
+/* Writes the first `count` lanes into a block: lane i goes `down` deeper and `across` columns further than lane i - 1. */
+INLINE void scatter(Format format, char *block, int deep, int column, int down, int across, vec value, int count) {
+    narrow_shorts halves = format == I16 ? to_shorts(value) : to_bf16(value);
     for (int lane = 0; lane < min(count, LANES); lane++, deep += down, column += across) {
         if (format == F32) ((float *)block)[deep * BLOCK + column] = value[lane];
-        else if (format == F16) ((uint16_t *)block)[deep * BLOCK + column] = halves[lane];
         else ((uint16_t *)block)[(deep / 2 * BLOCK + column) * 2 + deep % 2] = halves[lane];
     }
-    return beyond_f16(value);
+}
+
+/* Returns the exponent, with fp32's bias, of the power of two that brings `scale` times these values into I16's range. */
+INLINE uint32_t value_exponent(const float *value, int dim, float scale) {
+    vec most = splat(1e-8f);
+    for (int d = 0; d < dim; d += LANES) most = larger(most, magnitude(load_some(value + d, dim - d) * scale));
+    /* The factor keeps a value from being rounded up to the next power. */
+    return min(((bits)splat(max_lanes(most) * 1.001f))[0] >> 23, 200) + 1 - VALUE_BITS;
 }
 
 INLINE const BlockTables *block_tables_of(const Attention *op, const Call *call) {
@@ -60,20 +64,29 @@ static void write_kv(const Attention *op, const Call *call, int row, int kv_head
     char *keys = keys_of(op, block_tables->pages[block_tables->tables[row] + position / BLOCK], kv_head);
     char *values = keys + half_bytes(op);
     /* Unused slots get weight 0, but 0 times a NaN left by the page's last owner would be NaN. */
-    if (slot == 0) memset(keys, 0, 2 * half_bytes(op));
-    float scale = op->value_norm ? inverse_rms(value, dim, op->epsilon) : 1;
-    bits beyond = {0};
+    if (slot == 0) memset(keys, 0, head_bytes(blocks(dim), op->format));
+    float scale = op->value_norm ? inverse_rms(value, dim, op->epsilon) : 1, poison = 0;
+    uint32_t exponent = 0;
+    if (op->format == I16) {
+        exponent = value_exponent(value, dim, scale);
+        scale *= ((vec)((bits){254 - exponent} << 23))[0];
+        poison = dot_product(value, value, dim) * 0;
+    }
     for (int d = 0; d < dim; d += LANES) {
         char *block = values + d / BLOCK * block_bytes(op->format);
-        beyond |= scatter(op->format, block, slot, d % BLOCK, 0, 1, load_some(value + d, dim - d) * scale, dim - d);
+        scatter(op->format, block, slot, d % BLOCK, 0, 1, load_some(value + d, dim - d) * scale, dim - d);
     }
+
     /* The key is rotated in place only now, because in some models it is the value too. */
     norm_and_rope(op, call->other, row, op->key_norm, key);
-    for (int d = 0; d < dim; d += LANES)
-        beyond |= scatter(op->format, keys, d, slot, 1, 0, load_some(key + d, dim - d), dim - d);
-    /* A NaN in the key reaches the logits of exactly the rows that see this token, and so fails their
-     * requests. One in the value would also spoil earlier rows, which multiply it by 0. */
-    if (op->format == F16 && sum_lanes(to_floats((ints)beyond))) ((uint16_t *)keys)[slot] = F16_NAN;
+    scale = 1;
+    if (op->format == I16) {
+        /* A NaN has no integer, so it travels in the key's scale, to exactly the rows that see this token. */
+        bits word = (bits)splat(scale_of_length(key, dim) + poison) & ~0xffu;
+        ((uint32_t *)(values + half_bytes(op)))[slot] = word[0] | exponent;
+        scale = 1 / ((vec)word)[0];
+    }
+    for (int d = 0; d < dim; d += LANES) scatter(op->format, keys, d, slot, 1, 0, load_some(key + d, dim - d) * scale, dim - d);
 }
 
 /* Queries that share a KV head are numbered across the batch: query q is head q % group of row q / group. */
@@ -86,7 +99,7 @@ INLINE float *query_of(const Attention *op, const Call *call, int row, int head)
 
 INLINE Sight sight_of(const Attention *op, const Batch *batch, int row) {
     int last = (op->bidirectional ? batch->last_seen : batch->positions)[row];
-    return (Sight){first_visible(op, batch->positions[row]), last + 1, NULL};
+    return (Sight){.first = first_visible(op, batch->positions[row]), .end = last + 1};
 }
 
 INLINE Context context_of(const Attention *op, const Call *call, int row, int kv_head) {
@@ -155,7 +168,8 @@ static void attend_by_segments(Team *team, const Attention *op, const Call *call
         for (int first = 0, count; first < all; first += count) {
             int row = first / group;
             for (count = 1; count < min(ROWS, all - first) && tables[(first + count) / group] == tables[row];) count++;
-            Sight sight = {sight_of(op, call->batch, row).first, sight_of(op, call->batch, (first + count - 1) / group).end, NULL};
+            Sight sight = sight_of(op, call->batch, row);
+            sight.end = sight_of(op, call->batch, (first + count - 1) / group).end;
             if (!sees(sight, segment)) continue;
             Queries queries;
             load_queries(op, call, kv_head, first, count, &queries);

@@ -63,6 +63,7 @@ static Attention read_attention(Fields *fields) {
     op.kv_heads = COUNT(op.heads, "KV head count"), op.head_dim = COUNT(MAX_HEAD, "head_dim");
     op.scale = next_real(fields), op.epsilon = next_real(fields);
     op.format = INDEX(FORMATS, "format"), op.window = INDEX(MAX_SIZE + 1, "window");
+    if (op.format == F16) op.format = I16;
     op.kv_inputs = INDEX(3, "KV input count");
     op.value_norm = next_integer(fields), op.gated = next_integer(fields), op.bidirectional = next_integer(fields);
     op.query_norm = FLOATS(op.head_dim, OPTIONAL, "query_norm");

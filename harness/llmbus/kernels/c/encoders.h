@@ -60,7 +60,7 @@ static void attend_rows(const EncoderAttention *op, const Call *call, const Head
     begin_queries(&queries, h->spare, dim);
     for (int position = first; position < first + count; position++) {
         float *query = row_of(call->x, h->first_row + position) + h->head * dim;
-        Sight sight = {max(0, position - reach), min(h->tokens, position + reach + 1), NULL};
+        Sight sight = {.first = max(0, position - reach), .end = min(h->tokens, position + reach + 1)};
         if (op->bias) sight.bias = op->bias + (size_t)h->head * (2 * op->longest - 1) + op->longest - 1 - position;
         apply_rope(call->other, h->first_row + position, query);
         add_query(&queries, query, dim, op->scale, F32, sight, NULL);

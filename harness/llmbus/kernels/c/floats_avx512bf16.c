@@ -1,6 +1,6 @@
 /* The float kernels for AVX-512 BF16. Activations are rounded to bf16, and one instruction multiplies two pairs. */
 #ifdef __x86_64__
-#pragma GCC target("avx512f,avx512bw,avx512dq,avx512vl,avx512bf16,fma")
+#pragma GCC target("avx512f,avx512bw,avx512dq,avx512vl,avx512bf16,avx512vnni,fma")
 
 #define DOT_BF16
 #define LANES 16

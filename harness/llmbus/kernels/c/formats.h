@@ -6,7 +6,9 @@
  * values are all stored so:
  *
  *     F32, F16   [16 deep][16 columns]
- *     BF16       [8 deep][16 columns][2 deep]     pairs, as vdpbf16ps wants them
+ *     BF16, I16  [8 deep][16 columns][2 deep]     pairs, as vdpbf16ps and vpmaddwd want them
+ *
+ * I16 is only for KV caches, where it stands in for F16. `segments.h` explains its scales.
  *
  * Quantized weights lie in panels of 32 columns, made of groups 32 deep. A weight is its scale times what its code
  * stands for, plus any offset.
@@ -37,7 +39,7 @@
     X(IQ4_NL) X(IQ4_XS) X(IQ3_S) X(MXFP4) X(INT4_G32) X(INT4_G128) X(INT8_G128) X(Q8_N)
 
 #define LISTED(format) format,
-typedef enum { F32, BF16, F16, FP8, EACH_INTEGER_FORMAT(LISTED) FORMATS } Format;
+typedef enum { F32, BF16, F16, FP8, EACH_INTEGER_FORMAT(LISTED) I16, FORMATS } Format;
 
 typedef enum { HALVES, BYTES, NIBBLES, EXPONENTS, WORDS } Scales;
 
@@ -86,6 +88,7 @@ static const Layout LAYOUTS[FORMATS] = {
     [INT4_G128] = {.bits = 4, .scales = WORDS, .nest = 4, .offset = true},
     [INT8_G128] = {.bits = 8, .scales = WORDS, .nest = 4, .offset = true},
     [Q8_N] = {.bits = 8, .narrow = true},
+    [I16] = {.bits = 16},
 };
 
 enum {

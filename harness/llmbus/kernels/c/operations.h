@@ -50,7 +50,7 @@ typedef struct {
 } Combine;
 
 typedef struct {
-    char *cache;                        /* [page][KV head][keys, values][block] */
+    char *cache;                        /* [page][KV head][keys, values, any scales] */
     const float *query_norm, *key_norm; /* [head_dim], or NULL */
     const float *sinks;                 /* [head], or NULL */
     float epsilon, scale;
@@ -155,9 +155,12 @@ INLINE size_t input_width(const Linear *op) { return (size_t)op->inputs * (op->g
 
 INLINE size_t query_width(const Attention *op) { return (size_t)op->heads * op->head_dim * (1 + op->gated); }
 
-INLINE size_t page_bytes(const Attention *op) {
-    return (size_t)op->kv_heads * 2 * blocks(op->head_dim) * block_bytes(op->format);
+/* Returns the size of one KV head in one page: its keys, its values, and any scales. */
+INLINE size_t head_bytes(int dim_blocks, Format format) {
+    return 2 * dim_blocks * block_bytes(format) + (format == I16) * BLOCK * sizeof(float);
 }
+
+INLINE size_t page_bytes(const Attention *op) { return op->kv_heads * head_bytes(blocks(op->head_dim), op->format); }
 
 INLINE size_t history_floats(const Convolution *op) { return (size_t)(op->taps - 1) * op->channels; }
 

@@ -10,6 +10,7 @@ INLINE vec load_deep(Format format, const char *block, size_t pair, int half, in
     if (format == F32) return load(both + (half * BLOCK + column) * 4);
     if (format == F16) return load_f16(both + (half * BLOCK + column) * 2);
     bits pairs = (bits)load(both + column * 4);
+    if (format == I16) return to_floats((ints)(half ? pairs : pairs << 16) >> 16);
     if (half) return (vec)(pairs & 0xffff0000);
     return (vec)(pairs << 16);
 }

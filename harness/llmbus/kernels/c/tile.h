@@ -29,12 +29,45 @@ typedef struct {
     Format format;
 } Panels;
 
+/* x86 multiplies pairs of 16-bit integers twice as fast as floats. The operands of I16 are then integers too, and so are
+ * its sums, though they lie in vectors of floats. Elsewhere I16 is widened like any other format. */
+#if LANES > 4
+#define DOT_I16
+
+INLINE vec add_products(vec sum, bits a, bits b) {
+#if defined DOT_BF16
+    return (vec)_mm512_dpwssd_epi32((__m512i)sum, (__m512i)a, (__m512i)b);
+#elif LANES == 16
+    return (vec)((bits)sum + (bits)_mm512_madd_epi16((__m512i)a, (__m512i)b));
+#else
+    bits products = (bits)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+    __asm__("vpaddd %1, %0, %0" : "+x"(sum) : "x"(products)); /* GCC would run out of registers. */
+    return sum;
+#endif
+}
+#endif
+
+/* Returns the value of one of a tile's sums. */
+INLINE vec value_of(vec sum, Format format) {
+#ifdef DOT_I16
+    if (format == I16) return to_floats((ints)sum);
+#endif
+    (void)format;
+    return sum;
+}
+
 /* Writes the vector that begins at element `k` of a row of operands. */
 INLINE void store_operand(float *row, int k, vec value, Format format) {
     float *slot = row + (size_t)(k / BLOCK) * OPERAND_BLOCK;
 #ifdef DOT_BF16
     if (format == BF16) {
         _mm256_storeu_si256((__m256i *)slot, (__m256i)_mm512_cvtneps_pbh((__m512)value));
+        return;
+    }
+#endif
+#ifdef DOT_I16
+    if (format == I16) {
+        *(narrow_shorts *)((uint16_t *)slot + k % BLOCK) = to_shorts(value);
         return;
     }
 #endif
@@ -55,6 +88,17 @@ INLINE void add_pair(int rows, int vectors, Format format, size_t pair, const fl
             __m512bh both = (__m512bh)_mm512_set1_epi32(two);
             UNROLL for (int v = 0; v < vectors; v++)
                 sums[r][v] = (vec)_mm512_dpbf16_ps((__m512)sums[r][v], both, (__m512bh)w[v]);
+        }
+        return;
+    }
+#endif
+#ifdef DOT_I16
+    if (format == I16) {
+        UNROLL for (int v = 0; v < vectors; v++) w[v] = load(block[v / PER_PANEL] + (pair * BLOCK + v % PER_PANEL * LANES) * 4);
+        UNROLL for (int r = 0; r < rows; r++) {
+            uint32_t two;
+            memcpy(&two, x + r * BLOCK + pair, sizeof two);
+            UNROLL for (int v = 0; v < vectors; v++) sums[r][v] = add_products(sums[r][v], two + (bits){0}, (bits)w[v]);
         }
         return;
     }
@@ -96,6 +140,7 @@ INLINE void tile_of(int rows, int width, Format format, const float *x, const Pa
 INLINE void tile_in_format(int rows, int width, const float *x, const Panels *panels, float *out) {
     if (panels->format == BF16) tile_of(rows, width, BF16, x, panels, out);
     else if (panels->format == F16) tile_of(rows, width, F16, x, panels, out);
+    else if (panels->format == I16) tile_of(rows, width, I16, x, panels, out);
     else tile_of(rows, width, F32, x, panels, out);
 }
 

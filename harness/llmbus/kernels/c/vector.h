@@ -187,20 +187,17 @@ INLINE void store_low_bytes(void *to, ints value) {
 #endif
 }
 
-/* Drops the low `count` bits, rounding to nearest with ties to even. */
-INLINE bits shortened(bits raw, int count) {
-    return (raw + ((1 << (count - 1)) - 1) + (raw >> count & 1)) >> count;
+/* Converts to BF16, rounding to nearest with ties to even. */
+INLINE narrow_shorts to_bf16(vec value) {
+    return __builtin_convertvector(((bits)value + 0x7fff + ((bits)value >> 16 & 1)) >> 16, narrow_shorts);
 }
 
-#define F16_NAN 0x7e00
-
-/* Marks the lanes that would round to infinity in F16, or are NaN. */
-INLINE bits beyond_f16(vec value) { return ~(bits)(magnitude(value) < 65520); }
-
-/* Converts to BF16 or F16. F16 saturates at its largest number, so the caller must check `beyond_f16`. */
-INLINE narrow_shorts to_halves(vec value, Format format) {
-    if (format == BF16) return __builtin_convertvector(shortened((bits)value, 16), narrow_shorts);
-    vec size = -larger(-magnitude(value), splat(-65504));
-    bits raw = shortened((bits)(size * 0x1p-112f), 13) | ((bits)value >> 16 & 0x8000);
-    return __builtin_convertvector(raw, narrow_shorts);
+/* Rounds to the nearest integers, which must fit in 16 bits. */
+INLINE narrow_shorts to_shorts(vec value) {
+#if LANES == 8 /* Without the intrinsics, GCC takes a long way round. */
+    __m256i words = _mm256_cvtps_epi32(value);
+    return (narrow_shorts)_mm_packs_epi32(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1));
+#else
+    return __builtin_convertvector((bits)(value + ROUNDER), narrow_shorts);
+#endif
 }

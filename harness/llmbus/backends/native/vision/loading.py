@@ -26,7 +26,6 @@ from llmbus.backends.native.vision.mmproj import Mmproj
 from llmbus.backends.native.vision.qwen2_5 import Qwen25Vision
 from llmbus.backends.native.vision.qwen3 import Qwen3Vision, Qwen35Vision
 from llmbus.backends.native.vision.tower import FusedTower
-from llmbus.kernels.c_kernels import CKernels
 from llmbus.kernels.formats import FLOATS, Format, IntegerFormat, Quantized
 from llmbus.kernels.torch_kernels import TorchKernels
 from llmbus.model_files.digests import file_digest
@@ -142,7 +141,7 @@ def _build(
     )
     for token in {family.placeholder, family.token} - tokenizer.special_tokens.keys():
         raise NotFused(f"the tokenizer has no special token {token}")
-    weights, in_c = _TowerWeights(family, files), isinstance(decoder.kernels, CKernels)
+    weights, in_c = _TowerWeights(family, files), decoder.kernels.name not in ("torch", "triton")
     kernels = decoder.kernels if in_c else TorchKernels(decoder.device)
 
     def format_of(_: LinearSpec, stored: Format) -> Format:
