@@ -49,7 +49,7 @@ class Scales(IntEnum):
     HALVES = 0  # The factors are fp16.
     BYTES = 1  # The factors are int8, and the multipliers fp16.
     NIBBLES = 2  # Likewise, but one byte has a scale in its low four bits and an offset above.
-    EXPONENTS = 3  # A factor is a byte e, for the scale 2 ** (e - 128).
+    EXPONENTS = 3  # A factor is a byte e, for the scale 2 ** (e - 128). That of 0 counts as 0.
     WORDS = 4  # There is only an fp32 multiplier. Any zero point takes the place of its low byte.
 
 

@@ -63,13 +63,17 @@ class Precision:
         return stored if isinstance(stored, IntegerFormat) else self.floats or stored
 
 
+def _is_quantized(source: DecoderSource) -> bool:
+    return any(isinstance(each, IntegerFormat) for each in source.formats.values())
+
+
 def choose_precision(
     settings: ModelSettings, source: DecoderSource, device: torch.device, *, in_c: bool
 ) -> Precision:
     formats = list(source.formats.values())  # The embedding's format comes first.
-    if (has_integers := any(isinstance(f, IntegerFormat) for f in formats)) and settings.bits:
+    if _is_quantized(source) and settings.bits:
         raise LoadError(f"{settings.model} is quantized already; leave out --bits")
-    quantized = has_integers or bool(settings.bits)
+    quantized = _is_quantized(source) or bool(settings.bits)
     saved = next((f.dtype for f in formats if isinstance(f, FloatFormat)), torch.float16)
     floats = FLOATS[choose_dtype(settings, device, saved, source.family, in_c=in_c) or saved]
     unset = settings.torch_dtype in (None, "auto")
@@ -92,7 +96,8 @@ class DecoderBuilder:
         rope = next((each.rope for each in spec.attentions if each.rope), None)
         self.context = wanted_context(settings, spec.context, asdict(rope) if rope else None)
         self.device = hardware.device_for_files(settings, device, source.files) if gguf else device
-        self._in_c = hardware.c_kernels(settings, self.device, integers=gguf or bool(settings.bits))
+        integers = gguf or bool(settings.bits) or _is_quantized(source)
+        self._in_c = hardware.c_kernels(settings, self.device, integers=integers)
         self.precision = choose_precision(settings, source, self.device, in_c=bool(self._in_c))
         self._vectors = LoadedVectors(source)
         self.packer = Packer(source, self._vectors, self.precision.of_weights)
