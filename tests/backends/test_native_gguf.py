@@ -37,7 +37,9 @@ def test_a_converted_family_equals_its_checkpoint_and_llama_cpp(tmp_path, name):
     assert (found - in_llama_cpp(file)).abs().mean() < 0.01  # it keeps keys and values in fp16
 
 
-@pytest.mark.parametrize("name", ["qwen3.5-moe", "gemma4-e", "gemma4-moe", "lfm2-moe"])
+@pytest.mark.parametrize(
+    "name", ["qwen3.5-moe", "gemma4-e", "gemma4-moe", "lfm2-moe", "qwen3-next", "nemotron-moe"]
+)
 def test_a_quantized_family_is_as_near_to_its_values_as_in_llama_cpp(tmp_path, name):
     sizes = WIDE | {"intermediate_size": ...} if name == "qwen3.5-moe" else WIDE
     whole = converted(tmp_path, name, **sizes)
@@ -50,8 +52,9 @@ def test_a_quantized_family_is_as_near_to_its_values_as_in_llama_cpp(tmp_path, n
         assert ours < 2 * theirs < 0.5
 
 
-def test_an_adapter_on_a_file_whose_value_heads_were_reordered(tmp_path):
-    file = converted(tmp_path / "base", "qwen3.5")
+@pytest.mark.parametrize("name", ["qwen3.5", "qwen3-next", "granite4-micro"])
+def test_an_adapter_on_a_file_whose_rows_were_reordered_or_split(tmp_path, name):
+    file = converted(tmp_path / "base", name)
     expected = save_adapter(tmp_path / "lora", fresh_reference(tmp_path / "base"))
     model = load(file, backend="native", device="cpu", adapter=(f"a={tmp_path}/lora",))
     assert_matches(model, "a", expected)

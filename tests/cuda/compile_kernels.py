@@ -52,7 +52,7 @@ def operations():
     yield BF16, Linear([matrix(Q4_K, 1152, 6912)], gate=Activation.GELU), 2 * 6912
     for format in F32, BF16, Q4_K:
         floats = format if isinstance(format, FloatFormat) else F16
-        linear = Linear([matrix(format, 2048, 768)], gate=Activation.SILU)
+        linear = Linear([matrix(format, 2048, 768)], vector(2048), gate=Activation.SILU)
         yield floats, Experts([linear] * 16, 8), 8 * 2 * 768, 16
     yield F16, Attention(32, 8, 128, 0.1, F16), 48 * 128, 129  # Llama 3
     yield F32, Attention(9, 3, 64, 0.1, F32, window=512), 15 * 64, 65

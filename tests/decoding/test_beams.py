@@ -55,6 +55,7 @@ def count_rows(backend):
         extended("llama", "torch", "fused"),
         ("qwen3.5", "auto", "fused"),
         extended("lfm2", "torch", "fused"),
+        extended("nemotron", "auto", "fused"),
         ("gemma3", "auto", "fused"),
         extended("mistral", "torch", "fused"),
         ("gpt2", "auto", "paged"),

@@ -28,6 +28,7 @@ from tests.support.models import (
 
 # The interpreter is slow, so it gets only as many as have every operation between them.
 VARIED = ["qwen3.5-moe", "gemma4-e", "gemma4-moe", "lfm2-moe", "phi4-mini", "biases"]
+VARIED += ["gpt-oss", "nemotron-latent"]
 FAMILIES = VARIED if DEVICE == "cpu" else list(TEXT_MODELS)
 TEXT = tokens_of(18)
 

@@ -1,6 +1,7 @@
 """Each family on the fused decoder, against plain transformers on a tiny random checkpoint."""
 
 import json
+import math
 from functools import cache
 from pathlib import Path
 
@@ -222,6 +223,44 @@ PUBLISHED = {
     "lfm2": lambda c: as_published(
         c, "layer_types intermediate_size", full_attn_idxs=[1], block_ff_dim=100, num_heads=6
     ),
+    "gpt-oss": lambda c: as_published(
+        c,
+        "rope_parameters swiglu_alpha",
+        rope_scaling=as_published(c["rope_parameters"], "rope_theta", beta_fast=32.0),
+        rope_theta=10_000,
+        experts_per_token=2,
+        initial_context_length=32,
+    ),
+    "qwen3-next": lambda c: as_published(
+        c,
+        "rope_parameters layer_types",
+        full_attention_interval=4,
+        partial_rotary_factor=0.25,
+        rope_scaling=None,
+        rope_theta=10_000,
+        use_sliding_window=False,
+    ),
+    "granite4-moe": lambda c: as_published(
+        c,
+        "rope_parameters time_step_limit",
+        layer_types=["mamba", "attention", "mamba"],
+        position_embedding_type="nope",
+        normalization_function="rmsnorm",
+        init_method="mup",
+        rope_scaling=None,
+        rope_theta=10_000,
+    ),
+    "nemotron-moe": lambda c: as_published(
+        c,
+        "layers_block_type mtp_layers_block_type",
+        hybrid_override_pattern="MEM*E",
+        mtp_hybrid_override_pattern="*E",
+        num_hidden_layers=5,
+        norm_eps=1e-5,
+        partial_rotary_factor=1.0,
+        rope_theta=10_000,
+        time_step_limit=[0.0, math.inf],
+    ),
     "qwen2.5-vl": lambda c: as_published(
         c["text_config"] | c,
         "text_config rope_parameters",
@@ -252,6 +291,13 @@ def test_a_config_in_its_published_form_gives_the_same_model(saved, name):
         ("lfm2", {"conv_L_cache": 9}, "conv_L_cache"),
         ("phi4-mini", {"head_dim": 16}, "does not fit"),
         ("granite", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ("gpt-oss", {"swiglu_limit": 8.0}, "swiglu_limit"),
+        ("qwen3-next", {"decoder_sparse_step": 2}, "decoder_sparse_step"),
+        ("granite4-moe", {"time_step_limit": [0.01, 1.0]}, "time_step_limit"),
+        ("granite4-moe", {"mamba_n_groups": 3}, "divide"),
+        ("nemotron-moe", {"n_group": 4}, "groups of experts"),
+        ("nemotron-moe", {"sliding_window": 20}, "sliding_window"),
+        ("nemotron-moe", {"layers_block_type": None, "hybrid_override_pattern": "M?"}, "follow"),
         ("smollm3", {"use_sliding_window": True}, "use_sliding_window"),
     ],
 )

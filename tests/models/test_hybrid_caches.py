@@ -14,9 +14,10 @@ from tests.support.models import generate, load, reference_greedy, reference_log
 SAMPLED = Sampling(temperature=1, seed=3)
 END_OF_MESSAGE = 2
 KERNELS = extended_except(["auto", "torch"], "auto")
+QUICK = "qwen3.5", "lfm2", "gemma4-e", "mistral", "phi4-mini"
 
 
-@pytest.fixture(scope="module", params=["qwen3.5", "lfm2", "gemma4-e", "mistral", "phi4-mini"])
+@pytest.fixture(scope="module", params=extended_except([*QUICK, "granite4"], *QUICK))
 def folder(request, tmp_path_factory):
     return save_family(tmp_path_factory.mktemp("hybrid"), request.param)
 

@@ -64,6 +64,7 @@ NEMOTRON_MOE = NEMOTRON | {"hybrid_override_pattern": "MEM*E", "routed_scaling_f
 NEMOTRON_MOE |= {"n_routed_experts": 6, "moe_intermediate_size": 32}
 NEMOTRON_MOE |= {"moe_shared_expert_intermediate_size": 64}
 NEMOTRON_LATENT = NEMOTRON_MOE | {"moe_latent_size": 32, "n_group": 3, "topk_group": 2}
+NEMOTRON_LATENT |= {"hybrid_override_pattern": "M*E"}
 
 TEXT_MODELS = {
     "llama3-rope": ("llama", {"rope_parameters": LLAMA3, "tie_word_embeddings": True}),

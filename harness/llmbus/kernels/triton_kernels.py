@@ -135,7 +135,7 @@ class TritonKernels:
         stack = replace(first, op=replace(first.op, bias=None), parts=prepared.parts)
         out = self._linear(stack, rows, groups)
         if prepared.biases is not None:
-            out += prepared.biases[routing[:, : groups.top_k].long()].flatten(0, 1)
+            rowwise.add_biases(out, prepared.biases, routing)
         return out.view(len(x), -1)
 
     def _linear(

@@ -47,7 +47,7 @@ INLINE void scan_pass(Strip s, int rows, int column, int vectors, const float *f
     UNROLL for (int r = 0; r < rows; r++)
         UNROLL for (int v = 0; v < vectors; v++) {
             int at = column + v * LANES;
-            store_some(s.out + r * s.out_stride + at, sums[r][v], s.columns - at);
+            store_some(s.out + r * s.out_stride + at, sums[r][v], min(LANES, s.columns - at));
         }
 }
 

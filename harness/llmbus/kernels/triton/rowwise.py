@@ -107,7 +107,7 @@ def _activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
         x = tl.where(x < 0, 0, x * x)
     elif ACTIVATION == _CLAMPED_SILU:
         x = tl.where(x > _LIMIT, _LIMIT, x)
-        x *= tl.sigmoid(_ALPHA * x)
+        x *= tl.sigmoid(x * _ALPHA)
     else:
         x *= tl.sigmoid(x)
     return x
@@ -199,6 +199,34 @@ def _in_best_groups(
     for _ in range(TOP_GROUPS):
         chosen |= groups == tl.argmax(tl.where(chosen, -float("inf"), sums), 0) // SIZE
     return chosen
+
+
+def add_biases(expert_outputs: Tensor, biases: Tensor, routing: Tensor) -> None:
+    """Adds to each of [rows * top_k, width] the bias of its expert, from [experts, width]."""
+    pairs, width = expert_outputs.shape
+    _add_biases[pairs, triton.cdiv(width, _SEGMENT)](
+        expert_outputs, biases, routing, width, TOP_K=routing.shape[1] // 2, BLOCK=_SEGMENT
+    )
+
+
+@triton.jit
+def _add_biases(
+    expert_outputs: tl.tensor,
+    biases: tl.tensor,
+    routing: tl.tensor,
+    width: tl.tensor,
+    TOP_K: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    pair = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    expert = tl.load(routing + pair + pair // TOP_K * TOP_K).to(tl.int32)
+    if expert < 0:  # The row is padding.
+        return
+    inside = columns < width
+    outputs = expert_outputs + pair * width + columns
+    bias = tl.load(biases + expert * width + columns, inside, 0)
+    tl.store(outputs, tl.load(outputs, inside, 0) + bias, inside)
 
 
 def combine(top_k: int, expert_outputs: Tensor, routing: Tensor) -> Tensor:
