@@ -361,3 +361,20 @@ def test_what_only_transformers_reads_still_goes_there_if_it_fits(tmp_path, monk
     monkeypatch.setattr(weights, "free_memory", lambda: 1000)
     with pytest.raises(StartupError, match=r"each 64 inputs; and \S+ needs 0.0 GiB"):
         load(quantized, device="cpu")
+
+
+def test_gpt_oss_as_it_is_published(tmp_path):
+    """Its experts are square, so their shape cannot say that MXFP4 has the outputs first."""
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    save_family(tmp_path, "gpt-oss", hidden_size=64, intermediate_size=64)
+    expected, tensors = fresh_reference(tmp_path), load_file(tmp_path / "model.safetensors")
+    for name in [each for each in tensors if each.endswith("_proj")]:
+        shape = *tensors.pop(name).shape[::2], 2
+        blocks = tensors[f"{name}_blocks"] = torch.randint(256, (*shape, 16), dtype=torch.uint8)
+        scales = tensors[f"{name}_scales"] = torch.randint(120, 123, shape, dtype=torch.uint8)
+        values = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
+        expected.get_parameter(name).data.copy_(values)
+    save_tensors(tmp_path, tensors)
+    state_quantization(tmp_path, {"quant_method": "mxfp4", "modules_to_not_convert": ["lm_head"]})
+    assert assert_equal_in_fp32_and_near_in_c(tmp_path, expected).facts["dtype"] == "MXFP4"
