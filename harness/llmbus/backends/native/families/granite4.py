@@ -68,7 +68,8 @@ class Granite4(Granite, kw_only=True):
     @classmethod
     def config_from(cls, header: GgufMetadata) -> dict[str, Any]:
         has_rope = header.take("rope.scaling.finetuned", default=True)
-        config = {"num_local_experts": 0} | super().config_from(header)
+        config = super().config_from(header)
+        config.setdefault("num_local_experts", 0)
         kv_heads = config["num_key_value_heads"]  # a list by layer, with 0 for Mamba-2
         return config | {
             "position_embedding_type": "rope" if has_rope else "nope",

@@ -108,7 +108,10 @@ class NemotronH(Family, kw_only=True):
 
     @classmethod
     def config_from(cls, header: GgufMetadata) -> dict[str, Any]:
-        config = super().config_from(header) | {"rope_parameters": None}
+        for key in "expert_count", "expert_used_count":
+            header.allow(key, 0)
+        config = super().config_from(header)
+        config["rope_parameters"] = None  # The converter writes some, but no layer has RoPE.
         count = config["num_hidden_layers"] - (mtp_layers := header.take("nextn_predict_layers", 0))
         header.drop_layers(count, mtp_layers)
         # These are lists by layer, with 0 for a layer of another kind.

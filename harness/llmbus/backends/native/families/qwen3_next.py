@@ -15,7 +15,7 @@ class Qwen3Next(Qwen35Moe, kw_only=True):
     decoder_sparse_step: Literal[1] = 1
     use_sliding_window: Literal[False] = False
 
-    MROPE: ClassVar = (), False
+    MROPE: ClassVar = (), False  # type: ignore[assignment]
     GGUF_NAMES: ClassVar = Qwen35Moe.GGUF_NAMES | {
         "linear_attn.in_proj_q": "attn_qkv",
         "linear_attn.in_proj_k": "attn_qkv",
