@@ -21,7 +21,8 @@ def load_hparams(*arguments, **options):
     if config.get("model_type") == "nemotron_h" and "moe" not in kinds:
         letters = {"mlp": "-", "attention": "*", "full_attention": "*"}
         config["hybrid_override_pattern"] = "".join(letters.get(kind, "M") for kind in kinds)
-        del config["num_experts_per_tok"], config["n_routed_experts"]
+        for field in "num_experts_per_tok", "n_routed_experts", "n_group", "topk_group":
+            del config[field]
     return config
 
 
