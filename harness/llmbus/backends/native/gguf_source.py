@@ -2,14 +2,17 @@
 
 import re
 from collections.abc import Sequence
+from copy import copy
 from pathlib import Path
+from typing import Any, cast
 
 import numpy as np
 from msgspec.structs import replace
 from torch import Tensor
 
 from llmbus.backends.native.families import spec_of_gguf
-from llmbus.backends.native.source import place_tensors
+from llmbus.backends.native.source import TensorSource, place_tensors
+from llmbus.backends.native.spec import WeightsSpec
 from llmbus.kernels.formats import FORMATS, Quantized
 from llmbus.model_files import generation_config
 from llmbus.model_files.adapters.peft_files import PeftAdapter
@@ -70,6 +73,16 @@ class GgufSource:
         values = values.float().reshape(shape)[order[rows]]
         # The converter has already applied -exp() to A_log and added a norm's offset. Undo that.
         return (-values).log() if name.endswith(".A_log") else values - self._offsets[name]
+
+    def part(self, spec: WeightsSpec) -> TensorSource:
+        tensors = self._file.tensors
+        stored = {name: TensorInfo(FORMATS[t.type], t.shape) for name, t in tensors.items()}
+        places = place_tensors(spec, stored, self._keys_of)
+        part: Any = copy(self)
+        part.spec, part._places = spec, places
+        part.formats = {name: stored[key].format for name, (key, _) in places.items()}
+        part._offsets = {vector.name: vector.offset for vector in spec.vectors}
+        return cast(TensorSource, part)
 
     def tokenizer(self, adapter: PeftAdapter | None) -> TokenizerSpec:
         """Returns the file's tokenizer. An adapter may change its chat template and end tokens."""

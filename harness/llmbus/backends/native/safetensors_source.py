@@ -2,17 +2,19 @@
 
 import re
 from collections.abc import Callable, Iterator, Sequence
+from copy import copy
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from llmbus.backends.native.families import spec_of
 from llmbus.backends.native.families.fields import unwrap
-from llmbus.backends.native.source import place_tensors
-from llmbus.backends.native.spec import ModelSpec
+from llmbus.backends.native.source import TensorSource, place_tensors
+from llmbus.backends.native.spec import ModelSpec, WeightsSpec
 from llmbus.model_files import generation_config
 from llmbus.model_files.adapters.peft_files import PeftAdapter
 from llmbus.model_files.generation_config import end_ids
@@ -64,6 +66,13 @@ class SafetensorsSource:
         if key in self._transposed:
             return self._read(key, (expert, slice(None), rows)).T.contiguous()
         return self._read(key, (expert, rows))
+
+    def part(self, spec: WeightsSpec) -> TensorSource:
+        places = place_tensors(spec, self.stored, _keys_of)
+        part: Any = copy(self)
+        part.spec, part._places = spec, places
+        part.formats = {name: self.stored[key].format for name, (key, _) in places.items()}
+        return cast(TensorSource, part)
 
     def tokenizer(self, adapter: PeftAdapter | None) -> TokenizerSpec:
         loaded, read_json = load_tokenizer(self._settings, adapter), self.checkpoint.json

@@ -58,6 +58,9 @@ class DecoderSource(TensorSource, Protocol):
     def family(self) -> str:
         """The config's `model_type`, or the GGUF file's architecture."""
 
+    def part(self, spec: WeightsSpec) -> TensorSource:
+        """Returns a source for other weights in the same files, or raises NotFused."""
+
     def tokenizer(self, adapter: PeftAdapter | None) -> TokenizerSpec:
         """Builds the tokenizer's spec, which is slow. The default adapter may bring its own."""
 
