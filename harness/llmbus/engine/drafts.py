@@ -1,4 +1,4 @@
-"""Proposes draft tokens for speculative decoding, without a second model.
+"""Proposes the draft tokens for speculative decoding that cost nothing to make.
 
 The scheduler appends a draft to a sequence's span, and the model verifies it in the same step.
 """
@@ -6,6 +6,7 @@ The scheduler appends a draft to a sequence's span, and the model verifies it in
 from collections.abc import Callable, Sequence
 
 _NGRAM = 3
+_LONG_REPETITION = 10  # tokens
 _LONGEST_DRAFT = 7
 _LONGEST_PAUSE = 16  # steps
 
@@ -38,6 +39,13 @@ class Drafter:
         if forced:
             return tuple(forced[:most_forced])
         return self._ngram_draft(tokens, most) if most > 0 else ()
+
+    def is_confident(self, tokens: Sequence[int]) -> bool:
+        """Returns whether the draft just proposed is forced, or continues a long repetition."""
+        if not self._from_ngram:
+            return True
+        end = self._ngram_ends.get(tuple(tokens[-_NGRAM:]), 0)
+        return tokens[max(0, end - _LONG_REPETITION) : end] == tokens[-_LONG_REPETITION:]
 
     def record_acceptance(self, proposed: int, accepted: int) -> None:
         """Adapts the length of n-gram drafts, and the pause between them, to the last result."""

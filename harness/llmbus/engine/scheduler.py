@@ -9,9 +9,10 @@ that it has computed. Each call of `schedule` does this:
 - It gives each stream (a sequence in decode) one row.
 - It fills the rest of the step with prefill chunks, and then with drafts.
 
-`pacing.py` limits how long a step takes, and `row_quotas.py` how much of it one request gets. The
-step loop runs the batch, and reports each span's result to `record`. On a GPU it records UNREAD
-before it has the token, so that the next step can be scheduled while this one runs.
+`pacing.py` limits how long a step takes, `row_quotas.py` how much of it one request gets, and
+`draft_planner.py` chooses the drafts. The step loop runs the batch, and reports each span's result
+to `record`. On a GPU it records UNREAD before it has the token, so that the next step can be
+scheduled while this one runs.
 """
 
 import math
@@ -22,7 +23,9 @@ from dataclasses import replace
 from itertools import count
 from operator import attrgetter
 
+from llmbus.engine.draft_planner import DraftPlanner
 from llmbus.engine.jobs import Job
+from llmbus.engine.mtp_pacing import MtpCost
 from llmbus.engine.pacing import Pacer, StepRoom
 from llmbus.engine.page_table import PageTable
 from llmbus.engine.recurrent_states import RecurrentPageTable
@@ -30,7 +33,7 @@ from llmbus.engine.row_quotas import RowQuotas
 from llmbus.engine.sequences import Sequence
 from llmbus.engine.sliding_windows import SlidingWindowPageTable
 from llmbus.engine.snapshots import Snapshots
-from llmbus.engine.step_batch import UNREAD, CacheSpec, Span, StepBatch
+from llmbus.engine.step_batch import UNDRAFTED, UNREAD, CacheSpec, Span, StepBatch
 from llmbus.engine.step_budget import STEPS_TO_RECOVER, StepBudget
 
 _rank = attrgetter("rank")
@@ -46,6 +49,7 @@ class Scheduler:
         budget: StepBudget,
         release: Callable[[int], None],
         clock: Callable[[], float] = time.monotonic,
+        mtp: MtpCost | None = None,
     ) -> None:
         """`release` is called with the id of each sequence whose state the runner may drop."""
         self.cache = cache
@@ -61,6 +65,7 @@ class Scheduler:
         self._clock = clock
         self._arrivals = count()
         self.pacer = Pacer(clock)
+        self._drafts = DraftPlanner(mtp)
 
     def add(self, job: Job) -> Sequence:
         sequence = Sequence(job, next(self._arrivals), bool(self.cache.whole_image_tokens))
@@ -117,7 +122,7 @@ class Scheduler:
             streams = [s for s in streams if not s.job.images or ready(s) > s.computed]
         streams = quotas.grant_streams(streams)
         spans = [self._span(sequence, 1) for sequence in streams]
-        if len(spans) < len(active) or self._may_draft(streams):
+        if len(spans) < len(active) or self._drafts.may_draft(streams, self.budget.free_rows):
             spans = self._with_prefill_and_drafts(spans, active, quotas, ready)
         table, sequences = self.table, self.sequences
         if self.cache.window or self.cache.states:
@@ -126,10 +131,9 @@ class Scheduler:
 
     def expects_drafts(self, streams: list[Sequence]) -> bool:
         """Returns whether enough of these are likely to get a draft once their tokens are read."""
-        if not self.cache.rolls_back or 2 * len(streams) > self.budget.free_rows:
-            return False
-        repeating = sum(bool(s.drafter and s.drafter.propose(s.tokens, 1)) for s in streams)
-        return 4 * repeating >= max(1, len(streams))
+        alone = not self.waiting and len(streams) == len(self.running)
+        rows = self.budget.free_rows
+        return self.cache.rolls_back and self._drafts.expects_drafts(streams, rows, alone=alone)
 
     def record(self, span: Span, tokens: list[int]) -> None:
         """Advances a sequence after `span` has been computed and has yielded `tokens`."""
@@ -137,8 +141,8 @@ class Scheduler:
         sequence.extend(tokens)
         sequence.computed = computed = len(sequence.tokens) - 1 if tokens else span.end
         sequence.logits_from = max(sequence.logits_from, computed)
-        if sequence.draft and sequence.drafter:
-            sequence.drafter.record_acceptance(len(sequence.draft), len(tokens) - 1)
+        if sequence.draft:
+            self._drafts.record(sequence, len(tokens) - 1)
         sequence.draft = ()
         if span.logits and sequence.slice_began is None:
             sequence.slice_began = self._clock()
@@ -201,10 +205,6 @@ class Scheduler:
         self.running.sort(key=_rank)
         self.waiting.sort(key=_rank)
 
-    def _may_draft(self, streams: list[Sequence]) -> bool:
-        is_forced = (s.drafter.forced for s in streams if s.drafter)
-        return 2 * len(streams) <= self.budget.free_rows or any(is_forced)
-
     def _with_prefill_and_drafts(
         self,
         decode: list[Span],
@@ -217,11 +217,11 @@ class Scheduler:
         spans = decode + self._prefill_spans(active, room, quotas, ready)
         if not (self.cache.rolls_back and self.budget.free_rows):
             return spans
-        # An n-gram draft is worth only the rows that cost nothing, in a step without prefill. A
-        # token that a grammar forces is worth any row that is left.
+        # A guess is worth only the rows that cost little, in a step without prefill. A token that
+        # a grammar forces is worth any row that is left.
         is_decode_only = decode and len(spans) == len(decode) and not self.waiting
-        ngram_rows = self.budget.free_rows // len(decode) - 1 if is_decode_only else 0
-        return [self._with_draft(span, ngram_rows, room) for span in spans]
+        guessed_rows = self.budget.free_rows // len(decode) - 1 if is_decode_only else 0
+        return [self._with_draft(span, len(decode), guessed_rows, room) for span in spans]
 
     def _room(self, beside: list[Span]) -> StepRoom:
         """Returns the room for prefill and drafts in a step whose decode spans are `beside`."""
@@ -283,22 +283,21 @@ class Scheduler:
             bidirectional=images and [r for r in images if start <= r.start < start + length],
         )
 
-    def _with_draft(self, span: Span, ngram_rows: int, room: StepRoom) -> Span:
-        """Returns the span with a draft appended, if there is one. `ngram_rows` limits n-grams."""
+    def _with_draft(self, span: Span, streams: int, guessed_rows: int, room: StepRoom) -> Span:
+        """Returns the span with any draft appended. `guessed_rows` limits all but forced ones."""
         sequence = self.sequences[span.sequence]
         if not sequence.drafter or span.end < len(sequence.tokens) or span.tokens[-1] == UNREAD:
             return span
         most = sequence.limit - len(sequence.tokens) - 1
         if self.cache.short_rope_limit and not span.long:
             most = min(most, self.cache.short_rope_limit - span.end)
-        draft = sequence.drafter.propose(
-            sequence.tokens, min(most, ngram_rows), most_forced=room.fitting(span.end, most)
-        )
+        forced_rows = room.fitting(span.end, most)
+        draft = self._drafts.propose(sequence, streams, min(most, guessed_rows), forced_rows)
         length = draft and self.table.grow_for_draft(sequence.blocks, span.end, len(draft))
         if not length:
             return span
         room.take(span.end, length)
-        sequence.draft = draft[:length]
+        sequence.draft, sequence.draft_is_mtp = draft[:length], draft[0] == UNDRAFTED
         return self._span(sequence, len(span.tokens))
 
     def _admit(self) -> None:

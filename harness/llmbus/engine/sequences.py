@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 from llmbus.engine.drafts import Drafter
 from llmbus.engine.jobs import Job
+from llmbus.engine.mtp_pacing import Acceptance
 
 
 def page_array(pages: Iterable[int] = ()) -> "array[int]":
@@ -72,6 +73,8 @@ class Sequence:
         self.slice_ended = -math.inf  # when its last time slice ended
         self.drafter: Drafter | None = None
         self.draft: tuple[int, ...] = ()  # what the current step computes after `tokens`
+        self.draft_is_mtp = False
+        self.acceptance: Acceptance | None = None  # of its drafts from the MTP layer
 
     def extend(self, tokens: list[int]) -> None:
         self.tokens += tokens

@@ -11,6 +11,8 @@ from llmbus.media.pictures import PlacedImage
 
 # This stands for a token that the step before has sampled, and that is still on the device.
 UNREAD = -1
+# This stands for a token that the MTP layer is to draft before the step runs.
+UNDRAFTED = -2
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from llmbus.engine.jobs import Job
+from llmbus.engine.mtp_pacing import MtpCost
 from llmbus.engine.step_batch import UNREAD, CacheSpec, Span, StepBatch
 
 
@@ -30,6 +31,15 @@ class Runner(Protocol):
 
     def release(self, sequence: int) -> None:
         """Drops any state that it keeps for a sequence. A preempted sequence comes back later."""
+
+
+class MtpDrafter(Protocol):
+    """Drafts tokens with a model's multi-token prediction (MTP) layer."""
+
+    cost: MtpCost
+
+    def draft(self, spans: Sequence[Span]) -> Mapping[Span, Sequence[int]]:
+        """Returns the draft of each span, which has one known token and then UNDRAFTED ones."""
 
 
 class UnreadTokens(NamedTuple):

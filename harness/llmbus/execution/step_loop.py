@@ -16,17 +16,19 @@ import pkgutil
 from collections import abc
 from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, wait
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
+from msgspec import structs
 from torch import Tensor
 
 from llmbus.engine.jobs import Job, Output, TokenScore
 from llmbus.engine.scheduler import Scheduler
-from llmbus.engine.step_batch import UNREAD, StepBatch
+from llmbus.engine.step_batch import UNDRAFTED, UNREAD, StepBatch
 from llmbus.engine.step_budget import StepBudget
 from llmbus.execution.image_encoder import ImageEncoder
-from llmbus.execution.runner import AheadRunner, Runner, StepResult, UnreadTokens
+from llmbus.execution.runner import AheadRunner, MtpDrafter, Runner, StepResult, UnreadTokens
 from llmbus.execution.sampler import JobState, Round, Sampler, SpanProgress, no_token_error
 from llmbus.execution.sampling import LogitsProcessor, Scores, on_device_of
 from llmbus.host_resources import is_out_of_memory
@@ -57,8 +59,11 @@ class SteppedBackend:
         vocabulary: int,
         processors: abc.Sequence[LogitsProcessor] = (),
         images: ImageEncoder | None = None,
+        mtp: MtpDrafter | None = None,
     ) -> None:
-        self.scheduler = Scheduler(runner.cache, budget, runner.release)
+        cost = mtp.cost if mtp else None
+        self.scheduler = Scheduler(runner.cache, budget, runner.release, mtp=cost)
+        self.mtp = mtp
         self.images = images
         self.runner = runner
         self._vocabulary = vocabulary
@@ -114,6 +119,8 @@ class SteppedBackend:
             return self._read_in_flight()
         earlier: list[Output] = []
         try:
+            if self.mtp:
+                batch = self._with_mtp_drafts(batch, self.mtp)
             result = self._forward(batch)
             earlier = self._read_in_flight()
             step = self._sample(batch, result)
@@ -122,6 +129,16 @@ class SteppedBackend:
                 raise
             return [*earlier, *self._read_in_flight(), *self._back_off(batch)]
         return earlier + self._record(step)
+
+    def _with_mtp_drafts(self, batch: StepBatch, mtp: MtpDrafter) -> StepBatch:
+        """Fills the rows that the scheduler has reserved for drafts from the MTP layer."""
+        if not (wanted := [span for span in batch.spans if span.tokens[-1] == UNDRAFTED]):
+            return batch
+        filled = {}
+        for span, draft in mtp.draft(wanted).items():
+            self.scheduler.sequences[span.sequence].draft = tuple(draft)
+            filled[span] = structs.replace(span, tokens=(span.tokens[0], *draft))
+        return replace(batch, spans=tuple(filled.get(span, span) for span in batch.spans))
 
     def _forward(self, batch: StepBatch) -> StepResult:
         if not (self._ahead and (step := self._in_flight) and step.unread):

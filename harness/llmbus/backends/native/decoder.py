@@ -4,7 +4,7 @@ It also does what comes before and after the program: the embedding look-up, the
 and the logits. `runner.py` calls it for each step.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,7 +16,7 @@ from torch import Tensor
 from llmbus.backends.native.kv_cache_size import CacheNeeds
 from llmbus.backends.native.lora import Lora, LowRank, net_update
 from llmbus.backends.native.packed_cache import Matrices
-from llmbus.backends.native.program import CachedOperation, DecoderProgram, Matmul
+from llmbus.backends.native.program import CachedOperation, DecoderProgram, Matmul, Planned
 from llmbus.backends.native.rope import Rotation
 from llmbus.backends.native.spec import LinearSpec
 from llmbus.engine.step_batch import CacheSpec
@@ -34,6 +34,57 @@ class PreparedLora:
     updates: Mapping[int, tuple[Any, Any]]  # the shrink and the expand, by instruction index
 
 
+class Preparer:
+    """Gives a program's operations their weights, and hands them to the kernels."""
+
+    def __init__(self, kernels: Kernels[Any], program: DecoderProgram, matrices: Matrices) -> None:
+        self.kernels = kernels
+        self._program = program
+        self._matrices = matrices
+
+    def without_caches(self, instructions: Iterable[Planned]) -> list[Instruction[Any]]:
+        """Prepares all but the operations with a cache, which must wait until its size is known."""
+        return [
+            each
+            if isinstance(each.op, CachedOperation)
+            else replace(each, op=self.prepare(each.op))
+            for each in instructions
+        ]
+
+    def low_rank(self, matmul: Matmul, terms: Sequence[LowRank], rank: int) -> tuple[Any, Any]:
+        """Prepares the shrink and the expand of an update, which has a term for each matrix."""
+        shrinks, expands = zip(*self._lora_linears(matmul, terms, rank), strict=True)
+        return self._prepare_linears(matmul, shrinks), self._prepare_linears(matmul, expands)
+
+    def _lora_linears(
+        self, matmul: Matmul, terms: Sequence[LowRank], rank: int
+    ) -> Iterator[tuple[Linear, Linear]]:
+        """Yields the shrink and the expand for each matrix of the matmul, padded to one rank."""
+        dtype = self._program.floats.dtype
+        for linear, term in zip(matmul.linears, terms, strict=True):
+            shrink, expand = (Matrix.of(half.to(dtype)) for half in term.padded(rank))
+            yield self._linear(linear, [shrink], None), Linear([expand])
+
+    def prepare(self, op: Any) -> Any:
+        if not isinstance(op, Matmul):
+            return self.kernels.prepare(op)
+        linears = []
+        for linear in op.linears:
+            biases = [self._program.vector(bias) for bias in linear.biases]
+            bias = torch.cat(biases) if biases else None
+            linears.append(self._linear(linear, self._matrices(linear), bias))
+        return self._prepare_linears(op, linears)
+
+    def _prepare_linears(self, matmul: Matmul, linears: Sequence[Linear]) -> Any:
+        """Prepares all the linears as experts if the matmul is routed, or else its only one."""
+        top_k = matmul.top_k
+        return self.kernels.prepare(Experts(linears, top_k) if top_k else linears[0])
+
+    def _linear(self, linear: LinearSpec, weight: Sequence[Matrix], bias: Tensor | None) -> Linear:
+        norm = self._program.vector(linear.norm)
+        return Linear(weight, bias, norm, self._program.spec.epsilon, linear.gate)
+
+
 class FusedDecoder:
     """Holds a model's prepared weights. It has no KV cache: `with_caches` allocates one."""
 
@@ -48,27 +99,29 @@ class FusedDecoder:
         self.device = device
         self._program = program
         self._spec = spec = program.spec
-        self._matrices = matrices
+        self.matrices = matrices
+        self._preparer = Preparer(kernels, program, matrices)
         self.dtype = program.floats.dtype
 
-        self.head = self._prepare(Matmul((spec.head,)))
-        self._embedding = self.head if spec.tied else self._prepare(Matmul((spec.embedding,)))
-        self._per_layer = spec.per_layer and self._prepare(Matmul((spec.per_layer.table,)))
+        prepare = self._preparer.prepare
+        self.head = prepare(Matmul((spec.head,)))
+        self._embedding = self.head if spec.tied else prepare(Matmul((spec.embedding,)))
+        self._per_layer = spec.per_layer and prepare(Matmul((spec.per_layer.table,)))
         self.tables: list[Any] = [self._embedding, *filter(None, [self._per_layer])]
         self.vocabulary = spec.vocabulary
-        # Operations with a cache are prepared later, once its size is known.
-        self._instructions: list[Instruction[Any]] = [
-            instruction
-            if isinstance(instruction.op, CachedOperation)
-            else replace(instruction, op=self._prepare(instruction.op))
-            for instruction in program.instructions
-        ]
+        self._instructions = self._preparer.without_caches(program.instructions)
         self._rotations = [Rotation(*each, device) for each in program.ropes]
         self.has_mrope = any(rope.mrope_section for rope, _ in program.ropes)
         self.layer_ends = program.layer_ends
         per_layer = [spec.per_layer.table.inputs] if spec.per_layer else []
         self.widths = [spec.embedding.inputs, *per_layer, *(each.width for each in self._rotations)]
         self.needs = self._needs()
+
+    @property
+    def final_norm(self) -> Tensor:
+        """The weights of the norm before the head, on the CPU."""
+        assert self._spec.head.norm
+        return self._program.vector(self._spec.head.norm)
 
     def with_caches(self, cache: CacheSpec) -> list[Instruction[Any]]:
         """Returns the prepared instructions, with a newly allocated KV cache and state slots."""
@@ -142,7 +195,7 @@ class FusedDecoder:
 
     def normalised(self, hidden: Tensor, rows: list[int]) -> Tensor:
         """Returns those rows of `hidden` after the final norm, as fp32 on the CPU."""
-        selected, weight = hidden[rows].float().cpu(), self._program.vector(self._spec.head.norm)
+        selected, weight = hidden[rows].float().cpu(), self.final_norm
         return torch.rms_norm(selected, selected.shape[1:], weight, self._spec.epsilon)
 
     def prepare_lora(self, lora: Lora | None, merged: Lora | None) -> PreparedLora:
@@ -156,39 +209,8 @@ class FusedDecoder:
             if isinstance(matmul := instruction.op, Matmul):
                 terms = [net_update(lora, merged, linear) for linear in matmul.linears]
                 if rank := max(len(term.shrink) for term in terms):
-                    shrinks, expands = zip(*self._lora_linears(matmul, terms, rank), strict=True)
-                    updates[index] = (
-                        self._prepare_linears(matmul, shrinks),
-                        self._prepare_linears(matmul, expands),
-                    )
+                    updates[index] = self._preparer.low_rank(matmul, terms, rank)
         return PreparedLora(lora.digest if lora else "base", updates)
-
-    def _lora_linears(
-        self, matmul: Matmul, terms: Sequence[LowRank], rank: int
-    ) -> Iterator[tuple[Linear, Linear]]:
-        """Yields the shrink and the expand for each matrix of the matmul, padded to one rank."""
-        for linear, term in zip(matmul.linears, terms, strict=True):
-            shrink, expand = (Matrix.of(half.to(self.dtype)) for half in term.padded(rank))
-            yield self._linear(linear, [shrink], None), Linear([expand])
-
-    def _prepare(self, op: Any) -> Any:
-        if not isinstance(op, Matmul):
-            return self.kernels.prepare(op)
-        linears = []
-        for linear in op.linears:
-            biases = [self._program.vector(bias) for bias in linear.biases]
-            bias = torch.cat(biases) if biases else None
-            linears.append(self._linear(linear, self._matrices(linear), bias))
-        return self._prepare_linears(op, linears)
-
-    def _prepare_linears(self, matmul: Matmul, linears: Sequence[Linear]) -> Any:
-        """Prepares all the linears as experts if the matmul is routed, or else its only one."""
-        top_k = matmul.top_k
-        return self.kernels.prepare(Experts(linears, top_k) if top_k else linears[0])
-
-    def _linear(self, linear: LinearSpec, weight: Sequence[Matrix], bias: Tensor | None) -> Linear:
-        norm = self._program.vector(linear.norm)
-        return Linear(weight, bias, norm, self._spec.epsilon, linear.gate)
 
     def _needs(self) -> CacheNeeds:
         needs = CacheNeeds()

@@ -16,6 +16,7 @@ from llmbus.backends.native import hardware, packed_cache
 from llmbus.backends.native.builder import DecoderBuilder, facts_of
 from llmbus.backends.native.gguf_source import GgufSource
 from llmbus.backends.native.lora import to_lora, why_not_plain
+from llmbus.backends.native.mtp.loading import load_mtp
 from llmbus.backends.native.safetensors_source import SafetensorsSource
 from llmbus.backends.native.source import DecoderSource
 from llmbus.backends.native.vision.loading import load_tower
@@ -72,7 +73,9 @@ def load(settings: ModelSettings) -> Model:
         tower = load_tower(settings, source, decoder, tokenizer)
         images = ImageEncoder(tower) if tower else None
         decoder.needs.whole_image_tokens = tower.family.whole_image_tokens if tower else 0
+        mtp = load_mtp(settings, source, builder, decoder)
         runner = builder.runner(decoder, tokenizer.eos_ids, images)
+        runner.mtp = mtp.allocate(runner.cache) if mtp else None
 
     def load_adapter(folder: Path) -> Adapter:
         adapter = read_adapter(folder)
@@ -96,12 +99,12 @@ def load(settings: ModelSettings) -> Model:
             tower.adapt(adapters[name], trained)
     facts = facts_of(builder.packer, decoder.kernels, decoder.device)
     log.info("running the fused decoder in %s on %s kernels", facts["dtype"], decoder.kernels.name)
-    facts["weight_bytes"] += tower.size if tower else 0
+    facts["weight_bytes"] += sum(part.size for part in (tower, mtp) if part)
     torch.set_num_threads(thread_count(settings, weight_bytes=facts["weight_bytes"]))
     vocabulary = min(tokenizer.size, spec.vocabulary)
     budget = step_budget(settings, on_cpu=decoder.device.type == "cpu")
     return Model(
-        backend=SteppedBackend(runner, budget, vocabulary, processors, images),
+        backend=SteppedBackend(runner, budget, vocabulary, processors, images, mtp),
         tokenizer=tokenizer,
         context=fitting_context(builder.context, runner.cache.tokens),
         adapters=Adapters(adapters, settings.adapter_dir, load_adapter),

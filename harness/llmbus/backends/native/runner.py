@@ -11,12 +11,15 @@ from torch import Tensor
 from llmbus.backends.native.decoder import FusedDecoder, PreparedLora
 from llmbus.backends.native.deepstack import Deepstack
 from llmbus.backends.native.mrope import mrope_positions
+from llmbus.backends.native.mtp.context import MtpContext
 from llmbus.engine.jobs import Job
 from llmbus.engine.step_batch import CacheSpec, Span, StepBatch
 from llmbus.execution.image_encoder import ImageEncoder
 from llmbus.execution.runner import StepResult, UnreadTokens
 from llmbus.kernels.interface import ForwardBatch, LoraUpdate, SequenceChunk
 from llmbus.kernels.operations import Attention
+
+_NO_ROWS = torch.empty(0, dtype=torch.long)
 
 
 class FusedRunner:
@@ -36,6 +39,7 @@ class FusedRunner:
         self._windowed = [each for each in writers if each.op.window]
         self._program = decoder.kernels.link(instructions, decoder.widths)
         self._deepstack = Deepstack(decoder, instructions)
+        self.mtp: MtpContext | None = None  # It follows every step, if the loader sets it.
 
     def admit(self, job: Job) -> None:
         """Does nothing, because a job's adapter was prepared when it was loaded."""
@@ -65,6 +69,8 @@ class FusedRunner:
             for source, target in copies:
                 for attention in attentions:
                     kernels.copy_page(attention, source, target)
+        if self.mtp and batch.copies:
+            self.mtp.copy_pages(batch.copies)
 
         # The rows of each adapter must be adjacent, since an update covers one range of rows.
         ordered = sorted(batch.spans, key=lambda span: span.cache_key or "")
@@ -97,28 +103,28 @@ class FusedRunner:
         mrope = mrope_positions(ordered) if has_axes else None
         ids = unread.fill_in(tokens, ordered) if unread else tokens
         given = decoder.inputs(ids, forward_batch, [span.long for span in ordered], mrope)
-        hidden = self._through_layers(
-            forward_batch, given, updates, self._image_rows(ordered, ends)
-        )
+        rows_there, features = self._place_images(given[0], self._image_rows(ordered, ends))
+        embeddings = given[0].clone() if self.mtp else given[0]  # The layers may overwrite them.
+        if features:
+            hidden = self._deepstack.run(forward_batch, given, updates, rows_there, features)
+        else:
+            hidden = kernels.run(self._program, forward_batch, given, updates)
+        if self.mtp:
+            self.mtp.follow(ordered, embeddings, given[1], hidden)
         wanted = [row for s in batch.spans for row in range(ends[s] - s.logits, ends[s])]
         return hidden, wanted
 
-    def _through_layers(
-        self,
-        batch: ForwardBatch,
-        given: Sequence[Tensor],
-        updates: Sequence[LoraUpdate[Any]],
-        image_rows: Iterable[tuple[list[int], Tensor]],
-    ) -> Tensor:
-        """Puts the embeddings of images in their rows, and runs the program."""
-        if found := list(image_rows):
-            rows = torch.tensor([row for some, _ in found for row in some])
-            rows = rows.to(self._decoder.device, non_blocking=True)
-            values = torch.cat([each for _, each in found])
-            given[0][rows], *features = values.split(given[0].shape[1], 1)
-            if features:
-                return self._deepstack.run(batch, given, updates, rows, features)
-        return self._decoder.kernels.run(self._program, batch, given, updates)
+    def _place_images(
+        self, embeddings: Tensor, image_rows: Iterable[tuple[list[int], Tensor]]
+    ) -> tuple[Tensor, list[Tensor]]:
+        """Puts the embeddings of images in their rows. Returns those, and any deeper features."""
+        if not (found := list(image_rows)):
+            return _NO_ROWS, []
+        rows = torch.tensor([row for some, _ in found for row in some])
+        rows = rows.to(self._decoder.device, non_blocking=True)
+        values = torch.cat([each for _, each in found])
+        embeddings[rows], *features = values.split(embeddings.shape[1], 1)
+        return rows, features
 
     def _image_rows(
         self, spans: Sequence[Span], ends: Mapping[Span, int]

@@ -1,10 +1,19 @@
 """Qwen3.5, dense and with experts: three layers of the gated delta rule to each of attention."""
 
+from dataclasses import replace
 from typing import Any, ClassVar, Literal
 
 from llmbus.backends.native.families.family import ExpertCount, Family, Heads, Layers, Size, Taps
 from llmbus.backends.native.families.qwen import GGUF_EXPERT_KEYS
-from llmbus.backends.native.spec import DeltaRuleSpec, ExpertsSpec, LayerSpec, MlpSpec, Vector
+from llmbus.backends.native.mtp.spec import ModelSpecWithMtp, MtpSpec
+from llmbus.backends.native.spec import (
+    DeltaRuleSpec,
+    ExpertsSpec,
+    LayerSpec,
+    MlpSpec,
+    ModelSpec,
+    Vector,
+)
 from llmbus.model_files.gguf.metadata import GgufMetadata
 
 
@@ -21,14 +30,15 @@ class Qwen35(Family, kw_only=True):
     linear_num_value_heads: Heads = 32
     linear_key_head_dim: Heads = 128
     linear_value_head_dim: Heads = 128
-    # This field is our own, and `config_from` sets it for GGUF files.
+    # These two fields are our own, and `config_from` sets them for GGUF files.
     tiled_value_heads: bool = False
+    mtp_follows_layers: bool = False  # The MTP layer is stored as if it were the decoder's next.
     attn_output_gate: Literal[True] = True
     output_gate_type: Literal["swish", "silu"] = "swish"
     mamba_ssm_dtype: Literal["float32"] = "float32"
     mlp_only_layers: tuple[()] = ()
 
-    # These describe the multi-token prediction layers, which are not loaded.
+    # These describe the multi-token prediction layers. Their tensors show whether there are any.
     UNUSED: ClassVar = {"mtp_num_hidden_layers", "mtp_use_dedicated_embeddings"}
     NORM_OFFSET: ClassVar[float] = 1.0
     ROPE_FIELDS: ClassVar = {"partial_rotary_factor"}
@@ -48,6 +58,10 @@ class Qwen35(Family, kw_only=True):
         "mlp.shared_expert.up_proj": "ffn_up_shexp",
         "mlp.shared_expert.down_proj": "ffn_down_shexp",
         "mlp.shared_expert_gate": "ffn_gate_inp_shexp",
+        "mtp.pre_fc_norm_embedding": "nextn.enorm",
+        "mtp.pre_fc_norm_hidden": "nextn.hnorm",
+        "mtp.fc": "nextn.eh_proj",
+        "mtp.norm": "nextn.shared_head_norm",
     }
     GGUF_KEYS: ClassVar = Family.GGUF_KEYS | {
         "full_attention_interval": "full_attention_interval",
@@ -65,9 +79,33 @@ class Qwen35(Family, kw_only=True):
         config["linear_value_head_dim"] = header.take("ssm.inner_size") // heads
         config["num_hidden_layers"] -= (mtp_layers := header.take("nextn_predict_layers", 0))
         header.drop_layers(config["num_hidden_layers"], mtp_layers)
+        config["mtp_follows_layers"] = True
         if recurrent := header.take("attention.recurrent_layers"):
             config["layer_types"] = [f"{'linear' if r else 'full'}_attention" for r in recurrent]
         return config
+
+    def spec(self) -> ModelSpec:
+        return ModelSpecWithMtp.of(super().spec(), self.mtp)
+
+    def mtp(self) -> MtpSpec:
+        """Describes the first multi-token prediction layer, which drafts every token."""
+        root, prefix = "model.mtp", "model.mtp.layers.0"
+        if self.mtp_follows_layers:
+            prefix = f"model.layers.{self.num_hidden_layers}"
+            root = f"{prefix}.mtp"
+        bias = self.attention_bias
+        attention = self.attention(
+            prefix, qkv_bias=bias, out_bias=bias, head_norms=True, gated=True
+        )
+        _, keys, values = attention.qkv.modules
+        return MtpSpec(
+            embedding_norm=self.norm(f"{root}.pre_fc_norm_embedding"),
+            hidden_norm=self.norm(f"{root}.pre_fc_norm_hidden"),
+            projection=self.output_projection(f"{root}.fc", 2 * self.hidden_size),
+            layer=LayerSpec(attention, self.feed_forward(prefix)),
+            cache_projection=replace(attention.qkv, modules=(keys, keys, values)),
+            norm=self.norm(f"{root}.norm"),
+        )
 
     def layer(self, index: int, prefix: str) -> LayerSpec:
         attends = (index + 1) % self.full_attention_interval == 0

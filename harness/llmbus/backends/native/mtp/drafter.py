@@ -1,0 +1,70 @@
+"""Drafts tokens with the MTP layer, for the step loop."""
+
+from collections.abc import Sequence
+
+import torch
+from msgspec.structs import replace
+from torch import Tensor
+
+from llmbus.backends.native.decoder import FusedDecoder
+from llmbus.backends.native.mrope import mrope_positions
+from llmbus.backends.native.mtp.context import MtpContext
+from llmbus.backends.native.mtp.head import ShortlistHead, WholeHead
+from llmbus.backends.native.mtp.layer import MtpLayer
+from llmbus.engine.mtp_pacing import MtpCost
+from llmbus.engine.step_batch import CacheSpec, Span
+from llmbus.kernels.interface import ForwardBatch, SequenceChunk
+
+
+class FusedMtpDrafter:
+    """An `MtpDrafter` for the fused decoder. It can draft once `allocate` has been called."""
+
+    def __init__(
+        self,
+        decoder: FusedDecoder,
+        layer: MtpLayer,
+        head: WholeHead | ShortlistHead,
+        cost: MtpCost,
+        size: int,
+    ) -> None:
+        self._decoder, self._layer, self._head = decoder, layer, head
+        self.cost = cost
+        self.size = size  # the bytes of its own weights
+
+    def allocate(self, cache: CacheSpec) -> MtpContext:
+        """Returns the layer's cache, which the runner must tell of every step."""
+        self._layer.allocate(cache.pages)
+        final_norm = self._decoder.final_norm.to(self._decoder.device)
+        self._context = MtpContext(self._layer, final_norm, cache.states)
+        return self._context
+
+    def draft(self, spans: Sequence[Span]) -> dict[Span, list[int]]:
+        """Drafts a token for all the spans in each pass, and waits for a GPU only at the end."""
+        # With the longest first, the spans that still draft are always the first few.
+        spans = sorted(spans, key=lambda span: -len(span.tokens))
+        pick = self._head.for_texts([span.history for span in spans])
+        hidden = self._context.hidden_before(spans)
+        tokens: Tensor | list[int] = [span.tokens[0] for span in spans]
+        passes: list[Tensor] = []
+        for ahead in range(len(spans[0].tokens) - 1):
+            rows = [
+                replace(span, start=span.start + ahead, tokens=span.tokens[:1])
+                for span in spans
+                if ahead < len(span.tokens) - 1
+            ]
+            hidden = self._forward(rows, tokens[: len(rows)], hidden[: len(rows)])
+            passes.append(tokens := pick(hidden))
+        drafted = iter(torch.cat(passes).tolist())
+        drafts: dict[Span, list[int]] = {span: [] for span in spans}
+        for each in passes:
+            for span in spans[: len(each)]:
+                drafts[span].append(next(drafted))
+        return drafts
+
+    def _forward(self, rows: list[Span], tokens: Tensor | list[int], before: Tensor) -> Tensor:
+        decoder = self._decoder
+        batch = ForwardBatch([SequenceChunk(row.start, row.end, row.pages) for row in rows])
+        has_axes = decoder.has_mrope and any(row.images for row in rows)
+        mrope = mrope_positions(rows) if has_axes else None
+        given = decoder.inputs(tokens, batch, [row.long for row in rows], mrope)
+        return self._layer.forward(batch, given, before)
