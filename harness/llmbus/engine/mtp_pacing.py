@@ -8,10 +8,11 @@ from dataclasses import dataclass
 
 LONGEST_DRAFT = 4  # The layer reads its own output from the second token on, and soon drifts.
 _USUAL_RATE = 0.8  # It is assumed until there is a measurement.
-_MEMORY = 0.95  # the weight that is left to earlier results after each new one
-_PRIOR_TRIALS = 3.0  # the weight of the rate that a stream starts with
+_MEMORY = 0.97  # the weight that is left to earlier results after each new one
+_PRIOR_TRIALS = 6.0  # the weight of the rate that a stream starts with
 _LEAST_GAIN = 1.03  # The costs are estimates, so a smaller gain may be none.
 _LONGEST_PAUSE = 128  # tokens
+_PAUSE_GROWTH = 1.4  # Doubling would leave a stream that half pays paused for much of its time.
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ class Acceptance:
 
     rate: float = _USUAL_RATE
     trials: float = _PRIOR_TRIALS
-    pause: int = 0  # tokens from one trial to the next, while drafts do not pay
+    pause: float = 0  # tokens from one trial to the next, while drafts do not pay
     tried_at: int = 0  # the length of the text after the last trial
 
     def inherited(self, position: int) -> "Acceptance":
@@ -50,7 +51,7 @@ class Acceptance:
         for is_hit in [True] * accepted + [False] * (accepted < proposed):
             self.trials = _MEMORY * self.trials + 1
             self.rate += (is_hit - self.rate) / self.trials
-        self.pause = 0 if accepted else min(_LONGEST_PAUSE, 2 * self.pause + 1)
+        self.pause = 0 if accepted else min(_LONGEST_PAUSE, _PAUSE_GROWTH * max(1, self.pause))
         self.tried_at = position
 
     def length(self, cost: MtpCost, streams: int, most: int, position: int) -> int:

@@ -31,6 +31,7 @@ class MtpContext:
         self._layer, self._final_norm = layer, final_norm
         # The extra slot stays zero, and stands for the hidden state before a text begins.
         self._hidden = final_norm.new_zeros(slots + 1, len(final_norm))
+        self._no_slot = slots
         self._waiting: list[_Step] = []
 
     def follow(
@@ -40,8 +41,9 @@ class MtpContext:
         is_plain = len(hidden) == len(spans)
         if not (is_plain and self._continues(spans)):
             self._catch_up()
-        # A CUDA graph overwrites its result in the next step.
-        self._waiting.append(_Step(spans, (embeddings, rotations, hidden.clone())))
+        if is_plain and not hidden.is_cpu:
+            hidden = hidden.clone()  # A CUDA graph overwrites its result in the next step.
+        self._waiting.append(_Step(spans, (embeddings, rotations, hidden)))
         if not is_plain or len(self._waiting) == _MOST_WAITING:
             self._catch_up()
 
@@ -69,8 +71,10 @@ class MtpContext:
         if not steps:
             return
         firsts, lasts = steps[0].spans, steps[-1].spans
-        parts = zip(*(step.rows for step in steps), strict=True)
-        *given, hidden = (torch.stack(each, 1).flatten(0, 1) for each in parts)
+        *given, hidden = steps[0].rows
+        if len(steps) > 1:
+            parts = zip(*(step.rows for step in steps), strict=True)
+            *given, hidden = (torch.stack(each, 1).flatten(0, 1) for each in parts)
         hidden = self._layer.normalised(hidden, self._final_norm)
         chunks = [
             SequenceChunk(first.start, last.end, last.pages, last.pages)
@@ -88,8 +92,8 @@ class MtpContext:
             for position, slot in span.saves
         }
         slots, rows = on_device_of(hidden, [[*saved], [*saved.values()]])
-        self._hidden.index_copy_(0, slots, hidden[rows])
+        self._hidden.index_copy_(0, slots, hidden.index_select(0, rows))
 
     def _read(self, spans: Sequence[Span]) -> Tensor:
-        slots = [-1 if span.state is None else span.state for span in spans]
-        return self._hidden[on_device_of(self._hidden, slots)]
+        slots = [self._no_slot if span.state is None else span.state for span in spans]
+        return self._hidden.index_select(0, on_device_of(self._hidden, slots))

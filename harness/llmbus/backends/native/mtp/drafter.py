@@ -13,7 +13,7 @@ from llmbus.backends.native.mtp.head import ShortlistHead, WholeHead
 from llmbus.backends.native.mtp.layer import MtpLayer
 from llmbus.engine.mtp_pacing import MtpCost
 from llmbus.engine.step_batch import CacheSpec, Span
-from llmbus.kernels.interface import ForwardBatch, SequenceChunk
+from llmbus.kernels.interface import PAGE_TOKENS, ForwardBatch, SequenceChunk
 
 
 class FusedMtpDrafter:
@@ -36,6 +36,8 @@ class FusedMtpDrafter:
         self._layer.allocate(cache.pages)
         final_norm = self._decoder.final_norm.to(self._decoder.device)
         self._context = MtpContext(self._layer, final_norm, cache.states)
+        if self._decoder.kernels.name == "triton" and cache.pages > 1:
+            self._compile()
         return self._context
 
     def draft(self, spans: Sequence[Span]) -> dict[Span, list[int]]:
@@ -60,6 +62,17 @@ class FusedMtpDrafter:
             for span in spans[: len(each)]:
                 drafts[span].append(next(drafted))
         return drafts
+
+    @torch.inference_mode()
+    def _compile(self) -> None:
+        """Runs each kind of pass on the unused cache, so that no request waits for the compiler."""
+        prompt = Span(-1, 0, (0,) * (PAGE_TOKENS + 1), 0, (0, 1), [0], 0, saves=((1, 0),))
+        stream = replace(prompt, start=prompt.end, tokens=(0, 0), saves=((prompt.end + 1, 0),))
+        for span in prompt, stream:
+            batch = ForwardBatch([SequenceChunk(span.start, span.end, span.pages)])
+            embeddings, rotations = self._decoder.inputs(span.tokens, batch, [False])
+            self._context.follow([span], embeddings, rotations, embeddings)
+        self.draft([stream])
 
     def _forward(self, rows: list[Span], tokens: Tensor | list[int], before: Tensor) -> Tensor:
         decoder = self._decoder
