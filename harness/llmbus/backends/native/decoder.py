@@ -168,12 +168,19 @@ class FusedDecoder:
         `long` says for each chunk whether its text is past LongRoPE's original context. `mrope`,
         [rows, 3], replaces the positions of the batch.
         """
-        given = [
-            _scaled(self.kernels.weight_rows(self._embedding, tokens), self._spec.embedding_scale)
-        ]
+        given = [self.embeddings(tokens)]
         if inputs := self._spec.per_layer:
             scale = inputs.norm.shape[0] ** 0.5
             given.append(self.kernels.weight_rows(self._per_layer, tokens).mul_(scale))
+        return given + self.rotations(batch, long, mrope)
+
+    def embeddings(self, tokens: Sequence[int] | Tensor) -> Tensor:
+        rows = self.kernels.weight_rows(self._embedding, tokens)
+        return _scaled(rows, self._spec.embedding_scale)
+
+    def rotations(
+        self, batch: ForwardBatch, long: Sequence[bool], mrope: NDArray[np.int32] | None
+    ) -> list[Tensor]:
         places = batch.positions[:, None] if mrope is None else mrope
         positions = torch.from_numpy(places).to(self.device, non_blocking=True)
         long_rows = None
@@ -181,7 +188,7 @@ class FusedDecoder:
             lengths = torch.from_numpy(batch.starts).diff()
             long_rows = torch.tensor(long).repeat_interleave(lengths)[:, None]
             long_rows = long_rows.to(self.device, non_blocking=True)
-        return given + [rotation.at(positions, long_rows) for rotation in self._rotations]
+        return [rotation.at(positions, long_rows) for rotation in self._rotations]
 
     def logits(self, hidden: Tensor, rows: list[int]) -> Tensor:
         """Returns the logits, [len(rows), vocabulary], for those rows of `hidden`."""

@@ -6,7 +6,6 @@ rejected drafts all work for the layer, and the scheduler need not know of it.
 """
 
 from collections.abc import Sequence
-from itertools import accumulate
 from typing import NamedTuple
 
 import torch
@@ -53,7 +52,7 @@ class MtpContext:
             self._layer.copy_page(source, target)
 
     def hidden_before(self, spans: Sequence[Span]) -> Tensor:
-        """Returns the normalised hidden state before each span, [spans, hidden].
+        """Returns the hidden state before each span, [spans, hidden], as the layer takes it.
 
         The layer's KV cache is then complete up to each span's start.
         """
@@ -75,24 +74,27 @@ class MtpContext:
         if len(steps) > 1:
             parts = zip(*(step.rows for step in steps), strict=True)
             *given, hidden = (torch.stack(each, 1).flatten(0, 1) for each in parts)
-        hidden = self._layer.normalised(hidden, self._final_norm)
         chunks = [
             SequenceChunk(first.start, last.end, last.pages, last.pages)
             for first, last in zip(firsts, lasts, strict=True)
         ]
-        starts = [0, *accumulate(chunk.end - chunk.start for chunk in chunks[:-1])]
-        before = torch.index_copy(
-            hidden.roll(1, 0), 0, on_device_of(hidden, starts), self._read(firsts)
-        )
-        self._layer.fill_cache(ForwardBatch(chunks), given, before)
+        batch = ForwardBatch(chunks)
+        starts = batch.starts[:-1].tolist()
         saved = {  # A slot may have been written several times, and then the last counts.
             slot: start + position - 1 - chunk.start
             for step in steps
             for span, chunk, start in zip(step.spans, chunks, starts, strict=True)
             for position, slot in span.saves
         }
-        slots, rows = on_device_of(hidden, [[*saved], [*saved.values()]])
-        self._hidden.index_copy_(0, slots, hidden.index_select(0, rows))
+        # Each row takes the one above it, except that a chunk's first takes that of its slot.
+        above = list(range(-1, len(hidden) - 1))
+        for number, start in enumerate(starts):
+            above[start] = len(hidden) + number
+        indexes = on_device_of(hidden, [*above, *saved.values(), *saved])
+        sources, slots = indexes.split([len(above) + len(saved), len(saved)])
+        rows = torch.cat([hidden * self._final_norm, self._read(firsts)]).index_select(0, sources)
+        self._hidden.index_copy_(0, slots, rows[len(above) :])
+        self._layer.fill_cache(batch, given, rows[: len(above)])
 
     def _read(self, spans: Sequence[Span]) -> Tensor:
         slots = [self._no_slot if span.state is None else span.state for span in spans]

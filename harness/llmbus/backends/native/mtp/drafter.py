@@ -47,14 +47,14 @@ class FusedMtpDrafter:
         pick = self._head.for_texts([span.history for span in spans])
         hidden = self._context.hidden_before(spans)
         tokens: Tensor | list[int] = [span.tokens[0] for span in spans]
+        rows_by_pass = [
+            [_row(span, ahead) for span in spans if ahead < len(span.tokens) - 1]
+            for ahead in range(len(spans[0].tokens) - 1)
+        ]
         passes: list[Tensor] = []
-        for ahead in range(len(spans[0].tokens) - 1):
-            rows = [
-                replace(span, start=span.start + ahead, tokens=span.tokens[:1])
-                for span in spans
-                if ahead < len(span.tokens) - 1
-            ]
-            hidden = self._forward(rows, tokens[: len(rows)], hidden[: len(rows)])
+        for rows, rotations in zip(rows_by_pass, self._rotations(rows_by_pass), strict=True):
+            embeddings = self._decoder.embeddings(tokens[: len(rows)])
+            hidden = self._layer.forward(_batch(rows), [embeddings, rotations], hidden[: len(rows)])
             passes.append(tokens := pick(hidden))
         drafted = iter(torch.cat(passes).tolist())
         drafts: dict[Span, list[int]] = {span: [] for span in spans}
@@ -69,15 +69,22 @@ class FusedMtpDrafter:
         prompt = Span(-1, 0, (0,) * (PAGE_TOKENS + 1), 0, (0, 1), [0], 0, saves=((1, 0),))
         stream = replace(prompt, start=prompt.end, tokens=(0, 0), saves=((prompt.end + 1, 0),))
         for span in prompt, stream:
-            batch = ForwardBatch([SequenceChunk(span.start, span.end, span.pages)])
-            embeddings, rotations = self._decoder.inputs(span.tokens, batch, [False])
+            embeddings, rotations = self._decoder.inputs(span.tokens, _batch([span]), [False])
             self._context.follow([span], embeddings, rotations, embeddings)
         self.draft([stream])
 
-    def _forward(self, rows: list[Span], tokens: Tensor | list[int], before: Tensor) -> Tensor:
-        decoder = self._decoder
-        batch = ForwardBatch([SequenceChunk(row.start, row.end, row.pages) for row in rows])
+    def _rotations(self, rows_by_pass: list[list[Span]]) -> Sequence[Tensor]:
+        """Computes those of all the passes at once, since that takes as long as those of one."""
+        decoder, rows = self._decoder, [row for each in rows_by_pass for row in each]
         has_axes = decoder.has_mrope and any(row.images for row in rows)
         mrope = mrope_positions(rows) if has_axes else None
-        given = decoder.inputs(tokens, batch, [row.long for row in rows], mrope)
-        return self._layer.forward(batch, given, before)
+        [rotations] = decoder.rotations(_batch(rows), [row.long for row in rows], mrope)
+        return rotations.split_with_sizes([len(each) for each in rows_by_pass])
+
+
+def _row(span: Span, ahead: int) -> Span:
+    return replace(span, start=span.start + ahead, tokens=span.tokens[:1])
+
+
+def _batch(spans: Sequence[Span]) -> ForwardBatch:
+    return ForwardBatch([SequenceChunk(span.start, span.end, span.pages) for span in spans])

@@ -31,7 +31,7 @@ Pick = Callable[[Tensor], Tensor]
 
 
 class WholeHead:
-    """Picks among all tokens, from rows that the MTP layer's own norm has normalised."""
+    """Picks among all tokens, from rows that have the weights of the layer's own norm in them."""
 
     def __init__(self, decoder: FusedDecoder) -> None:
         self._decoder, final_norm = decoder, decoder.final_norm

@@ -3,9 +3,11 @@
 import logging
 from dataclasses import replace
 
+import torch
+
 from llmbus.backends.native import hardware, packed_cache
 from llmbus.backends.native.builder import DecoderBuilder
-from llmbus.backends.native.decoder import FusedDecoder, Preparer
+from llmbus.backends.native.decoder import FusedDecoder
 from llmbus.backends.native.mtp.cost import StepBytes
 from llmbus.backends.native.mtp.drafter import FusedMtpDrafter
 from llmbus.backends.native.mtp.head import BAND, ShortlistHead, WholeHead
@@ -40,15 +42,17 @@ def load_mtp(
         weights = source.part(spec)
         vectors = LoadedVectors(weights)
         packer = Packer(weights, vectors, builder.precision.of_weights)
-        hardware.check_room(settings, decoder.device, packer.size, gguf=True)
+        # Free memory has already lost the decoder's bytes, but a limit from --max-memory has not.
+        size = packer.size + (builder.packer.size if settings.max_memory else 0)
+        hardware.check_room(settings, decoder.device, size, gguf=True)
         if in_place:
             matrices = packed_cache.pack_all(weights, packer, None, disk_cache(settings), "mtp")
         else:
             matrices = packed_cache.pack_on_demand(packer, None)
         one_layer = replace(model, layers=(spec.layer,))
         program = DecoderProgram(one_layer, vectors, builder.precision.cache, builder.context)
-        layer = MtpLayer(spec, program, Preparer(decoder.kernels, program, matrices), decoder)
-    except (NotFused, ValueError) as error:
+        layer = MtpLayer(spec, program, matrices, decoder)
+    except (NotFused, ValueError, torch.OutOfMemoryError) as error:
         log.info("no multi-token prediction layer drafts tokens: %s", error)
         return None
 
