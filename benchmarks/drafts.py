@@ -72,7 +72,7 @@ def rounds(model: str, options: argparse.Namespace) -> Iterator[dict[str, Stream
                 forcing.expect([job], [known.tokens])
                 stream.advance(min(end, length))
         assert all(stream.tokens == known.tokens for stream in drafting), "the text changed"
-        if seed:  # The first round pays for the first use of each page of memory.
+        if seed:  # A short first round touches the memory, and gives the engine a first rate.
             yield streams
 
 

@@ -10,6 +10,7 @@ from tokenizers import Tokenizer, decoders, models, normalizers
 
 from tests.backends.prepare import SMOL, convert
 from tests.support.families import save_family
+from tests.support.mtp import add_mtp
 
 
 def gemma_tokenizer():
@@ -24,7 +25,7 @@ def gemma_tokenizer():
     )
 
 
-def converted(folder, name, **options):
+def converted(folder, name, mtp=False, **options):
     # The converter knows only real tokenizers, and for Gemma 4 and Phi only their own kinds.
     smol = "gemma4" not in name
     tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL) if smol else gemma_tokenizer()
@@ -34,7 +35,9 @@ def converted(folder, name, **options):
         file = folder / "tokenizer_config.json"
         about = json.loads(file.read_text())
         file.write_text(json.dumps(about | {"tokenizer_class": "GPT2Tokenizer"}))
-    more = ["--no-mtp"] if "qwen3.5" in name else []
+    if mtp:
+        add_mtp(folder)
+    more = ["--no-mtp"] if "qwen3.5" in name and not mtp else []
     program = Path(__file__).with_name("any_tokenizer.py")
     convert("hf", folder, "f32", folder / "f32.gguf", *more, program=program)
     return folder / "f32.gguf"
