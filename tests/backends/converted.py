@@ -8,6 +8,7 @@ import llama_cpp
 import transformers
 from tokenizers import Tokenizer, decoders, models, normalizers
 
+from benchmarks.random_models import use_published_layer_types
 from tests.backends.prepare import SMOL, convert
 from tests.support.families import save_family
 from tests.support.mtp import add_mtp
@@ -35,9 +36,10 @@ def converted(folder, name, mtp=False, **options):
         file = folder / "tokenizer_config.json"
         about = json.loads(file.read_text())
         file.write_text(json.dumps(about | {"tokenizer_class": "GPT2Tokenizer"}))
+    use_published_layer_types(folder)
     if mtp:
         add_mtp(folder)
-    more = ["--no-mtp"] if "qwen3.5" in name and not mtp else []
+    more = ["--no-mtp"] if not mtp and ("qwen3.5" in name or name == "qwen3-next") else []
     program = Path(__file__).with_name("any_tokenizer.py")
     convert("hf", folder, "f32", folder / "f32.gguf", *more, program=program)
     return folder / "f32.gguf"

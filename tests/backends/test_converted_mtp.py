@@ -22,7 +22,7 @@ JOB, LENGTH = Job(tokens_of(40), 24), 3
 SERVER = os.environ.get("LLAMA_SERVER")
 
 
-@pytest.fixture(scope="module", params=["qwen3.5", "qwen3.5-moe"])
+@pytest.fixture(scope="module", params=["qwen3.5", "qwen3.5-moe", "qwen3-next"])
 def drafted(request, tmp_path_factory):
     """Returns the file, its text, and the draft after each number of known tokens."""
     file = converted(tmp_path_factory.mktemp("mtp"), request.param, mtp=True)

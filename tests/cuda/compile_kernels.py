@@ -12,7 +12,16 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from llmbus.kernels.formats import BF16, F16, F32, INTEGERS, Q4_K, FloatFormat, Matrix, packed_bytes
+from llmbus.kernels.formats import (
+    BF16,
+    F16,
+    F32,
+    Q4_K,
+    QUANTIZED,
+    FloatFormat,
+    Matrix,
+    packed_bytes,
+)
 from llmbus.kernels.interface import ForwardBatch, SequenceChunk
 from llmbus.kernels.operations import (
     Activation,
@@ -25,6 +34,7 @@ from llmbus.kernels.operations import (
     Linear,
     Router,
     ScaledNorm,
+    SelectiveScan,
 )
 from llmbus.kernels.triton import matmul
 from llmbus.kernels.triton.batch_metadata import BatchMetadata
@@ -46,12 +56,12 @@ def matrix(format, outputs, inputs):
 
 def operations():
     """The type of the rows, the operation, and the widths of its inputs."""
-    for format in INTEGERS:
+    for format in QUANTIZED:
         yield F16, Linear([matrix(format, 6144, 4096)], norm=vector(4096)), 4096
     yield BF16, Linear([matrix(Q4_K, 1152, 6912)], gate=Activation.GELU), 2 * 6912
     for format in F32, BF16, Q4_K:
         floats = format if isinstance(format, FloatFormat) else F16
-        linear = Linear([matrix(format, 2048, 768)], gate=Activation.SILU)
+        linear = Linear([matrix(format, 2048, 768)], vector(2048), gate=Activation.SILU)
         yield floats, Experts([linear] * 16, 8), 8 * 2 * 768, 16
     yield F16, Attention(32, 8, 128, 0.1, F16), 48 * 128, 129  # Llama 3
     yield F32, Attention(9, 3, 64, 0.1, F32, window=512), 15 * 64, 65
@@ -62,6 +72,12 @@ def operations():
     yield F16, Convolution(vector(8192, 4)), 12352
     yield BF16, Convolution(vector(2048, 3), vector(2048), gated=True), 3 * 2048
     yield F16, DeltaRule(32, 16, 128, 128, vector(32), vector(32), vector(128), 0), 8192, 12352
+    yield BF16, Attention(64, 8, 64, 0.1, BF16, window=128, sinks=vector(64)), 80 * 64, 65
+    yield F16, Gate(Activation.CLAMPED_SILU, 0, 2880), 2880, 2880
+    yield F16, Linear([matrix(Q4_K, 2688, 3712)], activation=Activation.SQUARED_RELU), 3712
+    scan = SelectiveScan(64, 8, 128, 64, vector(64), vector(64), vector(64), vector(4096), 0)
+    yield F16, scan, 6144, 10304  # Nemotron 3
+    yield F32, Router(128, 6, sigmoid=True, groups=8, top_groups=2), 128
     yield F32, Router(256, 8), 256
     yield F32, Router(32, 4, sigmoid=True, bias=vector(32), scales=vector(32)), 32
     yield F32, Combine(8), 8 * 2048, 16

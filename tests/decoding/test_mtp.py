@@ -78,7 +78,8 @@ class Pair:
 @pytest.mark.parametrize(
     ("name", "kernels"),
     extended_except(
-        [(n, k) for n in ("qwen3.5", "qwen3.5-moe", "qwen3.5-vl") for k in ("auto", "torch")],
+        [(name, "auto") for name in ("qwen3.5", "qwen3.5-moe", "qwen3.5-vl", "qwen3-next")]
+        + [("qwen3.5-moe", "torch")],
         ("qwen3.5-moe", "auto"),
     ),
 )

@@ -1,6 +1,7 @@
 """Each family on the fused decoder, against plain transformers on a tiny random checkpoint."""
 
 import json
+import math
 from functools import cache
 from pathlib import Path
 
@@ -41,10 +42,10 @@ from tests.support.models import (
 
 KERNELS = ["torch", *(instruction_sets() if DEVICE == "cpu" else ())]
 EVERY = [*TEXT_MODELS, *WRAPPED]
-# Between them, these have every operation.
+# Between them, these have most operations.
 VARIED = ["qwen3.5-moe", "gemma4-e", "gemma4-moe", "lfm2-moe", "phi4-mini", "granite"]
 # The first tier has one of each kind: dense, recurrent, windowed, with experts, and wrapped.
-QUICK = ["llama3-rope", "qwen3.5", "gemma4-e", "lfm2-moe", "mistral3"]
+QUICK = ["llama3-rope", "qwen3.5", "gemma4-e", "lfm2-moe", "granite4-moe", "mistral3"]
 
 
 @pytest.fixture(scope="module")
@@ -86,7 +87,9 @@ def test_the_other_instruction_sets(saved, kernels):
         assert_matches(load(saved(name), kernels=kernels), None, family_reference(saved(name)))
 
 
-@pytest.mark.parametrize("name", extended_except(VARIED, "lfm2-moe"))
+@pytest.mark.parametrize(
+    "name", extended_except([*VARIED, "gpt-oss", "nemotron-latent"], "lfm2-moe")
+)
 def test_fewer_bits_stay_near_and_do_not_depend_on_the_batch(saved, name):
     exact = reference_logprobs(family_reference(saved(name)), TEXT)
     jobs = [Job(tokens_of(length), 12, logprobs=0) for length in (3, 21, 50)]
@@ -104,6 +107,13 @@ def test_fewer_bits_stay_near_and_do_not_depend_on_the_batch(saved, name):
 
 ADAPTERS = [(name, {}) for name in [*VARIED, "qwen3-moe", "qwen3.5-vl", "gemma3-vl", "mistral3"]]
 ADAPTERS += [
+    ("qwen3-next", {}),
+    ("granite4-moe", {}),
+    ("gpt-oss", {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}),
+    (
+        "nemotron-latent",
+        {"target_modules": r".*(in|v|down|latent)_proj", "target_parameters": ["experts.up_proj"]},
+    ),
     ("gemma4-moe", {"target_modules": [], "target_parameters": ["experts.down_proj"]}),
     ("lfm2-moe", {"target_modules": ["q_proj"], "target_parameters": ["gate_up_proj"]}),
     ("qwen3.5-vl", {"target_modules": r".*language_model.*\.(in_proj_z|o_proj)"}),
@@ -213,6 +223,44 @@ PUBLISHED = {
     "lfm2": lambda c: as_published(
         c, "layer_types intermediate_size", full_attn_idxs=[1], block_ff_dim=100, num_heads=6
     ),
+    "gpt-oss": lambda c: as_published(
+        c,
+        "rope_parameters swiglu_alpha",
+        rope_scaling=as_published(c["rope_parameters"], "rope_theta", beta_fast=32.0),
+        rope_theta=10_000,
+        experts_per_token=2,
+        initial_context_length=32,
+    ),
+    "qwen3-next": lambda c: as_published(
+        c,
+        "rope_parameters layer_types",
+        full_attention_interval=4,
+        partial_rotary_factor=0.25,
+        rope_scaling=None,
+        rope_theta=10_000,
+        use_sliding_window=False,
+    ),
+    "granite4-moe": lambda c: as_published(
+        c,
+        "rope_parameters time_step_limit",
+        layer_types=["mamba", "attention", "mamba"],
+        position_embedding_type="nope",
+        normalization_function="rmsnorm",
+        init_method="mup",
+        rope_scaling=None,
+        rope_theta=10_000,
+    ),
+    "nemotron-moe": lambda c: as_published(
+        c,
+        "layers_block_type mtp_layers_block_type",
+        hybrid_override_pattern="MEM*E",
+        mtp_hybrid_override_pattern="*E",
+        num_hidden_layers=5,
+        norm_eps=1e-5,
+        partial_rotary_factor=1.0,
+        rope_theta=10_000,
+        time_step_limit=[0.0, math.inf],
+    ),
     "qwen2.5-vl": lambda c: as_published(
         c["text_config"] | c,
         "text_config rope_parameters",
@@ -243,6 +291,13 @@ def test_a_config_in_its_published_form_gives_the_same_model(saved, name):
         ("lfm2", {"conv_L_cache": 9}, "conv_L_cache"),
         ("phi4-mini", {"head_dim": 16}, "does not fit"),
         ("granite", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ("gpt-oss", {"swiglu_limit": 8.0}, "swiglu_limit"),
+        ("qwen3-next", {"decoder_sparse_step": 2}, "decoder_sparse_step"),
+        ("granite4-moe", {"time_step_limit": [0.01, 1.0]}, "time_step_limit"),
+        ("granite4-moe", {"mamba_n_groups": 3}, "divide"),
+        ("nemotron-moe", {"n_group": 4}, "groups of experts"),
+        ("nemotron-moe", {"sliding_window": 20}, "sliding_window"),
+        ("nemotron-moe", {"layers_block_type": None, "hybrid_override_pattern": "M?"}, "follow"),
         ("smollm3", {"use_sliding_window": True}, "use_sliding_window"),
     ],
 )

@@ -82,7 +82,8 @@ class Preparer:
 
     def _linear(self, linear: LinearSpec, weight: Sequence[Matrix], bias: Tensor | None) -> Linear:
         norm = self._program.vector(linear.norm)
-        return Linear(weight, bias, norm, self._program.spec.epsilon, linear.gate)
+        epsilon = self._program.spec.epsilon
+        return Linear(weight, bias, norm, epsilon, linear.gate, linear.activation)
 
 
 class FusedDecoder:

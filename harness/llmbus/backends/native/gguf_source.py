@@ -1,26 +1,26 @@
 """Reads a GGUF file for the fused decoder."""
 
+import math
 import re
 from collections.abc import Sequence
 from copy import copy
 from pathlib import Path
 from typing import Any, cast
 
-import numpy as np
 from msgspec.structs import replace
 from torch import Tensor
 
 from llmbus.backends.native.families import spec_of_gguf
-from llmbus.backends.native.source import TensorSource, place_tensors
+from llmbus.backends.native.source import TensorSource, locate_rows, place_tensors
 from llmbus.backends.native.spec import WeightsSpec
-from llmbus.kernels.formats import FORMATS, Quantized
+from llmbus.kernels.formats import Quantized
 from llmbus.model_files import generation_config
 from llmbus.model_files.adapters.peft_files import PeftAdapter
 from llmbus.model_files.file_watch import FileWatch
 from llmbus.model_files.gguf.file import read_gguf
 from llmbus.model_files.gguf.metadata import GgufMetadata
 from llmbus.model_files.gguf.paths import part_names
-from llmbus.model_files.gguf.tensors import read_rows
+from llmbus.model_files.gguf.tensors import FORMAT_OF_TYPE, read_rows
 from llmbus.model_files.safetensors import TensorInfo
 from llmbus.model_files.tokenizer.from_gguf import spec_from_gguf
 from llmbus.model_files.tokenizer.from_transformers import spec_from_hf
@@ -41,13 +41,15 @@ class GgufSource:
         self._file = file = read_gguf(path)
         self.files = file.paths
         for name, tensor in file.tensors.items():
-            if tensor.type not in FORMATS:
+            if tensor.type not in FORMAT_OF_TYPE:
                 raise NotFused(f"it lacks the type {tensor.type}, which {shorten(name)} has")
         header = GgufMetadata(file)
         self.spec, self._kind = spec_of_gguf(header)
         self.family = header.architecture
 
-        stored = {name: TensorInfo(FORMATS[t.type], t.shape) for name, t in header.tensors.items()}
+        stored = {
+            name: TensorInfo(FORMAT_OF_TYPE[t.type], t.shape) for name, t in header.tensors.items()
+        }
         self._places = place_tensors(self.spec, stored, self._keys_of)
         header.refuse_the_rest(used={key for key, _ in self._places.values()})
         self.formats = {name: stored[key].format for name, (key, _) in self._places.items()}
@@ -61,22 +63,23 @@ class GgufSource:
 
     def read(self, name: str, rows: slice = slice(None)) -> Tensor | Quantized:
         (key, first), shape = self._places[name], self.spec.shapes[name]
-        order = np.arange(shape[0])
+        order, length = locate_rows(self.spec, self._places, name)
         if head_dim := self._interleaved.get(name.rpartition(".")[0]):
             order = order.reshape(-1, head_dim // 2, 2).swapaxes(1, 2).flatten()
         tensor = self._file.tensors[key]
-        values = read_rows(tensor, slice(None) if name in self._offsets else first + order[rows])
+        whole = slice(first, first + length * math.prod(shape[1:]) // tensor.shape[-1])
+        values = read_rows(tensor, whole if name in self._offsets else first + order[rows])
         self._watch.check(tensor.path)
         if name not in self._offsets:
             return values
         assert isinstance(values, Tensor)  # `place_tensors` refuses quantized vectors.
-        values = values.float().reshape(shape)[order[rows]]
+        values = values.float().reshape(length, *shape[1:])[order[rows]]
         # The converter has already applied -exp() to A_log and added a norm's offset. Undo that.
         return (-values).log() if name.endswith(".A_log") else values - self._offsets[name]
 
     def part(self, spec: WeightsSpec) -> TensorSource:
         tensors = self._file.tensors
-        stored = {name: TensorInfo(FORMATS[t.type], t.shape) for name, t in tensors.items()}
+        stored = {name: TensorInfo(FORMAT_OF_TYPE[t.type], t.shape) for name, t in tensors.items()}
         places = place_tensors(spec, stored, self._keys_of)
         part: Any = copy(self)
         part.spec, part._places = spec, places
@@ -116,4 +119,4 @@ class GgufSource:
         names = self._kind.GGUF_NAMES
         if name in names:
             return [prefix + names[name]]
-        return [f"{prefix}{each}.{kind}" for each in names[module].split()]
+        return [f"{prefix}{each}.{kind}" for each in names.get(module, "").split()]
