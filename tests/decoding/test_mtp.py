@@ -104,6 +104,19 @@ def test_quantized_layers_change_no_token(folder, tmp_path):
         assert len(outputs) < 28
 
 
+@pytest.mark.extended
+def test_a_layer_with_stacked_experts(saved, tmp_path):
+    shutil.copytree(folder := saved("qwen3.5-moe"), tmp_path, dirs_exist_ok=True)
+    weights, experts = load_file(f"{folder}/model.safetensors"), "mtp.layers.0.mlp.experts"
+    gate, up, down = (
+        torch.stack([weights.pop(f"{experts}.{e}.{part}_proj.weight") for e in range(6)])
+        for part in ("gate", "up", "down")
+    )
+    weights |= {f"{experts}.gate_up_proj": torch.cat([gate, up], 1), f"{experts}.down_proj": down}
+    save_file(weights, tmp_path / "model.safetensors")
+    Pair(folder, tmp_path).check([Job(tokens_of(9), 12, sampling=SAMPLED)])
+
+
 def test_the_layers_cache_serves_cached_prefixes_forks_and_takeovers(folder):
     pair, first = Pair(folder), Job(tokens_of(37), 20, sampling=SAMPLED)
     pair.check([first])
