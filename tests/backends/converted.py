@@ -11,6 +11,7 @@ from tokenizers import Tokenizer, decoders, models, normalizers
 from benchmarks.random_models import use_published_layer_types
 from tests.backends.prepare import SMOL, convert
 from tests.support.families import save_family
+from tests.support.mtp import add_mtp
 
 
 def gemma_tokenizer():
@@ -25,7 +26,7 @@ def gemma_tokenizer():
     )
 
 
-def converted(folder, name, **options):
+def converted(folder, name, mtp=False, **options):
     # The converter knows only real tokenizers, and for Gemma 4 and Phi only their own kinds.
     smol = "gemma4" not in name
     tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL) if smol else gemma_tokenizer()
@@ -36,7 +37,9 @@ def converted(folder, name, **options):
         about = json.loads(file.read_text())
         file.write_text(json.dumps(about | {"tokenizer_class": "GPT2Tokenizer"}))
     use_published_layer_types(folder)
-    more = ["--no-mtp"] if "qwen3.5" in name or name == "qwen3-next" else []
+    if mtp:
+        add_mtp(folder)
+    more = ["--no-mtp"] if not mtp and ("qwen3.5" in name or name == "qwen3-next") else []
     program = Path(__file__).with_name("any_tokenizer.py")
     convert("hf", folder, "f32", folder / "f32.gguf", *more, program=program)
     return folder / "f32.gguf"

@@ -3,9 +3,11 @@
 import math
 import re
 from collections.abc import Callable, Iterator, Sequence
+from copy import copy
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -14,8 +16,8 @@ from torch import Tensor
 
 from llmbus.backends.native.families import FAMILIES, spec_of
 from llmbus.backends.native.families.fields import unwrap
-from llmbus.backends.native.source import locate_rows, place_tensors
-from llmbus.backends.native.spec import ExpertsSpec, ModelSpec
+from llmbus.backends.native.source import TensorSource, locate_rows, place_tensors
+from llmbus.backends.native.spec import ExpertsSpec, ModelSpec, WeightsSpec
 from llmbus.kernels.formats import FloatFormat, Quantized
 from llmbus.model_files import generation_config
 from llmbus.model_files.adapters.peft_files import PeftAdapter
@@ -85,6 +87,13 @@ class SafetensorsSource:
         if key in self._transposed:
             return self.checkpoint.read_floats(key, (expert, slice(None), rows)).T.contiguous()
         return self._read(key, (expert, rows))
+
+    def part(self, spec: WeightsSpec) -> TensorSource:
+        places = place_tensors(spec, self.stored, _keys_of)
+        part: Any = copy(self)
+        part.spec, part._places = spec, places
+        part.formats = {name: self.stored[key].format for name, (key, _) in places.items()}
+        return cast(TensorSource, part)
 
     def tokenizer(self, adapter: PeftAdapter | None) -> TokenizerSpec:
         loaded, read_json = load_tokenizer(self._settings, adapter), self.checkpoint.json
