@@ -58,7 +58,9 @@ def perplexity(found: Tensor, windows: Windows) -> float:
     return round(float(found[:, :-1].gather(2, following).mean().neg().exp()), 3)
 
 
-def measure(model: str, files: list[Path], windows: Windows) -> Iterator[tuple[str, Any]]:
+def measure(
+    model: str, widths: list[int], files: list[Path], windows: Windows
+) -> Iterator[tuple[str, Any]]:
     exact = in_fp32(windows, model)
     yield "fp32", {"perplexity": perplexity(exact, windows)}
 
@@ -68,7 +70,7 @@ def measure(model: str, files: list[Path], windows: Windows) -> Iterator[tuple[s
         figures = {"kl": divergence(found, exact), "perplexity": perplexity(found, windows)}
         return {"megabytes": round(size / 1e6), **figures, **own}
 
-    for bits in 8, 4:
+    for bits in widths:
         yield f"--bits {bits}", row(*as_served(windows, model, bits=bits))
     for file in files:
         dequantized = in_fp32(windows, file.parent, gguf_file=file.name)
@@ -80,6 +82,7 @@ def measure(model: str, files: list[Path], windows: Windows) -> Iterator[tuple[s
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    parser.add_argument("--bits", nargs="*", type=int, default=[8, 4])
     parser.add_argument("--gguf", nargs="*", type=Path, default=[], help="files of that model")
     parser.add_argument("--text", type=Path, help="default: Python's language reference")
     parser.add_argument("--windows", type=int, default=4, help=f"of {WINDOW} tokens")
@@ -89,8 +92,8 @@ def main() -> None:
     text = options.text.read_text() if options.text else "\n".join(topics.values())
     windows = windows_of(options.model, text, options.windows)
     results = json.loads(options.results.read_text()) if options.results.exists() else {}
-    found = results[options.model] = {}
-    for name, figures in measure(options.model, options.gguf, windows):
+    found = results.setdefault(options.model, {})
+    for name, figures in measure(options.model, options.bits, options.gguf, windows):
         found[name] = figures
         print(name, json.dumps(figures), flush=True)
     options.results.write_text(json.dumps(results, indent=1) + "\n")

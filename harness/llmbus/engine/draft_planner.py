@@ -21,16 +21,16 @@ class DraftPlanner:
         is_forced = (s.drafter.forced for s in streams if s.drafter)
         return 2 * len(streams) <= free_rows or any(is_forced)
 
-    def expects_drafts(self, streams: list[Sequence], free_rows: int, *, alone: bool) -> bool:
+    def expects_drafts(self, streams: list[Sequence], free_rows: int) -> bool:
         """Returns whether enough of these are likely to get a draft once their tokens are read.
 
-        `alone` says that no prompt will share their step.
+        Asking counts down a drafter's pause, as the step that it stands for would have.
         """
         if 2 * len(streams) > free_rows:
             return False
         count = len(streams)
         drafting = sum(
-            bool(alone and self._mtp_length(s, count, free_rows // count - 1))
+            bool(self._mtp_length(s, count, free_rows // count - 1))
             or bool(s.drafter and s.drafter.propose(s.tokens, 1))
             for s in streams
         )

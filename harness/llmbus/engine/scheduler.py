@@ -131,9 +131,9 @@ class Scheduler:
 
     def expects_drafts(self, streams: list[Sequence]) -> bool:
         """Returns whether enough of these are likely to get a draft once their tokens are read."""
-        alone = not self.waiting and len(streams) == len(self.running)
-        rows = self.budget.free_rows
-        return self.cache.rolls_back and self._drafts.expects_drafts(streams, rows, alone=alone)
+        if self.waiting or len(streams) < len(self.running):  # A prompt will take the free rows.
+            return False
+        return self.cache.rolls_back and self._drafts.expects_drafts(streams, self.budget.free_rows)
 
     def record(self, span: Span, tokens: list[int]) -> None:
         """Advances a sequence after `span` has been computed and has yielded `tokens`."""
@@ -176,6 +176,8 @@ class Scheduler:
         for sequence in running:
             sequence.draft = ()
             self._preempt(sequence)
+        if not any(span.sequence in self.sequences for span in batch.spans):
+            return None  # Its jobs had all ended, so the failure says nothing about the others.
         fewest = max((len(run) for span in batch.spans for run in span.bidirectional), default=1)
         is_smallest = rows == fewest or not self.cache.chunked_prefill
         if len(running) == 1 and not had_snapshots and is_smallest:

@@ -92,6 +92,8 @@ class SteppedBackend:
         self.scheduler.remove(state.sequence)
         if state.cursor:
             state.cursor.close()
+        if not self._states:  # No step would follow, so the unread one would keep its logits.
+            self._in_flight = None
 
     @torch.inference_mode()
     def step(self) -> list[Output]:
@@ -205,7 +207,7 @@ class SteppedBackend:
             elif not each.error:
                 scheduler.record(each.span, [UNREAD] if step.unread else each.tokens)
         if step.unread:
-            self._in_flight = step
+            self._in_flight = step if self._states else None
             return []
         return self._outputs(step.batch, step.progress)
 

@@ -57,7 +57,7 @@ _FACTOR_TYPES = torch.float16, torch.int8, torch.uint8, torch.uint8, torch.uint8
 
 
 @dataclass(frozen=True)
-class IntegerFormat:
+class QuantizedFormat:
     """A quantized format, in which a weight is `scale * (what its code stands for) + offset`."""
 
     name: str
@@ -124,36 +124,36 @@ class IntegerFormat:
         return self.header_bytes(inputs) + round_up(inputs, GROUP) * column
 
 
-Format = FloatFormat | IntegerFormat
+Format = FloatFormat | QuantizedFormat
 
 F32 = FloatFormat("F32", torch.float32)
 BF16 = FloatFormat("BF16", torch.bfloat16)
 F16 = FloatFormat("F16", torch.float16)
-Q8_0 = IntegerFormat("Q8_0", 8)
-Q4_0 = IntegerFormat("Q4_0", 4)
-Q4_1 = IntegerFormat("Q4_1", 4, offset=True)
-Q5_0 = IntegerFormat("Q5_0", 5)
-Q5_1 = IntegerFormat("Q5_1", 5, offset=True)
-Q4_K = IntegerFormat("Q4_K", 4, scales=Scales.BYTES, nest=8, offset=True)
-Q5_K = IntegerFormat("Q5_K", 5, scales=Scales.BYTES, nest=8, offset=True)
-Q6_K = IntegerFormat("Q6_K", 6, scales=Scales.BYTES, nest=8, halved=True)
-Q3_K = IntegerFormat("Q3_K", 3, scales=Scales.BYTES, nest=8, halved=True)
-Q2_K = IntegerFormat("Q2_K", 2, scales=Scales.NIBBLES, nest=8, offset=True, halved=True)
+Q8_0 = QuantizedFormat("Q8_0", 8)
+Q4_0 = QuantizedFormat("Q4_0", 4)
+Q4_1 = QuantizedFormat("Q4_1", 4, offset=True)
+Q5_0 = QuantizedFormat("Q5_0", 5)
+Q5_1 = QuantizedFormat("Q5_1", 5, offset=True)
+Q4_K = QuantizedFormat("Q4_K", 4, scales=Scales.BYTES, nest=8, offset=True)
+Q5_K = QuantizedFormat("Q5_K", 5, scales=Scales.BYTES, nest=8, offset=True)
+Q6_K = QuantizedFormat("Q6_K", 6, scales=Scales.BYTES, nest=8, halved=True)
+Q3_K = QuantizedFormat("Q3_K", 3, scales=Scales.BYTES, nest=8, halved=True)
+Q2_K = QuantizedFormat("Q2_K", 2, scales=Scales.NIBBLES, nest=8, offset=True, halved=True)
 _IQ4_TABLE = -127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113
 _ODD_NUMBERS = *range(1, 16, 2), *range(-1, -16, -2)
 _DOUBLED_FP4 = 0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12
-IQ4_NL = IntegerFormat("IQ4_NL", 4, Codes.TABLE, _IQ4_TABLE)
-IQ4_XS = IntegerFormat("IQ4_XS", 4, Codes.TABLE, _IQ4_TABLE, Scales.BYTES, nest=8)
-IQ3_S = IntegerFormat("IQ3_S", 4, Codes.GRID, _ODD_NUMBERS, Scales.BYTES, nest=8)
-MXFP4 = IntegerFormat("MXFP4", 4, Codes.TABLE, _DOUBLED_FP4, Scales.EXPONENTS)
+IQ4_NL = QuantizedFormat("IQ4_NL", 4, Codes.TABLE, _IQ4_TABLE)
+IQ4_XS = QuantizedFormat("IQ4_XS", 4, Codes.TABLE, _IQ4_TABLE, Scales.BYTES, nest=8)
+IQ3_S = QuantizedFormat("IQ3_S", 4, Codes.GRID, _ODD_NUMBERS, Scales.BYTES, nest=8)
+MXFP4 = QuantizedFormat("MXFP4", 4, Codes.TABLE, _DOUBLED_FP4, Scales.EXPONENTS)
 # These four hold the weights of AWQ, GPTQ, compressed-tensors and FP8 checkpoints.
-INT4_G32 = IntegerFormat("INT4_G32", 4, scales=Scales.WORDS, nest=1, offset=True)
-INT4_G128 = IntegerFormat("INT4_G128", 4, scales=Scales.WORDS, nest=4, offset=True)
-INT8_G128 = IntegerFormat("INT8_G128", 8, scales=Scales.WORDS, nest=4, offset=True)
-FP8 = IntegerFormat("FP8", 8, Codes.E4M3, scales=Scales.WORDS, nest=4)
+INT4_G32 = QuantizedFormat("INT4_G32", 4, scales=Scales.WORDS, nest=1, offset=True)
+INT4_G128 = QuantizedFormat("INT4_G128", 4, scales=Scales.WORDS, nest=4, offset=True)
+INT8_G128 = QuantizedFormat("INT8_G128", 8, scales=Scales.WORDS, nest=4, offset=True)
+FP8 = QuantizedFormat("FP8", 8, Codes.E4M3, scales=Scales.WORDS, nest=4)
 # Q8_N is not a GGUF type. It has the weights of Q8_0, and runs twice as fast on an x86 CPU that has
 # no dot product of bytes (VNNI).
-Q8_N = IntegerFormat("Q8_N", 8, narrow=True)
+Q8_N = QuantizedFormat("Q8_N", 8, narrow=True)
 
 FLOATS = {each.dtype: each for each in (F32, BF16, F16)}
 INTEGERS = (
@@ -168,7 +168,7 @@ FORMATS: dict[str, Format] = {each.name: each for each in (F32, BF16, F16, *QUAN
 class Quantized:
     """Rows of quantized weights that are not yet packed into panels. A row is one output."""
 
-    format: IntegerFormat
+    format: QuantizedFormat
     codes: Tensor  # uint8 [rows, groups, 32]
     # [rows, groups, factor_count]: the scale; then the offset, or the second half's factor
     factors: Tensor | None
@@ -176,7 +176,7 @@ class Quantized:
 
     @classmethod
     def scaled(
-        cls, format: IntegerFormat, codes: Tensor, scales: Tensor, zeros: Tensor | None = None
+        cls, format: QuantizedFormat, codes: Tensor, scales: Tensor, zeros: Tensor | None = None
     ) -> "Quantized":
         """Holds uint8 `codes`, [rows, inputs], in a format whose scales are `Scales.WORDS`.
 
@@ -310,7 +310,7 @@ def _pack_integers(rows: Quantized) -> Tensor:
     return torch.cat([_to_panels(rows.multipliers).flatten(1), groups], dim=1)
 
 
-def _unpack_integers(format: IntegerFormat, inputs: int, panels: Tensor) -> Quantized:
+def _unpack_integers(format: QuantizedFormat, inputs: int, panels: Tensor) -> Quantized:
     header_bytes = format.header_bytes(inputs)
     groups = panels[:, header_bytes:].unflatten(1, (-(-inputs // GROUP), -1))
     plane_bytes, code_bytes = format.code_bytes // 4 * 4 * GROUP, format.code_bytes * GROUP

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from llmbus.kernels.formats import GROUP, IntegerFormat, Quantized
+from llmbus.kernels.formats import GROUP, QuantizedFormat, Quantized
 
 _TINY = 1e-20
 
 
-def quantize(weight: Tensor, format: IntegerFormat, importance: Tensor | None = None) -> Quantized:
+def quantize(weight: Tensor, format: QuantizedFormat, importance: Tensor | None = None) -> Quantized:
     """Quantizes `weight`, of the shape [outputs, inputs], to one of the formats Q4_0 to Q8_0.
 
     `importance`, [inputs], is how much an error counts at each input: the input's expected square.
@@ -35,7 +35,7 @@ def quantize(weight: Tensor, format: IntegerFormat, importance: Tensor | None = 
     return Quantized(format, codes.to(torch.uint8).view(rows, -1, GROUP), stored, multipliers)
 
 
-def _nearest(values: Tensor, scales: Tensor, format: IntegerFormat) -> Tensor:
+def _nearest(values: Tensor, scales: Tensor, format: QuantizedFormat) -> Tensor:
     """Returns the nearest code for each value, less the format's centre."""
     inverse = torch.where(scales.abs() > _TINY, 1 / scales, 0)
     return (
@@ -47,7 +47,7 @@ def _total(values: Tensor) -> Tensor:
     return values.sum(-1, keepdim=True)
 
 
-def _search_centred(values: Tensor, weights: Tensor, format: IntegerFormat) -> Tensor:
+def _search_centred(values: Tensor, weights: Tensor, format: QuantizedFormat) -> Tensor:
     """Returns the best scale for each span, for a format without offsets.
 
     Each try puts the span's largest weight near the lowest code, which lies furthest from the
@@ -65,7 +65,7 @@ def _search_centred(values: Tensor, weights: Tensor, format: IntegerFormat) -> T
     return best
 
 
-def _search_with_offset(values: Tensor, weights: Tensor, format: IntegerFormat) -> Tensor:
+def _search_with_offset(values: Tensor, weights: Tensor, format: QuantizedFormat) -> Tensor:
     """Returns the best scale and offset for each span, as [rows, spans, 2].
 
     It tries grids that reach a little short of or past each end, and fits a line to each.
@@ -104,7 +104,7 @@ def _to_fp16(factors: Tensor) -> tuple[Tensor, None, Tensor]:
     return stored, None, stored.float()
 
 
-def _nest(factors: Tensor, format: IntegerFormat) -> tuple[Tensor, Tensor, Tensor]:
+def _nest(factors: Tensor, format: QuantizedFormat) -> tuple[Tensor, Tensor, Tensor]:
     """Returns the factors as int8, their fp16 multipliers, and the products of the two."""
     groups = factors.shape[1]
     nests = functional.pad(factors, (0, 0, 0, -groups % format.nest)).unflatten(

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from llmbus.kernels import recurrence
-from llmbus.kernels.formats import FP8, GROUP, FloatFormat, Format, IntegerFormat, Matrix
+from llmbus.kernels.formats import FP8, GROUP, FloatFormat, Format, QuantizedFormat, Matrix
 from llmbus.kernels.interface import PAGE_TOKENS, ForwardBatch, Instruction, LoraUpdate, Register
 from llmbus.kernels.operations import (
     SWIGLU_ALPHA,
@@ -277,7 +277,7 @@ def _round_activations(x: Tensor, format: Format) -> Tensor:
     """
     groups: Tensor = functional.pad(x, (0, -x.shape[1] % GROUP)).unflatten(1, (-1, GROUP))
     peaks = groups.abs().amax(-1, keepdim=True).clamp(min=1e-30)
-    if isinstance(format, IntegerFormat) and format.narrow:
+    if isinstance(format, QuantizedFormat) and format.narrow:
         pairs = groups.abs().view(*peaks.shape[:2], -1, 2, 2).sum(-1)  # [row, group, quad, side]
         bounds = torch.maximum(pairs.amax(2), pairs.sum(2) * (127 / 247))
         peaks = torch.maximum(peaks, bounds.amax(-1, keepdim=True))

@@ -32,7 +32,7 @@ from llmbus.kernels.formats import (
     Q8_0,
     FloatFormat,
     Format,
-    IntegerFormat,
+    QuantizedFormat,
 )
 from llmbus.kernels.interface import Kernels
 from llmbus.kernels.torch_kernels import TorchKernels
@@ -60,11 +60,11 @@ class Precision:
             return Q8_0
         if self.bits == 4:  # An error in the head goes straight into the logits.
             return Q6_K if linear == self.spec.head else Q4_K
-        return stored if isinstance(stored, IntegerFormat) else self.floats or stored
+        return stored if isinstance(stored, QuantizedFormat) else self.floats or stored
 
 
 def _is_quantized(source: DecoderSource) -> bool:
-    return any(isinstance(each, IntegerFormat) for each in source.formats.values())
+    return any(isinstance(each, QuantizedFormat) for each in source.formats.values())
 
 
 def choose_precision(

@@ -17,7 +17,7 @@ from llmbus.execution.devices import (
     why_unusable,
 )
 from llmbus.host_resources import free_memory
-from llmbus.kernels.formats import Q8_0, Q8_N, IntegerFormat
+from llmbus.kernels.formats import Q8_0, Q8_N, QuantizedFormat
 from llmbus.kernels.interface import Kernels
 from llmbus.model_files.hub import LESS_MEMORY
 from llmbus.protocol import LoadError
@@ -127,7 +127,7 @@ def _llamacpp_has_gpu() -> bool:
     return bool(llama_cpp.llama_supports_gpu_offload())
 
 
-def fastest_8_bits(kernels: Kernels[Any]) -> IntegerFormat:
+def fastest_8_bits(kernels: Kernels[Any]) -> QuantizedFormat:
     """Returns the format for a model that is bound by arithmetic, as an encoder is.
 
     Q8_N is the faster on the instruction sets that have no dot product of bytes (VNNI).

@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from llmbus.kernels import bit_planes
-from llmbus.kernels.formats import GROUP, Codes, IntegerFormat, Matrix, Scales
+from llmbus.kernels.formats import GROUP, Codes, QuantizedFormat, Matrix, Scales
 
 _GRID = tl.constexpr(Codes.GRID.value)
 _HALVES, _BYTES, _NIBBLES, _EXPONENTS, _WORDS = (tl.constexpr(each.value) for each in Scales)
@@ -43,7 +43,7 @@ def format_arguments(weight: Tensor | Matrix) -> dict[str, Any]:
 
 
 @cache
-def _arguments(format: IntegerFormat, inputs: int, device: torch.device) -> dict[str, Any]:
+def _arguments(format: QuantizedFormat, inputs: int, device: torch.device) -> dict[str, Any]:
     groups, header = -(-inputs // GROUP), format.header_bytes(inputs)
     group = (format.panel_bytes(inputs) - header) // groups
     kind = format.bits, format.codes, format.scales, format.nest, format.offset, format.halved

@@ -33,7 +33,7 @@ from llmbus.kernels.formats import (
     Q8_0,
     FloatFormat,
     Format,
-    IntegerFormat,
+    QuantizedFormat,
     Quantized,
 )
 from llmbus.model_files.gguf.file import GgufTensor
@@ -51,7 +51,7 @@ def read_rows(tensor: GgufTensor, rows: Any) -> Tensor | Quantized:
     return read_blocks(format, torch.from_numpy(raw), tensor.shape[-1])
 
 
-def read_blocks(format: IntegerFormat, raw: Tensor, inputs: int) -> Quantized:
+def read_blocks(format: QuantizedFormat, raw: Tensor, inputs: int) -> Quantized:
     """Unpacks the bytes [rows, bytes in a row] of quantized rows of `inputs` weights each."""
     return _READERS[format](raw.unflatten(1, (inputs // (GROUP * (format.nest or 1)), -1)))
 
@@ -64,7 +64,7 @@ def _as_q8_0(raw: np.ndarray, type: str) -> np.ndarray:
         return gguf.quantize(gguf.dequantize(raw, types[type]), types.Q8_0)
 
 
-def _plain(format: IntegerFormat, blocks: Tensor) -> Quantized:
+def _plain(format: QuantizedFormat, blocks: Tensor) -> Quantized:
     """Unpacks blocks of a scale, any offset, any fifth bits and 32 codes, as in Q4_0 and IQ4_NL."""
     start = 4 if format.offset else 2
     factors = _halves(blocks[..., :start])
@@ -76,7 +76,7 @@ def _plain(format: IntegerFormat, blocks: Tensor) -> Quantized:
     return Quantized(format, codes, factors)
 
 
-def _q4_k_or_q5_k(format: IntegerFormat, blocks: Tensor) -> Quantized:
+def _q4_k_or_q5_k(format: QuantizedFormat, blocks: Tensor) -> Quantized:
     """Unpacks blocks of 2 multipliers, 8 scales, 8 minimums, any fifth bits and 256 codes.
 
     The scales and the minimums have 6 bits each.
@@ -160,7 +160,7 @@ def _fields(packed: Tensor, bits: int) -> Tensor:
     return torch.stack([packed >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)], dim=-2)
 
 
-_READERS: dict[IntegerFormat, Callable[[Tensor], Quantized]] = {
+_READERS: dict[QuantizedFormat, Callable[[Tensor], Quantized]] = {
     **{each: partial(_plain, each) for each in (Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, IQ4_NL)},
     **{each: partial(_q4_k_or_q5_k, each) for each in (Q4_K, Q5_K)},
     Q6_K: _q6_k,

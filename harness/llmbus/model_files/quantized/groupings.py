@@ -13,7 +13,7 @@ from llmbus.kernels.formats import (
     INT8_G128,
     Q4_0,
     Q8_0,
-    IntegerFormat,
+    QuantizedFormat,
     Quantized,
 )
 from llmbus.protocol.errors import NotFused
@@ -42,7 +42,7 @@ class Grouping(NamedTuple):
             inputs=ALL if self.inputs >= inputs else self.inputs,
         )
 
-    def format(self, scales: torch.dtype = torch.float16, *, centred: bool) -> IntegerFormat:
+    def format(self, scales: torch.dtype = torch.float16, *, centred: bool) -> QuantizedFormat:
         """Returns the format that holds these weights, or raises NotFused.
 
         `scales` is the type of the scales, and `centred` says that there are no zero points.
@@ -65,7 +65,7 @@ class Grouping(NamedTuple):
         raise NotFused(f"it lacks {kind} in groups of {self.inputs}{unless}")
 
     def held(
-        self, format: IntegerFormat, codes: Tensor, scales: Tensor, zeros: Tensor | None
+        self, format: QuantizedFormat, codes: Tensor, scales: Tensor, zeros: Tensor | None
     ) -> Quantized:
         """Makes rows of a format from uint8 `codes`, [rows, inputs].
 

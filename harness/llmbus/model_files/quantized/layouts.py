@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from llmbus.kernels.formats import GROUP, MXFP4, IntegerFormat, Quantized
+from llmbus.kernels.formats import GROUP, MXFP4, QuantizedFormat, Quantized
 from llmbus.model_files.quantized.groupings import Grouping
 from llmbus.model_files.quantized.schemes import Scheme
 from llmbus.protocol.errors import NotFused
@@ -71,7 +71,7 @@ class Parts:
 class Layout:
     """A matrix [outputs, inputs], or a stack of experts [experts, outputs, inputs]."""
 
-    format: IntegerFormat
+    format: QuantizedFormat
     shape: tuple[int, ...]
     parts: Parts
 

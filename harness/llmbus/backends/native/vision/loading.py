@@ -26,7 +26,7 @@ from llmbus.backends.native.vision.mmproj import Mmproj
 from llmbus.backends.native.vision.qwen2_5 import Qwen25Vision
 from llmbus.backends.native.vision.qwen3 import Qwen3Vision, Qwen35Vision
 from llmbus.backends.native.vision.tower import FusedTower
-from llmbus.kernels.formats import FLOATS, Format, IntegerFormat, Quantized
+from llmbus.kernels.formats import FLOATS, Format, QuantizedFormat, Quantized
 from llmbus.kernels.torch_kernels import TorchKernels
 from llmbus.model_files.digests import file_digest
 from llmbus.model_files.disk_cache import disk_cache
@@ -146,7 +146,7 @@ def _build(
 
     def format_of(_: LinearSpec, stored: Format) -> Format:
         """A tower is bound by arithmetic, where 8 bits pay on a CPU and fewer do not."""
-        if isinstance(stored, IntegerFormat):
+        if isinstance(stored, QuantizedFormat):
             return stored
         if in_c and settings.bits:
             return hardware.fastest_8_bits(kernels)
@@ -157,7 +157,7 @@ def _build(
     hardware.check_room(settings, decoder.device, packer.size, gguf=False)
 
     def pack(merged: Lora | None) -> TowerLayers:
-        if merged and any(isinstance(each, IntegerFormat) for each in weights.formats.values()):
+        if merged and any(isinstance(each, QuantizedFormat) for each in weights.formats.values()):
             raise NotFused("the tower is quantized")
         if in_c:
             matrices = packed_cache.pack_all(weights, packer, merged, disk, part="tower")
