@@ -7,12 +7,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from llmbus.kernels.formats import GROUP, QuantizedFormat, Quantized
+from llmbus.kernels.formats import GROUP, Quantized, QuantizedFormat
 
 _TINY = 1e-20
 
 
-def quantize(weight: Tensor, format: QuantizedFormat, importance: Tensor | None = None) -> Quantized:
+def quantize(
+    weight: Tensor, format: QuantizedFormat, importance: Tensor | None = None
+) -> Quantized:
     """Quantizes `weight`, of the shape [outputs, inputs], to one of the formats Q4_0 to Q8_0.
 
     `importance`, [inputs], is how much an error counts at each input: the input's expected square.

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from llmbus.kernels import recurrence
-from llmbus.kernels.formats import FP8, GROUP, FloatFormat, Format, QuantizedFormat, Matrix
+from llmbus.kernels.formats import FP8, GROUP, FloatFormat, Format, Matrix, QuantizedFormat
 from llmbus.kernels.interface import PAGE_TOKENS, ForwardBatch, Instruction, LoraUpdate, Register
 from llmbus.kernels.operations import (
     SWIGLU_ALPHA,

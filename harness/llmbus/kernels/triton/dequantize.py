@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from llmbus.kernels import bit_planes
-from llmbus.kernels.formats import GROUP, Codes, QuantizedFormat, Matrix, Scales
+from llmbus.kernels.formats import GROUP, Codes, Matrix, QuantizedFormat, Scales
 
 _GRID = tl.constexpr(Codes.GRID.value)
 _HALVES, _BYTES, _NIBBLES, _EXPONENTS, _WORDS = (tl.constexpr(each.value) for each in Scales)

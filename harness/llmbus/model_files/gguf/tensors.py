@@ -33,8 +33,8 @@ from llmbus.kernels.formats import (
     Q8_0,
     FloatFormat,
     Format,
-    QuantizedFormat,
     Quantized,
+    QuantizedFormat,
 )
 from llmbus.model_files.gguf.file import GgufTensor
 

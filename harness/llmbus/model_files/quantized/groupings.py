@@ -13,8 +13,8 @@ from llmbus.kernels.formats import (
     INT8_G128,
     Q4_0,
     Q8_0,
-    QuantizedFormat,
     Quantized,
+    QuantizedFormat,
 )
 from llmbus.protocol.errors import NotFused
 

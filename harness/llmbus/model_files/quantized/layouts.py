@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from llmbus.kernels.formats import GROUP, MXFP4, QuantizedFormat, Quantized
+from llmbus.kernels.formats import GROUP, MXFP4, Quantized, QuantizedFormat
 from llmbus.model_files.quantized.groupings import Grouping
 from llmbus.model_files.quantized.schemes import Scheme
 from llmbus.protocol.errors import NotFused

@@ -26,7 +26,7 @@ from llmbus.backends.native.vision.mmproj import Mmproj
 from llmbus.backends.native.vision.qwen2_5 import Qwen25Vision
 from llmbus.backends.native.vision.qwen3 import Qwen3Vision, Qwen35Vision
 from llmbus.backends.native.vision.tower import FusedTower
-from llmbus.kernels.formats import FLOATS, Format, QuantizedFormat, Quantized
+from llmbus.kernels.formats import FLOATS, Format, Quantized, QuantizedFormat
 from llmbus.kernels.torch_kernels import TorchKernels
 from llmbus.model_files.digests import file_digest
 from llmbus.model_files.disk_cache import disk_cache
