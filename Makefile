@@ -64,11 +64,12 @@ define install
 @touch $@ $(WORKER_INSTALLED)
 endef
 
-ALL_EXTRAS := worker,gateway,dev
+RUN_EXTRAS := worker,gateway
+ALL_EXTRAS := worker,gateway,tracing,dev
 BUILT_FROM := pyproject.toml constraints.txt setup.py $(KERNELS)
 
 $(WORKER_INSTALLED): $(BUILT_FROM)
-	$(call install,worker)
+	$(call install,$(RUN_EXTRAS))
 
 $(INSTALLED): $(BUILT_FROM)
 	$(call install,$(ALL_EXTRAS))

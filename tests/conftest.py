@@ -31,6 +31,10 @@ signal.signal(signal.SIGHUP, signal.SIG_DFL)
 _WEIGHT_CACHE = tempfile.TemporaryDirectory(prefix="llmbus-weights-")
 os.environ["LLMBUS_WEIGHT_CACHE"] = _WEIGHT_CACHE.name
 
+# No test finds the user's own `llmbus up`.
+_STATE = tempfile.TemporaryDirectory(prefix="llmbus-state-")
+os.environ["XDG_STATE_HOME"] = _STATE.name
+
 # Before anything imports Triton, as torch may.
 if os.environ.get("LLMBUS_TEST_DEVICE", "cpu") == "cpu":
     os.environ["TRITON_INTERPRET"] = "1"

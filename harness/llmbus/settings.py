@@ -222,6 +222,12 @@ class RedisSettings(CapacitySettings):
         REDIS, None, "in place of host, port and db: TLS, a socket, Sentinel or Cluster", "URL"
     )
     queue: str | None = _flag(REDIS, DEFAULT_QUEUE, 'the durable queue; "" is none', "NAME")
+    message_format: Literal["json", "plain"] = _flag(
+        REDIS, "json", 'plain answers a published {"prompt"} or {"text"} with bare text or a label'
+    )
+    image_prompt: str | None = _flag(
+        REDIS, None, "with plain messages: what to ask of one that is an image's bytes", "TEXT"
+    )
     lease: Annotated[float, Meta(ge=0.5, le=3600)] = _flag(
         REDIS, 10.0, "how long a silent worker keeps its requests", "SECONDS"
     )

@@ -11,7 +11,7 @@ from llmbus import BusError, Client
 from llmbus.cli.demo import QUESTION
 from tests.support.commands import at_terminal, llmbus, running
 from tests.support.scripted import counted
-from tests.support.servers import wait_until
+from tests.support.servers import all_gone, wait_until
 
 SCRIPTED_DEMO = (
     sys.executable,
@@ -20,16 +20,6 @@ SCRIPTED_DEMO = (
     "worker = sys.executable, '-m', 'tests.support.scripted';"
     "sys.exit(_run(lambda: demo.main(sys.argv[1:], worker_command=worker)))",
 )
-
-
-def all_gone(processes):
-    def is_gone(process):
-        try:
-            return process.status() == psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return True
-
-    return wait_until(lambda: all(map(is_gone, processes)))
 
 
 def test_without_a_terminal_it_asks_one_question():

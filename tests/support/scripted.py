@@ -17,6 +17,7 @@ from types import SimpleNamespace
 
 from llmbus.backends.interface import Model
 from llmbus.engine.jobs import Output
+from llmbus.engine.stats import EngineStats
 from llmbus.model_files.adapters.registry import BASE, Adapters
 from llmbus.protocol import RequestError
 
@@ -74,6 +75,7 @@ class ScriptedBackend:
         self._tokenizer = tokenizer
         self._script = script
         self._running = {}
+        self.stats = EngineStats()
         self.jobs = []  # the last few, for tests to look at
 
     def add(self, job):

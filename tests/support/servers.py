@@ -5,6 +5,7 @@ import socket
 import subprocess
 import time
 
+import psutil
 import redis
 
 # `REDIS_SERVER=valkey-server make test` runs the suite on Valkey.
@@ -25,6 +26,16 @@ def wait_until(condition, seconds=60):
         assert waited < seconds, f"gave up waiting for {condition}"
         time.sleep(min(0.02, 0.002 + waited / 8))  # most waits are over in a few milliseconds
     return value
+
+
+def all_gone(processes):
+    def is_gone(process):
+        try:
+            return process.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    return wait_until(lambda: all(map(is_gone, processes)))
 
 
 def is_listening(port):

@@ -15,6 +15,7 @@ from llmbus.protocol import LlmbusError
 _GROUPS = {
     "start here": {
         "demo": "start a private Redis and a worker, and chat",
+        "up": "start Redis and the gateway, and load several models as they are needed",
     },
     "use a model": {
         "chat": "hold a conversation",
@@ -24,7 +25,7 @@ _GROUPS = {
     "run a service": {
         "serve": "run a worker",
         "gateway": "serve OpenAI's HTTP API and a chat page in front of a queue",
-        "status": "show a queue's workers and backlog",
+        "status": "show each queue's workers and backlog",
         "purge": "cancel a queue's waiting requests",
         "dead": "list, retry or drop the requests on which workers died",
         "templates": "list the prompt formats, or show a conversation's exact prompt",
@@ -34,13 +35,14 @@ _COMMANDS = [name for group in _GROUPS.values() for name in group]
 _EPILOG = """\
 examples:
   llmbus demo
+  llmbus up HuggingFaceTB/SmolLM2-360M-Instruct sentence-transformers/all-MiniLM-L6-v2
   llmbus serve HuggingFaceTB/SmolLM2-360M-Instruct
   git diff | llmbus ask "Write a commit message for this"
 
 `llmbus COMMAND --help` describes a command."""
 _EXTRAS = dict.fromkeys(["rdh", "psutil", "uvloop"], "worker")
 _EXTRAS |= dict.fromkeys(["prometheus_client", "starlette", "uvicorn"], "gateway")
-_POSIX_ONLY = ("demo", "serve")
+_POSIX_ONLY = ("demo", "serve", "up")
 _INTERRUPTED = 130
 
 

@@ -36,7 +36,7 @@ def main(arguments: Sequence[str]) -> int:
     parser.add_argument("--raw", action="store_true", help="send a prompt, with no template")
     parser.add_argument("-n", "--no-stdin", action="store_true", help="leave standard input unread")
     shared.add_encoding_flag(parser, "standard input")
-    shared.add_bus_flags(parser, waiting=True)
+    shared.add_bus_flags(parser, waiting=True, models=True)
     shared.add_request_flags(parser)
     flags = parser.parse_intermixed_args(arguments)
     options = shared.request_options(parser, flags)
@@ -60,7 +60,7 @@ def main(arguments: Sequence[str]) -> int:
         options.update({"images": flags.image, "files": flags.file, "pages": flags.pages})
 
     with shared.open_client(flags) as client:
-        if flags.wait_for_worker and not (status := client.status()).workers:
+        if not flags.channels and shared.must_wait(flags, status := client.status()):
             shared.announce_wait(status)
         try:
             if flags.json:

@@ -32,7 +32,7 @@ def main(arguments: Sequence[str]) -> int:
         'llmbus chat --redis-url redis://host --system "Answer in French"',
     )
     shared.add_encoding_flag(parser, "a pipe")
-    shared.add_bus_flags(parser)
+    shared.add_bus_flags(parser, models=True)
     shared.add_request_flags(parser)
     flags = parser.parse_args(arguments)
     options = shared.request_options(parser, flags)
@@ -40,6 +40,8 @@ def main(arguments: Sequence[str]) -> int:
         # The system's own encoding would take any bytes for text.
         sys.stdin.reconfigure(encoding=flags.encoding or "utf-8", errors="strict")
     with shared.open_client(flags) as client:
+        if not flags.channels and shared.must_wait(flags, status := client.status()):
+            shared.announce_wait(status)
         converse(client, options)
     return 0
 

@@ -8,13 +8,16 @@ import codecs
 import json
 import os
 from collections.abc import Callable, Sequence
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any, cast, get_args
 
+from llmbus.cli.queue_connection import run_on_queue
 from llmbus.cli.terminal import remark
 from llmbus.client import Client, Options, Status
-from llmbus.client.asynchronous import DEFAULT_TIMEOUT, DEFAULT_URL
+from llmbus.client.address import DEFAULT_URL
+from llmbus.client.asynchronous import DEFAULT_TIMEOUT
 from llmbus.client.options import prepare
+from llmbus.client.status import read_all
 from llmbus.protocol import LlmbusError, RequestError
 from llmbus.protocol.requests import MAX_MESSAGE_BYTES, Effort
 from llmbus.settings import DEFAULT_QUEUE
@@ -62,7 +65,7 @@ def add_flag(group: Any, name: str, **options: Any) -> None:
 
 
 def add_url_flag(group: Any) -> None:
-    text = f"default: LLMBUS_REDIS_URL, or {DEFAULT_URL}"
+    text = f"default: LLMBUS_REDIS_URL, or that of a running `llmbus up`, or {DEFAULT_URL}"
     add_flag(group, "redis_url", metavar="URL", help=text)
 
 
@@ -85,13 +88,20 @@ def _encoding(name: str) -> str:
 
 
 def add_bus_flags(
-    parser: argparse.ArgumentParser, *, channels: bool = True, waiting: bool = False
+    parser: argparse.ArgumentParser,
+    *,
+    channels: bool = True,
+    waiting: bool = False,
+    models: bool = False,
 ) -> None:
     """Adds the flags that say which Redis to use, and which queue or channels."""
     group = parser.add_argument_group("Redis")
     add_url_flag(group)
     route = group.add_mutually_exclusive_group()
     add_flag(route, "queue", metavar="NAME", help=f"default: LLMBUS_QUEUE, or {DEFAULT_QUEUE}")
+    if models:
+        text = "the queue that serves this model, by its name or the last part of that"
+        route.add_argument("--model", dest="served_model", metavar="NAME", help=text)
     if channels:
         text = "use pub/sub: the worker's --redis_in and --redis_out"
         add_flag(route, "channels", nargs=2, metavar=("IN", "OUT"), help=text)
@@ -144,18 +154,43 @@ def bus_options(flags: argparse.Namespace) -> dict[str, Any]:
     channels: Sequence[str] | None = getattr(flags, "channels", None)
     pair = (channels[0], channels[1]) if channels else None
     waits = getattr(flags, "wait_for_worker", False)
+    model = getattr(flags, "served_model", None)
     if pair and waits:
         raise LlmbusError("channels keep no request; --wait-for-worker needs a queue")
     return {
         "url": flags.redis_url,
-        "queue": flags.queue,
+        "queue": _queue_of(model, flags) if model else flags.queue,
         "channels": pair,
         "wait_for_worker": waits,
     }
 
 
+def _queue_of(model: str, flags: argparse.Namespace) -> str:
+    """Returns the queue of a model. A whole name wins over a last part, and a served one first."""
+    statuses = run_on_queue(flags, lambda redis, keys: read_all(redis, keys.queue))
+    statuses.sort(key=lambda status: not status.is_served)
+    for status in statuses:
+        if model == status.queue or model in status.model_names:
+            return status.queue
+    known = {status.model_names[0]: status.queue for status in statuses[::-1] if status.model_names}
+    found = [name for name in known if PurePath(name).name == model]
+    if len(found) == 1:
+        return known[found[0]]
+    cure = f"choose from {', '.join(sorted(found or known))}" if known else "start `llmbus up`"
+    problem = "several models are" if found else "no model is"
+    raise LlmbusError(f"{problem} called {model} here; {cure}")
+
+
 def announce_wait(status: Status) -> None:
-    remark(f"queue {status.queue} has no worker; waiting for one")
+    """Says what a request will wait for, on a queue that has no worker."""
+    if status.on_demand:
+        remark(f"loading {status.on_demand.names[0]}; `llmbus up` shows its progress")
+    else:
+        remark(f"queue {status.queue} has no worker; waiting for one")
+
+
+def must_wait(flags: argparse.Namespace, status: Status) -> bool:
+    return not status.workers and bool(status.on_demand or getattr(flags, "wait_for_worker", False))
 
 
 def whole_number(least: int, most: int) -> Callable[[str], int]:

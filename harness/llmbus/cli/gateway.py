@@ -15,15 +15,15 @@ import uvicorn
 from llmbus.cli import client_flags as shared
 from llmbus.cli.terminal import remark
 from llmbus.client import BusError, LlmbusError
+from llmbus.client.address import default_url
 from llmbus.client.asynchronous import DEFAULT_TIMEOUT
 from llmbus.client.raw import RawClient
-from llmbus.client.records import GatewayRedis
 from llmbus.concurrency import cancel_all
 from llmbus.gateway.app import create_app
 from llmbus.gateway.guard import AccessRules
+from llmbus.gateway.queue_clients import QueueClients
 from llmbus.redis.safety import check_eviction, durability
 from llmbus.retrying import retry
-from llmbus.settings import DEFAULT_QUEUE
 
 _DRAIN_SECONDS = 25
 _CHECK_SECONDS = 1  # The start waits this long for Redis, and then goes on without it.
@@ -37,6 +37,32 @@ def main(arguments: Sequence[str]) -> int:
         "llmbus gateway",
         "LLMBUS_API_KEY=secret llmbus gateway --host 0.0.0.0 --queue chat --queue code",
     )
+    add_http_flags(parser)
+    group = parser.add_argument_group("Redis")
+    shared.add_url_flag(group)
+    text = "repeatable; the first is the default (default: those in LLMBUS_QUEUE, or else all)"
+    group.add_argument("--queue", metavar="NAME", action="append", help=text)
+    shared.add_wait_flag(group)
+    text = "start on a Redis that may evict its keys (default: LLMBUS_ALLOW_EVICTION)"
+    shared.add_flag(group, "allow_eviction", action="store_true", help=text)
+    flags = parser.parse_args(arguments)
+    may_evict = flags.allow_eviction or _is_on(parser, "ALLOW_EVICTION")
+    queues = flags.queue or (shared.from_environment("QUEUE") or "").split()
+    rules = access_rules(parser, flags)
+    with listen(flags) as listener:
+        server = GatewayServer(
+            listener, rules, flags.redis_url, queues,
+            wait_for_worker=flags.wait_for_worker, may_evict=may_evict,
+        )  # fmt: skip
+        # Once it has drained, uvicorn raises the signal again.
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+        with contextlib.suppress(KeyboardInterrupt):
+            server.run([listener])
+    return 0
+
+
+def add_http_flags(parser: argparse.ArgumentParser) -> None:
+    """Adds the flags that `llmbus up` has too."""
     parser.add_argument("--host", default="127.0.0.1", help="default: 127.0.0.1")
     parser.add_argument(
         "--port", metavar="N", type=shared.whole_number(0, 65535), default=8000,
@@ -58,46 +84,11 @@ def main(arguments: Sequence[str]) -> int:
         "--timeout", metavar="SECONDS", type=shared.whole_number(1, 10**7),
         default=DEFAULT_TIMEOUT, help=f"for each request (default: {DEFAULT_TIMEOUT:g})",
     )  # fmt: skip
-    group = parser.add_argument_group("Redis")
-    shared.add_url_flag(group)
-    text = (
-        f"repeatable; the first is the default (default: those in LLMBUS_QUEUE, or {DEFAULT_QUEUE})"
-    )
-    group.add_argument("--queue", metavar="NAME", action="append", help=text)
-    shared.add_wait_flag(group)
-    text = "start on a Redis that may evict its keys (default: LLMBUS_ALLOW_EVICTION)"
-    shared.add_flag(group, "allow_eviction", action="store_true", help=text)
-    flags = parser.parse_args(arguments)
-    hosts, may_evict = (
-        _hosts(parser, flags),
-        flags.allow_eviction or _is_on(parser, "ALLOW_EVICTION"),
-    )
 
-    queues = flags.queue or (shared.from_environment("QUEUE") or "").split() or [DEFAULT_QUEUE]
-    waits = flags.wait_for_worker
-    clients = {
-        queue: RawClient(flags.redis_url, queue=queue, timeout=flags.timeout, wait_for_worker=waits)
-        for queue in queues
-    }
+
+def access_rules(parser: argparse.ArgumentParser, flags: argparse.Namespace) -> AccessRules:
     key = (flags.api_key or shared.from_environment("API_KEY") or "").strip() or None
-    _allow_connections(flags.max_requests)
-    with _listen(flags.host, flags.port, flags.timeout) as listener:
-        host, port = listener.getsockname()[:2]
-        rules = AccessRules(key, flags.max_requests, flags.timeout, hosts)
-        app = create_app(clients, rules, wait_for_worker=waits)
-        config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=_DRAIN_SECONDS)
-        place = f"[{host}]" if ":" in host else host
-        greeting = f"serving {', '.join(queues)} at http://{place}:{port}/v1, with a chat page at /"
-        if not (ipaddress.ip_address(host).is_loopback or key):
-            greeting += (
-                "\nllmbus: there is no LLMBUS_API_KEY, so whoever reaches this port is served"
-            )
-        server = _Server(config, clients[queues[0]].records, greeting, may_evict=may_evict)
-        # Once it has drained, uvicorn raises the signal again.
-        signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-        with contextlib.suppress(KeyboardInterrupt):
-            server.run([listener])
-    return 0
+    return AccessRules(key, flags.max_requests, flags.timeout, _hosts(parser, flags))
 
 
 def _hosts(parser: argparse.ArgumentParser, flags: argparse.Namespace) -> frozenset[str]:
@@ -115,18 +106,36 @@ def _is_on(parser: argparse.ArgumentParser, name: str) -> bool:
     return value in _ON
 
 
-class _Server(uvicorn.Server):
+class GatewayServer(uvicorn.Server):
     """A uvicorn server that checks Redis's eviction policy.
 
     It starts even while Redis is down, and exits later if that Redis turns out to evict keys.
     """
 
     def __init__(
-        self, config: uvicorn.Config, records: GatewayRedis, greeting: str, *, may_evict: bool
+        self,
+        listener: socket.socket,
+        rules: AccessRules,
+        redis_url: str | None,
+        queues: Sequence[str],
+        *,
+        wait_for_worker: bool = False,
+        may_evict: bool = False,
+        drain_seconds: int = _DRAIN_SECONDS,
     ) -> None:
-        super().__init__(config)
-        self._records = records
-        self._greeting = greeting
+        """With no `queues`, it serves every queue that it finds."""
+        url, waits = redis_url or default_url(), wait_for_worker
+
+        def connect(queue: str) -> RawClient:
+            return RawClient(url, queue=queue, timeout=rules.timeout, wait_for_worker=waits)
+
+        clients = QueueClients(connect, queues)
+        app = create_app(clients, rules, wait_for_worker=waits)
+        super().__init__(
+            uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=drain_seconds)
+        )
+        self._records = clients.first.records
+        self._greeting = _greeting(listener, queues, has_key=bool(rules.api_key))
         self._may_evict = may_evict
 
     async def serve(self, sockets: list[socket.socket] | None = None) -> None:
@@ -161,6 +170,15 @@ class _Server(uvicorn.Server):
             remark(f"Redis's durability: {checking.result()}")
 
 
+def _greeting(listener: socket.socket, queues: Sequence[str], *, has_key: bool) -> str:
+    host, port = listener.getsockname()[:2]
+    address = f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
+    greeting = f"serving {', '.join(queues) or 'every queue'} at {address}, with a chat page at /"
+    if ipaddress.ip_address(host).is_loopback or has_key:
+        return greeting
+    return f"{greeting}\nllmbus: there is no LLMBUS_API_KEY, so whoever reaches this port is served"
+
+
 def _allow_connections(count: int) -> None:
     """Raises the limit on open files, since the usual 1,024 is too few for `--max-requests`."""
     with contextlib.suppress(ImportError, OSError, ValueError):  # Windows has no such limit.
@@ -171,7 +189,9 @@ def _allow_connections(count: int) -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
 
 
-def _listen(host: str, port: int, timeout: float) -> socket.socket:
+def listen(flags: argparse.Namespace) -> socket.socket:
+    host, port, timeout = flags.host, flags.port, flags.timeout
+    _allow_connections(flags.max_requests)
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         listener = socket.create_server((host, port), family=family, backlog=2048)

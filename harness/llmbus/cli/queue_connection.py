@@ -1,12 +1,12 @@
-"""Connects `purge`, `dead` and `status` straight to a queue's keys, without a `Client`."""
+"""Connects a command straight to a queue's keys, without a `Client`."""
 
 import argparse
 import asyncio
+import os
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
-from llmbus.cli.client_flags import from_environment
-from llmbus.client.asynchronous import DEFAULT_URL
+from llmbus.client.address import default_url
 from llmbus.client.errors import bus_error
 from llmbus.concurrency import cancel_all
 from llmbus.redis.connections import REDIS_ERRORS, connect
@@ -20,11 +20,11 @@ def run_on_queue(
     flags: argparse.Namespace, work: Callable[[Any, Keys], Coroutine[Any, Any, T]]
 ) -> T:
     """Runs `work(redis, keys)` on the queue that the flags name, and returns its result."""
-    url = flags.redis_url or from_environment("REDIS_URL") or DEFAULT_URL
-    keys = Keys(flags.queue or from_environment("QUEUE") or DEFAULT_QUEUE)
+    url = flags.redis_url or default_url()
+    keys = Keys(flags.queue or os.environ.get("LLMBUS_QUEUE") or DEFAULT_QUEUE)
 
     async def run() -> T:
-        redis = connect(url, from_environment("REDIS_PASSWORD"))
+        redis = connect(url, os.environ.get("LLMBUS_REDIS_PASSWORD") or None)
         task = asyncio.create_task(work(redis, keys))
         try:
             # The shield makes Ctrl-C land here, where redis-py cannot swallow it.

@@ -70,4 +70,5 @@ async def _serve(settings: Settings, load: Callable[[Settings], AnyModel]) -> No
     worker.failure.add_done_callback(lambda _: last_resort.start())
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, worker.stop)
+    asyncio.get_running_loop().add_signal_handler(signal.SIGUSR2, worker.retire)
     await worker.run()

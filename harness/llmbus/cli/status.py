@@ -1,8 +1,9 @@
-"""`llmbus status`: shows a queue's workers and backlog."""
+"""`llmbus status`: shows each queue's workers and backlog."""
 
 import sys
 import time
 from collections.abc import Sequence
+from typing import Any
 
 import msgspec
 from rich.console import Console, Group, RenderableType
@@ -13,8 +14,9 @@ from rich.text import Text
 from llmbus.cli import client_flags as shared
 from llmbus.cli.queue_connection import run_on_queue
 from llmbus.cli.terminal import remark, without_controls, write
-from llmbus.client import BusError, Client, Status
-from llmbus.client.status import WorkerStatus
+from llmbus.client import BusError, Status
+from llmbus.client.status import WorkerStatus, read_all, read_status
+from llmbus.redis.keys import Keys
 from llmbus.redis.safety import durability
 
 _WATCH_SECONDS = 1
@@ -24,7 +26,8 @@ _NO_WORKER = 3
 def main(arguments: Sequence[str]) -> int:
     parser = shared.new_parser(
         "status",
-        f"Shows a queue's workers and backlog. Exits with {_NO_WORKER} if it has no worker.",
+        "Shows the workers and backlog of every queue, or of the one that is named.\n"
+        f"Exits with {_NO_WORKER} if nothing serves that one, or else the default queue.",
         "llmbus status --watch",
         "llmbus status --queue summaries --json",
     )
@@ -34,39 +37,44 @@ def main(arguments: Sequence[str]) -> int:
     flags = parser.parse_args(arguments)
     console = Console(width=None if sys.stdout.isatty() else 200)
 
-    def print_once(status: Status) -> None:
+    shows_all = not (flags.queue or shared.from_environment("QUEUE"))
+
+    async def read(redis: Any, keys: Keys) -> list[Status]:
+        return await read_all(redis, keys.queue) if shows_all else [await read_status(redis, keys)]
+
+    def read_later() -> list[Status] | str:
+        """Returns the next statuses or an error's text, so that a watch outlasts an outage."""
+        time.sleep(_WATCH_SECONDS)
+        try:
+            return run_on_queue(flags, read)
+        except BusError as error:
+            return str(error)
+
+    def print_once(statuses: list[Status]) -> None:
         if flags.json:
-            fields = msgspec.to_builtins(status) | {"durability": durable}
+            fields = msgspec.to_builtins(statuses[0]) | {"durability": durable}
+            fields |= {"queues": statuses} if shows_all else {}
             write(msgspec.json.encode(fields).decode() + "\n")
         else:
-            console.print(render(status))
+            console.print(render(statuses))
 
-    def render(status: Status) -> RenderableType:
-        return Group(_render(status), _plain(f"Redis's durability: {durable}"))
+    def render(statuses: list[Status]) -> RenderableType:
+        used = [each for each in statuses if each.model_names or each.waiting or each.dead]
+        return Group(*map(_render, used or statuses), _plain(f"Redis's durability: {durable}"))
 
-    with shared.open_client(flags) as client:
-        status = client.status()
-        durable = run_on_queue(flags, lambda redis, _: durability(redis))
-        if flags.watch and console.is_terminal and not flags.json:
-            with Live(render(status), console=console, auto_refresh=False) as live:
-                while True:
-                    later = _next(client)
-                    live.update(_plain(later) if isinstance(later, str) else render(later))
-                    live.refresh()
-        print_once(status)
-        while flags.watch:
-            later = _next(client)
-            remark(later) if isinstance(later, str) else print_once(later)
-    return 0 if status.workers else _NO_WORKER
-
-
-def _next(client: Client) -> Status | str:
-    """Returns the next status or an error's text, so that a watch outlasts an outage."""
-    time.sleep(_WATCH_SECONDS)
-    try:
-        return client.status()
-    except BusError as error:
-        return str(error)
+    statuses = run_on_queue(flags, read)
+    durable = run_on_queue(flags, lambda redis, _: durability(redis))
+    if flags.watch and console.is_terminal and not flags.json:
+        with Live(render(statuses), console=console, auto_refresh=False) as live:
+            while True:
+                later = read_later()
+                live.update(_plain(later) if isinstance(later, str) else render(later))
+                live.refresh()
+    print_once(statuses)
+    while flags.watch:
+        later = read_later()
+        remark(later) if isinstance(later, str) else print_once(later)
+    return 0 if statuses[0].is_served else _NO_WORKER
 
 
 def _plain(value: object) -> Text:
@@ -84,6 +92,10 @@ def _render(status: Status) -> RenderableType:
         f"queue {status.queue}: {count or 'no'} worker{'' if count == 1 else 's'}, "
         f"{status.running:,} running, {status.waiting:,} waiting, {status.dead:,} dead letters"
     )
+    if not count and (known := status.on_demand):
+        return _plain(
+            f"{summary}\n{known.names[0]} is {known.state}; `llmbus up` loads it as needed."
+        )
     if not count:
         last = f"The last one served {_model(status.last_worker)}. " if status.last_worker else ""
         return _plain(f"{summary}\n{last}Start one with `llmbus serve --queue {status.queue}`.")

@@ -85,7 +85,20 @@ def parse_settings(
     *,
     as_original: bool = False,
 ) -> Settings:
-    """Returns the worker's settings. A flag wins over its variable, and that over the default."""
+    """Returns the worker's settings, or exits with a usage error."""
+    try:
+        return read_settings(arguments, environment, as_original=as_original)
+    except ValueError as error:
+        build_parser(as_original=as_original).error(str(error))
+
+
+def read_settings(
+    arguments: Sequence[str],
+    environment: Mapping[str, str] = os.environ,
+    *,
+    as_original: bool = False,
+) -> Settings:
+    """A flag wins over its variable, and that over the default. Raises ValueError."""
     parser = build_parser(as_original=as_original)
     # The flags are parsed into a namespace of Nones, so that argparse fills in no defaults.
     defaults = vars(parser.parse_args([]))
@@ -94,19 +107,16 @@ def parse_settings(
     given["model"] = None if given["model"] is defaults["model"] else given["model"]
 
     values, present = {}, set()
-    try:
-        for name, default in defaults.items():
-            value = given[name]
-            if value is None:
-                value = _from_environment(name, environment)
-            values[name] = default if value is None else _convert(name, value)
-            present |= set() if value is None else {name}
-        if values["queue"] not in (None, "", DEFAULT_QUEUE) and not as_original:
-            for name in _CHANNELS.keys() - present:
-                values[name] = _CHANNELS[name].format(values["queue"])
-        return _settings(values | {"given": frozenset(present), "as_original": as_original})
-    except ValueError as error:
-        parser.error(str(error))
+    for name, default in defaults.items():
+        value = given[name]
+        if value is None:
+            value = _from_environment(name, environment)
+        values[name] = default if value is None else _convert(name, value)
+        present |= set() if value is None else {name}
+    if values["queue"] not in (None, "", DEFAULT_QUEUE) and not as_original:
+        for name in _CHANNELS.keys() - present:
+            values[name] = _CHANNELS[name].format(values["queue"])
+    return _settings(values | {"given": frozenset(present), "as_original": as_original})
 
 
 def _with_dashes(argument: str) -> str:
@@ -176,6 +186,8 @@ def _settings(values: dict[str, Any]) -> Settings:
         raise ValueError("give --system or --system-template, not both")
     if values["redis_in"] == values["redis_out"]:
         raise ValueError("--redis_in and --redis_out must differ")
+    if values["image_prompt"] is not None and values["message_format"] != "plain":
+        raise ValueError("--image-prompt needs --message-format plain")
     if (text := values["chat_template_kwargs"]) is not None:
         flag = "--chat-template-kwargs"
         try:

@@ -12,6 +12,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, M
 from functools import partial
 from typing import Any, Self, TypeVar, Unpack, overload
 
+from llmbus.client.address import default_url
 from llmbus.client.conversations import AsyncConversation
 from llmbus.client.forgetting import BackgroundForgetter
 from llmbus.client.links import ChannelLink, Event, Link, QueueLink
@@ -31,7 +32,6 @@ from llmbus.protocol import LlmbusError, Reply, RequestError
 from llmbus.protocol.replies import Failure, Score
 from llmbus.settings import DEFAULT_QUEUE
 
-DEFAULT_URL = "redis://localhost:6379/0"
 DEFAULT_TIMEOUT = 600.0
 
 Item = Input | Mapping[str, Any]  # an item of `map` is an input, or the fields of a request
@@ -45,9 +45,10 @@ class AsyncClient:
     one.
 
     `url`, `password` and `queue` default to LLMBUS_REDIS_URL, LLMBUS_REDIS_PASSWORD and
-    LLMBUS_QUEUE. `channels`, a worker's `(redis_in, redis_out)`, chooses pub/sub in place of the
-    queue. With `wait_for_worker`, a request waits in a queue that no worker serves yet, instead of
-    raising `NoWorkerError`.
+    LLMBUS_QUEUE. With no URL at all, it finds a running `llmbus up`, or else tries localhost.
+    `channels`, a worker's `(redis_in, redis_out)`, chooses pub/sub in place of the queue. With
+    `wait_for_worker`, a request waits in a queue that no worker serves yet, instead of raising
+    `NoWorkerError`.
     """
 
     def __init__(
@@ -62,7 +63,7 @@ class AsyncClient:
     ) -> None:
         if channels and (queue or wait_for_worker):
             raise LlmbusError("channels go with neither queue nor wait_for_worker")
-        url = url or os.environ.get("LLMBUS_REDIS_URL") or DEFAULT_URL
+        url = url or default_url()
         queue = queue or os.environ.get("LLMBUS_QUEUE") or DEFAULT_QUEUE
         password = password or os.environ.get("LLMBUS_REDIS_PASSWORD") or None
         self._address: dict[str, str] = {}  # the fields that the link needs in every request

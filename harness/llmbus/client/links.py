@@ -125,7 +125,7 @@ class QueueLink:
         ):  # A burst of requests shares one check.
             check = or_bus_error(self._url, lambda: read_counts(self._redis, self._keys))
             self._worker_check = asyncio.create_task(check)
-        if (await asyncio.shield(self._worker_check)).workers:
+        if (await asyncio.shield(self._worker_check)).is_served:
             self._trusted_until = time.monotonic() + _TRUSTED_SECONDS
         elif needs_worker:
             queue = self._keys.queue

@@ -26,6 +26,7 @@ class _AnyOptions(TypedDict, total=False):
     timeout: float | None
     truncate: Truncate | bool | None
     cache_salt: str | None
+    traceparent: str | None
 
 
 class EmbedOptions(_AnyOptions, total=False):

@@ -13,6 +13,7 @@ from redis.exceptions import NoPermissionError, ResponseError
 from llmbus.redis.backlog import read_backlog
 from llmbus.redis.connections import server_time
 from llmbus.redis.keys import GROUP, Keys
+from llmbus.redis.queue_list import listed_queues
 
 _MOST_RUNNING = 100_000
 _PAGE = 16  # entries are read this many at a time, since they come with their bodies
@@ -42,6 +43,15 @@ class WorkerStatus(Struct, kw_only=True):
     holds_channel: bool = False
 
 
+class OnDemand(Struct, kw_only=True):
+    """Says that `llmbus up` starts the queue's worker whenever a request waits for one."""
+
+    names: list[str]  # All of these mean its model, and the first is the one that is shown.
+    tasks: list[str]
+    state: str  # such as "unloaded" or "loading"
+    until: int  # This holds until then, in the server's milliseconds, unless it is renewed.
+
+
 class Status(Struct, kw_only=True):
     """A queue's live workers, and the numbers of its requests."""
 
@@ -51,18 +61,28 @@ class Status(Struct, kw_only=True):
     running: int
     dead: int  # requests in the dead-letter stream
     last_worker: WorkerStatus | None = None  # the latest worker, given only while none is live
+    on_demand: OnDemand | None = None
+
+    @property
+    def is_served(self) -> bool:
+        """Whether a request would be answered: a worker is up, or one would be started for it."""
+        return bool(self.workers or self.on_demand)
+
+    @property
+    def model_names(self) -> list[str]:
+        """The names of the queue's present or last model, with the usual one first."""
+        if self.on_demand:
+            return self.on_demand.names
+        worker = self.workers[0] if self.workers else self.last_worker
+        return [worker.model] if worker else []
 
 
 async def read_status(redis: Any, keys: Keys) -> Status:
     """Returns a queue's status. With no worker, it reads the backlog to count it exactly."""
     status = await read_counts(redis, keys)
-    if not status.workers:
-        if status.waiting:
-            spent = (await read_backlog(redis, keys, _SCANNED_BYTES)).spent
-            status.waiting = max(0, status.waiting - spent)
-        with contextlib.suppress(NoPermissionError):  # an ACL need not allow this key
-            if last := (await redis.hgetall(keys.model)).get(b"description"):
-                status.last_worker = msgspec.json.decode(last, type=WorkerStatus)
+    if status.waiting and not status.workers:
+        spent = (await read_backlog(redis, keys, _SCANNED_BYTES)).spent
+        status.waiting = max(0, status.waiting - spent)
     return status
 
 
@@ -78,7 +98,9 @@ async def read_counts(redis: Any, keys: Keys) -> Status:
     pipeline.xlen(keys.requests)
     pipeline.xlen(keys.dead)
     pipeline.xpending(keys.requests, GROUP)
-    results = await pipeline.execute(raise_on_error=False)
+    pipeline.hgetall(keys.model)
+    *results, model = await pipeline.execute(raise_on_error=False)
+    model = model if isinstance(model, dict) else {}  # an ACL need not allow this key
     for result in results:
         if isinstance(result, Exception) and "NOGROUP" not in str(result):
             raise result
@@ -91,7 +113,23 @@ async def read_counts(redis: Any, keys: Keys) -> Status:
     # What a killed worker had in hand stays pending, but only waits for the next one.
     running = pending["pending"] if workers and not isinstance(pending, ResponseError) else 0
     waiting = max(0, unfinished - running)
-    return Status(queue=keys.queue, workers=workers, waiting=waiting, running=running, dead=dead)
+    status = Status(queue=keys.queue, workers=workers, waiting=waiting, running=running, dead=dead)
+    if not workers and (last := model.get(b"description")):
+        status.last_worker = msgspec.json.decode(last, type=WorkerStatus)
+    if notice := model.get(b"on_demand"):
+        on_demand = msgspec.json.decode(notice, type=OnDemand)
+        status.on_demand = on_demand if on_demand.until > now else None
+    return status
+
+
+async def read_all(redis: Any, first: str) -> list[Status]:
+    """Returns the status of the queue `first`, and of each listed one that this user may read."""
+    statuses = [await read_status(redis, Keys(first))]
+    for queue in await listed_queues(redis):
+        if queue != first:
+            with contextlib.suppress(NoPermissionError):
+                statuses.append(await read_status(redis, Keys(queue)))
+    return statuses
 
 
 async def read_oldest_waiting(redis: Any, keys: Keys) -> float:

@@ -33,6 +33,7 @@ from llmbus.engine.row_quotas import RowQuotas
 from llmbus.engine.sequences import Sequence
 from llmbus.engine.sliding_windows import SlidingWindowPageTable
 from llmbus.engine.snapshots import Snapshots
+from llmbus.engine.stats import EngineStats
 from llmbus.engine.step_batch import UNDRAFTED, UNREAD, CacheSpec, Span, StepBatch
 from llmbus.engine.step_budget import STEPS_TO_RECOVER, StepBudget
 
@@ -66,6 +67,8 @@ class Scheduler:
         self._arrivals = count()
         self.pacer = Pacer(clock)
         self._drafts = DraftPlanner(mtp)
+        table = self.table
+        self.stats = EngineStats(lambda: 1 - table.available / max(1, cache.pages))
 
     def add(self, job: Job) -> Sequence:
         sequence = Sequence(job, next(self._arrivals), bool(self.cache.whole_image_tokens))
@@ -127,6 +130,8 @@ class Scheduler:
         table, sequences = self.table, self.sequences
         if self.cache.window or self.cache.states:
             spans = [table.fill_span(sequences[span.sequence].blocks, span) for span in spans]
+        if spans:
+            self.stats.batch_sizes[len(spans)] += 1
         return StepBatch(tuple(spans), *forks, self._clock())
 
     def expects_drafts(self, streams: list[Sequence]) -> bool:
@@ -143,6 +148,8 @@ class Scheduler:
         sequence.logits_from = max(sequence.logits_from, computed)
         if sequence.draft:
             self._drafts.record(sequence, len(tokens) - 1)
+            self.stats.drafted += len(sequence.draft)
+            self.stats.accepted += max(0, len(tokens) - 1)
         sequence.draft = ()
         if span.logits and sequence.slice_began is None:
             sequence.slice_began = self._clock()
@@ -370,6 +377,7 @@ class Scheduler:
     def _preempt(self, sequence: Sequence) -> None:
         """Frees a sequence's pages and queues it again, as vLLM's preemption by recompute does."""
         self._stop_running(sequence)
+        self.stats.preemptions += 1
         sequence.computed = 0
         sequence.slice_began = None
         insort(self.waiting, sequence, key=_rank)

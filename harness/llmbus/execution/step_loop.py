@@ -63,6 +63,7 @@ class SteppedBackend:
     ) -> None:
         cost = mtp.cost if mtp else None
         self.scheduler = Scheduler(runner.cache, budget, runner.release, mtp=cost)
+        self.stats = self.scheduler.stats
         self.mtp = mtp
         self.images = images
         self.runner = runner

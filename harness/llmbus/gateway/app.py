@@ -7,7 +7,7 @@ of dicts for server-sent events, or a `Response`. It refuses by raising `ApiErro
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from datetime import UTC, datetime
 
@@ -19,7 +19,6 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from llmbus.client import LlmbusError
-from llmbus.client.raw import RawClient
 from llmbus.concurrency import cancel_all
 from llmbus.gateway import responses
 from llmbus.gateway.attachments import Attachments
@@ -42,8 +41,11 @@ from llmbus.gateway.guard import AccessRules, Guard
 from llmbus.gateway.metrics import metrics_page
 from llmbus.gateway.models import ModelRegistry, ServedModel
 from llmbus.gateway.page import page
+from llmbus.gateway.queue_clients import QueueClients
 from llmbus.gateway.responses.collector import collect_responses
 from llmbus.gateway.sse import EventStream
+from llmbus.gateway.traces import Traces
+from llmbus.tracing import configured_tracer
 
 Handler = Callable[[Request], Awaitable[Json | Events | Response]]
 
@@ -51,18 +53,15 @@ _LARGE_BYTES = 1 << 20  # A larger body is parsed on a thread, so that streams g
 
 
 def create_app(
-    clients: Mapping[str, RawClient], rules: AccessRules, *, wait_for_worker: bool = False
+    clients: QueueClients, rules: AccessRules, *, wait_for_worker: bool = False
 ) -> Starlette:
-    """Returns the app. `clients` has one client for each queue, by the queue's name.
-
-    The first queue is the default, and holds the files and batches. The app closes the clients when
-    it stops.
-    """
-    models = ModelRegistry(clients, wait_for_worker=wait_for_worker)
-    records = next(iter(clients.values())).records
+    """Returns the app, which closes the clients when it stops."""
+    models = ModelRegistry(clients, wait_for_worker=wait_for_worker, find_queues=clients.find_new)
+    tracer = configured_tracer("llmbus-gateway")
+    records = clients.first.records
     batches, files = BatchStore(records), FileStore(records)
     attachments = Attachments(files, clients)
-    batch_routes = BatchRoutes(batches, files, list(clients))
+    batch_routes = BatchRoutes(batches, files, models)
     started = int(time.time())
 
     def describe(model: ServedModel) -> Json:
@@ -96,7 +95,9 @@ def create_app(
             data = await request.body()
             is_large = len(data) > _LARGE_BYTES
             body = await asyncio.to_thread(Body.read, data) if is_large else Body.read(data)
-            return await endpoint.answer(body, Caller(request.state.id, models, attachments))
+            state = request.state
+            caller = Caller(state.id, models, attachments, traceparent=state.traceparent)
+            return await endpoint.answer(body, caller)
 
         return answer
 
@@ -119,13 +120,13 @@ def create_app(
     @asynccontextmanager
     async def lifespan(_: Starlette) -> AsyncIterator[None]:
         """Runs the work on batches and background responses for as long as the app is up."""
-        services = [BatchService(models, attachments, batches, files).run()]
-        services += map(collect_responses, clients.values())
-        tasks = list(map(asyncio.create_task, services))
+        batch_service = BatchService(models, attachments, batches, files)
+        tasks = list(map(asyncio.create_task, [batch_service.run(), collect_responses(models)]))
         yield
         await cancel_all(tasks)
-        for client in clients.values():
-            await client.aclose()
+        await clients.close()
+        if tracer:
+            tracer.close()
 
     return Starlette(
         routes=[
@@ -155,7 +156,7 @@ def create_app(
             _route("/health", health),
             routing.Route("/", page()),
         ],
-        middleware=[Middleware(Guard, rules)],
+        middleware=[Middleware(Guard, rules), Middleware(Traces, tracer)],
         exception_handlers={
             LlmbusError: _error_response,
             HTTPException: _error_response,

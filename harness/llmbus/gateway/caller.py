@@ -3,7 +3,7 @@
 import secrets
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple
 
 from llmbus.client import Reply
@@ -29,6 +29,7 @@ class Caller:
     id: str  # The same id names the answer, the request on the queue and the worker's log line.
     models: ModelRegistry
     attachments: Attachments
+    traceparent: str | None = field(default=None, kw_only=True)
 
     stores_by_default: ClassVar[bool] = True  # This is the default of `store` in the Responses API.
 
@@ -46,7 +47,8 @@ class Caller:
 
         `part` is appended to the id, for an HTTP request that needs several worker requests.
         """
-        return {"id": self.id + part, "adapter": model.adapter, **own}
+        address = {"id": self.id + part, "adapter": model.adapter, "traceparent": self.traceparent}
+        return address | own
 
     def events(
         self, model: ServedModel, own: Json, part: str = "", *, kept: bool = False

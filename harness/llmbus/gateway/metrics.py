@@ -23,6 +23,7 @@ _MEANINGS = {
 
 
 async def metrics_page(clients: Mapping[str, AsyncClient]) -> Response:
+    clients = dict(clients)  # A queue may be found while these are read.
     registry = CollectorRegistry()
     gauges = {
         name: Gauge(f"llmbus_queue_{name}", meaning, ["queue"], registry=registry)

@@ -6,7 +6,7 @@ A request may name the model that a queue's workers serve, the queue itself, an 
 
 import asyncio
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from llmbus.client import NoWorkerError, Status
@@ -40,11 +40,20 @@ class ServedModel:
 class ModelRegistry:
     """The models of all the gateway's queues. A lookup rereads them if they are a second old."""
 
-    def __init__(self, clients: Mapping[str, RawClient], *, wait_for_worker: bool = False) -> None:
+    def __init__(
+        self,
+        clients: Mapping[str, RawClient],
+        *,
+        wait_for_worker: bool = False,
+        find_queues: Callable[[], Awaitable[None]] | None = None,
+    ) -> None:
+        """`find_queues` adds to `clients` the queues that have appeared."""
         self.clients = clients
+        self._find_queues = find_queues
         self._wait_for_worker = wait_for_worker
         self._by_name: dict[str, ServedModel] = {}
         self._by_alias: dict[str, ServedModel] = {}
+        self._by_nickname: dict[str, ServedModel] = {}  # the other names that `llmbus up` gives
         self._fresh_until = 0.0
 
     def only(self, queues: Iterable[str], *, wait_for_worker: bool = False) -> "ModelRegistry":
@@ -52,7 +61,12 @@ class ModelRegistry:
         clients = {queue: self.clients[queue] for queue in queues if queue in self.clients}
         return ModelRegistry(clients, wait_for_worker=self._wait_for_worker or wait_for_worker)
 
+    async def find_queues(self) -> None:
+        if self._find_queues:
+            await self._find_queues()
+
     async def statuses(self) -> list[Status]:
+        await self.find_queues()
         return await asyncio.gather(*(client.status() for client in self.clients.values()))
 
     async def listed(self) -> list[ServedModel]:
@@ -78,7 +92,9 @@ class ModelRegistry:
 
     def _look_up(self, name: str | None, task: str) -> ServedModel | None:
         if name:
-            return self._by_alias.get(name) or self._by_name.get(name)
+            return (
+                self._by_alias.get(name) or self._by_name.get(name) or self._by_nickname.get(name)
+            )
         # A queue without a worker is not skipped, or another model would answer unasked.
         queues = [self._by_alias[queue] for queue in self.clients if queue in self._by_alias]
         return next((each for each in queues if task in each.tasks), queues[0] if queues else None)
@@ -86,16 +102,15 @@ class ModelRegistry:
     async def _refresh(self) -> None:
         self._fresh_until = time.monotonic() + _FRESH_SECONDS
         statuses = await self.statuses()
-        self._by_name, self._by_alias = {}, {}
+        self._by_name, self._by_alias, self._by_nickname = {}, {}, {}
         # A name goes to a queue that has a worker before one that has none.
         for status in sorted(
-            statuses, key=lambda each: not (each.workers or self._wait_for_worker)
+            statuses, key=lambda each: not (each.is_served or self._wait_for_worker)
         ):
-            # The queue's name stands for the model if it has never had a worker.
             queue = status.queue
-            workers = status.workers or [status.last_worker or WorkerStatus(name="", model=queue)]
+            workers = status.workers or [status.last_worker or _expected_worker(status)]
             ttl = min(each.limits.get("reply_ttl", RedisSettings.reply_ttl) for each in workers)
-            is_served = self._wait_for_worker or bool(status.workers)
+            is_served = self._wait_for_worker or status.is_served
             context = min(
                 filter(None, (w.limits.get("max_context") for w in workers)), default=None
             )
@@ -104,6 +119,8 @@ class ModelRegistry:
             facts = first.tasks, ttl, is_served, context, inputs if is_known else None
             model = ServedModel(first.model, self.clients[queue], *facts)
             self._add(model, alias=queue)
+            for name in status.on_demand.names if status.on_demand else ():
+                self._by_nickname.setdefault(name, self._by_alias[queue])
             # Any worker may get the request, so all must have the adapter.
             for adapter in sorted(set.intersection(*(set(w.adapters) for w in workers))):
                 self._add(replace(model, name=adapter, adapter=adapter), f"{queue}:{adapter}")
@@ -113,3 +130,10 @@ class ModelRegistry:
         if model.name in self._by_name or model.name in self.clients:
             model = replace(model, name=alias)
         self._by_name[model.name] = self._by_alias[alias] = model
+
+
+def _expected_worker(status: Status) -> WorkerStatus:
+    """Returns what is known of a queue that has never had a worker, which may be only its name."""
+    if known := status.on_demand:
+        return WorkerStatus(name="", model=known.names[0], tasks=known.tasks)
+    return WorkerStatus(name="", model=status.queue)

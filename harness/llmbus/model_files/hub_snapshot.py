@@ -56,6 +56,12 @@ class HubSnapshot:
     def has_cached(self, name: str) -> bool:
         return (self.folder / name).is_file()
 
+    def size(self, name: str) -> int:
+        if self.has_cached(name):
+            return (self.folder / name).stat().st_size
+        url = hub.hf_hub_url(self.repository, name, revision=self.commit)
+        return hub.get_hf_file_metadata(url).size or 0
+
     def fetch_range(self, name: str, start: int, count: int) -> tuple[bytes, int]:
         """Returns `count` bytes of a file, or fewer at its end, and the size of the whole file.
 

@@ -52,7 +52,7 @@ _MAY_BE_EMPTY = ("text", "prompt", "system", "history", "input")
 _VALUE = msgspec.json.Decoder(float_hook=float)
 _ADDRESS_BYTES = 16 << 10
 # These fields do not affect what is generated.
-_DELIVERY_FIELDS = ("id", "priority", "reply_to", "stream", "timeout")
+_DELIVERY_FIELDS = ("id", "priority", "reply_to", "stream", "timeout", "traceparent")
 _COMMON_FIELDS = (*_DELIVERY_FIELDS, "op", "metadata", "truncate", "adapter", "cache_salt")
 _RETRIEVAL_ONLY_FIELDS = {name for names in RETRIEVAL_FIELDS.values() for name in names}
 _ONLY_FOR_RERANK = '"truncate": "documents" is for rerank; use true'

@@ -166,6 +166,7 @@ class Request(Struct, kw_only=True, omit_defaults=True):
     truncate: Truncate | bool | None = None  # True means "auto", and false "error".
     adapter: Name | None = None
     cache_salt: Name | None = None  # Only requests with the same salt share cached prefixes.
+    traceparent: Name | None = None  # This is W3C's, and makes the worker's spans part of a trace.
 
     reasoning_effort: Effort | None = None
     reasoning_budget: Count | None = None

@@ -13,7 +13,9 @@ from llmbus.protocol import LlmbusError
 # Journals, a gateway's records and a batch's files each have a format number of their own.
 FORMAT = 1
 GROUP = "workers"  # the consumer group of the requests stream
-PREFIX = "llmbus:{"  # begins every key, and every channel that workers keep to themselves
+PREFIX = "llmbus:{"  # begins a queue's keys, and every channel that workers keep to themselves
+QUEUES = "llmbus:queues"  # sorted set: all queues, by when each last had a worker
+QUEUE_NAME = re.compile(r"[\w.:/-]{1,128}")
 
 # These keys are the workers' own bookkeeping. Each is listed under the name that exchange.lua knows
 # it by. A key that ends in a colon is followed by an id or a name.
@@ -26,8 +28,11 @@ _INTERNAL = {
     "journal": "journal:",  # string: a request's tokens and tool results so far
     "named": "id:",  # set: the entries that have this request id, for a cancel to find
     "cancel": "cancel:",  # string: a cancel that may have overtaken its request
-    "worker": "worker:",  # hash: a worker's last call, its fingerprint and its election state
+    "worker": "worker:",  # hash: a worker's last call, fingerprint, load and election state
     "orphans": "orphans",  # sorted set: held entries that were deleted, by when to look again
+    "prefixes": "prefixes:",  # two hashes, newer and older: prefix -> the workers that cache it
+    "reserved": "reserved",  # sorted set: entries kept for one worker, by when any may take them
+    "signal": "signals:",  # stream: wakes one worker, for a request that is reserved for it
     "draft": "draft",  # stream: scratch space for a short reply, within one call
     "relayed": "channel-reply:",  # stream: events of a request that came by pub/sub
     "channel": "channel:",  # string: the worker elected to serve this channel pattern
@@ -48,7 +53,7 @@ class Keys:
     queue: str
 
     def __post_init__(self) -> None:
-        if not re.fullmatch(r"[\w.:/-]{1,128}", self.queue):
+        if not QUEUE_NAME.fullmatch(self.queue):
             raise LlmbusError("a queue's name is 1 to 128 letters, digits or any of . : / - _")
 
     @property
@@ -66,6 +71,10 @@ class Keys:
         """A short stream that wakes workers: there is work, a cancel, or a vacant channel."""
         return self._key("signals")
 
+    def signals_for(self, worker: str) -> str:
+        """A short stream like `signals`, which wakes only this worker."""
+        return self._key(_INTERNAL["signal"] + worker)
+
     @property
     def workers(self) -> str:
         """A hash: each worker's description of itself."""
@@ -77,8 +86,16 @@ class Keys:
         return self._key("leases")
 
     @property
+    def meta(self) -> str:
+        """A hash: among other things, the name of the `model` that the queue's requests are for."""
+        return self._key(_INTERNAL["meta"])
+
+    @property
     def model(self) -> str:
-        """A hash: the latest description of any worker, which outlives them all."""
+        """A hash: the latest description of any worker, which outlives them all.
+
+        Its field `on_demand` is there while `llmbus up` starts the queue's worker as needed.
+        """
         return self._key("model")
 
     def reply(self, request_id: str | int) -> str:

@@ -43,6 +43,7 @@ class Delivery(ABC):
 
     def __init__(self, incoming: ParsedRequest, serial: str, age: float = 0.0) -> None:
         self.incoming = incoming
+        self.encode: Callable[[Reply], bytes] = msgspec.json.encode
         self.serial = serial  # identifies the request, and is the same on any worker
         # Ids within the reply are derived from the salt. No other request may repeat them, even on
         # another worker or after a restart.
@@ -81,14 +82,15 @@ class Delivery(ABC):
 
     def finish(self, reply: Reply) -> Reply:
         """Sends the final reply and returns it. One that is too large is replaced by an error."""
-        incoming, data = self.incoming, msgspec.json.encode(reply)
+        incoming, encode = self.incoming, self.encode
+        data = encode(reply)
         if len(data) > self.most_bytes:
             problem = f"the reply has {len(data):,} bytes, and the limit is {self.most_bytes:,}"
             reply = failed(incoming, reply, RequestError("too_large", f"{problem}; {_ASK_LESS}"))
-            data = msgspec.json.encode(reply)
+            data = encode(reply)
         # The fallback must not refer to `self`: that cycle would keep megabytes alive until the
         # next full garbage collection.
-        self._send_final(data, lambda error: msgspec.json.encode(failed(incoming, reply, error)))
+        self._send_final(data, lambda error: encode(failed(incoming, reply, error)))
         return reply
 
     @abstractmethod

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from llmbus.protocol import Chunk, ParsedRequest, Request, RequestError, read_request
+from llmbus.protocol import Chunk, ParsedRequest, Reply, Request, RequestError, read_request
 from llmbus.protocol.parsing import too_large
 from llmbus.protocol.replies import MAX_REPLY_BYTES
 from llmbus.protocol.requests import MAX_MESSAGE_BYTES
@@ -17,6 +17,7 @@ from llmbus.protocol.splitting import END_BYTES
 from llmbus.redis.keys import FORMAT
 from llmbus.transport.delivery import Delivery, ErrorFallback, failed, is_quick, overloaded
 from llmbus.transport.exchange import Entry, Outcome, Registration, TakenRequest, Write
+from llmbus.transport.prefixes import cached_hashes, prefix_hashes
 
 _FORMAT = str(FORMAT).encode()
 
@@ -41,8 +42,11 @@ def read_entry(entry: Entry) -> ParsedRequest:
     return incoming
 
 
-def registration_of(entry: Entry, incoming: ParsedRequest) -> Registration:
-    """Returns what exchange.lua must know of a new entry to put it in the waiting order."""
+def registration_of(entry: Entry, incoming: ParsedRequest, *, routes: bool = False) -> Registration:
+    """Returns what exchange.lua must know of a new entry to put it in the waiting order.
+
+    With `routes`, that includes what it needs to find a worker that has the prefix cached.
+    """
     request = incoming.request
     return Registration(
         entry.id.decode(),
@@ -53,6 +57,7 @@ def registration_of(entry: Entry, incoming: ParsedRequest) -> Registration:
         quick=is_quick(incoming),
         cancels=request.op == "cancel" and request.id is not None,
         digest=incoming.digest,
+        prefixes=prefix_hashes(request) if routes and not incoming.error else [],
     )
 
 
@@ -79,7 +84,10 @@ class QueueDelivery(Delivery):
         taken: TakenRequest,
         incoming: ParsedRequest,
         on_event: Callable[["QueueDelivery"], None],
+        *,
+        routes: bool = False,
     ) -> None:
+        """With `routes`, the final write tells the queue what this worker has cached."""
         self.entry_record = taken.record
         self.entry = taken.entry
         if incoming.request.id is None:
@@ -101,6 +109,8 @@ class QueueDelivery(Delivery):
         self._journal = bytearray()
         self._fallback: ErrorFallback | None = None
         self._refusals = 0
+        self._routes = routes
+        self._cached: list[str] = []
 
         try:
             self.sent = [msgspec.json.decode(chunk, type=Chunk) for chunk in taken.chunks]
@@ -134,6 +144,11 @@ class QueueDelivery(Delivery):
         self._events.append(msgspec.json.encode(chunk))
         self._on_event(self)
 
+    def finish(self, reply: Reply) -> Reply:
+        if self._routes:
+            self._cached = cached_hashes(self.incoming.request, reply)
+        return super().finish(reply)
+
     def fail(self, error: RequestError) -> None:
         """Replaces the events that Redis has refused with a final error."""
         self._events.clear()
@@ -161,6 +176,7 @@ class QueueDelivery(Delivery):
             bool(self._journal),
             self.outcome,
             force=self._refusals > 0,
+            prefixes=self._cached,
         )
         return PendingWrite(write, self._events + [bytes(self._journal)] * write.journal)
 

@@ -31,6 +31,7 @@
 --   published        The number of chunks that a reader has had, if Redis has since lost them.
 --   fingerprint      The fingerprint of the worker that wrote its first chunks.
 --   progressed       Its present holder has added to its journal.
+--   reserved_for     The worker that has its prefix cached, which others leave it to for a moment.
 --   strikes          How many workers have died while they held it (see `strike`).
 --
 -- Every part of a call is safe to repeat, so a worker that got no result just sends it all again.
@@ -47,6 +48,10 @@ local ALONE_STRIKES = 2 -- a request with this many strikes gets a worker to its
 local ORPHAN_MS = 300000
 -- A cancel that may have overtaken its request leaves a notice, which lasts this long.
 local NOTICE_MS = 600000 + 2 * limits.lease
+-- A generation of the prefix index takes this many hashes, and lasts this long after its last one.
+local PREFIXES_KEPT, PREFIX_SECONDS = 50000, 3600
+local MOST_HOLDERS = 4 -- a prefix that more workers have is common, and any worker may serve it
+local COMMON = '*'
 local ERASED = '!' -- a notice ends in this if the request is to leave no reply either
 -- These lists are returned to the worker. ExchangeResult in exchange.py describes them.
 local refused, lost, missing, cancelled, unregistered, taken = {}, {}, {}, {}, {}, {}
@@ -96,18 +101,23 @@ local function read_body(entry, flat)
 end
 
 -- Makes a request wait. The lowest score is taken first, so the score is minus the priority.
-local function enqueue(entry, job)
+-- All workers are woken for it, unless it `is_announced` to one already.
+local function enqueue(entry, job, is_announced)
   local urgent = job.quick or job.cancelled or job.refusal
   redis.call('ZADD', K.waiting, urgent and AT_ONCE or 0 - job.priority, sortable(entry))
   redis.call('HINCRBY', K.meta, 'waiting_bytes', job.bytes)
   if job.deadline then redis.call('ZADD', K.deadlines, job.deadline, entry) end
-  work_added = true
+  work_added = work_added or not is_announced
 end
 
 -- Takes a request out of the waiting set, if it is there.
 local function dequeue(entry, job)
   if redis.call('ZREM', K.waiting, sortable(entry)) == 0 then return end
   if job.deadline then redis.call('ZREM', K.deadlines, entry) end
+  if job.reserved_for then
+    redis.call('ZREM', K.reserved, entry)
+    redis.call('HDEL', K.job .. entry, 'reserved_for')
+  end
   redis.call('HINCRBY', K.meta, 'waiting_bytes', 0 - job.bytes)
 end
 
@@ -262,6 +272,89 @@ local function elect(heartbeat)
   return false
 end
 
+-- The prefix index says which workers have answered a request that began with a prefix. It has two
+-- generations, and the older is deleted when the newer is full, which bounds its memory. Returns
+-- the keys of the newer and the older, for an index that has been given `count` hashes in all.
+local function prefix_keys(count)
+  local newer = math.floor(count / PREFIXES_KEPT) % 2
+  return K.prefixes .. newer, K.prefixes .. (1 - newer)
+end
+
+local states = {}
+-- Returns { running, free } for a worker that is live and takes requests, or else false.
+local function load_of(worker)
+  if states[worker] == nil then
+    local state = redis.call('HMGET', K.worker .. worker, 'fingerprint', 'running', 'free')
+    local is_live = tonumber(redis.call('ZSCORE', K.leases, worker) or 0) > now
+    states[worker] = is_live and state[1] ~= '' and state[2]
+      and { running = tonumber(state[2]), free = tonumber(state[3]) }
+    if worker == me then
+      states[me] = call.taking and { running = call.running, free = call.free_slots }
+    end
+  end
+  return states[worker]
+end
+
+-- Adds this worker to the holders of some prefixes.
+local function note_prefixes(hashes)
+  local count = redis.call('HINCRBY', K.meta, 'prefixes', #hashes)
+  local key = prefix_keys(count)
+  if count % PREFIXES_KEPT < #hashes then redis.call('DEL', key) end
+  local fields = {}
+  for i, known in ipairs(redis.call('HMGET', key, unpack(hashes))) do
+    local holders = { me }
+    for worker in (known or ''):gmatch('%S+') do
+      if worker ~= me and load_of(worker) then table.insert(holders, worker) end
+    end
+    table.insert(fields, hashes[i])
+    table.insert(fields, (known == COMMON or #holders > MOST_HOLDERS) and COMMON or table.concat(holders, ' '))
+  end
+  redis.call('HSET', key, unpack(fields))
+  redis.call('EXPIRE', key, PREFIX_SECONDS)
+end
+
+-- Returns the least busy live worker among those that hold the longest of these prefixes, if any.
+local function best_holder(hashes)
+  local newer, older = prefix_keys(redis.call('HGET', K.meta, 'prefixes') or 0)
+  local recent, earlier = redis.call('HMGET', newer, unpack(hashes)), redis.call('HMGET', older, unpack(hashes))
+  for i = 1, #hashes do
+    local holders, best = recent[i] or earlier[i] or '', nil
+    if holders == COMMON then return nil end
+    for worker in holders:gmatch('%S+') do
+      local load = load_of(worker)
+      if load and not (best and load_of(best).running <= load.running) then best = worker end
+    end
+    if best then return best end
+  end
+end
+
+-- Reserves a new request for the worker that has its prefix. Returns true if that worker has room,
+-- and has been woken for it. A holder that is far busier than this worker is passed over, so that a
+-- prefix which many requests share spreads to more workers.
+local function reserve(entry, job, hashes)
+  local worker = best_holder(hashes)
+  local load = worker and load_of(worker)
+  if not load or load.running >= 1.5 * call.running + 4 then return false end
+  job.reserved_for = worker
+  if load.free < 1 then return false end
+  load.running, load.free = load.running + 1, load.free - 1
+  if worker == me then return false end
+  redis.call('HSET', K.worker .. worker, 'running', load.running, 'free', load.free)
+  redis.call('ZADD', K.reserved, now + limits.affinity, entry)
+  redis.call('XADD', K.signal .. worker, 'MAXLEN', 1, '*', 'kind', 'work')
+  redis.call('EXPIRE', K.signal .. worker, 60)
+  return true
+end
+
+-- Opens to all workers the requests that have waited long enough for one.
+local function end_reservations()
+  for _, entry in ipairs(redis.call('ZRANGEBYSCORE', K.reserved, '-inf', now, 'LIMIT', 0, 1000)) do
+    redis.call('ZREM', K.reserved, entry)
+    redis.call('HDEL', K.job .. entry, 'reserved_for')
+    work_added = true
+  end
+end
+
 -- Returns the message of a redis.pcall that has failed.
 local function failure_of(result) return type(result) == 'table' and result.err end
 
@@ -336,6 +429,7 @@ local function write(w)
   end
   redis.call('EXPIRE', job.reply, (final and job.channel) and 0 or limits.reply_ttl)
   if final then
+    if w.prefixes then note_prefixes(w.prefixes) end
     redis.call('XACK', K.requests, group, w.entry)
     return remove(w.entry, job)
   end
@@ -489,6 +583,8 @@ local function register(registration)
   job.refusal = not job.quick and is_full(job.bytes) and 'overloaded' or nil
   -- A request that is answered at once does not count against the limit on waiting bytes.
   if job.quick or job.refusal then job.bytes = 0 end
+  local is_routed = registration.prefixes and not (job.quick or job.refusal or job.cancelled)
+  local is_announced = is_routed and reserve(entry, job, registration.prefixes)
 
   local fields = {}
   for field, value in pairs(job) do
@@ -497,7 +593,7 @@ local function register(registration)
   end
   redis.call('HSET', K.job .. entry, unpack(fields))
   redis.call('SADD', K.named .. job.id, entry)
-  enqueue(entry, job)
+  enqueue(entry, job, is_announced)
 end
 
 -- Hands an entry to this worker to parse, although another call has read it before.
@@ -576,7 +672,8 @@ local function take_waiting()
     redis.call('ZADD', K.waiting, 'XX', AT_ONCE, sortable(entry))
     redis.call('ZREM', K.deadlines, entry)
   end
-  local admitted, skipped = 0, 0
+  end_reservations()
+  local admitted, skipped, passed_over = 0, 0, 0
   while #taken < limits.batch and result_bytes < limits.batch_bytes do
     local member, rank = unpack(redis.call('ZRANGE', K.waiting, skipped, skipped, 'WITHSCORES'))
     if not member then return false end
@@ -592,17 +689,24 @@ local function take_waiting()
       -- A reader has part of this reply, and a worker of the model that wrote that part is up.
       skipped = skipped + 1
     else
-      admitted = admitted + 1
       -- Beyond the free slots, a request is taken only if it outranks one that is running.
-      local to_beat = call.priorities_to_beat[admitted - call.free_slots]
-      if admitted > call.free_slots and not (to_beat and tonumber(job.priority) > to_beat) then
+      local to_beat = call.priorities_to_beat[admitted + 1 - call.free_slots]
+      if admitted >= call.free_slots and not (to_beat and tonumber(job.priority) > to_beat) then
         return false
       end
-      -- A request with strikes may be what kills workers. Alone, it can take no others with it.
-      local alone = tonumber(job.strikes or 0) >= ALONE_STRIKES
-      if alone and not (call.idle and admitted == 1) then return false end
-      take(entry, job, alone)
-      if alone then return false end
+      if job.reserved_for and job.reserved_for ~= me then
+        -- Its wait for that worker counts from now, when it could first have run elsewhere.
+        redis.call('ZADD', K.reserved, 'NX', now + limits.affinity, entry)
+        skipped, passed_over = skipped + 1, passed_over + 1
+        if passed_over == limits.batch then return false end
+      else
+        admitted = admitted + 1
+        -- A request with strikes may be what kills workers. Alone, it can take no others with it.
+        local alone = tonumber(job.strikes or 0) >= ALONE_STRIKES
+        if alone and not (call.idle and admitted == 1) then return false end
+        take(entry, job, alone)
+        if alone then return false end
+      end
     end
   end
   return true
@@ -683,6 +787,8 @@ if heartbeat and heartbeat.reclaim then reclaim() end
 if call.purge and call.purge.running then seize_running() end
 if call.taking then
   more = take_waiting()
+  redis.call('HSET', K.worker .. me,
+    'running', call.running + #taken, 'free', math.max(0, call.free_slots - #taken))
   if call.purge then read_unregistered() end
   read_new()
 elseif call.purge or (heartbeat and heartbeat.leaving) then
@@ -693,9 +799,14 @@ local waiting = redis.call('ZCARD', K.waiting)
 if work_added and waiting > 0 then signal('work') end
 -- The count of waiting bytes drifts if someone deletes a job, so an empty queue resets it.
 if heartbeat and waiting == 0 then redis.call('HSET', K.meta, 'waiting_bytes', 0) end
--- The worker is told to call again when the next waiting request times out, or -1 if none will.
-local due = redis.call('ZRANGE', K.deadlines, 0, 0, 'WITHSCORES')[2]
-local call_again = (more and 0) or (due and math.max(0, due - now)) or -1
+-- The worker is told to call again when the next timeout or reservation ends, or -1 if none will.
+local call_again = more and 0 or -1
+for _, key in ipairs(waiting > 0 and not more and { K.deadlines, K.reserved } or {}) do
+  local due = redis.call('ZRANGE', key, 0, 0, 'WITHSCORES')[2]
+  local wait = due and math.max(0, due - now)
+  if wait and (call_again < 0 or wait < call_again) then call_again = wait end
+end
+local has_peers = redis.call('ZCARD', K.leases) > 1
 local data_lost = forgot_at > call.last_answered
-local state = { data_lost, standing_by, has_rival, waiting, call_again }
+local state = { data_lost, standing_by, has_rival, has_peers, waiting, call_again }
 return { false, state, refused, lost, missing, cancelled, unregistered, taken }

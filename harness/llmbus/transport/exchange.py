@@ -22,6 +22,8 @@ from llmbus.redis.keys import FORMAT, GROUP, Keys
 # outlasts the socket timeout.
 BATCH = 256
 BATCH_BYTES = 8 << 20
+# A request waits this long for the worker that has its prefix cached, while another has room.
+AFFINITY_MS = 100
 
 # How a worker lets go of a request: it has answered it, it hands it back unharmed, or it hands it
 # back because the worker is failing, which counts as a strike against the request.
@@ -39,6 +41,7 @@ class QueueLimits(Struct):
     message_bytes: int = MAX_MESSAGE_BYTES
     batch: int = BATCH
     batch_bytes: int = BATCH_BYTES
+    affinity: int = AFFINITY_MS
 
 
 class AdmissionReport(Struct):
@@ -77,6 +80,7 @@ class Write(Struct, omit_defaults=True):
     journal: bool = False  # one more argument follows the events, with the new journal bytes
     outcome: Outcome | None = None
     force: bool = False  # if Redis refuses an event, the script deletes the reply key and retries
+    prefixes: list[str] = []  # what the worker has cached of a finished request (prefixes.py)
 
 
 class Addition(Struct, omit_defaults=True):
@@ -100,6 +104,7 @@ class Registration(Struct, omit_defaults=True):
     quick: bool = False  # the request is answered so fast that it needs no slot
     cancels: bool = False  # the entry is a cancel of `id`
     digest: str | None = None  # tells a repeat of the request from another use of its id
+    prefixes: list[str] = []  # the hashes of its beginnings, with the longest first
 
 
 class Purge(Struct):
@@ -124,6 +129,7 @@ class ExchangeCall(Struct, kw_only=True):
     registrations: list[Registration]
     taking: bool  # the worker still takes requests
     free_slots: int = 0
+    running: int = 0
     priorities_to_beat: list[int] = []  # see `RequestSlots.priorities_to_beat`
     idle: bool = False  # the worker runs nothing, and so may take a request that must run alone
     group: str = GROUP
@@ -170,6 +176,7 @@ class ExchangeResult(NamedTuple):
     data_lost: bool  # Redis has lost something that it had confirmed
     standing_by: bool  # another worker is elected to serve the channel
     has_rival: bool  # a worker with another fingerprint takes requests from this queue
+    has_peers: bool  # other workers are live, so it matters which has a prefix cached
     refused: dict[str, str]  # the writes that Redis did not take, each with its error
     lost: list[str]  # the requests that belong to another worker now, or have ended
     missing: list[str]  # the requests that are gone from Redis, and their replies too
@@ -177,7 +184,7 @@ class ExchangeResult(NamedTuple):
     unregistered: list[Entry]  # new entries, to parse and to register in the next call
     taken: list[TakenRequest]
     waiting: int  # how many requests wait in the whole queue
-    call_again: float | None  # in this many seconds, a waiting request needs an answer
+    call_again: float | None  # in this many seconds, a timeout or a reservation ends
 
 
 class Peer(NamedTuple):
@@ -230,12 +237,13 @@ class Exchange:
                 raise NotAdmittedError(peers=[Peer(*peer) for peer in reply[1]])
             case b"backlog":
                 raise NotAdmittedError(backlog_of=reply[1].decode())
-        data_lost, standing_by, has_rival, waiting, again = reply[1]
+        data_lost, standing_by, has_rival, has_peers, waiting, again = reply[1]
         refused, lost, missing, cancelled, unregistered, taken = reply[2:]
         return ExchangeResult(
             data_lost=bool(data_lost),
             standing_by=bool(standing_by),
             has_rival=bool(has_rival),
+            has_peers=bool(has_peers),
             refused={holder.decode(): why.decode(errors="replace") for holder, why in refused},
             lost=[holder.decode() for holder in lost],
             missing=[holder.decode() for holder in missing],

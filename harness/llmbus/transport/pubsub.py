@@ -26,6 +26,7 @@ from llmbus.transport.delivery import (
     overloaded,
 )
 from llmbus.transport.outbox import Outbox, Publication
+from llmbus.transport.plain import PlainMessages, encode_plain
 from llmbus.transport.queue import QueueTransport
 from llmbus.transport.subscriber import Subscriber
 
@@ -56,8 +57,14 @@ class PubSubTransport:
     """Serves the channel. Requests for which no slot is free wait in this worker's memory."""
 
     def __init__(
-        self, redis: Any, settings: RedisSettings, serve: Serve, queue: QueueTransport | None
+        self,
+        redis: Any,
+        settings: RedisSettings,
+        serve: Serve,
+        queue: QueueTransport | None,
+        plain: PlainMessages | None = None,
     ) -> None:
+        self._plain = plain
         self._settings = settings
         self._queue = queue
         self.outbox = Outbox(redis, max(settings.max_waiting_bytes, 16 << 20))
@@ -93,7 +100,8 @@ class PubSubTransport:
         if source == out.encode() or source.startswith((f"{out}:".encode(), PREFIX.encode())):
             return  # the pattern also matches replies, which are valid requests
         await self.outbox.wait_for_room()
-        incoming, channel = self._address(read_request(data))
+        read = self._plain.read if self._plain else read_request
+        incoming, channel = self._address(read(data))
         request = incoming.request
         if request.id is not None and not incoming.error:
             if self._queue and self._queue.forward(data, channel):
@@ -121,6 +129,8 @@ class PubSubTransport:
         """Starts a request, or makes it wait, or refuses it if too many are waiting."""
         arrival = next(self._arrivals)
         delivery = _ChannelDelivery(incoming, arrival, channel, self.outbox)
+        if self._plain:
+            delivery.encode = encode_plain
         if not (is_quick(incoming) or self._slots.admits(incoming.request.priority)):
             size = self._waiting_bytes + incoming.size
             if (

@@ -1,19 +1,20 @@
-"""Empties a queue, for `llmbus purge`.
+"""Empties a queue, for `llmbus purge`, and for `llmbus up` when a model cannot be loaded.
 
-It calls exchange.lua as a worker would, and answers every request that it takes as cancelled. So it
-needs no real worker, and every client still gets its final reply.
+It calls exchange.lua as a worker would, and answers every request that it takes as cancelled or
+failed. So it needs no real worker, and every client still gets its final reply.
 """
 
 import secrets
+from functools import partial
 from itertools import count
 from typing import Any
 
-from llmbus.protocol import Reply
+from llmbus.protocol import Reply, RequestError
 from llmbus.protocol.replies import Usage
 from llmbus.redis.connections import server_time
 from llmbus.redis.keys import Keys
 from llmbus.settings import RedisSettings
-from llmbus.transport.delivery import fill_from_request
+from llmbus.transport.delivery import failed, fill_from_request
 from llmbus.transport.entries import PendingWrite, QueueDelivery, read_entry, registration_of
 from llmbus.transport.exchange import (
     Exchange,
@@ -42,14 +43,17 @@ return deleted
 """
 
 
-async def purge(redis: Any, keys: Keys, reply_ttl: int, *, running: bool) -> int:
+async def purge(
+    redis: Any, keys: Keys, reply_ttl: int, *, running: bool, failure: RequestError | None = None
+) -> int:
     """Cancels the requests that were submitted until now, and returns how many there were.
 
-    Those that workers hold are cancelled only with `running`.
+    Those that workers hold are cancelled only with `running`. With a `failure`, they get that
+    error instead.
     """
     # The running ones go last, or workers would fill their places from the backlog.
-    ended = await _sweep(redis, keys, reply_ttl, running=False)
-    return ended + (await _sweep(redis, keys, reply_ttl, running=True) if running else 0)
+    sweep = partial(_sweep, redis, keys, reply_ttl, failure=failure)
+    return await sweep(running=False) + (await sweep(running=True) if running else 0)
 
 
 async def purge_replies(redis: Any, keys: Keys) -> int:
@@ -69,7 +73,9 @@ async def purge_replies(redis: Any, keys: Keys) -> int:
     return deleted + await delete()
 
 
-async def _sweep(redis: Any, keys: Keys, reply_ttl: int, *, running: bool) -> int:
+async def _sweep(
+    redis: Any, keys: Keys, reply_ttl: int, *, running: bool, failure: RequestError | None = None
+) -> int:
     """Takes and cancels requests until none from before its start is left. Returns their number."""
     before = await server_time(redis)
     exchange, name = Exchange(redis, keys), f"purge-{secrets.token_hex(4)}"
@@ -93,7 +99,7 @@ async def _sweep(redis: Any, keys: Keys, reply_ttl: int, *, running: bool) -> in
         result = await exchange(call, [part for _, parts in writes for part in parts])
         if not taking:
             break
-        writes = [_cancelled(taken) for taken in result.taken]
+        writes = [_ended(taken, failure) for taken in result.taken]
         registrations = [registration_of(entry, read_entry(entry)) for entry in result.unregistered]
         ended += len(writes)
         taking = bool(writes) or any(
@@ -102,12 +108,14 @@ async def _sweep(redis: Any, keys: Keys, reply_ttl: int, *, running: bool) -> in
     return ended
 
 
-def _cancelled(taken: TakenRequest) -> PendingWrite:
-    """Returns the write that ends a request as cancelled, with the text that it has so far."""
+def _ended(taken: TakenRequest, failure: RequestError | None) -> PendingWrite:
+    """Returns the write that fails a request, or cancels it with the text that it has so far."""
     delivery = QueueDelivery(taken, read_entry(taken.entry), lambda _: None)
     text = "".join(chunk.delta for chunk in delivery.sent if not chunk.index)
     reply = Reply(text=text, finish_reason="cancelled", usage=Usage(0, 0, 0))
     fill_from_request(delivery.incoming, reply)
+    if failure and not taken.record.cancelled:
+        reply = failed(delivery.incoming, reply, failure)
     delivery.finish(reply)
     pending_write = delivery.pending_write()
     pending_write.write.force = True

@@ -96,8 +96,9 @@ class QueueTransport:
         self._publish_after = self._reclaim_after = 0.0
         self._failed_reads = 0  # blocking reads that have failed in a row
         self._taking = True
-        self._leaving = False
+        self._finishing = self._leaving = False
         self._has_rival = False  # a worker with another fingerprint serves this queue
+        self._has_peers = False
 
     @property
     def is_forwarding(self) -> bool:
@@ -130,6 +131,11 @@ class QueueTransport:
         self._heartbeat_now()
 
     async def finished(self) -> None:
+        await self._slots.emptied()
+
+    async def finish_running(self) -> None:
+        """Takes no more requests, and returns once the held ones are answered."""
+        self._finishing = True
         await self._slots.emptied()
 
     def leave(self) -> None:
@@ -184,10 +190,11 @@ class QueueTransport:
 
     async def await_signals(self) -> None:
         """Wakes `run` at every signal. Any but that of new work also asks for a heartbeat."""
-        last = b"0"
+        streams = self._keys.signals, self._keys.signals_for(self.name)
+        positions = {stream.encode(): b"0" for stream in streams}
         while True:
-            for _, signals in await self._listen("xread", {self._keys.signals: last}):
-                last = signals[-1][0]
+            for stream, signals in await self._listen("xread", positions):
+                positions[stream] = signals[-1][0]
                 if any(fields.get(b"kind") != b"work" for _, fields in signals):
                     self._heartbeat_now()
                 self._wake.set()
@@ -247,7 +254,7 @@ class QueueTransport:
             del self._to_write[self._held[write.holder]]
         additions = first_batch(self._additions, lambda addition: len(addition[1]))
         alone = any(delivery.entry_record.alone for delivery in self._held.values())
-        is_closed = alone or self._admission.is_clearing
+        is_closed = alone or self._finishing or self._admission.is_clearing
         call = ExchangeCall(
             worker=self.name,
             number=next(self._numbers),
@@ -257,9 +264,12 @@ class QueueTransport:
             fingerprint=self._fingerprint,
             writes=[write for write, _ in writes],
             additions=[addition for addition, _ in additions],
-            registrations=[registration_of(*each) for each in self._unregistered],
+            registrations=[
+                registration_of(*each, routes=self._has_peers) for each in self._unregistered
+            ],
             taking=self._taking,
             free_slots=0 if is_closed else self._slots.free,
+            running=len(self._slots.tasks),
             priorities_to_beat=[] if is_closed else self._slots.priorities_to_beat(),
             idle=not self._slots.tasks,
         )
@@ -277,6 +287,7 @@ class QueueTransport:
             return None
 
         self._last_answered, self.connected, self.waiting = call.number, True, result.waiting
+        self._has_peers = result.has_peers
         if heartbeat:
             self._admission.granted()
             self.joined.set()
@@ -369,7 +380,8 @@ class QueueTransport:
         """
         for taken in result.taken:
             incoming = registered.get(taken.entry.id) if taken.entry.json else None
-            delivery = QueueDelivery(taken, incoming or read_entry(taken.entry), self._on_event)
+            incoming = incoming or read_entry(taken.entry)
+            delivery = QueueDelivery(taken, incoming, self._on_event, routes=self._has_peers)
             self._held[taken.record.holder] = delivery
             if self._taking:
                 self._slots.start(delivery)

@@ -31,7 +31,7 @@ class Handler:
         self._monitor = monitor
 
     async def serve(self, delivery: Delivery) -> None:
-        work, began = Work(delivery, Progress(delivery)), time.monotonic()
+        work = Work(delivery, Progress(delivery))
         request = delivery.incoming.request
         with self._monitor.running():
             try:
@@ -49,8 +49,7 @@ class Handler:
         reply.model = self._settings.model_name
         if self._settings.no_history:
             reply.history = reply.turns = None
-        sent = delivery.finish(reply)
-        self._monitor.finished(delivery, sent, began, work.progress.first_token_at)
+        self._monitor.finished(work, delivery.finish(reply))
 
     async def _answer_in_time(self, work: Work) -> Reply:
         """Returns the task's reply, or the partial reply of a request that was cancelled."""

@@ -1,4 +1,4 @@
-"""What an operator sees of a worker: a log line for each request, metrics, and health probes.
+"""What an operator sees of a worker: a log line for each request, metrics, spans and probes.
 
 worker/handler.py reports each request here, and worker/service.py opens the port.
 """
@@ -20,9 +20,12 @@ from prometheus_client import (
     generate_latest,
 )
 
+from llmbus.engine.stats import EngineStats
 from llmbus.protocol import ErrorCode, Reply, StartupError
 from llmbus.protocol.replies import FinishReason
-from llmbus.transport.delivery import Delivery
+from llmbus.tracing import Tracer, trace_id, traceparent_of
+from llmbus.worker.engine_metrics import EngineCollector
+from llmbus.worker.work import STAGES, Work
 
 log = logging.getLogger("llmbus.requests")
 
@@ -37,6 +40,7 @@ class Monitor:
         self.is_ready: Callable[[], bool] = lambda: False
         self.running_now = 0
         self.served = 0
+        self.tracer: Tracer | None = None
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self._registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
@@ -44,8 +48,9 @@ class Monitor:
         def counter(name: str, text: str, *labels: str) -> Counter:
             return Counter(f"llmbus_{name}", text, labels, registry=registry)
 
-        def histogram(name: str, text: str) -> Histogram:
-            return Histogram(f"llmbus_{name}_seconds", text, buckets=_SECONDS, registry=registry)
+        def histogram(name: str, text: str, *labels: str) -> Histogram:
+            name = f"llmbus_{name}_seconds"
+            return Histogram(name, text, labels, buckets=_SECONDS, registry=registry)
 
         replies = counter("requests", "Requests answered", "finish_reason")
         errors = counter("errors", "Requests failed", "code")
@@ -58,11 +63,16 @@ class Monitor:
         self._wait = histogram("wait", "From submission until this worker took the request up")
         self._first_token = histogram("time_to_first_token", "From submission to the first token")
         self._duration = histogram("request_duration", "From submission to the final message")
+        stages = histogram("stage", "The time that a request spent in each stage", "stage")
+        self._stages = {stage: stages.labels(stage) for stage in STAGES}
         self.gauge("running", "Requests being served", lambda: self.running_now)
 
     def gauge(self, name: str, text: str, read: Callable[[], float]) -> None:
         """Adds a gauge whose value is `read()` at the time of each scrape."""
         Gauge(f"llmbus_{name}", text, registry=self._registry).set_function(read)
+
+    def watch_engine(self, stats: EngineStats) -> None:
+        self._registry.register(EngineCollector(stats))
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -73,12 +83,16 @@ class Monitor:
         finally:
             self.running_now -= 1
 
-    def finished(
-        self, delivery: Delivery, reply: Reply, began: float, first_token_at: float | None
-    ) -> None:
-        """Counts and logs a request that has ended. The times are those of `time.monotonic`."""
+    def finished(self, work: Work, reply: Reply) -> None:
+        """Counts, traces and logs a request that has ended."""
+        delivery, began, first_token_at = work.delivery, work.began, work.progress.first_token_at
         self.served += 1
-        seconds = time.monotonic() - delivery.submitted
+        ended = time.monotonic()
+        seconds = ended - delivery.submitted
+        for stage, start, end in work.stages(ended):
+            self._stages[stage].observe(end - start)
+        if self.tracer:
+            _trace(self.tracer, work, reply, ended)
         self._duration.observe(seconds)
         self._wait.observe(began - delivery.submitted)
         outcome = reply.error.code if reply.error else reply.finish_reason
@@ -89,6 +103,8 @@ class Monitor:
             "seconds": round(seconds, 3),
             "waited": round(began - delivery.submitted, 3),
         }
+        if trace := work.request.traceparent and trace_id(work.request.traceparent):
+            facts["trace_id"] = trace
         if first_token_at is not None:
             self._first_token.observe(first_token_at - delivery.submitted)
             facts["first_token"] = round(first_token_at - delivery.submitted, 3)
@@ -136,3 +152,19 @@ class Monitor:
         if path == b"/ready":
             return "503 Service Unavailable", b"not ready\n"
         return "404 Not Found", b"there are /metrics, /live and /ready\n"
+
+
+def _trace(tracer: Tracer, work: Work, reply: Reply, ended: float) -> None:
+    """Exports a request's span, with one inside it for each stage. None holds any of its text."""
+    request = work.request
+    whole = tracer.begin(request.task, request.traceparent, work.delivery.submitted, "CONSUMER")
+    for stage, start, end in work.stages(ended):
+        tracer.end(tracer.begin(stage, traceparent_of(whole), start), end, {})
+    facts: dict[str, str | int] = {"gen_ai.response.model": reply.model or ""}
+    if reply.id is not None:
+        facts["gen_ai.response.id"] = str(reply.id)
+    if usage := reply.usage:
+        facts["gen_ai.usage.input_tokens"] = usage.prompt_tokens
+        facts["gen_ai.usage.cache_read.input_tokens"] = usage.cached_tokens
+        facts["gen_ai.usage.output_tokens"] = usage.completion_tokens
+    tracer.end(whole, ended, facts, reply.error.code if reply.error else None)

@@ -6,6 +6,7 @@ journalled: a worker that takes such a request over runs it again, with the same
 
 import base64
 import math
+import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -159,6 +160,7 @@ class RetrievalTasks:
             return encoded
 
         encoded = await self._cpu_pools.run(work.delivery.incoming.size, prepare)
+        work.tokenized_at = time.monotonic()
         results = await self._engine.run_all(encoded.jobs)
         encoded.vectors = [vector for outputs in results for vector in outputs[-1].vectors]
         return encoded

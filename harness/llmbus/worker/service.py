@@ -17,6 +17,7 @@ from llmbus.backends.choose import load_model
 from llmbus.backends.interface import AnyModel, Model
 from llmbus.concurrency import cancel_all, in_own_thread
 from llmbus.engine.model_thread import Engine
+from llmbus.engine.stats import KeepsStats
 from llmbus.protocol import LlmbusError, RequestError, StartupError
 from llmbus.redis.blobs import Blobs
 from llmbus.redis.connections import (
@@ -27,12 +28,15 @@ from llmbus.redis.connections import (
     without_secrets,
 )
 from llmbus.redis.keys import Keys
+from llmbus.redis.queue_list import list_queue
 from llmbus.redis.safety import check_eviction, durability
 from llmbus.settings import DEFAULT_QUEUE, Settings
 from llmbus.text.compat.catalog import load_catalog
 from llmbus.tools.plugins import find_plugins
 from llmbus.tools.pool import ToolPool
+from llmbus.tracing import configured_tracer
 from llmbus.transport.channel_conflicts import check_channel
+from llmbus.transport.plain import PlainMessages
 from llmbus.transport.pubsub import PubSubTransport
 from llmbus.transport.queue import Handback, QueueTransport
 from llmbus.worker.generate.tasks import GenerationTasks
@@ -45,6 +49,7 @@ from llmbus.worker.work import ModelTasks
 log = logging.getLogger(__name__)
 
 _SWEEP_SECONDS = 2
+_LISTING_SECONDS = 10
 _SHUTDOWN_SECONDS = 3  # each stage of a shutdown waits this long for Redis, which may be down
 
 
@@ -151,6 +156,17 @@ class Worker:
         """Begins a graceful stop. A second call gives up on the requests that are still running."""
         (self._giving_up if self._stopping.is_set() else self._stopping).set()
 
+    def retire(self) -> None:
+        """Takes no more from the queue, and stops once the requests that it has are answered."""
+
+        async def finish() -> None:
+            if self._transports and (queue := self._transports.queue):
+                await queue.finish_running()
+            self._stopping.set()
+
+        log.info("stopping once the running requests have ended")
+        self._spawn(finish())
+
     async def run(self) -> None:
         async with contextlib.AsyncExitStack() as cleanup:
             self._spawn(self._start(cleanup))
@@ -189,10 +205,16 @@ class Worker:
             server = await self.monitor.listen(settings.metrics_host, settings.metrics_port)
             cleanup.callback(server.close)
 
+        if tracer := configured_tracer("llmbus-worker"):
+            self.monitor.tracer = tracer
+            cleanup.callback(tracer.close)
+
         log.info("loading %s", settings.model)
         model = await in_own_thread(lambda: self._load(settings))
         engine = Engine(model.backend)
         cleanup.callback(engine.stop)
+        if isinstance(model.backend, KeepsStats):
+            self.monitor.watch_engine(model.backend.stats)
         self._spawn(self._watch(engine))
         blobs = Blobs(commands, keys or Keys(DEFAULT_QUEUE))
         model_tasks: ModelTasks
@@ -203,6 +225,11 @@ class Worker:
         cleanup.push_async_callback(model_tasks.close)
         handler = Handler(settings, model_tasks, self.monitor)
 
+        plain = None
+        if settings.message_format == "plain":
+            sees = "image" in model_tasks.describe().get("inputs", ())
+            plain = PlainMessages(model_tasks.tasks, settings.image_prompt, sees=sees)
+
         queue = awaiting_entries = exchanging = None
         if queue_redis:
             queue = QueueTransport(
@@ -211,7 +238,8 @@ class Worker:
             exchanging = self._spawn(queue_redis.serve(queue))
             awaiting_entries = self._spawn(queue.await_entries())
             self._spawn(queue.await_signals())
-        pubsub = PubSubTransport(channels, settings, handler.serve, queue)
+            self._spawn(_stay_listed(commands, queue_redis.keys, queue))
+        pubsub = PubSubTransport(channels, settings, handler.serve, queue, plain)
         self._spawn(pubsub.outbox.run())
         self._spawn(_sweep(blobs, has_queue=bool(queue)))
         subscribing = self._spawn(_subscribe(pubsub, queue))
@@ -314,6 +342,17 @@ async def _sweep(blobs: Blobs, *, has_queue: bool) -> None:
             return
         except REDIS_ERRORS as error:
             log.debug("blobs are left for now: %s", error)
+
+
+async def _stay_listed(redis: Any, keys: Keys, queue: QueueTransport) -> None:
+    """Keeps the queue in the list that gateways and `llmbus status` read, also after data loss."""
+    await queue.joined.wait()
+    while True:
+        try:
+            await list_queue(redis, keys.queue)
+        except REDIS_ERRORS as error:
+            log.debug("the queue is not listed for now: %s", error)
+        await asyncio.sleep(_LISTING_SECONDS)
 
 
 async def _subscribe(pubsub: PubSubTransport, queue: QueueTransport | None) -> None:

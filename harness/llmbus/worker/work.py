@@ -1,12 +1,16 @@
 """The interface between `handler.py` and the tasks of `generate/tasks.py` and `retrieval.py`."""
 
+import time
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol, get_args
 
 from llmbus.protocol import Reply, Request
 from llmbus.transport.delivery import Delivery
 from llmbus.worker.generate.progress import Progress
+
+Stage = Literal["queue", "tokenize", "prefill", "decode"]
+STAGES: tuple[Stage, ...] = get_args(Stage)
 
 
 @dataclass
@@ -18,10 +22,19 @@ class Work:
     warnings: list[str] = field(default_factory=list)
     # This builds the partial reply if the request is cancelled.
     so_far: Callable[[], Awaitable[Reply]] | None = None
+    began: float = field(default_factory=time.monotonic)
+    tokenized_at: float | None = None
 
     @property
     def request(self) -> Request:
         return self.delivery.incoming.request
+
+    def stages(self, ended: float) -> list[tuple[Stage, float, float]]:
+        """Returns each stage that the request reached, with the times of its start and its end."""
+        times = [self.delivery.submitted, self.began]
+        if self.tokenized_at:
+            times += filter(None, [self.tokenized_at, self.progress.first_token_at])
+        return list(zip(STAGES, times, [*times[1:], ended], strict=False))
 
 
 Perform = Callable[[Work], Awaitable[Reply]]

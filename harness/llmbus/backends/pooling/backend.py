@@ -53,6 +53,7 @@ def no_kv_cache(max_batch: int) -> CacheSpec:
 class PoolingBackend:
     def __init__(self, encoder: Encoder, head: Head, budget: StepBudget, vocabulary: int) -> None:
         self.scheduler = Scheduler(encoder.cache, budget, release=lambda _: None)
+        self.stats = self.scheduler.stats
         self._encoder = encoder
         self._head = head
         self._vocabulary = vocabulary

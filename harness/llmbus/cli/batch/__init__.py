@@ -43,7 +43,8 @@ def main(arguments: Sequence[str]) -> int:
             raise LlmbusError("the output would replace the input; give it another name")
         with ExitStack() as cleanup:
             input_file = InputFile(flags, requests, cleanup)
-            return asyncio.run(_run(flags, requests, input_file, output, cleanup))
+            client = RawClient(**shared.bus_options(flags))
+            return asyncio.run(_run(client, flags, requests, input_file, output, cleanup))
     except BrokenPipeError:
         raise
     except OSError as error:
@@ -51,13 +52,14 @@ def main(arguments: Sequence[str]) -> int:
 
 
 async def _run(
+    client: RawClient,
     flags: Namespace,
     requests: RowRequests,
     input_file: InputFile,
     output: Path | None,
     cleanup: ExitStack,
 ) -> int:
-    async with RawClient(**shared.bus_options(flags)) as client:
+    async with client:
         # This may fail, so it comes before the output is touched.
         info = await _model_info(client, flags)
         if input_file.needs_sight and "image" not in info.get("inputs", ()):
@@ -74,8 +76,10 @@ async def _model_info(client: RawClient, flags: Namespace) -> Mapping[str, Any]:
 
     Raises if there is no worker, unless the rows are to wait for one.
     """
-    if flags.wait_for_worker and not (status := await client.status()).workers:
+    status = None if flags.channels else await client.status()
+    if status and shared.must_wait(flags, status):
         shared.announce_wait(status)
+    if status and flags.wait_for_worker and not status.is_served:
         if not status.last_worker:
             return _UNKNOWN_MODEL_INFO
         info = msgspec.structs.asdict(status.last_worker)

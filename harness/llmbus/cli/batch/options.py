@@ -49,7 +49,7 @@ def build_parser() -> argparse.ArgumentParser:
         "dry_run": "show the first prompts and count the tokens; write nothing",
     }.items():
         shared.add_flag(modes, name, action="store_true", help=text)
-    shared.add_bus_flags(parser, waiting=True)
+    shared.add_bus_flags(parser, waiting=True, models=True)
     shared.add_request_flags(parser, timeout=None)
     return parser
 

@@ -29,9 +29,10 @@ class BatchService:
     ) -> None:
         self._runner_arguments = models, attachments, batches, files
         self._batches = batches
-        self._queues = set(models.clients)
+        self._models = models
         self._running: dict[str, asyncio.Task[None]] = {}
         self._skipped: set[str] = set()  # These batches need a queue that this gateway lacks.
+        self._queues: set[str] = set()
 
     async def run(self) -> None:
         try:
@@ -47,6 +48,9 @@ class BatchService:
         self._running = {name: task for name, task in self._running.items() if not task.done()}
         names = await self._batches.open.names()
         self._skipped.intersection_update(names)
+        await self._models.find_queues()
+        if self._queues != self._models.clients.keys():
+            self._queues, self._skipped = set(self._models.clients), set()
         for name in names:
             is_due = name not in self._running and await self._is_due(name)
             if is_due and await self._batches.claim(name):

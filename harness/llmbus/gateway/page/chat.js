@@ -36,9 +36,10 @@ const stopAnswer = () => running?.controller.abort();
 function explainWait(queues) {
   if (!running || performance.now() - running.heardAt < QUIET_MS) return;
   const { turn, view } = running;
-  const isServed = queues?.some(({ queue, workers }) => workers.length && queue === (running.queue || kept.queue));
+  const own = queues?.find(({ queue }) => queue === (running.queue || kept.queue));
   if (!queues) turn.note = "Waiting for the gateway.";
-  else if (isServed) turn.note = "Waiting for the worker.";
+  else if (own?.workers.length) turn.note = "Waiting for the worker.";
+  else if (own?.on_demand) turn.note = `The model is ${own.on_demand.state}.`;
   else turn.note = "Waiting for a worker. None serves this model now.";
   view.drawSoon();
 }

@@ -11,6 +11,7 @@ function queueOf(name, queues) {
   const has = (queue, worker) => worker && namesOf(queue, worker).includes(name);
   const found = queues.find(({ queue }) => queue === name)
     ?? queues.find(({ queue, workers }) => has(queue, workers[0]))
+    ?? queues.find(({ on_demand }) => on_demand?.names.includes(name))
     ?? queues.find(({ queue, last_worker }) => has(queue, last_worker));
   return found?.queue;
 }

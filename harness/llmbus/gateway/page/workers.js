@@ -17,8 +17,10 @@ function showQueue(queue) {
   if (queue.dead) figures.dead = queue.dead;
   const shown = Object.entries(figures).map(
     ([name, count]) => element("div", name, count.toLocaleString(), element("small", "", name)));
+  const listed = queue.on_demand;
+  const absence = listed ? `${listed.names[0]} is ${listed.state}.` : "No worker serves this queue.";
   return element("section", "", element("h2", "", `Queue ${queue.queue}`), element("div", "figures", ...shown),
-    ...(queue.workers.length ? queue.workers.map(showWorker) : [element("p", "", "No worker serves this queue.")]));
+    ...(queue.workers.length ? queue.workers.map(showWorker) : [element("p", "", absence)]));
 }
 
 function summarise(text, { stale }) {

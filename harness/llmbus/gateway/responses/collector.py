@@ -9,6 +9,7 @@ from llmbus.client.raw import RawClient
 from llmbus.client.streams import final_reply
 from llmbus.concurrency import cancel_all
 from llmbus.gateway.errors import ApiError
+from llmbus.gateway.models import ModelRegistry
 from llmbus.gateway.responses import store
 from llmbus.gateway.responses.background import open_responses
 from llmbus.gateway.responses.stored_events import so_far
@@ -19,7 +20,20 @@ _MAX_WATCHED = 1000  # Only the oldest responses of a queue are watched, since t
 _RECHECK_SECONDS = 30  # An unfinished response is checked this often, in case it has gone.
 
 
-async def collect_responses(client: RawClient) -> None:
+async def collect_responses(models: ModelRegistry) -> None:
+    """Watches each of the gateway's queues, those that appear later too."""
+    tasks = dict[str, asyncio.Task[None]]()
+    try:
+        while True:
+            await models.find_queues()
+            for queue in models.clients.keys() - tasks.keys():
+                tasks[queue] = asyncio.create_task(_watch_queue(models.clients[queue]))
+            await asyncio.sleep(1)
+    finally:
+        await cancel_all(list(tasks.values()))
+
+
+async def _watch_queue(client: RawClient) -> None:
     """Keeps a task for each open response of one queue. Every gateway runs this for every queue."""
     index, tasks = open_responses(client), dict[str, asyncio.Task[None]]()
     try:

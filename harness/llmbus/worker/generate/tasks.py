@@ -1,5 +1,6 @@
 """The tasks of a language model: generate, score and tokenize. `handler.py` calls them."""
 
+import time
 from functools import partial
 from typing import Any
 
@@ -147,6 +148,7 @@ class GenerationTasks:
             plan.prompt.ids, f"{vision.digest}{names}" if vision and names else ""
         )
         work.warnings += plan.warnings
+        work.tokenized_at = time.monotonic()
         return plan
 
     def _prompters_with(self, tokenizer: Tokenizer) -> Prompters:
