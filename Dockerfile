@@ -22,7 +22,7 @@ COPY constraints.txt .
 
 FROM toolchain AS build-gateway
 COPY . .
-RUN --mount=type=cache,target=/root/.cache pip install -c constraints.txt ".[gateway]"
+RUN --mount=type=cache,target=/root/.cache pip install -c constraints.txt ".[gateway,tracing]"
 
 FROM toolchain AS build-cpu
 ARG CPU_TORCH_INDEX=https://download.pytorch.org/whl/cpu
@@ -33,7 +33,7 @@ COPY . .
 ARG EXTRAS=worker
 # The kernels are optional for pip, so the import is what fails a build that lacks them.
 RUN --mount=type=cache,target=/root/.cache \
-    pip install -c constraints.txt ".[$EXTRAS]" && python -c "import llmbus.kernels._cpu"
+    pip install -c constraints.txt ".[gateway,tracing,$EXTRAS]" && python -c "import llmbus.kernels._cpu"
 
 # The wheels bring CUDA's libraries, and the NVIDIA Container Toolkit brings the driver.
 FROM toolchain AS build-cuda
@@ -42,7 +42,7 @@ RUN --mount=type=cache,target=/root/.cache \
     pip install -c constraints.txt --no-deps --index-url "$CUDA_TORCH_INDEX" torch
 COPY . .
 RUN --mount=type=cache,target=/root/.cache \
-    pip install -c constraints.txt ".[worker]" && python -c "import llmbus.kernels._cpu"
+    pip install -c constraints.txt ".[gateway,tracing,worker]" && python -c "import llmbus.kernels._cpu"
 
 # Without constraints.txt: vLLM pins its own torch and transformers.
 FROM toolchain AS build-vllm

@@ -81,6 +81,7 @@ services:
       <<: *bus
       LLMBUS_QUEUE: ${LLMBUS_QUEUE:-default} ${EMBED_QUEUE:-embeddings}
       LLMBUS_API_KEY: ${LLMBUS_API_KEY:-}
+      OTEL_EXPORTER_OTLP_ENDPOINT: ${OTEL_EXPORTER_OTLP_ENDPOINT:-}
       LLMBUS_ALLOW_HOST: gateway # its name on the stack's network
     ports:
       - 127.0.0.1:${GATEWAY_PORT:-8000}:8000

@@ -1,7 +1,9 @@
-"""Kills, stalls and stops workers and restarts Redis under streamed requests, then checks them all.
+r"""Kills, stalls and stops workers and restarts Redis under streamed requests, and checks each.
 
     python -m benchmarks.chaos
     python -m benchmarks.chaos --model HuggingFaceTB/SmolLM2-135M-Instruct --requests 24 --faults 4
+    python -m benchmarks.chaos --up --images --model HuggingFaceTB/SmolVLM-256M-Instruct \
+        --requests 24 --faults 8
 
 A hostile request goes in with each fault; `benchmarks.hostile` measures their cost to others.
 The seed fixes the requests and the order of faults. Where a fault lands is up to the machine.
@@ -9,21 +11,26 @@ The seed fixes the requests and the order of faults. Where a fault lands is up t
 
 import argparse
 import contextlib
+import io
 import random
 import signal
 import sys
 import tempfile
 from collections import Counter
 from itertools import cycle
+from pathlib import Path
 
+import psutil
 import redis
+from PIL import Image
 
 from benchmarks.hostile import HOSTILE
+from llmbus import Client
+from tests.support.commands import LLMBUS, SCRIPTED_UP, environment
 from tests.support.scripted import counted
-from tests.support.servers import RedisServer, wait_until
+from tests.support.servers import RedisServer, all_gone, wait_until
 from tests.support.workers import Bus, ProcessWorker, encode, is_final
 
-FAULTS = ("sigkill", "sigstop", "sigterm", "restart_redis")
 PATIENCE = 900  # seconds; it only ends a run that hangs
 
 
@@ -33,8 +40,45 @@ def held_by(bus, worker):
     return sum(each["pending"] for each in consumers if mark in each["name"])
 
 
+def variables(options):
+    """Returns the workers' environment. In fp32, a continued reply equals an uninterrupted one."""
+    own = {"LLMBUS_LEASE": str(options.lease), "LLMBUS_MAX_BATCH": "2" if options.model else "16"}
+    own |= {"LLMBUS_TORCH_DTYPE": "fp32"} if options.model else {}
+    return environment(**own | ({"LLMBUS_MAX_IMAGE_TOKENS": "64"} if options.images else {}))
+
+
+def submit(bus, requests):
+    """Sends them at once. Images go through the client, which stores them as blobs."""
+    pipeline = bus.redis.pipeline()
+    with Client(bus.url, queue=bus.queue) as client:
+        for request in requests:
+            if "images" in request:
+                client.submit(**request)
+            else:
+                pipeline.xadd(bus.key("requests"), {"json": encode(request)})
+    pipeline.execute()
+
+
+def under_way(chaos, requests, generator):
+    """Submits requests, and returns when one of the first has begun to stream."""
+    submit(chaos.bus, requests)
+    name = generator.choice(requests[: len(requests) // 4 + 1])["id"]
+    watched = chaos.bus.key(f"reply:{name}")
+    wait_until(lambda: chaos.bus.redis.xlen(watched) >= 3 or not chaos.backlog(), PATIENCE)
+
+
+def wait_for_redis(bus):
+    def has_loaded():
+        with contextlib.suppress(redis.ConnectionError):
+            return bus.redis.ping()
+
+    wait_until(has_loaded)
+
+
 class Chaos:
     """Each fault is a method that takes a worker and returns the one that serves in its place."""
+
+    FAULTS = "sigkill", "sigstop", "sigterm", "restart_redis"
 
     def __init__(self, options, stack):
         folder = stack.enter_context(tempfile.TemporaryDirectory())
@@ -45,12 +89,10 @@ class Chaos:
         self.workers = [self.new_worker() for _ in range(options.workers)]
 
     def new_worker(self):
-        flags, how = [*self.bus.flags, "--lease", self.options.lease], {}
+        flags, how = self.bus.flags, {"env": variables(self.options)}
         if self.options.model:
-            flags += [self.options.model, "--torch-dtype", "fp32", "--threads", 1, "--max-batch", 2]
+            flags = [*flags, self.options.model, "--threads", 1]
             how["command"] = (sys.executable, "predict_redis.py", "--prompt-template", "auto")
-        else:
-            flags += ["--max-batch", 16]
         worker = ProcessWorker(*flags, **how)
         self.stack.callback(worker.kill)
         return worker
@@ -79,37 +121,87 @@ class Chaos:
         return self.new_worker()
 
     def restart_redis(self, worker):
-        def has_loaded():
-            with contextlib.suppress(redis.ConnectionError):
-                return self.bus.redis.ping()
-
         self.server.stop()
         self.server.start()
-        wait_until(has_loaded)
+        wait_for_redis(self.bus)
         return worker
 
     def inflict(self, fault, requests, generator):
         """Submits requests, and hits the busiest worker. Returns how many requests that held."""
         for worker in self.workers:
             worker.ready()
-        pipeline = self.bus.redis.pipeline()
-        for request in requests:
-            pipeline.xadd(self.bus.key("requests"), {"json": encode(request)})
-        pipeline.execute()
-        watched = self.bus.key(
-            f"reply:{generator.choice(requests[: len(requests) // 4 + 1])['id']}"
-        )
-        wait_until(lambda: self.bus.redis.xlen(watched) >= 3 or not self.backlog(), PATIENCE)
+        under_way(self, requests, generator)
         victim = max(generator.sample(self.workers, len(self.workers)), key=self.in_hand)
         held = self.in_hand(victim)
         self.workers[self.workers.index(victim)] = getattr(self, fault)(victim)
         return held
 
 
-def make_request(number, generator, real):
+class ChaosUnderUp:
+    """Hits `llmbus up` and its children. Only `up` itself is ever started again from here."""
+
+    FAULTS = "kill_worker", "kill_redis", "kill_up", "interrupt_up"
+
+    def __init__(self, options, stack):
+        self.folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        self.options, self.stack = options, stack
+        self.start()
+        self.bus = Bus((self.folder / "llmbus/data/url").read_text())
+        self.bus.queue = "default"
+
+    def start(self):
+        model, own = self.options.model, variables(self.options) | {"XDG_STATE_HOME": self.folder}
+        command = (*LLMBUS, "up") if model else SCRIPTED_UP
+        self.up = ProcessWorker(model or self.folder, "--port", 0, command=command, env=own)
+        self.stack.callback(self.up.kill)
+        wait_until(lambda: "serving" in self.up.log or self.up.process.poll() is not None)
+
+    def children(self, word=""):
+        found = psutil.Process(self.up.process.pid).children()
+        return [child for child in found if word in " ".join(child.cmdline())]
+
+    def backlog(self):
+        assert self.up.process.poll() is None, f"up ended by itself:\n{self.up.log[-2000:]}"
+        return self.bus.redis.xlen(self.bus.key("requests"))
+
+    def kill_worker(self):
+        for worker in self.children("--served-model-name"):
+            worker.kill()
+
+    def kill_redis(self):
+        [server] = self.children("-server ")
+        server.kill()
+        all_gone([server])
+
+    def kill_up(self, number=signal.SIGKILL):
+        children = self.children()
+        self.up.process.send_signal(number)
+        all_gone(children)
+        self.start()
+
+    def interrupt_up(self):
+        self.kill_up(signal.SIGINT)
+
+    def inflict(self, fault, requests, generator):
+        under_way(self, requests, generator)
+        held = self.bus.pending()
+        getattr(self, fault)()
+        wait_for_redis(self.bus)
+        return held
+
+
+def picture(generator):
+    colour = tuple(generator.randrange(256) for _ in range(3))
+    Image.new("RGB", (96, 64), colour).save(file := io.BytesIO(), "PNG")
+    return file.getvalue()
+
+
+def make_request(number, generator, options):
     request = {"id": f"r{number}", "stream": True, "priority": generator.choice([0, 0, 0, 1])}
-    if not real:
+    if not options.model:
         return request | {"text": f"slow {generator.randrange(10, 60)}"}
+    if options.images and generator.random() < 0.5:
+        request["images"] = [picture(generator)]
     sampling = {"seed": number, "temperature": 0.9, "max_new_tokens": 40, "ignore_eos": True}
     return request | sampling | {"text": f"Tell a story about the number {number}."}
 
@@ -136,24 +228,30 @@ def main(arguments=None):
     parser.add_argument("--lease", type=float, default=1)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--model", help="unset is the scripted one")
+    parser.add_argument("--images", action="store_true", help="in half the requests to --model")
+    parser.add_argument("--up", action="store_true", help="hit `llmbus up` and its children")
     options = parser.parse_args(arguments)
+    if options.images and not options.model:
+        parser.error("--images needs a --model that sees")
+    kind = ChaosUnderUp if options.up else Chaos
     if options.workers < 2 or not 1 <= options.faults <= options.requests:
         parser.error("it takes two workers, a fault, and a request for each fault")
     generator = random.Random(options.seed)
-    requests = [make_request(n, generator, options.model) for n in range(options.requests)]
-    faults = [FAULTS[n % len(FAULTS)] for n in range(options.faults)]
+    requests = [make_request(n, generator, options) for n in range(options.requests)]
+    faults = [kind.FAULTS[n % len(kind.FAULTS)] for n in range(options.faults)]
     generator.shuffle(faults)
 
     with contextlib.ExitStack() as stack:
-        chaos, hit, hostile = Chaos(options, stack), Counter(), []
+        chaos, hit, hostile = kind(options, stack), Counter(), []
         for n, (fault, message) in enumerate(zip(faults, cycle(HOSTILE.values()))):
             hostile.append(chaos.bus.submit(message(n)))
             hit[fault] += chaos.inflict(fault, requests[n :: len(faults)], generator)
         wait_until(lambda: not chaos.backlog(), PATIENCE)
         bus = chaos.bus
         if options.model:
-            calm = bus.ask_all([request | {"id": f"calm-{request['id']}"} for request in requests])
-            texts = [reply["text"] for reply in calm]
+            calm = [request | {"id": f"calm-{request['id']}"} for request in requests]
+            submit(bus, calm)
+            texts = [bus.result(request["id"])["text"] for request in calm]
         else:
             texts = [counted(int(request["text"].split()[1])) for request in requests]
         stored = [bus.stored(request["id"]) for request in requests]

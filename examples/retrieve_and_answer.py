@@ -1,8 +1,7 @@
-"""Answers a question from a handful of notes: embed, search, rerank, answer. Start three workers:
+"""Answers a question from a handful of notes: embed, search, rerank, answer. First run:
 
-llmbus serve
-llmbus serve sentence-transformers/all-MiniLM-L6-v2 --queue embeddings --redis_in embeddings:in
-llmbus serve cross-encoder/ms-marco-MiniLM-L6-v2 --queue reranker --redis_in reranker:in
+llmbus up HuggingFaceTB/SmolLM2-360M-Instruct sentence-transformers/all-MiniLM-L6-v2 \\
+    cross-encoder/ms-marco-MiniLM-L6-v2
 """
 
 from operator import mul
@@ -19,7 +18,11 @@ NOTES = [
     "Fire drills take place on the first Monday of each month.",
 ]
 
-with Client(queue="embeddings") as embedder, Client(queue="reranker") as reranker, Client() as chat:
+with (
+    Client(queue="all-MiniLM-L6-v2") as embedder,
+    Client(queue="ms-marco-MiniLM-L6-v2") as reranker,
+    Client() as chat,
+):
     # This model's vectors have length 1, so a dot product is a cosine.
     asked, *vectors = embedder.embed([QUESTION, *NOTES]).embeddings
     cosines = {note: sum(map(mul, asked, v)) for note, v in zip(NOTES, vectors, strict=True)}

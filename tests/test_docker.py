@@ -101,8 +101,9 @@ def test_every_variable_has_a_reader():
 
 def test_the_images_install_extras_that_exist():
     declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    named = {*re.findall(r'"\.\[(\w+)\]"', DOCKERFILE), *EXAMPLE["EXTRAS"].split(",")}
-    assert named == {"worker", "gateway", "vllm", "llamacpp"}
+    lists = [*re.findall(r'"\.\[([\w,$]+)\]"', DOCKERFILE), EXAMPLE["EXTRAS"]]
+    named = set(",".join(lists).split(",")) - {"$EXTRAS"}
+    assert named == {"worker", "gateway", "tracing", "vllm", "llamacpp"}
     assert named <= declared["optional-dependencies"].keys()
 
 

@@ -1,7 +1,6 @@
 import re
 import signal
 import subprocess
-import sys
 from pathlib import Path
 
 import psutil
@@ -9,17 +8,11 @@ import pytest
 
 from llmbus import BusError, Client
 from llmbus.cli.demo import QUESTION
-from tests.support.commands import at_terminal, llmbus, running
+from tests.support.commands import at_terminal, llmbus, on_scripted_workers, running
 from tests.support.scripted import counted
 from tests.support.servers import all_gone, wait_until
 
-SCRIPTED_DEMO = (
-    sys.executable,
-    "-c",
-    "import sys; from llmbus.cli import _run, demo;"
-    "worker = sys.executable, '-m', 'tests.support.scripted';"
-    "sys.exit(_run(lambda: demo.main(sys.argv[1:], worker_command=worker)))",
-)
+SCRIPTED_DEMO = on_scripted_workers("demo")
 
 
 def test_without_a_terminal_it_asks_one_question():

@@ -1,11 +1,8 @@
 """`llmbus up` as a process, with its own Redis. The workers are scripted where none is named."""
 
 import json
-import re
 import signal
-import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 
 import openai
 import psutil
@@ -16,18 +13,11 @@ from llmbus.cli import up_models
 from llmbus.client.address import DEFAULT_URL, default_url
 from llmbus.supervisor.survey import Survey
 from tests.support import web
-from tests.support.commands import LLMBUS, environment, examples, llmbus, llmbus_here
+from tests.support.commands import LLMBUS, SCRIPTED_UP, examples, llmbus, llmbus_here, up
 from tests.support.scripted import counted
 from tests.support.servers import RedisServer, all_gone, wait_until
-from tests.support.workers import ROOT, ProcessWorker
+from tests.support.workers import ProcessWorker
 
-SCRIPTED_UP = (
-    sys.executable,
-    "-c",
-    "import sys; from llmbus.cli import _run, up;"
-    "worker = sys.executable, '-m', 'tests.support.scripted';"
-    "sys.exit(_run(lambda: up.main(sys.argv[1:], worker_command=worker)))",
-)
 LONG = {"max_new_tokens": 15_000}
 
 
@@ -45,20 +35,6 @@ def models(tmp_path):
         with (tmp_path / name / "model.safetensors").open("wb") as file:
             file.truncate(10**9)
     return tmp_path / "alpha", tmp_path / "beta"
-
-
-@contextmanager
-def up(*arguments, command=SCRIPTED_UP, **variables):
-    variables = environment(
-        LLMBUS_LEASE="1", PYTHONPATH=":".join([str(ROOT), *sys.path]), **variables
-    )
-    with ProcessWorker(*arguments, "--port", 0, command=command, env=variables) as own:
-        wait_until(lambda: "serving" in own.log or own.process.poll() is not None)
-        assert own.process.poll() is None, own.log
-        own.address = re.search(r"http://[\d.]+:\d+", own.log)[0]
-        own.children = lambda: psutil.Process(own.process.pid).children(recursive=True)
-        yield own
-        assert "Traceback" not in own.log
 
 
 def worker_of(own, model):
@@ -195,6 +171,25 @@ def test_another_model_takes_the_default_queue_only_when_that_is_empty(models):
 
 
 @pytest.mark.extended
+def test_a_model_does_not_move_away_from_its_requests(models):
+    alpha, beta = models
+    with up(alpha, beta), Client(queue="beta") as client:
+        client.submit("hang")
+    assert "queue beta holds 1 unfinished" in llmbus(beta, "--port", 0, command=SCRIPTED_UP).stderr
+    with up(alpha) as own:
+        assert f"1 requests wait on the queue beta for {beta}" in own.log
+
+
+@pytest.mark.extended
+def test_adapters_are_listed_before_a_load_and_a_read_only_home_is_no_obstacle(models, tmp_path):
+    (tmp_path / "file").touch()
+    variables = {"XDG_STATE_HOME": str(tmp_path / "file"), "LLMBUS_ADAPTER": "lora=folder"}
+    with up(models[0], "--data-dir", tmp_path / "data", **variables) as own:
+        assert [each.id for each in web.connect(own.address).models.list()][1:] == ["lora"]
+        assert "clients will need the Redis URL" in own.log
+
+
+@pytest.mark.extended
 def test_on_a_given_redis_it_starts_none_and_leaves_another_models_queue_alone(models, tmp_path):
     with RedisServer(tmp_path) as server:
         with ProcessWorker("other", "--redis-url", server.url) as other:
@@ -204,6 +199,10 @@ def test_on_a_given_redis_it_starts_none_and_leaves_another_models_queue_alone(m
             other.process.terminate()
             assert other.process.wait() == 0
         with up(models[0], "--redis-url", server.url) as own, Client() as client:
+            done = llmbus(models[1], "--redis-url", server.url, "--port", 0, command=SCRIPTED_UP)
+            assert f"queue default is served by {models[0]}" in done.stderr
+            with ProcessWorker("other", "--redis-url", server.url) as other:
+                assert other.process.wait() == 1 and "keeps the queue default" in other.log
             assert client.ask("say hello").text == "hello"
             assert not [child for child in own.children() if "server" in child.name()]
             own.process.terminate()

@@ -65,3 +65,28 @@ def test_commands_find_queues_and_skip_those_that_an_acl_hides(own):
         assert listed(web.connect(address)) == ["org/a-model"]
         reply = llmbus_here("ask", "--redis-url", own.url, "--model", "b-model", "--json", "Hi")
         assert json.loads(reply.stdout)["model"] == "org/b-model"
+
+
+@pytest.mark.parametrize("flags", [[], ["--wait-for-worker"]])
+def test_a_queue_that_is_abandoned_or_damaged_takes_nothing_from_a_served_one(own, flags):
+    def named(queue, name):
+        return thread_worker(
+            own.url, "--queue", queue, "--served-model-name", name, load=scripted()
+        )
+
+    for queue, name in ("chat", "old"), ("v1", "moved"), ("damaged", "other"):
+        with named(queue, name):
+            wait_until(lambda: own.client().zscore("llmbus:queues", queue))  # noqa: B023
+    with (
+        named("default", "chat"),
+        named("v2", "moved"),
+        gateway("--redis-url", own.url, "--timeout", 20, *flags) as address,
+    ):
+        wait_until(lambda: '"v2"' in web.fetch(address, "/status").text)
+        own.client().set("llmbus:{damaged}:workers", "not a hash")
+        assert '"damaged"' not in web.fetch(address, "/status").text
+        for name in "chat", "moved":
+            answer = web.connect(address).chat.completions.create(
+                model=name, messages=web.user("Hi")
+            )
+            assert answer.model == name

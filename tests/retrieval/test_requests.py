@@ -15,7 +15,7 @@ import torch
 
 from llmbus import Client, RequestError
 from tests.support.commands import examples, gateway, llmbus
-from tests.support.encoders import MINILM, TEXTS, assert_within, save_encoder
+from tests.support.encoders import CROSS_ENCODER, MINILM, TEXTS, assert_within, save_encoder
 from tests.support.servers import wait_until
 from tests.support.web import connect, fetch, finished, results, submit_batch
 from tests.support.workers import ROOT, Bus, ProcessWorker
@@ -215,10 +215,14 @@ def test_the_pages_requests(embedder, reranker):
             jsonschema.validate(message, {"$ref": f"#/$defs/{name}", "$defs": schema})
 
 
-def test_the_example_pipeline(embedder, reranker, smol, monkeypatch, capsys):
+def test_the_example_pipeline(embedder, reranker, smol, monkeypatch, capsys, tmp_path):
     monkeypatch.setenv("LLMBUS_REDIS_URL", smol.url)
     monkeypatch.setenv("LLMBUS_QUEUE", smol.queue)
-    example = runpy.run_path(ROOT / "examples/retrieve_and_answer.py")
+    text = (ROOT / "examples/retrieve_and_answer.py").read_text()
+    for model, queue in (MINILM, "embeddings"), (CROSS_ENCODER, "reranker"):
+        text = text.replace(f'"{model.partition("/")[2]}"', f'"{queue}"')
+    (tmp_path / "example.py").write_text(text)
+    example = runpy.run_path(tmp_path / "example.py")
     source, answer = capsys.readouterr().out.split("\n", 1)
     assert source.endswith(example["NOTES"][2])
     assert "shed" in answer

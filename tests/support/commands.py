@@ -10,9 +10,11 @@ import sys
 from contextlib import contextmanager
 from unittest import mock
 
+import psutil
+
 from llmbus.cli import main
 from tests.support.servers import wait_until
-from tests.support.workers import PATIENCE, ROOT
+from tests.support.workers import PATIENCE, ROOT, ProcessWorker
 
 LLMBUS = (sys.executable, "-m", "llmbus.cli")
 
@@ -32,6 +34,21 @@ def with_constants(constants):
 
 # This gateway finds a new batch at once, where a real one looks every second.
 EAGER = with_constants({"batches.service._POLL_SECONDS": 0.05})
+
+
+def on_scripted_workers(name):
+    """Returns a `command` that is `llmbus demo` or `llmbus up`, on the scripted model."""
+    return (
+        sys.executable,
+        "-c",
+        f"import os, sys; from llmbus.cli import _run, {name};"
+        "os.environ['PYTHONPATH'] = os.pathsep.join([os.getcwd(), *sys.path]);"
+        "worker = sys.executable, '-m', 'tests.support.scripted';"
+        f"sys.exit(_run(lambda: {name}.main(sys.argv[1:], worker_command=worker)))",
+    )
+
+
+SCRIPTED_UP = on_scripted_workers("up")
 
 
 def environment(bus=None, **more):
@@ -144,6 +161,19 @@ def gateway(*flags, **options):
         log = process.stderr.read()
         assert "Traceback" not in log, log
         assert process.wait() == 0
+
+
+@contextmanager
+def up(*arguments, command=SCRIPTED_UP, cwd=ROOT, **variables):
+    """Yields `llmbus up` once it serves, with its `address` and `children`, and then kills it."""
+    options = {"command": command, "cwd": cwd, "env": environment(LLMBUS_LEASE="1", **variables)}
+    with ProcessWorker(*arguments, "--port", 0, **options) as own:
+        wait_until(lambda: "serving" in own.log or own.process.poll() is not None, 600)
+        assert own.process.poll() is None, own.log
+        own.address = re.search(r"http://[\d.]+:\d+", own.log)[0]
+        own.children = lambda: psutil.Process(own.process.pid).children(recursive=True)
+        yield own
+        assert "Traceback" not in own.log
 
 
 def examples(page, language="python"):

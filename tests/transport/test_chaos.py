@@ -4,8 +4,9 @@ from benchmarks import chaos, rollout
 
 
 @pytest.mark.extended
-def test_a_short_chaos_run():
-    assert chaos.main(["--requests", "200", "--faults", "8"]) == 0
+@pytest.mark.parametrize("flags", ["--requests 200 --faults 8", "--requests 60 --faults 4 --up"])
+def test_a_short_chaos_run(flags):
+    assert chaos.main(flags.split()) == 0
 
 
 @pytest.mark.extended

@@ -129,7 +129,7 @@ class GatewayServer(uvicorn.Server):
         def connect(queue: str) -> RawClient:
             return RawClient(url, queue=queue, timeout=rules.timeout, wait_for_worker=waits)
 
-        clients = QueueClients(connect, queues)
+        clients = QueueClients.open(connect, queues)
         app = create_app(clients, rules, wait_for_worker=waits)
         super().__init__(
             uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=drain_seconds)

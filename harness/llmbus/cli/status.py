@@ -15,6 +15,7 @@ from llmbus.cli import client_flags as shared
 from llmbus.cli.queue_connection import run_on_queue
 from llmbus.cli.terminal import remark, without_controls, write
 from llmbus.client import BusError, Status
+from llmbus.client.address import default_url
 from llmbus.client.status import WorkerStatus, read_all, read_status
 from llmbus.redis.keys import Keys
 from llmbus.redis.safety import durability
@@ -37,6 +38,7 @@ def main(arguments: Sequence[str]) -> int:
     flags = parser.parse_args(arguments)
     console = Console(width=None if sys.stdout.isatty() else 200)
 
+    flags.redis_url = flags.redis_url or default_url()  # A watch must stay with one Redis.
     shows_all = not (flags.queue or shared.from_environment("QUEUE"))
 
     async def read(redis: Any, keys: Keys) -> list[Status]:

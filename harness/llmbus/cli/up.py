@@ -89,7 +89,13 @@ async def _run(
         watching = asyncio.create_task(supervisor.run(keep_redis_running))
         watching.add_done_callback(lambda _: setattr(server, "should_exit", True))
         try:
-            with announcing(url):
+            with contextlib.ExitStack() as stack:
+                try:
+                    stack.enter_context(announcing(url))
+                except OSError as error:
+                    remark(
+                        f"clients will need the Redis URL, which cannot be left for them: {error}"
+                    )
                 await server.serve([listener])
             if watching.done():
                 watching.result()

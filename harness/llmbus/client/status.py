@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 from msgspec import Struct, field
-from redis.exceptions import NoPermissionError, ResponseError
+from redis.exceptions import ResponseError
 
 from llmbus.redis.backlog import read_backlog
 from llmbus.redis.connections import server_time
@@ -48,6 +48,7 @@ class OnDemand(Struct, kw_only=True):
 
     names: list[str]  # All of these mean its model, and the first is the one that is shown.
     tasks: list[str]
+    adapters: list[str]
     state: str  # such as "unloaded" or "loading"
     until: int  # This holds until then, in the server's milliseconds, unless it is renewed.
 
@@ -123,11 +124,11 @@ async def read_counts(redis: Any, keys: Keys) -> Status:
 
 
 async def read_all(redis: Any, first: str) -> list[Status]:
-    """Returns the status of the queue `first`, and of each listed one that this user may read."""
+    """Returns the status of the queue `first`, and of each listed one that can be read."""
     statuses = [await read_status(redis, Keys(first))]
     for queue in await listed_queues(redis):
         if queue != first:
-            with contextlib.suppress(NoPermissionError):
+            with contextlib.suppress(ResponseError, msgspec.DecodeError):
                 statuses.append(await read_status(redis, Keys(queue)))
     return statuses
 

@@ -56,7 +56,7 @@ def create_app(
     clients: QueueClients, rules: AccessRules, *, wait_for_worker: bool = False
 ) -> Starlette:
     """Returns the app, which closes the clients when it stops."""
-    models = ModelRegistry(clients, wait_for_worker=wait_for_worker, find_queues=clients.find_new)
+    models = ModelRegistry(clients, wait_for_worker=wait_for_worker)
     tracer = configured_tracer("llmbus-gateway")
     records = clients.first.records
     batches, files = BatchStore(records), FileStore(records)
@@ -111,7 +111,7 @@ def create_app(
         return await responses.list_input(models, request.path_params["id"], request.query_params)
 
     async def status(_: Request) -> Json:
-        return {"queues": await models.statuses()}
+        return {"queues": await clients.statuses()}
 
     async def health(_: Request) -> Json:
         # A restart would mend neither Redis nor a worker, so this checks neither.

@@ -4,15 +4,15 @@ A request may name the model that a queue's workers serve, the queue itself, an 
 `QUEUE:ADAPTER`. The names come from the workers' heartbeats.
 """
 
-import asyncio
 import time
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from llmbus.client import NoWorkerError, Status
 from llmbus.client.raw import RawClient
 from llmbus.client.status import WorkerStatus
 from llmbus.gateway.errors import ApiError
+from llmbus.gateway.queue_clients import QueueClients
 from llmbus.protocol.values import shorten
 from llmbus.settings import RedisSettings
 
@@ -40,34 +40,19 @@ class ServedModel:
 class ModelRegistry:
     """The models of all the gateway's queues. A lookup rereads them if they are a second old."""
 
-    def __init__(
-        self,
-        clients: Mapping[str, RawClient],
-        *,
-        wait_for_worker: bool = False,
-        find_queues: Callable[[], Awaitable[None]] | None = None,
-    ) -> None:
-        """`find_queues` adds to `clients` the queues that have appeared."""
+    def __init__(self, clients: QueueClients, *, wait_for_worker: bool = False) -> None:
         self.clients = clients
-        self._find_queues = find_queues
         self._wait_for_worker = wait_for_worker
         self._by_name: dict[str, ServedModel] = {}
         self._by_alias: dict[str, ServedModel] = {}
         self._by_nickname: dict[str, ServedModel] = {}  # the other names that `llmbus up` gives
+        self._defaults: list[ServedModel] = []  # for a request that names no model
         self._fresh_until = 0.0
 
     def only(self, queues: Iterable[str], *, wait_for_worker: bool = False) -> "ModelRegistry":
         """Returns the registry that a gateway with just these queues, in this order, would have."""
-        clients = {queue: self.clients[queue] for queue in queues if queue in self.clients}
-        return ModelRegistry(clients, wait_for_worker=self._wait_for_worker or wait_for_worker)
-
-    async def find_queues(self) -> None:
-        if self._find_queues:
-            await self._find_queues()
-
-    async def statuses(self) -> list[Status]:
-        await self.find_queues()
-        return await asyncio.gather(*(client.status() for client in self.clients.values()))
+        waits = self._wait_for_worker or wait_for_worker
+        return ModelRegistry(self.clients.only(queues), wait_for_worker=waits)
 
     async def listed(self) -> list[ServedModel]:
         await self._refresh()
@@ -92,21 +77,23 @@ class ModelRegistry:
 
     def _look_up(self, name: str | None, task: str) -> ServedModel | None:
         if name:
-            return (
-                self._by_alias.get(name) or self._by_name.get(name) or self._by_nickname.get(name)
-            )
-        # A queue without a worker is not skipped, or another model would answer unasked.
-        queues = [self._by_alias[queue] for queue in self.clients if queue in self._by_alias]
-        return next((each for each in queues if task in each.tasks), queues[0] if queues else None)
+            tables = self._by_alias, self._by_name, self._by_nickname
+            return next((table[name] for table in tables if name in table), None)
+        # A given queue without a worker is not skipped, or another model would answer unasked.
+        able = [each for each in self._defaults if task in each.tasks]
+        return next(iter(able or self._defaults), None)
 
     async def _refresh(self) -> None:
         self._fresh_until = time.monotonic() + _FRESH_SECONDS
-        statuses = await self.statuses()
+        statuses, given = await self.clients.statuses(), self.clients.given
         self._by_name, self._by_alias, self._by_nickname = {}, {}, {}
+        models: dict[str, ServedModel] = {}
+
+        def is_dormant(status: Status) -> bool:
+            return not (status.is_served or (self._wait_for_worker and status.queue in given))
+
         # A name goes to a queue that has a worker before one that has none.
-        for status in sorted(
-            statuses, key=lambda each: not (each.is_served or self._wait_for_worker)
-        ):
+        for status in sorted(statuses, key=is_dormant):
             queue = status.queue
             workers = status.workers or [status.last_worker or _expected_worker(status)]
             ttl = min(each.limits.get("reply_ttl", RedisSettings.reply_ttl) for each in workers)
@@ -118,22 +105,32 @@ class ModelRegistry:
             inputs = [kind for kind in first.inputs if all(kind in w.inputs for w in workers)]
             facts = first.tasks, ttl, is_served, context, inputs if is_known else None
             model = ServedModel(first.model, self.clients[queue], *facts)
-            self._add(model, alias=queue)
+            models[queue] = self._add(model, alias=queue)
             for name in status.on_demand.names if status.on_demand else ():
-                self._by_nickname.setdefault(name, self._by_alias[queue])
+                self._by_nickname.setdefault(name, models[queue])
             # Any worker may get the request, so all must have the adapter.
             for adapter in sorted(set.intersection(*(set(w.adapters) for w in workers))):
                 self._add(replace(model, name=adapter, adapter=adapter), f"{queue}:{adapter}")
+        statuses.sort(key=lambda status: status.queue not in given and is_dormant(status))
+        self._defaults = [models[status.queue] for status in statuses]
 
-    def _add(self, model: ServedModel, alias: str) -> None:
-        """Registers a model under its own name if that is free. `alias` always leads to it."""
-        if model.name in self._by_name or model.name in self.clients:
+    def _add(self, model: ServedModel, alias: str) -> ServedModel:
+        """Registers a model under its own name if that is free, and under `alias`.
+
+        The alias of a queue that was only found takes no name from another model.
+        """
+        if model.name in self._by_name or model.name in self.clients.given:
             model = replace(model, name=alias)
-        self._by_name[model.name] = self._by_alias[alias] = model
+        if alias not in self._by_name or model.queue in self.clients.given:
+            self._by_alias[alias] = model
+        self._by_name.setdefault(model.name, model)
+        return model
 
 
 def _expected_worker(status: Status) -> WorkerStatus:
     """Returns what is known of a queue that has never had a worker, which may be only its name."""
     if known := status.on_demand:
-        return WorkerStatus(name="", model=known.names[0], tasks=known.tasks)
+        return WorkerStatus(
+            name="", model=known.names[0], tasks=known.tasks, adapters=known.adapters
+        )
     return WorkerStatus(name="", model=status.queue)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import hashlib
 import logging
 import time
 from collections.abc import Callable, Sequence
@@ -13,10 +14,11 @@ from llmbus.client.status import OnDemand, read_counts, read_status
 from llmbus.protocol import RequestError, StartupError
 from llmbus.redis.backlog import read_backlog
 from llmbus.redis.connections import REDIS_ERRORS, Backoff, server_time
-from llmbus.redis.queue_list import list_queue
+from llmbus.redis.keys import Keys
+from llmbus.redis.queue_list import list_queue, listed_queues
 from llmbus.settings import RedisSettings
 from llmbus.supervisor.policy import decide
-from llmbus.supervisor.workers import SupervisedWorker
+from llmbus.supervisor.workers import ListedModel, SupervisedWorker
 from llmbus.transport.purging import purge
 
 log = logging.getLogger(__name__)
@@ -39,32 +41,14 @@ class Supervisor:
         self._renew_at = self._observe_at = 0.0
 
     async def claim_queues(self, *, is_shared: bool) -> None:
-        """Marks each queue as its model's, or raises StartupError if another model still needs it.
+        """Marks each queue as its model's, or raises StartupError if that would strand requests.
 
         `is_shared` says that other processes may run workers on this Redis.
         """
+        if not is_shared:
+            await self._check_other_queues()
         for worker in self._workers:
-            keys, model = worker.keys, worker.model
-            status = await read_counts(self._redis, keys)
-            earlier = (await self._redis.hget(keys.meta, "model") or b"").decode()
-            if earlier not in ("", model.names[0]):
-                if is_shared and status.workers:
-                    cure = "stop those workers, or give the model another `queue` in --config"
-                    raise StartupError(f"queue {keys.queue} is served by {earlier}; {cure}")
-                if count := (await read_backlog(self._redis, keys)).wanted:
-                    problem = (
-                        f"queue {keys.queue} holds {count:,} unfinished requests for {earlier}"
-                    )
-                    other = (
-                        "end them with `llmbus purge`" if is_shared else "use another --data-dir"
-                    )
-                    raise StartupError(f"{problem}; run it again to finish them, or {other}")
-                # What is left was cancelled or has timed out, and must not begin on this model.
-                await purge(self._redis, keys, RedisSettings.reply_ttl, running=True)
-            await self._redis.hset(keys.meta, "model", model.names[0])
-            last = status.last_worker or next(iter(status.workers), None)
-            if last and (last.model, last.source) != (model.names[0], model.source):
-                await self._redis.hdel(keys.model, "description")
+            await self._claim(worker.keys, worker.model, is_shared=is_shared)
         await self._announce(time.monotonic())
 
     async def run(self, keep_redis_running: Callable[[], None]) -> None:
@@ -93,6 +77,43 @@ class Supervisor:
                     for worker in self._workers:
                         worker.reap(time.monotonic())
 
+    async def _check_other_queues(self) -> None:
+        """A model's queue depends on the others that are listed, so it may have had another."""
+        models = [worker.model for worker in self._workers]
+        for queue in set(await listed_queues(self._redis)) - {model.queue for model in models}:
+            keys = Keys(queue)
+            if count := (await read_backlog(self._redis, keys)).wanted:
+                earlier = await self._model_of(keys)
+                if any(earlier == model.names[0] for model in models):
+                    raise _unfinished(queue, count, earlier, "use another --data-dir")
+                log.warning(
+                    "%d requests wait on the queue %s for %s, which is not listed",
+                    count,
+                    queue,
+                    earlier,
+                )
+
+    async def _claim(self, keys: Keys, model: ListedModel, *, is_shared: bool) -> None:
+        if (earlier := await self._model_of(keys)) not in ("", model.names[0]):
+            if is_shared and (await read_counts(self._redis, keys)).is_served:
+                cure = "stop that first, or give the model another `queue` in --config"
+                raise StartupError(f"queue {keys.queue} is served by {earlier}; {cure}")
+            if count := (await read_backlog(self._redis, keys)).wanted:
+                cure = "end them with `llmbus purge`" if is_shared else "use another --data-dir"
+                raise _unfinished(keys.queue, count, earlier, cure)
+            # What is left was cancelled or has timed out, and must not begin on this model.
+            await purge(self._redis, keys, RedisSettings.reply_ttl, running=True)
+        await self._redis.hset(keys.meta, "model", model.names[0])
+        # What the last worker said of itself holds only for the same flags.
+        flags = hashlib.sha256(msgspec.json.encode(model.flags)).digest()
+        if await self._redis.hget(keys.model, "flags") != flags or earlier != model.names[0]:
+            await self._redis.hdel(keys.model, "description")
+            await self._redis.hset(keys.model, "flags", flags)
+
+    async def _model_of(self, keys: Keys) -> str:
+        name: bytes = await self._redis.hget(keys.meta, "model") or b""
+        return name.decode()
+
     async def _round(self, now: float) -> None:
         pipeline = self._redis.pipeline(transaction=False)
         for worker in self._workers:
@@ -116,10 +137,12 @@ class Supervisor:
             residence.used_at = now if entries else residence.used_at
             if observes or residence.phase == "loading":
                 worker.observe(await read_counts(self._redis, worker.keys), now)
-        elif await self._is_wanted(worker, entries):
-            residence.wanted_since = residence.wanted_since or now
-        elif now >= residence.not_before and worker.state != "restarting":
-            residence.wanted_since = None  # Its requests were cancelled while it waited for memory.
+        elif observes or (entries != worker.entries and residence.wanted_since is None):
+            if await self._is_wanted(worker, entries):
+                residence.wanted_since = residence.wanted_since or now
+            elif worker.state == "waiting for memory":  # Its requests have been cancelled.
+                residence.wanted_since = None
+        worker.entries = entries if residence.phase == "unloaded" else 0
 
     async def _is_wanted(self, worker: SupervisedWorker, entries: int) -> bool:
         """Requests that were cancelled or have timed out stay in the stream, and load no model."""
@@ -157,8 +180,15 @@ class Supervisor:
         until = await server_time(self._redis) + _NOTICE_MS
         for worker, state in zip(self._workers, states, strict=True):
             model = worker.model
-            tasks = list(model.survey.tasks)
-            notice = OnDemand(names=model.names, tasks=tasks, state=state, until=until)
+            tasks, adapters = list(model.survey.tasks), list(model.survey.adapters)
+            notice = OnDemand(
+                names=model.names, tasks=tasks, adapters=adapters, state=state, until=until
+            )
             await self._redis.hset(worker.keys.model, "on_demand", msgspec.json.encode(notice))
             await list_queue(self._redis, model.queue)
         self._announced, self._renew_at = states, now + _RENEW_SECONDS
+
+
+def _unfinished(queue: str, count: int, model: str, other_cure: str) -> StartupError:
+    problem = f"queue {queue} holds {count:,} unfinished requests for {model}"
+    return StartupError(f"{problem}; list the same models again to finish them, or {other_cure}")

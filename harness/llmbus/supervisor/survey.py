@@ -18,6 +18,7 @@ class Survey(msgspec.Struct):
 
     tasks: tuple[str, ...] = ("generate", "score", "tokenize")
     weight_bytes: int = 0
+    adapters: tuple[str, ...] = ()
     problem: str | None = None
 
 
@@ -29,13 +30,14 @@ def survey(children: ChildProcesses, models: Sequence[ModelSettings], folder: Pa
     child = children.start(command, cwd=folder, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
     answer, _ = child.communicate(asked)
     if child.returncode:
-        cure = "workers need pip install '.[worker]' in the llmbus checkout"
-        raise StartupError(f"looking at the models failed; {cure}")
+        cure = "if a module is missing, pip install '.[worker]' in the llmbus checkout"
+        raise StartupError(f"looking at the models failed as shown above; {cure}")
     return msgspec.json.decode(answer, type=list[Survey])
 
 
 def _survey_one(settings: ModelSettings) -> Survey:
     from llmbus.backends.pooling.recipe import find_recipe
+    from llmbus.model_files.adapters.registry import named_sources
     from llmbus.model_files.hub import as_load_error, read_json
     from llmbus.model_files.weight_sizes import weight_bytes
     from llmbus.protocol import LoadError
@@ -43,6 +45,7 @@ def _survey_one(settings: ModelSettings) -> Survey:
     found = Survey()
     try:
         with as_load_error(settings.model):
+            found.adapters = tuple(filter(None, named_sources(settings)))
             if (recipe := find_recipe(settings)) and recipe.classifies:
                 config = read_json(settings.model, "config.json", settings.revision)
                 ranks = len(config.get("id2label", ())) == 1

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import signal
+import socket
 import subprocess
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -45,9 +46,10 @@ class SupervisedWorker:
         self.keys = Keys(model.queue)
         self.residence = Residence(needs=model.survey.weight_bytes + _RUNTIME_BYTES)
         self.load_error: str | None = None  # The queue's requests are still to be failed with this.
+        self.entries = 0  # how many its queue had when that was last read
         self._launch = launch
         self._running: tuple[subprocess.Popen[bytes], WorkerLog] | None = None
-        self._pids: set[str] = set()
+        self._names: list[str] = []  # how the name of each of its processes begins
         self._failures = self._killed_loads = self._served = 0
 
     @property
@@ -58,12 +60,12 @@ class SupervisedWorker:
         return residence.phase
 
     def is_own(self, worker: WorkerStatus) -> bool:
-        """Returns whether that is this worker or an earlier one. A name is HOST-PID-RANDOM."""
-        return bool(self._pids.intersection(worker.name.split("-")[-2:-1]))
+        """Returns whether that is this worker or an earlier one."""
+        return worker.name.startswith(tuple(self._names))
 
     def start(self, now: float) -> None:
         self._running = self._launch(self.model.flags, f"[{self.model.label}] ")
-        self._pids.add(str(self._running[0].pid))
+        self._names.append(f"{socket.gethostname()}-{self._running[0].pid}-")
         residence = self.residence
         residence.phase, residence.started_at, residence.wanted_since = "loading", now, None
 
@@ -81,7 +83,7 @@ class SupervisedWorker:
         residence, pid = self.residence, self._running[0].pid
         with contextlib.suppress(psutil.Error):
             residence.takes = psutil.Process(pid).memory_info().rss
-        for own in (each for each in status.workers if f"-{pid}-" in each.name):
+        for own in (each for each in status.workers if each.name.startswith(self._names[-1])):
             if residence.phase == "loading":
                 residence.phase, residence.ready_at, residence.used_at = "ready", now, now
                 self._killed_loads = 0

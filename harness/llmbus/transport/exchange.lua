@@ -189,8 +189,8 @@ local function unchecked_peers(report)
 end
 
 -- Admits this worker or renews its lease. If it cannot join, returns the obstacle instead: data of
--- a later format, peers that it has not checked, or entries that were sent for another model. A
--- purge has no heartbeat, and is only checked for the format.
+-- a later format, peers that it has not checked, or another model that `llmbus up` would load or
+-- that entries were sent for. A purge has no heartbeat, and is only checked for the format.
 local function join(heartbeat)
   local meta = redis.call('HMGET', K.meta, 'model', 'format')
   if meta[2] and tonumber(meta[2]) > call.format then return { 'format', meta[2] } end
@@ -198,6 +198,8 @@ local function join(heartbeat)
   local peers = unchecked_peers(heartbeat.report)
   if #peers > 0 then return { 'peers', peers } end
   if meta[1] and meta[1] ~= heartbeat.model then
+    local notice = redis.call('HGET', K.model, 'on_demand')
+    if notice and cjson.decode(notice)['until'] > now then return { 'on_demand', meta[1] } end
     local after = '(' .. heartbeat.report.spent_until
     local unseen = redis.call('XRANGE', K.requests, after, '+', 'COUNT', 1)
     if #unseen > 0 then return { 'backlog', meta[1] } end
@@ -280,13 +282,13 @@ local function prefix_keys(count)
   return K.prefixes .. newer, K.prefixes .. (1 - newer)
 end
 
-local states = {}
+local states, leases = {}, nil
 -- Returns { running, free } for a worker that is live and takes requests, or else false.
 local function load_of(worker)
   if states[worker] == nil then
     local state = redis.call('HMGET', K.worker .. worker, 'fingerprint', 'running', 'free')
-    local is_live = tonumber(redis.call('ZSCORE', K.leases, worker) or 0) > now
-    states[worker] = is_live and state[1] ~= '' and state[2]
+    leases = leases or as_table(redis.call('ZRANGEBYSCORE', K.leases, now, '+inf', 'WITHSCORES'))
+    states[worker] = leases[worker] ~= nil and state[1] ~= '' and state[2]
       and { running = tonumber(state[2]), free = tonumber(state[3]) }
     if worker == me then
       states[me] = call.taking and { running = call.running, free = call.free_slots }

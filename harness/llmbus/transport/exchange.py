@@ -233,6 +233,9 @@ class Exchange:
             case b"format":
                 problem = f"queue {self._keys.queue} serves data of format {reply[1].decode()}"
                 raise StartupError(f"{problem}; upgrade llmbus here, or choose another --queue")
+            case b"on_demand":
+                problem = f"`llmbus up` keeps the queue {self._keys.queue} for {reply[1].decode()}"
+                raise StartupError(f"{problem}; choose another --queue")
             case b"peers":
                 raise NotAdmittedError(peers=[Peer(*peer) for peer in reply[1]])
             case b"backlog":

@@ -82,7 +82,7 @@ class BatchRoutes:
         lifetime = body.take("output_expires_after", Json, {}).get(
             "seconds", DEFAULT_LIFETIME_SECONDS
         )
-        await self._models.find_queues()
+        await self._models.clients.find_new()
         batch = BatchRecord(
             id=name,
             endpoint=body.require("endpoint", _Endpoint),

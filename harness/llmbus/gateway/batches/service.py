@@ -48,7 +48,7 @@ class BatchService:
         self._running = {name: task for name, task in self._running.items() if not task.done()}
         names = await self._batches.open.names()
         self._skipped.intersection_update(names)
-        await self._models.find_queues()
+        await self._models.clients.find_new()
         if self._queues != self._models.clients.keys():
             self._queues, self._skipped = set(self._models.clients), set()
         for name in names:

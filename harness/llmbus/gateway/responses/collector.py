@@ -25,7 +25,7 @@ async def collect_responses(models: ModelRegistry) -> None:
     tasks = dict[str, asyncio.Task[None]]()
     try:
         while True:
-            await models.find_queues()
+            await models.clients.find_new()
             for queue in models.clients.keys() - tasks.keys():
                 tasks[queue] = asyncio.create_task(_watch_queue(models.clients[queue]))
             await asyncio.sleep(1)

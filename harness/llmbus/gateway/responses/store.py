@@ -126,7 +126,7 @@ class StoredResponse:
 
 async def find(models: ModelRegistry, response_id: str, param: str | None = None) -> StoredResponse:
     """Looks for a response in every queue, and raises a 404 if none has it."""
-    await models.find_queues()
+    await models.clients.find_new()
     for client in models.clients.values() if response_id.isascii() else ():
         if stored := await read(client, response_id):
             return stored
