@@ -29,12 +29,10 @@ def test_help_and_version():
     assert (llmbus().returncode, llmbus("nonsense").returncode) == (2, 2)
 
 
-@pytest.mark.parametrize("command", COMMANDS)
+@pytest.mark.parametrize("command", [*COMMANDS, "up"])
 def test_the_manual_has_every_flag(command):
     text = llmbus(command, "--help").stdout
-    manual = "".join(
-        (ROOT / "docs" / page).read_text() for page in ("command-line.md", "gateway.md")
-    )
+    manual = (ROOT / "docs/commands.md").read_text()
     flags = {line.split()[0] for line in text.splitlines() if line.startswith("  --")}
     assert "examples:" in text
     assert {flag for flag in flags if flag not in manual} == set()
