@@ -10,6 +10,7 @@ import pytest
 
 from llmbus import Client, RequestError
 from llmbus.cli import up_models
+from llmbus.cli.worker_flags import parse_settings
 from llmbus.client.address import DEFAULT_URL, default_url
 from llmbus.supervisor.survey import Survey
 from tests.support import web
@@ -281,3 +282,9 @@ def test_a_fault_in_the_file_is_named(tmp_path, text, message):
     done = llmbus_here("up", "--config", tmp_path / "llmbus.toml")
     assert done.returncode == 1
     assert message in done.stderr and "llmbus.toml" in done.stderr
+
+
+def test_each_model_gets_a_metrics_port_of_its_own(monkeypatch):
+    monkeypatch.setenv("LLMBUS_METRICS_PORT", "9400")
+    listed = up_models.listed(list(map(up_models.from_argument, "ab")), [Survey()] * 2)
+    assert [parse_settings(model.flags).metrics_port for model in listed] == [9400, 9401]

@@ -24,7 +24,7 @@ _GROUPS = {
     },
     "run a service": {
         "serve": "run a worker",
-        "gateway": "serve OpenAI's HTTP API and a chat page in front of a queue",
+        "gateway": "serve OpenAI's and Anthropic's HTTP APIs, and a chat page",
         "status": "show each queue's workers and backlog",
         "purge": "cancel a queue's waiting requests",
         "dead": "list, retry or drop the requests on which workers died",

@@ -31,7 +31,7 @@ def main(arguments: Sequence[str]) -> int:
     repeatable: dict[str, Any] = {"action": "append", "default": []}
     parser.add_argument("--image", metavar="FILE", help="show an image; repeatable", **repeatable)
     parser.add_argument("--file", metavar="PDF", help="show a document; repeatable", **repeatable)
-    parser.add_argument("--pages", metavar="1-3,7", help="of each --file (default: all)")
+    parser.add_argument("--pages", metavar="1-3,7", help="the pages of each --file (default: all)")
     parser.add_argument("--json", action="store_true", help="write the whole reply as JSON")
     parser.add_argument("--raw", action="store_true", help="send a prompt, with no template")
     parser.add_argument("-n", "--no-stdin", action="store_true", help="leave standard input unread")

@@ -75,7 +75,7 @@ def add_wait_flag(group: Any) -> None:
 
 
 def add_encoding_flag(group: Any, of: str) -> None:
-    text = f"of {of}, unless that is UTF-8"
+    text = f"the encoding of {of}, unless that is UTF-8"
     add_flag(group, "encoding", metavar="NAME", type=_encoding, help=text)
 
 
@@ -115,7 +115,7 @@ def add_request_flags(
     group = parser.add_argument_group("the request (unset is the worker's default)")
     for name, options in _REQUEST_FLAGS.items():
         add_flag(group, name, **options)
-    text = f"for each reply (default: {f'{timeout:g}' if timeout else 'none'})"
+    text = f"the limit for a reply (default: {f'{timeout:g}' if timeout else 'none'})"
     add_flag(group, "timeout", metavar="SECONDS", type=float, default=timeout, help=text)
 
 

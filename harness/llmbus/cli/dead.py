@@ -26,7 +26,7 @@ def main(arguments: Sequence[str]) -> int:
         "llmbus dead drop --all",
     )
     parser.add_argument("action", choices=("list", "retry", "drop"))
-    parser.add_argument("ids", nargs="*", metavar="ID", help="of the requests")
+    parser.add_argument("ids", nargs="*", metavar="ID", help="the requests' ids")
     parser.add_argument("--all", action="store_true", help="retry or drop every one")
     parser.add_argument("--json", action="store_true", help="list whole requests, a line each")
     shared.add_bus_flags(parser, channels=False)

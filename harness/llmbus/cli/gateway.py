@@ -40,7 +40,7 @@ def main(arguments: Sequence[str]) -> int:
     add_http_flags(parser)
     group = parser.add_argument_group("Redis")
     shared.add_url_flag(group)
-    text = "repeatable; the first is the default (default: those in LLMBUS_QUEUE, or else all)"
+    text = "serve only this queue; repeatable (default: those in LLMBUS_QUEUE, or else all)"
     group.add_argument("--queue", metavar="NAME", action="append", help=text)
     shared.add_wait_flag(group)
     text = "start on a Redis that may evict its keys (default: LLMBUS_ALLOW_EVICTION)"
@@ -63,12 +63,14 @@ def main(arguments: Sequence[str]) -> int:
 
 def add_http_flags(parser: argparse.ArgumentParser) -> None:
     """Adds the flags that `llmbus up` has too."""
-    parser.add_argument("--host", default="127.0.0.1", help="default: 127.0.0.1")
+    parser.add_argument(
+        "--host", default="127.0.0.1", help="the address to listen on (default: 127.0.0.1)"
+    )
     parser.add_argument(
         "--port", metavar="N", type=shared.whole_number(0, 65535), default=8000,
         help="0 is any free port (default: 8000)",
     )  # fmt: skip
-    text = "that callers must send (default: LLMBUS_API_KEY, which other users cannot see)"
+    text = "the key that callers must send (default: LLMBUS_API_KEY, which ps does not show)"
     shared.add_flag(parser, "api_key", metavar="KEY", help=text)
     text = (
         "a name to answer to without a key, besides localhost and addresses; repeatable "
@@ -78,11 +80,11 @@ def add_http_flags(parser: argparse.ArgumentParser) -> None:
     shared.add_flag(
         parser, "max_requests", metavar="N", type=shared.whole_number(1, 10**6),
         default=AccessRules.max_requests,
-        help=f"open at once; more get status 429 (default: {AccessRules.max_requests})",
+        help=f"requests open at once; more get status 429 (default: {AccessRules.max_requests})",
     )  # fmt: skip
     parser.add_argument(
         "--timeout", metavar="SECONDS", type=shared.whole_number(1, 10**7),
-        default=DEFAULT_TIMEOUT, help=f"for each request (default: {DEFAULT_TIMEOUT:g})",
+        default=DEFAULT_TIMEOUT, help=f"the limit for a request (default: {DEFAULT_TIMEOUT:g})",
     )  # fmt: skip
 
 

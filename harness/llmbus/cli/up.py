@@ -150,7 +150,7 @@ def _build_parser() -> argparse.ArgumentParser:
         parser, "keep_alive", metavar="SECONDS", type=shared.whole_number(0, 10**9), default=300,
         help="a model that is idle so long is unloaded; 0 is never (default: 300)",
     )  # fmt: skip
-    text = "for all loaded models together (default: four fifths of what is free)"
+    text = "the memory for all loaded models (default: four fifths of what is free)"
     parser.add_argument("--memory", type=_size, metavar="SIZE", help=text)
     gateway.add_http_flags(parser)
     group = parser.add_argument_group("Redis")

@@ -67,7 +67,8 @@ def listed(models: Sequence[GivenModel], surveys: Sequence[Survey]) -> list[List
     uses = Counter(name for names in nicknames for name in names)
     generators = [m for m, s in zip(models, surveys, strict=True) if "generate" in s.tasks]
     is_default_free = all(each.queue != DEFAULT_QUEUE for each in models)
-    result = []
+    ports = Counter(each.settings.metrics_port for each in models)
+    result: list[ListedModel] = []
     for model, found, own in zip(models, surveys, nicknames, strict=True):
         names = [name for name in own if name == model.name or uses[name] == 1]
         label = _last_part(model.name) if _last_part(model.name) in names else model.name
@@ -75,6 +76,9 @@ def listed(models: Sequence[GivenModel], surveys: Sequence[Survey]) -> list[List
         if is_default_free and not model.queue and generators[:1] == [model]:
             queue = DEFAULT_QUEUE
         flags = [*model.flags, f"--queue={Keys(queue).queue}", f"--served-model-name={model.name}"]
+        # A port from LLMBUS_METRICS_PORT is the same for all, so each model takes the next.
+        if (port := model.settings.metrics_port) and ports[port] > 1:
+            flags.append(f"--metrics-port={port + len(result)}")
         source = model.settings.model
         result.append(ListedModel(names, label, source, queue, [*flags, "--", source], found))
     for kind, taken in (("name", [m.name for m in models]), ("queue", [m.queue for m in result])):

@@ -1,6 +1,6 @@
 """`AsyncClient`, which implements every call of the client.
 
-`Client` (blocking.py) wraps it, and `RawClient` (relay.py) extends it for gateways and batches. It
+`Client` (blocking.py) wraps it, and `RawClient` (raw.py) extends it for gateways and batches. It
 reaches Redis through a link (links.py).
 """
 

@@ -4,7 +4,7 @@ It loads no model and keeps all its state in Redis, so any number of gateways ca
 queues. `cli/gateway.py` starts one. A request passes through these modules in order:
 
 - `guard.py` checks the API key and the limits, and `app.py` finds the route.
-- The API's own module (`chat.py`, `completions.py`, `messages.py`, `retrieval.py` or `responses/`)
+- The API's own module (`chat.py`, `completions.py`, `messages/`, `retrieval.py` or `responses/`)
   reads the body with `bodies.py`, and translates it to a worker's request.
 - `models.py` finds the queue that serves the model, `attachments.py` makes blobs of any images and
   documents, and `caller.py` sends the request there.

@@ -35,10 +35,14 @@ def build_parser() -> argparse.ArgumentParser:
     add("--op", choices=list(RETRIEVAL_FIELDS), help=text)
     text = "for --op rerank: what each row's text is scored against; it may name columns too"
     add("--query", metavar="PATTERN", help=text)
-    text = "of IN (default: by its name, or else its first line)"
+    text = "the format of IN (default: by its name, or else its first line)"
     add("--format", choices=("jsonl", "csv", "lines"), help=text)
     shared.add_encoding_flag(parser, "IN")
-    add("--sheet", metavar="NAME", help="of a workbook (default: the one that has the columns)")
+    add(
+        "--sheet",
+        metavar="NAME",
+        help="the sheet of a workbook (default: the one that has the columns)",
+    )
     text = "rows in the queue at once (default: 128)"
     add("--concurrency", metavar="N", type=shared.whole_number(1, 10_000), default=128, help=text)
 
