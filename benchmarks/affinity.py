@@ -37,10 +37,11 @@ def workers(url, checkout, count, module):
     options = {"cwd": checkout, "env": os.environ | {"PYTHONPATH": ":".join(map(str, folders))}}
     with ExitStack() as stack:
         command = sys.executable, "-m", *module
-        started = [
-            stack.enter_context(ProcessWorker(*bus.flags, command=command, **options)).ready()
-            for _ in range(count)
-        ]
+        started = [ProcessWorker(*bus.flags, command=command, **options) for _ in range(count)]
+        for worker in started:
+            stack.callback(worker.kill)
+        for worker in started:
+            worker.ready()
         time.sleep(1.5)  # Each has then had a heartbeat, and knows of the others.
         yield bus, started
 
@@ -111,7 +112,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--against", type=Path, metavar="CHECKOUT")
     parser.add_argument("--simulated", type=int, default=100, metavar="WORKERS")
-    parser.add_argument("--repeats", type=int, default=5, help="of the bus's rate")
+    parser.add_argument("--repeats", type=int, default=9, help="of the bus's rate")
     options = parser.parse_args()
     checkouts = {"llmbus": ROOT} | ({"other": options.against} if options.against else {})
     with tempfile.TemporaryDirectory() as folder, RedisServer(folder) as server:

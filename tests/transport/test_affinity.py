@@ -129,12 +129,12 @@ def test_the_index_is_bounded_and_one_worker_keeps_none(on_fleet):
         async with on_fleet(2) as (client, _):
             redis, key = client.bus.redis, client.bus.key
             old = await client.ask(words(0))
-            redis.hset(key("meta"), "prefixes", 49_999)
+            redis.hset(key("meta"), "answered", 9_999)
             await client.ask(words(1))
             for _ in range(4):  # The older generation is still read.
                 assert (await client.ask("More", history=old.history)).model == old.model
             stale = set(redis.hkeys(key("prefixes:0")))
-            redis.hset(key("meta"), "prefixes", 99_999)
+            redis.hset(key("meta"), "answered", 19_999)
             await client.ask(words(2))
             assert stale and stale.isdisjoint(redis.hkeys(key("prefixes:0")))
             assert 0 < redis.ttl(key("prefixes:0")) <= 3600

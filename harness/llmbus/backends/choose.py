@@ -1,4 +1,4 @@
-"""Chooses the back end for a model, and loads the model on it. The worker calls `load_model`.
+"""Chooses the back end for a model, and loads the model on it. `load_model` is the entry point.
 
 The native back end is tried first. A model that it cannot run exactly goes to transformers, or to
 llama.cpp if it is a GGUF file. Each back end is imported only when it is chosen.

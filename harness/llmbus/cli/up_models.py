@@ -8,6 +8,7 @@ import tomllib
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -68,7 +69,7 @@ def listed(models: Sequence[GivenModel], surveys: Sequence[Survey]) -> list[List
     generators = [m for m, s in zip(models, surveys, strict=True) if "generate" in s.tasks]
     is_default_free = all(each.queue != DEFAULT_QUEUE for each in models)
     ports = Counter(each.settings.metrics_port for each in models)
-    result: list[ListedModel] = []
+    result, used_ports = [], set[int]()
     for model, found, own in zip(models, surveys, nicknames, strict=True):
         names = [name for name in own if name == model.name or uses[name] == 1]
         label = _last_part(model.name) if _last_part(model.name) in names else model.name
@@ -76,13 +77,15 @@ def listed(models: Sequence[GivenModel], surveys: Sequence[Survey]) -> list[List
         if is_default_free and not model.queue and generators[:1] == [model]:
             queue = DEFAULT_QUEUE
         flags = [*model.flags, f"--queue={Keys(queue).queue}", f"--served-model-name={model.name}"]
-        # A port from LLMBUS_METRICS_PORT is the same for all, so each model takes the next.
+        # A port from LLMBUS_METRICS_PORT is the same for all, so each takes the next free one.
         if (port := model.settings.metrics_port) and ports[port] > 1:
-            flags.append(f"--metrics-port={port + len(result)}")
+            port = next(p for p in count(port) if p not in used_ports and ports[p] != 1)
+            flags.append(f"--metrics-port={port}")
+            used_ports.add(port)
         source = model.settings.model
-        result.append(ListedModel(names, label, source, queue, [*flags, "--", source], found))
+        result.append(ListedModel(names, label, queue, [*flags, "--", source], found))
     for kind, taken in (("name", [m.name for m in models]), ("queue", [m.queue for m in result])):
-        if twice := [name for name, count in Counter(taken).items() if count > 1]:
+        if twice := [name for name, times in Counter(taken).items() if times > 1]:
             raise LlmbusError(f"two models have the {kind} {twice[0]}; give each its own")
     return result
 

@@ -1,7 +1,4 @@
-"""Reads who serves a queue and how much work it holds, straight from Redis.
-
-The client's `status` and its check for a worker use it, and so does `llmbus purge`.
-"""
+"""Reads who serves a queue and how much work it holds, straight from Redis."""
 
 import contextlib
 from typing import Any
@@ -11,7 +8,7 @@ from msgspec import Struct, field
 from redis.exceptions import ResponseError
 
 from llmbus.redis.backlog import read_backlog
-from llmbus.redis.connections import server_time
+from llmbus.redis.connections import entry_time, server_time
 from llmbus.redis.keys import GROUP, Keys
 from llmbus.redis.queue_list import listed_queues
 
@@ -142,7 +139,7 @@ async def read_oldest_waiting(redis: Any, keys: Keys) -> float:
     while found := await redis.xread({keys.requests: position}, _PAGE if running else 1):
         for position, _ in found[0][1]:
             if position not in running:
-                return max(0, await server_time(redis) - int(position.split(b"-")[0])) / 1000
+                return max(0, await server_time(redis) - entry_time(position)) / 1000
     return 0.0
 
 

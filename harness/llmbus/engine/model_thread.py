@@ -39,19 +39,21 @@ class Engine:
 
     async def run(self, job: Job) -> AsyncGenerator[Output]:
         """Yields the job's outputs. Closing the generator aborts the job."""
-        outputs = self._listeners[job] = asyncio.Queue[Output]()
+        outputs: asyncio.Queue[Output] = asyncio.Queue()
+        self._listeners[job] = outputs
         self._commands.put(partial(self._add, job))
+        has_ended = False
         try:
-            while True:
+            while not has_ended:
                 output = await outputs.get()
+                has_ended = output.last
                 if output.error:
                     raise output.error.copy()
                 yield output
-                if output.last:
-                    return
         finally:
             del self._listeners[job]
-            self._commands.put(partial(self._abort, job))
+            if not has_ended:
+                self._commands.put(partial(self._abort, job))
 
     async def run_all(self, jobs: Sequence[Job]) -> list[list[Output]]:
         """Runs the jobs of one request to their ends, and returns each job's outputs."""

@@ -105,9 +105,13 @@ def _parts_to_send(messages: list[Json], model: ServedModel) -> list[Json]:
     return found
 
 
+def _source_of(part: Json) -> object:
+    return part[part["type"]].get(SOURCE_FIELDS[part["type"]])
+
+
 def _is_a_tools_link(part: Json, message: Json) -> bool:
     """Returns whether a tool gave a URL, of which the worker makes a note."""
-    source = part[part["type"]].get(SOURCE_FIELDS[part["type"]])
+    source = _source_of(part)
     return message.get("role") == "tool" and isinstance(source, str) and Attachment(source).is_link
 
 
@@ -122,7 +126,7 @@ def _decode(parts: list[Json]) -> None:
 
 
 def _blob_named(part: Json) -> str | None:
-    source = part[part["type"]].get(SOURCE_FIELDS[part["type"]])
+    source = _source_of(part)
     return Attachment(source).blob if isinstance(source, str) else None
 
 

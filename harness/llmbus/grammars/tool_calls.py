@@ -9,7 +9,15 @@ from llmbus.grammars.json_schemas import JSON_STYLE
 from llmbus.grammars.lark import Lark, holding, quoted
 from llmbus.grammars.tagged_strings import Keys, TaggedStrings
 from llmbus.protocol import RequestError
-from llmbus.protocol.schemas import ANNOTATIONS, Schema, branches, is_free_text, type_of, types_of
+from llmbus.protocol.schemas import (
+    ANNOTATIONS,
+    Schema,
+    branches,
+    is_free_text,
+    type_of,
+    types_of,
+    values_of,
+)
 from llmbus.text.dialects.arguments import ITEM
 from llmbus.text.dialects.dialect import MAX_CALLS, Dialect, Schemas
 from llmbus.text.dialects.elements import Elements
@@ -190,6 +198,4 @@ def _keys_beside(place: int, keys: list[str], required: list[str]) -> list[str]:
 
 def _listed(schema: Schema) -> list[Any]:
     """Returns the values that a schema allows if it lists them, or else none."""
-    if "const" in schema:
-        return [schema["const"]]
-    return schema.get("enum") or ([True, False] if types_of(schema) == ["boolean"] else [])
+    return values_of(schema) or ([True, False] if types_of(schema) == ["boolean"] else [])

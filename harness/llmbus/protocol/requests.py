@@ -222,6 +222,10 @@ class Request(Struct, kw_only=True, omit_defaults=True):
         return self.truncate
 
     @property
+    def stop_words(self) -> list[str]:
+        return [self.stop] if isinstance(self.stop, str) else list(self.stop or ())
+
+    @property
     def constraint(self) -> ConstraintKind | None:
         kinds: tuple[ConstraintKind, ...] = get_args(ConstraintKind)
         return next((kind for kind in kinds if getattr(self, kind) is not None), None)

@@ -1,7 +1,7 @@
 """Counts the entries of a requests stream that still want an answer.
 
 A live worker clears away cancelled and timed-out requests at once. With no worker they stay in the
-stream, and would pass for work. A client's status and a worker's admission both discount them.
+stream, and would pass for work.
 """
 
 import contextlib
@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from redis.exceptions import NoPermissionError
 
 from llmbus.protocol import read_request
-from llmbus.redis.connections import server_time
+from llmbus.redis.connections import entry_time, server_time
 from llmbus.redis.keys import Keys
 
 _PAGE = 16  # entries are read this many at a time, since they come with their bodies
@@ -35,7 +35,7 @@ async def read_backlog(redis: Any, keys: Keys, most_bytes: float = float("inf"))
             read, size = read + 1, size + max(len(data), _LEAST_BYTES)
             request = read_request(data).request
             name = last.decode() if request.id is None else str(request.id)
-            age = (now - int(last.split(b"-")[0])) / 1000
+            age = (now - entry_time(last)) / 1000
             if request.op == "cancel":
                 wanted.pop(name, None)
             elif request.timeout is None or age <= request.timeout:

@@ -12,7 +12,7 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from llmbus.protocol.attachments import BLOB
-from llmbus.redis.connections import server_time
+from llmbus.redis.connections import entry_time, server_time
 from llmbus.redis.keys import Keys
 
 SENDING_SECONDS = 10  # A client has this long between keeping a blob and adding its request.
@@ -99,7 +99,7 @@ class Blobs:
             return
         before = await server_time(self._redis)
         for entry, _ in await self._redis.xrange(self._keys.requests, count=1):
-            before = min(before, int(entry.partition(b"-")[0]))
+            before = min(before, entry_time(entry))
         found = await self._redis.zrangebyscore(
             self._keys.blobs, "-inf", f"({before}", 0, _SWEPT_AT_ONCE
         )

@@ -161,6 +161,11 @@ async def server_time(redis: Any) -> int:
     return int(seconds * 1000 + microseconds // 1000)
 
 
+def entry_time(entry: bytes | str) -> int:
+    """Returns the server's milliseconds at which a stream's entry was added, from its id."""
+    return int((entry.decode() if isinstance(entry, bytes) else entry).partition("-")[0])
+
+
 async def refuses_size(redis: Any, size: int) -> bool:
     """Returns whether Redis refuses commands of `size` bytes, after one of that size has failed.
 

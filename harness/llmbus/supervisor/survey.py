@@ -8,7 +8,7 @@ from pathlib import Path
 
 import msgspec
 
-from llmbus.protocol import StartupError
+from llmbus.protocol import LoadError, StartupError
 from llmbus.settings import ModelSettings
 from llmbus.supervisor.processes import ChildProcesses
 
@@ -40,7 +40,6 @@ def _survey_one(settings: ModelSettings) -> Survey:
     from llmbus.model_files.adapters.registry import named_sources
     from llmbus.model_files.hub import as_load_error, read_json
     from llmbus.model_files.weight_sizes import weight_bytes
-    from llmbus.protocol import LoadError
 
     found = Survey()
     try:
@@ -48,7 +47,7 @@ def _survey_one(settings: ModelSettings) -> Survey:
             found.adapters = tuple(filter(None, named_sources(settings)))
             if (recipe := find_recipe(settings)) and recipe.classifies:
                 config = read_json(settings.model, "config.json", settings.revision)
-                ranks = len(config.get("id2label", ())) == 1
+                ranks = (len(config.get("id2label", ())) or config.get("num_labels")) == 1
                 found.tasks = ("rerank", "classify") if ranks else ("classify",)
             elif recipe:
                 found.tasks = ("embed",)

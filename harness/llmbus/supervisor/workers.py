@@ -34,7 +34,6 @@ class ListedModel:
 
     names: list[str]  # The first is the one that it is served under.
     label: str  # This is its shortest name, for the log.
-    source: str
     queue: str
     flags: list[str]  # These are all the arguments of its `llmbus serve`.
     survey: Survey

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from llmbus.protocol import LlmbusError, read_request
 from llmbus.redis.blobs import Blobs, blobs_named
-from llmbus.redis.connections import server_time
+from llmbus.redis.connections import entry_time, server_time
 from llmbus.redis.keys import Keys
 
 _PAGE = 16  # letters are read this many at a time, since each can have 4 MiB
@@ -57,7 +57,7 @@ class DeadLetter(NamedTuple):
     @property
     def seconds(self) -> float:
         """When the queue gave up on the request, in seconds since the epoch."""
-        return int(self.entry.split("-")[0]) / 1000
+        return entry_time(self.entry) / 1000
 
 
 class DeadLetters:

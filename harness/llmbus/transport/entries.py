@@ -17,7 +17,7 @@ from llmbus.protocol.splitting import END_BYTES
 from llmbus.redis.keys import FORMAT
 from llmbus.transport.delivery import Delivery, ErrorFallback, failed, is_quick, overloaded
 from llmbus.transport.exchange import Entry, Outcome, Registration, TakenRequest, Write
-from llmbus.transport.prefixes import cached_hashes, prefix_hashes
+from llmbus.transport.prefixes import next_turn_hash, prefix_hashes
 
 _FORMAT = str(FORMAT).encode()
 
@@ -57,7 +57,7 @@ def registration_of(entry: Entry, incoming: ParsedRequest, *, routes: bool = Fal
         quick=is_quick(incoming),
         cancels=request.op == "cancel" and request.id is not None,
         digest=incoming.digest,
-        prefixes=prefix_hashes(request) if routes and not incoming.error else [],
+        prefixes=" ".join(prefix_hashes(request)) if routes and not incoming.error else "",
     )
 
 
@@ -110,7 +110,7 @@ class QueueDelivery(Delivery):
         self._fallback: ErrorFallback | None = None
         self._refusals = 0
         self._routes = routes
-        self._cached: list[str] = []
+        self._next_turn: str | None = None
 
         try:
             self.sent = [msgspec.json.decode(chunk, type=Chunk) for chunk in taken.chunks]
@@ -145,8 +145,8 @@ class QueueDelivery(Delivery):
         self._on_event(self)
 
     def finish(self, reply: Reply) -> Reply:
-        if self._routes:
-            self._cached = cached_hashes(self.incoming.request, reply)
+        if self._routes and reply.usage and reply.usage.prompt_tokens:  # The model has run.
+            self._next_turn = next_turn_hash(self.incoming.request, reply)
         return super().finish(reply)
 
     def fail(self, error: RequestError) -> None:
@@ -176,7 +176,7 @@ class QueueDelivery(Delivery):
             bool(self._journal),
             self.outcome,
             force=self._refusals > 0,
-            prefixes=self._cached,
+            next_turn=self._next_turn,
         )
         return PendingWrite(write, self._events + [bytes(self._journal)] * write.journal)
 

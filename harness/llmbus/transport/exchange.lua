@@ -31,6 +31,7 @@
 --   published        The number of chunks that a reader has had, if Redis has since lost them.
 --   fingerprint      The fingerprint of the worker that wrote its first chunks.
 --   progressed       Its present holder has added to its journal.
+--   prefixes         The hashes of its beginnings (prefixes.py), if the queue has several workers.
 --   reserved_for     The worker that has its prefix cached, which others leave it to for a moment.
 --   strikes          How many workers have died while they held it (see `strike`).
 --
@@ -48,8 +49,9 @@ local ALONE_STRIKES = 2 -- a request with this many strikes gets a worker to its
 local ORPHAN_MS = 300000
 -- A cancel that may have overtaken its request leaves a notice, which lasts this long.
 local NOTICE_MS = 600000 + 2 * limits.lease
--- A generation of the prefix index takes this many hashes, and lasts this long after its last one.
-local PREFIXES_KEPT, PREFIX_SECONDS = 50000, 3600
+-- A generation of the prefix index takes this many requests, and lasts this long after its last.
+local REQUESTS_KEPT, PREFIX_SECONDS = 10000, 3600
+local FIELDS_AT_ONCE = 2000 -- Lua can pass only some thousands of arguments
 local MOST_HOLDERS = 4 -- a prefix that more workers have is common, and any worker may serve it
 local COMMON = '*'
 local ERASED = '!' -- a notice ends in this if the request is to leave no reply either
@@ -276,9 +278,9 @@ end
 
 -- The prefix index says which workers have answered a request that began with a prefix. It has two
 -- generations, and the older is deleted when the newer is full, which bounds its memory. Returns
--- the keys of the newer and the older, for an index that has been given `count` hashes in all.
+-- the keys of the newer and the older, for an index that has been given `count` requests in all.
 local function prefix_keys(count)
-  local newer = math.floor(count / PREFIXES_KEPT) % 2
+  local newer = math.floor(count / REQUESTS_KEPT) % 2
   return K.prefixes .. newer, K.prefixes .. (1 - newer)
 end
 
@@ -297,32 +299,55 @@ local function load_of(worker)
   return states[worker]
 end
 
--- Adds this worker to the holders of some prefixes.
-local function note_prefixes(hashes)
-  local count = redis.call('HINCRBY', K.meta, 'prefixes', #hashes)
-  local key = prefix_keys(count)
-  if count % PREFIXES_KEPT < #hashes then redis.call('DEL', key) end
-  local fields = {}
-  for i, known in ipairs(redis.call('HMGET', key, unpack(hashes))) do
-    local holders = { me }
-    for worker in (known or ''):gmatch('%S+') do
-      if worker ~= me and load_of(worker) then table.insert(holders, worker) end
+-- Looks up the hashes in some texts. Returns those hashes, and the holders of each that `key` has.
+-- A call looks all of its hashes up together, since each command costs far more than a field.
+local function look_up(key, texts)
+  local hashes, holders = {}, {}
+  for hash in table.concat(texts, ' '):gmatch('%S+') do hashes[#hashes + 1] = hash end
+  for first = 1, #hashes, FIELDS_AT_ONCE do
+    local last = math.min(#hashes, first + FIELDS_AT_ONCE - 1)
+    for i, found in ipairs(redis.call('HMGET', key, unpack(hashes, first, last))) do
+      holders[hashes[first + i - 1]] = found or nil
     end
-    table.insert(fields, hashes[i])
-    table.insert(fields, (known == COMMON or #holders > MOST_HOLDERS) and COMMON or table.concat(holders, ' '))
   end
-  redis.call('HSET', key, unpack(fields))
+  return hashes, holders
+end
+
+local cached = {} -- the prefixes of the requests that this call has finished
+-- Adds this worker to the holders of those.
+local function note_prefixes()
+  local count = redis.call('HINCRBY', K.meta, 'answered', #cached)
+  local key = prefix_keys(count)
+  if count % REQUESTS_KEPT < #cached then redis.call('DEL', key) end
+  local hashes, known = look_up(key, cached)
+  local fields = {}
+  for i, hash in ipairs(hashes) do
+    local holders, count = me, 1
+    for worker in (known[hash] or ''):gmatch('%S+') do
+      if worker ~= me and load_of(worker) then holders, count = holders .. ' ' .. worker, count + 1 end
+    end
+    fields[#fields + 1] = hash
+    fields[#fields + 1] = (known[hash] == COMMON or count > MOST_HOLDERS) and COMMON or holders
+    if i == #hashes or #fields == FIELDS_AT_ONCE then
+      redis.call('HSET', key, unpack(fields))
+      fields = {}
+    end
+  end
   redis.call('EXPIRE', key, PREFIX_SECONDS)
 end
 
+local recent, earlier -- the holders of the prefixes in this call's registrations, in each generation
 -- Returns the least busy live worker among those that hold the longest of these prefixes, if any.
-local function best_holder(hashes)
-  local newer, older = prefix_keys(redis.call('HGET', K.meta, 'prefixes') or 0)
-  local recent, earlier = redis.call('HMGET', newer, unpack(hashes)), redis.call('HMGET', older, unpack(hashes))
-  for i = 1, #hashes do
-    local holders, best = recent[i] or earlier[i] or '', nil
+local function best_holder(prefixes)
+  if not recent then
+    local texts, newer, older = {}, prefix_keys(redis.call('HGET', K.meta, 'answered') or 0)
+    for _, registration in ipairs(call.registrations) do texts[#texts + 1] = registration.prefixes end
+    recent, earlier = select(2, look_up(newer, texts)), select(2, look_up(older, texts))
+  end
+  for hash in prefixes:gmatch('%S+') do
+    local holders, best = recent[hash] or earlier[hash], nil
     if holders == COMMON then return nil end
-    for worker in holders:gmatch('%S+') do
+    for worker in (holders or ''):gmatch('%S+') do
       local load = load_of(worker)
       if load and not (best and load_of(best).running <= load.running) then best = worker end
     end
@@ -333,8 +358,8 @@ end
 -- Reserves a new request for the worker that has its prefix. Returns true if that worker has room,
 -- and has been woken for it. A holder that is far busier than this worker is passed over, so that a
 -- prefix which many requests share spreads to more workers.
-local function reserve(entry, job, hashes)
-  local worker = best_holder(hashes)
+local function reserve(entry, job)
+  local worker = best_holder(job.prefixes)
   local load = worker and load_of(worker)
   if not load or load.running >= 1.5 * call.running + 4 then return false end
   job.reserved_for = worker
@@ -431,7 +456,7 @@ local function write(w)
   end
   redis.call('EXPIRE', job.reply, (final and job.channel) and 0 or limits.reply_ttl)
   if final then
-    if w.prefixes then note_prefixes(w.prefixes) end
+    if w.next_turn then table.insert(cached, w.next_turn .. ' ' .. (job.prefixes or '')) end
     redis.call('XACK', K.requests, group, w.entry)
     return remove(w.entry, job)
   end
@@ -585,8 +610,9 @@ local function register(registration)
   job.refusal = not job.quick and is_full(job.bytes) and 'overloaded' or nil
   -- A request that is answered at once does not count against the limit on waiting bytes.
   if job.quick or job.refusal then job.bytes = 0 end
-  local is_routed = registration.prefixes and not (job.quick or job.refusal or job.cancelled)
-  local is_announced = is_routed and reserve(entry, job, registration.prefixes)
+  job.prefixes = registration.prefixes
+  local is_routed = job.prefixes and not (job.quick or job.refusal or job.cancelled)
+  local is_announced = is_routed and reserve(entry, job)
 
   local fields = {}
   for field, value in pairs(job) do
@@ -773,6 +799,7 @@ if obstacle then return obstacle end
 if heartbeat then standing_by, has_rival = elect(heartbeat), next(other_fingerprints()) ~= nil end
 
 for _, w in ipairs(call.writes) do write(w) end
+if #cached > 0 then note_prefixes() end
 -- Additions are numbered too, so that one that is sent again is added only once.
 local added = tonumber(worker_state.added or 0)
 for i, addition in ipairs(call.additions) do

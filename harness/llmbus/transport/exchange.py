@@ -80,7 +80,8 @@ class Write(Struct, omit_defaults=True):
     journal: bool = False  # one more argument follows the events, with the new journal bytes
     outcome: Outcome | None = None
     force: bool = False  # if Redis refuses an event, the script deletes the reply key and retries
-    prefixes: list[str] = []  # what the worker has cached of a finished request (prefixes.py)
+    # If this is set, the worker has the request's prefixes cached, and also this one (prefixes.py).
+    next_turn: str | None = None
 
 
 class Addition(Struct, omit_defaults=True):
@@ -104,7 +105,7 @@ class Registration(Struct, omit_defaults=True):
     quick: bool = False  # the request is answered so fast that it needs no slot
     cancels: bool = False  # the entry is a cancel of `id`
     digest: str | None = None  # tells a repeat of the request from another use of its id
-    prefixes: list[str] = []  # the hashes of its beginnings, with the longest first
+    prefixes: str = ""  # the hashes of its beginnings between spaces, with the longest first
 
 
 class Purge(Struct):

@@ -5,7 +5,7 @@ request up. They are of the text as it was sent, so nothing is rendered or token
 a hint: the worker's own prefix cache still compares the tokens.
 """
 
-import hashlib
+import zlib
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -29,17 +29,14 @@ def prefix_hashes(request: Request) -> list[str]:
     return _hashes(request, list(_pieces(request)))
 
 
-def cached_hashes(request: Request, reply: Reply) -> list[str]:
-    """Returns the hashes of what a worker has cached once it has given this reply."""
-    if reply.error or not reply.usage or not reply.usage.prompt_tokens:
-        return []
-    pieces = list(_pieces(request))
-    if reply.history:  # The next turn will bring this rendered text in place of the messages.
-        next_turn = _hashes(request, [_Piece(reply.history.encode(), True)])
-        return next_turn[:1] + _hashes(request, pieces)
-    if pieces and request.prompt is None:
-        pieces += _message_pieces(Message("assistant", reply.text))
-    return _hashes(request, pieces)
+def next_turn_hash(request: Request, reply: Reply) -> str:
+    """Returns the hash of a conversation with this reply, which its next turn will begin with."""
+    if reply.history:  # That turn will bring this rendered text in place of the messages.
+        return "".join(_hashes(request, [_Piece(reply.history.encode(), True)])[:1])
+    if request.op or request.prompt is not None:
+        return ""
+    answer = _message_pieces(Message("assistant", reply.text))
+    return "".join(_hashes(request, [*_pieces(request), *answer])[:1])
 
 
 def _pieces(request: Request) -> Iterator[_Piece]:
@@ -83,10 +80,10 @@ def _hashes(request: Request, pieces: list[_Piece]) -> list[str]:
         if piece.is_end and length >= _LEAST_BYTES:
             ends.append(length)
     powers = (1 << bits for bits in range(_LEAST_POWER, len(text).bit_length()))
-    digest = hashlib.sha256(msgspec.json.encode([request.cache_salt, request.adapter]))
+    # A collision only sends a request to another worker, so a fast checksum is enough.
+    checksum = zlib.crc32(f"{request.cache_salt!r}{request.adapter!r}".encode())
     hashes, start = [], 0
     for end in sorted({*ends[:1], *ends[-_MOST_ENDS:], *powers}):
-        digest.update(text[start:end])
-        hashes.append(digest.hexdigest()[:16])
-        start = end
+        checksum, start = zlib.crc32(text[start:end], checksum), end
+        hashes.append(f"{end}:{checksum:x}")
     return hashes[::-1]

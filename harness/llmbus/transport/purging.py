@@ -11,7 +11,7 @@ from typing import Any
 
 from llmbus.protocol import Reply, RequestError
 from llmbus.protocol.replies import Usage
-from llmbus.redis.connections import server_time
+from llmbus.redis.connections import entry_time, server_time
 from llmbus.redis.keys import Keys
 from llmbus.settings import RedisSettings
 from llmbus.transport.delivery import failed, fill_from_request
@@ -102,9 +102,7 @@ async def _sweep(
         writes = [_ended(taken, failure) for taken in result.taken]
         registrations = [registration_of(entry, read_entry(entry)) for entry in result.unregistered]
         ended += len(writes)
-        taking = bool(writes) or any(
-            int(each.entry.split("-")[0]) <= before for each in registrations
-        )
+        taking = bool(writes) or any(entry_time(each.entry) <= before for each in registrations)
     return ended
 
 

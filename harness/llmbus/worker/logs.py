@@ -40,5 +40,6 @@ def configure_logging(settings: Settings) -> None:
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
     logging.getLogger("llmbus").setLevel(logging.DEBUG if settings.verbose else logging.INFO)
     logging.captureWarnings(True)
-    # No line shows the thread or the process, so the records need not look them up.
+    # No line shows the caller, the thread or the process, so the records need not look them up.
+    logging._srcfile = None  # The logging HOWTO documents this, among its optimizations.
     logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False

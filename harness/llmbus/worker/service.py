@@ -13,7 +13,6 @@ from typing import Any
 
 from redis.exceptions import NoPermissionError
 
-from llmbus.backends.choose import load_model
 from llmbus.backends.interface import AnyModel, Model
 from llmbus.concurrency import cancel_all, in_own_thread
 from llmbus.engine.model_thread import Engine
@@ -140,9 +139,7 @@ class Worker:
     `run` serves until `stop` is called, and raises if the worker cannot go on.
     """
 
-    def __init__(
-        self, settings: Settings, load: Callable[[Settings], AnyModel] = load_model
-    ) -> None:
+    def __init__(self, settings: Settings, load: Callable[[Settings], AnyModel]) -> None:
         self._settings = settings
         self._load = load
         self._stopping = asyncio.Event()

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from llmbus.model_files.adapters.registry import digest_of
+from llmbus.model_files.gguf.file import check_magic
 from llmbus.protocol import LoadError
 from llmbus.protocol.values import shorten
 
@@ -52,7 +53,7 @@ class LlamaModel:
 
     def __init__(self, path: Path, gpu_layers: int, only_gpu: int | None) -> None:
         """`gpu_layers` is -1 for all layers."""
-        _check_magic(path)
+        check_magic(path)
         params = llama.llama_model_default_params()
         params.n_gpu_layers = gpu_layers
         if only_gpu is not None:
@@ -96,7 +97,7 @@ class LlamaModel:
         return int(2 * (key + value) * shared_heads * llama.llama_model_n_layer(model))
 
     def load_lora(self, path: Path) -> GgufLora:
-        _check_magic(path)
+        check_magic(path)
         handle = llama.llama_adapter_lora_init(self.handle, bytes(path))
         if not handle:
             raise LoadError(f"cannot load adapter {path}: {_cause()}")
@@ -109,12 +110,6 @@ class LlamaModel:
         buffer = ctypes.create_string_buffer(256)
         llama.llama_model_meta_val_str(self.handle, key.encode(), buffer, len(buffer))
         return buffer.value.decode(errors="replace")
-
-
-def _check_magic(path: Path) -> None:
-    with path.open("rb") as file:
-        if file.read(4) != b"GGUF":
-            raise LoadError(f"{path} is not a GGUF file; convert it, or download it again")
 
 
 class BatchRow(NamedTuple):

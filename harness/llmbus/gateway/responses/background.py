@@ -18,7 +18,7 @@ from llmbus.gateway.errors import ApiError
 from llmbus.gateway.record_index import RecordIndex
 from llmbus.gateway.responses.store import StoredResponse, result_of
 from llmbus.protocol import Chunk
-from llmbus.redis.connections import server_time
+from llmbus.redis.connections import entry_time, server_time
 
 log = logging.getLogger(__name__)
 
@@ -58,7 +58,7 @@ async def may_be_queued(stored: StoredResponse) -> bool:
         if not (found := await records.run(lambda redis: redis.xread(places, 1))):  # noqa: B023
             return False
         [(place, fields)] = found[0][1]
-        if int(place.partition(b"-")[0]) > last:
+        if entry_time(place) > last:
             return False
         if name in fields.get(b"json", b""):
             return True

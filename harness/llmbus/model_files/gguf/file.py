@@ -141,16 +141,18 @@ def may_have_key(path: Path, key: str) -> bool:
 
 def _read_file(path: Path) -> Gguf:
     try:
-        with path.open("rb") as file:
-            _check_magic(path, file.read(64))
-            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-                return _HeaderParser(path, data).read()
+        check_magic(path)
+        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+            return _HeaderParser(path, data).read()
     except OSError as error:
         cure = "check its path and permissions"
         raise LoadError(f"cannot read {path}: {error.strerror}; {cure}") from None
 
 
-def _check_magic(path: Path, start: bytes) -> None:
+def check_magic(path: Path) -> None:
+    """Raises LoadError, and says what the file is instead, unless it begins as GGUF."""
+    with path.open("rb") as file:
+        start = file.read(64)
     if start.startswith(b"GGUF"):
         return
     if start.startswith(b"version https://git-lfs"):

@@ -81,7 +81,6 @@ def _modelopt(stated: Any) -> Scheme:
 class _Awq(Struct):
     bits: int = 4
     group_size: GroupSize = 128
-    zero_point: bool = True
     version: str | None = None
     format: str | None = None  # the newer name of `version`
     backend: str | None = None

@@ -107,10 +107,8 @@ class Completion:
         self._end((await self.turns.adopt(tokens, stopped=stopped)).finish)
 
     def _end(self, finish: FinishReason) -> None:
-        latest, stop = self.turns.latest, self._plan.request.stop
-        if finish == "stop" and latest.stop_word in (
-            [stop] if isinstance(stop, str) else stop or ()
-        ):
+        latest = self.turns.latest
+        if finish == "stop" and latest.stop_word in self._plan.request.stop_words:
             self._result.stop_word = latest.stop_word
         if self._settings.keep_stop_words:
             self._progress.emit(self._index, latest.stop_word or latest.end_token)

@@ -256,7 +256,7 @@ class Planner:
         controls, markers = prompter.codec.controls, prompter.format.stop_words
         ids = prompter.eos_ids | {controls[m] for m in markers if m in controls}
         ids |= prompter.output_tokens.turn_openers
-        words = [request.stop] if isinstance(request.stop, str) else list(request.stop or ())
+        words = request.stop_words
         # The worker's stop words could cut a constrained answer short.
         if not request.has_fixed_form:
             words += self._settings.stop_words

@@ -50,7 +50,6 @@ class GenerationTasks:
         self._prompters = self._prompters_with(model.tokenizer)
         self._cpu_pools = CpuPools()
         self._compiler = ConstraintCompiler(settings.redis_password, model.compile, self._cpu_pools)
-        self._sees = self._prompters.messages.format.images is not None
         history_seconds = 0 if settings.no_history else min(settings.reply_ttl, HISTORY_SECONDS)
         markup = self._prompters.messages.format.images
         self._attachments = AttachmentReader(blobs, self._cpu_pools, markup, history_seconds)
@@ -69,7 +68,7 @@ class GenerationTasks:
     def describe(self) -> dict[str, Any]:
         return {
             **self._model.facts,
-            "inputs": ["text", "image"] if self._sees else ["text"],
+            "inputs": ["text", "image"] if self._attachments.sees else ["text"],
             "template": self._settings.prompt_template,
             **self._prompters.describe(),
             "adapters": self._model.adapters.names(),

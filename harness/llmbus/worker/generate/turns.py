@@ -297,7 +297,9 @@ class Turns:
             max_new_tokens=min(
                 job.max_new_tokens - self.generated, self._plan.context - len(tokens)
             ),
-            sampling=replace(job.sampling, seed=seed),
+            sampling=job.sampling
+            if seed == job.sampling.seed
+            else replace(job.sampling, seed=seed),
             constraint=constraint,
         )
 
@@ -309,7 +311,8 @@ class Turns:
             yield step
         if job.max_new_tokens <= len(earlier):
             return
-        job = replace(job, generated=earlier, max_new_tokens=job.max_new_tokens - len(earlier))
+        if earlier:
+            job = replace(job, generated=earlier, max_new_tokens=job.max_new_tokens - len(earlier))
         async with aclosing(self._engine.run(job)) as outputs:
             async for output in outputs:
                 self._progress.first_token_at = self._progress.first_token_at or time.monotonic()
