@@ -196,11 +196,11 @@ def picture(generator):
     return file.getvalue()
 
 
-def make_request(number, generator, options):
+def make_request(number, generator, real, images=False):
     request = {"id": f"r{number}", "stream": True, "priority": generator.choice([0, 0, 0, 1])}
-    if not options.model:
+    if not real:
         return request | {"text": f"slow {generator.randrange(10, 60)}"}
-    if options.images and generator.random() < 0.5:
+    if images and generator.random() < 0.5:
         request["images"] = [picture(generator)]
     sampling = {"seed": number, "temperature": 0.9, "max_new_tokens": 40, "ignore_eos": True}
     return request | sampling | {"text": f"Tell a story about the number {number}."}
@@ -237,7 +237,9 @@ def main(arguments=None):
     if options.workers < 2 or not 1 <= options.faults <= options.requests:
         parser.error("it takes two workers, a fault, and a request for each fault")
     generator = random.Random(options.seed)
-    requests = [make_request(n, generator, options) for n in range(options.requests)]
+    requests = [
+        make_request(n, generator, options.model, options.images) for n in range(options.requests)
+    ]
     faults = [kind.FAULTS[n % len(kind.FAULTS)] for n in range(options.faults)]
     generator.shuffle(faults)
 

@@ -75,6 +75,7 @@ def chart(results: dict[str, Any]) -> str:
 
     for model, systems in results["models"].items():
         shown = {n: found for n, found in systems.items() if n.partition("@")[0] in OURS | PEERS}
+        shown = {n: found for n, found in shown.items() if found.keys() & HEADLINE}
         y += 10
         text(8, model.rpartition("/")[2].removesuffix("-Instruct"), 'font-weight="bold"')
         for column, workload in enumerate(HEADLINE):

@@ -133,6 +133,8 @@ def main() -> None:
     parser.add_argument(
         "--gguf", nargs="*", default=[], dest="files", metavar="TYPE=FILE", help="of that model"
     )
+    text = "more room in each of llama-server's slots, for a template with a long system text"
+    parser.add_argument("--template-tokens", type=int, default=0, metavar="N", help=text)
     parser.add_argument("--vllm-python", help="the Python of an environment that has vLLM")
     parser.add_argument("--vllm-cache", default="2", metavar="GIB", help="on a CPU (default: 2)")
     parser.add_argument("--results", type=Path, help="default: benchmarks/results[-cuda].json")

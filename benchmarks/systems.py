@@ -175,6 +175,7 @@ def _llama_server(options: Namespace, *, unified: bool, flash: bool) -> Any:
     threads = psutil.cpu_count(logical=False)
     # The least that holds the three main workloads: in one pool, or in 32 equal parts.
     slots, tokens = options.capacity or Capacity(32, 256 if unified else 1024)
+    tokens += getattr(options, "template_tokens", 0)
     flags = ["-np", slots, "-c", slots * tokens, "-t", threads, "-tb", threads, "-ngl", layers]
     flags += ["--flash-attn", "on" if flash else "off"]
     flags += ["--kv-unified" if unified else "--no-kv-unified"]
