@@ -73,16 +73,16 @@ async def many_streams(gateway, count):
         events = [json.loads(line[6:]) for line in text.splitlines() if line.startswith(b"data: {")]
         said = "".join(event["choices"][0]["delta"].get("content", "") for event in events)
         assert said == counted(40), said
-        return len(events)
+        return len(said)  # The scripted model's tokens are bytes.
 
     began, used = time.perf_counter(), cpu_seconds(gateway)
-    events = sum(await asyncio.gather(*(one() for _ in range(count))))
+    tokens = sum(await asyncio.gather(*(one() for _ in range(count))))
     seconds, used = time.perf_counter() - began, cpu_seconds(gateway) - used
     memory = psutil.Process(gateway.pid).memory_info().rss >> 20
     print(
         f"{count:,} streams, {most_open:,} open at once, all whole: "
-        f"{events / seconds:,.0f} events a second, "
-        f"{used / events * 1e6:.0f} us of the gateway's CPU each, {memory} MiB"
+        f"{tokens / seconds:,.0f} tokens a second, "
+        f"{used / tokens * 1e6:.0f} us of the gateway's CPU each, {memory} MiB"
     )
 
 

@@ -288,3 +288,20 @@ def test_each_model_gets_a_metrics_port_of_its_own(monkeypatch):
     monkeypatch.setenv("LLMBUS_METRICS_PORT", "9400")
     listed = up_models.listed(list(map(up_models.from_argument, "ab")), [Survey()] * 2)
     assert [parse_settings(model.flags).metrics_port for model in listed] == [9400, 9401]
+
+
+@pytest.mark.extended
+def test_ctrl_c_ends_open_http_requests_with_an_error(models):
+    body = {"messages": web.user("slow 3000"), "max_tokens": 15_000}
+    with up(models[0]) as own, Client() as client:
+        links = [
+            web.send(own.address, "/v1/chat/completions", body | {"stream": s})
+            for s in (True, False)
+        ]
+        streamed = links[0].getresponse()
+        wait_until(lambda: client.status().running == 2)
+        own.process.send_signal(signal.SIGINT)
+        *_, error, done = streamed.read().decode().strip().split("\n\n")
+        assert '"code":"stopping"' in error.replace(" ", "") and done == "data: [DONE]"
+        assert links[1].getresponse().status == 503
+        assert own.process.wait() == 0

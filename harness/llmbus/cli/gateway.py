@@ -153,6 +153,11 @@ class GatewayServer(uvicorn.Server):
         if not checking.cancelled():
             checking.result()
 
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        if self.server_state.tasks:
+            remark(f"stopping; open requests get {self.config.timeout_graceful_shutdown} s")
+        await super().shutdown(sockets)
+
     async def _check_redis(self) -> str:
         """Waits until Redis answers, and returns how durable it is. Raises if it evicts."""
         await retry(
@@ -175,7 +180,8 @@ class GatewayServer(uvicorn.Server):
 def _greeting(listener: socket.socket, queues: Sequence[str], *, has_key: bool) -> str:
     host, port = listener.getsockname()[:2]
     address = f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
-    greeting = f"serving {', '.join(queues) or 'every queue'} at {address}, with a chat page at /"
+    served = f"the queue{'s' * (len(queues) > 1)} {', '.join(queues)}" if queues else "every queue"
+    greeting = f"serving {served} at {address}, with a chat page at /"
     if ipaddress.ip_address(host).is_loopback or has_key:
         return greeting
     return f"{greeting}\nllmbus: there is no LLMBUS_API_KEY, so whoever reaches this port is served"

@@ -33,7 +33,6 @@ from llmbus.gateway.errors import (
     ApiError,
     as_api_error,
     bad_request,
-    error_formatter,
     internal,
     json_response,
 )
@@ -168,14 +167,13 @@ def create_app(
 
 def _route(path: str, handler: Handler, *methods: str) -> routing.Route:
     """Wraps a handler as a Starlette route. The method is GET unless others are given."""
-    has_named_events = path.startswith(("/v1/responses", "/v1/messages"))
 
     async def respond(request: Request) -> Response:
         found = await handler(request)
         if isinstance(found, dict):
             found = json_response(found)
         elif not isinstance(found, Response):
-            found = EventStream(found, error_formatter(path), named=has_named_events)
+            found = EventStream(found, path)
         return _with_id(request, found)
 
     return routing.Route(path, respond, methods=list(methods or ["GET"]))

@@ -18,6 +18,7 @@ from llmbus.client.asynchronous import DEFAULT_TIMEOUT
 from llmbus.gateway.batches.files import MAX_FILE_BYTES
 from llmbus.gateway.bodies import CHAT_PATHS, MAX_CHAT_BYTES
 from llmbus.gateway.errors import ApiError
+from llmbus.gateway.sse import last_lines
 from llmbus.protocol.requests import MAX_MESSAGE_BYTES
 from llmbus.protocol.values import shorten
 
@@ -119,12 +120,14 @@ class Guard:
         loop = asyncio.get_running_loop()
         deadline = loop.time() + self._rules.timeout
         sending_since: float | None = None
+        headers: Headers | None = None  # those of the response, once it has begun
 
         async def replay() -> Message:
             return unread.pop() if unread else await asyncio.Future()
 
         async def watched(message: Message) -> None:
-            nonlocal sending_since
+            nonlocal sending_since, headers
+            headers = Headers(raw=message["headers"]) if "headers" in message else headers
             sending_since = loop.time()
             await send(message)  # This blocks while the caller does not read.
             sending_since = None
@@ -139,6 +142,14 @@ class Guard:
                 seconds = max(deadline - loop.time(), _STUCK_SECONDS)
                 either = [handler, closed]
                 await asyncio.wait(either, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
+        except asyncio.CancelledError:  # The server is stopping, and has waited long enough.
+            handler.cancel()
+            stopping = ApiError(503, "stopping", "the gateway is stopping; try again")
+            if headers is None:
+                raise stopping from None
+            if not sending_since and "event-stream" in headers.get("content-type", ""):
+                end = last_lines(scope["path"], stopping)
+                await send({"type": "http.response.body", "body": end})
         finally:
             closed.cancel()
             handler.cancel()

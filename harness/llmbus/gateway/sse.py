@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
@@ -10,11 +9,12 @@ from starlette.types import Receive, Scope, Send
 from llmbus.client import LlmbusError
 from llmbus.gateway.bodies import Json
 from llmbus.gateway.caller import Events
-from llmbus.gateway.errors import ApiError, as_api_error, encode
+from llmbus.gateway.errors import ApiError, as_api_error, encode, error_formatter
 
 # After this much silence, a keep-alive is sent, with the headers if they have not gone yet.
 QUIET_SECONDS = 3.0
 _HEADERS = {"cache-control": "no-cache", "x-accel-buffering": "no"}
+_NAMING = "/v1/responses", "/v1/messages"  # These name each event, and need no `[DONE]`.
 
 
 class EventStream(Response):
@@ -25,34 +25,29 @@ class EventStream(Response):
 
     media_type = "text/event-stream"
 
-    def __init__(
-        self, events: Events, format_error: Callable[[ApiError], Json], *, named: bool
-    ) -> None:
-        """With `named`, each event gets an `event:` line, and the stream needs no `[DONE]`."""
+    def __init__(self, events: Events, path: str) -> None:
         self.status_code = 200
         self.init_headers(_HEADERS)
         self._events = events
-        self._format_error = format_error
-        self._named = named
+        self._path = path
         self._has_begun = False
         self._is_quiet = True
         self._sending = asyncio.Lock()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         keeper = asyncio.create_task(self._keep_alive(send))
+        failure = None
         try:
             async with contextlib.aclosing(self._events):
                 async for event in self._events:
-                    await self._write(send, self._line(event))
+                    await self._write(send, _line(event, self._path))
         except LlmbusError as error:
             if not self._has_begun:
                 raise
-            await self._write(
-                send, self._line({"type": "error"} | self._format_error(as_api_error(error)))
-            )
+            failure = as_api_error(error)
         finally:
             keeper.cancel()
-        await self._write(send, b"" if self._named else b"data: [DONE]\n\n", more=False)
+        await self._write(send, last_lines(self._path, failure), more=False)
 
     async def _keep_alive(self, send: Send) -> None:
         """Writes a comment when the stream is quiet, since proxies drop it after a minute."""
@@ -72,6 +67,13 @@ class EventStream(Response):
                 )
             await send({"type": "http.response.body", "body": data, "more_body": more})
 
-    def _line(self, event: Json) -> bytes:
-        name = b"event: %b\n" % event["type"].encode() if self._named else b""
-        return b"%bdata: %b\n\n" % (name, encode(event))
+
+def last_lines(path: str, failure: ApiError | None) -> bytes:
+    """Returns what ends a stream of the API at `path`, with the event for any failure."""
+    error = _line({"type": "error"} | error_formatter(path)(failure), path) if failure else b""
+    return error if path.startswith(_NAMING) else error + b"data: [DONE]\n\n"
+
+
+def _line(event: Json, path: str) -> bytes:
+    name = b"event: %b\n" % event["type"].encode() if path.startswith(_NAMING) else b""
+    return b"%bdata: %b\n\n" % (name, encode(event))
