@@ -9,7 +9,7 @@ from llmbus.model_files.gguf.file import read_gguf
 from tests.backends.converted import converted, quantized
 from tests.backends.prepare import MODELS, ROOT, SMOL
 from tests.support.adapters import assert_matches, save_adapter, tokens_of
-from tests.support.families import TEXT_MODELS, fresh_reference
+from tests.support.families import SCALED, TEXT_MODELS, fresh_reference
 from tests.support.models import load, logprobs, reference_logprobs
 
 BOTH = "native", "llamacpp"
@@ -17,7 +17,9 @@ BOTH = "native", "llamacpp"
 UNCONVERTIBLE = "ministral", "biases", "qwen3-moe-mixed", "gemma4-12b"
 FAMILIES = [name for name in TEXT_MODELS if name not in UNCONVERTIBLE]
 FAMILIES += ["gemma4-12b-vl", "mistral3", "qwen2.5-vl", "qwen3-vl", "qwen3-moe-vl"]
-WITHOUT_WINDOW = {"mistral": {"sliding_window": None}, "qwen2": {"use_sliding_window": False}}
+# llama.cpp lacks these windows, and always rounds the ends of YaRN's ramp.
+FOR_LLAMA_CPP = {"mistral": {"sliding_window": None}, "qwen2": {"use_sliding_window": False}}
+FOR_LLAMA_CPP["gpt-oss"] = {"rope_parameters": SCALED | {"rope_type": "yarn", "truncate": True}}
 WIDE = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 4}
 WIDE |= {"initializer_range": 0.05}
 LONG_TEXT = tokens_of(90)  # past each window and original context
@@ -30,11 +32,17 @@ def wide(tmp_path_factory):
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_a_converted_family_equals_its_checkpoint_and_llama_cpp(tmp_path, name):
-    file = converted(tmp_path, name, **WITHOUT_WINDOW.get(name, {}))
+    file = converted(tmp_path, name, **FOR_LLAMA_CPP.get(name, {}))
     found = logprobs(load(file, backend="native", device="cpu").backend, LONG_TEXT)
     expected = reference_logprobs(fresh_reference(tmp_path), LONG_TEXT)
     torch.testing.assert_close(found, expected, atol=1e-3, rtol=0)
     assert (found - in_llama_cpp(file)).abs().mean() < 0.01  # it keeps keys and values in fp16
+
+
+def test_a_file_of_gpt_oss_keeps_the_unrounded_ramp_of_its_checkpoint(tmp_path):
+    model = load(converted(tmp_path, "gpt-oss"), backend="native", device="cpu")
+    expected = reference_logprobs(fresh_reference(tmp_path), LONG_TEXT)
+    torch.testing.assert_close(logprobs(model.backend, LONG_TEXT), expected, atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize(
