@@ -138,6 +138,7 @@ def test_a_killed_worker_and_a_killed_redis_are_restarted(models):
         assert "alpha has died (it was killed by signal 9)" in own.log
 
 
+@pytest.mark.extended
 def test_a_model_that_cannot_load_fails_its_requests_with_the_cause_and_no_others(models, tmp_path):
     config = tmp_path / "llmbus.toml"
     config.write_text(

@@ -71,6 +71,7 @@ def test_attention_in_parts_gives_the_same(monkeypatch, tmp_path, family, option
 @pytest.mark.parametrize(
     ("family", "flags"), [("llama", {"kernels": "torch"}), ("phi", {}), ("bloom", {})]
 )
+@pytest.mark.extended
 def test_the_largest_steps_fit_beside_the_default_cache(
     stand_in, monkeypatch, tmp_path, caplog, family, flags
 ):

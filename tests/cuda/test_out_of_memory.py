@@ -12,7 +12,7 @@ from llmbus.backends.native.runner import FusedRunner
 from llmbus.engine.jobs import Job, Sampling
 from llmbus.grammars.trial_process import to_grammar
 from tests.support.adapters import tokens_of
-from tests.support.families import extended_except, save_family
+from tests.support.families import save_family
 from tests.support.models import load, save_tiny
 
 FLAGS = {"device": "cuda:0", "cache_memory": 4 << 20}
@@ -31,7 +31,8 @@ def finish(backend, jobs):
     return [results[job] for job in jobs]
 
 
-@pytest.mark.parametrize("name", extended_except(["lfm2", "mistral", "phi", "bloom"], "bloom"))
+@pytest.mark.parametrize("name", ["lfm2", "mistral", "phi", "bloom"])
+@pytest.mark.extended
 def test_a_failure_anywhere_in_a_step_changes_no_token(stand_in, tmp_path, caplog, name):
     folder = (save_family if name in ("lfm2", "mistral") else save_tiny)(tmp_path, name)
     gpus, dice = stand_in(), random.Random(0)
@@ -60,6 +61,7 @@ def test_a_failure_anywhere_in_a_step_changes_no_token(stand_in, tmp_path, caplo
     assert caplog.text.count("ran out of memory") == 12
 
 
+@pytest.mark.extended
 def test_steps_shrink_until_they_fit_and_grow_again(stand_in, tiny):
     gpus = stand_in()
     backend = load(tiny, **FLAGS, kernels="torch").backend

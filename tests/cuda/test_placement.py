@@ -35,6 +35,7 @@ def test_a_model_that_fits_runs_fused_on_the_freest_gpu(stand_in, tiny):
     assert list(gpus.used - before) == [1]
 
 
+@pytest.mark.extended
 def test_a_gguf_file_runs_on_the_freest_gpu(stand_in, tmp_path):
     sizes = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4}
     file = save_gguf(tmp_path / "m.gguf", save_tiny(tmp_path, **sizes), "Q8_0")

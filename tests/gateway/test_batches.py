@@ -166,9 +166,8 @@ def test_an_unusable_file_fails_its_batch_and_batches_are_listed(site):
     assert len(listed) == len(set(listed)) and {batch.id for batch in made} <= set(listed)
 
 
-@pytest.mark.parametrize(
-    "ending", ["cancelled", pytest.param("expired", marks=pytest.mark.extended)]
-)
+@pytest.mark.parametrize("ending", ["cancelled", "expired"])
+@pytest.mark.extended
 def test_a_batch_that_ends_early_keeps_its_results_and_stops_its_work(server, start, ending):
     bus = start(*ROOMY)
     lines = [chat_line("quick", "hi"), *(chat_line(str(n), "slow 3000") for n in range(300))]
@@ -221,7 +220,8 @@ def test_a_batch_that_is_cancelled_after_its_gateway_was_killed_computes_no_more
     assert (model.backend.jobs, replies(bus)) == ([], [])
 
 
-@pytest.mark.parametrize("format", [1, pytest.param(FORMAT, marks=pytest.mark.extended)])
+@pytest.mark.parametrize("format", [1, FORMAT])
+@pytest.mark.extended
 def test_a_batch_is_left_for_a_gateway_that_has_its_queue(start, format):
     bus, unused = start(load=scripted(lambda _: "wrong")), start()
     other = start("other-model", load=(model := scripted()))

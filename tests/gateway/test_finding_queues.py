@@ -50,6 +50,7 @@ def test_a_queue_that_appears_is_served_unless_the_gateway_was_given_others(own)
         assert '"b"' not in web.fetch(limited, "/status").text + web.fetch(limited, "/metrics").text
 
 
+@pytest.mark.extended
 def test_commands_find_queues_and_skip_those_that_an_acl_hides(own):
     rights = "~llmbus:queues", "~llmbus:{default}:*", "~llmbus:{a}:*", "+@all"
     own.client().execute_command("ACL SETUSER few on >secret", *rights)
@@ -68,6 +69,7 @@ def test_commands_find_queues_and_skip_those_that_an_acl_hides(own):
 
 
 @pytest.mark.parametrize("flags", [[], ["--wait-for-worker"]])
+@pytest.mark.extended
 def test_a_queue_that_is_abandoned_or_damaged_takes_nothing_from_a_served_one(own, flags):
     def named(queue, name):
         return thread_worker(

@@ -102,7 +102,8 @@ def test_weights_that_diverged_are_named(tmp_path):
         quantized(tmp_path, 8)
 
 
-@pytest.mark.parametrize(("bits", "limit"), extended_except([(8, 0.1), (4, 0.6)], (8, 0.1)))
+@pytest.mark.parametrize(("bits", "limit"), [(8, 0.1), (4, 0.6)])
+@pytest.mark.extended
 def test_the_real_model_through_redis(server, bits, limit):
     with thread_worker(server.url, SMOL, "--bits", bits, "--device", "cpu") as bus:
         info = bus.ask(op="info")["info"]

@@ -223,6 +223,7 @@ def test_the_documented_acl_has_every_command_of_the_script():
     assert used <= set(re.findall(r"\+(\w+)", rules))
 
 
+@pytest.mark.extended
 def test_sentinel_with_a_failover(own_server, tmp_path, spawn):
     login = ("--requirepass", SECRET, "--masterauth", SECRET, "--repl-diskless-sync-delay", 0)
     primary = own_server(*login)

@@ -82,6 +82,7 @@ def test_sixty_messages_of_a_megabyte_each_get_an_answer(own_server, spawn, name
     assert "WARNING" not in worker.log
 
 
+@pytest.mark.extended
 def test_very_large_entries_are_refused_without_being_fetched(own_server, spawn):
     bus = Bus(own_server().url)
     names = [bus.submit(text=MEGABYTE * 30, id=f"big{n}") for n in range(3)]
