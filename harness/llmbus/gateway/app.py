@@ -60,7 +60,7 @@ def create_app(
     records = clients.first.records
     batches, files = BatchStore(records), FileStore(records)
     attachments = Attachments(files, clients)
-    batch_routes = BatchRoutes(batches, files, models)
+    batch_routes = BatchRoutes(batches, files, clients)
     started = int(time.time())
 
     def describe(model: ServedModel) -> Json:

@@ -11,8 +11,8 @@ from llmbus.gateway.batches.files import DEFAULT_LIFETIME_SECONDS, FileStore
 from llmbus.gateway.batches.store import BatchRecord, BatchStore
 from llmbus.gateway.bodies import Body, Json, checked
 from llmbus.gateway.errors import ApiError, bad_request
-from llmbus.gateway.models import ModelRegistry
 from llmbus.gateway.paging import new_id, page_of
+from llmbus.gateway.queue_clients import QueueClients
 from llmbus.protocol.attachments import MAX_FILE_BYTES, MAX_IMAGE_BYTES
 
 MAX_OPEN_BATCHES = 100
@@ -25,8 +25,8 @@ _Short = Annotated[str, Meta(max_length=512)]
 
 
 class BatchRoutes:
-    def __init__(self, batches: BatchStore, files: FileStore, models: ModelRegistry) -> None:
-        self._models = models
+    def __init__(self, batches: BatchStore, files: FileStore, clients: QueueClients) -> None:
+        self._clients = clients
         self._batches = batches
         self._files = files
 
@@ -82,7 +82,7 @@ class BatchRoutes:
         lifetime = body.take("output_expires_after", Json, {}).get(
             "seconds", DEFAULT_LIFETIME_SECONDS
         )
-        await self._models.clients.find_new()
+        await self._clients.find_new()
         batch = BatchRecord(
             id=name,
             endpoint=body.require("endpoint", _Endpoint),
@@ -91,7 +91,7 @@ class BatchRoutes:
             created_at=now,
             expires_at=now + _WINDOW_SECONDS,
             kept_seconds=checked("output_expires_after.seconds", lifetime, _Lifetime),
-            queues=list(self._models.clients),
+            queues=list(self._clients),
         )
         body.close()
         file = await self._files.get(batch.input_file_id)
