@@ -276,10 +276,12 @@ def test_the_manuals_file_gives_the_flags_that_it_shows(tmp_path, saved):
         ('models = ["m"]', "[models.NAME]"),
         ("prot = 1", "did you mean port?"),
         ("[models.a]\nmodel = m", "line 2"),
+        ('[models.a]\nmodel =\xa0"m"', "line 2, column 8): it has a NO-BREAK SPACE"),
+        ("[models.a]\nmodel = “m”", "LEFT DOUBLE QUOTATION MARK"),
     ],
 )
 def test_a_fault_in_the_file_is_named(tmp_path, text, message):
-    (tmp_path / "llmbus.toml").write_text(text)
+    (tmp_path / "llmbus.toml").write_text(text, "utf-8")
     done = llmbus_here("up", "--config", tmp_path / "llmbus.toml")
     assert done.returncode == 1
     assert message in done.stderr and "llmbus.toml" in done.stderr

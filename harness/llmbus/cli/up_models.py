@@ -5,6 +5,7 @@ import difflib
 import json
 import re
 import tomllib
+import unicodedata
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -36,7 +37,7 @@ class GivenModel:
 def read_config(file: Path, parser: argparse.ArgumentParser) -> tuple[list[str], list[GivenModel]]:
     """Returns the file's top-level keys as flags of `parser`, and its models."""
     try:
-        config = tomllib.loads(file.read_text("utf-8-sig"))
+        config = _parse_toml(file.read_text("utf-8-sig"))
         tables = config.pop("models", {})
         if not (isinstance(tables, dict) and all(isinstance(t, dict) for t in tables.values())):
             raise ValueError('write each model as a table: [models.NAME], then model = "..."')
@@ -88,6 +89,20 @@ def listed(models: Sequence[GivenModel], surveys: Sequence[Survey]) -> list[List
         if twice := [name for name, times in Counter(taken).items() if times > 1]:
             raise LlmbusError(f"two models have the {kind} {twice[0]}; give each its own")
     return result
+
+
+def _parse_toml(text: str) -> dict[str, Any]:
+    """Names a character that was pasted from a web page, since it looks like the right one."""
+    try:
+        return tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        if place := re.search(r"line (\d+), column (\d+)", str(error)):
+            line, column = int(place[1]), int(place[2])
+            found = text.split("\n")[line - 1][column - 1 : column]
+            if not found.isascii():
+                name = unicodedata.name(found, ascii(found))
+                raise ValueError(f"{error}: it has a {name} there; type the line again") from None
+        raise
 
 
 def _last_part(name: str) -> str:
