@@ -1,5 +1,6 @@
 """Every setting of a worker. The command line and its reference are made from these classes."""
 
+import os
 import re
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, NewType
@@ -40,6 +41,11 @@ KernelName = Literal[
 MODEL, PROMPTS, SAMPLING, TOOLS = "model", "prompts", "sampling defaults", "tools"
 ENGINE, REDIS, OPERATION = "engine", "Redis", "operation"
 GROUPS = MODEL, PROMPTS, SAMPLING, TOOLS, ENGINE, REDIS, OPERATION
+
+
+def from_environment(name: str) -> str | None:
+    """Returns the variable LLMBUS_`name`. Docker Compose passes an unset one on as empty."""
+    return os.environ.get(f"LLMBUS_{name}") or None
 
 
 def parse_size(text: str) -> int:

@@ -6,7 +6,6 @@ The flags of `llmbus serve` are built from `Settings` instead.
 import argparse
 import codecs
 import json
-import os
 from collections.abc import Callable, Sequence
 from pathlib import Path, PurePath
 from typing import Any, cast, get_args
@@ -202,8 +201,3 @@ def whole_number(least: int, most: int) -> Callable[[str], int]:
         return int(text)
 
     return convert
-
-
-def from_environment(name: str) -> str | None:
-    # Docker Compose passes an unset variable on as an empty one.
-    return os.environ.get(f"LLMBUS_{name}") or None

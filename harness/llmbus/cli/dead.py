@@ -11,7 +11,7 @@ from llmbus.cli import client_flags as shared
 from llmbus.cli.queue_connection import run_on_queue
 from llmbus.cli.terminal import remark, write
 from llmbus.protocol import LlmbusError
-from llmbus.protocol.values import on_one_line, shorten
+from llmbus.protocol.values import collapse_spaces, on_one_line, shorten
 from llmbus.redis.keys import Keys
 from llmbus.transport.dead_letters import DeadLetter, DeadLetters
 
@@ -58,7 +58,7 @@ async def _run(flags: argparse.Namespace, redis: Any, keys: Keys) -> int:
 
 async def _act(flags: argparse.Namespace, letters: DeadLetters, letter: DeadLetter) -> str:
     """Applies the chosen action to one dead letter, and returns the line to print."""
-    name = _in_one_line(letter.id)
+    name = collapse_spaces(letter.id)
     if flags.action == "drop":
         await letters.drop(letter)
         return f"dropped {name}"
@@ -70,8 +70,4 @@ async def _act(flags: argparse.Namespace, letters: DeadLetters, letter: DeadLett
     if flags.json:
         line = json.dumps({"id": letter.id, "time": time, "request": request}, ensure_ascii=False)
         return on_one_line(line.encode(errors="replace")).decode()
-    return f"{time}  {name}  {_in_one_line(shorten(request, 100))}"
-
-
-def _in_one_line(text: str) -> str:
-    return " ".join(text.split())
+    return f"{time}  {name}  {collapse_spaces(shorten(request, 100))}"

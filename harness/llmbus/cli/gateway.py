@@ -24,6 +24,7 @@ from llmbus.gateway.guard import AccessRules
 from llmbus.gateway.queue_clients import QueueClients
 from llmbus.redis.safety import check_eviction, durability
 from llmbus.retrying import retry
+from llmbus.settings import from_environment
 
 _DRAIN_SECONDS = 25
 _CHECK_SECONDS = 1  # The start waits this long for Redis, and then goes on without it.
@@ -47,7 +48,7 @@ def main(arguments: Sequence[str]) -> int:
     shared.add_flag(group, "allow_eviction", action="store_true", help=text)
     flags = parser.parse_args(arguments)
     may_evict = flags.allow_eviction or _is_on(parser, "ALLOW_EVICTION")
-    queues = flags.queue or (shared.from_environment("QUEUE") or "").split()
+    queues = flags.queue or (from_environment("QUEUE") or "").split()
     rules = access_rules(parser, flags)
     with listen(flags) as listener:
         server = GatewayServer(
@@ -89,12 +90,12 @@ def add_http_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def access_rules(parser: argparse.ArgumentParser, flags: argparse.Namespace) -> AccessRules:
-    key = (flags.api_key or shared.from_environment("API_KEY") or "").strip() or None
+    key = (flags.api_key or from_environment("API_KEY") or "").strip() or None
     return AccessRules(key, flags.max_requests, flags.timeout, _hosts(parser, flags))
 
 
 def _hosts(parser: argparse.ArgumentParser, flags: argparse.Namespace) -> frozenset[str]:
-    names = flags.allow_host or (shared.from_environment("ALLOW_HOST") or "").split()
+    names = flags.allow_host or (from_environment("ALLOW_HOST") or "").split()
     for name in names:
         if not re.fullmatch(r"[\w.-]+", name):
             parser.error(f"--allow-host takes a bare name, as gateway.example.com, not {name}")
@@ -102,7 +103,7 @@ def _hosts(parser: argparse.ArgumentParser, flags: argparse.Namespace) -> frozen
 
 
 def _is_on(parser: argparse.ArgumentParser, name: str) -> bool:
-    value = (shared.from_environment(name) or "0").lower()
+    value = (from_environment(name) or "0").lower()
     if value not in (*_ON, *_OFF):
         parser.error(f"LLMBUS_{name} must be true or false, not {value}")
     return value in _ON

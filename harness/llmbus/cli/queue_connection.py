@@ -2,7 +2,6 @@
 
 import argparse
 import asyncio
-import os
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
@@ -11,7 +10,7 @@ from llmbus.client.errors import bus_error
 from llmbus.concurrency import cancel_all
 from llmbus.redis.connections import REDIS_ERRORS, connect
 from llmbus.redis.keys import Keys
-from llmbus.settings import DEFAULT_QUEUE
+from llmbus.settings import DEFAULT_QUEUE, from_environment
 
 T = TypeVar("T")
 
@@ -21,10 +20,10 @@ def run_on_queue(
 ) -> T:
     """Runs `work(redis, keys)` on the queue that the flags name, and returns its result."""
     url = flags.redis_url or default_url()
-    keys = Keys(flags.queue or os.environ.get("LLMBUS_QUEUE") or DEFAULT_QUEUE)
+    keys = Keys(flags.queue or from_environment("QUEUE") or DEFAULT_QUEUE)
 
     async def run() -> T:
-        redis = connect(url, os.environ.get("LLMBUS_REDIS_PASSWORD") or None)
+        redis = connect(url, from_environment("REDIS_PASSWORD"))
         task = asyncio.create_task(work(redis, keys))
         try:
             # The shield makes Ctrl-C land here, where redis-py cannot swallow it.

@@ -19,6 +19,7 @@ from llmbus.client.address import default_url
 from llmbus.client.status import WorkerStatus, read_all, read_status
 from llmbus.redis.keys import Keys
 from llmbus.redis.safety import durability
+from llmbus.settings import from_environment
 
 _WATCH_SECONDS = 1
 _NO_WORKER = 3
@@ -39,7 +40,7 @@ def main(arguments: Sequence[str]) -> int:
     console = Console(width=None if sys.stdout.isatty() else 200)
 
     flags.redis_url = flags.redis_url or default_url()  # A watch must stay with one Redis.
-    shows_all = not (flags.queue or shared.from_environment("QUEUE"))
+    shows_all = not (flags.queue or from_environment("QUEUE"))
 
     async def read(redis: Any, keys: Keys) -> list[Status]:
         return await read_all(redis, keys.queue) if shows_all else [await read_status(redis, keys)]
@@ -100,7 +101,8 @@ def _render(status: Status) -> RenderableType:
         )
     if not count:
         last = f"The last one served {_model(status.last_worker)}. " if status.last_worker else ""
-        return _plain(f"{summary}\n{last}Start one with `llmbus serve --queue {status.queue}`.")
+        cure = f"Start one with `llmbus serve MODEL --queue {status.queue}`."
+        return _plain(f"{summary}\n{last}{cure}")
     table = Table(box=None, pad_edge=False)
     titles = "worker", "model", "fingerprint", "back end", "adapters", "load", "served", "channel"
     for title in titles:

@@ -10,7 +10,7 @@ from llmbus.cli.terminal import remark, write
 from llmbus.client.options import prepare
 from llmbus.protocol import LlmbusError, read_request
 from llmbus.protocol.values import shorten
-from llmbus.settings import Settings
+from llmbus.settings import Settings, from_environment
 from llmbus.text.compat.catalog import TemplateCatalog, load_catalog
 from llmbus.text.markup import MARK
 from llmbus.text.prompter import UNLIMITED
@@ -66,7 +66,7 @@ def main(arguments: Sequence[str]) -> int:
     group = parser.add_argument_group("as for llmbus serve")
     shared.add_flag(group, "system_template", metavar="NAME", help="a named system text")
     shared.add_flag(group, "bot_name", metavar="NAME", default="BOT", help="default: BOT")
-    more = shared.from_environment("TEMPLATES_FROM")
+    more = from_environment("TEMPLATES_FROM")
     shared.add_flag(group, "templates_from", metavar="FILE", default=more, help="more templates")
     shared.add_bus_flags(parser)
     flags = parser.parse_args(arguments)

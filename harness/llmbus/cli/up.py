@@ -19,7 +19,7 @@ from llmbus.concurrency import cancel_all
 from llmbus.host_resources import free_memory
 from llmbus.redis.connections import REDIS_ERRORS, connect, permanent_problem
 from llmbus.retrying import retry
-from llmbus.settings import DEFAULT_QUEUE, parse_size
+from llmbus.settings import DEFAULT_QUEUE, from_environment, parse_size
 from llmbus.supervisor.private_redis import PrivateRedis, private_redis
 from llmbus.supervisor.processes import WORKER_COMMAND, ChildProcesses
 from llmbus.supervisor.service import Supervisor
@@ -41,7 +41,7 @@ def main(arguments: Sequence[str], *, worker_command: Sequence[str] = WORKER_COM
 
     with contextlib.ExitStack() as stack:
         children = stack.enter_context(ChildProcesses())
-        private, url = None, flags.redis_url or shared.from_environment("REDIS_URL")
+        private, url = None, flags.redis_url or from_environment("REDIS_URL")
         if not url:
             data = (flags.data_dir or state_folder() / "data").expanduser()
             private = stack.enter_context(private_redis(children, data))
@@ -58,7 +58,7 @@ def main(arguments: Sequence[str], *, worker_command: Sequence[str] = WORKER_COM
         # The default queue comes first even without a model, since it holds files and batches.
         queues = list(dict.fromkeys([DEFAULT_QUEUE, *(model.queue for model in listed)]))
         server = gateway.GatewayServer(listener, rules, url, queues, drain_seconds=_DRAIN_SECONDS)
-        redis = connect(url, shared.from_environment("REDIS_PASSWORD"))
+        redis = connect(url, from_environment("REDIS_PASSWORD"))
         supervisor = Supervisor(redis, workers, memory, flags.keep_alive)
         asyncio.run(_run(redis, url, private, supervisor, server, listener))
     return 0
@@ -130,7 +130,7 @@ def _parse(
         parser.error(str(error))
     if not 0 < len(models) <= up_models.MOST_MODELS:
         parser.error(f"name 1 to {up_models.MOST_MODELS} models, here or in --config")
-    if flags.data_dir and (flags.redis_url or shared.from_environment("REDIS_URL")):
+    if flags.data_dir and (flags.redis_url or from_environment("REDIS_URL")):
         parser.error("--data-dir is for its own Redis; leave it out, or the Redis URL")
     return flags, models
 

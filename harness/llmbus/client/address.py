@@ -11,12 +11,14 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from llmbus.settings import from_environment
+
 DEFAULT_URL = "redis://localhost:6379/0"
 
 
 def default_url() -> str:
     """Returns LLMBUS_REDIS_URL, or the Redis of this user's first `llmbus up`, or localhost's."""
-    return os.environ.get("LLMBUS_REDIS_URL") or next(_announced(), DEFAULT_URL)
+    return from_environment("REDIS_URL") or next(_announced(), DEFAULT_URL)
 
 
 def state_folder() -> Path:

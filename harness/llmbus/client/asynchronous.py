@@ -6,7 +6,6 @@ reaches Redis through a link (links.py).
 
 import asyncio
 import contextlib
-import os
 import secrets
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Mapping, Sequence
 from functools import partial
@@ -30,7 +29,7 @@ from llmbus.client.streams import AsyncStream, final_reply, succeeded
 from llmbus.concurrency import in_order
 from llmbus.protocol import LlmbusError, Reply, RequestError
 from llmbus.protocol.replies import Failure, Score
-from llmbus.settings import DEFAULT_QUEUE
+from llmbus.settings import DEFAULT_QUEUE, from_environment
 
 DEFAULT_TIMEOUT = 600.0
 
@@ -64,8 +63,8 @@ class AsyncClient:
         if channels and (queue or wait_for_worker):
             raise LlmbusError("channels go with neither queue nor wait_for_worker")
         url = url or default_url()
-        queue = queue or os.environ.get("LLMBUS_QUEUE") or DEFAULT_QUEUE
-        password = password or os.environ.get("LLMBUS_REDIS_PASSWORD") or None
+        queue = queue or from_environment("QUEUE") or DEFAULT_QUEUE
+        password = password or from_environment("REDIS_PASSWORD")
         self._address: dict[str, str] = {}  # the fields that the link needs in every request
         self._new_link: Callable[[], Link] = partial(QueueLink, url, password, queue)
         if channels:

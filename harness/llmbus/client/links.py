@@ -131,7 +131,7 @@ class QueueLink:
             queue = self._keys.queue
             raise NoWorkerError(
                 f"no worker serves the queue {queue} at {without_secrets(self._url)}; "
-                f"start one with `llmbus serve --queue {queue}`"
+                f"start one with `llmbus serve MODEL --queue {queue}`"
             )
 
     async def status(self) -> Status:
@@ -288,7 +288,7 @@ class ChannelLink:
             if not await self._publish(request.data) and "+cluster:" not in self._url:
                 raise NoWorkerError(
                     f"no worker listens on {self._channel} at {without_secrets(self._url)}; "
-                    f"start one with `llmbus serve --redis_in {self._channel}`"
+                    f"start one with `llmbus serve MODEL --redis_in {self._channel}`"
                 )
         except BaseException as error:
             del self._mailboxes[request.id]

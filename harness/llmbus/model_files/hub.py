@@ -13,7 +13,7 @@ from huggingface_hub import errors
 from llmbus.host_resources import is_out_of_memory
 from llmbus.model_files.hub_snapshot import snapshot
 from llmbus.protocol import LlmbusError, LoadError
-from llmbus.protocol.values import shorten
+from llmbus.protocol.values import collapse_spaces, shorten
 
 log = logging.getLogger(__name__)
 
@@ -80,7 +80,7 @@ def _cause_and_cure(error: BaseException) -> str:
     def caused_by(*kinds: type[BaseException]) -> bool:
         return any(isinstance(link, kinds) for link in chain)
 
-    text = " ".join(str(error).split())
+    text = collapse_spaces(str(error))
     if caused_by(errors.GatedRepoError):
         return "it is gated; accept its terms on huggingface.co, then set HF_TOKEN"
     if caused_by(errors.RevisionNotFoundError):

@@ -40,6 +40,11 @@ def on_one_line(data: bytes) -> bytes:
     return data
 
 
+def collapse_spaces(text: str) -> str:
+    """Returns `text` on one line, with single spaces."""
+    return " ".join(text.split())
+
+
 def shorten(text: str, limit: int = 60) -> str:
     return text if len(text) <= limit else text[:limit] + "..."
 

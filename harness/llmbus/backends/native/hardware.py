@@ -22,7 +22,7 @@ from llmbus.kernels.interface import Kernels
 from llmbus.model_files.hub import LESS_MEMORY
 from llmbus.protocol import LoadError
 from llmbus.protocol.errors import NotFused
-from llmbus.protocol.values import shorten
+from llmbus.protocol.values import collapse_spaces, shorten
 from llmbus.settings import KernelName, ModelSettings
 
 log = logging.getLogger(__name__)
@@ -94,7 +94,7 @@ def use_triton(settings: ModelSettings, decoder: FusedDecoder) -> None:
         decoder.kernels = checked_kernels(decoder)
     except Exception as error:
         log.debug("the Triton kernels failed", exc_info=True)
-        cause = shorten(" ".join(str(error).split()), 300) or type(error).__name__
+        cause = shorten(collapse_spaces(str(error)), 300) or type(error).__name__
         # After a stray address, CUDA fails every call until the process ends.
         if settings.kernels == "triton" or why_unusable(decoder.device):
             raise LoadError(f"the Triton kernels failed: {cause}; use --kernels torch") from None

@@ -19,6 +19,7 @@ from llmbus.engine.step_batch import CacheSpec, Span, StepBatch
 from llmbus.execution.runner import StepResult, UnreadTokens
 from llmbus.kernels.interface import PAGE_TOKENS, ForwardBatch, SequenceChunk
 from llmbus.kernels.paged_attention import AttentionPlan, PagedCache
+from llmbus.protocol.values import collapse_spaces
 
 _ATTENTION_NAME = "llmbus"
 # This keyword carries a `_ForwardContext` through the model to its attention.
@@ -117,7 +118,7 @@ def plug_in(model: Any, context: int) -> list[LayerCache]:
             raise NotPageable("paged attention changes its results")
     except Exception as error:
         model.set_attn_implementation(before)
-        raise NotPageable(" ".join(str(error).split())) from None
+        raise NotPageable(collapse_spaces(str(error))) from None
     return [LayerCache(each.keys.device, each.token_bytes) for each in ctx.caches]
 
 

@@ -14,7 +14,7 @@ from llmbus.engine.jobs import Adapter
 from llmbus.engine.step_batch import Span
 from llmbus.model_files.adapters.peft_files import PeftAdapter, name_in_model, why_not_plain_lora
 from llmbus.protocol import LoadError
-from llmbus.protocol.values import shorten
+from llmbus.protocol.values import collapse_spaces, shorten
 
 
 class PeftSwitch:
@@ -66,7 +66,7 @@ class PeftSwitch:
                     self._add(adapter)
             except Exception as error:
                 self._remove(adapter.digest)
-                detail = shorten(" ".join(str(error).split()), 300)
+                detail = shorten(collapse_spaces(str(error)), 300)
                 refusal = error if isinstance(error, LoadError) else adapter.misfit(detail)
                 self._refused[adapter] = str(refusal)  # trying again would stall the others
         if adapter in self._refused:

@@ -13,6 +13,7 @@ from llmbus.protocol.requests import MAX_DEPTH
 from llmbus.protocol.schemas import Schema
 from llmbus.protocol.values import deeper_than
 from llmbus.text.dialects.arguments import typed
+from llmbus.text.dialects.literals import ARGUMENTS_TOO_DEEP
 from llmbus.text.dialects.notations import Json, Notation
 from llmbus.text.dialects.patterns import fill, loose_pattern
 from llmbus.text.dialects.tags import Frame
@@ -181,7 +182,7 @@ def _match(markups: Iterable[str], text: str, position: int) -> re.Match[str] | 
 
 def _checked(call: Call, schema: Schema) -> Call:
     if deeper_than(call.arguments, MAX_DEPTH):
-        raise ValueError(f"a call's arguments may be nested at most {MAX_DEPTH} levels deep")
+        raise ValueError(ARGUMENTS_TOO_DEEP)
     arguments = typed(call.arguments, schema, schema)
     # This refuses what no reply could carry: a NaN, or half a surrogate pair.
     json.dumps([call.name, arguments], ensure_ascii=False, allow_nan=False).encode()

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 from llmbus.protocol.requests import MAX_DEPTH
 from llmbus.text.dialects.arguments import ITEM, Childless, Items
+from llmbus.text.dialects.literals import ARGUMENTS_TOO_DEEP
 from llmbus.text.dialects.tags import Frame
 
 
@@ -52,7 +53,7 @@ class Elements:
     def _children(self, text: str, position: int, depth: int) -> tuple[list[tuple[str, Any]], int]:
         """Returns the elements from `position` on, and the position behind them."""
         if depth > MAX_DEPTH:
-            raise ValueError(f"a call's arguments may be nested at most {MAX_DEPTH} levels deep")
+            raise ValueError(ARGUMENTS_TOO_DEEP)
         prefix, children = re.escape(self.prefix), []
         opening = re.compile(rf"\s*+{prefix}<([^<>/\n][^<>\n]{{0,127}})>")
         closing = re.compile(rf"\s*+{prefix}</([^<>\n]{{1,128}})>")

@@ -9,6 +9,7 @@ from typing import Any
 
 from llmbus.protocol.requests import MAX_DEPTH
 
+ARGUMENTS_TOO_DEEP = f"a call's arguments may be nested at most {MAX_DEPTH} levels deep"
 _JSON = json.JSONDecoder(strict=False)
 _SPACE = re.compile(r"\s*")
 _STRING = re.compile(r""""((?:[^"\\]|\\.)*+)"|'((?:[^'\\]|\\.)*+)'""", re.DOTALL)
@@ -33,7 +34,7 @@ class Literals:
 
     def value(self, depth: int = 0) -> Any:
         if depth > MAX_DEPTH:
-            raise ValueError(f"a call's arguments may be nested at most {MAX_DEPTH} levels deep")
+            raise ValueError(ARGUMENTS_TOO_DEEP)
         if (string := self._string()) is not None:
             return string
         if self._take("["):

@@ -15,6 +15,11 @@ class NormSpec:
     weight: Vector
     bias: Vector | None
 
+    @classmethod
+    def named(cls, name: str, width: int) -> "NormSpec":
+        """Returns the usual LayerNorm, whose weight and bias stand under `name`."""
+        return cls(Vector(f"{name}.weight", (width,)), Vector(f"{name}.bias", (width,)))
+
 
 @dataclass(frozen=True)
 class DenseSpec:

@@ -41,17 +41,12 @@ class Gemma4Unified(Gemma4Processor):
         self.read_processor(configs, config, config.mm_posemb_size)
         inputs, width = 3 * config.token_pixels**2, config.mm_embed_dim
 
-        def norm(name: str, size: int) -> NormSpec:
-            return NormSpec(
-                *(Vector(f"{_EMBEDDER}.{name}.{p}", (size,)) for p in ("weight", "bias"))
-            )
-
         self.spec = _Spec(
-            norm("patch_ln1", inputs),
+            NormSpec.named(f"{_EMBEDDER}.patch_ln1", inputs),
             LinearSpec(((f"{_EMBEDDER}.patch_dense", width),), inputs, bias=True),
-            norm("patch_ln2", width),
+            NormSpec.named(f"{_EMBEDDER}.patch_ln2", width),
             Vector(f"{_EMBEDDER}.pos_embedding", (config.mm_posemb_size, 2, width)),
-            norm("pos_norm", width),
+            NormSpec.named(f"{_EMBEDDER}.pos_norm", width),
             LinearSpec(((f"{_PROJECTOR}.embedding_projection", configs.text_width),), width),
         )
 

@@ -35,10 +35,10 @@ class _Tower(QwenTowerConfig, frozen=True, kw_only=True):
     def block(self, name: str) -> Block:
         width, wide, act = self.hidden_size, self.intermediate_size, ACTIVATIONS[self.hidden_act]
         return Block(
-            _norm(f"{name}.norm1", width),
+            NormSpec.named(f"{name}.norm1", width),
             LinearSpec(((f"{name}.attn.qkv", 3 * width),), width, True),
             LinearSpec(((f"{name}.attn.proj", width),), width, True),
-            _norm(f"{name}.norm2", width),
+            NormSpec.named(f"{name}.norm2", width),
             LinearSpec(((f"{name}.mlp.linear_fc1", wide),), width, True),
             LinearSpec(((f"{name}.mlp.linear_fc2", width),), wide, True, activation=act),
             self.num_heads,
@@ -81,7 +81,7 @@ class Qwen3Vision(QwenVision):
 
         def merger(name: str, norm_width: int) -> _Merger:
             mlp = tower.merger(f"{name}.linear_fc1", f"{name}.linear_fc2", configs.text_width)
-            return _Merger(_norm(f"{name}.norm", norm_width), mlp)
+            return _Merger(NormSpec.named(f"{name}.norm", norm_width), mlp)
 
         self.spec = _Spec(
             tower.patches(),
@@ -120,7 +120,3 @@ class Qwen3Vision(QwenVision):
 
 class Qwen35Vision(Qwen3Vision):
     _CONFIG = _TowerWithoutDeepstack
-
-
-def _norm(name: str, width: int) -> NormSpec:
-    return NormSpec(Vector(f"{name}.weight", (width,)), Vector(f"{name}.bias", (width,)))

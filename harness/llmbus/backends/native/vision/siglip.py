@@ -60,16 +60,13 @@ def siglip(prefix: str, config: SiglipConfig) -> Siglip:
     """Returns the weights under the names that they have behind `prefix` in a checkpoint."""
     width, wide, patch = config.hidden_size, config.intermediate_size, config.patch_size
 
-    def norm(name: str) -> NormSpec:
-        return NormSpec(Vector(f"{name}.weight", (width,)), Vector(f"{name}.bias", (width,)))
-
     def block(layer: str) -> Block:
         activation = _ACTIVATIONS[config.hidden_act]
         return Block(
-            norm(f"{layer}.layer_norm1"),
+            NormSpec.named(f"{layer}.layer_norm1", width),
             LinearSpec(tuple((f"{layer}.self_attn.{p}_proj", width) for p in "qkv"), width, True),
             LinearSpec(((f"{layer}.self_attn.out_proj", width),), width, True),
-            norm(f"{layer}.layer_norm2"),
+            NormSpec.named(f"{layer}.layer_norm2", width),
             LinearSpec(((f"{layer}.mlp.fc1", wide),), width, True),
             LinearSpec(((f"{layer}.mlp.fc2", width),), wide, True, activation=activation),
             config.num_attention_heads,
@@ -80,5 +77,5 @@ def siglip(prefix: str, config: SiglipConfig) -> Siglip:
         Vector(f"{prefix}.embeddings.patch_embedding.bias", (width,)),
         Vector(f"{prefix}.embeddings.position_embedding.weight", (config.side**2, width)),
         tuple(block(f"{prefix}.encoder.layers.{n}") for n in range(config.num_hidden_layers)),
-        norm(f"{prefix}.post_layernorm"),
+        NormSpec.named(f"{prefix}.post_layernorm", width),
     )
