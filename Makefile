@@ -21,9 +21,10 @@ test-all: test test-extended test-clients test-backends
 test-extended: $(INSTALLED) redis arm ## Every family, instruction set and outage
 	$(PYTEST) -m 'extended and not slow' $(ARGS)
 
+# Its models would take gigabytes of the disk, if those of the tests that pass were kept.
 test-backends: $(INSTALLED) redis ## One contract on the fused decoder, llama.cpp and vLLM
 	$(BIN)/python -m tests.backends.prepare
-	$(PYTEST) tests/backends $(ARGS)
+	$(PYTEST) -o tmp_path_retention_policy=failed tests/backends $(ARGS)
 
 test-clients: $(INSTALLED) redis ## Real clients and a real browser, against the gateway
 	@scripts/ensure chromium chromium chromium
