@@ -33,7 +33,6 @@ This page lists each command's own flags, and then [those that several share](#s
 [Command line](command-line.md) explains the commands' output and exit statuses.
 """
 _HAVE_WORKER_FLAGS = ("serve", "demo")
-_SHARED_BY = 3  # A flag that this many commands have is listed once, and not under each.
 
 
 def flags() -> str:
@@ -59,12 +58,12 @@ def commands() -> str:
 
     lines = [_COMMANDS_INTRODUCTION]
     for name in names:
-        own = [row for row in _rows(_parser_of(name)) if len(owners[row]) < _SHARED_BY]
+        own = [row for row in _rows(_parser_of(name)) if len(owners[row]) == 1]
         lines += [f"## {name}\n", f"Use `llmbus {name}` to {summaries[name]}.\n", *_table(own)]
 
     shared: dict[tuple[str, ...], list[str]] = defaultdict(list)
     for row, commands_with_it in owners.items():
-        if len(commands_with_it) >= _SHARED_BY:
+        if len(commands_with_it) > 1:
             shared[tuple(commands_with_it)].append(row)
     lines.append("## Shared flags\n")
     for (*others, last), rows in shared.items():
