@@ -1,3 +1,4 @@
+import itertools
 import os
 import time
 
@@ -15,6 +16,11 @@ def misbehave(how: str) -> str:
     if how == "crash":
         os._exit(1)
     return "x" * (2 << 30 if how == "hoard" else 100_000)
+
+
+def spin() -> int:
+    """Computes for ever, without releasing Python's lock."""
+    return sum(itertools.count())
 
 
 def undocumented(x: int) -> int:

@@ -36,7 +36,7 @@ def _call(target: str, arguments: dict[str, Any]) -> dict[str, Any]:
 
 def main(memory: int, seconds: float, targets: list[str]) -> None:
     def call(target: str, arguments: dict[str, Any]) -> dict[str, Any]:
-        signal.alarm(math.ceil(seconds) + 5)  # This ends a stuck call even if the worker is gone.
+        signal.alarm(math.ceil(seconds) + 5)  # Off Linux, only this ends an orphan's stuck call.
         outcome = _call(target, arguments)
         signal.alarm(0)
         return outcome
